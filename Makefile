@@ -1,0 +1,53 @@
+# Compiler settings and the C programs. Every other target has its own file under mk/.
+
+VERSION := $(shell cat VERSION)
+BUILD ?= build
+CLANG ?= clang-16
+LLVM_STRIP ?= llvm-strip-16
+BPFTOOL ?= $(firstword $(shell command -v bpftool) /usr/sbin/bpftool)
+
+CFLAGS ?= -O2 -g
+WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wno-unused-parameter -Werror
+INCLUDES := -Iinclude -I. -I$(BUILD)/gen
+BASE_CFLAGS := -std=gnu11 -D_GNU_SOURCE -DWEFT_VERSION='"$(VERSION)"' $(INCLUDES) $(WARNINGS)
+HARDEN_CFLAGS := -fPIE -fstack-protector-strong -fstack-clash-protection -D_FORTIFY_SOURCE=2 \
+	-ffunction-sections -fdata-sections
+HARDEN_LDFLAGS := -pie -Wl,-z,relro,-z,now,-z,noexecstack -Wl,--as-needed -Wl,--gc-sections
+LIBS := -lbpf -lmnl -lcjson -lcurl -levent -lyaml -lz -lm
+
+sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+
+LIB_SOURCES := $(call sources,lib)
+AGENT_SOURCES := $(call sources,agent)
+CLI_SOURCES := $(call sources,tools/cli)
+
+# Archives let each program take only the objects, and so only the libraries, that it uses.
+LIB_ARCHIVE := $(BUILD)/obj/libweft.a
+AGENT_ARCHIVE := $(BUILD)/obj/libagent.a
+
+.DELETE_ON_ERROR:
+.SECONDARY:
+.PHONY: all clean
+all: $(BUILD)/weftd $(BUILD)/weft
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(BASE_CFLAGS) $(HARDEN_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
+
+$(LIB_ARCHIVE): $(call objects,$(LIB_SOURCES))
+$(AGENT_ARCHIVE): $(call objects,$(filter-out agent/main.c,$(AGENT_SOURCES)))
+%.a:
+	@rm -f $@
+	$(AR) rcs $@ $^
+
+$(BUILD)/weftd: $(call objects,$(AGENT_SOURCES)) $(LIB_ARCHIVE)
+$(BUILD)/weft: $(call objects,$(CLI_SOURCES)) $(AGENT_ARCHIVE) $(LIB_ARCHIVE)
+$(BUILD)/weftd $(BUILD)/weft:
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+
+clean:
+	rm -rf $(BUILD)
+
+include $(sort $(wildcard mk/*.mk))
+-include $(shell find $(BUILD)/obj $(BUILD)/san $(BUILD)/bpf -name '*.d' 2>/dev/null)

@@ -1,0 +1,100 @@
+/*
+ * The loaded dataplane: its programs, attachments and tables. Closing it leaves everything pinned
+ * and attached. Functions return 0 or a negative errno; table calls do not log.
+ */
+#pragma once
+
+#include <stddef.h>
+
+#include "lib/util.h"
+#include "weft/events.h"
+#include "weft/maps.h"
+
+struct datapath;
+
+enum table {
+	TABLE_ENDPOINTS,
+	TABLE_ROUTES,
+	TABLE_FRONTENDS,
+	TABLE_BACKENDS,
+	TABLE_SOURCES,
+	TABLE_AFFINITY,
+	TABLE_SOCKETS,
+	TABLE_PEERS,
+	TABLE_PREFIXES,
+	TABLE_RULES,
+	TABLE_CONNS,
+	TABLE_QUOTAS,
+	TABLE_COUNT,
+};
+
+struct datapath_options {
+	const char *pin_dir; /* NULL loads a private dataplane that ends with the process */
+	uint32_t capacity[TABLE_COUNT]; /* 0 for the default */
+};
+
+int datapath_open(struct datapath **out, const struct datapath_options *options);
+void datapath_close(struct datapath *datapath);
+DEFINE_AUTO(struct datapath *, datapath_close)
+
+/* The live value: packets see a write at once. It keeps its content across restarts. */
+struct node_state *datapath_node(struct datapath *datapath);
+
+/* Makes every connection consult the tables again. Call it after a change to any of them. */
+void datapath_advance(struct datapath *datapath);
+
+/* ---- Tables. A full one gives -ENOSPC. ---- */
+
+const char *table_name(enum table table);
+uint32_t table_capacity(const struct datapath *datapath, enum table table);
+
+/* Entries held: exact for tables that the agent writes, as of the last sweep for the others. */
+uint32_t table_count(const struct datapath *datapath, enum table table);
+
+int table_put(struct datapath *datapath, enum table table, const void *key, const void *value);
+
+/* In a trie this is the longest match. */
+int table_get(struct datapath *datapath, enum table table, const void *key, void *value);
+
+/* Succeeds if the key is absent. */
+int table_delete(struct datapath *datapath, enum table table, const void *key);
+
+/* Stops at, and returns, the first result that is not 0. The visitor may delete its own key. */
+int table_each(struct datapath *datapath, enum table table,
+	       int (*visit)(const void *key, const void *value, void *context), void *context);
+
+/* ---- Attachments. Attaching again replaces an earlier agent's programs atomically. ---- */
+
+enum attach_point {
+	ATTACH_POD,
+	ATTACH_UPLINK,
+	ATTACH_TUNNEL,
+};
+
+int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex);
+bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex);
+
+/* Removes Weft's filters from a link, and leaves other owners' alone. */
+int datapath_detach(int ifindex);
+
+/* Attaches the host's Service hooks to a cgroup2 directory, for the caller's network namespace. */
+int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);
+
+/* Native mode unless generic is set. An error means the driver refused; tc then does the work. */
+int datapath_attach_xdp(struct datapath *datapath, int ifindex, bool generic);
+
+/* Succeeds if no XDP program of Weft's is there. */
+int datapath_detach_xdp(int ifindex);
+
+/* ---- Reports ---- */
+
+/* Summed over the CPUs. */
+int datapath_counters(struct datapath *datapath, struct counters *out);
+
+/*
+ * Hands up to limit waiting events to the handler, and returns how many. Nothing wakes the reader:
+ * call it from a timer. For EVENT_DNS, size covers a struct dns_event as far as its payload goes.
+ */
+int datapath_read_events(struct datapath *datapath, unsigned int limit,
+			 void (*handle)(const struct flow_event *event, size_t size, void *context),
+			 void *context);

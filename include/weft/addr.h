@@ -1,0 +1,69 @@
+/* The one address type of the dataplane and the programs. IPv4 is held as ::ffff:a.b.c.d. */
+#pragma once
+
+#include <asm/byteorder.h>
+#include <linux/types.h>
+#include <stdbool.h>
+
+#define WEFT_INLINE static inline __attribute__((always_inline))
+
+enum family {
+	FAMILY_V4,
+	FAMILY_V6,
+	FAMILY_COUNT,
+};
+
+struct ip_addr {
+	__be32 word[4];
+};
+
+/* Laid out as a trie key. The length counts all 128 bits, so an IPv4 /24 has 120. */
+struct ip_prefix {
+	__u32 bits;
+	struct ip_addr addr;
+};
+
+#define ADDR_BITS 128
+#define ADDR_V4_OFFSET_BITS 96
+
+WEFT_INLINE struct ip_addr addr_from_v4(__be32 v4)
+{
+	return (struct ip_addr){ { 0, 0, __constant_htonl(0xffff), v4 } };
+}
+
+WEFT_INLINE bool addr_is_v4(const struct ip_addr *addr)
+{
+	return !(addr->word[0] | addr->word[1] | (addr->word[2] ^ __constant_htonl(0xffff)));
+}
+
+WEFT_INLINE enum family addr_family(const struct ip_addr *addr)
+{
+	return addr_is_v4(addr) ? FAMILY_V4 : FAMILY_V6;
+}
+
+WEFT_INLINE bool addr_equal(const struct ip_addr *a, const struct ip_addr *b)
+{
+	return !((a->word[0] ^ b->word[0]) | (a->word[1] ^ b->word[1]) | (a->word[2] ^ b->word[2]) |
+		 (a->word[3] ^ b->word[3]));
+}
+
+/* All zeroes, which stands for "no address" in either family. */
+WEFT_INLINE bool addr_is_unset(const struct ip_addr *addr)
+{
+	return !(addr->word[0] | addr->word[1] | addr->word[2] | addr->word[3]);
+}
+
+/* 0.0.0.0 or :: */
+WEFT_INLINE struct ip_addr addr_wildcard(enum family family)
+{
+	return (struct ip_addr){ { 0, 0, family == FAMILY_V4 ? __constant_htonl(0xffff) : 0, 0 } };
+}
+
+WEFT_INLINE bool addr_is_loopback(const struct ip_addr *addr)
+{
+	if (addr_is_v4(addr))
+		return (addr->word[3] & __constant_htonl(0xff000000)) ==
+		       __constant_htonl(0x7f000000);
+	return !(addr->word[0] | addr->word[1] | addr->word[2] |
+		 (addr->word[3] ^ __constant_htonl(1)));
+}

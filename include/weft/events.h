@@ -1,0 +1,73 @@
+/* What the dataplane tells the agent: records in the weft_events ring, and counters. */
+#pragma once
+
+#include "weft/drop.h"
+#include "weft/maps.h"
+
+enum event_type {
+	EVENT_START,
+	EVENT_UPDATE, /* on a long connection, every report_ticks */
+	EVENT_END,    /* when the entries are removed, so the counts are final */
+	EVENT_DROP,
+	EVENT_DNS,
+};
+
+enum event_end {
+	END_IDLE,
+	END_FIN,
+	END_RESET,
+	END_UNANSWERED,
+	END_REPLACED, /* its backend, pod or address went away */
+};
+
+#define TCP_FIN 0x01
+#define TCP_SYN 0x02
+#define TCP_RST 0x04
+#define TCP_ACK 0x10
+
+/*
+ * Connection events describe the opening direction. A drop or a DNS message describes its own
+ * packet, with CONN_REPLY set if that is a reply; a drop's out equals its key until a backend or
+ * a connection is found.
+ */
+struct flow_event {
+	__u8 type;   /* enum event_type */
+	__u8 reason; /* enum drop or enum event_end */
+	__u8 flags;  /* enum conn_flag */
+	__u8 via;    /* enum conn_via */
+	__u8 tcp_flags;
+	__u8 icmp_type;
+	__u8 icmp_code;
+	__u8 pad;
+	__u64 time_ns; /* CLOCK_MONOTONIC; for EVENT_END, of the last packet */
+	__u64 start_ns;
+	struct conn_key key; /* as it arrived */
+	struct tuple out;    /* as it left */
+	__u32 egress;	     /* decisions */
+	__u32 ingress;
+	__u32 handshake_us;
+	__u64 packets[2]; /* forward and reply, since the start */
+	__u64 bytes[2];
+};
+ASSERT_SIZE(flow_event, 144);
+
+#define DNS_PAYLOAD_MAX 1232
+
+/* A pod's packet to or from port 53. The record ends with the payload; TCP's has its length. */
+struct dns_event {
+	struct flow_event flow;
+	__u8 payload[DNS_PAYLOAD_MAX];
+};
+
+/* weft_counters holds one for each CPU. */
+#define DROP_SLOTS 64
+_Static_assert(DROP_COUNT <= DROP_SLOTS, "drop counters");
+
+struct counters {
+	__u64 drop_packets[DROP_SLOTS];
+	__u64 drop_bytes[DROP_SLOTS];
+	__u64 connections; /* opened */
+	__u64 events_lost; /* to a full ring or the limit on drop reports */
+	__u64 xdp_packets;
+	__u64 reserved[13];
+};
