@@ -1,0 +1,41 @@
+/* This node's pod addresses: the blocks that it holds, and which addresses in them are in use. */
+#pragma once
+
+#include <stddef.h>
+
+#include "weft/addr.h"
+
+struct ipam;
+
+/* One address of each family that the node serves. The others are unset. */
+struct pod_addrs {
+	struct ip_addr addr[FAMILY_COUNT];
+};
+
+/*
+ * Takes all of a pod's addresses or none. -EAGAIN while a block is being claimed: observers hear
+ * when to ask again. -ENOSPC if the pool is full and cannot grow. Either sets a sentence in *why.
+ */
+int ipam_allocate(struct ipam *ipam, struct pod_addrs *out, const char **why);
+
+/* Marks the addresses of a pod from before a restart as taken, before or after blocks are known. */
+int ipam_restore(struct ipam *ipam, const struct pod_addrs *addrs);
+
+/* A freed address is reused last. */
+void ipam_release(struct ipam *ipam, const struct pod_addrs *addrs);
+
+/* Whether the node has a block of each family that it serves. */
+bool ipam_is_ready(const struct ipam *ipam);
+
+/* Whether the address is known to lie in a block that another node holds. */
+bool ipam_is_lost(const struct ipam *ipam, const struct ip_addr *addr);
+
+/* The caller owns an observer, and keeps it alive until it unsubscribes. */
+struct ipam_observer {
+	void (*changed)(void *context); /* blocks came or went, or a claim failed */
+	void *context;
+	struct ipam_observer *next;
+};
+
+void ipam_subscribe(struct ipam *ipam, struct ipam_observer *observer);
+void ipam_unsubscribe(struct ipam *ipam, struct ipam_observer *observer);
