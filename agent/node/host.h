@@ -1,0 +1,62 @@
+/*
+ * This node's own network, followed by netlink: its uplinks, addresses and MTU. agent->host is
+ * valid from STAGE_IPAM on, and always has an uplink and a pod MTU: the last known, if need be.
+ */
+#pragma once
+
+#include <net/if.h>
+
+#include "lib/addr.h"
+#include "weft/maps.h"
+
+struct host;
+
+struct host_uplink {
+	int ifindex;
+	char name[IFNAMSIZ];
+	unsigned int mtu;
+	uint8_t mac[6];
+	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
+};
+
+/* Returns the count. The first is the primary one. Valid until the loop next runs. */
+size_t host_uplinks(const struct host *host, const struct host_uplink **out);
+
+/* The address by which other nodes know this one. Unset for a family that it lacks. */
+const struct ip_addr *host_addr(const struct host *host, enum family family);
+
+/* Whether any of the host's interfaces holds the address. */
+bool host_has_addr(const struct host *host, const struct ip_addr *addr);
+
+unsigned int host_pod_mtu(const struct host *host);
+
+/* Every function is optional, and is called from the loop. */
+struct host_observer {
+	/* The uplinks, the node's addresses or the pod MTU changed. */
+	void (*changed)(void *context);
+
+	/* A link was deleted, as a pod's veth is with its namespace. */
+	void (*link_gone)(int ifindex, void *context);
+
+	/*
+	 * Someone removed a filter, qdisc, route or neighbour of this link, or changed the link
+	 * itself: check it and repair it. An ifindex of 0 means every link, after notifications
+	 * were lost and at each periodic check; links may then be gone unannounced.
+	 */
+	void (*link_disturbed)(int ifindex, void *context);
+};
+
+/* The observer must last. No call comes once the loop has ended. */
+int host_observe(struct host *host, const struct host_observer *observer, void *context);
+
+enum repair {
+	REPAIR_FILTER,
+	REPAIR_ROUTE,
+	REPAIR_NEIGHBOUR,
+	REPAIR_LINK,
+	REPAIR_SYSCTL,
+	REPAIR_COUNT,
+};
+
+/* Logs, and counts in weft_repairs_total, that something on this link was put back. */
+void host_count_repair(struct host *host, enum repair what, const char *link_name);
