@@ -1,0 +1,9 @@
+# The dataplane on other kernels, under QEMU. See docs/kernels.md.
+
+KERNELS ?= 6.1 6.12
+KERNEL_TESTS ?= $(patsubst %.c,$(BUILD)/%,$(wildcard test/bpf/test_*.c))
+run_kernels = BUILD=$(BUILD) test/kernels/run $(addprefix --kernel ,$(KERNELS))
+
+.PHONY: test-kernels-bpf
+test-kernels-bpf: $(KERNEL_TESTS)
+	$(run_kernels) $(KERNEL_TESTS)

@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# Functions that fill a root folder with programs of this machine. Source it.
+
+# rootfs_libraries ROOT PROGRAM: copies the loader and the system libraries that PROGRAM needs.
+# Libraries that it finds beside itself are the caller's to copy.
+rootfs_libraries() {
+	local root=$1 listing library
+	listing=$(ldd "$2" 2>/dev/null) || return 0 # static
+	if grep 'not found' <<<"$listing" >&2; then
+		echo "$2 needs libraries that are not installed" >&2
+		return 1
+	fi
+	while read -r library; do
+		[ -e "$root$library" ] || install -D -m 755 "$library" "$root$library"
+	done < <(grep -oE '[[:space:]](/usr)?/lib[^ ]*' <<<"$listing")
+}
+
+# rootfs_program ROOT PROGRAM PATH: installs PROGRAM as ROOT/PATH, with its libraries.
+rootfs_program() {
+	rm -f "$1$3"
+	install -D -m 755 "$2" "$1$3"
+	rootfs_libraries "$1" "$2"
+}
+
+# rootfs_busybox ROOT: installs a shell and the usual commands in /bin.
+rootfs_busybox() {
+	local applet
+	rootfs_program "$1" "$(command -v busybox)" /bin/busybox
+	for applet in $(busybox --list); do
+		[ -e "$1/bin/$applet" ] || ln -s busybox "$1/bin/$applet"
+	done
+}
