@@ -19,8 +19,8 @@ const char *intern_find(const char *text);
 const void *intern_block(const void *data, size_t size, const void *const *held, size_t held_count);
 
 /* Both take an interned string or block, or NULL. */
-const void *intern_ref(const void *value);
-void intern_unref(const void *value);
+const void *intern_ref(const void *data);
+void intern_unref(const void *data);
 
 /* Distinct values now alive. */
 size_t intern_count(void);

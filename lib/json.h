@@ -20,6 +20,20 @@ struct parse_error {
 int parse_fail(struct parse_error *error, int code, unsigned int line, const char *format, ...)
 	PRINTF(4, 5);
 
+/* Finds where a list or an object ends, in text that may come in pieces. Starts as zeroes. */
+struct json_scanner {
+	unsigned int depth;
+	unsigned int deepest;
+	bool in_string;
+	bool escaped;
+};
+
+/* Returns how much it took: all of `size`, unless that brought `depth` back to 0. */
+size_t json_scan(struct json_scanner *scanner, const char *text, size_t size);
+
+/* The line, from 1, that holds this offset. */
+unsigned int line_at(const char *text, size_t offset);
+
 /* Parses exactly one value. `text` need not end in NUL. Returns 0, -EINVAL or -E2BIG. */
 int json_parse(cJSON **out, const char *text, size_t size, struct parse_error *error);
 
