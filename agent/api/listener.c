@@ -14,6 +14,7 @@
 #include <sys/queue.h>
 #include <utlist.h>
 
+#include "agent/api/http.h"
 #include "lib/addr.h"
 #include "lib/text.h"
 
@@ -66,40 +67,24 @@ static void on_deadline(evutil_socket_t fd, short what, void *client)
 	client_free(client);
 }
 
-static const char *reason_phrase(int code)
-{
-	switch (code) {
-	case HTTP_OK:
-		return "OK";
-	case HTTP_BADREQUEST:
-		return "Bad Request";
-	case HTTP_NOTFOUND:
-		return "Not Found";
-	case HTTP_BADMETHOD:
-		return "Method Not Allowed";
-	case HTTP_SERVUNAVAIL:
-		return "Service Unavailable";
-	default:
-		return "Error";
-	}
-}
-
 /* Returns whether the reply has a body. */
 static bool dispatch(struct listener *listener, char *request, struct listener_reply *reply)
 {
-	char *method = strsep(&request, " ");
-	char *path = strsep(&request, " \r\n");
-	bool head = strcmp(method, "HEAD") == 0;
+	struct http_head head;
+	int refusal = http_head_parse(request, &head);
 
-	if (!request || path[0] != '/' || strncmp(request, "HTTP/1.", strlen("HTTP/1.")) != 0) {
-		reply->code = HTTP_BADREQUEST;
-	} else if (!head && strcmp(method, "GET") != 0) {
+	if (refusal) {
+		reply->code = refusal;
+		return true;
+	}
+
+	if (strcmp(head.method, "GET") == 0 || strcmp(head.method, "HEAD") == 0) {
+		listener->handle(head.path, reply, listener->context);
+	} else {
 		reply->code = HTTP_BADMETHOD;
 		evhttp_add_header(reply->headers, "Allow", "GET, HEAD");
-	} else {
-		listener->handle(strsep(&path, "?"), reply, listener->context);
 	}
-	return !head;
+	return strcmp(head.method, "HEAD") != 0;
 }
 
 static void respond(struct client *client, char *request)
@@ -121,11 +106,8 @@ static void respond(struct client *client, char *request)
 	}
 
 	with_body = dispatch(client->listener, request, &reply);
-	evbuffer_add_printf(out,
-			    "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %zu\r\n"
-			    "X-Content-Type-Options: nosniff\r\nConnection: close\r\n",
-			    reply.code, reason_phrase(reply.code), reply.content_type,
-			    evbuffer_get_length(reply.body));
+	http_reply_begin(out, reply.code, reply.content_type);
+	evbuffer_add_printf(out, "Content-Length: %zu\r\n", evbuffer_get_length(reply.body));
 	TAILQ_FOREACH(header, &headers, next)
 		evbuffer_add_printf(out, "%s: %s\r\n", header->key, header->value);
 	evbuffer_add(out, "\r\n", 2);
@@ -140,14 +122,15 @@ static void respond(struct client *client, char *request)
 
 static void on_readable(struct bufferevent *stream, void *client)
 {
-	char request[REQUEST_MAX + 1];
-	ev_ssize_t size = evbuffer_copyout(bufferevent_get_input(stream), request, REQUEST_MAX);
+	struct evbuffer *input = bufferevent_get_input(stream);
+	size_t size = http_head_size(input);
+	char request[REQUEST_MAX + 1] = "";
 
-	request[size > 0 ? size : 0] = '\0';
-	if (strstr(request, "\n\r\n") || strstr(request, "\n\n"))
+	/* A head that is too long stays empty, and so is refused. */
+	if (size && size <= REQUEST_MAX)
+		evbuffer_copyout(input, request, size);
+	if (size || evbuffer_get_length(input) >= REQUEST_MAX)
 		respond(client, request);
-	else if (size >= REQUEST_MAX)
-		respond(client, (char[]){ "" });
 }
 
 static void on_accept(struct evconnlistener *socket, evutil_socket_t fd, struct sockaddr *peer,

@@ -62,6 +62,9 @@ struct command {
 
 void command_register(struct command *command);
 
+/* In order of name. */
+const struct command *command_list(void);
+
 #define COMMAND(id, ...)                                                      \
 	static struct command id##_command_ = { __VA_ARGS__ };                \
 	__attribute__((constructor)) static void id##_command_register_(void) \

@@ -1,0 +1,129 @@
+/* weftd: the command line, and the settings that apply to the whole process. */
+#include <getopt.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "agent/agent.h"
+#include "lib/log.h"
+
+#define EXIT_USAGE 2
+
+static const char usage[] =
+	"Usage: weftd [OPTIONS]\n"
+	"\n"
+	"Weft's node agent. It keeps the dataplane in step with the cluster.\n"
+	"\n"
+	"Options:\n"
+	"  -c, --config FILE      Read settings from a YAML or JSON file\n"
+	"      --set KEY=VALUE    Set one key, over the file; may be repeated\n"
+	"      --manifests DIR    Read objects from a folder, not from an API server\n"
+	"      --kubeconfig FILE  Reach the API server with this kubeconfig\n"
+	"      --print-config     Print every key with its meaning and value, and exit\n"
+	"  -h, --help             Print this help\n"
+	"      --version          Print the version\n";
+
+static const struct option long_options[] = {
+	{ "config", required_argument, NULL, 'c' },
+	{ "set", required_argument, NULL, 's' },
+	{ "manifests", required_argument, NULL, 'm' },
+	{ "kubeconfig", required_argument, NULL, 'k' },
+	{ "print-config", no_argument, NULL, 'p' },
+	{ "help", no_argument, NULL, 'h' },
+	{ "version", no_argument, NULL, 'v' },
+	{},
+};
+
+struct options {
+	const char *config_path;
+	bool print_config;
+	bool help;
+	bool version;
+};
+
+static int next_option(int argc, char **argv)
+{
+	return getopt_long(argc, argv, "c:h", long_options, NULL);
+}
+
+static bool parse_options(int argc, char **argv, struct options *options)
+{
+	for (int option; (option = next_option(argc, argv)) != -1;) {
+		if (option == '?')
+			return false;
+		if (option == 'c' && options->config_path)
+			return fail(false, "--config may be given once");
+		if (option == 'c')
+			options->config_path = optarg;
+		options->print_config |= option == 'p';
+		options->help |= option == 'h';
+		options->version |= option == 'v';
+	}
+	return optind == argc || fail(false, "unexpected argument \"%s\"", argv[optind]);
+}
+
+/* A second pass over the options, so that they override the file wherever --config stands. */
+static int load_settings(struct config *config, const char *path, int argc, char **argv)
+{
+	int err = path ? config_load_file(config, path) : 0;
+
+	optind = 0;
+	for (int option; !err && (option = next_option(argc, argv)) != -1;) {
+		if (option == 's')
+			err = config_assign(config, optarg);
+		else if (option == 'm')
+			err = config_set(config, "manifests", optarg);
+		else if (option == 'k')
+			err = config_set(config, "kubeconfig", optarg);
+	}
+	return err;
+}
+
+static int serve(struct config *config)
+{
+	AUTO(agent_close) struct agent *agent = NULL;
+	bool json = strcmp(config_string(config, "log.format"), "json") == 0;
+	struct rlimit files;
+
+	log_set_level(config_enum(config, "log.level"));
+	log_set_format(json ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT);
+
+	/* A burst of pods holds a connection each. */
+	if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+		files.rlim_cur = files.rlim_max;
+		(void)setrlimit(RLIMIT_NOFILE, &files);
+	}
+
+	return agent_open(&agent, config) ?: agent_run(agent);
+}
+
+static int run(const struct options *options, int argc, char **argv)
+{
+	AUTO(config_free) struct config *config = NULL;
+
+	if (agent_config_new(&config))
+		return EXIT_FAILURE;
+	if (load_settings(config, options->config_path, argc, argv))
+		return EXIT_USAGE;
+
+	if (options->print_config) {
+		config_print(config, stdout);
+		return EXIT_SUCCESS;
+	}
+	return serve(config) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+	struct options options = {};
+
+	if (!parse_options(argc, argv, &options)) {
+		fputs("Try weftd --help.\n", stderr);
+		return EXIT_USAGE;
+	}
+	if (options.help || options.version) {
+		fputs(options.help ? usage : "weftd " WEFT_VERSION "\n", stdout);
+		return EXIT_SUCCESS;
+	}
+
+	return run(&options, argc, argv);
+}
