@@ -84,3 +84,12 @@ void store_remove(struct store *store, enum kube_kind kind, const char *namespac
 void store_mark_synced(struct store *store, unsigned int kinds);
 /* Calls on_batch where it is due. */
 void store_flush(struct store *store);
+
+/*
+ * Replacing everything of a kind: begin, put or keep what still exists, and end, which removes the
+ * rest. An object is fresh if it was put or kept since the last beginning.
+ */
+void store_sweep_begin(struct store *store, enum kube_kind kind);
+void store_keep(struct store *store, const struct kube_object *stored);
+bool store_is_fresh(const struct store *store, const struct kube_object *stored);
+void store_sweep_end(struct store *store, enum kube_kind kind);

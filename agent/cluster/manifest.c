@@ -1,0 +1,221 @@
+/* Manifests as people write them: several documents, lists, and kinds that are not ours. */
+#include "agent/cluster/manifest.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "agent/cluster/decode.h"
+#include "lib/file.h"
+#include "lib/yaml.h"
+
+#define LIST_SUFFIX "List"
+#define PATH_SHOWN_MAX 80
+
+void manifest_clear(struct manifest *manifest)
+{
+	for (size_t i = 0; i < manifest->count; i++)
+		kube_object_unref(manifest->objects[i]);
+	free(manifest->objects);
+	*manifest = (struct manifest){};
+}
+
+static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSON *json,
+		      struct parse_error *error)
+{
+	AUTO(kube_object_unref) const struct kube_object *object = NULL;
+	int err = kube_decode(&object, kind, json, DECODE_FILE, error);
+
+	if (err || (kind == KUBE_LEASE && !labels_get(&object->labels, KUBE_LEASE_LABEL)))
+		return err;
+	if (manifest->count == manifest->room) {
+		size_t room = manifest->room * 2 + 4;
+		void *objects = reallocarray(manifest->objects, room, sizeof(object));
+
+		if (!objects)
+			return parse_fail(error, -ENOMEM, 0, "out of memory");
+		manifest->objects = objects;
+		manifest->room = room;
+	}
+	manifest->objects[manifest->count++] = take(object);
+	return 0;
+}
+
+/* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
+static bool is_foreign(const char *api_version, const struct kube_kind_info *kind)
+{
+	size_t group_length = strcspn(api_version, "/");
+
+	return api_version[group_length] && memchr(api_version, '.', group_length) &&
+	       strncmp(api_version, kind->api_version, group_length + 1) != 0;
+}
+
+static int add_named_kind(struct manifest *manifest, const cJSON *json, const char *name,
+			  const char *api_version, struct parse_error *error)
+{
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		const struct kube_kind_info *info = &kube_kinds[kind];
+
+		if (strcasecmp(name, info->name) != 0 || is_foreign(api_version, info))
+			continue;
+		if (strcmp(name, info->name) != 0 ||
+		    (*api_version && strcmp(api_version, info->api_version) != 0))
+			return parse_fail(error, -EINVAL, yaml_line(json),
+					  "expected kind %s with apiVersion %s, not %s with %.60s",
+					  info->name, info->api_version, name,
+					  *api_version ? api_version : "none");
+		return add_object(manifest, kind, json, error);
+	}
+	return 0;
+}
+
+/* The items of a typed list, such as a PodList, may leave out their kind and version. */
+static int add_document(struct manifest *manifest, const cJSON *json, const char *kind,
+			const char *api_version, struct parse_error *error)
+{
+	const cJSON *items = cJSON_IsArray(json) ? json : json_get(json, "items");
+	AUTO(free) char *item_kind = NULL;
+	const cJSON *item;
+	size_t length;
+
+	if (cJSON_IsNull(json) || (cJSON_IsObject(json) && !json->child))
+		return 0;
+	if (!cJSON_IsObject(json) && !cJSON_IsArray(json))
+		return parse_fail(error, -EINVAL, yaml_line(json),
+				  "expected a Kubernetes object, not %s", json_type_name(json));
+	kind = cJSON_IsArray(json) ? LIST_SUFFIX : json_string(json, "kind", kind);
+	api_version = json_string(json, "apiVersion", api_version);
+	if (!*kind)
+		return parse_fail(error, -EINVAL, yaml_line(json), "\"kind\" is missing");
+
+	length = strlen(kind) - strlen(LIST_SUFFIX);
+	if (!items || length > strlen(kind) || strcmp(kind + length, LIST_SUFFIX) != 0)
+		return add_named_kind(manifest, json, kind, api_version, error);
+	if (!cJSON_IsArray(items))
+		return parse_fail(error, -EINVAL, yaml_line(items),
+				  "items: expected a list, not %s", json_type_name(items));
+	item_kind = strndup(kind, length);
+	if (!item_kind)
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
+	cJSON_ArrayForEach(item, items) {
+		int err = add_document(manifest, item, item_kind, length ? api_version : "", error);
+
+		if (err)
+			return err;
+	}
+	return 0;
+}
+
+int manifest_parse(struct manifest *manifest, const char *text, size_t size,
+		   struct parse_error *error)
+{
+	AUTO(yaml_reader_free) struct yaml_reader *reader = NULL;
+	int err = yaml_reader_new(&reader, text, size, error);
+
+	while (!err) {
+		AUTO(cJSON_Delete) cJSON *document = NULL;
+		int result = yaml_reader_next(reader, &document, error);
+
+		if (result <= 0)
+			return result;
+		err = add_document(manifest, document, "", "", error);
+	}
+	return err;
+}
+
+int manifest_read_text(const char *path, char **text, size_t *size, struct parse_error *error)
+{
+	int err = file_read(path, YAML_MAX_BYTES, text, size);
+
+	if (err == -EFBIG)
+		return parse_fail(error, err, 0, "larger than %u MiB", YAML_MAX_BYTES >> 20);
+	return err ? parse_fail(error, err, 0, "%s", strerror(-err)) : 0;
+}
+
+int manifest_blame(struct parse_error *error, int code, const char *path)
+{
+	size_t cut = strlen(path) > PATH_SHOWN_MAX ? strlen(path) - PATH_SHOWN_MAX : 0;
+	const char *dots = cut ? "..." : "";
+
+	if (!error)
+		return code;
+	if (!error->line)
+		return parse_fail(error, code, 0, "%s%s: %s", dots, path + cut, error->message);
+	return parse_fail(error, code, error->line, "%s%s:%u: %s", dots, path + cut, error->line,
+			  error->message);
+}
+
+static int is_manifest(const struct dirent *entry)
+{
+	const char *suffix = strrchr(entry->d_name, '.');
+
+	return entry->d_name[0] != '.' && entry->d_type != DT_DIR && suffix &&
+	       (!strcasecmp(suffix, ".yaml") || !strcasecmp(suffix, ".yml") ||
+		!strcasecmp(suffix, ".json"));
+}
+
+static int compare_names(const struct dirent **a, const struct dirent **b)
+{
+	return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+int manifest_list_folder(const char *path, struct dirent ***out)
+{
+	int count = scandir(path, out, is_manifest, compare_names);
+
+	return count < 0 ? -errno : count;
+}
+
+static bool is_settled(const struct store *store, enum kube_kind kind, const char *namespace,
+		       const char *name)
+{
+	const struct kube_object *stored = store_get(store, kind, namespace, name);
+
+	return stored && store_is_fresh(store, stored);
+}
+
+static int imply_namespace(struct store *store, const char *name)
+{
+	AUTO(kube_object_unref) const struct kube_object *object = NULL;
+	AUTO(cJSON_Delete) cJSON *json = NULL;
+
+	if (!*name || is_settled(store, KUBE_NAMESPACE, "", name))
+		return 0;
+	json = cJSON_CreateObject();
+	if (!cJSON_AddStringToObject(cJSON_AddObjectToObject(json, "metadata"), "name", name))
+		return -ENOMEM;
+	return kube_decode(&object, KUBE_NAMESPACE, json, DECODE_API, NULL)
+		       ?: store_put(store, object);
+}
+
+/* Backwards, so that an object that a later one replaces is never seen. */
+static int put_kind(struct store *store, const struct manifest *manifest, enum kube_kind kind)
+{
+	int err = 0;
+
+	for (size_t i = manifest->count; !err && i-- > 0;) {
+		const struct kube_object *object = manifest->objects[i];
+
+		if (object->kind == kind &&
+		    !is_settled(store, kind, object->namespace, object->name))
+			err = imply_namespace(store, object->namespace) ?: store_put(store, object);
+	}
+	return err;
+}
+
+int manifest_apply(struct store *store, const struct manifest *const *manifests, size_t count)
+{
+	int err = 0;
+
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		store_sweep_begin(store, kind);
+		for (size_t i = count; !err && i-- > 0;)
+			err = put_kind(store, manifests[i], kind);
+	}
+	if (!err) {
+		for (enum kube_kind kind = KUBE_KIND_COUNT; kind-- > 0;)
+			store_sweep_end(store, kind);
+		store_mark_synced(store, KUBE_ALL_KINDS);
+	}
+	store_flush(store);
+	return err;
+}

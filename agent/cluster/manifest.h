@@ -1,0 +1,34 @@
+/* The objects in manifest text, and putting those of several manifests into a store. */
+#pragma once
+
+#include <dirent.h>
+
+#include "agent/cluster/store.h"
+#include "lib/json.h"
+
+/* All zeroes is an empty one. */
+struct manifest {
+	const struct kube_object **objects;
+	size_t count;
+	size_t room;
+};
+
+/* Appends every object of a kind that the agent uses. On failure some may have been appended. */
+int manifest_parse(struct manifest *manifest, const char *text, size_t size,
+		   struct parse_error *error);
+void manifest_clear(struct manifest *manifest);
+
+/* Reads a file of up to YAML_MAX_BYTES, with the reason for a failure in `error`. */
+int manifest_read_text(const char *path, char **text, size_t *size, struct parse_error *error);
+
+/* Puts "PATH:LINE: " before the message. Returns `code`. */
+int manifest_blame(struct parse_error *error, int code, const char *path);
+
+/* As scandir(), for a folder's manifests in byte order. Returns the count or a negative errno. */
+int manifest_list_folder(const char *path, struct dirent ***out);
+
+/*
+ * Makes the store hold these objects, the Namespaces that they imply, and nothing else; then marks
+ * it synced and flushes it. Of two objects with one name the later wins.
+ */
+int manifest_apply(struct store *store, const struct manifest *const *manifests, size_t count);

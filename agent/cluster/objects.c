@@ -1,0 +1,51 @@
+/* The kinds, and the life of an object. Its interned references follow its struct in memory. */
+#include "agent/cluster/objects.h"
+
+#include <string.h>
+
+#include "lib/intern.h"
+
+const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
+	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false },
+	[KUBE_NAMESPACE] = { "Namespace", "v1", "namespaces", sizeof(struct kube_namespace),
+			     false },
+	[KUBE_POD] = { "Pod", "v1", "pods", sizeof(struct kube_pod), true },
+	[KUBE_SERVICE] = { "Service", "v1", "services", sizeof(struct kube_service), true },
+	[KUBE_SLICE] = { "EndpointSlice", "discovery.k8s.io/v1", "endpointslices",
+			 sizeof(struct kube_slice), true },
+	[KUBE_POLICY] = { "NetworkPolicy", "networking.k8s.io/v1", "networkpolicies",
+			  sizeof(struct kube_policy), true },
+	[KUBE_CLUSTER_POLICY] = { "ClusterNetworkPolicy", "policy.networking.k8s.io/v1alpha2",
+				  "clusternetworkpolicies", sizeof(struct kube_cluster_policy),
+				  false },
+	[KUBE_LEASE] = { "Lease", "coordination.k8s.io/v1", "leases", sizeof(struct kube_lease),
+			 true },
+};
+
+const struct kube_object *kube_object_ref(const struct kube_object *object)
+{
+	if (object)
+		((struct kube_object *)object)->references++;
+	return object;
+}
+
+void kube_object_unref(const struct kube_object *object)
+{
+	const void *const *held;
+
+	if (!object || --((struct kube_object *)object)->references)
+		return;
+	held = (const void *)((const char *)object + kube_kinds[object->kind].size);
+	for (uint32_t i = 0; i < object->held_count; i++)
+		intern_unref(held[i]);
+	free((void *)object);
+}
+
+/* Padding is zero and every pointer is interned, so equal objects have equal bytes. */
+bool kube_object_equal(const struct kube_object *a, const struct kube_object *b)
+{
+	size_t start = offsetof(struct kube_object, kind);
+
+	return a->kind == b->kind && memcmp((const char *)a + start, (const char *)b + start,
+					    kube_kinds[a->kind].size - start) == 0;
+}

@@ -1,0 +1,534 @@
+/*
+ * The store. An entry stands for a name and outlives the versions of its object. Keys hold interned
+ * pointers, which the objects filed under them keep alive.
+ */
+#include "agent/cluster/store.h"
+
+#include <errno.h>
+#include <string.h>
+#include <uthash.h>
+
+#include "lib/intern.h"
+
+#define SUBSCRIBERS_MAX 32
+
+enum grouping {
+	BY_NAMESPACE,
+	BY_OWNER, /* a slice's Service, or a pod's node */
+	GROUPING_COUNT,
+};
+
+struct key {
+	const char *namespace;
+	const char *name;
+};
+
+struct store_entry {
+	struct key key;
+	struct kube_object *object;
+	struct {
+		struct store_entry *next;
+		struct store_entry *previous;
+	} link[GROUPING_COUNT];
+	unsigned int sweep;
+	UT_hash_handle hh;
+};
+
+struct group {
+	struct key key;
+	struct store_entry *first;
+	UT_hash_handle hh;
+};
+
+/* Nearly always one holder, but an address can be published again before it is withdrawn. */
+struct address {
+	UT_hash_handle hh;
+	struct ip_addr addr;
+	size_t count;
+	const struct kube_object *holders[];
+};
+
+struct table {
+	struct store_entry *entries;
+	struct group *groups[GROUPING_COUNT];
+	struct address *addresses;
+	unsigned int sweep;
+};
+
+struct store {
+	struct table tables[KUBE_KIND_COUNT];
+	struct store_subscriber subscribers[SUBSCRIBERS_MAX];
+	size_t subscriber_count;
+	unsigned int synced;
+	unsigned int due; /* kinds whose subscribers are owed an on_batch */
+};
+
+/* ---- Groups ---- */
+
+static struct key group_key(const struct kube_object *object, enum grouping by)
+{
+	if (!object)
+		return (struct key){};
+	if (by == BY_NAMESPACE)
+		return (struct key){ object->namespace, NULL };
+	if (object->kind == KUBE_SLICE)
+		return (struct key){ object->namespace, kube_as_slice(object)->service };
+	return (struct key){ NULL, object->kind == KUBE_POD ? kube_as_pod(object)->node : NULL };
+}
+
+static struct group *find_group(const struct table *table, enum grouping by, struct key key)
+{
+	struct group *group;
+
+	HASH_FIND(hh, table->groups[by], &key, sizeof(key), group);
+	return group;
+}
+
+static int make_groups(struct table *table, const struct kube_object *object)
+{
+	for (enum grouping by = 0; by < GROUPING_COUNT; by++) {
+		struct key key = group_key(object, by);
+		struct group *group;
+
+		if ((!key.namespace && !key.name) || find_group(table, by, key))
+			continue;
+		group = calloc(1, sizeof(*group));
+		if (!group)
+			return -ENOMEM;
+		group->key = key;
+		HASH_ADD(hh, table->groups[by], key, sizeof(key), group);
+	}
+	return 0;
+}
+
+static void leave_group(struct table *table, struct group *group, enum grouping by,
+			struct store_entry *entry)
+{
+	struct store_entry *previous = take(entry->link[by].previous);
+	struct store_entry *next = take(entry->link[by].next);
+
+	*(previous ? &previous->link[by].next : &group->first) = next;
+	if (next)
+		next->link[by].previous = previous;
+	if (!group->first) {
+		HASH_DEL(table->groups[by], group);
+		free(group);
+	}
+}
+
+/* Moves an entry from the groups of its object to those of `object`, which exist. */
+static void regroup(struct table *table, struct store_entry *entry,
+		    const struct kube_object *object)
+{
+	for (enum grouping by = 0; by < GROUPING_COUNT; by++) {
+		struct group *from = find_group(table, by, group_key(entry->object, by));
+		struct group *to = find_group(table, by, group_key(object, by));
+
+		if (from == to)
+			continue;
+		if (from)
+			leave_group(table, from, by, entry);
+		if (!to)
+			continue;
+		entry->link[by].next = to->first;
+		if (to->first)
+			to->first->link[by].previous = entry;
+		to->first = entry;
+	}
+}
+
+static const void *first_in_group(const struct store *store, enum kube_kind kind, enum grouping by,
+				  struct key key)
+{
+	const struct group *group = find_group(&store->tables[kind], by, key);
+
+	return group && group->first ? group->first->object : NULL;
+}
+
+static const void *next_in_group(const struct kube_object *object, enum grouping by)
+{
+	const struct store_entry *next = object->entry ? object->entry->link[by].next : NULL;
+
+	return next ? next->object : NULL;
+}
+
+/* ---- Addresses ---- */
+
+/* NULL after the last. Some may be unset. */
+static const struct ip_addr *address_at(const struct kube_object *object, size_t index)
+{
+	const struct kube_service *service = kube_as_service(object);
+	const struct kube_node *node = kube_as_node(object);
+	const struct kube_pod *pod = kube_as_pod(object);
+
+	if (node && index < node->address_count)
+		return &node->addresses[index].addr;
+	if (pod && index < FAMILY_COUNT && kube_pod_holds_addresses(pod))
+		return &pod->ip[index];
+	return service && index < FAMILY_COUNT ? &service->cluster_ip[index] : NULL;
+}
+
+static struct address *find_address(const struct table *table, const struct ip_addr *addr)
+{
+	struct address *address;
+
+	HASH_FIND(hh, table->addresses, addr, sizeof(*addr), address);
+	return address;
+}
+
+static int add_holder(struct table *table, const struct ip_addr *addr,
+		      const struct kube_object *object)
+{
+	struct address *old = find_address(table, addr);
+	size_t count = old ? old->count : 0;
+	struct address *address = calloc(1, sizeof(*address) + (count + 1) * sizeof(object));
+
+	if (!address)
+		return -ENOMEM;
+	if (old) {
+		memcpy(address->holders, old->holders, count * sizeof(object));
+		HASH_DEL(table->addresses, old);
+		free(old);
+	}
+	address->addr = *addr;
+	address->holders[count] = object;
+	address->count = count + 1;
+	HASH_ADD(hh, table->addresses, addr, sizeof(*addr), address);
+	return 0;
+}
+
+static void remove_addresses(struct table *table, const struct kube_object *object)
+{
+	const struct ip_addr *addr;
+
+	for (size_t i = 0; (addr = address_at(object, i)); i++) {
+		struct address *address = find_address(table, addr);
+
+		for (size_t h = address ? address->count : 0; h-- > 0;) {
+			if (address->holders[h] == object)
+				address->holders[h] = address->holders[--address->count];
+		}
+		if (address && !address->count) {
+			HASH_DEL(table->addresses, address);
+			free(address);
+		}
+	}
+}
+
+static int add_addresses(struct table *table, const struct kube_object *object)
+{
+	const struct ip_addr *addr;
+
+	for (size_t i = 0; (addr = address_at(object, i)); i++) {
+		if (!addr_is_unset(addr) && add_holder(table, addr, object)) {
+			remove_addresses(table, object);
+			return -ENOMEM;
+		}
+	}
+	return 0;
+}
+
+/* Names break ties, so that the answer does not depend on the order of events. */
+static bool has_better_claim(const struct kube_object *a, const struct kube_object *b)
+{
+	if (a->deleting != b->deleting)
+		return b->deleting;
+	if (a->created_s != b->created_s)
+		return a->created_s > b->created_s;
+	return (strcmp(a->namespace, b->namespace) ?: strcmp(a->name, b->name)) > 0;
+}
+
+static const void *holder_of(const struct store *store, enum kube_kind kind,
+			     const struct ip_addr *addr)
+{
+	const struct address *address = find_address(&store->tables[kind], addr);
+	const struct kube_object *best = NULL;
+
+	for (size_t i = 0; address && i < address->count; i++) {
+		if (!best || has_better_claim(address->holders[i], best))
+			best = address->holders[i];
+	}
+	return best;
+}
+
+/* ---- Changes ---- */
+
+static struct store_entry *find_entry(const struct table *table, struct key key)
+{
+	struct store_entry *entry;
+
+	HASH_FIND(hh, table->entries, &key, sizeof(key), entry);
+	return entry;
+}
+
+static void notify(struct store *store, enum kube_kind kind, const struct kube_object *old,
+		   const struct kube_object *new)
+{
+	store->due |= KUBE_BIT(kind);
+	for (size_t i = 0; i < store->subscriber_count; i++) {
+		const struct store_subscriber *subscriber = &store->subscribers[i];
+
+		if (subscriber->kinds & KUBE_BIT(kind) && subscriber->on_change)
+			subscriber->on_change(subscriber->context, old, new);
+	}
+}
+
+/* Makes `object`, or nothing, the entry's object. Its groups and addresses are ready. */
+static void replace(struct store *store, enum kube_kind kind, struct store_entry *entry,
+		    const struct kube_object *object)
+{
+	struct table *table = &store->tables[kind];
+	struct kube_object *old = entry->object;
+
+	regroup(table, entry, object);
+	if (old) {
+		remove_addresses(table, old);
+		old->entry = NULL;
+	}
+	if (object) {
+		entry->object = (struct kube_object *)kube_object_ref(object);
+		entry->object->entry = entry;
+	} else {
+		HASH_DEL(table->entries, entry);
+		free(entry);
+	}
+	notify(store, kind, old, object);
+	kube_object_unref(old);
+}
+
+int store_put(struct store *store, const struct kube_object *object)
+{
+	struct table *table = &store->tables[object->kind];
+	struct key key = { object->namespace, object->name };
+	struct store_entry *entry = find_entry(table, key);
+	AUTO(free) struct store_entry *added = NULL;
+
+	if (entry) {
+		entry->sweep = table->sweep;
+		if (kube_object_equal(entry->object, object)) {
+			entry->object->version = object->version;
+			return 0;
+		}
+	} else {
+		added = calloc(1, sizeof(*added));
+		if (!added)
+			return -ENOMEM;
+	}
+	if (make_groups(table, object) || add_addresses(table, object))
+		return -ENOMEM;
+	if (!entry) {
+		entry = take(added);
+		entry->key = key;
+		entry->sweep = table->sweep;
+		HASH_ADD(hh, table->entries, key, sizeof(key), entry);
+	}
+	replace(store, object->kind, entry, object);
+	return 0;
+}
+
+void store_remove(struct store *store, enum kube_kind kind, const char *namespace, const char *name)
+{
+	const struct kube_object *object = store_get(store, kind, namespace, name);
+
+	if (object)
+		replace(store, kind, object->entry, NULL);
+}
+
+void store_sweep_begin(struct store *store, enum kube_kind kind)
+{
+	store->tables[kind].sweep++;
+}
+
+void store_keep(struct store *store, const struct kube_object *stored)
+{
+	stored->entry->sweep = store->tables[stored->kind].sweep;
+}
+
+bool store_is_fresh(const struct store *store, const struct kube_object *stored)
+{
+	return stored->entry->sweep == store->tables[stored->kind].sweep;
+}
+
+void store_sweep_end(struct store *store, enum kube_kind kind)
+{
+	struct store_entry *entry;
+	struct store_entry *next;
+
+	HASH_ITER(hh, store->tables[kind].entries, entry, next) {
+		if (!store_is_fresh(store, entry->object))
+			replace(store, kind, entry, NULL);
+	}
+}
+
+void store_mark_synced(struct store *store, unsigned int kinds)
+{
+	if (kinds & ~store->synced)
+		store->due = KUBE_ALL_KINDS;
+	store->synced |= kinds;
+}
+
+void store_flush(struct store *store)
+{
+	unsigned int due = store->due;
+
+	store->due = 0;
+	for (size_t i = 0; due && i < store->subscriber_count; i++) {
+		const struct store_subscriber *subscriber = &store->subscribers[i];
+
+		if (subscriber->kinds & due && subscriber->on_batch)
+			subscriber->on_batch(subscriber->context);
+	}
+}
+
+/* ---- The store itself ---- */
+
+int store_new(struct store **out)
+{
+	struct store *store = calloc(1, sizeof(*store));
+
+	if (!store)
+		return -ENOMEM;
+	*out = store;
+	return 0;
+}
+
+void store_free(struct store *store)
+{
+	if (!store)
+		return;
+	store->subscriber_count = 0;
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		store_sweep_begin(store, kind);
+		store_sweep_end(store, kind);
+	}
+	free(store);
+}
+
+int store_subscribe(struct store *store, const struct store_subscriber *subscriber)
+{
+	if (store->subscriber_count == SUBSCRIBERS_MAX)
+		return -ENOSPC;
+	store->subscribers[store->subscriber_count++] = *subscriber;
+	return 0;
+}
+
+void store_unsubscribe(struct store *store, const void *context)
+{
+	size_t kept = 0;
+
+	if (!store)
+		return;
+	for (size_t i = 0; i < store->subscriber_count; i++) {
+		if (store->subscribers[i].context != context)
+			store->subscribers[kept++] = store->subscribers[i];
+	}
+	store->subscriber_count = kept;
+}
+
+bool store_synced(const struct store *store, unsigned int kinds)
+{
+	return (store->synced & kinds) == kinds;
+}
+
+size_t store_count(const struct store *store, enum kube_kind kind)
+{
+	return HASH_COUNT(store->tables[kind].entries);
+}
+
+/* ---- Lookups. A name that is not interned becomes NULL, under which nothing is filed. ---- */
+
+const struct kube_object *store_get(const struct store *store, enum kube_kind kind,
+				    const char *namespace, const char *name)
+{
+	struct key key = { intern_find(kube_kinds[kind].namespaced ? namespace : ""),
+			   intern_find(name) };
+	const struct store_entry *entry = find_entry(&store->tables[kind], key);
+
+	return entry ? entry->object : NULL;
+}
+
+const struct kube_node *store_node(const struct store *store, const char *name)
+{
+	return kube_as_node(store_get(store, KUBE_NODE, "", name));
+}
+
+const struct kube_namespace *store_namespace(const struct store *store, const char *name)
+{
+	return kube_as_namespace(store_get(store, KUBE_NAMESPACE, "", name));
+}
+
+const struct kube_pod *store_pod(const struct store *store, const char *namespace, const char *name)
+{
+	return kube_as_pod(store_get(store, KUBE_POD, namespace, name));
+}
+
+const struct kube_service *store_service(const struct store *store, const char *namespace,
+					 const char *name)
+{
+	return kube_as_service(store_get(store, KUBE_SERVICE, namespace, name));
+}
+
+const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr)
+{
+	return holder_of(store, KUBE_POD, addr);
+}
+
+const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr)
+{
+	return holder_of(store, KUBE_NODE, addr);
+}
+
+const struct kube_service *store_service_by_addr(const struct store *store,
+						 const struct ip_addr *addr)
+{
+	return holder_of(store, KUBE_SERVICE, addr);
+}
+
+const struct kube_object *store_first(const struct store *store, enum kube_kind kind)
+{
+	const struct store_entry *entry = store->tables[kind].entries;
+
+	return entry ? entry->object : NULL;
+}
+
+const struct kube_object *store_next(const struct kube_object *object)
+{
+	const struct store_entry *next = object->entry ? object->entry->hh.next : NULL;
+
+	return next ? next->object : NULL;
+}
+
+const struct kube_object *store_first_in(const struct store *store, enum kube_kind kind,
+					 const char *namespace)
+{
+	struct key key = { intern_find(kube_kinds[kind].namespaced ? namespace : ""), NULL };
+
+	return first_in_group(store, kind, BY_NAMESPACE, key);
+}
+
+const struct kube_object *store_next_in(const struct kube_object *object)
+{
+	return next_in_group(object, BY_NAMESPACE);
+}
+
+const struct kube_slice *store_first_slice(const struct store *store, const char *namespace,
+					   const char *service)
+{
+	return first_in_group(store, KUBE_SLICE, BY_OWNER,
+			      (struct key){ intern_find(namespace), intern_find(service) });
+}
+
+const struct kube_slice *store_next_slice(const struct kube_slice *slice)
+{
+	return next_in_group(&slice->meta, BY_OWNER);
+}
+
+const struct kube_pod *store_first_pod_on(const struct store *store, const char *node)
+{
+	return first_in_group(store, KUBE_POD, BY_OWNER, (struct key){ NULL, intern_find(node) });
+}
+
+const struct kube_pod *store_next_pod_on(const struct kube_pod *pod)
+{
+	return next_in_group(&pod->meta, BY_OWNER);
+}
