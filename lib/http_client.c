@@ -298,20 +298,3 @@ int http_call(const struct http_request *request, struct http_reply **out)
 		*out = call.reply;
 	return result;
 }
-
-char *http_escape(const char *text)
-{
-	char *escaped = malloc(strlen(text) * 3 + 1);
-	char *end = escaped;
-
-	if (!escaped)
-		return NULL;
-	for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-		if (isascii(*c) && (isalnum(*c) || strchr("-._~", *c)))
-			*end++ = (char)*c;
-		else
-			end += snprintf(end, sizeof("%00"), "%%%02X", *c);
-	}
-	*end = '\0';
-	return escaped;
-}

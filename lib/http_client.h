@@ -38,6 +38,3 @@ struct http_reply {
 
 /* Succeeds for any status. The caller frees the reply: AUTO(free) struct http_reply *reply. */
 int http_call(const struct http_request *request, struct http_reply **out);
-
-/* Percent-encodes a path segment or a query value. The caller frees it. NULL without memory. */
-char *http_escape(const char *text);

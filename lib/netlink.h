@@ -9,10 +9,9 @@
 #include <linux/rtnetlink.h>
 #include <net/if.h>
 
+#include "lib/mac.h"
 #include "lib/util.h"
 #include "weft/addr.h"
-
-#define MAC_SIZE 6
 
 struct netlink;
 
@@ -154,5 +153,9 @@ int neighbour_parse(const struct nlmsghdr *message, struct neighbour_info *out);
 int neighbour_each(struct netlink *netlink,
 		   int (*visit)(const struct neighbour_info *neighbour, void *context),
 		   void *context);
+
+/* -ENOENT if the link has no entry for the address. */
+int neighbour_get(struct netlink *netlink, int ifindex, const struct ip_addr *addr,
+		  struct neighbour_info *out);
 int neighbour_add(struct netlink *netlink, const struct neighbour_info *neighbour);
 int neighbour_delete(struct netlink *netlink, const struct neighbour_info *neighbour);

@@ -5,15 +5,7 @@
 #include <linux/neighbour.h>
 #include <string.h>
 
-static uint8_t socket_family(const struct ip_addr *addr)
-{
-	return addr_is_v4(addr) ? AF_INET : AF_INET6;
-}
-
-static uint8_t prefix_length(const struct ip_prefix *prefix)
-{
-	return (uint8_t)(prefix->bits - (addr_is_v4(&prefix->addr) ? ADDR_V4_OFFSET_BITS : 0));
-}
+#include "lib/addr.h"
 
 static uint32_t prefix_bits(uint8_t family, uint8_t length)
 {
@@ -22,10 +14,7 @@ static uint32_t prefix_bits(uint8_t family, uint8_t length)
 
 static void put_addr(struct nlmsghdr *message, uint16_t type, const struct ip_addr *addr)
 {
-	if (addr_is_v4(addr))
-		mnl_attr_put_u32(message, type, addr->word[3]);
-	else
-		mnl_attr_put(message, type, sizeof(*addr), addr);
+	mnl_attr_put(message, type, addr_size(addr), addr_bytes(addr));
 }
 
 static void attribute_addr(const struct nlattr *attribute, struct ip_addr *out)
@@ -101,7 +90,7 @@ static void begin_address(struct netlink *netlink, uint16_t type, uint16_t flags
 	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct ifaddrmsg));
 	struct ifaddrmsg *header = mnl_nlmsg_get_payload(message);
 
-	header->ifa_family = socket_family(&address->prefix.addr);
+	header->ifa_family = addr_af(&address->prefix.addr);
 	header->ifa_prefixlen = prefix_length(&address->prefix);
 	header->ifa_scope = address->scope;
 	header->ifa_index = (uint32_t)address->ifindex;
@@ -203,7 +192,7 @@ int route_lookup(struct netlink *netlink, const struct ip_addr *dst, struct rout
 	struct nlmsghdr *message = netlink_begin(netlink, RTM_GETROUTE, 0, sizeof(struct rtmsg));
 	struct rtmsg *header = mnl_nlmsg_get_payload(message);
 
-	header->rtm_family = socket_family(dst);
+	header->rtm_family = addr_af(dst);
 	header->rtm_dst_len = prefix_length(&(struct ip_prefix){ ADDR_BITS, *dst });
 	put_addr(message, RTA_DST, dst);
 	return netlink_send(netlink, parse_route, out);
@@ -224,7 +213,7 @@ static void begin_route(struct netlink *netlink, uint16_t type, uint16_t flags,
 	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct rtmsg));
 	struct rtmsg *header = mnl_nlmsg_get_payload(message);
 
-	header->rtm_family = socket_family(&route->dst.addr);
+	header->rtm_family = addr_af(&route->dst.addr);
 	header->rtm_dst_len = prefix_length(&route->dst);
 	header->rtm_protocol = route->protocol ? route->protocol : RTPROT_WEFT;
 	header->rtm_type = route->type ? route->type : RTN_UNICAST;
@@ -302,11 +291,21 @@ static struct nlmsghdr *begin_neighbour(struct netlink *netlink, uint16_t type, 
 	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct ndmsg));
 	struct ndmsg *header = mnl_nlmsg_get_payload(message);
 
-	header->ndm_family = socket_family(&neighbour->addr);
+	header->ndm_family = addr_af(&neighbour->addr);
 	header->ndm_ifindex = neighbour->ifindex;
-	header->ndm_state = neighbour->state ? neighbour->state : NUD_PERMANENT;
+	if (type == RTM_NEWNEIGH)
+		header->ndm_state = neighbour->state ? neighbour->state : NUD_PERMANENT;
 	put_addr(message, NDA_DST, &neighbour->addr);
 	return message;
+}
+
+int neighbour_get(struct netlink *netlink, int ifindex, const struct ip_addr *addr,
+		  struct neighbour_info *out)
+{
+	const struct neighbour_info wanted = { .ifindex = ifindex, .addr = *addr };
+
+	begin_neighbour(netlink, RTM_GETNEIGH, 0, &wanted);
+	return netlink_send(netlink, parse_neighbour, out);
 }
 
 int neighbour_add(struct netlink *netlink, const struct neighbour_info *neighbour)
