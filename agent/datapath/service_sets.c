@@ -1,0 +1,297 @@
+#include "agent/datapath/service_sets.h"
+
+#include <errno.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "agent/datapath/service_tables.h"
+#include "lib/addr.h"
+
+#define SOURCE_SET_BITS 32
+
+/* An entry of either table, as it is read back. */
+struct stored_item {
+	uint32_t set;
+	uint32_t slot;
+	union {
+		struct backend_value backend;
+		struct ip_prefix source;
+	};
+};
+
+struct stored_items {
+	enum table table;
+	struct stored_item *items;
+	size_t count, capacity;
+};
+
+static size_t item_size(const struct service_sets *sets)
+{
+	return sets->table == TABLE_BACKENDS ? sizeof(struct backend_value)
+					     : sizeof(struct ip_prefix);
+}
+
+static struct source_key source_key_at(const struct service_set *set, uint32_t slot)
+{
+	const struct ip_prefix *prefix = (const struct ip_prefix *)set->items + slot;
+
+	return (struct source_key){ SOURCE_SET_BITS + prefix->bits, set->id, prefix->addr };
+}
+
+static int item_write(struct service_sets *sets, const struct service_set *set, uint32_t slot)
+{
+	struct source_key key;
+
+	if (sets->table == TABLE_BACKENDS)
+		return table_put(sets->datapath, sets->table,
+				 &(struct backend_key){ set->id, slot },
+				 (const struct backend_value *)set->items + slot);
+	key = source_key_at(set, slot);
+	return table_put(sets->datapath, sets->table, &key, &(uint8_t){ 1 });
+}
+
+/* From the last slot down, so that what a crash leaves is still a set without gaps. */
+static void items_delete(struct service_sets *sets, const struct service_set *set, uint32_t count)
+{
+	while (count--) {
+		struct source_key key;
+
+		if (sets->table == TABLE_BACKENDS) {
+			table_delete(sets->datapath, sets->table,
+				     &(struct backend_key){ set->id, count });
+			continue;
+		}
+		key = source_key_at(set, count);
+		table_delete(sets->datapath, sets->table, &key);
+	}
+}
+
+static struct service_set *set_new(const struct service_sets *sets, uint32_t id, uint32_t count)
+{
+	struct service_set *set = calloc(1, sizeof(*set) + count * item_size(sets));
+
+	if (set) {
+		set->id = id;
+		set->count = count;
+	}
+	return set;
+}
+
+static void set_idle(struct service_sets *sets, struct service_set *set)
+{
+	set->idle_since_ms = monotonic_ms();
+	DL_APPEND(sets->idle, set);
+}
+
+static void set_insert(struct service_sets *sets, struct service_set *set)
+{
+	HASH_ADD(by_id, sets->by_id, id, sizeof(set->id), set);
+	HASH_ADD_KEYPTR(by_content, sets->by_content, set->items, set->count * item_size(sets),
+			set);
+	set_idle(sets, set);
+}
+
+struct service_set *service_sets_find(const struct service_sets *sets, uint32_t id)
+{
+	struct service_set *set;
+
+	HASH_FIND(by_id, sets->by_id, &id, sizeof(id), set);
+	return set;
+}
+
+static uint32_t next_id(struct service_sets *sets)
+{
+	do
+		sets->last_id++;
+	while (!sets->last_id || service_sets_find(sets, sets->last_id));
+	return sets->last_id;
+}
+
+static bool has_room(const struct service_sets *sets, uint32_t count, uint32_t replaced)
+{
+	const struct service_set *old = service_sets_find(sets, replaced);
+	uint32_t limit = table_capacity(sets->datapath, sets->table);
+
+	if (!old || count > old->count)
+		limit -= limit / SERVICE_RESERVE_SHARE;
+	return (uint64_t)table_count(sets->datapath, sets->table) + count <= limit;
+}
+
+static int set_write(struct service_sets *sets, const void *items, uint32_t count,
+		     struct service_set **out)
+{
+	AUTO(free) struct service_set *set = set_new(sets, next_id(sets), count);
+
+	if (!set)
+		return -ENOMEM;
+	memcpy(set->items, items, count * item_size(sets));
+
+	for (uint32_t slot = 0; slot < count; slot++) {
+		int error = item_write(sets, set, slot);
+
+		if (error) {
+			items_delete(sets, set, slot);
+			return error;
+		}
+	}
+	set_insert(sets, set);
+	*out = take(set);
+	return 0;
+}
+
+int service_sets_acquire(struct service_sets *sets, const void *items, uint32_t count,
+			 uint32_t replaced, uint32_t *id)
+{
+	struct service_set *set;
+
+	if (!count) {
+		*id = 0;
+		return 0;
+	}
+	if (count > BACKEND_SET_MAX)
+		return -E2BIG;
+
+	HASH_FIND(by_content, sets->by_content, items, count * item_size(sets), set);
+	if (!set) {
+		int error = has_room(sets, count, replaced) ? set_write(sets, items, count, &set)
+							    : -ENOSPC;
+
+		if (error)
+			return error;
+	}
+	service_sets_hold(sets, set->id);
+	*id = set->id;
+	return 0;
+}
+
+void service_sets_hold(struct service_sets *sets, uint32_t id)
+{
+	struct service_set *set = service_sets_find(sets, id);
+
+	/* An id that a frontend names must not be given to another set. */
+	if (!set && id > sets->last_id)
+		sets->last_id = id;
+	if (set && !set->users++)
+		DL_DELETE(sets->idle, set);
+}
+
+void service_sets_release(struct service_sets *sets, uint32_t id)
+{
+	struct service_set *set = service_sets_find(sets, id);
+
+	if (set && set->users && !--set->users)
+		set_idle(sets, set);
+}
+
+bool service_sets_collect(struct service_sets *sets, uint64_t now_ms)
+{
+	while (sets->idle && sets->idle->idle_since_ms + SERVICE_SET_GRACE_MS <= now_ms) {
+		struct service_set *set = sets->idle;
+
+		items_delete(sets, set, set->count);
+		DL_DELETE(sets->idle, set);
+		HASH_DELETE(by_id, sets->by_id, set);
+		HASH_DELETE(by_content, sets->by_content, set);
+		free(set);
+	}
+	return sets->idle;
+}
+
+static int store_item(const void *key, const void *value, void *context)
+{
+	struct stored_items *stored = context;
+	struct stored_item *item;
+
+	if (stored->count == stored->capacity) {
+		size_t capacity = stored->capacity ? 2 * stored->capacity : 256;
+
+		item = reallocarray(stored->items, capacity, sizeof(*item));
+		if (!item)
+			return -ENOMEM;
+		stored->items = item;
+		stored->capacity = capacity;
+	}
+
+	item = &stored->items[stored->count++];
+	if (stored->table == TABLE_BACKENDS) {
+		const struct backend_key *backend = key;
+
+		*item = (struct stored_item){ .set = backend->set, .slot = backend->slot };
+		memcpy(&item->backend, value, sizeof(item->backend));
+	} else {
+		const struct source_key *source = key;
+
+		*item = (struct stored_item){
+			.set = source->set,
+			.source = { source->bits - SOURCE_SET_BITS, source->addr },
+		};
+	}
+	return 0;
+}
+
+static int stored_compare(const void *left, const void *right)
+{
+	const struct stored_item *a = left, *b = right;
+
+	if (a->set != b->set)
+		return a->set < b->set ? -1 : 1;
+	if (a->slot != b->slot)
+		return a->slot < b->slot ? -1 : 1;
+	return prefix_compare(&a->source, &b->source);
+}
+
+/* A missing slot reads as zeroes, which no wanted set equals, so a damaged set gets replaced. */
+static int adopt_set(struct service_sets *sets, const struct stored_item *items, size_t count)
+{
+	bool slotted = sets->table == TABLE_BACKENDS;
+	size_t size = item_size(sets);
+	struct service_set *set;
+
+	while (count && items[count - 1].slot >= BACKEND_SET_MAX)
+		count--;
+	if (!count || !items->set)
+		return 0;
+
+	set = set_new(sets, items->set, slotted ? items[count - 1].slot + 1 : count);
+	if (!set)
+		return -ENOMEM;
+	for (size_t i = 0; i < count; i++)
+		memcpy((char *)set->items + (slotted ? items[i].slot : i) * size, &items[i].backend,
+		       size);
+	set_insert(sets, set);
+	sets->last_id = set->id;
+	return 0;
+}
+
+int service_sets_adopt(struct service_sets *sets)
+{
+	struct stored_items stored = { .table = sets->table };
+	int error = table_each(sets->datapath, sets->table, store_item, &stored);
+	AUTO(free) struct stored_item *items = stored.items;
+
+	if (error || !items)
+		return error;
+
+	qsort(items, stored.count, sizeof(*items), stored_compare);
+	for (size_t first = 0, end; first < stored.count && !error; first = end) {
+		for (end = first; end < stored.count && items[end].set == items[first].set;)
+			end++;
+		error = adopt_set(sets, &items[first], end - first);
+	}
+	return error;
+}
+
+void service_sets_clear(struct service_sets *sets)
+{
+	struct service_set *set = sets->by_id;
+
+	HASH_CLEAR(by_content, sets->by_content);
+	HASH_CLEAR(by_id, sets->by_id);
+	while (set) {
+		struct service_set *next = set->by_id.next;
+
+		free(set);
+		set = next;
+	}
+	sets->idle = NULL;
+}

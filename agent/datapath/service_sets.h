@@ -1,0 +1,49 @@
+/* The immutable, shared sets in weft_backends or weft_sources. Only service_tables.c uses them. */
+#pragma once
+
+#include <uthash.h>
+
+#include "agent/datapath/datapath.h"
+
+struct service_set {
+	UT_hash_handle by_id;
+	UT_hash_handle by_content;
+	struct service_set *prev, *next; /* in the idle list, while it has no users */
+	uint64_t idle_since_ms;
+	uint32_t id; /* never 0 */
+	uint32_t users;
+	uint32_t count;
+	uint32_t items[]; /* struct backend_value or struct ip_prefix */
+};
+
+/* Zero it, then set the first two members. */
+struct service_sets {
+	struct datapath *datapath;
+	enum table table;
+	struct service_set *by_id;
+	struct service_set *by_content;
+	struct service_set *idle; /* oldest first */
+	uint32_t last_id;
+};
+
+/* Takes over the sets in the kernel, all idle. */
+int service_sets_adopt(struct service_sets *sets);
+
+/* Frees the memory, and leaves the kernel alone. */
+void service_sets_clear(struct service_sets *sets);
+
+struct service_set *service_sets_find(const struct service_sets *sets, uint32_t id);
+
+/*
+ * Finds or writes a set with this content, and holds it. An empty one has id 0. `replaced` is the
+ * set that the caller will release in exchange: only a set no larger may use the reserve.
+ */
+int service_sets_acquire(struct service_sets *sets, const void *items, uint32_t count,
+			 uint32_t replaced, uint32_t *id);
+
+/* Both ignore an id that names no set. */
+void service_sets_hold(struct service_sets *sets, uint32_t id);
+void service_sets_release(struct service_sets *sets, uint32_t id);
+
+/* Deletes the sets whose grace period is over. Says whether others still wait. */
+bool service_sets_collect(struct service_sets *sets, uint64_t now_ms);

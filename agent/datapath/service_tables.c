@@ -1,0 +1,251 @@
+#include "agent/datapath/service_tables.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <string.h>
+
+#include "agent/datapath/service_sets.h"
+#include "lib/addr.h"
+
+/* Frontends are not copied here: reading one back costs a system call, and no memory. */
+struct service_tables {
+	struct datapath *datapath;
+	struct service_sets backends;
+	struct service_sets sources;
+	bool changed;
+	bool udp_changed;
+};
+
+struct pruning {
+	struct service_tables *tables;
+	bool (*wanted)(const struct frontend_key *key, void *context);
+	void *context;
+};
+
+int backend_compare(const void *left, const void *right)
+{
+	const struct backend_value *a = left, *b = right;
+
+	if (a->hash != b->hash)
+		return a->hash < b->hash ? -1 : 1;
+	return addr_compare(&a->addr, &b->addr) ?: ntohs(a->port) - ntohs(b->port);
+}
+
+static int hold_sets(const void *key, const void *stored, void *context)
+{
+	const struct frontend_value *value = stored;
+	struct service_tables *tables = context;
+
+	service_sets_hold(&tables->backends, value->inside.id);
+	service_sets_hold(&tables->backends, value->outside.id);
+	service_sets_hold(&tables->sources, value->source_set);
+	return 0;
+}
+
+static void release_sets(struct service_tables *tables, const struct frontend_value *value)
+{
+	service_sets_release(&tables->backends, value->inside.id);
+	service_sets_release(&tables->backends, value->outside.id);
+	service_sets_release(&tables->sources, value->source_set);
+}
+
+int service_tables_open(struct service_tables **out, struct datapath *datapath)
+{
+	AUTO(service_tables_close) struct service_tables *tables = calloc(1, sizeof(*tables));
+	int error;
+
+	if (!tables)
+		return -ENOMEM;
+	tables->datapath = datapath;
+	tables->backends = (struct service_sets){ .datapath = datapath, .table = TABLE_BACKENDS };
+	tables->sources = (struct service_sets){ .datapath = datapath, .table = TABLE_SOURCES };
+
+	error = service_sets_adopt(&tables->backends);
+	if (!error)
+		error = service_sets_adopt(&tables->sources);
+	if (!error)
+		error = table_each(datapath, TABLE_FRONTENDS, hold_sets, tables);
+	if (error)
+		return error;
+
+	/* The earlier agent may have died between a write and its commit. */
+	tables->changed = tables->udp_changed = table_count(datapath, TABLE_FRONTENDS);
+	*out = take(tables);
+	return 0;
+}
+
+void service_tables_close(struct service_tables *tables)
+{
+	if (!tables)
+		return;
+	service_sets_clear(&tables->backends);
+	service_sets_clear(&tables->sources);
+	free(tables);
+}
+
+static void note_change(struct service_tables *tables, const struct frontend_key *key)
+{
+	tables->changed = true;
+	tables->udp_changed |= key->proto == IPPROTO_UDP;
+}
+
+/* Whatever it returns, the caller releases the sets in *value. */
+static int acquire_sets(struct service_tables *tables, const struct frontend_content *content,
+			const struct frontend_value *old, struct frontend_value *value,
+			enum table *failed)
+{
+	int error;
+
+	*failed = TABLE_BACKENDS;
+	error = service_sets_acquire(&tables->backends, content->inside.items,
+				     content->inside.count, old->inside.id, &value->inside.id);
+	if (error)
+		return error;
+	error = service_sets_acquire(&tables->backends, content->outside.items,
+				     content->outside.count, old->outside.id, &value->outside.id);
+	if (error)
+		return error;
+
+	*failed = TABLE_SOURCES;
+	return service_sets_acquire(&tables->sources, content->sources.items,
+				    content->sources.count, old->source_set, &value->source_set);
+}
+
+int service_tables_put(struct service_tables *tables, const struct frontend_key *key,
+		       const struct frontend_content *content, enum table *failed)
+{
+	struct frontend_value old = {};
+	struct frontend_value value = {
+		.inside.count = content->inside.count,
+		.outside.count = content->outside.count,
+		.affinity_id = content->affinity_id,
+		.affinity_seconds = content->affinity_seconds,
+		.flags = content->flags,
+	};
+	struct datapath *datapath = tables->datapath;
+	int error = table_get(datapath, TABLE_FRONTENDS, key, &old);
+	bool exists = !error;
+
+	*failed = TABLE_FRONTENDS;
+	if (error && error != -ENOENT)
+		return error;
+	if (!exists &&
+	    table_count(datapath, TABLE_FRONTENDS) >= table_capacity(datapath, TABLE_FRONTENDS))
+		return -ENOSPC;
+
+	error = acquire_sets(tables, content, &old, &value, failed);
+	if (!error && (!exists || memcmp(&old, &value, sizeof(value)))) {
+		*failed = TABLE_FRONTENDS;
+		error = table_put(datapath, TABLE_FRONTENDS, key, &value);
+		if (!error)
+			note_change(tables, key);
+	}
+	release_sets(tables, error ? &value : &old);
+	return error;
+}
+
+int service_tables_remove(struct service_tables *tables, const struct frontend_key *key)
+{
+	struct frontend_value old;
+	int error = table_get(tables->datapath, TABLE_FRONTENDS, key, &old);
+
+	if (error)
+		return error == -ENOENT ? 0 : error;
+	error = table_delete(tables->datapath, TABLE_FRONTENDS, key);
+	if (error)
+		return error;
+
+	release_sets(tables, &old);
+	note_change(tables, key);
+	return 0;
+}
+
+static struct backend_list backends_of(const struct service_tables *tables, uint32_t id)
+{
+	const struct service_set *set = service_sets_find(&tables->backends, id);
+
+	if (!set)
+		return (struct backend_list){};
+	return (struct backend_list){ (const struct backend_value *)set->items, set->count };
+}
+
+int service_tables_get(const struct service_tables *tables, const struct frontend_key *key,
+		       struct frontend_content *out)
+{
+	const struct service_set *sources;
+	struct frontend_value value;
+	int error = table_get(tables->datapath, TABLE_FRONTENDS, key, &value);
+
+	if (error)
+		return error;
+
+	*out = (struct frontend_content){
+		.inside = backends_of(tables, value.inside.id),
+		.outside = backends_of(tables, value.outside.id),
+		.affinity_id = value.affinity_id,
+		.affinity_seconds = value.affinity_seconds,
+		.flags = value.flags,
+	};
+	sources = service_sets_find(&tables->sources, value.source_set);
+	if (sources)
+		out->sources = (struct source_list){ (const void *)sources->items, sources->count };
+	return 0;
+}
+
+static int prune_frontend(const void *key, const void *value, void *context)
+{
+	struct pruning *pruning = context;
+
+	if (pruning->wanted(key, pruning->context))
+		return 0;
+	return service_tables_remove(pruning->tables, key);
+}
+
+int service_tables_prune(struct service_tables *tables,
+			 bool (*wanted)(const struct frontend_key *key, void *context),
+			 void *context)
+{
+	return table_each(tables->datapath, TABLE_FRONTENDS, prune_frontend,
+			  &(struct pruning){ tables, wanted, context });
+}
+
+bool service_tables_commit(struct service_tables *tables)
+{
+	bool udp_changed = tables->udp_changed;
+
+	if (tables->changed)
+		datapath_advance(tables->datapath);
+	tables->changed = tables->udp_changed = false;
+	return udp_changed;
+}
+
+bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)
+{
+	bool waiting = service_sets_collect(&tables->backends, now_ms);
+
+	return service_sets_collect(&tables->sources, now_ms) || waiting;
+}
+
+bool service_tables_socket_is_stale(const struct service_tables *tables, uint64_t cookie,
+				    const struct ip_addr *peer, __be16 port)
+{
+	struct backend_value backend = { *peer, port, 0, backend_hash(peer, port) };
+	struct socket_key socket = { .cookie = cookie, .backend = *peer, .port = port };
+	struct frontend_content content;
+	struct frontend_key key;
+	int error;
+
+	if (table_get(tables->datapath, TABLE_SOCKETS, &socket, &key))
+		return false;
+
+	error = service_tables_get(tables, &key, &content);
+	if (error == -ENOENT) {
+		key.addr = addr_wildcard(addr_family(&key.addr));
+		error = service_tables_get(tables, &key, &content);
+	}
+	if (error)
+		return error == -ENOENT;
+	return !content.inside.count ||
+	       !bsearch(&backend, content.inside.items, content.inside.count, sizeof(backend),
+			backend_compare);
+}

@@ -1,0 +1,76 @@
+/*
+ * Writes frontends, and the backend and source sets that they name. A set is complete before a
+ * frontend points at it, never changes, and outlives its last frontend by a grace period, so no
+ * packet sees half an update. Frontends with equal content share a set.
+ */
+#pragma once
+
+#include "agent/datapath/datapath.h"
+
+/* Far longer than a program that has read a frontend takes to read its sets. */
+#define SERVICE_SET_GRACE_MS 100
+
+/*
+ * A new set needs room beside the one that it replaces. One part in this many of a table is closed
+ * to frontends that grow, so that the others can still follow their pods when it is full.
+ */
+#define SERVICE_RESERVE_SHARE 8
+
+/* In the order of backend_compare(), without duplicates. */
+struct backend_list {
+	const struct backend_value *items;
+	uint32_t count;
+};
+
+/* In the order of prefix_compare(), without duplicates. An empty list admits every client. */
+struct source_list {
+	const struct ip_prefix *items;
+	uint32_t count;
+};
+
+/* A struct frontend_value with content in place of set ids. */
+struct frontend_content {
+	struct backend_list inside;
+	struct backend_list outside;
+	struct source_list sources;
+	uint32_t affinity_id;
+	uint32_t affinity_seconds;
+	uint32_t flags;
+};
+
+/* By hash, then address and port, as for qsort(). */
+int backend_compare(const void *a, const void *b);
+
+struct service_tables;
+
+/* Adopts what an earlier agent left, and changes none of it. */
+int service_tables_open(struct service_tables **out, struct datapath *datapath);
+void service_tables_close(struct service_tables *tables);
+DEFINE_AUTO(struct service_tables *, service_tables_close)
+
+/*
+ * Writes nothing if the frontend is already right. On failure the frontend keeps its earlier
+ * value, and *failed names the table that refused.
+ */
+int service_tables_put(struct service_tables *tables, const struct frontend_key *key,
+		       const struct frontend_content *content, enum table *failed);
+int service_tables_remove(struct service_tables *tables, const struct frontend_key *key);
+
+/* What the dataplane holds, or -ENOENT. The lists are borrowed until the next change. */
+int service_tables_get(const struct service_tables *tables, const struct frontend_key *key,
+		       struct frontend_content *out);
+
+/* Removes every frontend that is not wanted. */
+int service_tables_prune(struct service_tables *tables,
+			 bool (*wanted)(const struct frontend_key *key, void *context),
+			 void *context);
+
+/* Makes open connections notice the changes since the last call. Says whether any was to UDP. */
+bool service_tables_commit(struct service_tables *tables);
+
+/* Deletes sets that no frontend has used for the grace period. Says whether others still wait. */
+bool service_tables_collect(struct service_tables *tables, uint64_t now_ms);
+
+/* Whether a host UDP socket was connected to this backend for a frontend that now lacks it. */
+bool service_tables_socket_is_stale(const struct service_tables *tables, uint64_t cookie,
+				    const struct ip_addr *peer, __be16 port);

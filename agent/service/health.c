@@ -1,0 +1,240 @@
+#include "agent/service/health.h"
+
+#include <errno.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "agent/api/listener.h"
+#include "agent/cluster/cluster.h"
+#include "lib/addr.h"
+#include "lib/json.h"
+#include "lib/log.h"
+#include "lib/text.h"
+
+/* kube-proxy acts on a new Service within a second, and complains if its port is taken. */
+#define KUBE_PROXY_HEAD_START_MS 3000
+
+/* A port often stays taken for a moment, as when it passes from one Service to another. */
+#define REPORT_AFTER_MS 2000
+
+#define HTTP_UNAVAILABLE 503
+#define TIME_TEXT_SIZE 32
+
+int health_address_port(const char *address)
+{
+	const char *colon = strrchr(address, ':');
+	size_t bracket = address[0] == '[';
+	char host[ADDR_TEXT_SIZE + 1];
+	struct ip_addr addr;
+	int64_t port;
+
+	if (!address[0])
+		return 0;
+	if (!colon || text_parse_int(colon + 1, 1, UINT16_MAX, &port))
+		return -EINVAL;
+	if (colon == address)
+		return (int)port;
+
+	if (bracket && colon[-1] != ']')
+		return -EINVAL;
+	snprintf(host, sizeof(host), "%.*s", (int)(colon - address - 2 * bracket),
+		 address + bracket);
+	if (addr_parse(host, &addr) || (!bracket && strchr(host, ':')))
+		return -EINVAL;
+	return (int)port;
+}
+
+static void reply_json(struct listener_reply *reply, bool healthy, const cJSON *body)
+{
+	AUTO(free) char *text = cJSON_PrintUnformatted(body);
+
+	reply->code = healthy ? HTTP_OK : HTTP_UNAVAILABLE;
+	reply->content_type = "application/json";
+	evbuffer_add_printf(reply->body, "%s\n", text ?: "{}");
+}
+
+static void add_time(cJSON *body, const char *name, time_t when)
+{
+	char text[TIME_TEXT_SIZE];
+	struct tm parts;
+
+	strftime(text, sizeof(text), "%FT%TZ", gmtime_r(&when, &parts));
+	cJSON_AddStringToObject(body, name, text);
+}
+
+static void answer_node(const char *path, struct listener_reply *reply, void *context)
+{
+	struct health *health = context;
+	const struct kube_node *node = store_node(health->agent->store, health->agent->node_name);
+	bool eligible = !node || !(node->to_be_deleted || node->meta.deleting);
+	bool liveness = !strcmp(path, "/livez");
+	AUTO(cJSON_Delete) cJSON *body = NULL;
+
+	if (!liveness && strcmp(path, "/healthz")) {
+		reply->code = HTTP_NOTFOUND;
+		return;
+	}
+
+	body = cJSON_CreateObject();
+	add_time(body, "lastUpdated", health->updated);
+	add_time(body, "currentTime", time(NULL));
+	cJSON_AddBoolToObject(body, "healthy", true);
+	if (!liveness)
+		cJSON_AddBoolToObject(body, "nodeEligible", eligible);
+	reply_json(reply, liveness || eligible, body);
+}
+
+static void answer_service(const char *path, struct listener_reply *reply, void *context)
+{
+	const struct owner *owner = ((struct health_port *)context)->owner;
+	AUTO(cJSON_Delete) cJSON *body = cJSON_CreateObject();
+	cJSON *service = cJSON_AddObjectToObject(body, "service");
+	char weight[16];
+
+	cJSON_AddStringToObject(service, "namespace", owner->key.namespace);
+	cJSON_AddStringToObject(service, "name", owner->key.name);
+	cJSON_AddNumberToObject(body, "localEndpoints", owner->local_endpoints);
+	cJSON_AddBoolToObject(body, "serviceProxyHealthy", true);
+
+	snprintf(weight, sizeof(weight), "%u", owner->local_endpoints);
+	evhttp_add_header(reply->headers, "X-Load-Balancing-Endpoint-Weight", weight);
+	reply_json(reply, owner->local_endpoints, body);
+}
+
+static bool beside_kube_proxy(const struct health *health)
+{
+	return health->error == -EADDRINUSE;
+}
+
+static void port_free(struct health *health, struct health_port *port)
+{
+	DL_DELETE(health->ports, port);
+	health->unbound_count -= !port->listener;
+	listener_close(port->listener);
+	free(port);
+}
+
+void health_follow(struct health *health, const struct owner *owner, uint16_t old_port)
+{
+	struct health_port *port = NULL;
+
+	if (old_port)
+		DL_SEARCH_SCALAR(health->ports, port, owner, owner);
+	if (port)
+		port_free(health, port);
+	if (!owner->health_port)
+		return;
+
+	port = calloc(1, sizeof(*port));
+	if (!port) {
+		log_error("no memory for the healthCheckNodePort of %s/%s", owner->key.namespace,
+			  owner->key.name);
+		return;
+	}
+	port->owner = owner;
+	port->first_try_ms = monotonic_ms();
+	DL_APPEND(health->ports, port);
+	health->unbound_count++;
+}
+
+static void bind_node_port(struct health *health)
+{
+	int error = listener_open(&health->listener, health->agent->base, health->address,
+				  answer_node, health);
+
+	if (error == health->error)
+		return;
+	if (error == -EADDRINUSE)
+		log_info("health address %s is in use, presumably by kube-proxy; "
+			 "it will be taken over when it is free",
+			 health->address);
+	else if (error)
+		log_errno(error, "cannot listen on services.healthAddress %s", health->address);
+	else
+		log_info("took over the health address %s", health->address);
+	health->error = error;
+}
+
+static void report_port(const struct health *health, const struct health_port *port)
+{
+	const struct owner *owner = port->owner;
+	struct agent *agent = health->agent;
+	const struct kube_object *service =
+		store_get(agent->store, KUBE_SERVICE, owner->key.namespace, owner->key.name);
+
+	log_warn("Service %s/%s: cannot listen on healthCheckNodePort %u: %s", owner->key.namespace,
+		 owner->key.name, owner->health_port, strerror(-port->error));
+	cluster_event(agent->cluster, service, KUBE_WARNING, "HealthCheckPortUnavailable",
+		      "Node %s cannot listen on healthCheckNodePort %u: %s", agent->node_name,
+		      owner->health_port, strerror(-port->error));
+}
+
+static void bind_service_port(struct health *health, struct health_port *port, uint64_t now_ms)
+{
+	uint64_t waited_ms = now_ms - port->first_try_ms;
+	char address[8];
+
+	if (beside_kube_proxy(health) && waited_ms < KUBE_PROXY_HEAD_START_MS)
+		return;
+
+	snprintf(address, sizeof(address), ":%u", port->owner->health_port);
+	port->error =
+		listener_open(&port->listener, health->agent->base, address, answer_service, port);
+	if (!port->error) {
+		health->unbound_count--;
+		port->reported = false;
+	} else if (beside_kube_proxy(health) && port->error == -EADDRINUSE) {
+		port->reported = false;
+	} else if (!port->reported && waited_ms >= REPORT_AFTER_MS) {
+		port->reported = true;
+		report_port(health, port);
+	}
+}
+
+void health_bind(struct health *health)
+{
+	bool was_beside = beside_kube_proxy(health);
+	uint64_t now_ms = monotonic_ms();
+
+	if (!health->listener && health->address[0])
+		bind_node_port(health);
+
+	for (struct health_port *p = health->unbound_count ? health->ports : NULL; p; p = p->next) {
+		/* A process that exits gives up its ports one by one. */
+		if (was_beside && !beside_kube_proxy(health))
+			p->first_try_ms = now_ms;
+		if (!p->listener)
+			bind_service_port(health, p, now_ms);
+	}
+}
+
+void health_status(const struct health *health, struct status *status)
+{
+	const char *state = health->listener		? "listening"
+			    : beside_kube_proxy(health) ? "inUse"
+			    : health->error		? "failed"
+			    : health->address[0]	? "waiting"
+							: "off";
+
+	cJSON_AddStringToObject(status_fields(status), "healthPort", state);
+	if (health->error && !beside_kube_proxy(health))
+		status_problem(status, "Set services.healthAddress to an address of this node.",
+			       "cannot listen on %s: %s", health->address,
+			       strerror(-health->error));
+
+	for (const struct health_port *port = health->ports; port; port = port->next) {
+		if (port->reported)
+			status_problem(status,
+				       "Stop the process that holds the port: `ss -ltnp` names it.",
+				       "Service %s/%s: cannot listen on healthCheckNodePort %u: %s",
+				       port->owner->key.namespace, port->owner->key.name,
+				       port->owner->health_port, strerror(-port->error));
+	}
+}
+
+void health_clear(struct health *health)
+{
+	while (health->ports)
+		port_free(health, health->ports);
+	listener_close(take(health->listener));
+}

@@ -1,0 +1,42 @@
+/*
+ * The ports that load balancers probe, with kube-proxy's answers. A port that another process
+ * holds is left to it, and taken over within HEALTH_RETRY_MS of becoming free.
+ */
+#pragma once
+
+#include "agent/agent.h"
+#include "agent/service/proxy.h"
+
+#define HEALTH_RETRY_MS 250
+
+struct health_port {
+	struct health_port *prev, *next;
+	const struct owner *owner;
+	struct listener *listener;
+	uint64_t first_try_ms;
+	int error; /* of the last try */
+	bool reported;
+};
+
+/* Zero it, then set the first two members. */
+struct health {
+	struct agent *agent;
+	const char *address; /* of the node's own port; "" for none */
+	struct listener *listener;
+	int error; /* of the last try; -EADDRINUSE is taken for kube-proxy */
+	struct health_port *ports;
+	size_t unbound_count;
+	time_t updated; /* when the tables last changed */
+};
+
+/* The port of an address as listener_open() takes it, 0 for "", or -EINVAL. */
+int health_address_port(const char *address);
+
+/* Follows a change of owner->health_port. */
+void health_follow(struct health *health, const struct owner *owner, uint16_t old_port);
+
+/* Listens on the ports that it does not hold yet. Call it only while the tables can serve. */
+void health_bind(struct health *health);
+
+void health_status(const struct health *health, struct status *status);
+void health_clear(struct health *health);

@@ -1,0 +1,449 @@
+/*
+ * The Service module: feeds the proxy from the store and the node's pods, and runs it from the
+ * loop in slices. Until the store has synced, the tables stay as the last agent left them.
+ */
+#include "agent/service/services.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <string.h>
+
+#include "agent/api/metrics.h"
+#include "agent/cluster/cluster.h"
+#include "agent/node/host.h"
+#include "agent/service/health.h"
+#include "agent/service/listing.h"
+#include "agent/service/sockets.h"
+#include "lib/log.h"
+#include "lib/text.h"
+
+#define CONDITION "services"
+#define INPUT_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))
+
+#define OWNERS_PER_TURN 256
+#define RETRY_MS 2000
+#define STATUS_PROBLEMS_MAX 10
+
+struct services {
+	struct agent *agent;
+	struct service_tables *tables;
+	struct proxy *proxy;
+	struct health health;
+	struct endpoint_observer observer;
+	struct event *work;
+	struct event *tidy;
+	struct histogram update_seconds;
+	uint64_t sockets_aborted;
+	int sockets_error;
+	bool sockets_due;
+	bool serving; /* the tables are an earlier agent's, or up to date */
+};
+
+static const struct config_key keys[] = {
+	{ .name = "services.cgroupDir",
+	  .type = CONFIG_STRING,
+	  .fallback = "/sys/fs/cgroup",
+	  .help = "The cgroup2 folder that holds the node's processes, whose sockets are to reach "
+		  "Services. Empty leaves them to the uplink's program." },
+	{ .name = "services.healthAddress",
+	  .type = CONFIG_STRING,
+	  .fallback = ":10256",
+	  .help = "Where load balancers probe /healthz and /livez. Empty for nowhere." },
+	{ .name = "services.nodePortRange",
+	  .type = CONFIG_STRING,
+	  .fallback = "30000-32767",
+	  .help = "The API server's --service-node-port-range, which source NAT stays out of." },
+	{},
+};
+
+bool services_lookup(const struct services *services, const struct ip_addr *addr, __be16 port,
+		     __u8 proto, bool node_address, struct service_name *out)
+{
+	struct frontend_key key = { .addr = *addr, .port = port, .proto = proto };
+	const struct claim *claim = proxy_holder(services->proxy, &key);
+
+	if (!claim && node_address) {
+		key.addr = addr_wildcard(addr_family(addr));
+		claim = proxy_holder(services->proxy, &key);
+	}
+	if (!claim)
+		claim = proxy_holder(services->proxy, &(struct frontend_key){ .addr = *addr });
+	if (!claim || claim->owner->key.endpoint)
+		return false;
+
+	*out = (struct service_name){ claim->owner->key.namespace, claim->owner->key.name,
+				      claim->port_name ?: "" };
+	return true;
+}
+
+static void schedule(struct event *timer, int delay_ms)
+{
+	if (!evtimer_pending(timer, NULL))
+		evtimer_add(timer, &(struct timeval){ .tv_usec = delay_ms * 1000 });
+}
+
+static void commit(struct services *services)
+{
+	services->sockets_due |= service_tables_commit(services->tables);
+	services->health.updated = time(NULL);
+	schedule(services->tidy, SERVICE_SET_GRACE_MS);
+}
+
+static void run(struct services *services)
+{
+	struct proxy *proxy = services->proxy;
+	uint64_t start_ns = clock_ns(CLOCK_MONOTONIC);
+	bool was_pruned = proxy->pruned;
+
+	if ((was_pruned && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
+		return;
+
+	if (proxy_run(proxy, OWNERS_PER_TURN))
+		schedule(services->work, 0);
+	commit(services);
+	histogram_observe(&services->update_seconds,
+			  (double)(clock_ns(CLOCK_MONOTONIC) - start_ns) / 1e9);
+
+	if (proxy->pruned && !was_pruned) {
+		services->serving = true;
+		agent_ready(services->agent, CONDITION);
+	}
+	if (proxy->pruned && !proxy->marked)
+		health_bind(&services->health);
+}
+
+static void on_work(evutil_socket_t fd, short what, void *context)
+{
+	run(context);
+}
+
+static void abort_stale_sockets(struct services *services)
+{
+	int error = sockets_abort_stale(services->tables, &services->sockets_aborted);
+
+	if (error && error != services->sockets_error)
+		log_warn("cannot abort the host's UDP sockets to removed backends: %s",
+			 strerror(-error));
+	services->sockets_error = error;
+	services->sockets_due = error != 0;
+}
+
+static void on_tidy(evutil_socket_t fd, short what, void *context)
+{
+	struct services *services = context;
+
+	if (service_tables_collect(services->tables, monotonic_ms()))
+		schedule(services->tidy, SERVICE_SET_GRACE_MS);
+	if (services->sockets_due)
+		abort_stale_sockets(services);
+}
+
+static void on_retry(void *context)
+{
+	struct services *services = context;
+
+	proxy_retry(services->proxy);
+	run(services);
+}
+
+static void on_health_timer(void *context)
+{
+	struct services *services = context;
+
+	if (services->serving)
+		health_bind(&services->health);
+}
+
+static const char *owner_kind(const struct owner *owner)
+{
+	return owner->key.endpoint ? "Pod" : "Service";
+}
+
+static void on_problem(const struct owner *owner, void *context)
+{
+	struct agent *agent = ((struct services *)context)->agent;
+	const struct owner_key *key = &owner->key;
+	const struct kube_object *object = store_get(
+		agent->store, key->endpoint ? KUBE_POD : KUBE_SERVICE, key->namespace, key->name);
+
+	if (!owner->problem) {
+		if (!owner->gone)
+			log_info("%s %s/%s is programmed again", owner_kind(owner), key->namespace,
+				 key->name);
+		return;
+	}
+	log_warn("%s %s/%s: %s", owner_kind(owner), key->namespace, key->name, owner->problem);
+	cluster_event(agent->cluster, object, KUBE_WARNING,
+		      key->endpoint ? "HostPortNotProgrammed" : "ServiceNotProgrammed",
+		      "On node %s, %s", agent->node_name, owner->problem);
+}
+
+static void on_health_port(const struct owner *owner, uint16_t old_port, void *context)
+{
+	health_follow(&((struct services *)context)->health, owner, old_port);
+}
+
+static int follow_node(struct services *services)
+{
+	struct agent *agent = services->agent;
+	const struct kube_node *object = store_node(agent->store, agent->node_name);
+	struct service_node node = {
+		.name = agent->node_name,
+		.zone = object ? object->zone : "",
+		.addr = { *host_addr(agent->host, FAMILY_V4), *host_addr(agent->host, FAMILY_V6) },
+		.health_port = (uint16_t)health_address_port(services->health.address),
+	};
+	int error = proxy_set_node(services->proxy, &node);
+
+	return error ? fail_errno(error, "cannot follow a change of this node") : 0;
+}
+
+static void on_host_changed(void *context)
+{
+	follow_node(context);
+	run(context);
+}
+
+static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
+{
+	struct services *services = context;
+	const struct kube_object *object = new ?: old;
+
+	if (object->kind != KUBE_NODE) {
+		proxy_mark(services->proxy, old);
+		proxy_mark(services->proxy, new);
+	} else if (!strcmp(object->name, services->agent->node_name)) {
+		follow_node(services);
+	}
+}
+
+static void on_batch(void *context)
+{
+	run(context);
+}
+
+static int add_endpoint(struct services *services, const struct endpoint *endpoint, bool now)
+{
+	int error = proxy_add_endpoint(services->proxy, endpoint, now);
+
+	return error ? fail_errno(error, "cannot add the hostPorts of %s/%s",
+				  endpoint->pod_namespace, endpoint->pod_name)
+		     : 0;
+}
+
+static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
+{
+	struct services *services = context;
+
+	if (change == ENDPOINT_ADDED)
+		add_endpoint(services, endpoint, true);
+	else
+		proxy_remove_endpoint(services->proxy, endpoint);
+	if (endpoint->port_count) {
+		commit(services);
+		schedule(services->work, 0);
+	}
+}
+
+static int set_node_port_range(struct agent *agent)
+{
+	const char *text = config_string(agent->config, "services.nodePortRange");
+	struct node_state *node = datapath_node(agent->datapath);
+	AUTO(free) char *first = strdup(text);
+	char *dash = first ? strchr(first, '-') : NULL;
+	int64_t min, max;
+
+	if (dash)
+		*dash = '\0';
+	if (!dash || text_parse_int(first, 1, UINT16_MAX, &min) ||
+	    text_parse_int(dash + 1, min, UINT16_MAX, &max))
+		return fail(-EINVAL,
+			    "services.nodePortRange \"%s\": expected FIRST-LAST, as in 30000-32767",
+			    text);
+	node->node_port_min = (uint16_t)min;
+	node->node_port_max = (uint16_t)max;
+	return 0;
+}
+
+static int attach_sockets(struct agent *agent)
+{
+	const char *dir = config_string(agent->config, "services.cgroupDir");
+	int error = dir[0] ? datapath_attach_sockets(agent->datapath, dir) : 0;
+
+	return error ? fail_errno(error,
+				  "cannot attach the host's Service hooks to %s "
+				  "(services.cgroupDir must name a cgroup2 folder)",
+				  dir)
+		     : 0;
+}
+
+static int subscribe(struct services *services)
+{
+	static const struct host_observer host_observer = { .changed = on_host_changed };
+	struct agent *agent = services->agent;
+	struct store_subscriber subscriber = { INPUT_KINDS, on_change, on_batch, services };
+	int error;
+
+	services->work = evtimer_new(agent->base, on_work, services);
+	services->tidy = evtimer_new(agent->base, on_tidy, services);
+	if (!services->work || !services->tidy)
+		return -ENOMEM;
+
+	services->observer = (struct endpoint_observer){ on_endpoint, services, NULL };
+	endpoint_subscribe(agent->endpoints, &services->observer);
+	schedule(services->work, 0);
+
+	error = store_subscribe(agent->store, &subscriber);
+	if (!error)
+		error = host_observe(agent->host, &host_observer, services);
+	if (!error)
+		error = agent_every(agent, RETRY_MS, on_retry, services);
+	if (!error)
+		error = agent_every(agent, HEALTH_RETRY_MS, on_health_timer, services);
+	if (!error)
+		error = api_route(agent->api, API_GET, "/v1/services", listing_handle,
+				  services->proxy);
+	return error;
+}
+
+static int services_open(struct agent *agent)
+{
+	const char *address = config_string(agent->config, "services.healthAddress");
+	struct services *services = agent->services = calloc(1, sizeof(*services));
+	const struct endpoint *endpoint = NULL;
+	int error;
+
+	if (!services)
+		return fail_errno(-ENOMEM, "cannot start Services");
+	services->agent = agent;
+	services->health =
+		(struct health){ .agent = agent, .address = address, .updated = time(NULL) };
+	agent_not_ready(agent, CONDITION, "Services and EndpointSlices have not been read yet");
+
+	if (health_address_port(address) < 0)
+		return fail(-EINVAL,
+			    "services.healthAddress \"%s\": expected ADDRESS:PORT or :PORT",
+			    address);
+	error = set_node_port_range(agent) ?: attach_sockets(agent);
+	if (error)
+		return error;
+
+	error = service_tables_open(&services->tables, agent->datapath);
+	if (error)
+		return fail_errno(error, "cannot read the Service tables");
+	services->serving = table_count(agent->datapath, TABLE_FRONTENDS);
+
+	error = proxy_new(&services->proxy, agent->store, services->tables,
+			  &(struct proxy_hooks){ on_problem, on_health_port, services });
+	if (!error)
+		error = subscribe(services);
+	if (error)
+		return fail_errno(error, "cannot start Services");
+
+	error = follow_node(services);
+	while (!error && (endpoint = endpoint_next(agent->endpoints, endpoint)))
+		error = add_endpoint(services, endpoint, false);
+	return error;
+}
+
+static void services_close(struct agent *agent)
+{
+	AUTO(free) struct services *services = take(agent->services);
+
+	if (!services)
+		return;
+	store_unsubscribe(agent->store, services);
+	if (services->observer.changed)
+		endpoint_unsubscribe(agent->endpoints, &services->observer);
+	if (services->work)
+		event_free(services->work);
+	if (services->tidy)
+		event_free(services->tidy);
+	health_clear(&services->health);
+	proxy_free(services->proxy);
+	service_tables_close(services->tables);
+}
+
+static size_t service_count(const struct proxy *proxy)
+{
+	size_t count = 0;
+
+	for (const struct owner *owner = proxy->owners; owner; owner = owner->hh.next)
+		count += !owner->key.endpoint && owner->claims;
+	return count;
+}
+
+static void status_owners(const struct proxy *proxy, struct status *status)
+{
+	size_t shown = 0;
+
+	for (const struct owner *o = proxy->owners; o && shown < STATUS_PROBLEMS_MAX;
+	     o = o->hh.next) {
+		if (!o->problem)
+			continue;
+		shown++;
+		status_problem(
+			status,
+			o->retry ? "Raise that table's capacity, or delete unused Services."
+				 : "Correct the object; `weft services` shows its frontends.",
+			"%s %s/%s: %s", owner_kind(o), o->key.namespace, o->key.name, o->problem);
+	}
+	if (proxy->problem_count > shown)
+		status_problem(status, "`weft services` lists them.",
+			       "%zu more Services are not fully programmed",
+			       proxy->problem_count - shown);
+}
+
+static void services_status(struct agent *agent, struct status *status)
+{
+	struct services *services = agent->services;
+	const struct proxy *proxy = services->proxy;
+	uint32_t frontends = table_count(agent->datapath, TABLE_FRONTENDS);
+	size_t count = service_count(proxy);
+	cJSON *fields = status_fields(status);
+
+	if (proxy->pruned)
+		status_summary(status, "%zu Services, %zu not fully programmed%s", count,
+			       proxy->problem_count,
+			       services->health.error == -EADDRINUSE
+				       ? "; kube-proxy or another process has the health port"
+				       : "");
+	else
+		status_summary(status, "not read yet; %u frontends stay as they were", frontends);
+
+	cJSON_AddBoolToObject(fields, "synced", proxy->pruned);
+	cJSON_AddNumberToObject(fields, "services", (double)count);
+	cJSON_AddNumberToObject(fields, "notProgrammed", (double)proxy->problem_count);
+	cJSON_AddNumberToObject(fields, "frontends", frontends);
+	cJSON_AddNumberToObject(fields, "backends", table_count(agent->datapath, TABLE_BACKENDS));
+
+	status_owners(proxy, status);
+	health_status(&services->health, status);
+	if (services->sockets_error)
+		status_problem(
+			status,
+			"Use a kernel with CONFIG_INET_DIAG_DESTROY and the udp_diag module.",
+			"the host's connected UDP sockets stay on removed backends: %s",
+			strerror(-services->sockets_error));
+}
+
+static void services_metrics(struct agent *agent, struct metrics *metrics)
+{
+	struct services *services = agent->services;
+
+	metrics_gauge(metrics, "weft_services", "Services that this node translates.",
+		      (double)service_count(services->proxy));
+	metrics_gauge(
+		metrics, "weft_services_not_programmed",
+		"Services, and pods with hostPorts, that the dataplane does not hold in full.",
+		(double)services->proxy->problem_count);
+	metrics_counter(metrics, "weft_service_sockets_aborted_total",
+			"UDP sockets of the host that were aborted because their backend left.",
+			(double)services->sockets_aborted);
+	metrics_family(metrics, "weft_service_update_duration_seconds", METRIC_HISTOGRAM,
+		       "Time to compile and write one batch of changed Services.");
+	metrics_histogram(metrics, NULL, &services->update_seconds);
+}
+
+MODULE(services, .stage = STAGE_SERVICE, .keys = keys, .open = services_open,
+       .close = services_close, .status = services_status, .metrics = services_metrics);
