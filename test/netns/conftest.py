@@ -1,0 +1,94 @@
+"""Fixtures that give tests a lab. docs/lab.md describes them."""
+
+import contextlib
+import itertools
+import os
+
+import pytest
+
+from weftlab import Lab, Options
+
+pytest.register_assert_rewrite("traffic")
+
+LOG_LINES = 40
+
+_running = []
+_numbers = itertools.count(1)
+
+
+def _name():
+    """$WEFT_LAB while that is free, so that `tools/lab` finds a lab that WEFT_KEEP left up."""
+    name = os.environ.get("WEFT_LAB") or f"test{os.getpid()}"
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        name += f"-{worker}"
+    return f"{name}-{next(_numbers)}" if any(lab.name == name for lab in _running) else name
+
+
+@contextlib.contextmanager
+def _lab(**options):
+    lab = Lab(Options(**options), _name())
+    if os.environ.get("WEFT_KEEP"):
+        lab.down()
+    lab.up()
+    _running.append(lab)
+    try:
+        yield lab
+    finally:
+        _running.remove(lab)
+        if not os.environ.get("WEFT_KEEP"):
+            lab.down()
+
+
+@pytest.fixture(scope="module")
+def module_lab():
+    """Makes a lab that lasts for the module, or until this is called again."""
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            stack.close()
+            return stack.enter_context(_lab(**options))
+
+        yield make
+
+
+@pytest.fixture(scope="module")
+def lab(request):
+    """The module's lab, with the options of its `lab` mark."""
+    mark = request.node.get_closest_marker("lab")
+    with _lab(**(mark.kwargs if mark else {})) as made:
+        yield made
+
+
+@pytest.fixture
+def make_lab():
+    """Makes labs that last for one test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(_lab(**options))
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_the_test_makes():
+    with contextlib.ExitStack() as stack:
+        if not os.environ.get("WEFT_KEEP"):
+            for running in _running:
+                stack.enter_context(running.scope())
+        yield
+
+
+@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=["tcp", "udp"])
+def protocol(request):
+    return request.param
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    for running in _running if report.failed else []:
+        for node in running.nodes:
+            if lines := running.agent_log(node).splitlines()[-LOG_LINES:]:
+                report.sections.append((f"weftd on {node}", "\n".join(lines)))
