@@ -114,11 +114,12 @@ class Api:
         """Server-side apply, which also sets a given status and makes a missing Namespace."""
         for item in items:
             path, query = self._path(item), "?fieldManager=weft-lab&force=true"
+            body = {key: value for key, value in item.items() if key != "status"}
             try:
-                self.request("PATCH", path + query, item, APPLY_PATCH)
+                self.request("PATCH", path + query, body, APPLY_PATCH)
             except NotFound:
                 self.apply([manifests.new("Namespace", item["metadata"]["namespace"])])
-                self.request("PATCH", path + query, item, APPLY_PATCH)
+                self.request("PATCH", path + query, body, APPLY_PATCH)
             if item.get("status"):
                 self.request("PATCH", f"{path}/status", {"status": item["status"]})
 

@@ -27,7 +27,8 @@ def pair(text: str) -> tuple[str, str]:
 
 def up(args: argparse.Namespace) -> None:
     fields = {key: value for key, value in vars(args).items() if key != "run"}
-    lab = Lab(Options(**{**fields, "settings": dict(args.settings)}))
+    fields["settings"] = dict(args.settings)
+    lab = Lab(Options(**fields))
     lab.up()
     print(f"lab {lab.name} is up: {' '.join(lab.nodes)}", file=sys.stderr)
 

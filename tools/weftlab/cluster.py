@@ -52,9 +52,9 @@ class Cluster(Hosts):
                 finally:
                     self.scopes = outer
 
-    def defer(self, undo: Callable[[], object]) -> None:
+    def defer(self, undo: Callable[[], object], only_if: Callable[[], bool] = lambda: True) -> None:
         if self.scopes:
-            self.scopes[-1].callback(undo)
+            self.scopes[-1].callback(lambda: only_if() and undo())
 
     @property
     def nodes(self) -> list[str]:

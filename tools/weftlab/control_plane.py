@@ -130,7 +130,8 @@ class ControlPlane:
         common += ["--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000"]
         controllers = "*" if self.kubelets else ",".join(CONTROLLERS_WITHOUT_KUBELETS)
         self.hosts.start_daemon(
-            *(HOST, "kube-controller-manager", programs.find("kube-controller-manager"), *common),
+            *(HOST, "kube-controller-manager", programs.find("kube-controller-manager")),
+            *common,
             *("--controllers", controllers, "--root-ca-file", self.pki / "ca.crt"),
             *("--service-account-private-key-file", self.pki / "tokens.key"),
             *("--flex-volume-plugin-dir", self.home / "volume-plugins"),

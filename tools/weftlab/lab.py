@@ -187,7 +187,7 @@ class Lab(Cluster):
     def add_node(self, labels: Mapping[str, str] | None = None) -> str:
         names = (f"node{number + 1}" for number in range(plan.MAX_NODES))
         node = next(name for name in names if not self.has_host(name))
-        self.defer(lambda: self.has_host(node) and self.remove_node(node))
+        self.defer(lambda: self.remove_node(node), lambda: self.has_host(node))
         self._create_node(node, labels or {})
         self._start_nodes([node])
         return node
@@ -202,7 +202,7 @@ class Lab(Cluster):
     def readdress_node(self, node: str, *addresses: str) -> None:
         """Changes the node's address in the families given, and says so in its Node."""
         old = self.addresses(node)
-        self.defer(lambda: self.has_host(node) and self.readdress_node(node, *old))
+        self.defer(lambda: self.readdress_node(node, *old), lambda: self.has_host(node))
         by_family = {plan.family_of(address): address for address in (*old, *addresses)}
         self.fabric.set_addresses(node, list(by_family.values()))
         self.patch("Node", node, {"status": {"addresses": self._node_addresses(node)}})

@@ -94,7 +94,7 @@ class Pods:
             self._release(pod)
             raise
         write_json(self.cluster.pod_file(name), dataclasses.asdict(pod))
-        self.cluster.defer(lambda: self.cluster.pod_file(name).exists() and self.delete(name))
+        self.cluster.defer(lambda: self.delete(name), self.cluster.pod_file(name).exists)
         if publish:
             self.publish(pod, ready)
         return pod
