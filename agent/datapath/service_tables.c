@@ -22,15 +22,6 @@ struct pruning {
 	void *context;
 };
 
-int backend_compare(const void *left, const void *right)
-{
-	const struct backend_value *a = left, *b = right;
-
-	if (a->hash != b->hash)
-		return a->hash < b->hash ? -1 : 1;
-	return addr_compare(&a->addr, &b->addr) ?: ntohs(a->port) - ntohs(b->port);
-}
-
 static int hold_sets(const void *key, const void *stored, void *context)
 {
 	const struct frontend_value *value = stored;

@@ -5,7 +5,10 @@
  */
 #pragma once
 
+#include <netinet/in.h>
+
 #include "agent/datapath/datapath.h"
+#include "lib/addr.h"
 
 /* Far longer than a program that has read a frontend takes to read its sets. */
 #define SERVICE_SET_GRACE_MS 100
@@ -39,7 +42,14 @@ struct frontend_content {
 };
 
 /* By hash, then address and port, as for qsort(). */
-int backend_compare(const void *a, const void *b);
+static inline int backend_compare(const void *left, const void *right)
+{
+	const struct backend_value *a = left, *b = right;
+
+	if (a->hash != b->hash)
+		return a->hash < b->hash ? -1 : 1;
+	return addr_compare(&a->addr, &b->addr) ?: ntohs(a->port) - ntohs(b->port);
+}
 
 struct service_tables;
 

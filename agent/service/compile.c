@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <netinet/in.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "lib/addr.h"
@@ -449,4 +450,14 @@ const char *frontend_kind_name(enum frontend_kind kind)
 	};
 
 	return names[kind];
+}
+
+char *frontend_format(char out[FRONTEND_TEXT_SIZE], const struct frontend_key *key)
+{
+	if (key->proto)
+		snprintf(out, FRONTEND_TEXT_SIZE, "%s/%s", addr_port_text(&key->addr, key->port),
+			 proto_text(key->proto));
+	else
+		addr_format(out, &key->addr);
+	return out;
 }

@@ -62,3 +62,7 @@ static inline void auto_service_plan_clear(struct service_plan *plan)
 
 /* "ClusterIP", "NodePort" and so on. */
 const char *frontend_kind_name(enum frontend_kind kind);
+
+/* "10.96.0.1:443/TCP". Returns out. */
+#define FRONTEND_TEXT_SIZE 64
+char *frontend_format(char out[FRONTEND_TEXT_SIZE], const struct frontend_key *key);

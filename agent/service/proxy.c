@@ -16,16 +16,6 @@ struct outcome {
 	bool retry;
 };
 
-char *frontend_format(char out[FRONTEND_TEXT_SIZE], const struct frontend_key *key)
-{
-	if (key->proto)
-		snprintf(out, FRONTEND_TEXT_SIZE, "%s/%s", addr_port_text(&key->addr, key->port),
-			 proto_text(key->proto));
-	else
-		addr_format(out, &key->addr);
-	return out;
-}
-
 #define frontend_text(key) frontend_format((char[FRONTEND_TEXT_SIZE]){ 0 }, key)
 
 PRINTF(2, 3) static void note(struct outcome *outcome, const char *format, ...)

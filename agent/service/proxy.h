@@ -98,7 +98,3 @@ void proxy_remove_endpoint(struct proxy *proxy, const struct endpoint *endpoint)
 
 /* The claim that holds exactly this frontend, or NULL. */
 const struct claim *proxy_holder(const struct proxy *proxy, const struct frontend_key *key);
-
-/* "10.96.0.1:443/TCP". Returns out. */
-#define FRONTEND_TEXT_SIZE 64
-char *frontend_format(char out[FRONTEND_TEXT_SIZE], const struct frontend_key *key);
