@@ -41,6 +41,8 @@ struct agent {
 	struct cluster *cluster;
 	struct host *host;
 	struct routes *routes;
+	struct tunnel *tunnel;
+	struct uplinks *uplinks;
 	struct ipam *ipam;
 	struct policies *policies;
 	struct endpoints *endpoints;

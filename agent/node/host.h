@@ -28,11 +28,14 @@ const struct ip_addr *host_addr(const struct host *host, enum family family);
 /* Whether any of the host's interfaces holds the address. */
 bool host_has_addr(const struct host *host, const struct ip_addr *addr);
 
+/* All of those but the IPv6 link-local ones, in order. Returns the count. */
+size_t host_addrs(const struct host *host, const struct ip_addr **out);
+
 unsigned int host_pod_mtu(const struct host *host);
 
 /* Every function is optional, and is called from the loop. */
 struct host_observer {
-	/* The uplinks, the node's addresses or the pod MTU changed. */
+	/* The uplinks, any of the host's addresses or the pod MTU changed. */
 	void (*changed)(void *context);
 
 	/* A link was deleted, as a pod's veth is with its namespace. */
@@ -55,8 +58,10 @@ enum repair {
 	REPAIR_NEIGHBOUR,
 	REPAIR_LINK,
 	REPAIR_SYSCTL,
+	REPAIR_TABLE, /* an entry of a BPF map */
+	REPAIR_FILE,
 	REPAIR_COUNT,
 };
 
-/* Logs, and counts in weft_repairs_total, that something on this link was put back. */
-void host_count_repair(struct host *host, enum repair what, const char *link_name);
+/* Logs, and counts in weft_repairs_total, that something of a link, map or file was put back. */
+void host_count_repair(struct host *host, enum repair what, const char *name);

@@ -1,0 +1,308 @@
+#include "agent/node/route_plan.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "agent/ipam/claim.h"
+
+/* Who gets a prefix that several ask for, strongest first. */
+enum rank {
+	RANK_LOCAL,
+	RANK_HELD,
+	RANK_NODE,
+	RANK_OWN_BLOCK,
+	RANK_BLOCK,
+	RANK_RANGE,
+	RANK_NATIVE,
+	RANK_OUTSIDE,
+};
+
+struct candidate {
+	struct route_entry entry;
+	enum rank rank;
+	const struct kube_node *node;
+};
+
+struct planner {
+	const struct route_inputs *inputs;
+	struct candidate *candidates;
+	size_t count, capacity;
+	bool failed;
+};
+
+static int compare_entries(const void *a, const void *b)
+{
+	return prefix_compare(a, b);
+}
+
+void route_list_clear(struct route_list *list)
+{
+	free(list->entries);
+	*list = (struct route_list){};
+}
+
+void route_list_sort(struct route_list *list)
+{
+	if (list->count)
+		qsort(list->entries, list->count, sizeof(*list->entries), compare_entries);
+}
+
+const struct route_entry *route_list_find(const struct route_list *list,
+					  const struct ip_prefix *prefix)
+{
+	if (!list->count)
+		return NULL;
+	return bsearch(prefix, list->entries, list->count, sizeof(*list->entries), compare_entries);
+}
+
+bool route_list_has(const struct route_list *list, const struct route_entry *entry)
+{
+	const struct route_entry *found = route_list_find(list, &entry->prefix);
+
+	return found && memcmp(&found->value, &entry->value, sizeof(entry->value)) == 0;
+}
+
+void node_blocks_each(const struct store *store,
+		      void (*visit)(const struct kube_node *node, const struct ip_prefix *block,
+				    void *context),
+		      void *context)
+{
+	const struct kube_object *object;
+	const struct kube_node *node;
+	struct claim claim;
+
+	for (object = store_first(store, KUBE_NODE); object; object = store_next(object)) {
+		node = kube_as_node(object);
+		for (size_t i = 0; i < node->pod_cidr_count; i++)
+			visit(node, &node->pod_cidrs[i], context);
+	}
+	for (object = store_first(store, KUBE_LEASE); object; object = store_next(object)) {
+		if (claim_from_lease(kube_as_lease(object), &claim))
+			continue;
+		node = store_node(store, claim.node);
+		if (node)
+			visit(node, &claim.block, context);
+	}
+}
+
+static void offer(struct planner *planner, struct ip_prefix prefix, struct route_value value,
+		  enum rank rank, const struct kube_node *node)
+{
+	if (planner->count == planner->capacity) {
+		size_t capacity = 2 * planner->capacity + 64;
+		struct candidate *list = reallocarray(planner->candidates, capacity, sizeof(*list));
+
+		planner->failed |= !list;
+		if (!list)
+			return;
+		planner->candidates = list;
+		planner->capacity = capacity;
+	}
+	planner->candidates[planner->count++] = (struct candidate){ { prefix, value }, rank, node };
+}
+
+static void refuse(const struct planner *planner, const struct kube_node *node,
+		   const struct ip_prefix *prefix, const char *why, const char *detail)
+{
+	char text[400];
+
+	if (!planner->inputs->refused)
+		return;
+	snprintf(text, sizeof(text), "%s %s%s", prefix_text(prefix), why, detail);
+	planner->inputs->refused(node, text, planner->inputs->context);
+}
+
+static uint8_t address_flags(const struct route_inputs *inputs, const struct ip_addr *addr)
+{
+	bool serves = !inputs->node_port_range_count;
+
+	for (size_t i = 0; i < inputs->node_port_range_count; i++)
+		serves |= prefix_contains(&inputs->node_port_ranges[i], addr);
+	return serves && !addr_is_loopback(addr) ? ROUTE_NODE_PORTS : 0;
+}
+
+static bool is_self(const struct route_inputs *inputs, const struct kube_node *node)
+{
+	return strcmp(node->meta.name, inputs->node_name) == 0;
+}
+
+static __be32 tunnel_of(const struct route_inputs *inputs, const struct kube_node *node)
+{
+	return inputs->overlay ? node->internal_ip[FAMILY_V4].word[3] : 0;
+}
+
+/* An ExternalIP belongs to the cloud's NAT and not to the node, so it stays outside. */
+static void offer_node(struct planner *planner, const struct kube_node *node)
+{
+	const struct route_inputs *inputs = planner->inputs;
+
+	for (size_t i = 0; i < node->address_count; i++) {
+		const struct ip_addr *addr = &node->addresses[i].addr;
+		struct route_value value = { tunnel_of(inputs, node), ROUTE_NODE,
+					     address_flags(inputs, addr), 0 };
+
+		if (node->addresses[i].internal && !addr_is_loopback(addr) &&
+		    (value.tunnel || !inputs->overlay))
+			offer(planner, prefix_of_addr(addr), value, RANK_NODE, node);
+	}
+}
+
+static bool holds_local_address(const struct route_inputs *inputs, const struct ip_prefix *prefix)
+{
+	for (size_t i = 0; i < inputs->local_count; i++)
+		if (prefix_contains(prefix, &inputs->local[i]))
+			return true;
+	return false;
+}
+
+static bool covered_by(const struct ip_prefix *ranges, size_t count, const struct ip_prefix *prefix)
+{
+	for (size_t i = 0; i < count; i++)
+		if (prefix_covers(&ranges[i], prefix))
+			return true;
+	return false;
+}
+
+static void offer_block(const struct kube_node *node, const struct ip_prefix *block, void *context)
+{
+	struct planner *planner = context;
+	const struct route_inputs *inputs = planner->inputs;
+	struct ip_prefix underlay = prefix_of_addr(&node->internal_ip[FAMILY_V4]);
+	struct route_value remote = { .tunnel = tunnel_of(inputs, node), .kind = ROUTE_PODS };
+
+	/* The host would route such a block into the tunnel, and lose its own network. */
+	if (!covered_by(inputs->pod_ranges, inputs->pod_range_count, block) &&
+	    holds_local_address(inputs, block))
+		refuse(planner, node, block, "overlaps this host's own network", "");
+	else if (is_self(inputs, node))
+		offer(planner, *block, (struct route_value){ .kind = ROUTE_UNASSIGNED },
+		      RANK_OWN_BLOCK, node);
+	else if (!remote.tunnel)
+		refuse(planner, node, block, "is unreachable: the Node has no IPv4 InternalIP", "");
+	else if (holds_local_address(inputs, &underlay))
+		refuse(planner, node, block, "is unreachable: the Node has this host's address", "");
+	else
+		offer(planner, *block, remote, RANK_BLOCK, node);
+}
+
+static void offer_cluster(struct planner *planner)
+{
+	const struct route_inputs *inputs = planner->inputs;
+	const struct kube_object *object = store_first(inputs->store, KUBE_NODE);
+
+	for (; object; object = store_next(object))
+		if (!is_self(inputs, kube_as_node(object)))
+			offer_node(planner, kube_as_node(object));
+	if (inputs->overlay)
+		node_blocks_each(inputs->store, offer_block, planner);
+}
+
+static void offer_settings(struct planner *planner)
+{
+	const struct route_inputs *inputs = planner->inputs;
+	size_t range_count = inputs->overlay ? inputs->pod_range_count : 0;
+	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
+
+	for (size_t i = 0; i < range_count; i++)
+		offer(planner, inputs->pod_ranges[i],
+		      (struct route_value){ .kind = ROUTE_UNASSIGNED }, RANK_RANGE, NULL);
+
+	for (size_t i = 0; i < inputs->native_count; i++) {
+		const struct ip_prefix *prefix = &inputs->native[i];
+
+		/* Being more specific, it would take pods out of the overlay. */
+		if (covered_by(inputs->pod_ranges, range_count, prefix))
+			continue;
+		offer(planner, *prefix, (struct route_value){ .kind = ROUTE_NATIVE }, RANK_NATIVE,
+		      NULL);
+
+		/* In the trie, ::/0 would hold all of IPv4 too. */
+		if (prefix->bits < ADDR_V4_OFFSET_BITS && addr_is_unset(&prefix->addr))
+			offer(planner, prefix_make(&any_v4, 0),
+			      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
+	}
+}
+
+static void offer_host(struct planner *planner)
+{
+	const struct route_inputs *inputs = planner->inputs;
+
+	for (size_t i = 0; i < inputs->local_count; i++) {
+		const struct ip_addr *addr = &inputs->local[i];
+		struct route_value value = { 0, ROUTE_LOCAL, address_flags(inputs, addr), 0 };
+
+		offer(planner, prefix_of_addr(addr), value, RANK_LOCAL, NULL);
+	}
+}
+
+static void offer_held(struct planner *planner)
+{
+	const struct route_list *held = planner->inputs->held;
+
+	for (size_t i = 0; held && i < held->count; i++)
+		if (held->entries[i].value.kind != ROUTE_LOCAL)
+			offer(planner, held->entries[i].prefix, held->entries[i].value, RANK_HELD,
+			      NULL);
+}
+
+/* A replacement takes over an address or a block while the Node that it replaces lingers. */
+static int compare_nodes(const struct kube_object *a, const struct kube_object *b)
+{
+	if (a->deleting != b->deleting)
+		return a->deleting ? 1 : -1;
+	if (a->created_s != b->created_s)
+		return a->created_s > b->created_s ? -1 : 1;
+	return strcmp(a->name, b->name);
+}
+
+static int compare_candidates(const void *left, const void *right)
+{
+	const struct candidate *a = left, *b = right;
+	int order = prefix_compare(&a->entry.prefix, &b->entry.prefix) ?: (int)a->rank - (int)b->rank;
+
+	return order || !a->node || !b->node ? order : compare_nodes(&a->node->meta, &b->node->meta);
+}
+
+static void choose(const struct planner *planner, struct route_list *list)
+{
+	const struct candidate *winner = NULL;
+
+	for (size_t i = 0; i < planner->count; i++) {
+		const struct candidate *candidate = &planner->candidates[i];
+
+		if (!winner || !prefix_equal(&winner->entry.prefix, &candidate->entry.prefix)) {
+			winner = candidate;
+			list->entries[list->count++] = winner->entry;
+		} else if (candidate->node && candidate->node != winner->node) {
+			refuse(planner, candidate->node, &candidate->entry.prefix, "is held by ",
+			       winner->node ? winner->node->meta.name : "this host");
+		}
+	}
+}
+
+int route_plan(struct route_list *out, const struct route_inputs *inputs)
+{
+	struct planner planner = { .inputs = inputs };
+	struct route_list list = {};
+
+	offer_host(&planner);
+	offer_settings(&planner);
+	if (inputs->store)
+		offer_cluster(&planner);
+	else
+		offer_held(&planner);
+
+	if (!planner.failed)
+		list.entries = calloc(planner.count + 1, sizeof(*list.entries));
+	if (list.entries && planner.count) {
+		qsort(planner.candidates, planner.count, sizeof(*planner.candidates),
+		      compare_candidates);
+		choose(&planner, &list);
+	}
+	free(planner.candidates);
+	if (!list.entries)
+		return -ENOMEM;
+	*out = list;
+	return 0;
+}

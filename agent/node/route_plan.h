@@ -1,0 +1,55 @@
+/* Works out what weft_routes should hold. Nothing here has effects. */
+#pragma once
+
+#include "agent/cluster/store.h"
+#include "lib/addr.h"
+#include "weft/maps.h"
+
+struct route_entry {
+	struct ip_prefix prefix;
+	struct route_value value;
+};
+
+/* In order of prefix, with no prefix twice. */
+struct route_list {
+	struct route_entry *entries;
+	size_t count;
+};
+
+struct route_inputs {
+	const struct store *store; /* NULL until Nodes and Leases have been read in full */
+	const struct route_list *held; /* until then, what an earlier agent left is kept */
+	const char *node_name;
+	bool overlay;
+	const struct ip_addr *local;
+	size_t local_count;
+	const struct ip_prefix *pod_ranges;
+	size_t pod_range_count;
+	const struct ip_prefix *native;
+	size_t native_count;
+	const struct ip_prefix *node_port_ranges; /* none means every address */
+	size_t node_port_range_count;
+
+	/* Hears why a node's address or block is left out. May be NULL. */
+	void (*refused)(const struct kube_node *node, const char *why, void *context);
+	void *context;
+};
+
+/* Returns 0 or -ENOMEM. */
+int route_plan(struct route_list *out, const struct route_inputs *inputs);
+
+void route_list_clear(struct route_list *list);
+void route_list_sort(struct route_list *list);
+
+/* By exact prefix. NULL if it is absent. */
+const struct route_entry *route_list_find(const struct route_list *list,
+					  const struct ip_prefix *prefix);
+
+/* Whether the list has this very entry. */
+bool route_list_has(const struct route_list *list, const struct route_entry *entry);
+
+/* Visits each block that a Node holds, by its podCIDRs or by a Lease. */
+void node_blocks_each(const struct store *store,
+		      void (*visit)(const struct kube_node *node, const struct ip_prefix *block,
+				    void *context),
+		      void *context);

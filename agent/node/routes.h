@@ -1,0 +1,17 @@
+/* The nodes module: the only writer of weft_routes. */
+#pragma once
+
+#include "agent/node/route_plan.h"
+
+struct agent;
+struct api_request;
+struct routes;
+
+/* What the table holds, or should: it is kept even if a write failed. */
+const struct route_list *routes_wanted(const struct routes *routes);
+
+/* Why some of this node's addresses or blocks are not routed, or NULL. */
+const char *routes_fault(const struct routes *routes, const char *node_name);
+
+/* The handler of GET /v1/nodes. */
+void nodes_list(struct api_request *request, void *agent);

@@ -1,0 +1,32 @@
+/* Reads the host's links, addresses and default routes, and picks the uplinks from them. */
+#pragma once
+
+#include "agent/node/host.h"
+#include "lib/netlink.h"
+
+struct survey {
+	struct host_uplink uplinks[UPLINKS_MAX];
+	size_t uplink_count;
+	struct ip_addr addr[FAMILY_COUNT];
+	struct ip_addr *addrs; /* every address, in order */
+	size_t addr_count;
+};
+
+struct survey_hints {
+	const char *const *names; /* the uplinks key */
+	size_t name_count;
+	struct ip_addr known_as[FAMILY_COUNT]; /* the Node's InternalIPs; may be unset */
+
+	/* Uplinks and addresses stay as they were while a link flaps or renews its lease. */
+	const struct survey *previous;
+};
+
+/* Does not log. -ENODEV if no link can be the primary uplink. */
+int survey_take(struct survey *out, struct netlink *netlink, const struct survey_hints *hints);
+void survey_clear(struct survey *survey);
+
+bool survey_equal(const struct survey *a, const struct survey *b);
+bool survey_has_addr(const struct survey *survey, const struct ip_addr *addr);
+
+/* NULL if the link is not an uplink. */
+const struct host_uplink *survey_uplink(const struct survey *survey, int ifindex);
