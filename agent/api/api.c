@@ -37,6 +37,7 @@ struct api {
 	struct route *routes;
 	struct api_request *requests;
 	size_t request_count;
+	bool any_user;
 };
 
 static const char *const method_names[] = {
@@ -254,7 +255,7 @@ static void on_accept(struct evconnlistener *socket, evutil_socket_t fd, struct 
 	}
 
 	request->api = api;
-	request->trusted = peer_is_trusted(fd);
+	request->trusted = api->any_user || peer_is_trusted(fd);
 	DL_APPEND(api->requests, request);
 
 	/* Further clients wait in the backlog. */
@@ -324,14 +325,23 @@ int api_open(struct api **out, struct event_base *base, const char *socket_path)
 	return 0;
 }
 
+static const struct route *find_route(const struct api *api, enum api_method method,
+				      const char *path)
+{
+	const struct route *route = api->routes;
+
+	while (route && (route->method != method || strcmp(route->path, path) != 0))
+		route = route->next;
+	return route;
+}
+
 int api_route(struct api *api, enum api_method method, const char *path,
 	      void (*handle)(struct api_request *request, void *context), void *context)
 {
 	struct route *route;
 
-	LL_FOREACH(api->routes, route)
-		if (route->method == method && strcmp(route->path, path) == 0)
-			return fail(-EEXIST, "%s %s is routed twice", method_names[method], path);
+	if (find_route(api, method, path))
+		return fail(-EEXIST, "%s %s is routed twice", method_names[method], path);
 
 	route = malloc(sizeof(*route));
 	if (!route)
@@ -339,6 +349,16 @@ int api_route(struct api *api, enum api_method method, const char *path,
 	*route = (struct route){ method, path, handle, context, api->routes };
 	api->routes = route;
 	return 0;
+}
+
+int api_share(struct api *to, const struct api *from, enum api_method method, const char *path)
+{
+	const struct route *route = find_route(from, method, path);
+
+	if (!route)
+		return -ENOENT;
+	to->any_user = true;
+	return api_route(to, method, route->path, route->handle, route->context);
 }
 
 /* A reply that is owed may be for a change that has been made, so it gets one last chance. */

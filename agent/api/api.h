@@ -50,6 +50,12 @@ int api_open(struct api **out, struct event_base *base, const char *socket_path)
 int api_route(struct api *api, enum api_method method, const char *path,
 	      void (*handle)(struct api_request *request, void *context), void *context);
 
+/*
+ * Copies a route to a second socket, for readers; -ENOENT if there is none. That socket then
+ * serves any user who can reach its file, so it must have no routes but shared ones.
+ */
+int api_share(struct api *to, const struct api *from, enum api_method method, const char *path);
+
 /* Open requests get their gone callbacks. The agent does this before it closes the modules. */
 void api_close(struct api *api);
 DEFINE_AUTO(struct api *, api_close)

@@ -106,10 +106,10 @@ int host_observe(struct host *host, const struct host_observer *observer, void *
 	return 0;
 }
 
-#define NOTIFY(host, call, ...)                                                           \
-	do {                                                                              \
-		for (struct subscription *s_ = (host)->subscriptions; s_; s_ = s_->next) \
-			if (s_->observer->call)                                           \
+#define NOTIFY(host, call, ...)                                                             \
+	do {                                                                                \
+		for (struct subscription *s_ = (host)->subscriptions; s_; s_ = s_->next)    \
+			if (s_->observer->call)                                             \
 				s_->observer->call(__VA_ARGS__ __VA_OPT__(, ) s_->context); \
 	} while (0)
 
@@ -298,8 +298,8 @@ static int host_open(struct agent *agent)
 		return fail(-ERANGE, "mtu: expected 0, or at least %d", 576 + TUNNEL_OVERHEAD);
 
 	/* Listening comes first, so that no change falls between it and the survey. */
-	err = netlink_open(&host->netlink, NETLINK_ROUTE) ?:
-	      watch_open(&host->watch, agent->base, &host->survey, &handler);
+	err = netlink_open(&host->netlink, NETLINK_ROUTE)
+		      ?: watch_open(&host->watch, agent->base, &host->survey, &handler);
 	if (err)
 		return fail_errno(err, "cannot follow the host's network");
 
@@ -323,17 +323,19 @@ static void host_close(struct agent *agent)
 	free(host);
 }
 
-static void report_family(const struct host *host, const struct kube_node *node,
-			  enum family family, struct status *status)
+static void report_family(const struct host *host, const struct kube_node *node, enum family family,
+			  struct status *status)
 {
 	const struct ip_addr *known_as = &node->internal_ip[family];
 
 	if (addr_is_unset(known_as))
-		status_problem(status, "Check the kubelet's --node-ip, and the cloud's node manager.",
+		status_problem(status,
+			       "Check the kubelet's --node-ip, and the cloud's node manager.",
 			       "the Node has no %s InternalIP, so other nodes cannot recognise it",
 			       family_name(family));
 	else if (!host_has_addr(host, known_as))
-		status_problem(status, "Restore the address, or have the kubelet publish the new one.",
+		status_problem(status,
+			       "Restore the address, or have the kubelet publish the new one.",
 			       "the Node's InternalIP %s is on none of the host's interfaces",
 			       addr_text(known_as));
 }
@@ -376,8 +378,8 @@ static void host_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(fields, "podMTU", host_pod_mtu(host));
 	for (enum family family = 0; addresses && family < FAMILY_COUNT; family++)
 		if (!addr_is_unset(host_addr(host, family)))
-			cJSON_AddItemToArray(addresses,
-					     cJSON_CreateString(addr_text(host_addr(host, family))));
+			cJSON_AddItemToArray(
+				addresses, cJSON_CreateString(addr_text(host_addr(host, family))));
 	for (enum repair what = 0; what < REPAIR_COUNT; what++)
 		cJSON_AddNumberToObject(repairs, repair_names[what].label,
 					(double)host->repairs[what]);

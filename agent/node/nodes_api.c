@@ -48,8 +48,8 @@ static void add_node(const struct agent *agent, struct row *row, cJSON *list)
 	addresses = cJSON_AddArrayToObject(item, "addresses");
 	for (size_t i = 0; addresses && i < node->address_count; i++)
 		if (node->addresses[i].internal)
-			cJSON_AddItemToArray(addresses,
-					     cJSON_CreateString(addr_text(&node->addresses[i].addr)));
+			cJSON_AddItemToArray(
+				addresses, cJSON_CreateString(addr_text(&node->addresses[i].addr)));
 
 	row->blocks = cJSON_AddArrayToObject(item, "blocks");
 	if (fault)
@@ -60,7 +60,8 @@ void nodes_list(struct api_request *request, void *context)
 {
 	const struct agent *agent = context;
 	const struct kube_object *object = store_first(agent->store, KUBE_NODE);
-	AUTO(free) struct row *items = calloc(store_count(agent->store, KUBE_NODE) + 1, sizeof(*items));
+	AUTO(free)
+	struct row *items = calloc(store_count(agent->store, KUBE_NODE) + 1, sizeof(*items));
 	AUTO(cJSON_Delete) cJSON *reply = cJSON_CreateObject();
 	cJSON *list = cJSON_AddArrayToObject(reply, "nodes");
 	struct rows rows = { .items = items };

@@ -181,7 +181,8 @@ static void offer_block(const struct kube_node *node, const struct ip_prefix *bl
 	else if (!remote.tunnel)
 		refuse(planner, node, block, "is unreachable: the Node has no IPv4 InternalIP", "");
 	else if (holds_local_address(inputs, &underlay))
-		refuse(planner, node, block, "is unreachable: the Node has this host's address", "");
+		refuse(planner, node, block, "is unreachable: the Node has this host's address",
+		       "");
 	else
 		offer(planner, *block, remote, RANK_BLOCK, node);
 }
@@ -259,9 +260,11 @@ static int compare_nodes(const struct kube_object *a, const struct kube_object *
 static int compare_candidates(const void *left, const void *right)
 {
 	const struct candidate *a = left, *b = right;
-	int order = prefix_compare(&a->entry.prefix, &b->entry.prefix) ?: (int)a->rank - (int)b->rank;
+	int order =
+		prefix_compare(&a->entry.prefix, &b->entry.prefix) ?: (int)a->rank - (int)b->rank;
 
-	return order || !a->node || !b->node ? order : compare_nodes(&a->node->meta, &b->node->meta);
+	return order || !a->node || !b->node ? order
+					     : compare_nodes(&a->node->meta, &b->node->meta);
 }
 
 static void choose(const struct planner *planner, struct route_list *list)

@@ -17,7 +17,7 @@ struct route_list {
 };
 
 struct route_inputs {
-	const struct store *store; /* NULL until Nodes and Leases have been read in full */
+	const struct store *store;     /* NULL until Nodes and Leases have been read in full */
 	const struct route_list *held; /* until then, what an earlier agent left is kept */
 	const char *node_name;
 	bool overlay;

@@ -49,7 +49,8 @@ static void auto_route_list_clear(struct route_list *list)
 static int keep_entry(const void *key, const void *value, void *context)
 {
 	struct route_list *list = context;
-	struct route_entry *entries = reallocarray(list->entries, list->count + 1, sizeof(*entries));
+	struct route_entry *entries =
+		reallocarray(list->entries, list->count + 1, sizeof(*entries));
 
 	if (!entries)
 		return -ENOMEM;
@@ -285,8 +286,8 @@ static void nodes_status(struct agent *agent, struct status *status)
 
 	if (routes->error)
 		status_problem(status, "Raise the table's capacity, or the agent's memory limit.",
-			       "weft_routes lacks some of its %zu entries: %s", routes->wanted.count,
-			       strerror(-routes->error));
+			       "weft_routes lacks some of its %zu entries: %s",
+			       routes->wanted.count, strerror(-routes->error));
 	cJSON_ArrayForEach(fault, routes->faults)
 		if (shown++ < FAULTS_SHOWN)
 			status_problem(status,

@@ -59,8 +59,7 @@ bool survey_equal(const struct survey *a, const struct survey *b)
 	for (size_t i = 0; i < a->uplink_count; i++)
 		if (!uplink_equal(&a->uplinks[i], &b->uplinks[i]))
 			return false;
-	return !a->addr_count ||
-	       memcmp(a->addrs, b->addrs, a->addr_count * sizeof(*a->addrs)) == 0;
+	return !a->addr_count || memcmp(a->addrs, b->addrs, a->addr_count * sizeof(*a->addrs)) == 0;
 }
 
 static int keep_address(const struct address_info *address, void *context)
@@ -229,9 +228,9 @@ int survey_take(struct survey *out, struct netlink *netlink, const struct survey
 		return err ?: -ENODEV;
 
 	for (enum family family = 0; family < FAMILY_COUNT; family++)
-		scan.survey.addr[family] = holds_source(&scan, &hints->known_as[family]) ?
-						   hints->known_as[family] :
-						   scan.survey.uplinks[0].addr[family];
+		scan.survey.addr[family] = holds_source(&scan, &hints->known_as[family])
+						   ? hints->known_as[family]
+						   : scan.survey.uplinks[0].addr[family];
 
 	*out = scan.survey;
 	scan.survey.addrs = NULL;

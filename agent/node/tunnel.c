@@ -101,8 +101,8 @@ static int find_or_create(struct tunnel *tunnel, struct device_info *device)
 		err = link_delete(tunnel->netlink, device->link.ifindex);
 	if (err && err != -ENODEV)
 		return err;
-	return device_create_tunnel(tunnel->netlink, tunnel->port) ?:
-	       device_find(tunnel->netlink, TUNNEL_DEVICE, device);
+	return device_create_tunnel(tunnel->netlink, tunnel->port)
+		       ?: device_find(tunnel->netlink, TUNNEL_DEVICE, device);
 }
 
 /* The programs go on before the device comes up: without them it would admit anything. */
@@ -230,8 +230,8 @@ static int add_route(struct tunnel *tunnel, struct tunnel_route *wanted)
 static int check_routes(struct tunnel *tunnel)
 {
 	struct route_check check = { .tunnel = tunnel };
-	int err = plan_routes(tunnel, &check.wanted) ?:
-		  route_each(tunnel->netlink, inspect_route, &check);
+	int err = plan_routes(tunnel, &check.wanted)
+			  ?: route_each(tunnel->netlink, inspect_route, &check);
 
 	if (err) {
 		free(check.wanted.items);
@@ -314,8 +314,8 @@ static int tunnel_open(struct agent *agent)
 		return fail_errno(err, "cannot open netlink");
 
 	check(tunnel);
-	return host_observe(agent->host, &observer, tunnel) ?:
-	       agent_every(agent, RETRY_MS, retry, tunnel);
+	return host_observe(agent->host, &observer, tunnel)
+		       ?: agent_every(agent, RETRY_MS, retry, tunnel);
 }
 
 static void tunnel_close(struct agent *agent)

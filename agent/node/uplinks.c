@@ -49,7 +49,8 @@ static void check_tc(struct agent *agent, struct attachment *item)
 {
 	int err;
 
-	if (item->attached && datapath_is_attached(agent->datapath, ATTACH_UPLINK, item->link.ifindex))
+	if (item->attached &&
+	    datapath_is_attached(agent->datapath, ATTACH_UPLINK, item->link.ifindex))
 		return;
 
 	err = datapath_attach(agent->datapath, ATTACH_UPLINK, item->link.ifindex);
@@ -192,8 +193,8 @@ static int uplinks_open(struct agent *agent)
 	uplinks->xdp_mode = config_enum(agent->config, "xdp");
 
 	on_changed(uplinks);
-	return host_observe(agent->host, &observer, uplinks) ?:
-	       agent_every(agent, RETRY_MS, retry, uplinks);
+	return host_observe(agent->host, &observer, uplinks)
+		       ?: agent_every(agent, RETRY_MS, retry, uplinks);
 }
 
 static void uplinks_close(struct agent *agent)
@@ -214,7 +215,8 @@ static void report(const struct agent *agent, const struct attachment *item, cJS
 	cJSON_AddStringToObject(link, "name", item->link.name);
 	cJSON_AddNumberToObject(link, "mtu", item->link.mtu);
 	cJSON_AddBoolToObject(link, "attached", item->attached);
-	cJSON_AddStringToObject(link, "xdp", item->xdp ? config_string(agent->config, "xdp") : "off");
+	cJSON_AddStringToObject(link, "xdp",
+				item->xdp ? config_string(agent->config, "xdp") : "off");
 
 	if (item->error)
 		status_problem(status,
