@@ -1,0 +1,256 @@
+/* Policy as a module of the agent: its settings, and what it tells the operator. */
+#include <errno.h>
+#include <string.h>
+
+#include "agent/agent.h"
+#include "agent/api/metrics.h"
+#include "agent/cluster/cluster.h"
+#include "agent/policy/engine.h"
+
+#define TICK_MS 1000
+#define CONDITION "policy"
+
+/* Every agent reads every policy. Only this many, by node name, raise Events about one. */
+#define REPORTING_NODES 3
+
+static const struct config_key keys[] = {
+	{ .name = "policy.auditAnnotations",
+	  .type = CONFIG_BOOL,
+	  .fallback = "false",
+	  .help = "Honour the weft.io/audit annotation, which makes a NetworkPolicy or a namespace a dry run." },
+	{ .name = "policy.auditAll",
+	  .type = CONFIG_BOOL,
+	  .fallback = "false",
+	  .help = "For emergencies: report what policy would drop, and drop only by the Admin tier." },
+	{ .name = "policy.reject",
+	  .type = CONFIG_BOOL,
+	  .fallback = "false",
+	  .help = "Answer a packet that policy drops with a TCP reset or an ICMP error." },
+	{ .name = "policy.blockIMDS",
+	  .type = CONFIG_BOOL,
+	  .fallback = "false",
+	  .help = "Keep pods from Azure's instance metadata service." },
+	{ .name = "policy.imdsExemptNamespaces",
+	  .type = CONFIG_STRINGS,
+	  .fallback = "kube-system",
+	  .help = "Namespaces whose pods still reach the instance metadata service." },
+	{},
+};
+
+static struct reporter {
+	struct agent *agent;
+	struct policy_settings settings;
+	bool synced;
+	char problem[POLICY_ERROR_MAX]; /* the last that was logged */
+} reporter;
+
+static bool is_reporting_node(const struct agent *agent)
+{
+	size_t before = 0;
+
+	for (const struct kube_object *node = store_first(agent->store, KUBE_NODE);
+	     node && before < REPORTING_NODES; node = store_next(node))
+		before += strcmp(node->name, agent->node_name) < 0;
+	return before < REPORTING_NODES;
+}
+
+static void warn_about(const struct kube_object *object, const char *reason, const char *message)
+{
+	log_warn("%s %s%s%s: %s", kube_kinds[object->kind].name, object->namespace,
+		 object->namespace[0] ? "/" : "", object->name, message);
+	if (is_reporting_node(reporter.agent))
+		cluster_event(reporter.agent->cluster, object, KUBE_WARNING, reason, "%s", message);
+}
+
+static void check_rules(const struct kube_object *object, const char *field,
+			const struct kube_rules *rules)
+{
+	for (size_t i = 0; i < rules->count; i++) {
+		const struct kube_rule *rule = &rules->items[i];
+		const char *what = "a peer of an unknown kind";
+		char message[POLICY_ERROR_MAX];
+
+		if (!rule_is_unsupported(rule))
+			continue;
+		for (size_t j = 0; j < rule->peer_count; j++) {
+			if (rule->peers[j].kind == KUBE_PEER_DOMAINS)
+				what = "domainNames";
+		}
+		snprintf(
+			message, sizeof(message),
+			"%s[%zu] has %s, which Weft does not support: the rule fails closed, and %s",
+			field, i, what,
+			rule->action == KUBE_ACCEPT ? "accepts nothing" : "denies everything");
+		warn_about(object, "UnsupportedPeer", message);
+	}
+}
+
+static void check_object(const struct kube_object *object)
+{
+	const struct kube_cluster_policy *policy = kube_as_cluster_policy(object);
+	const char *audit = labels_get(&object->annotations, AUDIT_ANNOTATION);
+
+	if (policy && !object->error[0]) {
+		check_rules(object, "ingress", &policy->ingress);
+		check_rules(object, "egress", &policy->egress);
+	}
+	if (!audit || strcmp(audit, "false") == 0 || reporter.settings.audit_all)
+		return;
+	if (policy)
+		warn_about(object, "AuditIgnored",
+			   "enforced, since " AUDIT_ANNOTATION " does not apply to this kind");
+	else if (!object_asks_audit(object))
+		warn_about(object, "AuditIgnored",
+			   "enforced, since " AUDIT_ANNOTATION " must be \"true\" or \"false\"");
+	else if (!reporter.settings.audit_annotations)
+		warn_about(object, "AuditIgnored",
+			   "enforced, since " AUDIT_ANNOTATION " needs policy.auditAnnotations");
+}
+
+static const enum kube_kind checked_kinds[] = { KUBE_NAMESPACE, KUBE_POLICY, KUBE_CLUSTER_POLICY };
+
+static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
+{
+	for (size_t i = 0; reporter.synced && new &&i < ARRAY_SIZE(checked_kinds); i++) {
+		if (new->kind == checked_kinds[i])
+			check_object(new);
+	}
+}
+
+static void on_batch(void *context)
+{
+	struct agent *agent = reporter.agent;
+	struct policy_stats stats;
+
+	if (reporter.synced)
+		return;
+	policies_stats(agent->policies, &stats);
+	if (!stats.synced)
+		return;
+	reporter.synced = true;
+	agent_ready(agent, CONDITION);
+	for (size_t i = 0; i < ARRAY_SIZE(checked_kinds); i++) {
+		for (const struct kube_object *object = store_first(agent->store, checked_kinds[i]);
+		     object; object = store_next(object))
+			check_object(object);
+	}
+}
+
+static void tick(void *context)
+{
+	struct agent *agent = context;
+	struct policy_stats stats;
+
+	policies_tick(agent->policies);
+	on_batch(NULL);
+	policies_stats(agent->policies, &stats);
+	if (strcmp(stats.problem, reporter.problem) == 0)
+		return;
+	memcpy(reporter.problem, stats.problem, sizeof(reporter.problem));
+	if (!stats.problem[0]) {
+		log_info("network policy is up to date again");
+		return;
+	}
+	log_error("%s; the last good rules stay in force", stats.problem);
+	cluster_event(agent->cluster, NULL, KUBE_WARNING, "PolicyNotApplied",
+		      "%s; the last good rules stay in force", stats.problem);
+}
+
+static void set_node_flag(struct agent *agent, enum node_flag flag, bool on)
+{
+	struct node_state *node = datapath_node(agent->datapath);
+
+	node->flags = on ? node->flags | flag : node->flags & ~flag;
+}
+
+static int policy_open(struct agent *agent)
+{
+	const struct config *config = agent->config;
+	struct policy_settings *settings = &reporter.settings;
+	struct policy_tables tables = policy_tables_of(agent->datapath);
+	struct store_subscriber subscriber = { POLICY_KINDS, on_change, on_batch, &reporter };
+	int error;
+
+	agent_not_ready(agent, CONDITION, "the cluster's policies have not been read yet");
+	reporter = (struct reporter){ .agent = agent };
+	settings->audit_annotations = config_bool(config, "policy.auditAnnotations");
+	settings->audit_all = config_bool(config, "policy.auditAll");
+	settings->block_imds = config_bool(config, "policy.blockIMDS");
+	settings->imds_exempt_count =
+		config_strings(config, "policy.imdsExemptNamespaces", &settings->imds_exempt);
+	settings->pod_range_count = config_prefixes(config, "podCIDRs", &settings->pod_ranges);
+	set_node_flag(agent, NODE_REJECT_DENIED, config_bool(config, "policy.reject"));
+	set_node_flag(agent, NODE_BLOCK_IMDS, settings->block_imds);
+	datapath_advance(agent->datapath);
+	if (settings->audit_all)
+		log_warn(
+			"policy.auditAll is set: only the Admin tier of network policy is enforced");
+
+	error = policies_new(&agent->policies, agent->store, settings, &tables);
+	if (!error)
+		error = store_subscribe(agent->store, &subscriber);
+	if (!error)
+		error = agent_every(agent, TICK_MS, tick, agent);
+	return error ? fail_errno(error, "starting network policy") : 0;
+}
+
+static void policy_close(struct agent *agent)
+{
+	store_unsubscribe(agent->store, &reporter);
+	policies_free(take(agent->policies));
+}
+
+static void policy_status(struct agent *agent, struct status *status)
+{
+	size_t policies = store_count(agent->store, KUBE_POLICY);
+	size_t cluster_policies = store_count(agent->store, KUBE_CLUSTER_POLICY);
+	cJSON *fields = status_fields(status);
+	struct policy_stats stats;
+
+	policies_stats(agent->policies, &stats);
+	status_summary(status, "%zu of %zu pods under policy; %zu rule sets, %zu peer classes",
+		       stats.selected_members, stats.members, stats.sets, stats.classes);
+	cJSON_AddNumberToObject(fields, "networkPolicies", policies);
+	cJSON_AddNumberToObject(fields, "clusterNetworkPolicies", cluster_policies);
+	cJSON_AddNumberToObject(fields, "selectedPods", stats.selected_members);
+	cJSON_AddNumberToObject(fields, "ruleSets", stats.sets);
+	cJSON_AddNumberToObject(fields, "peerClasses", stats.classes);
+	cJSON_AddNumberToObject(fields, "rules", table_count(agent->datapath, TABLE_RULES));
+	cJSON_AddNumberToObject(fields, "stalePods", stats.stale_members);
+	cJSON_AddNumberToObject(fields, "stalePeers", stats.stuck_peers);
+	cJSON_AddBoolToObject(fields, "auditAll", reporter.settings.audit_all);
+
+	if (stats.stale_members)
+		status_problem(status, "Raise the limit, or simplify the policies of these pods.",
+			       "%s: %zu pods keep their last good rules, such as %s/%s",
+			       stats.problem, stats.stale_members, stats.stale_namespace,
+			       stats.stale_name);
+	else if (stats.stuck_peers)
+		status_problem(status, "Raise the limit, or simplify the policies.",
+			       "%s: %zu peers may be refused although a rule allows them",
+			       stats.problem, stats.stuck_peers);
+	if (reporter.settings.audit_all)
+		status_problem(status, "Unset policy.auditAll once the emergency is over.",
+			       "only the Admin tier of network policy is enforced");
+}
+
+static void policy_metrics(struct agent *agent, struct metrics *metrics)
+{
+	struct policy_stats stats;
+
+	policies_stats(agent->policies, &stats);
+	metrics_gauge(metrics, "weft_policy_selected_pods", "Local pods that a policy selects.",
+		      stats.selected_members);
+	metrics_gauge(metrics, "weft_policy_rule_sets", "Distinct rule sets.", stats.sets);
+	metrics_gauge(metrics, "weft_policy_peer_classes", "Distinct peer classes.", stats.classes);
+	metrics_gauge(metrics, "weft_policy_stale_pods",
+		      "Local pods that keep their last good rules, as newer ones do not fit.",
+		      stats.stale_members);
+	metrics_gauge(metrics, "weft_policy_stale_peers",
+		      "Addresses and blocks whose class does not fit.", stats.stuck_peers);
+	metrics_gauge(metrics, "weft_policy_audit_all", "1 while policy.auditAll is set.",
+		      reporter.settings.audit_all);
+}
+
+MODULE(policy, .stage = STAGE_POLICY, .keys = keys, .open = policy_open, .close = policy_close,
+       .status = policy_status, .metrics = policy_metrics);

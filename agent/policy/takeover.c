@@ -1,0 +1,150 @@
+/*
+ * Takes over the tables that an earlier agent left. Ids are made from content, so with nothing
+ * changed every set and class is recognized and nothing is written.
+ *
+ * A set that is not recognized is inherited: it stays in force as bare cells, and each address's
+ * old class becomes one more answer in its new one. From there it is replaced like any other set,
+ * or kept as the last good one if its successor does not fit.
+ */
+#include <string.h>
+
+#include "agent/policy/model.h"
+
+static int read_rule(const void *key, const void *value, void *context)
+{
+	struct entry entry;
+
+	memcpy(&entry.key, key, sizeof(entry.key));
+	memcpy(&entry.decision, value, sizeof(entry.decision));
+	vector_push((struct entries *)context, entry);
+	return 0;
+}
+
+static int read_rules(struct policies *policies, struct entries *out)
+{
+	int error;
+
+	out->count = 0;
+	error = policies->tables.each(policies->tables.self, TABLE_RULES, read_rule, out);
+	vector_sort(out, entry_compare);
+	return error;
+}
+
+static void note_old_entry(struct policies *policies, struct holder *holder, const void *value)
+{
+	memcpy(&holder->old_class, value, sizeof(holder->old_class));
+	policies->old_entry_count += !holder->has_old_entry;
+	holder->has_old_entry = true;
+	holder->has_old_class = true;
+}
+
+static int read_address(const void *key, const void *value, void *context)
+{
+	struct policies *policies = context;
+	struct holder *holder = address_touch(policies, key);
+	struct party party = party_at(policies->store, key);
+
+	note_old_entry(policies, holder, value);
+	holder->has_old_class = holder->member || party.pod || party.node;
+	return 0;
+}
+
+static int read_region(const void *key, const void *value, void *context)
+{
+	note_old_entry(context, region_touch(context, key), value);
+	return 0;
+}
+
+static void adopt(struct policies *policies, struct policy_member *member, enum direction direction,
+		  uint32_t id)
+{
+	struct rule_set *set;
+
+	if (id == RULE_SET_NONE)
+		return;
+	set = set_by_id(policies, id) ?: set_inherit(policies, id);
+	member->set[direction] = set;
+	if (set->users++)
+		return;
+	set_ask(policies, set);
+	/* Its cells are there already, unless the table itself is new. */
+	if (set_write(policies, set))
+		log_warn("the rules of pod %s/%s could not be put back: it is isolated for now",
+			 member->sandbox.namespace, member->sandbox.name);
+	set->active = true;
+}
+
+int takeover_begin(struct policies *policies)
+{
+	const struct policy_tables *tables = &policies->tables;
+	struct policy_member *member;
+	int error = read_rules(policies, &policies->old_rules);
+
+	if (!error)
+		error = tables->each(tables->self, TABLE_PEERS, read_address, policies);
+	if (!error)
+		error = tables->each(tables->self, TABLE_PREFIXES, read_region, policies);
+	if (error)
+		return fail_errno(error, "reading the policy tables");
+	policies->unswept = policies->old_rules.count > 0;
+	policies->old_entry_epoch = policies->epoch;
+
+	/* Every wanted set first: one pod may be bound to the set that another now needs. */
+	DL_FOREACH(policies->members, member) {
+		struct party party;
+
+		member_refresh(policies, member);
+		member_touch(policies, member);
+		party = member_party(policies, member);
+		set_for(policies, &party, INGRESS);
+		set_for(policies, &party, EGRESS);
+	}
+	DL_FOREACH(policies->members, member) {
+		adopt(policies, member, INGRESS, member->binding.ingress_set);
+		adopt(policies, member, EGRESS, member->binding.egress_set);
+	}
+	for (struct atom *atom = policies->atoms; atom; atom = atom->hh.next)
+		atom->fresh = false;
+	return 0;
+}
+
+bool takeover_can_sweep(const struct policies *policies)
+{
+	return policies->unswept && !policies->old_entry_count;
+}
+
+static void compile_cell_of(struct policies *policies, const struct rule_key *key)
+{
+	const struct rule_set *set = set_by_id(policies, key->set);
+	const struct peer_class *class;
+
+	HASH_FIND(by_id, policies->classes_by_id, &key->peer_class, sizeof(key->peer_class), class);
+	policies->cell.count = 0;
+	if (set && set->active && class)
+		cell_compile(set, class, &policies->cell);
+	vector_sort(&policies->cell, entry_compare);
+}
+
+void takeover_sweep(struct policies *policies)
+{
+	const struct policy_tables *tables = &policies->tables;
+	const struct entries *cell = &policies->cell;
+	struct entries *present = &policies->old_rules;
+	bool failed = read_rules(policies, present) != 0;
+
+	for (size_t i = 0; i < present->count; i++) {
+		const struct rule_key *key = &present->items[i].key;
+
+		if (i == 0 || key->set != present->items[i - 1].key.set ||
+		    key->peer_class != present->items[i - 1].key.peer_class)
+			compile_cell_of(policies, key);
+		if (cell->count &&
+		    bsearch(key, cell->items, cell->count, sizeof(*cell->items), entry_compare))
+			continue;
+		failed |= tables->remove(tables->self, TABLE_RULES, key) != 0;
+		policies->changed = true;
+	}
+	free(present->items);
+	*present = (struct entries){};
+	policies->unswept = failed;
+}
