@@ -123,6 +123,9 @@ class Api:
             if item.get("status"):
                 self.request("PATCH", f"{path}/status", {"status": item["status"]})
 
+    def create(self, item: Object) -> None:
+        self.request("POST", self._path(item).rpartition("/")[0], item)
+
     def patch(self, kind: str, name: str, patch: Object) -> None:
         path = self._path(manifests.new(kind, name))
         if rest := {key: value for key, value in patch.items() if key != "status"}:

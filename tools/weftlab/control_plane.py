@@ -92,7 +92,7 @@ class ControlPlane:
             env={"ETCD_UNSUPPORTED_ARCH": "arm64"},
         )
         self._make_certificates()
-        self.start_api_server()
+        self.start_api_server(*self.options.api_server_flags)
         self._start_controllers()
 
     def start_api_server(self, *flags: str) -> None:
@@ -124,6 +124,10 @@ class ControlPlane:
     def stop_api_server(self) -> None:
         self.hosts.stop_daemon(HOST, "kube-apiserver")
         self.api.close()
+
+    def stop(self) -> None:
+        for unit in ("kube-scheduler", "kube-controller-manager", "kube-apiserver", "etcd"):
+            self.hosts.stop_daemon(HOST, unit)
 
     def _start_controllers(self) -> None:
         common: list[Argument] = ["--kubeconfig", self.kubeconfig, "--leader-elect=false"]

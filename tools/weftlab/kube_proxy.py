@@ -29,12 +29,13 @@ class KubeProxy:
         self.cluster = cluster
         self.options = cluster.options
 
-    def start(self, node: str, wait: bool = True) -> None:
+    def start(self, node: str, wait: bool = True, mode: str | None = None) -> None:
+        mode = mode or self.options.proxy_mode
         home = self.cluster.directory / node
         config = {
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
-            "mode": "nftables" if self.options.proxy_mode == "nftables" else "iptables",
+            "mode": "nftables" if mode == "nftables" else "iptables",
             "clientConnection": {"kubeconfig": self.cluster.control.pki / "kube-proxy.kubeconfig"},
             "hostnameOverride": node,
             "clusterCIDR": ",".join(self.options.families(plan.POD_RANGES)),
@@ -48,7 +49,7 @@ class KubeProxy:
         }
         write_json(home / "kube-proxy.json", config)
         command = (programs.find("kube-proxy"), "--config", home / "kube-proxy.json")
-        self.cluster.start_daemon(node, UNIT, *command, env=self._environment(node))
+        self.cluster.start_daemon(node, UNIT, *command, env=self._environment(node, mode))
         if wait:
             self.wait_until_ready(node)
 
@@ -72,12 +73,12 @@ class KubeProxy:
             command = (programs.find("kube-proxy"), "--cleanup")
             self.cluster.run(node, *command, env=self._environment(node), timeout=600)
 
-    def _environment(self, node: str) -> dict[str, str]:
-        """Puts the iptables of the chosen backend first on the PATH."""
+    def _environment(self, node: str, mode: str | None = None) -> dict[str, str]:
+        """Puts the iptables of the chosen backend first on the PATH. A node keeps its first choice."""
         path = self.cluster.environment()["PATH"]
         folder = self.cluster.directory / node / "xtables"
         if not folder.exists():
-            backend = "legacy" if self.options.proxy_mode == "iptables-legacy" else "nft"
+            backend = "legacy" if (mode or self.options.proxy_mode) == "iptables-legacy" else "nft"
             program = shutil.which(f"xtables-{backend}-multi", path=path)
             folder.mkdir()
             for name in ("iptables", "ip6tables"):

@@ -76,7 +76,7 @@ class Lab(Cluster):
         require_root()
         if cgroups.is_populated(self.cgroup):
             raise LabError(f"lab {self.name} is already up: run `tools/lab down`, or set WEFT_LAB")
-        self._prepare_programs()
+        self.prepare_programs()
         self.down()
         try:
             self._create()
@@ -88,7 +88,7 @@ class Lab(Cluster):
         self.api.close()
         super().down()
 
-    def _prepare_programs(self) -> None:
+    def prepare_programs(self) -> None:
         needs = {
             "lab": True,
             "build": self.options.dataplane == "weft",

@@ -23,6 +23,7 @@ class Options:
     pod_cidrs: bool = False
     install: bool = True
     mtu: int = 1500
+    api_server_flags: list[str] = field(default_factory=list)
 
     @property
     def proxy_mode(self) -> str | None:

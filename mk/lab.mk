@@ -1,0 +1,40 @@
+# The demo, the whole test suite and the benchmarks. Each installs what it needs, and so builds
+# through a second make, which sees the new compilers. See docs/lab.md.
+
+PYTHON ?= /usr/bin/python3
+CORES := $(shell nproc)
+LAB_ENV := WEFT_BUILD=$(BUILD) PYTHONPATH=tools
+PYTEST = $(LAB_ENV) WEFT_NO_BUILD=1 $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
+	--dist=loadfile --durations=10 $(PYTEST_ARGS)
+TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
+TEST_GROUPS := build lab kubernetes kube-proxy kubelet test
+parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
+
+$(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
+
+.PHONY: demo test test-netns test-slow bench
+demo:
+	@$(LAB_ENV) tools/demo
+
+test:
+	@tools/preflight
+	@tools/setup $(TEST_GROUPS)
+	@echo building
+	@+$(parallel_make) all $(BUILD)/weft-load $(UNIT_TESTS) $(BPF_TESTS)
+	@$(MAKE) --no-print-directory test-unit test-bpf test-netns
+
+test-netns: all $(BUILD)/weft-load
+	$(PYTEST) -m 'not slow'
+
+test-slow:
+	@tools/preflight
+	@tools/setup $(TEST_GROUPS) deploy
+	@+$(parallel_make) all $(BUILD)/weft-load
+	$(PYTEST) -m slow
+
+bench:
+	@tools/preflight
+	@tools/setup build lab kubernetes kube-proxy bench
+	@+$(parallel_make) all $(BUILD)/weft-load
+	@$(LAB_ENV) WEFT_NO_BUILD=1 $(PYTHON) -m bench $(BENCH)

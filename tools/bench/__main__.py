@@ -1,0 +1,100 @@
+"""Runs the benchmarks, and writes bench.json, bench.md and bench.svg in the build folder."""
+
+import argparse
+import functools
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+
+from weftlab import LabError, programs
+from weftlab.cli import add_settings
+from weftlab.lab import require_root
+
+from . import api_scale, dataplane, large_cluster, report, small_cluster
+from .clusters import Clusters
+from .results import Section
+from .session import Session, say
+
+# These share their clusters, which are gone before the others start.
+TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
+    **{name: functools.partial(dataplane.workload, name) for name in dataplane.WORKLOADS},
+    "many-services": dataplane.many_services,
+    "node-port": dataplane.node_port,
+    "programs": dataplane.programs,
+}
+CONTROL: dict[str, Callable[[Session], Section]] = {
+    "small-cluster": small_cluster.run,
+    "api-scale": api_scale.run,
+    "large-cluster": large_cluster.run,
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*TRAFFIC, *CONTROL]
+    parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
+    option = parser.add_argument
+    option("sections", nargs="*", metavar="SECTION", help=f"default: all of {', '.join(names)}")
+    option("--rounds", type=positive, default=15, help="default: %(default)s")
+    option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
+    option("--no-vnet", dest="vnet", action="store_false", help="leave out Weft's vnet mode")
+    option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
+    add_settings(parser)
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(names):
+        parser.error(f"no section {unknown.pop()}: expected some of {', '.join(names)}")
+    args.sections = [name for name in names if name in args.sections or not args.sections]
+    return args
+
+
+def measure(session: Session, names: list[str], failed: list[str]) -> Iterator[Section]:
+    """A section that fails does not stop the others."""
+    with Clusters(session) as clusters:
+        for name in names:
+            try:
+                if name in TRAFFIC:
+                    yield TRAFFIC[name](session, clusters)
+                else:
+                    clusters.close()
+                    yield CONTROL[name](session)
+            except (LabError, TimeoutError) as error:
+                say(f"{name} failed: {error}")
+                failed.append(name)
+                clusters.close()
+
+
+def main() -> int:
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    require_root()
+    session = Session(args.rounds, args.duration_ms, args.vnet, args.all_peers, dict(args.settings))
+    machine = report.machine()
+    sections: list[Section] = []
+    failed: list[str] = []
+    for section in measure(session, args.sections, failed):
+        print(report.to_markdown(section), flush=True)
+        sections.append(section)
+    outputs = {
+        "bench.json": json.dumps({**report.to_json(sections, machine), "failed": failed}, indent=1),
+        "bench.md": "\n".join(map(report.to_markdown, sections)),
+        "bench.svg": report.to_svg(sections),
+    }
+    for name, content in outputs.items():
+        (programs.BUILD / name).unlink(missing_ok=True)
+        if content:
+            (programs.BUILD / name).write_text(content)
+            say(f"wrote {programs.BUILD / name}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except LabError as problem:
+        sys.exit(f"bench: {problem}")

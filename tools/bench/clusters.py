@@ -1,0 +1,189 @@
+"""The clusters whose dataplanes are compared, each with the same client, servers and Services."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from weftlab import Lab, LabError, manifests, plan, wait_for
+from weftlab.options import PROXY_MODES
+
+from . import fleet
+from .session import LOAD, Session, cpu_ns, on_one_core, say, start_server, wait_until_served
+
+SERVER_PORT = 8080
+NODE_PORT = 30080
+IDLE_SERVICES = 20
+
+
+@dataclass
+class Route:
+    """A client and the way to its server."""
+
+    lab: Lab
+    client: str
+    address: str
+    port: int
+    server_pid: int
+
+    def run(self, workload: str, duration_ms: int) -> dict[str, int]:
+        argv = (LOAD, workload, self.address, self.port, duration_ms, self.server_pid)
+        result: dict[str, int] = json.loads(self.lab.run(self.client, *on_one_core(), *argv).stdout)
+        return result
+
+
+@dataclass
+class Cluster:
+    lab: Lab
+    across: Route
+    within: Route
+
+    def agents_cpu_ns(self) -> int:
+        return sum(cpu_ns(self.lab, node) for node in self.lab.nodes)
+
+
+def _host_network(lab: Lab) -> Cluster:
+    far, near = (start_server(lab, node, SERVER_PORT) for node in ("node2", "node1"))
+    across = Route(lab, "node1", lab.address("node2"), SERVER_PORT, far)
+    return Cluster(lab, across, Route(lab, "node1", "127.0.0.1", SERVER_PORT, near))
+
+
+def _pod_network(lab: Lab) -> Cluster:
+    client = lab.add_pod("bench/client", "node1", {"app": "client"})
+    routes = []
+    for name, node in (("bench/far", "node2"), ("bench/near", "node1")):
+        server = lab.add_pod(name, node, {"app": "server", "name": node})
+        lab.apply(manifests.service(name, {"name": node}, [(80, SERVER_PORT)]))
+        pid = start_server(lab, server, SERVER_PORT)
+        routes.append(Route(lab, client.name, lab.cluster_ip(name), 80, pid))
+    port = {"port": 80, "targetPort": SERVER_PORT, "protocol": "UDP", "nodePort": NODE_PORT}
+    lab.apply(manifests.service("bench/packets", {"name": "node2"}, [port], type="NodePort"))
+    return Cluster(lab, *routes)
+
+
+def _enforce_policy(lab: Lab) -> None:
+    """Isolates the client and the servers in both directions, and makes sure that it holds."""
+    outside = [{"from": [{"ipBlock": {"cidr": f"{plan.OUTSIDE[0]}/32"}}]}]
+    lab.apply(
+        [
+            fleet.policy("bench/client", "client", "server", SERVER_PORT),
+            fleet.policy("bench/server", "server", "client", SERVER_PORT),
+            manifests.network_policy("bench/outside", ingress=outside),
+        ]
+    )
+
+    def other_ports_are_silent() -> bool:
+        with lab.socket("bench/client") as probe:
+            probe.settimeout(0.2)
+            try:
+                probe.connect((lab.address("bench/far"), SERVER_PORT + 1))
+            except OSError as error:
+                return isinstance(error, TimeoutError)
+        return False
+
+    wait_for(other_ports_are_silent, "the policies to be in force")
+
+
+def _check_node_port(lab: Lab) -> None:
+    with lab.socket("bench/far", 4, socket.SOCK_DGRAM) as server:
+        server.bind(("", SERVER_PORT))
+        server.settimeout(0.2)
+
+        def arrives() -> bool:
+            with lab.socket("outside", 4, socket.SOCK_DGRAM) as client:
+                client.sendto(b"x", (lab.address("node1"), NODE_PORT))
+            with contextlib.suppress(TimeoutError):
+                return bool(server.recv(1))
+            return False
+
+        wait_for(arrives, f"the NodePort of lab {lab.name}")
+
+
+def _populate(lab: Lab, services: int, policies: int) -> Cluster:
+    dataplane = lab.options.dataplane
+    if dataplane == "none":
+        cluster = _host_network(lab)
+    elif dataplane == "weft":
+        fleet.write_files(lab, "services", fleet.idle_services("bench", services))
+        # One in ten selects the client or a server.
+        apps = ("client", "server", *(f"other{number}" for number in range(18)))
+        extra = (
+            fleet.policy(f"bench/extra{n}", apps[n % len(apps)], f"peer{n}", 10000 + n)
+            for n in range(policies)
+        )
+        fleet.write_files(lab, "policies", extra)
+        cluster = _pod_network(lab)
+        _enforce_policy(lab)
+    else:
+        lab.apply(list(fleet.idle_services("bench", services)))
+        cluster = _pod_network(lab)
+    for route in (cluster.across, cluster.within):
+        wait_until_served(lab, route.client, route.address, route.port)
+    if dataplane != "none":
+        _check_node_port(lab)
+    if dataplane == "weft" and not lab.flows("node1", "--last", 1):
+        raise LabError("Weft must be measured with flows on, but it recorded none")
+    if dataplane in PROXY_MODES:
+        # The rules stay. Without their writers the machine is quieter, to the peer's advantage.
+        for node in lab.nodes:
+            lab.kube_proxy.stop(node)
+        lab.control.stop()
+    return cluster
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    dataplane: str
+    ipam: str = "overlay"
+    services: int = IDLE_SERVICES
+    policies: int = 0
+    xdp: bool = False
+
+
+HOST = Variant("host network", "none")
+WEFT_OVERLAY = Variant("Weft, overlay", "weft")
+WEFT_VNET = Variant("Weft, vnet", "weft", "vnet")
+ROUTED_PEERS = [Variant(f"{mode}, plain routes", mode, "vnet") for mode in PROXY_MODES]
+TUNNELLED_PEERS = [Variant(f"{mode}, kernel VXLAN", mode) for mode in PROXY_MODES]
+
+
+class Clusters(contextlib.ExitStack):
+    """Starts each variant when it is first asked for, and keeps it until closed."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.running: dict[Variant, Cluster] = {}
+
+    def close(self) -> None:
+        self.running.clear()
+        super().close()
+
+    def get(self, variants: Iterable[Variant]) -> dict[str, Cluster]:
+        wanted = list(variants)
+        labs = {}
+        for variant in (entry for entry in wanted if entry not in self.running):
+            labs[variant] = lab = self.session.lab(
+                str(len(self.running) + len(labs)),
+                control="api" if variant.dataplane in PROXY_MODES else "files",
+                dataplane=variant.dataplane,
+                ipam=variant.ipam,
+                settings={"xdp": "native"} if variant.xdp else {},
+            )
+            lab.prepare_programs()
+            self.callback(lab.down)
+        pool = ThreadPoolExecutor(3)
+        try:
+            self.running |= zip(labs, pool.map(self._start, labs, labs.values()), strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return {variant.name: self.running[variant] for variant in wanted}
+
+    @staticmethod
+    def _start(variant: Variant, lab: Lab) -> Cluster:
+        say(f"starting {variant.name}")
+        lab.up()
+        return _populate(lab, variant.services, variant.policies)

@@ -1,0 +1,44 @@
+"""Times calls of a CNI plugin from process start to exit. It runs inside a node.
+
+It reads {"config", "together", "calls": [ENVIRONMENT...]} and prints the milliseconds of each call.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+
+def start(config: dict[str, Any], environment: dict[str, str]) -> int:
+    reader, writer = os.pipe()
+    os.write(writer, json.dumps(config).encode())
+    os.close(writer)
+    path = f"{environment['CNI_PATH']}/{config['type']}"
+    streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_DUP2, sys.stderr.fileno(), 1)]
+    pid = os.posix_spawn(path, [path], environment, file_actions=streams)
+    os.close(reader)
+    return pid
+
+
+def time_batch(config: dict[str, Any], calls: list[dict[str, str]]) -> float:
+    began = time.monotonic_ns()
+    statuses = [os.waitpid(pid, 0)[1] for pid in [start(config, call) for call in calls]]
+    if failures := sum(map(bool, statuses)):
+        sys.exit(f"\n{failures} of {len(calls)} calls failed")
+    return (time.monotonic_ns() - began) / 1e6
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    batches = [job["calls"]] if job["together"] else [[call] for call in job["calls"]]
+    times = []
+    for batch in batches:
+        times.append(time_batch(job["config"], batch))
+        # What a call leaves running, such as a link's deletion, must not be charged to the next.
+        time.sleep(0.05)
+    print(json.dumps(times))
+
+
+if __name__ == "__main__":
+    main()
