@@ -72,7 +72,9 @@ def run(session: Session) -> Section:
     settings = {"podCIDRs": f"{plan.POD_RANGES[0]},{fleet.POD_RANGE}"}
     for nodes in SIZES:
         say(f"loading a cluster of {nodes:,} nodes")
-        with session.lab("large", control="files", nodes=1, install=False, settings=settings) as lab:
+        with session.lab(
+            "large", control="files", nodes=1, install=False, settings=settings
+        ) as lab:
             results[nodes] = _measure(lab, nodes)
     for measure in results[SIZES[0]]:
         is_memory = measure == "Peak RSS"

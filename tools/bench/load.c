@@ -226,7 +226,8 @@ static void frames(char **args)
 	static char data[FRAMES][FRAME_SIZE];
 	static struct iovec parts[FRAMES];
 	static struct mmsghdr messages[FRAMES];
-	struct sockaddr_ll link = { .sll_family = AF_PACKET, .sll_ifindex = if_nametoindex(args[0]) };
+	struct sockaddr_ll link = { .sll_family = AF_PACKET,
+				    .sll_ifindex = if_nametoindex(args[0]) };
 	struct load load = { .frames = messages, .step = step_frames };
 	AUTO(close) int fd = socket(AF_PACKET, SOCK_RAW, 0);
 	FILE *file = fopen(args[1], "re");
@@ -269,7 +270,8 @@ static const struct command {
 	{ "connections", 4, connections, "ADDRESS PORT MS SERVER_PID: connect, request, close" },
 	{ "stream", 4, stream, "ADDRESS PORT MS SERVER_PID: writes of 128 KiB" },
 	{ "frames", 3, frames, "LINK FILE MS: send the file's frames over and over" },
-	{ "await", 4, await, "ADDRESS PORT TAG SECONDS: print the time at which TAG first answers" },
+	{ "await", 4, await,
+	  "ADDRESS PORT TAG SECONDS: print the time at which TAG first answers" },
 };
 
 int main(int argc, char **argv)

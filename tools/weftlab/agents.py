@@ -1,7 +1,8 @@
-"""Weft on the lab's nodes: the agent's process, and ways to ask it things."""
+"""Weft on the lab's nodes: the plugin's files, the agent's process, and ways to ask it things."""
 
 import http.client
 import json
+import shutil
 import signal
 import socket
 from collections.abc import Mapping
@@ -28,6 +29,12 @@ class Agents:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.overridden: set[str] = set()
+
+    def install_plugin(self, node: str) -> None:
+        folder = self.cluster.path(node, cni.BIN)
+        for libraries in programs.BUILD.glob("weft-cni-lib-*"):
+            shutil.copytree(libraries, folder / libraries.name)
+        shutil.copy(programs.BUILD / "weft-cni", folder)
 
     def command(self, node: str, settings: Settings | None = None) -> list[Argument]:
         options = self.cluster.options

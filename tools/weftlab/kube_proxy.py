@@ -74,7 +74,7 @@ class KubeProxy:
             self.cluster.run(node, *command, env=self._environment(node), timeout=600)
 
     def _environment(self, node: str, mode: str | None = None) -> dict[str, str]:
-        """Puts the iptables of the chosen backend first on the PATH. A node keeps its first choice."""
+        """Puts the iptables of the chosen backend first on the PATH. A node keeps its first."""
         path = self.cluster.environment()["PATH"]
         folder = self.cluster.directory / node / "xtables"
         if not folder.exists():

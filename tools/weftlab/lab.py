@@ -148,6 +148,8 @@ class Lab(Cluster):
         if options.dataplane == "weft" and options.ipam == "vnet":
             for family in self.families:
                 self.fabric.assign(node, *plan.vnet_pod_addresses(node, family))
+        if options.dataplane == "weft" and options.control != "kubelet":
+            self.agents.install_plugin(node)
 
     def _node_object(self, node: str, labels: Mapping[str, str]) -> Object:
         options = self.options
