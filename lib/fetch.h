@@ -46,6 +46,8 @@ struct fetch_request {
 	unsigned int timeout_ms; /* for the whole exchange; 0 for none */
 	unsigned int silence_ms; /* longest wait for the next byte; 0 for none */
 
+	/* If set, called when the headers of a 2xx reply have come. */
+	void (*on_open)(void *context);
 	/* If set, takes the body of a 2xx reply as it comes. A negative errno ends the fetch. */
 	int (*on_data)(void *context, const char *data, size_t size);
 	/* Called once, unless cancelled. The fetch is freed afterwards. */
@@ -66,5 +68,5 @@ void fetch_cancel(struct fetch *fetch);
 /* A reply header's value, or NULL. For use inside the fetch's callbacks. */
 const char *fetch_header(struct fetch *fetch, const char *name);
 
-/* Percent-encodes one path segment or query value. The caller frees it. */
-char *fetch_escape(const char *text);
+/* How many replies had status 401, so that the owner of a credential can tell it was refused. */
+unsigned int fetcher_refusals(const struct fetcher *fetcher);

@@ -49,13 +49,20 @@ static uint32_t hash_of(const void *data, size_t size)
 	return hash;
 }
 
-static struct value *find(const void *data, size_t size, uint32_t hash, bool string)
+/* Strings, plain blocks and blocks of pointers never stand in for one another. */
+static bool same_sort(uint32_t a, uint32_t b)
+{
+	return (a == STRING) == (b == STRING) && !a == !b;
+}
+
+static struct value *find(const void *data, size_t size, uint32_t hash, uint32_t held_count)
 {
 	struct value *value = bucket_count ? buckets[hash & (bucket_count - 1)] : NULL;
 
 	for (; value; value = value->next) {
 		if (value->hash == hash && value->size == size &&
-		    (value->held_count == STRING) == string && memcmp(value->data, data, size) == 0)
+		    same_sort(value->held_count, held_count) &&
+		    memcmp(value->data, data, size) == 0)
 			return value;
 	}
 	return NULL;
@@ -111,7 +118,7 @@ const char *intern(const char *text)
 {
 	size_t size = strlen(text) + 1;
 	uint32_t hash = hash_of(text, size);
-	struct value *value = find(text, size, hash, true);
+	struct value *value = find(text, size, hash, STRING);
 
 	if (value)
 		return intern_ref(value->data);
@@ -122,7 +129,7 @@ const char *intern(const char *text)
 const char *intern_find(const char *text)
 {
 	size_t size = strlen(text) + 1;
-	struct value *value = find(text, size, hash_of(text, size), true);
+	struct value *value = find(text, size, hash_of(text, size), STRING);
 
 	return value ? value->data : NULL;
 }
@@ -130,7 +137,7 @@ const char *intern_find(const char *text)
 const void *intern_block(const void *data, size_t size, const void *const *held, size_t held_count)
 {
 	uint32_t hash = hash_of(data, size);
-	struct value *known = find(data, size, hash, false);
+	struct value *known = find(data, size, hash, held_count);
 	struct value *added = known ? NULL : add(data, size, hash, held_count);
 
 	for (size_t i = 0; i < held_count; i++) {

@@ -144,13 +144,18 @@ int manifest_blame(struct parse_error *error, int code, const char *path)
 			  error->message);
 }
 
-static int is_manifest(const struct dirent *entry)
+bool manifest_is_named(const char *name)
 {
-	const char *suffix = strrchr(entry->d_name, '.');
+	const char *suffix = strrchr(name, '.');
 
-	return entry->d_name[0] != '.' && entry->d_type != DT_DIR && suffix &&
+	return name[0] != '.' && suffix &&
 	       (!strcasecmp(suffix, ".yaml") || !strcasecmp(suffix, ".yml") ||
 		!strcasecmp(suffix, ".json"));
+}
+
+static int is_manifest(const struct dirent *entry)
+{
+	return entry->d_type != DT_DIR && manifest_is_named(entry->d_name);
 }
 
 static int compare_names(const struct dirent **a, const struct dirent **b)

@@ -24,6 +24,9 @@ int manifest_read_text(const char *path, char **text, size_t *size, struct parse
 /* Puts "PATH:LINE: " before the message. Returns `code`. */
 int manifest_blame(struct parse_error *error, int code, const char *path);
 
+/* Whether a file of this name in a folder is read. */
+bool manifest_is_named(const char *name);
+
 /* As scandir(), for a folder's manifests in byte order. Returns the count or a negative errno. */
 int manifest_list_folder(const char *path, struct dirent ***out);
 

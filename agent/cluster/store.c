@@ -339,9 +339,9 @@ void store_sweep_begin(struct store *store, enum kube_kind kind)
 	store->tables[kind].sweep++;
 }
 
-void store_keep(struct store *store, const struct kube_object *stored)
+void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh)
 {
-	stored->entry->sweep = store->tables[stored->kind].sweep;
+	stored->entry->sweep = store->tables[stored->kind].sweep - !fresh;
 }
 
 bool store_is_fresh(const struct store *store, const struct kube_object *stored)

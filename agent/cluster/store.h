@@ -86,10 +86,10 @@ void store_mark_synced(struct store *store, unsigned int kinds);
 void store_flush(struct store *store);
 
 /*
- * Replacing everything of a kind: begin, put or keep what still exists, and end, which removes the
- * rest. An object is fresh if it was put or kept since the last beginning.
+ * Replacing everything of a kind: the beginning makes every object stale, putting one makes it
+ * fresh, and the end removes those that are stale.
  */
 void store_sweep_begin(struct store *store, enum kube_kind kind);
-void store_keep(struct store *store, const struct kube_object *stored);
+void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh);
 bool store_is_fresh(const struct store *store, const struct kube_object *stored);
 void store_sweep_end(struct store *store, enum kube_kind kind);

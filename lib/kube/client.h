@@ -15,6 +15,8 @@ struct kube_options {
 	const char *kubeconfig;
 	const char *context;
 	const char *server; /* a URL, or HOST[:PORT], in place of the configured one */
+	const char *default_namespace;
+	bool no_exec; /* refuse exec plugins, which block */
 };
 
 struct kube_request {
@@ -26,6 +28,7 @@ struct kube_request {
 	unsigned int silence_ms;
 
 	/* As in struct fetch_request. */
+	void (*on_open)(void *context);
 	int (*on_data)(void *context, const char *data, size_t size);
 	void (*on_done)(void *context, const struct fetch_result *result);
 	void *context;
@@ -38,7 +41,7 @@ void kube_client_close(struct kube_client *client);
 DEFINE_AUTO(struct kube_client *, kube_client_close)
 
 const char *kube_client_server(const struct kube_client *client);
-/* The context's or the service account's namespace, else "default". */
+/* The context's or the service account's namespace, else the default one, else "default". */
 const char *kube_client_namespace(const struct kube_client *client);
 
 /*
@@ -53,3 +56,6 @@ int kube_get(struct kube_client *client, const char *path, cJSON **out, struct p
 
 /* Why a request failed: the transport's reason, or the status with the server's message. */
 void kube_describe(const struct fetch_result *result, struct parse_error *error);
+
+/* The same as an errno: 0, -EACCES, -ENOENT, -EEXIST (409), -EINVAL, -EAGAIN (429) or another. */
+int kube_errno(const struct fetch_result *result);

@@ -1,0 +1,286 @@
+/* The cluster module: opens the source of objects, and reports on it. */
+#include <errno.h>
+#include <string.h>
+
+#include "agent/agent.h"
+#include "agent/api/metrics.h"
+#include "agent/cluster/folder.h"
+#include "agent/cluster/internal.h"
+#include "lib/log.h"
+
+#define NAMESPACE_DEFAULT "kube-system"
+#define POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
+
+static const struct config_key keys[] = {
+	{ .name = "manifests",
+	  .type = CONFIG_STRING,
+	  .help = "A folder of YAML and JSON manifests to follow, in place of an API server." },
+	{ .name = "kubeconfig",
+	  .type = CONFIG_STRING,
+	  .help = "The kubeconfig file. Without one: $KUBECONFIG, the pod's service account, then "
+		  "~/.kube/config." },
+	{ .name = "apiServer",
+	  .type = CONFIG_STRING,
+	  .help = "The API server, as a URL or HOST[:PORT], in place of the one that the "
+		  "credentials name." },
+	{ .name = "apiSilenceTimeout",
+	  .type = CONFIG_DURATION,
+	  .fallback = "90s",
+	  .min = 2000,
+	  .max = 3600000,
+	  .help = "How long a list or a watch may stay silent before the agent connects again." },
+	{ .name = "namespace",
+	  .type = CONFIG_STRING,
+	  .help = "Where the Leases of address blocks are kept. Without it: the credentials' "
+		  "namespace, else kube-system." },
+	{},
+};
+
+bool cluster_has_api(const struct cluster *cluster)
+{
+	return cluster && cluster->client;
+}
+
+const char *cluster_namespace(const struct cluster *cluster)
+{
+	return cluster->namespace;
+}
+
+void cluster_refresh(struct cluster *cluster)
+{
+	if (cluster && cluster->folder)
+		folder_refresh(cluster->folder);
+}
+
+static void update_readiness(void *context)
+{
+	struct cluster *cluster = context;
+	struct agent *agent = cluster->agent;
+
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		const char *failure = cluster->watches[kind].failure.message;
+
+		if (!store_synced(agent->store, KUBE_BIT(kind))) {
+			agent_not_ready(agent, "cluster", "%s have not been read yet%s%s",
+					kube_kinds[kind].resource, *failure ? ": " : "", failure);
+			return;
+		}
+	}
+	agent_ready(agent, "cluster");
+}
+
+static void on_policy(void *context, const struct kube_object *old, const struct kube_object *new)
+{
+	if (!new || !*new->error)
+		return;
+	log_warn("%s %s%s%s fails closed: %s", kube_kinds[new->kind].name, new->namespace,
+		 *new->namespace ? "/" : "", new->name, new->error);
+	cluster_event(context, new, KUBE_WARNING, "PolicyUnreadable",
+		      "Part of this policy cannot be read, and fails closed: %s", new->error);
+}
+
+static int open_api(struct cluster *cluster)
+{
+	struct agent *agent = cluster->agent;
+	struct kube_options client = { .kubeconfig = config_string(agent->config, "kubeconfig"),
+				       .server = config_string(agent->config, "apiServer"),
+				       .default_namespace = NAMESPACE_DEFAULT,
+				       .no_exec = true };
+	struct watch_options options = {
+		.base = agent->base,
+		.store = agent->store,
+		.silence_ms = config_duration_ms(agent->config, "apiSilenceTimeout"),
+		.on_failure = update_readiness,
+		.context = cluster,
+	};
+	struct parse_error error;
+	int err = kube_client_open(&cluster->client, agent->base, &client, &error);
+
+	if (err)
+		return fail(err, "no way to the API server: %s; give --kubeconfig or --manifests",
+			    error.message);
+	if (!config_string(agent->config, "namespace")[0])
+		cluster->namespace = kube_client_namespace(cluster->client);
+	options.client = cluster->client;
+	options.namespace = cluster->namespace;
+
+	err = recorder_open(cluster);
+	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
+		err = watch_start(&cluster->watches[kind], kind, &options);
+	return err ? fail_errno(err, "cannot start the watches") : 0;
+}
+
+static int cluster_open(struct agent *agent)
+{
+	const char *namespace = config_string(agent->config, "namespace");
+	const char *manifests = config_string(agent->config, "manifests");
+	struct cluster *cluster = calloc(1, sizeof(*cluster));
+	struct store_subscriber subscriber = { POLICY_KINDS, on_policy, update_readiness, cluster };
+
+	agent->cluster = cluster;
+	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))
+		return fail_errno(-ENOMEM, "cannot make the store");
+	cluster->agent = agent;
+	cluster->namespace = *namespace ? namespace : NAMESPACE_DEFAULT;
+	update_readiness(cluster);
+
+	if (!*manifests)
+		return open_api(cluster);
+	if (*config_string(agent->config, "kubeconfig") ||
+	    *config_string(agent->config, "apiServer"))
+		return fail(-EINVAL,
+			    "manifests cannot be set together with kubeconfig or apiServer");
+	return folder_open(&cluster->folder, agent->base, agent->store, manifests, agent->run_dir);
+}
+
+static void cluster_close(struct agent *agent)
+{
+	struct cluster *cluster = take(agent->cluster);
+
+	if (cluster) {
+		requests_close(cluster);
+		recorder_close(cluster);
+		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
+			watch_stop(&cluster->watches[kind]);
+		kube_client_close(cluster->client);
+		folder_close(cluster->folder);
+	}
+	free(cluster);
+	store_free(take(agent->store));
+}
+
+/* ---- Status and metrics ---- */
+
+static double age_seconds(const struct watch *watch)
+{
+	return (monotonic_ms() - watch->heard_ms) / 1000.0;
+}
+
+static void report_file(void *status, const char *message)
+{
+	status_problem(status, "Correct the file. Its last good content stays in force until then.",
+		       "%s", message);
+}
+
+static void report_policies(const struct store *store, enum kube_kind kind, struct status *status)
+{
+	for (const struct kube_object *o = store_first(store, kind); o; o = store_next(o)) {
+		if (*o->error)
+			status_problem(status, "Correct the policy. It fails closed until then.",
+				       "%s %s%s%s: %s", kube_kinds[kind].name, o->namespace,
+				       *o->namespace ? "/" : "", o->name, o->error);
+	}
+}
+
+static void report_watches(const struct cluster *cluster, struct status *status)
+{
+	cJSON *all = cJSON_AddObjectToObject(status_fields(status), "watches");
+	const struct watch *worst = NULL;
+	unsigned int failing = 0;
+
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		const struct watch *watch = &cluster->watches[kind];
+		cJSON *fields = cJSON_AddObjectToObject(all, kube_kinds[kind].resource);
+
+		cJSON_AddBoolToObject(fields, "synced",
+				      store_synced(cluster->agent->store, KUBE_BIT(kind)));
+		cJSON_AddBoolToObject(fields, "served", !watch->absent);
+		cJSON_AddNumberToObject(fields, "ageSeconds", age_seconds(watch));
+		cJSON_AddStringToObject(fields, "error", watch->failure.message);
+		if (*watch->failure.message && (!failing++ || watch->heard_ms < worst->heard_ms))
+			worst = watch;
+	}
+	if (worst)
+		status_problem(
+			status,
+			"Check the API server, the node's route to it, and the agent's "
+			"credentials and role. Traffic follows the last state that was read.",
+			"%u of %d watches are failing; %s, %.0f s old: %s", failing,
+			KUBE_KIND_COUNT, kube_kinds[worst->mirror.kind].resource,
+			age_seconds(worst), worst->failure.message);
+}
+
+static void cluster_status(struct agent *agent, struct status *status)
+{
+	const struct cluster *cluster = agent->cluster;
+	const char *source = cluster->client ? kube_client_server(cluster->client)
+					     : config_string(agent->config, "manifests");
+	cJSON *fields = status_fields(status);
+	cJSON *counts;
+
+	status_summary(status, "%zu nodes, %zu pods, %zu Services and %zu policies from %s",
+		       store_count(agent->store, KUBE_NODE), store_count(agent->store, KUBE_POD),
+		       store_count(agent->store, KUBE_SERVICE),
+		       store_count(agent->store, KUBE_POLICY) +
+			       store_count(agent->store, KUBE_CLUSTER_POLICY),
+		       source);
+	cJSON_AddStringToObject(fields, cluster->client ? "apiServer" : "manifests", source);
+	counts = cJSON_AddObjectToObject(fields, "objects");
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
+		cJSON_AddNumberToObject(counts, kube_kinds[kind].resource,
+					store_count(agent->store, kind));
+	if (cluster->folder) {
+		cJSON_AddNumberToObject(fields, "files", folder_file_count(cluster->folder));
+		folder_each_fault(cluster->folder, report_file, status);
+		return;
+	}
+	report_watches(cluster, status);
+	report_policies(agent->store, KUBE_POLICY, status);
+	report_policies(agent->store, KUBE_CLUSTER_POLICY, status);
+}
+
+static const struct {
+	const char *name;
+	enum metric_type type;
+	const char *help;
+} watch_families[] = {
+	{ "weft_watch_age_seconds", METRIC_GAUGE,
+	  "Time since the API server last showed the agent's copy to be current." },
+	{ "weft_watch_up", METRIC_GAUGE, "1 if the kind has been read and its watch is working." },
+	{ "weft_watch_lists_total", METRIC_COUNTER, "Complete lists." },
+	{ "weft_watch_events_total", METRIC_COUNTER, "Watch events, bookmarks included." },
+	{ "weft_watch_errors_total", METRIC_COUNTER, "Lists and watches that failed." },
+	{ "weft_watch_unreadable_total", METRIC_COUNTER, "Objects that could not be read." },
+};
+
+static void write_watch_sample(struct metrics *metrics, const struct watch *watch, size_t family)
+{
+	const struct mirror *mirror = &watch->mirror;
+	const double values[ARRAY_SIZE(watch_families)] = {
+		age_seconds(watch),
+		store_synced(mirror->store, KUBE_BIT(mirror->kind)) && !*watch->failure.message,
+		watch->lists,
+		mirror->changes,
+		watch->errors,
+		mirror->unreadable,
+	};
+
+	metrics_sample(metrics, LABELS("resource", kube_kinds[mirror->kind].resource),
+		       values[family]);
+}
+
+static void cluster_metrics(struct agent *agent, struct metrics *metrics)
+{
+	const struct cluster *cluster = agent->cluster;
+
+	metrics_family(metrics, "weft_cluster_objects", METRIC_GAUGE,
+		       "Objects that the agent holds.");
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
+		metrics_sample(metrics, LABELS("resource", kube_kinds[kind].resource),
+			       store_count(agent->store, kind));
+	if (cluster->folder) {
+		metrics_gauge(metrics, "weft_manifest_errors",
+			      "Manifest files that cannot be read.",
+			      folder_each_fault(cluster->folder, NULL, NULL));
+		return;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(watch_families); i++) {
+		metrics_family(metrics, watch_families[i].name, watch_families[i].type,
+			       watch_families[i].help);
+		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
+			write_watch_sample(metrics, &cluster->watches[kind], i);
+	}
+}
+
+MODULE(cluster, .stage = STAGE_CLUSTER, .keys = keys, .open = cluster_open, .close = cluster_close,
+       .status = cluster_status, .metrics = cluster_metrics);

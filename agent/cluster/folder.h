@@ -1,0 +1,24 @@
+/*
+ * A folder of manifests, followed as it changes. A file counts whole or not at all: while it is
+ * bad, its last good content stays in force, across restarts too.
+ */
+#pragma once
+
+#include "agent/cluster/store.h"
+
+struct event_base;
+struct folder;
+
+/* Good files are copied under `state_dir`. The first reading is made from the loop. Logs. */
+int folder_open(struct folder **out, struct event_base *base, struct store *store, const char *path,
+		const char *state_dir);
+void folder_close(struct folder *folder);
+DEFINE_AUTO(struct folder *, folder_close)
+
+void folder_refresh(struct folder *folder);
+
+size_t folder_file_count(const struct folder *folder);
+
+/* Visits each "FILE:LINE: cause" that holds now, and returns their number. `visit` may be NULL. */
+size_t folder_each_fault(const struct folder *folder,
+			 void (*visit)(void *context, const char *message), void *context);

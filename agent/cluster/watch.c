@@ -1,0 +1,278 @@
+/*
+ * List, then watch from the list's version. A watch that ends or falls silent is resumed where it
+ * was; only a version that the server has forgotten, or a garbled stream, costs another list.
+ */
+#include "agent/cluster/watch.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/log.h"
+#include "lib/text.h"
+
+#define PAGE_LIMIT "500"
+#define BACKOFF_MIN_MS 200
+#define BACKOFF_MAX_MS 15000
+#define RETRY_AFTER_MAX_S 120
+#define ABSENT_POLL_MS 10000
+#define WATCH_SECONDS 600
+/* A watch that lasted this long, or brought an event, shows that the server is well. */
+#define HEALTHY_WATCH_MS 1000
+#define REPEAT_LOG_MS 60000
+
+char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
+{
+	const struct kube_kind_info *info = &kube_kinds[kind];
+	AUTO(free) char *in = text_url_encode(info->namespaced && namespace ? namespace : "");
+	AUTO(free) char *item = text_url_encode(name ?: "");
+	char *path;
+
+	if (!in || !item ||
+	    asprintf(&path, "/api%s/%s%s%s/%s%s%s", strchr(info->api_version, '/') ? "s" : "",
+		     info->api_version, *in ? "/namespaces/" : "", in, info->resource,
+		     *item ? "/" : "", item) < 0)
+		return NULL;
+	return path;
+}
+
+static const char *resource(const struct watch *watch)
+{
+	return kube_kinds[watch->mirror.kind].resource;
+}
+
+/* From half to all of `most`, so that the nodes do not come back together. */
+static unsigned int jitter(unsigned int most)
+{
+	return most - arc4random_uniform(most / 2 + 1);
+}
+
+static void again_in(struct watch *watch, unsigned int ms)
+{
+	evtimer_add(watch->timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000L }));
+}
+
+static void back_off(struct watch *watch, unsigned int retry_after_s)
+{
+	unsigned int doubled = watch->backoff_ms ? watch->backoff_ms * 2 : BACKOFF_MIN_MS;
+
+	watch->backoff_ms = doubled < BACKOFF_MAX_MS ? doubled : BACKOFF_MAX_MS;
+	retry_after_s = retry_after_s < RETRY_AFTER_MAX_S ? retry_after_s : RETRY_AFTER_MAX_S;
+	again_in(watch, retry_after_s * 1000 + jitter(watch->backoff_ms));
+}
+
+static void failed(struct watch *watch, const struct parse_error *why, unsigned int retry_after_s)
+{
+	uint64_t now = monotonic_ms();
+
+	if (!*watch->failure.message || now - watch->logged_ms >= REPEAT_LOG_MS) {
+		log_warn("cannot %s %s at %s: %s; trying again", watch->listing ? "list" : "watch",
+			 resource(watch), kube_client_server(watch->options.client), why->message);
+		watch->logged_ms = now;
+	}
+	watch->failure = *why;
+	watch->errors++;
+	free(take(watch->next_page));
+	back_off(watch, retry_after_s);
+	watch->options.on_failure(watch->options.context);
+}
+
+static void is_current(struct watch *watch)
+{
+	if (*watch->failure.message)
+		log_info("reading %s again", resource(watch));
+	watch->failure.message[0] = '\0';
+	watch->heard_ms = monotonic_ms();
+}
+
+static void on_open(void *context)
+{
+	struct watch *watch = context;
+
+	watch->opened_ms = monotonic_ms();
+	if (!watch->listing)
+		is_current(watch);
+}
+
+static int on_data(void *context, const char *data, size_t size)
+{
+	struct watch *watch = context;
+
+	watch->feed_error = mirror_feed(&watch->mirror, data, size);
+	if (!watch->listing && !watch->feed_error)
+		is_current(watch);
+	return watch->feed_error;
+}
+
+static void set_absent(struct watch *watch, bool absent)
+{
+	if (absent != watch->absent)
+		log_info("the API server %s %s", absent ? "does not serve" : "now serves",
+			 resource(watch));
+	watch->absent = absent;
+}
+
+static void page_done(struct watch *watch)
+{
+	free(take(watch->next_page));
+	if (mirror_end_page(&watch->mirror, &watch->next_page)) {
+		failed(watch, &watch->mirror.error, 0);
+		return;
+	}
+	if (!watch->next_page) {
+		watch->lists++;
+		watch->listing = watch->needs_latest = false;
+		set_absent(watch, false);
+		is_current(watch);
+	}
+	again_in(watch, 0);
+}
+
+static void on_list_done(void *context, const struct fetch_result *result)
+{
+	struct watch *watch = context;
+	struct parse_error why = watch->mirror.error;
+
+	watch->fetch = NULL;
+	if (!kube_errno(result)) {
+		page_done(watch);
+	} else if (kube_errno(result) == -ENOENT && watch->mirror.kind == KUBE_CLUSTER_POLICY) {
+		free(take(watch->next_page));
+		set_absent(watch, true);
+		is_current(watch);
+		mirror_set_empty(&watch->mirror);
+		again_in(watch, jitter(ABSENT_POLL_MS));
+	} else {
+		/* 410: the version or the page is too old. 504: the version is too new. */
+		watch->needs_latest |= result->status == 410 || result->status == 504;
+		if (!watch->feed_error)
+			kube_describe(result, &why);
+		failed(watch, &why, result->retry_after_s);
+	}
+}
+
+static void on_watch_done(void *context, const struct fetch_result *result)
+{
+	struct watch *watch = context;
+	struct mirror *mirror = &watch->mirror;
+	int status = mirror->status ?: result->status;
+	struct parse_error why = mirror->error;
+	bool healthy = watch->opened_ms && !watch->feed_error &&
+		       (mirror->changes != watch->changes_before ||
+			monotonic_ms() - watch->opened_ms >= HEALTHY_WATCH_MS);
+
+	watch->fetch = NULL;
+	if (healthy) {
+		/* If the server is in trouble, the next request will say so. */
+		log_debug("resuming the watch of %s: %s", resource(watch),
+			  result->error ? result->message : "it ended");
+		watch->backoff_ms = 0;
+		back_off(watch, 0);
+	} else if (status == 410 || status == 404) {
+		log_info("listing %s again, since the watch cannot be resumed", resource(watch));
+		watch->listing = true;
+		back_off(watch, 0);
+	} else if (!kube_errno(result)) {
+		back_off(watch, 0);
+	} else {
+		if (!watch->feed_error)
+			kube_describe(result, &why);
+		failed(watch, &why, mirror->retry_after_s ?: result->retry_after_s);
+		watch->listing = status == 504 || (watch->feed_error && status != 429);
+	}
+}
+
+/*
+ * The first list may come from any server's cache, which is far cheaper for it. Later ones must
+ * not be older than what the store holds. Leases decide who owns addresses, and are few.
+ */
+static void write_query(const struct watch *watch, const char *page, FILE *out)
+{
+	uint64_t version = watch->mirror.version;
+
+	if (!watch->listing)
+		fprintf(out,
+			"?watch=1&allowWatchBookmarks=true&resourceVersion=%" PRIu64
+			"&timeoutSeconds=%u",
+			version, jitter(WATCH_SECONDS));
+	else if (*page)
+		fprintf(out, "?limit=" PAGE_LIMIT "&continue=%s", page);
+	else if (watch->needs_latest || watch->mirror.kind == KUBE_LEASE)
+		fputs("?limit=" PAGE_LIMIT, out);
+	else if (version)
+		fprintf(out, "?resourceVersion=%" PRIu64 "&resourceVersionMatch=NotOlderThan",
+			version);
+	else
+		fputs("?limit=" PAGE_LIMIT "&resourceVersion=0", out);
+	if (watch->mirror.kind == KUBE_LEASE)
+		fputs("&labelSelector=" KUBE_LEASE_LABEL, out);
+}
+
+static char *make_path(const struct watch *watch)
+{
+	enum kube_kind kind = watch->mirror.kind;
+	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");
+	AUTO(free)
+	char *collection =
+		kube_path(kind, kind == KUBE_LEASE ? watch->options.namespace : NULL, NULL);
+	char *path = NULL;
+	size_t size;
+	FILE *out = page && collection ? open_memstream(&path, &size) : NULL;
+
+	if (!out)
+		return NULL;
+	fputs(collection, out);
+	write_query(watch, page, out);
+	fclose(out);
+	return path;
+}
+
+static void on_timer(evutil_socket_t fd, short what, void *context)
+{
+	struct watch *watch = context;
+	AUTO(free) char *path = make_path(watch);
+	struct parse_error why = { .message = "out of memory" };
+	struct kube_request request = { .path = path,
+					.silence_ms = watch->options.silence_ms,
+					.on_open = on_open,
+					.on_data = on_data,
+					.on_done = watch->listing ? on_list_done : on_watch_done,
+					.context = watch };
+
+	watch->opened_ms = 0;
+	watch->feed_error = 0;
+	watch->changes_before = watch->mirror.changes;
+	if (watch->listing && !watch->next_page)
+		mirror_begin_list(&watch->mirror);
+	if (watch->listing)
+		mirror_begin_page(&watch->mirror);
+	else
+		mirror_begin_watch(&watch->mirror);
+	if (!path || kube_start(watch->options.client, &request, &watch->fetch, &why))
+		failed(watch, &why, 0);
+}
+
+int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options)
+{
+	watch->options = *options;
+	watch->mirror.store = options->store;
+	watch->mirror.kind = kind;
+	watch->listing = true;
+	watch->heard_ms = monotonic_ms();
+	watch->timer = evtimer_new(options->base, on_timer, watch);
+	if (!watch->timer)
+		return -ENOMEM;
+	again_in(watch, 0);
+	return 0;
+}
+
+void watch_stop(struct watch *watch)
+{
+	fetch_cancel(watch->fetch);
+	if (watch->timer)
+		event_free(watch->timer);
+	free(watch->next_page);
+	mirror_clear(&watch->mirror);
+}

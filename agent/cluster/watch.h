@@ -1,0 +1,45 @@
+/* Lists and then watches one kind for ever, whatever the API server and the network do. */
+#pragma once
+
+#include "agent/cluster/mirror.h"
+#include "lib/kube/client.h"
+
+struct watch_options {
+	struct event_base *base;
+	struct kube_client *client;
+	struct store *store;
+	const char *namespace; /* of Leases */
+	unsigned int silence_ms;
+	void (*on_failure)(void *context);
+	void *context;
+};
+
+struct watch {
+	struct watch_options options;
+	struct mirror mirror;
+
+	/* For status and metrics. */
+	uint64_t heard_ms; /* when the store was last known to be current */
+	uint64_t lists;
+	uint64_t errors;
+	bool absent;		    /* the server does not have the CRD */
+	struct parse_error failure; /* "" while all is well */
+
+	struct event *timer;
+	struct fetch *fetch;
+	char *next_page;
+	uint64_t opened_ms; /* of the present reply; 0 until it has begun */
+	uint64_t changes_before;
+	uint64_t logged_ms;
+	unsigned int backoff_ms;
+	int feed_error;
+	bool listing;
+	bool needs_latest; /* a cache cannot answer the next list */
+};
+
+/* `watch` starts as zeroes. The first request is made from the loop. */
+int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options);
+void watch_stop(struct watch *watch);
+
+/* A kind's collection, or an object in it. Unused names are NULL. The caller frees the path. */
+char *kube_path(enum kube_kind kind, const char *namespace, const char *name);
