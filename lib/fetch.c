@@ -89,7 +89,7 @@ void fetch_cancel(struct fetch *fetch)
 
 static bool succeeded(const struct fetch *fetch)
 {
-	return fetch->status / 100 == 2;
+	return fetch->status / 100 == 2 || (fetch->request.upgrade && fetch->status == 101);
 }
 
 static bool is_streaming(const struct fetch *fetch)
@@ -424,7 +424,8 @@ static int set_request(struct fetch *fetch, const struct fetch_request *request)
 
 static int set_transport(struct fetch *fetch)
 {
-	long fresh = monotonic_ms() < fetch->fetcher->distrust_until_ms;
+	long upgrade = fetch->request.upgrade;
+	long fresh = upgrade || monotonic_ms() < fetch->fetcher->distrust_until_ms;
 
 	/* QUICK_EXIT keeps a cancellation from waiting for the resolver's thread. */
 	if (SET(PRIVATE, fetch) || SET(ERRORBUFFER, fetch->message) || SET(NOSIGNAL, 1L) ||
@@ -435,9 +436,9 @@ static int set_transport(struct fetch *fetch)
 	    SET(SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2) ||
 	    SET(USERAGENT, "weft/" WEFT_VERSION) || SET(CONNECTTIMEOUT, CONNECT_TIMEOUT_S) ||
 	    SET(MAXAGE_CONN, IDLE_CONNECTION_S) || SET(FRESH_CONNECT, fresh) ||
-	    SET(DNS_CACHE_TIMEOUT, NAME_CACHE_S) || SET(TCP_KEEPALIVE, 1L) ||
-	    SET(TCP_KEEPIDLE, KEEPALIVE_S) || SET(TCP_KEEPINTVL, KEEPALIVE_S) ||
-	    SET(QUICK_EXIT, 1L))
+	    SET(FORBID_REUSE, upgrade) || SET(DNS_CACHE_TIMEOUT, NAME_CACHE_S) ||
+	    SET(TCP_KEEPALIVE, 1L) || SET(TCP_KEEPIDLE, KEEPALIVE_S) ||
+	    SET(TCP_KEEPINTVL, KEEPALIVE_S) || SET(QUICK_EXIT, 1L))
 		return -ENOTSUP;
 	return 0;
 }

@@ -45,6 +45,7 @@ struct fetch_request {
 	const char *proxy;	 /* NULL obeys HTTPS_PROXY and NO_PROXY; "" uses none */
 	unsigned int timeout_ms; /* for the whole exchange; 0 for none */
 	unsigned int silence_ms; /* longest wait for the next byte; 0 for none */
+	bool upgrade; /* on a connection of its own, with what follows a 101 reply as the body */
 
 	/* If set, called when the headers of a 2xx reply have come. */
 	void (*on_open)(void *context);

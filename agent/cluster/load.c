@@ -62,13 +62,14 @@ static int add_path(struct manifest *manifest, const char *path, struct parse_er
 int store_load_paths(struct store *store, const char *const *paths, size_t count,
 		     struct parse_error *error)
 {
-	CLEARED struct manifest manifest = {};
-	const struct manifest *all = &manifest;
+	CLEARED struct manifest workloads = {};
+	CLEARED struct manifest manifest = { .workloads = &workloads };
+	const struct manifest *all[] = { &workloads, &manifest };
 	int err = 0;
 
 	for (size_t i = 0; !err && i < count; i++)
 		err = add_path(&manifest, paths[i], error);
-	if (!err && manifest_apply(store, &all, 1))
+	if (!err && manifest_apply(store, all, ARRAY_SIZE(all)))
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	return err;
 }

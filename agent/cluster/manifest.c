@@ -40,6 +40,50 @@ static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSO
 	return 0;
 }
 
+/* Where a workload keeps its pod template, or NULL for other kinds. */
+static const char *template_path(const char *kind)
+{
+	static const char *const kinds[] = { "Deployment", "StatefulSet",	    "DaemonSet",
+					     "ReplicaSet", "ReplicationController", "Job" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+		if (strcmp(kind, kinds[i]) == 0)
+			return "spec.template";
+	}
+	return strcmp(kind, "CronJob") == 0 ? "spec.jobTemplate.spec.template" : NULL;
+}
+
+static bool copy_member(cJSON *to, const cJSON *from, const char *path)
+{
+	const cJSON *value = json_get(from, path);
+
+	return !value ||
+	       (to && cJSON_AddItemToObject(to, value->string, cJSON_Duplicate(value, true)));
+}
+
+static int add_workload(struct manifest *manifest, const cJSON *json, const char *kind,
+			struct parse_error *error)
+{
+	const cJSON *template = json_get(json, template_path(kind));
+	AUTO(cJSON_Delete) cJSON *pod = cJSON_CreateObject();
+	cJSON *metadata = cJSON_AddObjectToObject(pod, "metadata");
+	cJSON *owners = cJSON_AddArrayToObject(metadata, "ownerReferences");
+	cJSON *owner = owners ? cJSON_CreateObject() : NULL;
+
+	if (!cJSON_AddItemToArray(owners, owner) || !cJSON_AddTrueToObject(owner, "controller") ||
+	    !cJSON_AddStringToObject(owner, "kind", kind) ||
+	    !copy_member(owner, json, "metadata.name") ||
+	    !copy_member(metadata, json, "metadata.name") ||
+	    !copy_member(metadata, json, "metadata.namespace") ||
+	    !copy_member(metadata, template, "metadata.labels") ||
+	    !copy_member(metadata, template, "metadata.annotations") ||
+	    !copy_member(pod, template, "spec"))
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
+	if (!template || !json_get(json, "metadata.name"))
+		return 0;
+	return add_object(manifest, KUBE_POD, pod, error);
+}
+
 /* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
 static bool is_foreign(const char *api_version, const struct kube_kind_info *kind)
 {
@@ -65,6 +109,8 @@ static int add_named_kind(struct manifest *manifest, const cJSON *json, const ch
 					  *api_version ? api_version : "none");
 		return add_object(manifest, kind, json, error);
 	}
+	if (manifest->workloads && template_path(name))
+		return add_workload(manifest->workloads, json, name, error);
 	return 0;
 }
 

@@ -11,6 +11,7 @@ struct manifest {
 	const struct kube_object **objects;
 	size_t count;
 	size_t room;
+	struct manifest *workloads; /* if set, takes a Pod for each Deployment, Job and so on */
 };
 
 /* Appends every object of a kind that the agent uses. On failure some may have been appended. */

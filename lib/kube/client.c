@@ -144,7 +144,7 @@ static int add_header(struct dress *dress, const char *start, const char *value)
 		return 0;
 	if (dress->header_count == HEADERS_MAX)
 		return -E2BIG;
-	if (asprintf(&header, "%s %.*s", start, (int)length, value) < 0)
+	if (asprintf(&header, "%s%.*s", start, (int)length, value) < 0)
 		return -ENOMEM;
 	dress->headers[dress->header_count++] = header;
 	return 0;
@@ -153,17 +153,19 @@ static int add_header(struct dress *dress, const char *start, const char *value)
 static int add_headers(const cJSON *user, const struct kube_request *request, struct dress *dress)
 {
 	const cJSON *groups = json_get(user, "as-groups");
-	int err = add_header(dress, "Accept:", "application/json, */*");
+	int err = add_header(dress, "Accept: ", "application/json, */*");
 	const cJSON *group;
 
 	if (!err && request->body)
 		err = add_header(dress,
 				 "Content-Type:", request->content_type ?: "application/json");
-	err = err ?: add_header(dress, "Authorization: Bearer", dress->token);
-	err = err ?: add_header(dress, "Impersonate-User:", json_string(user, "as", ""));
-	err = err ?: add_header(dress, "Impersonate-Uid:", json_string(user, "as-uid", ""));
+	err = err ?: add_header(dress, "Authorization: Bearer ", dress->token);
+	err = err ?: add_header(dress, "Impersonate-User: ", json_string(user, "as", ""));
+	err = err ?: add_header(dress, "Impersonate-Uid: ", json_string(user, "as-uid", ""));
 	cJSON_ArrayForEach(group, groups)
-		err = err ?: add_header(dress, "Impersonate-Group:", json_string(group, "", ""));
+		err = err ?: add_header(dress, "Impersonate-Group: ", json_string(group, "", ""));
+	for (const char *const *header = request->headers; header && *header; header++)
+		err = err ?: add_header(dress, "", *header);
 	return err;
 }
 
@@ -183,6 +185,7 @@ static int send_request(struct kube_client *client, const struct kube_request *r
 				       .proxy = config->proxy,
 				       .timeout_ms = request->timeout_ms,
 				       .silence_ms = request->silence_ms,
+				       .upgrade = request->upgrade,
 				       .on_open = request->on_open,
 				       .on_data = request->on_data,
 				       .on_done = request->on_done,

@@ -24,10 +24,12 @@ struct kube_request {
 	const char *path;	  /* from "/", with its query, already escaped */
 	const char *body;	  /* JSON text */
 	const char *content_type; /* NULL means application/json */
-	unsigned int timeout_ms;
-	unsigned int silence_ms;
 
 	/* As in struct fetch_request. */
+	const char *const *headers;
+	unsigned int timeout_ms;
+	unsigned int silence_ms;
+	bool upgrade;
 	void (*on_open)(void *context);
 	int (*on_data)(void *context, const char *data, size_t size);
 	void (*on_done)(void *context, const struct fetch_result *result);
