@@ -1,9 +1,7 @@
 /* This node's pod addresses: the blocks that it holds, and which addresses in them are in use. */
 #pragma once
 
-#include <stddef.h>
-
-#include "weft/addr.h"
+#include "agent/ipam/pool.h"
 
 struct ipam;
 
@@ -13,10 +11,15 @@ struct pod_addrs {
 };
 
 /*
- * Takes all of a pod's addresses or none. -EAGAIN while a block is being claimed: observers hear
- * when to ask again. -ENOSPC if the pool is full and cannot grow. Either sets a sentence in *why.
+ * Takes all of a pod's addresses or none. -EAGAIN while a block is awaited: observers hear when to
+ * ask again. -ENOSPC if the pool is full and cannot grow. Either sets a sentence in *why, which
+ * lasts until the next call.
  */
-int ipam_allocate(struct ipam *ipam, struct pod_addrs *out, const char **why);
+int ipam_allocate(struct ipam *ipam, const struct addr_judge *judge, struct pod_addrs *out,
+		  const char **why);
+
+/* What ipam_allocate() would return. It takes nothing, and a pool that can grow counts as 0. */
+int ipam_probe(struct ipam *ipam, const struct addr_judge *judge, const char **why);
 
 /* Marks the addresses of a pod from before a restart as taken, before or after blocks are known. */
 int ipam_restore(struct ipam *ipam, const struct pod_addrs *addrs);
@@ -24,10 +27,10 @@ int ipam_restore(struct ipam *ipam, const struct pod_addrs *addrs);
 /* A freed address is reused last. */
 void ipam_release(struct ipam *ipam, const struct pod_addrs *addrs);
 
-/* Whether the node has a block of each family that it serves. */
-bool ipam_is_ready(const struct ipam *ipam);
+/* Whether a sandbox of Weft's had the address, and none has it now. */
+bool ipam_was_freed(const struct ipam *ipam, const struct ip_addr *addr);
 
-/* Whether the address is known to lie in a block that another node holds. */
+/* Whether an address in use is known to lie in a block that another node holds. */
 bool ipam_is_lost(const struct ipam *ipam, const struct ip_addr *addr);
 
 /* The caller owns an observer, and keeps it alive until it unsubscribes. */

@@ -1,0 +1,273 @@
+/* Overlay blocks: follows Nodes and Leases, and carries out the plan one write at a time. */
+#include <errno.h>
+#include <event2/event.h>
+#include <string.h>
+
+#include "agent/cluster/cluster.h"
+#include "agent/ipam/claim.h"
+#include "agent/ipam/plan.h"
+#include "lib/log.h"
+
+/* Pods too, because their published addresses must not be handed out. */
+#define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POD))
+
+/* Losing a race for a block is ordinary, so these many tries in a row follow at once. */
+#define CONFLICTS_WITHOUT_PAUSE 32
+#define BACKOFF_MIN_MS 250
+#define BACKOFF_MAX_MS 15000
+
+struct overlay {
+	struct agent *agent;
+	struct plan_input input;
+	struct plan plan;
+	struct event *replan;
+	struct event *pause_over;
+	bool synced;
+
+	/* The write in flight, or the pause after it failed. */
+	bool busy;
+	enum plan_action action;
+	enum family family;
+	char name[CLAIM_NAME_SIZE];
+
+	unsigned int conflicts;
+	unsigned int backoff_ms;
+	char failure[SUPPLY_TEXT_SIZE]; /* of the last write; empty if it succeeded */
+};
+
+static void schedule(struct overlay *overlay)
+{
+	event_active(overlay->replan, 0, 0);
+}
+
+static void resume(struct overlay *overlay)
+{
+	overlay->busy = false;
+	schedule(overlay);
+}
+
+static void on_pause_over(evutil_socket_t fd, short what, void *context)
+{
+	resume(context);
+}
+
+static void back_off(struct overlay *overlay, const char *cause)
+{
+	unsigned int pause_ms = overlay->backoff_ms ? overlay->backoff_ms : BACKOFF_MIN_MS;
+	struct timeval pause;
+
+	overlay->backoff_ms = pause_ms * 2 < BACKOFF_MAX_MS ? pause_ms * 2 : BACKOFF_MAX_MS;
+	pause_ms += clock_ns(CLOCK_MONOTONIC) / 1000 % (pause_ms / 2);
+	pause = (struct timeval){ pause_ms / 1000, pause_ms % 1000 * 1000L };
+	snprintf(overlay->failure, sizeof(overlay->failure), "cannot write the Lease %s: %s",
+		 overlay->name, cause);
+	evtimer_add(overlay->pause_over, &pause);
+	schedule(overlay);
+}
+
+static void on_reread(void *context, const struct cluster_reply *reply)
+{
+	resume(context);
+}
+
+static void on_written(void *context, const struct cluster_reply *reply)
+{
+	struct overlay *overlay = context;
+	bool conflict = reply->error == -EEXIST || reply->error == -ENOENT;
+
+	if (!reply->error) {
+		log_info("%s the Lease %s", overlay->action == PLAN_DELETE ? "gave up" : "claimed",
+			 overlay->name);
+		overlay->conflicts = overlay->backoff_ms = 0;
+		overlay->failure[0] = '\0';
+		if (overlay->action != PLAN_DELETE)
+			overlay->input.family[overlay->family].wants_more = false;
+		resume(overlay);
+		return;
+	}
+
+	/* The Lease that won may even be this node's, from a write whose answer was lost. */
+	if (conflict && ++overlay->conflicts <= CONFLICTS_WITHOUT_PAUSE &&
+	    !cluster_get(overlay->agent->cluster, KUBE_LEASE, overlay->input.lease_namespace,
+			 overlay->name, on_reread, overlay))
+		return;
+	back_off(overlay, reply->message);
+}
+
+static int write_claim(struct overlay *overlay, const struct kube_lease *replaced)
+{
+	const struct plan_input *input = &overlay->input;
+	char size[sizeof("4294967295")];
+	const struct label annotations[] = {
+		{ CLAIM_BLOCK_SIZE_KEY, size },
+		{ CLAIM_RANGE_KEY, prefix_text(&input->family[overlay->family].range) },
+		{ CLAIM_VERSION_KEY, CLAIM_VERSION },
+	};
+	const struct lease_spec spec = {
+		.name = overlay->name,
+		.holder = input->node_name,
+		.owner_name = input->node_name,
+		.owner_uid = store_node(input->store, input->node_name)->meta.uid,
+		.annotations = { annotations, ARRAY_SIZE(annotations) },
+		.version = replaced ? replaced->meta.version : 0,
+	};
+
+	snprintf(size, sizeof(size), "%u", input->family[overlay->family].block_length);
+	if (replaced)
+		return cluster_lease_update(overlay->agent->cluster, &spec, on_written, overlay);
+	return cluster_lease_create(overlay->agent->cluster, &spec, on_written, overlay);
+}
+
+static void act(struct overlay *overlay)
+{
+	const struct plan *plan = &overlay->plan;
+	int err;
+
+	overlay->busy = true;
+	overlay->action = plan->action;
+	overlay->family = plan->family;
+	claim_name(overlay->name, plan->family, plan->index);
+	if (plan->action == PLAN_DELETE)
+		err = cluster_lease_delete(overlay->agent->cluster, plan->lease, on_written,
+					   overlay);
+	else
+		err = write_claim(overlay, plan->lease);
+	if (err)
+		back_off(overlay, strerror(-err));
+}
+
+static void on_replan(evutil_socket_t fd, short what, void *context)
+{
+	struct overlay *overlay = context;
+	struct plan *plan = &overlay->plan;
+	struct supply_problem *problem;
+
+	if (!overlay->synced)
+		return;
+	plan_make(&overlay->input, plan);
+
+	problem = &plan->supply.family[plan->family].problem;
+	if (plan->action == PLAN_NOTHING) {
+		overlay->failure[0] = '\0';
+	} else if (overlay->failure[0] && !problem->reason) {
+		problem->reason = "BlockClaimFailed";
+		problem->remedy = "Check that the agent can reach the API server and write Leases.";
+		memcpy(problem->text, overlay->failure, sizeof(problem->text));
+	}
+	if (plan->action != PLAN_NOTHING && !overlay->busy)
+		act(overlay);
+	ipam_publish(overlay->agent->ipam, &plan->supply);
+}
+
+static bool node_matters(const struct overlay *overlay, const struct kube_node *old,
+			 const struct kube_node *new)
+{
+	const struct kube_node *node = new ? new : old;
+
+	if ((old ? old->pod_cidrs : NULL) != (new ? new->pod_cidrs : NULL))
+		return true;
+	return strcmp(node->meta.name, overlay->input.node_name) == 0;
+}
+
+static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
+{
+	enum kube_kind kind = (new ? new : old)->kind;
+
+	if (kind == KUBE_LEASE || node_matters(context, kube_as_node(old), kube_as_node(new)))
+		schedule(context);
+}
+
+static void on_batch(void *context)
+{
+	struct overlay *overlay = context;
+
+	if (overlay->synced || !store_synced(overlay->input.store, NEEDED_KINDS))
+		return;
+	overlay->synced = true;
+	schedule(overlay);
+}
+
+static void overlay_want(void *source, enum family family, bool more)
+{
+	struct overlay *overlay = source;
+
+	if (overlay->input.family[family].wants_more == more)
+		return;
+	overlay->input.family[family].wants_more = more;
+	schedule(overlay);
+}
+
+static int read_ranges(struct plan_input *input, const struct config *config)
+{
+	const struct ip_prefix *ranges;
+	size_t count = config_prefixes(config, "podCIDRs", &ranges);
+
+	if (!count)
+		return fail(-EINVAL, "podCIDRs: the overlay needs a range");
+	for (size_t i = 0; i < count; i++) {
+		enum family family = prefix_family(&ranges[i]);
+		unsigned int length = config_int(config, family == FAMILY_V4 ? "blockSize.ipv4"
+									     : "blockSize.ipv6");
+
+		if (input->family[family].configured)
+			return fail(-EINVAL, "podCIDRs: %s is a second %s range; give one at most",
+				    prefix_text(&ranges[i]), family_name(family));
+		input->family[family].configured = true;
+		input->family[family].range = ranges[i];
+		input->family[family].block_length =
+			length > prefix_length(&ranges[i]) ? length : prefix_length(&ranges[i]);
+	}
+	return 0;
+}
+
+static void overlay_close(void *source)
+{
+	struct overlay *overlay = source;
+
+	store_unsubscribe(overlay->agent->store, overlay);
+	cluster_cancel(overlay->agent->cluster, overlay);
+	if (overlay->replan)
+		event_free(overlay->replan);
+	if (overlay->pause_over)
+		event_free(overlay->pause_over);
+	free(overlay);
+}
+DEFINE_AUTO(struct overlay *, overlay_close)
+
+static int overlay_open(void **out, struct agent *agent, const struct pool *pool)
+{
+	AUTO(overlay_close) struct overlay *overlay = calloc(1, sizeof(*overlay));
+	const struct store_subscriber subscriber = {
+		.kinds = KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE),
+		.on_change = on_change,
+		.on_batch = on_batch,
+		.context = overlay,
+	};
+	int err;
+
+	if (!overlay)
+		return fail_errno(-ENOMEM, "cannot follow the overlay's blocks");
+	overlay->agent = agent;
+	overlay->input.store = agent->store;
+	overlay->input.pool = pool;
+	overlay->input.node_name = agent->node_name;
+	if (cluster_has_api(agent->cluster))
+		overlay->input.lease_namespace = cluster_namespace(agent->cluster);
+	err = read_ranges(&overlay->input, agent->config);
+	if (err)
+		return err;
+
+	overlay->replan = evtimer_new(agent->base, on_replan, overlay);
+	overlay->pause_over = evtimer_new(agent->base, on_pause_over, overlay);
+	if (!overlay->replan || !overlay->pause_over || store_subscribe(agent->store, &subscriber))
+		return fail_errno(-ENOMEM, "cannot follow the overlay's blocks");
+	on_batch(overlay);
+	*out = take(overlay);
+	return 0;
+}
+
+const struct ipam_source overlay_source = {
+	.open = overlay_open,
+	.close = overlay_close,
+	.want = overlay_want,
+};

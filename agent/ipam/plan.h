@@ -1,0 +1,42 @@
+/*
+ * The overlay's decisions, with no effects: which blocks are this node's, and which one write to a
+ * Lease should come next. A Node's podCIDRs outrank any Lease.
+ */
+#pragma once
+
+#include "agent/cluster/store.h"
+#include "agent/ipam/source.h"
+
+/* Only so many blocks of a larger range are used. */
+#define PLAN_INDEXES_MAX (1u << 20)
+
+struct plan_input {
+	const struct store *store;
+	const struct pool *pool;
+	const char *node_name;
+	const char *lease_namespace; /* NULL without an API server */
+	struct {
+		bool configured;
+		bool wants_more;
+		struct ip_prefix range;
+		unsigned int block_length;
+	} family[FAMILY_COUNT];
+};
+
+enum plan_action {
+	PLAN_NOTHING,
+	PLAN_CREATE,
+	PLAN_ADOPT,  /* the Lease is owned by an earlier Node of this name */
+	PLAN_DELETE, /* the Node has podCIDRs now, and the Lease's block is empty */
+};
+
+struct plan {
+	struct supply supply;
+	enum plan_action action;
+	enum family family;
+	uint32_t index;
+	const struct kube_lease *lease; /* to adopt or delete */
+};
+
+/* The store must have synced its Nodes and Leases. */
+void plan_make(const struct plan_input *input, struct plan *out);
