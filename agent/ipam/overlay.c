@@ -23,6 +23,7 @@ struct overlay {
 	struct event *replan;
 	struct event *pause_over;
 	bool synced;
+	size_t block_count[FAMILY_COUNT]; /* in the last plan */
 
 	/* The write in flight, or the pause after it failed. */
 	bool busy;
@@ -80,8 +81,6 @@ static void on_written(void *context, const struct cluster_reply *reply)
 			 overlay->name);
 		overlay->conflicts = overlay->backoff_ms = 0;
 		overlay->failure[0] = '\0';
-		if (overlay->action != PLAN_DELETE)
-			overlay->input.family[overlay->family].wants_more = false;
 		resume(overlay);
 		return;
 	}
@@ -136,6 +135,26 @@ static void act(struct overlay *overlay)
 		back_off(overlay, strerror(-err));
 }
 
+/* Goes by the plan, not by replies: a write may succeed although its answer is lost. */
+static bool meet_wishes(struct overlay *overlay)
+{
+	const struct prefix_list *blocks = &overlay->plan.supply.blocks;
+	size_t count[FAMILY_COUNT] = {};
+	bool met = false;
+
+	for (size_t i = 0; i < blocks->count; i++)
+		count[prefix_family(&blocks->items[i])]++;
+	for (enum family family = 0; family < FAMILY_COUNT; family++) {
+		if (count[family] > overlay->block_count[family] &&
+		    overlay->input.family[family].wants_more) {
+			overlay->input.family[family].wants_more = false;
+			met = true;
+		}
+		overlay->block_count[family] = count[family];
+	}
+	return met;
+}
+
 static void on_replan(evutil_socket_t fd, short what, void *context)
 {
 	struct overlay *overlay = context;
@@ -145,6 +164,8 @@ static void on_replan(evutil_socket_t fd, short what, void *context)
 	if (!overlay->synced)
 		return;
 	plan_make(&overlay->input, plan);
+	if (meet_wishes(overlay))
+		plan_make(&overlay->input, plan);
 
 	problem = &plan->supply.family[plan->family].problem;
 	if (plan->action == PLAN_NOTHING) {

@@ -1,0 +1,265 @@
+/*
+ * The agent's half of ADD. A request first learns its Pod and Namespace, and may wait for a block
+ * or for the first sync. It then takes all that it needs in one turn of the loop, or nothing.
+ */
+#include <errno.h>
+#include <event2/event.h>
+#include <stdio.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "agent/cluster/cluster.h"
+#include "agent/endpoint/internal.h"
+#include "agent/node/host.h"
+#include "lib/log.h"
+
+/* The longest wait for a block or a sync. */
+#define PATIENCE_MS 10000
+
+/* The kernel destroys a namespace, and so frees its address, some time after its last user. */
+#define FULL_POOL_PATIENCE_MS 2000
+
+#define RETRY_PERIOD_US 100000
+
+struct pending_add {
+	struct endpoints *endpoints;
+	struct api_request *request;
+	struct endpoint endpoint;
+	uint64_t started_ns;
+	unsigned int asked; /* KUBE_BIT()s of the objects that were fetched */
+	bool fetching;
+	bool reclaimed;
+	char why[WHY_SIZE];
+	struct pending_add *prev, *next;
+};
+
+static void pending_free(void *context)
+{
+	struct pending_add *add = context;
+
+	cluster_cancel(add->endpoints->agent->cluster, add);
+	DL_DELETE(add->endpoints->pending, add);
+	endpoint_clear(&add->endpoint);
+	free(add);
+}
+
+static void refuse(struct pending_add *add, enum add_result result)
+{
+	static const int codes[ADD_RESULT_COUNT] = {
+		[ADD_TRY_AGAIN] = API_UNAVAILABLE,
+		[ADD_POOL_FULL] = API_FULL,
+		[ADD_FAILED] = API_INTERNAL,
+	};
+
+	log_warn("refused the sandbox of %s: %s", sandbox_name(&add->endpoint), add->why);
+	add->endpoints->adds[result]++;
+	api_reply_error(add->request, codes[result], "%s", add->why);
+	pending_free(add);
+}
+
+static void succeed(struct pending_add *add, const struct sandbox *sandbox, uint32_t mtu)
+{
+	struct endpoints *endpoints = add->endpoints;
+	const struct kube_pod *pod = pods_find(endpoints, &sandbox->endpoint);
+	cJSON *reply = endpoint_to_json(&sandbox->endpoint);
+
+	log_debug("connected the sandbox of %s", sandbox_name(&sandbox->endpoint));
+	sandbox_announce(sandbox, ENDPOINT_ADDED);
+	if (pod)
+		pods_warn(endpoints, pod);
+	endpoints->adds[ADD_OK]++;
+	histogram_observe(&endpoints->add_seconds,
+			  (double)(clock_ns(CLOCK_MONOTONIC) - add->started_ns) / 1e9);
+	cJSON_AddNumberToObject(reply, "mtu", mtu);
+	api_reply(add->request, API_OK, reply);
+	pending_free(add);
+}
+
+/* The record comes first, so that a crash at any later step leaves the addresses accounted for. */
+static int establish(struct pending_add *add, uint32_t mtu, struct sandbox **out)
+{
+	struct endpoints *endpoints = add->endpoints;
+	struct sandbox *sandbox;
+	int err = record_save(endpoints->record_dir, &add->endpoint, false);
+
+	if (err) {
+		snprintf(add->why, WHY_SIZE, "cannot write a record in %.400s: %s",
+			 endpoints->record_dir, strerror(-err));
+		return -EIO;
+	}
+	sandbox = sandbox_register(endpoints, &add->endpoint);
+	if (!sandbox) {
+		snprintf(add->why, WHY_SIZE, "out of memory");
+		return -ENOMEM;
+	}
+	sandbox_index_addrs(sandbox);
+	err = sandbox_connect(sandbox, mtu, add->why);
+	if (err) {
+		add->endpoint = sandbox->endpoint;
+		sandbox->endpoint = (struct endpoint){};
+		sandbox_unregister(sandbox);
+		return err;
+	}
+	*out = sandbox;
+	return 0;
+}
+
+static int allocate(struct pending_add *add)
+{
+	struct applicant applicant = { add->endpoints, &add->endpoint };
+	const struct addr_judge judge = { pods_standing, &applicant };
+	struct ipam *ipam = add->endpoints->agent->ipam;
+	const char *why;
+	int err;
+
+	/* Leaks are worth a search only when they would cost a block or a pod. */
+	err = ipam_allocate(ipam, &judge, &add->endpoint.addrs, &why);
+	if (err && !add->reclaimed) {
+		add->reclaimed = true;
+		sandboxes_reclaim(add->endpoints);
+		err = ipam_allocate(ipam, &judge, &add->endpoint.addrs, &why);
+	}
+	if (err)
+		snprintf(add->why, WHY_SIZE, "%s", why);
+	return err;
+}
+
+static void wait_or_refuse(struct pending_add *add, uint64_t patience_ms, enum add_result result)
+{
+	const struct timeval period = { .tv_usec = RETRY_PERIOD_US };
+
+	if (clock_ns(CLOCK_MONOTONIC) - add->started_ns >= patience_ms * 1000000)
+		refuse(add, result);
+	else if (!evtimer_pending(add->endpoints->advance, NULL))
+		evtimer_add(add->endpoints->advance, &period);
+}
+
+/* A plugin that retries after the agent's restart, or a new pair under a name whose DEL was lost.
+ */
+static void remove_predecessors(struct pending_add *add)
+{
+	struct sandbox *old = sandbox_by_name(add->endpoints, add->endpoint.host_interface);
+
+	if (old)
+		sandbox_remove(old);
+	old = sandbox_by_ifindex(add->endpoints, add->endpoint.value.ifindex);
+	if (old)
+		sandbox_remove(old);
+}
+
+static void commit(struct pending_add *add)
+{
+	struct endpoints *endpoints = add->endpoints;
+	uint32_t mtu = host_pod_mtu(endpoints->agent->host);
+	struct sandbox *sandbox = NULL;
+	struct link_info link;
+	int err = wiring_get_link(endpoints, &add->endpoint, &link);
+
+	if (err) {
+		snprintf(add->why, WHY_SIZE, "cannot read the link %s: %s",
+			 add->endpoint.host_interface, strerror(-err));
+		refuse(add, ADD_FAILED);
+		return;
+	}
+	remove_predecessors(add);
+
+	err = allocate(add);
+	if (err == -ENOSPC) {
+		wait_or_refuse(add, FULL_POOL_PATIENCE_MS, ADD_POOL_FULL);
+		return;
+	}
+	if (!err) {
+		err = establish(add, mtu, &sandbox);
+		if (err) {
+			record_delete(endpoints->record_dir, add->endpoint.host_interface);
+			ipam_release(endpoints->agent->ipam, &add->endpoint.addrs);
+		}
+	}
+	if (err == -EAGAIN)
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+	else if (err)
+		refuse(add, err == -ENOSPC ? ADD_TRY_AGAIN : ADD_FAILED);
+	else
+		succeed(add, sandbox, mtu);
+}
+
+static void cannot_fetch(struct pending_add *add, const char *cause)
+{
+	snprintf(add->why, WHY_SIZE,
+		 "the pod's policy is unknown, because the API server cannot be asked: %s", cause);
+	refuse(add, ADD_TRY_AGAIN);
+}
+
+static void on_fetched(void *context, const struct cluster_reply *reply)
+{
+	struct pending_add *add = context;
+
+	add->fetching = false;
+	if (reply->error && reply->error != -ENOENT)
+		cannot_fetch(add, reply->message);
+	else
+		event_active(add->endpoints->advance, 0, 0);
+}
+
+static void fetch(struct pending_add *add, enum kube_kind kind, const char *name)
+{
+	int err = cluster_get(add->endpoints->agent->cluster, kind, add->endpoint.pod_namespace,
+			      name, on_fetched, add);
+
+	add->asked |= KUBE_BIT(kind);
+	add->fetching = true;
+	if (err)
+		cannot_fetch(add, strerror(-err));
+}
+
+static void advance(struct pending_add *add)
+{
+	const struct agent *agent = add->endpoints->agent;
+	const struct endpoint *endpoint = &add->endpoint;
+	bool can_ask = cluster_has_api(agent->cluster) && endpoint->pod_namespace[0];
+
+	if (add->fetching)
+		return;
+	if (can_ask && endpoint->pod_name[0] && !(add->asked & KUBE_BIT(KUBE_POD)) &&
+	    !pods_find(add->endpoints, endpoint))
+		fetch(add, KUBE_POD, endpoint->pod_name);
+	else if (can_ask && !(add->asked & KUBE_BIT(KUBE_NAMESPACE)) &&
+		 !store_namespace(agent->store, endpoint->pod_namespace))
+		fetch(add, KUBE_NAMESPACE, endpoint->pod_namespace);
+	else
+		commit(add);
+}
+
+void add_advance(struct endpoints *endpoints)
+{
+	struct pending_add *add, *next;
+
+	DL_FOREACH_SAFE(endpoints->pending, add, next)
+		advance(add);
+}
+
+void add_handle(struct api_request *request, void *context)
+{
+	AUTO(free) struct pending_add *add = calloc(1, sizeof(*add));
+	struct endpoints *endpoints = context;
+	struct parse_error error;
+
+	if (!add) {
+		api_reply_error(request, API_INTERNAL, "out of memory");
+		return;
+	}
+	if (endpoint_from_json(&add->endpoint, api_body(request), &error)) {
+		endpoints->adds[ADD_FAILED]++;
+		api_reply_error(request, API_BAD_REQUEST, "%s", error.message);
+		return;
+	}
+	add->endpoints = endpoints;
+	add->request = request;
+	add->started_ns = clock_ns(CLOCK_MONOTONIC);
+	DL_APPEND(endpoints->pending, add);
+	api_defer(request, pending_free, add);
+
+	/* The pod's manifest, or a policy for it, may have been written just now. */
+	cluster_refresh(endpoints->agent->cluster);
+	advance(take(add));
+}

@@ -1,0 +1,199 @@
+/* A sandbox's changes of state, each in the order that keeps policy ahead of traffic. */
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "agent/cluster/cluster.h"
+#include "agent/datapath/datapath.h"
+#include "agent/endpoint/internal.h"
+#include "agent/policy/policy.h"
+#include "lib/log.h"
+
+static struct endpoint_value bound(struct endpoint_value value,
+				   const struct policy_binding *binding)
+{
+	value.ingress_set = binding->ingress_set;
+	value.egress_set = binding->egress_set;
+	value.flags = (value.flags & ~POLICY_ENDPOINT_FLAGS) | binding->flags;
+	return value;
+}
+
+static int rebind(void *owner, const struct policy_binding *binding)
+{
+	struct sandbox *sandbox = owner;
+	struct endpoint_value value = bound(sandbox->endpoint.value, binding);
+
+	return wiring_write_entries(sandbox, &value);
+}
+
+static struct policy_sandbox describe(struct sandbox *sandbox)
+{
+	struct policy_sandbox described = {
+		.namespace = sandbox->endpoint.pod_namespace,
+		.name = sandbox->endpoint.pod_name,
+		.uid = sandbox->endpoint.pod_uid,
+		.rebind = rebind,
+		.owner = sandbox,
+	};
+
+	memcpy(described.addr, sandbox->endpoint.addrs.addr, sizeof(described.addr));
+	return described;
+}
+
+static void leave(struct sandbox *sandbox)
+{
+	wiring_disconnect(sandbox);
+	policy_leave(sandbox->owner->agent->policies, take(sandbox->member));
+}
+
+int sandbox_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE])
+{
+	struct endpoint *endpoint = &sandbox->endpoint;
+	const struct policy_sandbox described = describe(sandbox);
+	struct policy_binding binding;
+	int err = policy_join(sandbox->owner->agent->policies, &described, &sandbox->member,
+			      &binding, why);
+
+	_Static_assert(WHY_SIZE >= POLICY_ERROR_MAX, "policy_join() writes to why");
+	if (err)
+		return err;
+
+	endpoint->value.flags = pods_flags(pods_find(sandbox->owner, endpoint));
+	endpoint->value = bound(endpoint->value, &binding);
+	err = wiring_connect(sandbox, mtu, why);
+	if (err) {
+		leave(sandbox);
+		return err;
+	}
+	sandbox->state = SANDBOX_CONNECTED;
+	return 0;
+}
+
+int sandbox_resume(struct sandbox *sandbox)
+{
+	const struct endpoint_value *value = &sandbox->endpoint.value;
+	const struct policy_sandbox described = describe(sandbox);
+	const struct policy_binding binding = {
+		.ingress_set = value->ingress_set,
+		.egress_set = value->egress_set,
+		.flags = value->flags & POLICY_ENDPOINT_FLAGS,
+	};
+	int err = policy_restore(sandbox->owner->agent->policies, &described, &binding,
+				 &sandbox->member);
+
+	if (!err)
+		sandbox->state = SANDBOX_CONNECTED;
+	return err;
+}
+
+int endpoint_set_flags(struct endpoints *endpoints, const struct endpoint *endpoint, uint16_t mask,
+		       uint16_t flags)
+{
+	struct sandbox *sandbox = sandbox_by_ifindex(endpoints, endpoint->value.ifindex);
+	struct endpoint_value value = endpoint->value;
+	int err;
+
+	if (!sandbox || sandbox->state != SANDBOX_CONNECTED)
+		return -ENOTCONN;
+	value.flags = (value.flags & ~mask) | (flags & mask);
+	if (value.flags == endpoint->value.flags)
+		return 0;
+	err = wiring_write_entries(sandbox, &value);
+	datapath_advance(endpoints->agent->datapath);
+	return err;
+}
+
+static void disconnect(struct sandbox *sandbox)
+{
+	leave(sandbox);
+	sandbox->state = SANDBOX_DISCONNECTED;
+	sandbox_unindex_addrs(sandbox);
+	sandbox_announce(sandbox, ENDPOINT_REMOVED);
+	ipam_release(sandbox->owner->agent->ipam, &sandbox->endpoint.addrs);
+}
+
+void sandbox_remove(struct sandbox *sandbox)
+{
+	struct endpoints *endpoints = sandbox->owner;
+
+	log_debug("removing the sandbox of %s", sandbox_name(&sandbox->endpoint));
+	if (sandbox->state != SANDBOX_DISCONNECTED)
+		disconnect(sandbox);
+	record_delete(endpoints->record_dir, sandbox->endpoint.host_interface);
+	sandbox_unregister(sandbox);
+	endpoints->removals++;
+}
+
+static const struct ip_addr *lost_addr(const struct sandbox *sandbox)
+{
+	for (enum family family = 0; family < FAMILY_COUNT; family++) {
+		const struct ip_addr *addr = &sandbox->endpoint.addrs.addr[family];
+
+		if (!addr_is_unset(addr) && ipam_is_lost(sandbox->owner->agent->ipam, addr))
+			return addr;
+	}
+	return NULL;
+}
+
+void sandboxes_disconnect_lost(struct endpoints *endpoints)
+{
+	struct sandbox *sandbox;
+
+	DL_FOREACH(endpoints->sandboxes, sandbox) {
+		const struct ip_addr *addr = lost_addr(sandbox);
+		const struct kube_pod *pod;
+		char message[WHY_SIZE];
+
+		if (!addr || sandbox->state == SANDBOX_DISCONNECTED)
+			continue;
+		snprintf(message, sizeof(message),
+			 "%s was disconnected, because another node now holds the block of its "
+			 "address %s: delete the pod",
+			 sandbox_name(&sandbox->endpoint), addr_text(addr));
+		pod = pods_find(endpoints, &sandbox->endpoint);
+		log_error("%s", message);
+		cluster_event(endpoints->agent->cluster, pod ? &pod->meta : NULL, KUBE_WARNING,
+			      "AddressLost", "%s", message);
+		disconnect(sandbox);
+
+		/* Without the mark, the next agent finds the same loss for itself. */
+		record_save(endpoints->record_dir, &sandbox->endpoint, true);
+	}
+}
+
+void sandboxes_connect_waiting(struct endpoints *endpoints)
+{
+	struct sandbox *sandbox;
+	char why[WHY_SIZE];
+
+	DL_FOREACH(endpoints->sandboxes, sandbox) {
+		int err = sandbox->state == SANDBOX_WAITING ? sandbox_connect(sandbox, 0, why) : 0;
+
+		if (err && err != -EAGAIN)
+			log_error("cannot connect %s again: %s", sandbox_name(&sandbox->endpoint),
+				  why);
+	}
+}
+
+int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE])
+{
+	int err = wiring_repair(sandbox, why);
+
+	if (err == -ENODEV)
+		sandbox_remove(sandbox);
+	else if (err)
+		log_error("%s: %s", sandbox_name(&sandbox->endpoint), why);
+	return err;
+}
+
+void sandboxes_reclaim(struct endpoints *endpoints)
+{
+	struct sandbox *sandbox, *next;
+	struct link_info link;
+
+	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next) {
+		if (wiring_get_link(endpoints, &sandbox->endpoint, &link) == -ENODEV)
+			sandbox_remove(sandbox);
+	}
+}
