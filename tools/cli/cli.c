@@ -13,6 +13,7 @@
 #include "lib/http_client.h"
 #include "lib/log.h"
 #include "lib/text.h"
+#include "tools/cli/cluster.h"
 #include "tools/cli/help.h"
 
 static struct command *commands;
@@ -65,16 +66,17 @@ int cli_usage_error(const struct cli *cli, const char *format, ...)
 	vsnprintf(message, sizeof(message), format, args);
 	va_end(args);
 	log_error("%s", message);
-	fprintf(stderr, "Try weft %s%s--help.\n", cli->command ? cli->command->name : "",
-		cli->command ? " " : "");
+	fprintf(stderr, "Try %s %s%s--help.\n", help_program(cli),
+		cli->command ? cli->command->name : "", cli->command ? " " : "");
 	return CLI_USAGE;
 }
 
 /* By name, or by letter if the name is NULL. Offers every name that it passes to nearest. */
-static const struct cli_option *find_option(const struct command *command, char letter,
+static const struct cli_option *find_option(const struct cli *cli, char letter,
 					    struct nearest *name)
 {
-	const struct cli_option *tables[] = { command->options, cli_common_options };
+	const struct cli_option *tables[] = { cli->command->options, cli_common_options,
+					      cli->cluster ? cluster_options : NULL };
 
 	for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
 		for (const struct cli_option *option = tables[i]; option && option->name;
@@ -116,7 +118,7 @@ static int parse_long(struct cli *cli, const char *word, char ***words)
 	const struct cli_option *option;
 
 	snprintf(name, sizeof(name), "%.*s", (int)(equals - word), word);
-	option = find_option(cli->command, 0, &nearest);
+	option = find_option(cli, 0, &nearest);
 	if (option)
 		return give(cli, option, *equals ? equals + 1 : NULL, words);
 	if (nearest.best)
@@ -130,7 +132,7 @@ static int parse_letters(struct cli *cli, const char *letters, char ***words)
 	int status = 0;
 
 	for (; *letters && !status; letters++) {
-		const struct cli_option *option = find_option(cli->command, *letters, NULL);
+		const struct cli_option *option = find_option(cli, *letters, NULL);
 		const char *rest = letters + 1;
 
 		if (!option)
@@ -235,7 +237,7 @@ static int run(struct cli *cli, char **words)
 
 	words += help;
 	if (!*words) {
-		help_print_commands(commands, help ? stdout : stderr);
+		help_print_commands(cli, help ? stdout : stderr);
 		return help ? CLI_OK : CLI_USAGE;
 	}
 	if (strcmp(*words, "--version") == 0 || strcmp(*words, "version") == 0) {
@@ -250,15 +252,22 @@ static int run(struct cli *cli, char **words)
 	if (status)
 		return status;
 	if (help || cli_flag(cli, "help")) {
-		help_print_command(cli->command);
+		help_print_command(cli);
 		return CLI_OK;
 	}
-	return check_usage(cli) ?: cli->command->run(cli);
+	status = check_usage(cli);
+	if (status)
+		return status;
+	return cli->cluster && !cli->command->whole_cluster ? cluster_run(cli)
+							    : cli->command->run(cli);
 }
 
 int cli_main(int argc, char **argv)
 {
-	struct cli cli = { .args = calloc((size_t)argc + 1, sizeof(*cli.args)) };
+	struct cli cli = {
+		.cluster = argc > 0 && strcmp(basename(argv[0]), "kubectl-weft") == 0,
+		.args = calloc((size_t)argc + 1, sizeof(*cli.args)),
+	};
 	int status = cli.args ? run(&cli, argv + (argc > 0)) : fail(CLI_FAILED, "out of memory");
 
 	free(cli.args);

@@ -37,6 +37,7 @@ struct cli {
 	const struct command *command;
 	const char *output; /* "text" unless -o says otherwise */
 	bool json;	    /* -o json */
+	bool cluster;	    /* run as kubectl weft: agents are reached through the API server */
 	const char *socket_path;
 	struct cli_given *given; /* in order, repeats included */
 	size_t given_count;
@@ -53,6 +54,9 @@ struct command {
 	const char *const
 		*outputs; /* for -o, the default first, ending with NULL; else text, json */
 	size_t min_args, max_args;
+
+	bool whole_cluster; /* run() heeds cli->cluster; otherwise kubectl weft runs it on one node
+			     */
 
 	/* Returns the exit status. A negative errno, logged already, stands for CLI_FAILED. */
 	int (*run)(struct cli *cli);
@@ -107,7 +111,7 @@ int cli_stream_json(struct cli *cli, const char *path,
 
 /*
  * All that a listing command needs: GETs the path, and prints the reply as JSON or through print.
- * It is the one place to teach about several agents. Returns print's result, or an error.
+ * Returns print's result, or an error.
  */
 int cli_show(struct cli *cli, const char *path, int (*print)(struct cli *cli, const cJSON *reply));
 

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "tools/cli/cluster.h"
+
 #define OPTION_WIDTH 28
 
 const struct cli_option cli_common_options[] = {
@@ -33,16 +35,25 @@ char *help_list_outputs(char *out, size_t size, const struct command *command)
 	return out;
 }
 
-void help_print_commands(const struct command *commands, FILE *out)
+const char *help_program(const struct cli *cli)
 {
-	fputs("Usage: weft COMMAND [OPTIONS]\n\n"
-	      "Shows what Weft's agent and dataplane are doing.\n\n"
-	      "Commands:\n",
-	      out);
-	for (; commands; commands = commands->next)
-		fprintf(out, "  %-16s%s\n", commands->name, commands->summary);
-	fputs("\nweft COMMAND --help lists a command's options. weft --version prints the version.\n",
-	      out);
+	return cli->cluster ? "kubectl weft" : "weft";
+}
+
+void help_print_commands(const struct cli *cli, FILE *out)
+{
+	const char *program = help_program(cli);
+
+	fprintf(out,
+		"Usage: %s COMMAND [OPTIONS]\n\n"
+		"Shows what Weft's agent and dataplane are doing.\n\n"
+		"Commands:\n",
+		program);
+	for (const struct command *command = command_list(); command; command = command->next)
+		fprintf(out, "  %-16s%s\n", command->name, command->summary);
+	fprintf(out,
+		"\n%s COMMAND --help lists a command's options. %s --version prints the version.\n",
+		program, program);
 }
 
 static void print_option(const struct cli_option *option, const char *extra)
@@ -59,15 +70,18 @@ static void print_option(const struct cli_option *option, const char *extra)
 	       extra ?: "");
 }
 
-void help_print_command(const struct command *command)
+void help_print_command(const struct cli *cli)
 {
+	const struct command *command = cli->command;
 	const char *details = command->details;
 	const struct cli_option *option;
 	char outputs[128];
 
-	printf("Usage: weft %s [OPTIONS]%s%s\n\n%s\n\nOptions:\n", command->name,
+	printf("Usage: %s %s [OPTIONS]%s%s\n\n%s\n\nOptions:\n", help_program(cli), command->name,
 	       command->usage ? " " : "", command->usage ?: "", command->summary);
 	for (option = command->options; option && option->name; option++)
+		print_option(option, NULL);
+	for (option = cluster_options; cli->cluster && option->name; option++)
 		print_option(option, NULL);
 
 	help_list_outputs(outputs, sizeof(outputs), command);

@@ -6,8 +6,11 @@
 /* The options that every command takes. */
 extern const struct cli_option cli_common_options[];
 
-void help_print_commands(const struct command *commands, FILE *out);
-void help_print_command(const struct command *command);
+/* "weft" or "kubectl weft" */
+const char *help_program(const struct cli *cli);
+
+void help_print_commands(const struct cli *cli, FILE *out);
+void help_print_command(const struct cli *cli);
 
 /* What -o accepts, the default first. */
 const char *const *command_outputs(const struct command *command);

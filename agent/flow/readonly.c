@@ -1,0 +1,46 @@
+/*
+ * A second socket, for the pods through which readers use kubectl weft. It has only routes that
+ * change nothing and show no packet. Its directory is open to all, but lies within runDir, which
+ * only root can enter: a pod gets at it by a mount.
+ */
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+#include "agent/agent.h"
+#include "agent/api/api.h"
+#include "lib/file.h"
+#include "lib/log.h"
+
+static const char *const paths[] = { "/v1/flows", "/v1/status", "/v1/explain" };
+
+static struct api *readers_api;
+
+static int readonly_open(struct agent *agent)
+{
+	char directory[PATH_MAX], path[PATH_MAX + sizeof(SOCKET_NAME)];
+	int error;
+
+	snprintf(directory, sizeof(directory), "%s/reader", agent->run_dir);
+	snprintf(path, sizeof(path), "%s/" SOCKET_NAME, directory);
+	error = file_make_dirs(directory, 0755);
+	if (error || chmod(directory, 0755))
+		return fail_errno(error ?: -errno, "cannot make %s", directory);
+	error = api_open(&readers_api, agent->base, path);
+	if (error)
+		return error;
+	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
+		error = api_share(readers_api, agent->api, API_GET, paths[i]);
+		if (error && error != -ENOENT)
+			return fail_errno(error, "cannot offer %s to readers", paths[i]);
+	}
+	return chmod(path, 0666) ? fail_errno(-errno, "cannot open %s to readers", path) : 0;
+}
+
+static void readonly_close(struct agent *agent)
+{
+	api_close(take(readers_api));
+}
+
+MODULE(readonly, .stage = STAGE_LAST, .open = readonly_open, .close = readonly_close);
