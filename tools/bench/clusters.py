@@ -129,6 +129,8 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
         # The rules stay. Without their writers the machine is quieter, to the peer's advantage.
         for node in lab.nodes:
             lab.kube_proxy.stop(node)
+            # Attempts made before the rules existed left entries that would swallow later ones.
+            lab.run(node, "conntrack", "--flush")
         lab.control.stop()
     return cluster
 
@@ -164,7 +166,7 @@ class Clusters(contextlib.ExitStack):
 
     def get(self, variants: Iterable[Variant]) -> dict[str, Cluster]:
         wanted = list(variants)
-        labs = {}
+        labs: dict[Variant, Lab] = {}
         for variant in (entry for entry in wanted if entry not in self.running):
             labs[variant] = lab = self.session.lab(
                 str(len(self.running) + len(labs)),

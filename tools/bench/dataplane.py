@@ -23,7 +23,7 @@ from .clusters import (
     Clusters,
     Variant,
 )
-from .report import CHARTED_UNIT
+from .report import OF_HOST, OF_LOOPBACK
 from .results import Section, paired
 from .session import LOAD, Session, bpf_objects, on_one_core, say
 
@@ -85,8 +85,8 @@ def _compare(session: Session, clusters: Clusters, workload: str, weft: list[Var
         if name in (HOST.name, "loopback"):
             section.add(name, unit, [sample / scale for sample in samples])
         else:
-            ratios = paired(samples, rates["loopback" if name in local else HOST.name])
-            section.add(name, CHARTED_UNIT, ratios, TARGETS.get(name, {}).get(workload))
+            base, share = ("loopback", OF_LOOPBACK) if name in local else (HOST.name, OF_HOST)
+            section.add(name, share, paired(samples, rates[base]), TARGETS.get(name, {}).get(workload))
     for variant in weft:
         ratios = paired(rates[variant.name], _best(rates, ROUTED_PEERS))
         section.add(f"{variant.name} / best kube-proxy, plain routes", "times", ratios, 1.15)

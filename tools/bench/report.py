@@ -11,7 +11,7 @@ from typing import Any
 from .results import Figure, Section
 
 FORMAT_VERSION = 1
-CHARTED_UNIT = "of host"
+CHARTED_UNITS = OF_HOST, OF_LOOPBACK = "of host", "of loopback"
 LABEL_WIDTH, BAR_WIDTH, PANEL_WIDTH, ROW_HEIGHT = 250, 170, 230, 24
 WEFT_COLOUR, PEER_COLOUR = "#0b6bcb", "#9aa4b1"
 
@@ -90,13 +90,13 @@ def to_svg(sections: Sequence[Section]) -> str | None:
     panels = {
         section.title.partition(",")[0]: figures
         for section in sections
-        if (figures := [figure for figure in section.figures if figure.unit == CHARTED_UNIT])
+        if (figures := [figure for figure in section.figures if figure.unit in CHARTED_UNITS])
     }
     if not panels:
         return None
     names = list(dict.fromkeys(figure.name for figures in panels.values() for figure in figures))
     rows = {name: 78 + ROW_HEIGHT * index for index, name in enumerate(names)}
-    caption = "Work per CPU-second, as a share of the host network's (medians and quartiles)"
+    caption = "Work per CPU-second, as a share of the host network's (on one node, of loopback's)"
     parts = [_text(12, 24, caption, 'font-size="15" font-weight="bold"')]
     parts += [_text(LABEL_WIDTH - 10, y, name, 'text-anchor="end"') for name, y in rows.items()]
     for index, (title, figures) in enumerate(panels.items()):

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from weftlab import Lab, LabError, Options, programs
 
@@ -63,8 +63,8 @@ def awaiting(
     """Starts polling. Gives a function that waits for the monotonic time, in ns, of the answer."""
     argv = (LOAD, "await", address, port, tag, seconds)
     with lab.spawn(host, *argv, stdout=subprocess.PIPE) as poller:
-        output = poller.stdout
-        assert output is not None
+        assert poller.stdout is not None
+        output: IO[str] = poller.stdout
         output.readline()
 
         def answered() -> int:

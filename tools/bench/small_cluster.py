@@ -93,7 +93,8 @@ def _memory_under_load(lab: Lab) -> tuple[float, float]:
             stack.enter_context(lab.socket(client)).connect((address, 81))
         pid = lab.agent_pid(NODE) or lab.daemon_pid(NODE, "kube-proxy")
         maps = sum(int(info["memlock"]) for info in bpf_objects(pid, "map_id"))
-        return memory_mib(pid, "VmRSS"), maps / MIB
+        rss = memory_mib(pid, "VmRSS")
+    return rss, maps / MIB
 
 
 def run(session: Session) -> Section:
