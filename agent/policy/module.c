@@ -3,9 +3,10 @@
 #include <string.h>
 
 #include "agent/agent.h"
+#include "agent/api/api.h"
 #include "agent/api/metrics.h"
 #include "agent/cluster/cluster.h"
-#include "agent/policy/engine.h"
+#include "agent/policy/explain.h"
 
 #define TICK_MS 1000
 #define CONDITION "policy"
@@ -156,6 +157,36 @@ static void tick(void *context)
 		      "%s; the last good rules stay in force", stats.problem);
 }
 
+static void handle_explain(struct api_request *request, void *context)
+{
+	struct agent *agent = context;
+	struct explain_query query = {
+		.store = agent->store,
+		.settings = &reporter.settings,
+		.policies = agent->policies,
+		.from = api_query(request, "from") ?: "",
+		.to = api_query(request, "to") ?: "",
+		.port = api_query(request, "port") ?: "",
+		.ipv6 = strcmp(api_query(request, "ipv6") ?: "", "true") == 0,
+	};
+	struct parse_error problem;
+	cJSON *reply;
+	int error;
+
+	cluster_refresh(agent->cluster);
+	if (!store_synced(agent->store,
+			  POLICY_KINDS | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))) {
+		api_reply_error(request, API_UNAVAILABLE, "the cluster has not been read yet");
+		return;
+	}
+	error = explain(&query, &reply, &problem);
+	if (error)
+		api_reply_error(request, error == -ENOENT ? API_NOT_FOUND : API_BAD_REQUEST, "%s",
+				problem.message);
+	else
+		api_reply(request, API_OK, reply);
+}
+
 static void set_node_flag(struct agent *agent, enum node_flag flag, bool on)
 {
 	struct node_state *node = datapath_node(agent->datapath);
@@ -191,6 +222,8 @@ static int policy_open(struct agent *agent)
 		error = store_subscribe(agent->store, &subscriber);
 	if (!error)
 		error = agent_every(agent, TICK_MS, tick, agent);
+	if (!error)
+		error = api_route(agent->api, API_GET, "/v1/explain", handle_explain, agent);
 	return error ? fail_errno(error, "starting network policy") : 0;
 }
 

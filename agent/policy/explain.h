@@ -1,0 +1,19 @@
+/* Whether one party reaches another, and why: the answer behind `weft explain`. */
+#pragma once
+
+#include "agent/policy/engine.h"
+#include "lib/json.h"
+
+struct explain_query {
+	const struct store *store;
+	const struct policy_settings *settings;
+	const struct policies *policies; /* a running agent's; NULL for manifests alone */
+
+	const char *from; /* NAMESPACE/NAME or an address */
+	const char *to;	  /* the same, or svc/NAMESPACE/NAME */
+	const char *port; /* "80", "53/udp" or "icmp" */
+	bool ipv6;	  /* where both ends have both families */
+};
+
+/* The caller frees *out. -EINVAL or -ENOENT if the query makes no sense, with the cause. */
+int explain(const struct explain_query *query, cJSON **out, struct parse_error *error);
