@@ -19,8 +19,14 @@ struct stored_item {
 	};
 };
 
+union item_key {
+	struct backend_key backend;
+	struct source_key source;
+};
+
 struct stored_items {
 	enum table table;
+	uint32_t digest;
 	struct stored_item *items;
 	size_t count, capacity;
 };
@@ -31,38 +37,64 @@ static size_t item_size(const struct service_sets *sets)
 					     : sizeof(struct ip_prefix);
 }
 
-static struct source_key source_key_at(const struct service_set *set, uint32_t slot)
+uint32_t entry_digest(const void *key, size_t key_size, const void *value, size_t value_size)
 {
+	uint32_t digest = 1, word;
+
+	for (size_t at = 0; at < key_size + value_size; at += sizeof(word)) {
+		memcpy(&word,
+		       at < key_size ? (const char *)key + at : (const char *)value + at - key_size,
+		       sizeof(word));
+		digest = hash_mix(digest, word);
+	}
+	return digest;
+}
+
+static uint32_t item_digest(enum table table, const void *key, const void *value)
+{
+	if (table == TABLE_BACKENDS)
+		return entry_digest(key, sizeof(struct backend_key), value,
+				    sizeof(struct backend_value));
+	return entry_digest(key, sizeof(struct source_key), NULL, 0);
+}
+
+/* Fills the key, and returns the value. */
+static const void *item_at(const struct service_sets *sets, const struct service_set *set,
+			   uint32_t slot, union item_key *key)
+{
+	static const uint8_t present = 1;
 	const struct ip_prefix *prefix = (const struct ip_prefix *)set->items + slot;
 
-	return (struct source_key){ SOURCE_SET_BITS + prefix->bits, set->id, prefix->addr };
+	if (sets->table == TABLE_BACKENDS) {
+		key->backend = (struct backend_key){ set->id, slot };
+		return (const struct backend_value *)set->items + slot;
+	}
+	key->source = (struct source_key){ SOURCE_SET_BITS + prefix->bits, set->id, prefix->addr };
+	return &present;
 }
 
 static int item_write(struct service_sets *sets, const struct service_set *set, uint32_t slot)
 {
-	struct source_key key;
+	union item_key key;
+	const void *value = item_at(sets, set, slot, &key);
+	int error = table_put(sets->datapath, sets->table, &key, value);
 
-	if (sets->table == TABLE_BACKENDS)
-		return table_put(sets->datapath, sets->table,
-				 &(struct backend_key){ set->id, slot },
-				 (const struct backend_value *)set->items + slot);
-	key = source_key_at(set, slot);
-	return table_put(sets->datapath, sets->table, &key, &(uint8_t){ 1 });
+	if (!error)
+		sets->digest += item_digest(sets->table, &key, value);
+	return error;
 }
 
 /* From the last slot down, so that what a crash leaves is still a set without gaps. */
 static void items_delete(struct service_sets *sets, const struct service_set *set, uint32_t count)
 {
 	while (count--) {
-		struct source_key key;
+		union item_key key;
+		const void *value = item_at(sets, set, count, &key);
 
-		if (sets->table == TABLE_BACKENDS) {
-			table_delete(sets->datapath, sets->table,
-				     &(struct backend_key){ set->id, count });
-			continue;
-		}
-		key = source_key_at(set, count);
+		/* An entry that stays shows as drift, and is deleted then. */
 		table_delete(sets->datapath, sets->table, &key);
+		if (sets->table != TABLE_BACKENDS || ((const struct backend_value *)value)->port)
+			sets->digest -= item_digest(sets->table, &key, value);
 	}
 }
 
@@ -197,6 +229,22 @@ bool service_sets_collect(struct service_sets *sets, uint64_t now_ms)
 	return sets->idle;
 }
 
+static int sum_item(const void *key, const void *value, void *context)
+{
+	struct stored_items *stored = context;
+
+	stored->digest += item_digest(stored->table, key, value);
+	return 0;
+}
+
+int service_sets_drifted(const struct service_sets *sets)
+{
+	struct stored_items stored = { .table = sets->table };
+
+	return table_each(sets->datapath, sets->table, sum_item, &stored)
+		       ?: stored.digest != sets->digest;
+}
+
 static int store_item(const void *key, const void *value, void *context)
 {
 	struct stored_items *stored = context;
@@ -212,6 +260,7 @@ static int store_item(const void *key, const void *value, void *context)
 		stored->capacity = capacity;
 	}
 
+	sum_item(key, value, stored);
 	item = &stored->items[stored->count++];
 	if (stored->table == TABLE_BACKENDS) {
 		const struct backend_key *backend = key;
@@ -272,6 +321,7 @@ int service_sets_adopt(struct service_sets *sets)
 	if (error || !items)
 		return error;
 
+	sets->digest = stored.digest;
 	qsort(items, stored.count, sizeof(*items), stored_compare);
 	for (size_t first = 0, end; first < stored.count && !error; first = end) {
 		for (end = first; end < stored.count && items[end].set == items[first].set;)

@@ -24,7 +24,14 @@ struct service_sets {
 	struct service_set *by_content;
 	struct service_set *idle; /* oldest first */
 	uint32_t last_id;
+	uint32_t digest; /* the sum of entry_digest() over what the table should hold */
 };
+
+/* Sizes are multiples of four. */
+uint32_t entry_digest(const void *key, size_t key_size, const void *value, size_t value_size);
+
+/* 1 if someone else has changed the table, 0 if not, or a negative errno. */
+int service_sets_drifted(const struct service_sets *sets);
 
 /* Takes over the sets in the kernel, all idle. */
 int service_sets_adopt(struct service_sets *sets);

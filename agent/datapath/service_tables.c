@@ -12,6 +12,7 @@ struct service_tables {
 	struct datapath *datapath;
 	struct service_sets backends;
 	struct service_sets sources;
+	uint32_t digest; /* of weft_frontends */
 	bool changed;
 	bool udp_changed;
 };
@@ -22,11 +23,17 @@ struct pruning {
 	void *context;
 };
 
-static int hold_sets(const void *key, const void *stored, void *context)
+static uint32_t frontend_digest(const void *key, const void *value)
+{
+	return entry_digest(key, sizeof(struct frontend_key), value, sizeof(struct frontend_value));
+}
+
+static int adopt_frontend(const void *key, const void *stored, void *context)
 {
 	const struct frontend_value *value = stored;
 	struct service_tables *tables = context;
 
+	tables->digest += frontend_digest(key, value);
 	service_sets_hold(&tables->backends, value->inside.id);
 	service_sets_hold(&tables->backends, value->outside.id);
 	service_sets_hold(&tables->sources, value->source_set);
@@ -55,7 +62,7 @@ int service_tables_open(struct service_tables **out, struct datapath *datapath)
 	if (!error)
 		error = service_sets_adopt(&tables->sources);
 	if (!error)
-		error = table_each(datapath, TABLE_FRONTENDS, hold_sets, tables);
+		error = table_each(datapath, TABLE_FRONTENDS, adopt_frontend, tables);
 	if (error)
 		return error;
 
@@ -74,8 +81,51 @@ void service_tables_close(struct service_tables *tables)
 	free(tables);
 }
 
-static void note_change(struct service_tables *tables, const struct frontend_key *key)
+static int sum_frontend(const void *key, const void *value, void *digest)
 {
+	*(uint32_t *)digest += frontend_digest(key, value);
+	return 0;
+}
+
+/* 1 with the table that someone else has changed, 0 if none, or a negative errno. */
+static int find_drift(const struct service_tables *tables, enum table *table)
+{
+	uint32_t digest = 0;
+	int result = table_each(tables->datapath, TABLE_FRONTENDS, sum_frontend, &digest);
+
+	*table = TABLE_FRONTENDS;
+	if (result || digest != tables->digest)
+		return result ?: 1;
+	*table = TABLE_BACKENDS;
+	result = service_sets_drifted(&tables->backends);
+	if (result)
+		return result;
+	*table = TABLE_SOURCES;
+	return service_sets_drifted(&tables->sources);
+}
+
+int service_tables_check(struct service_tables *tables, enum table *drifted)
+{
+	AUTO(service_tables_close) struct service_tables *fresh = NULL;
+	struct service_tables stale = *tables;
+	int result = find_drift(tables, drifted);
+
+	if (result <= 0)
+		return result;
+	result = service_tables_open(&fresh, tables->datapath);
+	if (result)
+		return result;
+	*tables = *fresh;
+	*fresh = stale;
+	return 1;
+}
+
+/* Either value may be NULL. */
+static void note_change(struct service_tables *tables, const struct frontend_key *key,
+			const struct frontend_value *old, const struct frontend_value *new)
+{
+	tables->digest +=
+		(new ? frontend_digest(key, new) : 0) - (old ? frontend_digest(key, old) : 0);
 	tables->changed = true;
 	tables->udp_changed |= key->proto == IPPROTO_UDP;
 }
@@ -129,7 +179,7 @@ int service_tables_put(struct service_tables *tables, const struct frontend_key 
 		*failed = TABLE_FRONTENDS;
 		error = table_put(datapath, TABLE_FRONTENDS, key, &value);
 		if (!error)
-			note_change(tables, key);
+			note_change(tables, key, exists ? &old : NULL, &value);
 	}
 	release_sets(tables, error ? &value : &old);
 	return error;
@@ -147,7 +197,7 @@ int service_tables_remove(struct service_tables *tables, const struct frontend_k
 		return error;
 
 	release_sets(tables, &old);
-	note_change(tables, key);
+	note_change(tables, key, &old, NULL);
 	return 0;
 }
 

@@ -75,6 +75,12 @@ int service_tables_prune(struct service_tables *tables,
 			 bool (*wanted)(const struct frontend_key *key, void *context),
 			 void *context);
 
+/*
+ * Compares the kernel's tables with a checksum of what was written. If someone else has changed
+ * one, it names that table, adopts them all afresh and returns 1: put every frontend, then prune.
+ */
+int service_tables_check(struct service_tables *tables, enum table *drifted);
+
 /* Makes open connections notice the changes since the last call. Says whether any was to UDP. */
 bool service_tables_commit(struct service_tables *tables);
 

@@ -150,7 +150,7 @@ void listing_handle(struct api_request *request, void *context)
 	const unsigned char *body = NULL;
 	struct evbuffer *out;
 
-	if (!proxy->pruned) {
+	if (!proxy->synced) {
 		api_reply_error(request, API_UNAVAILABLE,
 				"the agent is still reading Services and EndpointSlices");
 		return;

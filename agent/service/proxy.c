@@ -352,6 +352,13 @@ void proxy_retry(struct proxy *proxy)
 	}
 }
 
+void proxy_resync(struct proxy *proxy)
+{
+	for (struct owner *owner = proxy->owners; owner; owner = owner->hh.next)
+		owner_mark(proxy, owner);
+	proxy->pruned = false;
+}
+
 static bool frontend_is_wanted(const struct frontend_key *key, void *context)
 {
 	return frontend_find(context, key);
@@ -376,7 +383,7 @@ bool proxy_run(struct proxy *proxy, unsigned int limit)
 	error = service_tables_prune(proxy->tables, frontend_is_wanted, proxy);
 	if (error)
 		log_errno(error, "cannot remove the frontends of deleted Services");
-	proxy->pruned = true;
+	proxy->synced = proxy->pruned = true;
 	return false;
 }
 

@@ -69,6 +69,7 @@ struct proxy {
 	size_t problem_count;
 	size_t retry_count;
 	bool missed; /* memory ran out while marking */
+	bool synced; /* every owner has been updated once */
 	bool pruned;
 };
 
@@ -82,6 +83,9 @@ int proxy_set_node(struct proxy *proxy, const struct service_node *node);
 
 /* Takes a Service or an EndpointSlice that was added, replaced or removed; also NULL. */
 void proxy_mark(struct proxy *proxy, const struct kube_object *object);
+
+/* Marks every owner, and prunes again after them. */
+void proxy_resync(struct proxy *proxy);
 
 /* Marks the owners whose writes were refused. */
 void proxy_retry(struct proxy *proxy);

@@ -93,9 +93,9 @@ static void run(struct services *services)
 {
 	struct proxy *proxy = services->proxy;
 	uint64_t start_ns = clock_ns(CLOCK_MONOTONIC);
-	bool was_pruned = proxy->pruned;
+	bool was_synced = proxy->synced;
 
-	if ((was_pruned && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
+	if ((proxy->pruned && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
 		return;
 
 	if (proxy_run(proxy, OWNERS_PER_TURN))
@@ -104,11 +104,11 @@ static void run(struct services *services)
 	histogram_observe(&services->update_seconds,
 			  (double)(clock_ns(CLOCK_MONOTONIC) - start_ns) / 1e9);
 
-	if (proxy->pruned && !was_pruned) {
+	if (proxy->synced && !was_synced) {
 		services->serving = true;
 		agent_ready(services->agent, CONDITION);
 	}
-	if (proxy->pruned && !proxy->marked)
+	if (proxy->synced && !proxy->marked)
 		health_bind(&services->health);
 }
 
@@ -204,6 +204,25 @@ static void on_host_changed(void *context)
 	run(context);
 }
 
+static void on_disturbed(int ifindex, void *context)
+{
+	struct services *services = context;
+	enum table table;
+	int result;
+
+	if (ifindex || !services->proxy->synced)
+		return;
+	result = service_tables_check(services->tables, &table);
+	if (result < 0)
+		log_errno(result, "cannot check %s", table_name(table));
+	if (result <= 0)
+		return;
+
+	host_count_repair(services->agent->host, REPAIR_TABLE, table_name(table));
+	proxy_resync(services->proxy);
+	run(services);
+}
+
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
 	struct services *services = context;
@@ -279,7 +298,8 @@ static int attach_sockets(struct agent *agent)
 
 static int subscribe(struct services *services)
 {
-	static const struct host_observer host_observer = { .changed = on_host_changed };
+	static const struct host_observer host_observer = { .changed = on_host_changed,
+							    .link_disturbed = on_disturbed };
 	struct agent *agent = services->agent;
 	struct store_subscriber subscriber = { INPUT_KINDS, on_change, on_batch, services };
 	int error;
@@ -402,7 +422,7 @@ static void services_status(struct agent *agent, struct status *status)
 	size_t count = service_count(proxy);
 	cJSON *fields = status_fields(status);
 
-	if (proxy->pruned)
+	if (proxy->synced)
 		status_summary(status, "%zu Services, %zu not fully programmed%s", count,
 			       proxy->problem_count,
 			       services->health.error == -EADDRINUSE
@@ -411,7 +431,7 @@ static void services_status(struct agent *agent, struct status *status)
 	else
 		status_summary(status, "not read yet; %u frontends stay as they were", frontends);
 
-	cJSON_AddBoolToObject(fields, "synced", proxy->pruned);
+	cJSON_AddBoolToObject(fields, "synced", proxy->synced);
 	cJSON_AddNumberToObject(fields, "services", (double)count);
 	cJSON_AddNumberToObject(fields, "notProgrammed", (double)proxy->problem_count);
 	cJSON_AddNumberToObject(fields, "frontends", frontends);

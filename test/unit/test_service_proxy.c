@@ -30,6 +30,7 @@ struct datapath {
 	unsigned int writes;
 	unsigned int dies_at; /* no write is taken from this one on; 0 for never */
 	unsigned int generation;
+	bool damaged; /* by the test, so sets need not be whole */
 };
 
 static const struct {
@@ -63,6 +64,8 @@ static int check_frontend(const void *key, const void *stored, void *context)
 	struct datapath *datapath = context;
 	bool has_source = !value->source_set;
 
+	if (datapath->damaged)
+		return 0;
 	check_set(datapath, value->inside);
 	check_set(datapath, value->outside);
 	for (uint32_t i = 0; i < datapath->count[TABLE_SOURCES]; i++)
@@ -521,6 +524,7 @@ static void assert_equals_a_fresh_agent(struct rig *rig)
 	fresh->store = rig->store;
 	start(fresh);
 	settle(fresh);
+	assert_int_equal(service_tables_check(rig->tables, &(enum table){ 0 }), 0);
 	assert_memory_equal(rig->kernel.count, fresh->kernel.count, sizeof(fresh->kernel.count));
 	assert_int_equal(rig->proxy->problem_count, fresh->proxy->problem_count);
 	assert_int_equal(HASH_COUNT(rig->proxy->owners), store_count(rig->store, KUBE_SERVICE));
@@ -550,6 +554,38 @@ static void any_history_of_changes_and_crashes_ends_like_a_fresh_start(void **st
 	}
 }
 
+static void entries_that_someone_else_changed_are_put_back(void **state)
+{
+	static const enum table tables[] = { TABLE_FRONTENDS, TABLE_BACKENDS, TABLE_SOURCES };
+	struct rig *rig = *state;
+	uint32_t seed = 2;
+
+	for (int i = 1; i <= 3; i++) {
+		put_service(rig, i, "type: LoadBalancer, loadBalancerSourceRanges: [10.0.0.0/8]");
+		put_slice(rig, i, i, 7u << i);
+	}
+	settle(rig);
+
+	for (int round = 0; round < 60; round++) {
+		enum table table = tables[round % 3], drifted;
+		struct entry *entries = rig->kernel.entries[table];
+		struct entry *victim = &entries[roll(&seed, rig->kernel.count[table])];
+
+		if (round % 2)
+			memmove(victim, &entries[--rig->kernel.count[table]], sizeof(*victim));
+		else
+			(table == TABLE_BACKENDS ? victim->value : victim->key)[12] ^= 1;
+
+		rig->kernel.damaged = true;
+		assert_int_equal(service_tables_check(rig->tables, &drifted), 1);
+		assert_int_equal(drifted, table);
+		proxy_resync(rig->proxy);
+		settle(rig);
+		rig->kernel.damaged = false;
+		assert_equals_a_fresh_agent(rig);
+	}
+}
+
 #define RIG_TEST(name) cmocka_unit_test_setup_teardown(name, rig_open, rig_close)
 
 int main(void)
@@ -563,6 +599,7 @@ int main(void)
 		RIG_TEST(an_address_never_stays_with_its_former_owner),
 		RIG_TEST(the_newest_sandbox_has_the_host_port),
 		RIG_TEST(a_socket_is_stale_once_its_backend_has_left),
+		RIG_TEST(entries_that_someone_else_changed_are_put_back),
 		RIG_TEST(any_history_of_changes_and_crashes_ends_like_a_fresh_start),
 	};
 
