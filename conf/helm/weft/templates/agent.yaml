@@ -1,0 +1,118 @@
+{{- if not .Values.uninstall }}
+{{- $ipv6 := ne (regexFind ":" (join "," .Values.podCIDRs)) "" }}
+{{- if and (eq (len .Values.podCIDRs) 2) (eq (contains ":" (first .Values.podCIDRs)) (contains ":" (last .Values.podCIDRs))) }}
+{{- fail "podCIDRs takes at most one prefix of each family" }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: weft
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "weft.selector" "agent" | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "weft.selector" "agent" | nindent 6 }}
+  # The old agent serves until the new pod runs: see `weft supervise`. For the same reason the pod
+  # declares no ports, since the scheduler would not put two such pods on a node.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: {{ toJson .Values.agent.maxSurge }}, maxUnavailable: 0}
+  minReadySeconds: {{ .Values.agent.minReadySeconds }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "weft.selector" "agent" | fromYaml) .Values.agent.podLabels | toYaml | nindent 8 }}
+      # The settings travel in the pod, so an old agent never restarts on its successor's.
+      annotations:
+        {{- $own := dict "weft.io/config" (include "weft.config" .) }}
+        {{- $_ := set $own "kubernetes.azure.com/set-kube-service-host-fqdn" "true" }}
+        {{- $_ := set $own "kubectl.kubernetes.io/default-container" "agent" }}
+        {{- merge $own .Values.agent.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      {{- include "weft.nodePod" . | nindent 6 }}
+      serviceAccountName: weft
+      terminationGracePeriodSeconds: 10
+      initContainers:
+        - name: prepare-node
+          {{- include "weft.image" . | nindent 10 }}
+          command:
+            - weft
+            - prepare-node
+            - --root=/host
+            {{- if $ipv6 }}
+            - --ipv6
+            {{- end }}
+            {{- if not .Values.agent.installCLI }}
+            - --no-cli
+            {{- end }}
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: opt, mountPath: /host/opt}
+            - {name: run, mountPath: /host/run/weft}
+            - {name: sys-fs, mountPath: /host/sys/fs, mountPropagation: Bidirectional}
+      containers:
+        - name: agent
+          {{- include "weft.image" . | nindent 10 }}
+          command: [weft, supervise, --, weftd]
+          args: [--config=/etc/weft/config.json]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- with .Values.proxy.https }}
+            - name: HTTPS_PROXY
+              value: {{ include "weft.literal" . }}
+            - name: NO_PROXY
+              value: {{ concat (list "169.254.169.254" "168.63.129.16") $.Values.proxy.noProxy | join "," | include "weft.literal" }}
+            {{- end }}
+          startupProbe:
+            {{- include "weft.probe" (list . "/livez") | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            {{- include "weft.probe" (list . "/livez") | nindent 12 }}
+            periodSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            {{- include "weft.probe" (list . "/readyz") | nindent 12 }}
+            periodSeconds: 2
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON]
+            seccompProfile: {type: RuntimeDefault}
+            # The runtime's profile forbids writing below /sys/fs/bpf.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: config, mountPath: /etc/weft, readOnly: true}
+            - {name: run, mountPath: /run/weft}
+            - {name: cni-config, mountPath: /etc/cni/net.d}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: bpffs, mountPath: /sys/fs/bpf}
+            - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
+            {{- if .Values.agent.mountLogs }}
+            - {name: logs, mountPath: /var/log/weft}
+            {{- end }}
+      volumes:
+        - name: config
+          downwardAPI:
+            items:
+              - path: config.json
+                fieldRef: {fieldPath: "metadata.annotations['weft.io/config']"}
+        - {name: run, hostPath: {path: /run/weft, type: DirectoryOrCreate}}
+        - {name: cni-config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
+        - {name: opt, hostPath: {path: /opt, type: DirectoryOrCreate}}
+        - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
+        - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        {{- if .Values.agent.mountLogs }}
+        - {name: logs, hostPath: {path: /var/log/weft, type: DirectoryOrCreate}}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,90 @@
+image:
+  # Required. `make push` fills in the repository and digest of the chart that it publishes.
+  repository: ""
+  # Empty means the chart's appVersion. A digest takes precedence.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+
+# Names of Secrets, used for every image.
+imagePullSecrets: []
+
+# The API server's own HOST[:PORT]. Without kube-proxy nothing serves the `kubernetes` Service
+# until Weft does. AKS tells the pod the address, so this may stay empty there.
+apiServer: ""
+
+# The pod range: one prefix, or one of each family. On AKS it must equal the cluster's pod CIDR.
+podCIDRs: [10.244.0.0/16]
+
+# Any other setting of the agent, as in docs/configuration.md: {policy: {reject: true}}.
+config: {}
+
+# For the agent's requests to the API server. Azure's link-local services are never proxied.
+proxy:
+  https: ""
+  noProxy: []
+
+agent:
+  # The kernel charges the BPF tables to this container, and the connection table grows with the
+  # node's cores. See docs/install.md before setting a memory limit.
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+  # Nodes that are upgraded at once.
+  maxSurge: 10%
+  # How long a new agent must be ready before the old one is removed.
+  minReadySeconds: 10
+  nodeSelector: {kubernetes.io/os: linux}
+  affinity: {}
+  tolerations: [{operator: Exists}]
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  podLabels: {}
+  # Installs the CLI on each node as /opt/weft/weft.
+  installCLI: true
+  # Mounts the node's /var/log/weft, for flow logs.
+  mountLogs: false
+
+# RBAC subjects that may read every node's flows and status with `kubectl weft`.
+readers: []
+
+podMonitor:
+  enabled: false
+  # Azure's managed Prometheus reads azmonitoring.coreos.com/v1.
+  apiVersion: monitoring.coreos.com/v1
+  interval: 30s
+  labels: {}
+
+test:
+  # Whether `helm test` insists on traffic between two nodes.
+  acrossNodes: true
+  tolerations: []
+
+ingress:
+  enabled: false
+  image:
+    repository: traefik
+    tag: v3.7.1
+    digest: ""
+    pullPolicy: IfNotPresent
+  # Of both the IngressClass and the GatewayClass.
+  className: weft
+  defaultClass: false
+  # Also serves Ingresses of this ingress-nginx class, with their annotations.
+  nginxClassName: ""
+  # "auto" serves the Gateway API if its CRDs exist when the release is installed or upgraded.
+  gatewayAPI: auto
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  extraArgs: []
+  service:
+    type: LoadBalancer
+    # Local keeps the client's address.
+    externalTrafficPolicy: Local
+    annotations: {}
+    loadBalancerSourceRanges: []
+
+# Replaces the agent with a DaemonSet that removes Weft from every node. Pods lose their network.
+uninstall: false

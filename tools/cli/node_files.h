@@ -1,0 +1,39 @@
+/*
+ * What Weft puts on a node and `weft uninstall` takes away. Paths are below a root, which is empty
+ * on the node itself. Functions return 0, or log the cause and return an errno.
+ */
+#pragma once
+
+#include <cjson/cJSON.h>
+#include <limits.h>
+#include <stdbool.h>
+
+#define NODE_BPFFS "/sys/fs/bpf"
+#define NODE_PLUGIN_DIR "/opt/cni/bin"
+#define NODE_PLUGIN "weft-cni"
+#define NODE_PLUGIN_LIBS "weft-cni-lib-*"
+#define NODE_CLI_DIR "/opt/weft"
+
+/* The text lasts until the end of the enclosing block. Empty, and so never found, if too long. */
+#define path_join(folder, name) path_join_into((char[PATH_MAX]){ 0 }, folder, name)
+char *path_join_into(char out[PATH_MAX], const char *folder, const char *name);
+
+/* Creates the folder if need be, and replaces the file by rename unless it is the same. */
+int install_file(const char *source, const char *folder, const char *name);
+
+/* Follows no link. Succeeds if the path is absent. */
+int remove_tree(const char *path);
+
+/* Removes the folder's entries that match a shell pattern, but for the one named keep, if any. */
+int remove_matching(const char *folder, const char *pattern, const char *keep);
+
+/*
+ * The record of what was changed since the node booted:
+ * {"version": 1, "mountedBpffs": true, "sysctls": {"net/ipv4/ip_forward": 0}}.
+ * A node without one gets an empty record. Another version is refused.
+ */
+int changes_load(const char *root, cJSON **out);
+int changes_save(const char *root, const cJSON *changes);
+
+int sysctl_read(const char *name, long *out);
+int sysctl_write(const char *name, long value);
