@@ -8,7 +8,6 @@
 #include <fnmatch.h>
 #include <glob.h>
 #include <linux/pkt_sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
@@ -195,18 +194,6 @@ static int uninstall(const char *root, bool disconnect_pods)
 	return err;
 }
 
-static int idle_run(struct cli *cli)
-{
-	sigset_t signals;
-	int number;
-
-	sigemptyset(&signals);
-	sigaddset(&signals, SIGTERM);
-	sigaddset(&signals, SIGINT);
-	sigprocmask(SIG_BLOCK, &signals, NULL);
-	return sigwait(&signals, &number) ? CLI_FAILED : CLI_OK;
-}
-
 static int uninstall_run(struct cli *cli)
 {
 	const char *root = cli_value(cli, "root") ?: "";
@@ -230,5 +217,3 @@ static const struct cli_option options[] = {
 
 COMMAND(uninstall, .name = "uninstall", .summary = "Remove everything that Weft put on this node",
 	.options = options, .run = uninstall_run);
-COMMAND(idle, .name = "idle", .summary = "Wait for a signal, as a pod must once it has uninstalled",
-	.run = idle_run);

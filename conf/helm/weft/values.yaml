@@ -44,8 +44,13 @@ agent:
   # Mounts the node's /var/log/weft, for flow logs.
   mountLogs: false
 
-# RBAC subjects that may read every node's flows and status with `kubectl weft`.
-readers: []
+# Lets people who are not administrators read flows and status with `kubectl weft`.
+readers:
+  enabled: false
+  # Made by the chart. Run nothing else in it.
+  namespace: weft-readers
+  # As in a RoleBinding: [{kind: Group, name: developers}].
+  subjects: []
 
 podMonitor:
   enabled: false

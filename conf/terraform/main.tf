@@ -1,0 +1,70 @@
+# AKS with Weft as its only network plugin. See docs/terraform.md.
+
+module "network" {
+  source              = "./modules/network"
+  count               = var.network == null ? 0 : 1
+  name                = var.name
+  resource_group_name = var.resource_group_name
+  location            = var.location
+  tags                = var.tags
+  cidr                = var.network.cidr
+  subnets             = var.network.subnets
+  egress              = var.network.egress
+}
+
+locals {
+  network_ids = merge(var.existing_network == null ? {} : var.existing_network.ids, module.network[*].ids...)
+  vnet_cidrs  = var.existing_network != null ? var.existing_network.cidrs : [var.network == null ? "10.224.0.0/12" : var.network.cidr]
+}
+
+module "cluster" {
+  source                = "./modules/cluster"
+  name                  = var.name
+  resource_group_name   = var.resource_group_name
+  location              = var.location
+  tags                  = var.tags
+  network_ids           = local.network_ids
+  vnet_cidrs            = local.vnet_cidrs
+  pod_cidr              = var.pod_cidr
+  service_cidr          = var.service_cidr
+  kubernetes_version    = var.kubernetes_version
+  sku_tier              = var.sku_tier
+  system_pool           = var.system_pool
+  private               = var.private
+  entra_admin_group_ids = var.entra_admin_group_ids
+  registry_ids          = var.registry_ids
+}
+
+module "release" {
+  source   = "./modules/release"
+  pod_cidr = module.cluster.pod_cidr
+  image    = var.image
+  chart    = var.chart
+  ingress  = var.ingress
+  values   = var.values
+}
+
+resource "azurerm_kubernetes_cluster_node_pool" "this" {
+  for_each              = var.pools
+  name                  = each.key
+  kubernetes_cluster_id = module.cluster.id
+  vnet_subnet_id        = lookup(local.network_ids, "nodes_subnet", null)
+  vm_size               = each.value.vm_size
+  auto_scaling_enabled  = each.value.max_count != null
+  node_count            = each.value.max_count == null ? each.value.node_count : null
+  min_count             = each.value.max_count == null ? null : each.value.node_count
+  max_count             = each.value.max_count
+  max_pods              = each.value.max_pods
+  os_sku                = each.value.os_sku
+  zones                 = each.value.zones
+  node_labels           = each.value.labels
+  node_taints           = each.value.taints
+  tags                  = var.tags
+
+  upgrade_settings {
+    max_surge = "10%"
+  }
+
+  # AKS may wait for a new pool's nodes to be Ready.
+  depends_on = [module.release]
+}

@@ -1,0 +1,177 @@
+# The real providers check these plans against their schemas. Only Azure's answers are mocked.
+
+mock_provider "helm" {}
+
+mock_provider "azurerm" {
+  mock_resource "azurerm_virtual_network" {
+    defaults = { id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v" }
+  }
+  mock_resource "azurerm_subnet" {
+    defaults = { id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/s" }
+  }
+  mock_resource "azurerm_route_table" {
+    defaults = { id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/routeTables/t" }
+  }
+  mock_resource "azurerm_user_assigned_identity" {
+    defaults = {
+      id           = "/subscriptions/0/resourceGroups/g/providers/Microsoft.ManagedIdentity/userAssignedIdentities/i"
+      principal_id = "00000000-0000-0000-0000-000000000001"
+    }
+  }
+  mock_resource "azurerm_kubernetes_cluster" {
+    defaults = {
+      id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.ContainerService/managedClusters/c"
+      kube_config = [{
+        host = "https://api.test", cluster_ca_certificate = "Y2E=", client_certificate = "Y2VydA==", client_key = "a2V5", username = "", password = ""
+      }]
+    }
+  }
+}
+
+variables {
+  name                = "weft"
+  resource_group_name = "g"
+  location            = "westeurope"
+  image               = { repository = "registry.test/weft" }
+}
+
+run "one_variable_sets_the_range_whatever_the_values_say" {
+  command = plan
+  variables {
+    pod_cidr = "100.64.0.0/16"
+    values   = ["podCIDRs: [10.1.0.0/16]"]
+  }
+  assert {
+    condition     = yamldecode(reverse(output.values)[0]).podCIDRs == ["100.64.0.0/16"]
+    error_message = "The release has another range."
+  }
+  assert {
+    condition     = length(output.network_ids) == 0 && output.kubernetes.client_key == "key"
+    error_message = "Expected no network, and a client certificate."
+  }
+}
+
+run "a_created_network_is_output_and_used_by_pools" {
+  command = plan
+  variables {
+    private               = true
+    entra_admin_group_ids = ["00000000-0000-0000-0000-000000000002"]
+    pools                 = { work = { vm_size = "Standard_D8s_v5", max_count = 5 } }
+    network = {
+      subnets = { nodes = { cidr = "10.224.0.0/16" }, api_server = { cidr = "10.225.0.0/28" } }
+      egress  = { next_hop = "10.1.0.4" }
+    }
+  }
+  assert {
+    condition     = keys(output.network_ids) == tolist(["api_server_subnet", "nodes_subnet", "route_table", "vnet"])
+    error_message = "An id is missing."
+  }
+  assert {
+    condition     = azurerm_kubernetes_cluster_node_pool.this["work"].vnet_subnet_id == output.network_ids.nodes_subnet
+    error_message = "The pool is in another subnet."
+  }
+  assert {
+    condition     = output.kubernetes.client_key == null && output.kubernetes.exec.command == "kubelogin"
+    error_message = "An Entra-only cluster has no client certificate."
+  }
+}
+
+run "two_networks_are_refused" {
+  command = plan
+  variables {
+    network          = {}
+    existing_network = { cidrs = [], ids = {} }
+  }
+  expect_failures = [var.existing_network]
+}
+
+run "the_cluster_alone" {
+  command = plan
+  module { source = "./modules/cluster" }
+  variables {
+    pod_cidr = "100.64.0.0/16"
+    network_ids = {
+      nodes_subnet      = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n"
+      api_server_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/a"
+      route_table       = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/routeTables/t"
+      vnet              = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v"
+    }
+  }
+  assert {
+    condition = alltrue([
+      for profile in azurerm_kubernetes_cluster.this.network_profile :
+      profile.network_plugin == "none" && profile.pod_cidr == "100.64.0.0/16" && profile.outbound_type == "userDefinedRouting"
+    ])
+    error_message = "The network profile is wrong."
+  }
+  assert {
+    condition     = endswith(azurerm_kubernetes_cluster.this.api_server_access_profile[0].subnet_id, "/a")
+    error_message = "The API server is in another subnet."
+  }
+  assert {
+    condition     = keys(azurerm_role_assignment.network) == ["api_server_subnet", "nodes_subnet", "route_table"]
+    error_message = "A public cluster needs its subnets and routes, and not the whole VNet."
+  }
+}
+
+run "the_network_alone" {
+  command = plan
+  module { source = "./modules/network" }
+  variables {
+    subnets = {
+      nodes = {
+        cidr              = "10.224.0.0/16"
+        service_endpoints = ["Microsoft.Storage"]
+        security_group    = { id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/networkSecurityGroups/n" }
+      }
+      api_server = { cidr = "10.225.0.0/28" }
+      database   = { cidr = "10.225.1.0/24", delegation = "Microsoft.DBforPostgreSQL/flexibleServers" }
+    }
+  }
+  assert {
+    condition = { for name, subnet in azurerm_subnet.this : name => join("", subnet.delegation[*].service_delegation[0].name) } == {
+      nodes      = ""
+      api_server = "Microsoft.ContainerService/managedClusters"
+      database   = "Microsoft.DBforPostgreSQL/flexibleServers"
+    }
+    error_message = "The delegations are wrong."
+  }
+  assert {
+    condition     = keys(azurerm_subnet_network_security_group_association.this) == ["nodes"]
+    error_message = "The security group is on another subnet."
+  }
+}
+
+run "a_subnet_outside_the_vnet_is_refused" {
+  command = plan
+  module { source = "./modules/network" }
+  variables { subnets = { nodes = { cidr = "10.240.0.0/16" } } }
+  expect_failures = [var.subnets]
+}
+
+run "a_small_api_server_subnet_is_refused" {
+  command = plan
+  module { source = "./modules/network" }
+  variables { subnets = { nodes = { cidr = "10.224.0.0/16" }, api_server = { cidr = "10.225.0.0/29" } } }
+  expect_failures = [var.subnets]
+}
+
+run "neighbouring_ranges_pass" {
+  command = plan
+  module { source = "./modules/ranges" }
+  variables { ranges = { a = "10.224.0.0/12", b = "10.240.0.0/16", c = "172.29.0.0/16" } }
+}
+
+run "a_range_inside_another_is_refused" {
+  command = plan
+  module { source = "./modules/ranges" }
+  variables { ranges = { a = "10.224.0.0/12", b = "10.239.255.0/24" } }
+  expect_failures = [output.ranges]
+}
+
+run "a_range_that_covers_a_reserved_one_is_refused" {
+  command = plan
+  module { source = "./modules/ranges" }
+  variables { ranges = { a = "172.16.0.0/12" } }
+  expect_failures = [output.ranges]
+}
