@@ -4,6 +4,8 @@ KERNELS ?= 6.1 6.12
 KERNEL_TESTS ?= $(patsubst %.c,$(BUILD)/%,$(wildcard test/bpf/test_*.c))
 run_kernels = BUILD=$(BUILD) test/kernels/run $(addprefix --kernel ,$(KERNELS))
 
-.PHONY: test-kernels-bpf
+.PHONY: test-kernels test-kernels-bpf
+test-kernels: all $(KERNEL_TESTS)
+	$(run_kernels) --scenario $(KERNEL_TESTS)
 test-kernels-bpf: $(KERNEL_TESTS)
 	$(run_kernels) $(KERNEL_TESTS)

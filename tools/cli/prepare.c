@@ -3,6 +3,8 @@
  * and is recorded before it is taken, so that `weft uninstall` can undo it.
  */
 #include <errno.h>
+#include <glob.h>
+#include <libgen.h>
 #include <link.h>
 #include <linux/magic.h>
 #include <stdio.h>
@@ -70,6 +72,41 @@ static int enable_sysctl(const char *root, cJSON *changes, const char *name,
 	if (!err)
 		err = changes_save(root, changes);
 	return err ?: sysctl_write(name, 1);
+}
+
+static int install_plugin_libraries(const char *source, const char *target)
+{
+	glob_t found = {};
+	int err = 0;
+
+	if (glob(path_join(source, NODE_PLUGIN_LIBS "/*"), 0, NULL, &found))
+		err = fail(-ENOENT, "%s has no %s", source, NODE_PLUGIN_LIBS);
+	for (size_t i = 0; !err && i < found.gl_pathc; i++) {
+		const char *name = strrchr(found.gl_pathv[i], '/') + 1;
+		const char *folder = dirname(path_join(target, found.gl_pathv[i] + strlen(source)));
+
+		err = install_file(found.gl_pathv[i], folder, name);
+	}
+	globfree(&found);
+	return err;
+}
+
+/* The libraries go first. Older ones stay, since a plugin that is starting may yet need them. */
+static int install_plugin(const char *root)
+{
+	const char *target = path_join(root, NODE_PLUGIN_DIR);
+	const char *beside, *installed, *source;
+	char self[PATH_MAX];
+	int err;
+
+	if (!realpath(SELF, self))
+		return fail_errno(-errno, "cannot find this program");
+	beside = dirname(self);
+	installed = path_join(beside, "../lib/weft");
+	source = access(path_join(beside, NODE_PLUGIN), F_OK) ? installed : beside;
+
+	err = install_plugin_libraries(source, target);
+	return err ?: install_file(path_join(source, NODE_PLUGIN), target, NODE_PLUGIN);
 }
 
 /* This program and what it has loaded. A node has other versions of those, or none. */
@@ -151,6 +188,8 @@ static int prepare_run(struct cli *cli)
 				    "net/ipv4/conf/all/accept_redirects");
 	if (!err && cli_flag(cli, "ipv6"))
 		err = enable_sysctl(root, changes, "net/ipv6/conf/all/forwarding", NULL);
+	if (!err)
+		err = install_plugin(root);
 	if (!err && !cli_flag(cli, "no-cli"))
 		err = install_cli(root);
 	if (!err)
@@ -166,5 +205,5 @@ static const struct cli_option options[] = {
 };
 
 COMMAND(prepare, .name = "prepare-node",
-	.summary = "Mount bpffs, turn on forwarding and install this command", .options = options,
+	.summary = "Mount bpffs, turn on forwarding and install the CNI plugin", .options = options,
 	.run = prepare_run);

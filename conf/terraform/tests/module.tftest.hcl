@@ -63,7 +63,7 @@ run "a_created_network_is_output_and_used_by_pools" {
     }
   }
   assert {
-    condition     = keys(output.network_ids) == tolist(["api_server_subnet", "nodes_subnet", "route_table", "vnet"])
+    condition     = keys(output.network_ids) == ["api_server_subnet", "nodes_subnet", "route_table", "vnet"]
     error_message = "An id is missing."
   }
   assert {

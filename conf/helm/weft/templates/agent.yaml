@@ -93,7 +93,6 @@ spec:
             - {name: config, mountPath: /etc/weft, readOnly: true}
             - {name: run, mountPath: /run/weft}
             - {name: cni-config, mountPath: /etc/cni/net.d}
-            - {name: cni-bin, mountPath: /opt/cni/bin}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
             {{- if .Values.agent.mountLogs }}
@@ -107,7 +106,6 @@ spec:
                 fieldRef: {fieldPath: "metadata.annotations['weft.io/config']"}
         - {name: run, hostPath: {path: /run/weft, type: DirectoryOrCreate}}
         - {name: cni-config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
-        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
         - {name: opt, hostPath: {path: /opt, type: DirectoryOrCreate}}
         - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
         - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}

@@ -1,0 +1,193 @@
+---
+# Source: weft/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: weft
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+---
+# Source: weft/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: weft
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+rules:
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies, servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+# Source: weft/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: weft
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weft}
+subjects: [{kind: ServiceAccount, name: weft, namespace: kube-system}]
+---
+# Source: weft/templates/rbac.yaml
+# Nodes claim their address blocks with Leases.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: weft
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, delete]
+---
+# Source: weft/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: weft
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: weft}
+subjects: [{kind: ServiceAccount, name: weft, namespace: kube-system}]
+
+---
+# Source: weft/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: weft
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: weft
+      app.kubernetes.io/component: agent
+  # The old agent serves until the new pod runs: see `weft supervise`. For the same reason the pod
+  # declares no ports, since the scheduler would not put two such pods on a node.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/name: weft
+      # The settings travel in the pod, so an old agent never restarts on its successor's.
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
+        kubernetes.azure.com/set-kube-service-host-fqdn: "true"
+        weft.io/config: '{"podCIDRs":["10.244.0.0/16"]}'
+    spec:
+      hostNetwork: true
+      dnsPolicy: Default
+      priorityClassName: "system-node-critical"
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
+      enableServiceLinks: false
+      serviceAccountName: weft
+      terminationGracePeriodSeconds: 10
+      initContainers:
+        - name: prepare-node
+          image: "weft:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command:
+            - weft
+            - prepare-node
+            - --root=/host
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: opt, mountPath: /host/opt}
+            - {name: run, mountPath: /host/run/weft}
+            - {name: sys-fs, mountPath: /host/sys/fs, mountPropagation: Bidirectional}
+      containers:
+        - name: agent
+          image: "weft:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [weft, supervise, --, weftd]
+          args: [--config=/etc/weft/config.json]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          startupProbe:
+            httpGet:
+              port: 9760
+              path: /livez
+            timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet:
+              port: 9760
+              path: /livez
+            timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet:
+              port: 9760
+              path: /readyz
+            timeoutSeconds: 5
+            periodSeconds: 2
+          resources: {"requests":{"cpu":"50m","memory":"192Mi"}}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [BPF, NET_ADMIN, PERFMON]
+            seccompProfile: {type: RuntimeDefault}
+            # The runtime's profile forbids writing below /sys/fs/bpf.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: config, mountPath: /etc/weft, readOnly: true}
+            - {name: run, mountPath: /run/weft}
+            - {name: cni-config, mountPath: /etc/cni/net.d}
+            - {name: bpffs, mountPath: /sys/fs/bpf}
+            - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
+      volumes:
+        - name: config
+          downwardAPI:
+            items:
+              - path: config.json
+                fieldRef: {fieldPath: "metadata.annotations['weft.io/config']"}
+        - {name: run, hostPath: {path: /run/weft, type: DirectoryOrCreate}}
+        - {name: cni-config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
+        - {name: opt, hostPath: {path: /opt, type: DirectoryOrCreate}}
+        - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
+        - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
