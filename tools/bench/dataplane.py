@@ -86,7 +86,9 @@ def _compare(session: Session, clusters: Clusters, workload: str, weft: list[Var
             section.add(name, unit, [sample / scale for sample in samples])
         else:
             base, share = ("loopback", OF_LOOPBACK) if name in local else (HOST.name, OF_HOST)
-            section.add(name, share, paired(samples, rates[base]), TARGETS.get(name, {}).get(workload))
+            section.add(
+                name, share, paired(samples, rates[base]), TARGETS.get(name, {}).get(workload)
+            )
     for variant in weft:
         ratios = paired(rates[variant.name], _best(rates, ROUTED_PEERS))
         section.add(f"{variant.name} / best kube-proxy, plain routes", "times", ratios, 1.15)
