@@ -165,3 +165,13 @@ class Tofu:
             link = lambda source, target: Path(target).symlink_to(source)  # noqa: E731
             shutil.copytree(vendors[0], self.mirror / host / "hashicorp", copy_function=link)
         self(module, "init", f"-plugin-dir={self.mirror}")
+
+
+def sandbox(lab, pod):
+    """A kubelet's pod as a host of the lab, for the traffic helpers."""
+    node = pod["spec"]["nodeName"]
+    for path in lab.path(node, "/run/netns").iterdir():
+        host = f"{node}:{path.name}"
+        if f" {pod['status']['podIP']}/" in lab.run(host, "ip", "address", check=False).stdout:
+            return host
+    raise AssertionError(f"no sandbox has {pod['status']['podIP']}")

@@ -78,7 +78,7 @@ def test_only_init_containers_are_privileged():
             assert not context.get("privileged") and context["capabilities"]["drop"] == ["ALL"]
             if "add" in context["capabilities"]:
                 added[container["name"]] = context["capabilities"]["add"]
-    assert added == {"agent": ["BPF", "NET_ADMIN", "PERFMON"]}
+    assert added == {"agent": ["BPF", "NET_ADMIN", "NET_RAW", "PERFMON"]}
 
 
 def test_users_text_stays_text_and_imds_is_never_proxied():

@@ -84,7 +84,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, PERFMON]
+              add: [BPF, NET_ADMIN, NET_RAW, PERFMON]
             seccompProfile: {type: RuntimeDefault}
             # The runtime's profile forbids writing below /sys/fs/bpf.
             appArmorProfile: {type: Unconfined}

@@ -1,0 +1,100 @@
+"""The other ways to install: kustomize, from a tarball, and over another network plugin."""
+
+import json
+import subprocess
+import time
+
+import pytest
+
+import packaging_tools as tools
+from packaging_tools import REGISTRY, VERSION
+from traffic import reaches, serve
+from weftlab import plan, programs, wait_for
+from weftlab.kube_proxy import TUNNEL
+from weftlab.kubelet import IMAGES
+
+pytestmark = pytest.mark.slow
+
+
+def test_kustomize_takes_nodes_from_not_ready_to_passing_the_charts_tests(make_lab):
+    programs.install("deploy")
+    programs.make("image")
+    lab = make_lab(control="kubelet", dual_stack=True, install=False)
+    tools.start_registry(lab)
+    tools.copy_to_registry(lab, IMAGES / "weft.tar", f"weft:{VERSION}")
+    lab.kubelets.add_dns()
+    assert [lab.kubelets.readiness(node)["status"] for node in lab.nodes] == ["False", "False"]
+
+    text = lab.kubectl("kustomize", programs.ROOT / "conf/kustomize/overlays/dual-stack")
+    text = text.replace("registry.example", REGISTRY).replace("api.example", plan.CONTROL[0])
+    lab.kubectl("apply", "-f", "-", input=text)
+    lab.kubelets.wait_until_ready()
+    lab.kubelets.wait_for_deployment("kube-system/coredns")
+
+    values = {"image": {"repository": f"{REGISTRY}/weft"}, "podCIDRs": plan.POD_RANGES}
+    hooks = {key: item for key, item in tools.render(values).items() if "/weft-test" in key}
+    lab.apply([item for item in hooks.values() if item["kind"] != "Pod"])
+    for name in ("weft-test-allowed", "weft-test-denied"):
+        lab.apply(hooks[f"Pod/{name}"])
+        succeeded = ("--for=jsonpath={.status.phase}=Succeeded", "--timeout=240s")
+        lab.kubectl("-n", "kube-system", "wait", f"pod/{name}", *succeeded)
+
+
+def test_the_tarball_installs_elsewhere_and_connects_pods(make_lab, tmp_path):
+    subprocess.run(["make", "-s", "-C", programs.ROOT, f"BUILD={tmp_path}", "dist"], check=True)
+    subprocess.run(["tar", "-xf", f"weft-{VERSION}.tar.gz"], cwd=tmp_path, check=True)
+    source, prefix = tmp_path / f"weft-{VERSION}", tmp_path / "staged/usr"
+    install = ("install", f"DESTDIR={prefix.parent}", "PREFIX=/usr")
+    subprocess.run(["make", "-s", "-C", source, *install], check=True)
+    subprocess.run(["rm", "-r", source], check=True)
+    for page, text in (("man1/weft.1", "weft uninstall"), ("man8/weftd.8", "--print-config")):
+        man = ("man", "--warnings", "-E", "ascii", "-l", prefix / "share/man" / page)
+        done = subprocess.run(man, capture_output=True, text=True, check=True)
+        assert text in done.stdout and not done.stderr
+
+    lab = make_lab(control="files", install=False)
+    for node in lab.nodes:
+        lab.run(node, "sh", "-c", "rm -rf /opt/cni/bin/weft*")
+        lab.run(node, prefix / "bin/weft", "prepare-node")
+        lab.start_daemon(node, "weftd", prefix / "bin/weftd", *lab.agents.command(node)[1:])
+        lab.agents.wait_until_ready(node)
+    client, web = lab.add_pod("a/client", "node1"), lab.add_pod("a/web", "node2")
+    serve(lab, web, 8080)
+    reaches(lab, client, web.address(), 8080)
+
+
+def test_moving_in_from_the_reference_plugins_and_out_again(make_lab):
+    lab = make_lab(control="kubelet", dataplane="iptables")
+    tools.deploy_web(lab, "node2")
+    tools.deploy(lab, "client", "node1")
+
+    def served():
+        return lab.kubectl("get", "pods").count("1/1") == 2 and tools.fetch_from(
+            lab, "client", "web"
+        )
+
+    def restart_pods():
+        lab.kubectl("delete", "pods", "--all", "--now")
+        lab.kubectl("-n", "kube-system", "delete", "pods", "-l", "k8s-app=kube-dns", "--now")
+        wait_for(served, "the Service to answer", 300)
+
+    wait_for(served, "the Service to answer", 120)
+    start = time.monotonic()
+    for node in lab.nodes:
+        lab.run(node, "ip", "link", "delete", TUNNEL)
+    lab.kubelets.install()
+    assert "default/web" in json.dumps(lab.weft("node2", "status"))
+    restart_pods()
+    print(f"moving in: {time.monotonic() - start:.0f} s")
+    assert "default/web" not in json.dumps(lab.weft("node2", "status"))
+    assert "web" in json.dumps(lab.weft("node2", "endpoints"))
+
+    start = time.monotonic()
+    lab.kubelets.install("--set", "uninstall=true")
+    lab.kubectl("-n", "kube-system", "rollout", "status", "daemonset/weft-uninstall")
+    lab.kubelets.helm("uninstall", "weft")
+    for node in lab.nodes:
+        lab.kube_proxy.install_network(node)
+    lab.kube_proxy.join_tunnels()
+    restart_pods()
+    print(f"moving out: {time.monotonic() - start:.0f} s")
