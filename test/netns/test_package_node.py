@@ -115,3 +115,30 @@ def test_the_probe_fails_when_traffic_is_not_as_expected(lab, arguments, problem
     done = lab.run(*connect, "--wait=0", *arguments, check=False)
     assert done.returncode == (1 if problem else 0)
     assert (problem or "") in done.stderr
+
+
+def test_other_plugins_policies_are_reported(make_lab):
+    lab = make_lab(control="api", nodes=1, install=False)
+    for group, version, plural, kind, scope in (
+        ("cilium.io", "v2", "ciliumnetworkpolicies", "CiliumNetworkPolicy", "Namespaced"),
+        ("crd.projectcalico.org", "v1", "globalnetworkpolicies", "GlobalNetworkPolicy", "Cluster"),
+    ):
+        schema = {"openAPIV3Schema": {"type": "object"}}
+        spec = {
+            "group": group,
+            "scope": scope,
+            "names": {"plural": plural, "kind": kind},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        }
+        definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        lab.apply({**definition, "metadata": {"name": f"{plural}.{group}"}, "spec": spec})
+        lab.apply({"apiVersion": f"{group}/{version}", "kind": kind, "metadata": {"name": "old"}})
+    lab.start_agent("node1")
+
+    def reported():
+        status = lab.run("node1", "weft", "status", check=False).stdout
+        assert "CiliumNetworkPolicy objects, such as default/old, are not enforced" in status
+        assert "Calico GlobalNetworkPolicy objects, such as old, are not enforced" in status
+        return status.count("not enforced") == 2
+
+    wait_for(reported, "both kinds to be reported")

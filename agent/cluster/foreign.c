@@ -1,0 +1,101 @@
+/* Looks for the policies of other network plugins, which Weft does not enforce, and says so. */
+#include <stdio.h>
+
+#include "agent/agent.h"
+#include "agent/cluster/internal.h"
+#include "lib/log.h"
+
+#define PERIOD_MS (10 * 60 * 1000)
+#define TIMEOUT_MS 30000
+#define NAME_SIZE 320
+#define REMEDY "Rewrite it as a NetworkPolicy or ClusterNetworkPolicy, then delete it."
+
+struct foreign_kind {
+	const char *name;
+	const char *path;
+	struct agent *agent;
+	char example[NAME_SIZE]; /* empty while there is none */
+};
+
+static struct foreign_kind kinds[] = {
+	{ .name = "CiliumNetworkPolicy", .path = "cilium.io/v2/ciliumnetworkpolicies" },
+	{ .name = "CiliumClusterwideNetworkPolicy",
+	  .path = "cilium.io/v2/ciliumclusterwidenetworkpolicies" },
+	{ .name = "Calico NetworkPolicy", .path = "crd.projectcalico.org/v1/networkpolicies" },
+	{ .name = "Calico GlobalNetworkPolicy",
+	  .path = "crd.projectcalico.org/v1/globalnetworkpolicies" },
+};
+
+/* Any other failure leaves the last answer standing. */
+static void listed(void *context, const struct fetch_result *result)
+{
+	struct foreign_kind *kind = context;
+	AUTO(cJSON_Delete) cJSON *list = NULL;
+	bool was_known = kind->example[0];
+	const char *namespace;
+	const cJSON *first;
+
+	if (result->error || (result->status != 200 && result->status != 404) ||
+	    (result->status == 200 && json_parse(&list, result->body, result->body_size, NULL)))
+		return;
+	first = cJSON_GetArrayItem(json_get(list, "items"), 0);
+	namespace = json_string(first, "metadata.namespace", "");
+	snprintf(kind->example, sizeof(kind->example), "%s%s%s", namespace, *namespace ? "/" : "",
+		 json_string(first, "metadata.name", ""));
+	if (was_known || !kind->example[0])
+		return;
+	log_warn("%s objects, such as %s, are not enforced", kind->name, kind->example);
+	cluster_event(kind->agent->cluster, NULL, KUBE_WARNING, "PolicyNotEnforced",
+		      "%s objects, such as %s, are not enforced", kind->name, kind->example);
+}
+
+static void look(void *context)
+{
+	struct agent *agent = context;
+
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+		char path[128];
+		struct parse_error error;
+		const struct kube_request request = { .path = path,
+						      .timeout_ms = TIMEOUT_MS,
+						      .on_done = listed,
+						      .context = &kinds[i] };
+
+		kinds[i].agent = agent;
+		snprintf(path, sizeof(path), "/apis/%s?limit=1", kinds[i].path);
+		if (kube_start(agent->cluster->client, &request, NULL, &error))
+			log_debug("cannot look for %s objects: %s", kinds[i].name, error.message);
+	}
+}
+
+static void readiness_changed(bool ready, void *context)
+{
+	if (ready)
+		look(context);
+}
+
+static int foreign_open(struct agent *agent)
+{
+	int err;
+
+	if (!cluster_has_api(agent->cluster))
+		return 0;
+	err = agent_on_readiness(agent, readiness_changed, agent);
+	return err ?: agent_every(agent, PERIOD_MS, look, agent);
+}
+
+static void foreign_status(struct agent *agent, struct status *status)
+{
+	unsigned int found = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+		if (!kinds[i].example[0])
+			continue;
+		found++;
+		status_problem(status, REMEDY, "%s objects, such as %s, are not enforced",
+			       kinds[i].name, kinds[i].example);
+	}
+	status_summary(status, "%u kinds of Cilium or Calico policy found", found);
+}
+
+MODULE(migration, .stage = STAGE_LAST, .open = foreign_open, .status = foreign_status);
