@@ -197,7 +197,10 @@ void garbage_collect(struct policies *policies)
 		class_erase(policies, class);
 		class_free(policies, class);
 	}
-	if (takeover_can_sweep(policies) && policies->old_entry_epoch < policies->epoch)
-		takeover_sweep(policies);
+	if (takeover_can_sweep(policies) && policies->old_entry_epoch < policies->epoch &&
+	    rules_read(policies) == 0) {
+		rules_sweep(policies);
+		policies->changed = true;
+	}
 	holders_settle(policies, SETTLE_TRY);
 }

@@ -29,33 +29,40 @@ static const struct entry *old_rule(const struct policies *policies, const struc
 		       entry_compare);
 }
 
+static int rule_write(struct policies *policies, const struct entry *entry)
+{
+	policies->rule_writes++;
+	return policies->tables.put(policies->tables.self, TABLE_RULES, &entry->key,
+				    entry->decision);
+}
+
+/* A later sweep finds whatever could not be deleted. */
+static void rule_erase(struct policies *policies, const struct rule_key *key)
+{
+	policies->rule_writes++;
+	if (policies->tables.remove(policies->tables.self, TABLE_RULES, key))
+		policies->unswept = true;
+}
+
 /* Counting takes from *room, and stops when that runs out. */
 static int cell_apply(struct policies *policies, const struct rule_set *set,
 		      const struct peer_class *class, enum cell_action action, int64_t *room)
 {
-	const struct policy_tables *tables = &policies->tables;
+	int error = 0;
 
 	cell_compile(set, class, &policies->cell);
-	for (size_t i = 0; i < policies->cell.count; i++) {
+	for (size_t i = 0; i < policies->cell.count && !error; i++) {
 		const struct entry *entry = &policies->cell.items[i];
 		const struct entry *old = old_rule(policies, entry);
-		int error = 0;
 
-		if (action == CELL_COUNT)
-			*room -= !old;
+		if (action == CELL_COUNT && !old && --*room < 0)
+			error = -ENOSPC;
 		else if (action == CELL_ERASE && !old)
-			error = tables->remove(tables->self, TABLE_RULES, &entry->key);
+			rule_erase(policies, &entry->key);
 		else if (action == CELL_WRITE && (!old || old->decision != entry->decision))
-			error = tables->put(tables->self, TABLE_RULES, &entry->key,
-					    entry->decision);
-
-		if (error && action == CELL_WRITE)
-			return error;
-		/* The sweep finds whatever could not be deleted. */
-		if (error)
-			policies->unswept = true;
+			error = rule_write(policies, entry);
 	}
-	return action == CELL_COUNT && *room < 0 ? -ENOSPC : 0;
+	return error;
 }
 
 /* Covers the set's cells for every class or, without a set, the class's for every active set. */
@@ -172,4 +179,57 @@ int class_for(struct policies *policies, const struct answers *answers, struct p
 	}
 	*out = class;
 	return 0;
+}
+
+static int read_rule(const void *key, const void *value, void *context)
+{
+	struct entry entry;
+
+	memcpy(&entry.key, key, sizeof(entry.key));
+	memcpy(&entry.decision, value, sizeof(entry.decision));
+	vector_push((struct entries *)context, entry);
+	return 0;
+}
+
+int rules_read(struct policies *policies)
+{
+	struct entries *out = &policies->old_rules;
+	int error;
+
+	out->count = 0;
+	error = policies->tables.each(policies->tables.self, TABLE_RULES, read_rule, out);
+	vector_sort(out, entry_compare);
+	return error;
+}
+
+static void compile_cell_of(struct policies *policies, const struct rule_key *key)
+{
+	const struct rule_set *set = set_by_id(policies, key->set);
+	const struct peer_class *class;
+
+	HASH_FIND(by_id, policies->classes_by_id, &key->peer_class, sizeof(key->peer_class), class);
+	policies->cell.count = 0;
+	if (set && set->active && class)
+		cell_compile(set, class, &policies->cell);
+	vector_sort(&policies->cell, entry_compare);
+}
+
+void rules_sweep(struct policies *policies)
+{
+	const struct entries *cell = &policies->cell;
+	struct entries *present = &policies->old_rules;
+
+	policies->unswept = false;
+	for (size_t i = 0; i < present->count; i++) {
+		const struct rule_key *key = &present->items[i].key;
+
+		if (i == 0 || key->set != present->items[i - 1].key.set ||
+		    key->peer_class != present->items[i - 1].key.peer_class)
+			compile_cell_of(policies, key);
+		if (!cell->count ||
+		    !bsearch(key, cell->items, cell->count, sizeof(*cell->items), entry_compare))
+			rule_erase(policies, key);
+	}
+	free(present->items);
+	*present = (struct entries){};
 }

@@ -25,6 +25,9 @@ DEFINE_AUTO(struct policies *, policies_free)
 /* Call about once a second: deletes what has lain unused since the last call, and tries again. */
 void policies_tick(struct policies *policies);
 
+/* Undoes what others did to the tables. Returns a bit for each enum table that needed it. */
+unsigned int policies_repair(struct policies *policies);
+
 struct policy_stats {
 	bool synced;
 	size_t members, selected_members, sets, classes;

@@ -148,6 +148,7 @@ struct holder {
 	uint8_t queue;	    /* enum holder_queue */
 	bool has_old_class; /* from the previous agent, for whoever held the address then */
 	bool has_old_entry; /* which is still in the table */
+	bool verified;	    /* during a repair */
 };
 
 struct policy_member {
@@ -183,6 +184,7 @@ struct policies {
 	struct failure failure;	     /* the latest */
 	struct failure peer_failure; /* why some are stuck */
 	uint64_t refusals;
+	uint64_t rule_writes;
 	uint64_t ticks;
 
 	/* The previous agent's rules are left alone until they can be swept all at once. */
@@ -237,6 +239,12 @@ void class_erase(struct policies *policies, const struct peer_class *class);
 int set_write(struct policies *policies, const struct rule_set *set);
 void set_erase(struct policies *policies, const struct rule_set *set);
 
+/* Fills old_rules from the table. Entries found there are neither written again nor erased. */
+int rules_read(struct policies *policies);
+
+/* Deletes those of old_rules that no present set and class accounts for, and empties it. */
+void rules_sweep(struct policies *policies);
+
 /* ---- regions.c ---- */
 
 void regions_claim(struct policies *policies, struct atom *atom);
@@ -284,9 +292,6 @@ bool garbage_exists(const struct policies *policies);
 /* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
 int takeover_begin(struct policies *policies);
 bool takeover_can_sweep(const struct policies *policies);
-
-/* Deletes every rule that no present set and class accounts for. */
-void takeover_sweep(struct policies *policies);
 
 /* ---- engine.c ---- */
 

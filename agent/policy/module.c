@@ -6,6 +6,7 @@
 #include "agent/api/api.h"
 #include "agent/api/metrics.h"
 #include "agent/cluster/cluster.h"
+#include "agent/node/host.h"
 #include "agent/policy/explain.h"
 
 #define TICK_MS 1000
@@ -187,6 +188,19 @@ static void handle_explain(struct api_request *request, void *context)
 		api_reply(request, API_OK, reply);
 }
 
+static void repair(int ifindex, void *context)
+{
+	struct agent *agent = context;
+	unsigned int repaired = ifindex ? 0 : policies_repair(agent->policies);
+
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		if (repaired & 1U << table)
+			host_count_repair(agent->host, REPAIR_TABLE, table_name(table));
+	}
+}
+
+static const struct host_observer observer = { .link_disturbed = repair };
+
 static void set_node_flag(struct agent *agent, enum node_flag flag, bool on)
 {
 	struct node_state *node = datapath_node(agent->datapath);
@@ -224,6 +238,8 @@ static int policy_open(struct agent *agent)
 		error = agent_every(agent, TICK_MS, tick, agent);
 	if (!error)
 		error = api_route(agent->api, API_GET, "/v1/explain", handle_explain, agent);
+	if (!error)
+		error = host_observe(agent->host, &observer, agent);
 	return error ? fail_errno(error, "starting network policy") : 0;
 }
 

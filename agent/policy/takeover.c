@@ -10,26 +10,6 @@
 
 #include "agent/policy/model.h"
 
-static int read_rule(const void *key, const void *value, void *context)
-{
-	struct entry entry;
-
-	memcpy(&entry.key, key, sizeof(entry.key));
-	memcpy(&entry.decision, value, sizeof(entry.decision));
-	vector_push((struct entries *)context, entry);
-	return 0;
-}
-
-static int read_rules(struct policies *policies, struct entries *out)
-{
-	int error;
-
-	out->count = 0;
-	error = policies->tables.each(policies->tables.self, TABLE_RULES, read_rule, out);
-	vector_sort(out, entry_compare);
-	return error;
-}
-
 static void note_old_entry(struct policies *policies, struct holder *holder, const void *value)
 {
 	memcpy(&holder->old_class, value, sizeof(holder->old_class));
@@ -78,7 +58,7 @@ int takeover_begin(struct policies *policies)
 {
 	const struct policy_tables *tables = &policies->tables;
 	struct policy_member *member;
-	int error = read_rules(policies, &policies->old_rules);
+	int error = rules_read(policies);
 
 	if (!error)
 		error = tables->each(tables->self, TABLE_PEERS, read_address, policies);
@@ -111,40 +91,4 @@ int takeover_begin(struct policies *policies)
 bool takeover_can_sweep(const struct policies *policies)
 {
 	return policies->unswept && !policies->old_entry_count;
-}
-
-static void compile_cell_of(struct policies *policies, const struct rule_key *key)
-{
-	const struct rule_set *set = set_by_id(policies, key->set);
-	const struct peer_class *class;
-
-	HASH_FIND(by_id, policies->classes_by_id, &key->peer_class, sizeof(key->peer_class), class);
-	policies->cell.count = 0;
-	if (set && set->active && class)
-		cell_compile(set, class, &policies->cell);
-	vector_sort(&policies->cell, entry_compare);
-}
-
-void takeover_sweep(struct policies *policies)
-{
-	const struct policy_tables *tables = &policies->tables;
-	const struct entries *cell = &policies->cell;
-	struct entries *present = &policies->old_rules;
-	bool failed = read_rules(policies, present) != 0;
-
-	for (size_t i = 0; i < present->count; i++) {
-		const struct rule_key *key = &present->items[i].key;
-
-		if (i == 0 || key->set != present->items[i - 1].key.set ||
-		    key->peer_class != present->items[i - 1].key.peer_class)
-			compile_cell_of(policies, key);
-		if (cell->count &&
-		    bsearch(key, cell->items, cell->count, sizeof(*cell->items), entry_compare))
-			continue;
-		failed |= tables->remove(tables->self, TABLE_RULES, key) != 0;
-		policies->changed = true;
-	}
-	free(present->items);
-	*present = (struct entries){};
-	policies->unswept = failed;
 }

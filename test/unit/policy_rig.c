@@ -1,0 +1,302 @@
+#include "test/unit/policy_rig.h"
+
+#include <errno.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <uthash.h>
+
+#include "agent/cluster/load.h"
+#include "lib/addr.h"
+
+#undef fail
+#include <cmocka.h>
+
+#define ROOMY 1000000
+#define REST_TICKS 9
+
+struct rig_entry {
+	UT_hash_handle hh;
+	struct ip_prefix key; /* the largest of the three */
+	uint32_t value;
+};
+
+static const size_t key_sizes[TABLE_COUNT] = {
+	[TABLE_PEERS] = sizeof(struct ip_addr),
+	[TABLE_PREFIXES] = sizeof(struct ip_prefix),
+	[TABLE_RULES] = sizeof(struct rule_key),
+};
+
+static struct rig_entry *entry_find(const struct rig *rig, enum table table, const void *key)
+{
+	struct rig_entry *entry;
+
+	HASH_FIND(hh, rig->entries[table], key, key_sizes[table], entry);
+	return entry;
+}
+
+static bool is_dead(struct rig *rig)
+{
+	return ++rig->writes >= rig->dies_at && rig->dies_at;
+}
+
+static int wrote(struct rig *rig, enum table table, const void *key)
+{
+	rig->unannounced += table != TABLE_RULES;
+	if (rig->written)
+		rig->written(rig, table, key);
+	return 0;
+}
+
+static uint32_t tables_count(void *self, enum table table)
+{
+	return rig_count(self, table);
+}
+
+static uint32_t tables_capacity(void *self, enum table table)
+{
+	return ((struct rig *)self)->capacity[table] ?: ROOMY;
+}
+
+static int tables_put(void *self, enum table table, const void *key, uint32_t value)
+{
+	struct rig *rig = self;
+	struct rig_entry *entry = entry_find(rig, table, key);
+
+	if (is_dead(rig))
+		return -EIO;
+	if (!entry && rig_count(rig, table) >= tables_capacity(rig, table))
+		return -ENOSPC;
+	if (!entry) {
+		entry = must(calloc(1, sizeof(*entry)));
+		memcpy(&entry->key, key, key_sizes[table]);
+		HASH_ADD(hh, rig->entries[table], key, key_sizes[table], entry);
+	}
+	entry->value = value;
+	return wrote(rig, table, key);
+}
+
+static void entry_free(struct rig *rig, enum table table, struct rig_entry *entry)
+{
+	HASH_DEL(rig->entries[table], entry);
+	free(entry);
+}
+
+static int tables_remove(void *self, enum table table, const void *key)
+{
+	struct rig_entry *entry = entry_find(self, table, key);
+
+	if (is_dead(self))
+		return -EIO;
+	if (entry)
+		entry_free(self, table, entry);
+	return wrote(self, table, key);
+}
+
+static int tables_each(void *self, enum table table, table_visit_fn *visit, void *context)
+{
+	struct rig_entry *entry = ((struct rig *)self)->entries[table];
+	int result = 0;
+
+	for (; entry && !result; entry = entry->hh.next)
+		result = visit(&entry->key, &entry->value, context);
+	return result;
+}
+
+static void tables_advance(void *self)
+{
+	((struct rig *)self)->unannounced = 0;
+}
+
+static void tables_quiesce(void *self)
+{
+}
+
+struct policy_tables rig_tables(struct rig *rig)
+{
+	return (struct policy_tables){ tables_put,	tables_remove,
+				       tables_each,	tables_count,
+				       tables_capacity, tables_advance,
+				       tables_quiesce,	rig };
+}
+
+uint32_t rig_count(const struct rig *rig, enum table table)
+{
+	return HASH_COUNT(rig->entries[table]);
+}
+
+struct ip_addr rig_addr(const char *text)
+{
+	struct ip_addr addr;
+
+	assert_int_equal(addr_parse(text, &addr), 0);
+	return addr;
+}
+
+/* As the kernel's trie does, with no notion of families. */
+static bool trie_matches(const struct ip_prefix *prefix, const struct ip_addr *addr)
+{
+	const uint8_t *a = (const uint8_t *)&prefix->addr, *b = (const uint8_t *)addr;
+	unsigned int whole = prefix->bits / 8, rest = prefix->bits % 8;
+
+	return memcmp(a, b, whole) == 0 && (!rest || !((a[whole] ^ b[whole]) >> (8 - rest)));
+}
+
+uint32_t rig_class(const struct rig *rig, const struct ip_addr *peer)
+{
+	const struct rig_entry *best = entry_find(rig, TABLE_PEERS, peer);
+
+	if (best)
+		return best->value;
+	for (const struct rig_entry *entry = rig->entries[TABLE_PREFIXES]; entry;
+	     entry = entry->hh.next) {
+		if ((!best || entry->key.bits > best->key.bits) && trie_matches(&entry->key, peer))
+			best = entry;
+	}
+	return best ? best->value : CLASS_ANY;
+}
+
+uint32_t rig_set(const struct rig *rig, int slot, enum direction direction)
+{
+	const struct policy_binding *binding = &rig->pods[slot].binding;
+
+	return direction == INGRESS ? binding->ingress_set : binding->egress_set;
+}
+
+static const struct rig_entry *longest_rule(const struct rig *rig, uint32_t set, uint32_t class,
+					    uint8_t protocol, uint16_t port)
+{
+	const struct rig_entry *entry = NULL;
+
+	for (uint32_t bits = RULE_BITS_PORT; !entry && bits >= RULE_BITS_PROTO; bits--) {
+		uint16_t masked = port & 0xffffU << (RULE_BITS_PORT - bits);
+		struct rule_key key = { bits, set, class, protocol, { masked >> 8, masked & 0xff },
+					0 };
+
+		entry = entry_find(rig, TABLE_RULES, &key);
+	}
+	return entry
+		       ?: entry_find(rig, TABLE_RULES,
+				     &(struct rule_key){ .bits = RULE_BITS_CLASS,
+							 .set = set,
+							 .peer_class = class });
+}
+
+uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t protocol,
+		    uint16_t port)
+{
+	const struct rig_entry *entry;
+
+	if (set == RULE_SET_NONE)
+		return DECISION(VERDICT_ALLOW, 0);
+	entry = longest_rule(rig, set, class, protocol, port)
+			?: longest_rule(rig, set, CLASS_ANY, protocol, port);
+	return entry ? entry->value : DECISION(VERDICT_ISOLATED, 0);
+}
+
+static int rebind(void *owner, const struct policy_binding *binding)
+{
+	struct rig_pod *pod = owner;
+
+	if (is_dead(pod->rig))
+		return -EIO;
+	pod->binding = *binding;
+	return wrote(pod->rig, TABLE_ENDPOINTS, NULL);
+}
+
+int rig_join(struct rig *rig, int slot, const char *namespace, const char *name, const char *uid,
+	     char error[POLICY_ERROR_MAX])
+{
+	struct rig_pod *pod = &rig->pods[slot];
+
+	*pod = (struct rig_pod){ .rig = rig };
+	snprintf(pod->namespace, sizeof(pod->namespace), "%s", namespace);
+	snprintf(pod->name, sizeof(pod->name), "%s", name);
+	pod->sandbox = (struct policy_sandbox){ .namespace = pod->namespace,
+						.name = pod->name,
+						.uid = uid,
+						.rebind = rebind,
+						.owner = pod };
+	prefix_addr_at(&rig->pod_ranges[FAMILY_V4], 257 + slot, &pod->sandbox.addr[FAMILY_V4]);
+	pod->sandbox.addr[FAMILY_V6] = rig_addr("fd00:244:0:1::");
+	pod->sandbox.addr[FAMILY_V6].word[3] = __builtin_bswap32(slot + 1);
+	return policy_join(rig->policies, &pod->sandbox, &pod->member, &pod->binding, error);
+}
+
+void rig_leave(struct rig *rig, int slot)
+{
+	struct policy_member *member = rig->pods[slot].member;
+
+	rig->pods[slot] = (struct rig_pod){};
+	policy_leave(rig->policies, member);
+}
+
+void rig_stop(struct rig *rig)
+{
+	policies_free(take(rig->policies));
+	rig->dies_at = 0;
+	rig->unannounced = 0;
+}
+
+void rig_start(struct rig *rig)
+{
+	struct policy_tables tables = rig_tables(rig);
+
+	assert_int_equal(policies_new(&rig->policies, rig->store, &rig->settings, &tables), 0);
+	for (struct rig_pod *pod = rig->pods; pod < rig->pods + RIG_PODS; pod++) {
+		if (pod->member)
+			policy_restore(rig->policies, &pod->sandbox, &pod->binding, &pod->member);
+	}
+	policies_tick(rig->policies);
+}
+
+void rig_rest(struct rig *rig)
+{
+	for (int i = 0; i < REST_TICKS; i++)
+		policies_tick(rig->policies);
+}
+
+void rig_apply(struct rig *rig, const char *format, ...)
+{
+	AUTO(free) char *text = NULL;
+	struct parse_error error;
+	va_list arguments;
+
+	va_start(arguments, format);
+	assert_true(vasprintf(&text, format, arguments) >= 0);
+	va_end(arguments);
+	if (store_load_text(rig->store, text, &error))
+		fail_msg("%s in:\n%s", error.message, text);
+}
+
+void rig_delete(struct rig *rig, enum kube_kind kind, const char *namespace, const char *name)
+{
+	store_remove(rig->store, kind, namespace, name);
+	store_flush(rig->store);
+}
+
+struct rig *rig_new(void)
+{
+	struct rig *rig = must(calloc(1, sizeof(*rig)));
+
+	prefix_parse("10.244.0.0/16", &rig->pod_ranges[FAMILY_V4]);
+	prefix_parse("fd00:244::/56", &rig->pod_ranges[FAMILY_V6]);
+	rig->settings.pod_ranges = rig->pod_ranges;
+	rig->settings.pod_range_count = FAMILY_COUNT;
+	assert_int_equal(store_new(&rig->store), 0);
+	store_mark_synced(rig->store, KUBE_ALL_KINDS);
+	rig_start(rig);
+	return rig;
+}
+
+void rig_free(struct rig *rig)
+{
+	rig_stop(rig);
+	store_free(rig->store);
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		while (rig->entries[table])
+			entry_free(rig, table, rig->entries[table]);
+	}
+	free(rig);
+}

@@ -1,0 +1,66 @@
+/*
+ * A policy engine over a model of the kernel's tables, which can fill up or stop taking writes,
+ * and which judges packets by the lookup that maps.h specifies.
+ */
+#pragma once
+
+#include "agent/policy/engine.h"
+
+#define RIG_PODS 4
+
+struct rig_entry;
+
+struct rig_pod {
+	struct rig *rig;
+	struct policy_sandbox sandbox;
+	struct policy_member *member; /* NULL for a free slot */
+	struct policy_binding binding;
+	char namespace[32], name[32];
+};
+
+struct rig {
+	struct store *store;
+	struct policies *policies; /* NULL while the agent is down */
+	struct policy_settings settings;
+	struct ip_prefix pod_ranges[FAMILY_COUNT]; /* 10.244.0.0/16 and fd00:244::/56 */
+	struct rig_pod pods[RIG_PODS];
+
+	struct rig_entry *entries[TABLE_COUNT];
+	uint32_t capacity[TABLE_COUNT];
+	unsigned int writes;
+	unsigned int dies_at;	  /* no write is taken from this one on; 0 for never */
+	unsigned int unannounced; /* changes of class or binding since the generation moved */
+
+	/* Called after each write. `key` is NULL for a binding. */
+	void (*written)(struct rig *rig, enum table table, const void *key);
+	void *context;
+};
+
+/* With a running agent and a synced, empty store. */
+struct rig *rig_new(void);
+void rig_free(struct rig *rig);
+DEFINE_AUTO(struct rig *, rig_free)
+
+void rig_stop(struct rig *rig);
+void rig_start(struct rig *rig);
+
+/* Ticks until the garbage is gone, and what did not fit has been tried again. */
+void rig_rest(struct rig *rig);
+
+void rig_apply(struct rig *rig, const char *format, ...) PRINTF(2, 3);
+void rig_delete(struct rig *rig, enum kube_kind kind, const char *namespace, const char *name);
+
+/* The pod in slot N has the addresses 10.244.1.(N+1) and fd00:244:0:1::(N+1). */
+int rig_join(struct rig *rig, int slot, const char *namespace, const char *name, const char *uid,
+	     char error[POLICY_ERROR_MAX]);
+void rig_leave(struct rig *rig, int slot);
+
+struct ip_addr rig_addr(const char *text);
+uint32_t rig_count(const struct rig *rig, enum table table);
+uint32_t rig_class(const struct rig *rig, const struct ip_addr *peer);
+uint32_t rig_set(const struct rig *rig, int slot, enum direction direction);
+uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t protocol,
+		    uint16_t port);
+
+/* The tables as the engine sees them, for meddling. */
+struct policy_tables rig_tables(struct rig *rig);

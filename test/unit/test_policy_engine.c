@@ -1,0 +1,392 @@
+/* What the engine promises about pods, limits and costs, case by case. */
+#include <errno.h>
+#include <netinet/in.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/addr.h"
+#include "test/unit/policy_rig.h"
+
+#undef fail
+#include <cmocka.h>
+
+#define MANY_PODS 20000
+
+#define ALLOW_CLIENTS "ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]"
+
+static void put_namespace(struct rig *rig, const char *name, const char *metadata)
+{
+	rig_apply(rig, "apiVersion: v1\nkind: Namespace\nmetadata: {name: %s, %s}", name, metadata);
+}
+
+static void put_pod(struct rig *rig, const char *name, const char *metadata, const char *address)
+{
+	rig_apply(rig,
+		  "apiVersion: v1\nkind: Pod\nmetadata: {namespace: shop, name: %s, %s}\n"
+		  "status: {podIP: '%s'}",
+		  name, metadata, address);
+}
+
+static void put_policy(struct rig *rig, const char *metadata, const char *spec)
+{
+	rig_apply(rig,
+		  "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\n"
+		  "metadata: {namespace: shop, %s}\nspec: {%s}",
+		  metadata, spec);
+}
+
+static void put_cluster_policy(struct rig *rig, const char *name, const char *tier,
+			       const char *rules)
+{
+	rig_apply(rig,
+		  "apiVersion: policy.networking.k8s.io/v1alpha2\nkind: ClusterNetworkPolicy\n"
+		  "metadata: {name: %s}\n"
+		  "spec: {tier: %s, priority: 1, subject: {namespaces: {}}, %s}",
+		  name, tier, rules);
+}
+
+/* Allows clients on port 81, and anyone on so many scattered ports. */
+static void put_wide_policy(struct rig *rig, int ports)
+{
+	AUTO(free) char *spec = NULL;
+	size_t size;
+	FILE *out = open_memstream(&spec, &size);
+
+	fputs("ingress: [{ports: [", out);
+	for (int i = 0; i < ports; i++)
+		fprintf(out, "{port: %d}, ", 1000 + 2 * i);
+	fputs("]}, {ports: [{port: 81}], from: [{podSelector: {matchLabels: {app: client}}}]}]",
+	      out);
+	fclose(out);
+	put_policy(rig, "name: web", spec);
+}
+
+static void join(struct rig *rig, int slot, const char *name, const char *uid)
+{
+	char error[POLICY_ERROR_MAX];
+
+	assert_int_equal(rig_join(rig, slot, "shop", name, uid, error), 0);
+}
+
+static uint32_t decision(const struct rig *rig, enum direction direction, const char *peer,
+			 uint16_t port)
+{
+	struct ip_addr addr = rig_addr(peer);
+
+	return rig_decide(rig, rig_set(rig, 0, direction), rig_class(rig, &addr), IPPROTO_TCP,
+			  port);
+}
+
+#define assert_in(rig, peer, port, verdict) \
+	assert_int_equal(DECISION_VERDICT(decision(rig, INGRESS, peer, port)), VERDICT_##verdict)
+#define assert_out(rig, peer, port, verdict) \
+	assert_int_equal(DECISION_VERDICT(decision(rig, EGRESS, peer, port)), VERDICT_##verdict)
+
+static struct policy_stats stats_of(const struct rig *rig)
+{
+	struct policy_stats stats;
+
+	policies_stats(rig->policies, &stats);
+	return stats;
+}
+
+static void restart(struct rig *rig)
+{
+	rig_stop(rig);
+	rig_start(rig);
+}
+
+/* shop/web is local, in slot 0; shop/client is remote, at 10.244.2.1. */
+static int set_up(void **state)
+{
+	struct rig *rig = rig_new();
+
+	put_namespace(rig, "shop", "");
+	put_pod(rig, "web", "uid: w, labels: {app: web}", "");
+	put_pod(rig, "client", "labels: {app: client}", "10.244.2.1");
+	join(rig, 0, "web", "w");
+	*state = rig;
+	return 0;
+}
+
+static int tear_down(void **state)
+{
+	rig_free(*state);
+	return 0;
+}
+
+static void without_policies_nothing_is_written(void **state)
+{
+	assert_int_equal(((struct rig *)*state)->writes, 0);
+}
+
+static void a_pod_waits_until_the_store_has_synced(void **state)
+{
+	struct policy_tables tables = rig_tables(*state);
+	AUTO(store_free) struct store *store = NULL;
+	AUTO(policies_free) struct policies *policies = NULL;
+	char error[POLICY_ERROR_MAX];
+
+	assert_int_equal(store_new(&store), 0);
+	store_mark_synced(store, KUBE_ALL_KINDS & ~KUBE_BIT(KUBE_CLUSTER_POLICY));
+	assert_int_equal(policies_new(&policies, store, &(struct policy_settings){}, &tables), 0);
+	assert_int_equal(policy_join(policies, &(struct policy_sandbox){}, NULL, NULL, error),
+			 -EAGAIN);
+}
+
+static void pods_with_the_same_policies_share_a_set(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int writes;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_pod(rig, "other", "labels: {unread: label}", "");
+	writes = rig->writes;
+	join(rig, 1, "other", NULL);
+	assert_int_equal(rig_set(rig, 1, INGRESS), rig_set(rig, 0, INGRESS));
+	assert_int_equal(rig->writes, writes);
+}
+
+static void one_rule_over_many_unique_pods_is_one_class(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int writes;
+
+	for (int i = 0; i < MANY_PODS; i++)
+		rig_apply(rig,
+			  "apiVersion: v1\nkind: Pod\nmetadata: {namespace: n%d, name: p%d, "
+			  "labels: {job: j%d}}\nstatus: {podIP: 10.244.%d.%d}",
+			  i % 50, i, i, 10 + i / 250, 1 + i % 250);
+	assert_int_equal(rig->writes, 0);
+	put_policy(rig, "name: web", "ingress: [{from: [{namespaceSelector: {}}]}]");
+	assert_in(rig, "10.244.50.7", 80, ALLOW);
+	assert_in(rig, "10.244.200.7", 80, ISOLATED);
+	assert_int_equal(stats_of(rig).classes, 1);
+	assert_int_equal(rig_count(rig, TABLE_RULES), 2);
+
+	writes = rig->writes;
+	put_pod(rig, "late", "", "10.244.200.7");
+	assert_int_equal(rig->writes, writes + 1);
+}
+
+static void a_local_sandbox_outranks_a_stale_status(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_pod(rig, "client", "labels: {app: client}", "10.244.1.2");
+	assert_in(rig, "10.244.1.2", 80, ALLOW);
+	put_pod(rig, "stranger", "", "");
+	join(rig, 1, "stranger", NULL);
+	assert_in(rig, "10.244.1.2", 80, ISOLATED);
+}
+
+static void a_sandbox_takes_no_labels_from_a_namesake(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_pod(rig, "twin", "uid: new, labels: {app: client}", "");
+	join(rig, 1, "twin", "old");
+	assert_in(rig, "10.244.1.2", 80, ISOLATED);
+	put_pod(rig, "twin",
+		"uid: mirror, labels: {app: client}, annotations: {kubernetes.io/config.mirror: old}",
+		"");
+	assert_in(rig, "10.244.1.2", 80, ALLOW);
+}
+
+static void deleting_a_pod_object_does_not_free_its_sandbox(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: web",
+		   "podSelector: {matchLabels: {app: web}}, policyTypes: [Egress]");
+	rig_delete(rig, KUBE_POD, "shop", "web");
+	put_policy(rig, "name: unrelated", "podSelector: {matchLabels: {app: other}}");
+	assert_out(rig, "192.0.2.1", 80, ISOLATED);
+}
+
+static void an_unknown_pod_matches_what_denies_and_nothing_that_allows(void **state)
+{
+	struct rig *rig = *state;
+
+	put_cluster_policy(
+		rig, "guard", "Admin",
+		"ingress: [{action: Deny, from: [{namespaces: {matchLabels: {bad: x}}}]}]");
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	assert_in(rig, "192.0.2.1", 80, ALLOW);
+	assert_in(rig, "10.244.2.9", 80, DENY);
+	put_pod(rig, "late", "", "10.244.2.9");
+	assert_in(rig, "10.244.2.9", 80, ALLOW);
+}
+
+static void a_block_of_one_family_never_matches_the_other(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: web",
+		   "ingress: [{from: [{ipBlock: {cidr: '::/0'}}]}],"
+		   "egress: [{to: [{ipBlock: {cidr: 0.0.0.0/0}}]}]");
+	assert_in(rig, "2001:db8::1", 80, ALLOW);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+	assert_out(rig, "192.0.2.1", 80, ALLOW);
+	assert_out(rig, "2001:db8::1", 80, ISOLATED);
+}
+
+static void a_dry_run_changes_no_outcome(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: trial, annotations: {weft.io/audit: 'true'}", ALLOW_CLIENTS);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+	rig->settings.audit_annotations = true;
+	restart(rig);
+	assert_in(rig, "192.0.2.1", 80, AUDIT);
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+
+	put_cluster_policy(rig, "floor", "Baseline",
+			   "ingress: [{action: Deny, from: [{namespaces: {}}]}]");
+	assert_in(rig, "10.244.2.1", 80, DENY);
+	put_policy(rig, "name: closed", "");
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+}
+
+static void auditing_a_namespace_spares_only_the_admin_tier(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->settings.audit_annotations = true;
+	restart(rig);
+	put_namespace(rig, "shop", "annotations: {weft.io/audit: 'true'}");
+	put_policy(rig, "name: closed", "");
+	put_cluster_policy(rig, "guard", "Admin",
+			   "egress: [{action: Deny, to: [{networks: [192.0.2.1/32]}]}]");
+	put_cluster_policy(rig, "floor", "Baseline",
+			   "egress: [{action: Deny, to: [{networks: [192.0.2.0/24]}]}]");
+	assert_in(rig, "10.244.2.1", 80, AUDIT);
+	assert_out(rig, "192.0.2.2", 80, AUDIT);
+	assert_out(rig, "192.0.2.1", 80, DENY);
+}
+
+static void a_set_that_does_not_fit_leaves_the_last_good_one_live(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+
+	rig->capacity[TABLE_RULES] = 64;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_wide_policy(rig, 100);
+	assert_int_equal(stats_of(rig).stale_members, 1);
+	assert_non_null(strstr(stats_of(rig).problem, "weft_rules, whose limit is 64 entries"));
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	assert_in(rig, "192.0.2.1", 1000, ISOLATED);
+
+	put_pod(rig, "second", "labels: {app: client}", "10.244.2.2");
+	put_pod(rig, "client", "labels: {app: former}", "10.244.2.1");
+	assert_in(rig, "10.244.2.2", 80, ALLOW);
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+	assert_int_equal(rig_join(rig, 1, "shop", "new", NULL, error), -ENOSPC);
+	assert_int_equal(rig_join(rig, 1, "elsewhere", "new", NULL, error), 0);
+
+	put_wide_policy(rig, 10);
+	assert_int_equal(stats_of(rig).stale_members, 0);
+	assert_in(rig, "192.0.2.1", 1000, ALLOW);
+}
+
+static void the_last_good_set_outlives_the_agent_but_not_an_address(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->capacity[TABLE_RULES] = 64;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_wide_policy(rig, 100);
+	for (int i = 0; i < 2; i++) {
+		restart(rig);
+		rig_rest(rig);
+		assert_in(rig, "10.244.2.1", 80, ALLOW);
+		assert_in(rig, "192.0.2.1", 1000, ISOLATED);
+	}
+	rig_delete(rig, KUBE_POD, "shop", "client");
+	put_pod(rig, "heir", "", "10.244.2.1");
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+}
+
+static void peers_that_do_not_fit_are_refused_until_load_falls(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->capacity[TABLE_PEERS] = 1;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_pod(rig, "second", "labels: {app: client}", "10.244.2.2");
+	assert_in(rig, "10.244.2.2", 80, ISOLATED);
+	assert_non_null(strstr(stats_of(rig).problem, "weft_peers, whose limit is 1 entries"));
+	rig_delete(rig, KUBE_POD, "shop", "client");
+	rig_rest(rig);
+	assert_in(rig, "10.244.2.2", 80, ALLOW);
+	assert_string_equal(stats_of(rig).problem, "");
+}
+
+static void a_decision_keeps_its_names_after_its_policy_has_gone(void **state)
+{
+	struct rig *rig = *state;
+	const struct policy_ref *refs;
+	uint32_t isolated;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_policy(rig, "name: closed", "");
+	isolated = decision(rig, INGRESS, "192.0.2.1", 80);
+	restart(rig);
+	rig_delete(rig, KUBE_POLICY, "shop", "web");
+	rig_rest(rig);
+	assert_int_equal(policy_decision_refs(rig->policies, isolated, &refs), 2);
+	assert_string_equal(refs[0].name, "closed");
+	assert_string_equal(refs[1].name, "web");
+	assert_int_equal(refs[1].rule, POLICY_NO_RULE);
+}
+
+static void repair_undoes_what_others_wrote(void **state)
+{
+	struct rig *rig = *state;
+	struct policy_tables tables = rig_tables(rig);
+	struct ip_addr client = rig_addr("10.244.2.1"), stranger = rig_addr("192.0.2.1");
+	struct rule_key key = { .bits = RULE_BITS_CLASS };
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	key.set = rig_set(rig, 0, INGRESS);
+	tables.put(rig, TABLE_RULES, &key, DECISION(VERDICT_ALLOW, 0));
+	tables.put(rig, TABLE_PEERS, &stranger, rig_class(rig, &client));
+	tables.remove(rig, TABLE_PEERS, &client);
+
+	assert_int_equal(policies_repair(rig->policies), 1 << TABLE_RULES | 1 << TABLE_PEERS);
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+	assert_int_equal(policies_repair(rig->policies), 0);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		TEST(without_policies_nothing_is_written),
+		TEST(a_pod_waits_until_the_store_has_synced),
+		TEST(pods_with_the_same_policies_share_a_set),
+		TEST(one_rule_over_many_unique_pods_is_one_class),
+		TEST(a_local_sandbox_outranks_a_stale_status),
+		TEST(a_sandbox_takes_no_labels_from_a_namesake),
+		TEST(deleting_a_pod_object_does_not_free_its_sandbox),
+		TEST(an_unknown_pod_matches_what_denies_and_nothing_that_allows),
+		TEST(a_block_of_one_family_never_matches_the_other),
+		TEST(a_dry_run_changes_no_outcome),
+		TEST(auditing_a_namespace_spares_only_the_admin_tier),
+		TEST(a_set_that_does_not_fit_leaves_the_last_good_one_live),
+		TEST(the_last_good_set_outlives_the_agent_but_not_an_address),
+		TEST(peers_that_do_not_fit_are_refused_until_load_falls),
+		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
+		TEST(repair_undoes_what_others_wrote),
+	};
+
+	return cmocka_run_group_tests_name("policy engine", tests, NULL, NULL);
+}

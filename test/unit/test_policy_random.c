@@ -1,0 +1,455 @@
+/*
+ * Random pods, policies, edits, restarts and crashes. After each, the tables must agree with the
+ * direct evaluator; and after every single write on the way, with its old answer or its new one.
+ * WEFT_SEEDS=N runs more seeds.
+ */
+#include <netinet/in.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include "agent/policy/evaluate.h"
+#include "lib/addr.h"
+#include "lib/text.h"
+#include "test/unit/policy_dice.h"
+#include "test/unit/policy_rig.h"
+
+#undef fail
+#include <cmocka.h>
+
+#define STEPS 60
+#define REMOTE_PODS 4
+
+static const char *const peer_texts[] = {
+	"10.244.1.1",	   "10.244.1.2",      "10.244.1.3", "10.244.1.4",  "10.244.2.1",
+	"10.244.2.2",	   "10.244.2.3",      "10.244.2.4", "10.244.9.9",  "10.250.0.9",
+	"10.224.0.1",	   "10.224.0.2",      "192.0.2.1",  "2001:db8::1", "fd00:244:0:1::1",
+	"fd00:244:0:2::1", "fd00:244:0:2::4",
+};
+
+static const struct {
+	uint8_t protocol;
+	uint16_t port;
+} traffic[] = {
+	{ IPPROTO_TCP, 53 }, { IPPROTO_TCP, 80 }, { IPPROTO_TCP, 81 },	{ IPPROTO_TCP, 65535 },
+	{ IPPROTO_UDP, 53 }, { IPPROTO_UDP, 80 }, { IPPROTO_SCTP, 80 }, { IPPROTO_ICMP, 0 },
+};
+
+#define PEERS ARRAY_SIZE(peer_texts)
+#define SIDES (RIG_PODS * DIRECTION_COUNT)
+
+/* A side is a pod and a direction. Each element has a bit for every verdict seen. */
+struct verdicts {
+	uint8_t of[SIDES][PEERS][ARRAY_SIZE(traffic)];
+};
+
+struct world {
+	struct rig *rig;
+	struct ip_addr peers[PEERS];
+	struct verdicts before, between;
+	unsigned int seed, step;
+	unsigned int totals[VERDICT_DENY + 1];
+};
+
+static uint32_t side_set(const struct world *world, size_t side)
+{
+	return rig_set(world->rig, side / DIRECTION_COUNT, side % DIRECTION_COUNT);
+}
+
+static void observe(const struct world *world, size_t side, size_t peer, uint32_t class,
+		    struct verdicts *seen)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(traffic); i++)
+		seen->of[side][peer][i] |=
+			1 << DECISION_VERDICT(rig_decide(world->rig, side_set(world, side), class,
+							 traffic[i].protocol, traffic[i].port));
+}
+
+/* Judges again every packet that this write could concern. */
+static void on_write(struct rig *rig, enum table table, const void *key)
+{
+	const struct rule_key *rule = table == TABLE_RULES ? key : NULL;
+	struct world *world = rig->context;
+
+	for (size_t side = 0; side < SIDES; side++) {
+		if (rule && rule->set != side_set(world, side))
+			continue;
+		for (size_t peer = 0; peer < PEERS; peer++) {
+			uint32_t class;
+
+			if (table == TABLE_PEERS && !addr_equal(key, &world->peers[peer]))
+				continue;
+			class = rig_class(rig, &world->peers[peer]);
+			if (!rule || rule->peer_class == class || rule->peer_class == CLASS_ANY)
+				observe(world, side, peer, class, &world->between);
+		}
+	}
+}
+
+static struct end end_of(const struct world *world, const struct ip_addr *addr, bool *stale)
+{
+	const struct rig *rig = world->rig;
+	struct end end = end_at(rig->store, &rig->settings, addr);
+
+	*stale = false;
+	policies_local_party(rig->policies, addr, &end.party, stale);
+	return end;
+}
+
+static void check_names(const struct world *world, uint32_t decision,
+			const struct judgement *judgement)
+{
+	const struct policy_ref *refs;
+	size_t count = policy_decision_refs(world->rig->policies, decision, &refs);
+	const struct layer_result *result;
+
+	assert_int_equal(count > 0, judgement->decider != LAYER_COUNT);
+	if (!count)
+		return;
+	result = &judgement->layers[judgement->decider];
+	assert_int_equal(refs[0].rule, result->source ? (int)result->rule : POLICY_NO_RULE);
+	if (result->source)
+		assert_string_equal(refs[0].name, result->source->object->name);
+}
+
+/* Unless `exact`, the tables may drop what the evaluator lets pass. */
+static void check_pair(struct world *world, size_t side, size_t peer, bool exact)
+{
+	const struct rig *rig = world->rig;
+	enum direction direction = side % DIRECTION_COUNT;
+	const struct rig_pod *pod = &rig->pods[side / DIRECTION_COUNT];
+	uint32_t set = side_set(world, side), class = rig_class(rig, &world->peers[peer]);
+	bool stale, any_passes = false;
+	struct end other = end_of(world, &world->peers[peer], &stale);
+	struct end own = end_of(world, &pod->sandbox.addr[FAMILY_V4], &stale);
+
+	for (size_t i = 0; i < ARRAY_SIZE(traffic) && (exact || !stale); i++) {
+		struct connection connection = { direction == EGRESS ? own : other,
+						 direction == EGRESS ? other : own,
+						 addr_family(&other.addr), traffic[i].protocol,
+						 traffic[i].port };
+		uint32_t decision =
+			rig_decide(rig, set, class, traffic[i].protocol, traffic[i].port);
+		enum verdict verdict = DECISION_VERDICT(decision);
+		struct judgement judgement;
+
+		evaluate(rig->store, &rig->settings, &connection, direction, &judgement);
+		if (exact ? verdict != judgement.verdict
+			  : verdict <= VERDICT_AUDIT && judgement.verdict > VERDICT_AUDIT)
+			fail_msg("seed %u, step %u: side %zu, %s, %s port %u: verdict %d, not %d",
+				 world->seed, world->step, side, peer_texts[peer],
+				 proto_text(traffic[i].protocol), traffic[i].port, verdict,
+				 judgement.verdict);
+		if (exact)
+			check_names(world, decision, &judgement);
+		free(judgement.sources.items);
+		world->totals[verdict]++;
+		any_passes |= verdict <= VERDICT_AUDIT;
+	}
+	if (any_passes)
+		assert_true(DECISION_VERDICT(rig_decide(rig, set, class, RULE_PROTO_FRAGMENT, 0)) <=
+			    VERDICT_AUDIT);
+}
+
+static void check_tables(struct world *world, bool exact)
+{
+	assert_int_equal(world->rig->unannounced, 0);
+	for (size_t side = 0; side < SIDES; side++) {
+		for (size_t peer = 0;
+		     world->rig->pods[side / DIRECTION_COUNT].member && peer < PEERS; peer++)
+			check_pair(world, side, peer, exact);
+	}
+}
+
+/* One edit can change both a pod's policies and its peer's labels, if they share a namespace. */
+static bool changes_both_ends(const struct world *world, size_t side, size_t peer,
+			      const char *relabelled)
+{
+	const struct rig_pod *pod = &world->rig->pods[side / DIRECTION_COUNT];
+	bool stale;
+	const char *namespace = end_of(world, &world->peers[peer], &stale).party.namespace;
+
+	return addr_equal(&pod->sandbox.addr[addr_family(&world->peers[peer])],
+			  &world->peers[peer]) ||
+	       (relabelled && namespace && strcmp(relabelled, namespace) == 0 &&
+		strcmp(relabelled, pod->namespace) == 0);
+}
+
+/* Starts the next transition, and if `check` is set judges the one that has ended. */
+static void end_transition(struct world *world, bool check, const char *relabelled)
+{
+	struct verdicts after = {};
+
+	for (size_t side = 0; side < SIDES; side++) {
+		for (size_t peer = 0; peer < PEERS; peer++) {
+			observe(world, side, peer, rig_class(world->rig, &world->peers[peer]),
+				&after);
+			if (!check || changes_both_ends(world, side, peer, relabelled))
+				continue;
+			for (size_t i = 0; i < ARRAY_SIZE(traffic); i++) {
+				if (world->between.of[side][peer][i] &
+				    ~(world->before.of[side][peer][i] | after.of[side][peer][i]))
+					fail_msg(
+						"seed %u, step %u: side %zu, %s, traffic %zu was neither old nor new",
+						world->seed, world->step, side, peer_texts[peer],
+						i);
+			}
+		}
+	}
+	world->before = after;
+	world->between = (struct verdicts){};
+}
+
+struct draft {
+	FILE *out;
+	char *text;
+	size_t size;
+};
+
+static FILE *draft_open(struct draft *draft)
+{
+	draft->out = must(open_memstream(&draft->text, &draft->size));
+	fputs("---\n", draft->out);
+	return draft->out;
+}
+
+static void draft_apply(struct draft *draft, struct rig *rig)
+{
+	fclose(draft->out);
+	rig_apply(rig, "%s", draft->text);
+	free(draft->text);
+}
+
+static void edit_policy(struct rig *rig)
+{
+	const char *namespace = dice_namespaces[dice(2)];
+	unsigned int index = dice(DICE_POLICIES);
+	char name[] = { 'p', '0' + index, 0 };
+	bool cluster_wide = dice(2);
+	struct draft draft;
+
+	if (!dice(4)) {
+		rig_delete(rig, cluster_wide ? KUBE_CLUSTER_POLICY : KUBE_POLICY, namespace, name);
+		return;
+	}
+	if (cluster_wide)
+		dice_cluster_policy(draft_open(&draft), index);
+	else
+		dice_policy(draft_open(&draft), namespace, index);
+	draft_apply(&draft, rig);
+}
+
+/* Remote pods draw their addresses, so they also take each other's, and those of local pods. */
+static void edit_remote_pod(struct rig *rig)
+{
+	unsigned int index = dice(REMOTE_PODS), host = 1 + dice(4), block = dice(6) ? 2 : 1;
+	const char *namespace = dice_namespaces[index % DICE_NAMESPACES];
+	char name[] = { 'r', '0' + index, 0 }, v4[32], v6[32];
+	struct draft draft;
+
+	if (!dice(5)) {
+		rig_delete(rig, KUBE_POD, namespace, name);
+		return;
+	}
+	snprintf(v4, sizeof(v4), "10.244.%u.%u", block, host);
+	snprintf(v6, sizeof(v6), "fd00:244:0:%u::%u", block, host);
+	dice_pod(draft_open(&draft), namespace, name, v4, v6);
+	draft_apply(&draft, rig);
+}
+
+static void edit_local_pod(struct world *world, int slot)
+{
+	const char *namespace = dice_namespaces[slot % 2];
+	char name[] = { 'l', '0' + slot, 0 }, error[POLICY_ERROR_MAX];
+	struct rig *rig = world->rig;
+	struct draft draft;
+
+	dice_pod(draft_open(&draft), namespace, name, NULL, NULL);
+	draft_apply(&draft, rig);
+	if (rig->pods[slot].member && dice(4))
+		return;
+	if (rig->pods[slot].member)
+		rig_leave(rig, slot);
+	else if (rig_join(rig, slot, namespace, name, NULL, error))
+		assert_non_null(strstr(error, "does not fit"));
+	end_transition(world, false, NULL);
+}
+
+/* Returns the namespace that it relabelled, if any. */
+static const char *edit(struct world *world)
+{
+	const char *namespace = dice_namespaces[dice(DICE_NAMESPACES)];
+	unsigned int choice = dice(12);
+	struct rig *rig = world->rig;
+	struct draft draft;
+
+	if (choice < 5) {
+		edit_policy(rig);
+	} else if (choice < 8) {
+		edit_remote_pod(rig);
+	} else if (choice < 10) {
+		edit_local_pod(world, dice(RIG_PODS));
+	} else if (choice < 11) {
+		dice_node(draft_open(&draft), dice(2));
+		draft_apply(&draft, rig);
+	} else {
+		dice_namespace(draft_open(&draft), namespace);
+		draft_apply(&draft, rig);
+		return namespace;
+	}
+	return NULL;
+}
+
+/* The last namespace starts without an object, as when its pods are seen first. */
+static void world_start(struct world *world, unsigned int seed)
+{
+	struct draft draft;
+
+	dice_seed(seed);
+	world->rig = rig_new();
+	world->rig->settings.audit_annotations = seed % 2;
+	world->rig->context = world;
+	world->rig->written = on_write;
+	world->seed = seed;
+	rig_stop(world->rig);
+	rig_start(world->rig);
+	for (size_t i = 0; i < PEERS; i++)
+		world->peers[i] = rig_addr(peer_texts[i]);
+	for (int i = 0; i < DICE_NAMESPACES - 1; i++) {
+		dice_namespace(draft_open(&draft), dice_namespaces[i]);
+		draft_apply(&draft, world->rig);
+	}
+	for (int slot = 0; slot < RIG_PODS; slot++) {
+		edit_local_pod(world, slot);
+		edit_remote_pod(world->rig);
+	}
+	end_transition(world, false, NULL);
+}
+
+/* At rest, a restart writes nothing; and once the pods have gone, so has every entry. */
+static void world_finish(struct world *world)
+{
+	struct rig *rig = world->rig;
+	unsigned int writes;
+
+	rig->written = NULL;
+	rig_rest(rig);
+	check_tables(world, true);
+	/* A set that came back while its id was still an inherited set's has another id. */
+	rig_stop(rig);
+	rig_start(rig);
+	rig_rest(rig);
+	writes = rig->writes;
+	assert_int_equal(policies_repair(rig->policies), 0);
+	rig_stop(rig);
+	rig_start(rig);
+	rig_rest(rig);
+	assert_int_equal(rig->writes, writes);
+
+	for (int slot = 0; slot < RIG_PODS; slot++)
+		rig_leave(rig, slot);
+	rig_rest(rig);
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		assert_int_equal(rig_count(rig, table), 0);
+	rig_free(rig);
+}
+
+static void run_seeds(void (*step)(struct world *world))
+{
+	struct world world = {};
+	int64_t seeds = 6;
+
+	text_parse_int(getenv("WEFT_SEEDS") ?: "", 1, INT32_MAX, &seeds);
+	for (unsigned int seed = 1; seed <= seeds; seed++) {
+		world_start(&world, seed);
+		for (world.step = 0; world.step < STEPS; world.step++)
+			step(&world);
+		memset(world.rig->capacity, 0, sizeof(world.rig->capacity));
+		world_finish(&world);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(world.totals); i++)
+		assert_true(world.totals[i] > 100);
+}
+
+static void edit_step(struct world *world)
+{
+	const char *relabelled = edit(world);
+
+	for (unsigned int ticks = dice(3); ticks; ticks--)
+		policies_tick(world->rig->policies);
+	check_tables(world, true);
+	end_transition(world, true, relabelled);
+}
+
+static void every_write_of_an_edit_gives_the_old_verdict_or_the_new(void **state)
+{
+	run_seeds(edit_step);
+}
+
+/* The agent dies part of the way through an update, or is down for several. */
+static void restart_step(struct world *world)
+{
+	struct rig *rig = world->rig;
+
+	edit_step(world);
+	if (dice(2))
+		return;
+	if (dice(2)) {
+		rig->dies_at = rig->writes + 1 + dice(40);
+		edit_policy(rig);
+		rig_rest(rig);
+		rig_stop(rig);
+	} else {
+		rig_stop(rig);
+		for (unsigned int edits = dice(4); edits; edits--)
+			edit_policy(rig);
+	}
+	if (!dice(3)) {
+		rig->dies_at = rig->writes + 1 + dice(80);
+		rig_start(rig);
+		rig_stop(rig);
+	}
+	rig_start(rig);
+	check_tables(world, true);
+	end_transition(world, true, NULL);
+}
+
+static void every_write_of_a_restart_gives_the_old_verdict_or_the_new(void **state)
+{
+	run_seeds(restart_step);
+}
+
+static void overflow_step(struct world *world)
+{
+	struct rig *rig = world->rig;
+	struct policy_stats stats;
+
+	rig->written = NULL;
+	rig->capacity[TABLE_RULES] = 40 + 30 * (world->seed % 8);
+	rig->capacity[TABLE_PREFIXES] = world->seed % 3 ? 0 : 7;
+	edit(world);
+	if (!dice(8)) {
+		rig_stop(rig);
+		edit_policy(rig);
+		rig_start(rig);
+	}
+	policies_tick(rig->policies);
+	policies_stats(rig->policies, &stats);
+	check_tables(world, !stats.problem[0]);
+}
+
+static void full_tables_never_widen_access_and_recover(void **state)
+{
+	run_seeds(overflow_step);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
+		cmocka_unit_test(every_write_of_a_restart_gives_the_old_verdict_or_the_new),
+		cmocka_unit_test(full_tables_never_widen_access_and_recover),
+	};
+
+	return cmocka_run_group_tests_name("policy, at random", tests, NULL, NULL);
+}
