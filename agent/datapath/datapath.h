@@ -63,6 +63,16 @@ int table_delete(struct datapath *datapath, enum table table, const void *key);
 int table_each(struct datapath *datapath, enum table table,
 	       int (*visit)(const void *key, const void *value, void *context), void *context);
 
+/*
+ * Reads up to *count connection entries from *cursor on, which starts as 0, and sets both. Returns
+ * 1 if more follow.
+ */
+int datapath_read_conns(struct datapath *datapath, uint32_t *cursor, struct conn_key *keys,
+			struct conn_value *values, uint32_t *count);
+
+/* Removes what has expired from a slice of the tables. Returns 1 until the pass is complete. */
+int datapath_sweep(struct datapath *datapath);
+
 /* ---- Attachments. Attaching again replaces an earlier agent's programs atomically. ---- */
 
 enum attach_point {
@@ -83,8 +93,8 @@ int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);
 /* Native mode unless generic is set. An error means the driver refused; tc then does the work. */
 int datapath_attach_xdp(struct datapath *datapath, int ifindex, bool generic);
 
-/* Succeeds if no XDP program of Weft's is there. */
-int datapath_detach_xdp(int ifindex);
+/* Succeeds if no XDP program of Weft's is there. Unpinning removes it too. */
+int datapath_detach_xdp(struct datapath *datapath, int ifindex);
 
 /* ---- Reports ---- */
 

@@ -276,7 +276,7 @@ static int first_survey(struct host *host)
 	for (size_t i = 0; i < before.uplink_count; i++)
 		if (!survey_uplink(&host->survey, before.uplinks[i].ifindex)) {
 			(void)datapath_detach(before.uplinks[i].ifindex);
-			(void)datapath_detach_xdp(before.uplinks[i].ifindex);
+			(void)datapath_detach_xdp(host->agent->datapath, before.uplinks[i].ifindex);
 		}
 	(void)watch_learn_neighbours(host->watch, host->netlink);
 	return 0;

@@ -83,16 +83,13 @@ static void check_xdp(const struct uplinks *uplinks, struct attachment *item)
 	item->xdp_tried = true;
 
 	if (uplinks->xdp_mode == XDP_MODE_OFF) {
-		err = datapath_detach_xdp(ifindex);
+		err = datapath_detach_xdp(agent->datapath, ifindex);
 		if (err)
 			log_errno(err, "cannot remove the XDP program from %s", item->link.name);
 		return;
 	}
 
 	err = datapath_attach_xdp(agent->datapath, ifindex, uplinks->xdp_mode == XDP_MODE_GENERIC);
-	if (err == -EEXIST && datapath_detach_xdp(ifindex) == 0) /* ours, in the other mode */
-		err = datapath_attach_xdp(agent->datapath, ifindex,
-					  uplinks->xdp_mode == XDP_MODE_GENERIC);
 	item->xdp = !err;
 	item->xdp_error = err;
 	if (!err && removed)
@@ -100,7 +97,7 @@ static void check_xdp(const struct uplinks *uplinks, struct attachment *item)
 	if (!err)
 		return;
 
-	(void)datapath_detach_xdp(ifindex);
+	(void)datapath_detach_xdp(agent->datapath, ifindex);
 	log_warn("%s refused XDP (%s); tc forwards Service traffic there instead", item->link.name,
 		 strerror(-err));
 	cluster_event(agent->cluster, NULL, KUBE_WARNING, "XDPUnavailable",
@@ -155,7 +152,7 @@ static void on_changed(void *context)
 
 		if (!find(uplinks, ifindex)) {
 			(void)datapath_detach(ifindex);
-			(void)datapath_detach_xdp(ifindex);
+			(void)datapath_detach_xdp(uplinks->agent->datapath, ifindex);
 		}
 	}
 	check(uplinks);

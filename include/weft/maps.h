@@ -46,7 +46,7 @@ struct node_state {
 	__u32 generation; /* moving it makes every connection consult the tables again */
 	__u64 host_netns_cookie;
 	__u32 flags;	      /* enum node_flag */
-	__u32 heartbeat_tick; /* when the agent last swept the connection table */
+	__u32 deputy_ticks;   /* with no sweep for this long, the dataplane sweeps by itself */
 	__u32 tunnel_ifindex; /* 0 without an overlay */
 	__be16 tunnel_port;
 	__u16 pod_mtu;
@@ -58,7 +58,8 @@ struct node_state {
 	__u32 timeout_ticks[TIMEOUT_COUNT];
 	struct ip_addr addr[FAMILY_COUNT]; /* as other nodes know us; tunnels use the IPv4 one */
 	struct node_uplink uplink[UPLINKS_MAX];
-	__u32 reserved[58];
+	__u32 handled_mark; /* a random skb->mark, so that no pod can set it */
+	__u32 reserved[57];
 };
 ASSERT_SIZE(node_state, 512);
 
@@ -327,3 +328,66 @@ struct conn_value {
 	};
 };
 ASSERT_SIZE(conn_value, 96);
+
+WEFT_INLINE void tuple_reverse(struct tuple *to, const struct tuple *from)
+{
+	to->saddr = from->daddr;
+	to->daddr = from->saddr;
+	to->sport = from->dport;
+	to->dport = from->sport;
+}
+
+WEFT_INLINE void conn_twin_key(struct conn_key *twin, const struct conn_key *key,
+			       const struct conn_value *conn)
+{
+	__u32 scope = conn->ifindex;
+
+	if (conn->via == VIA_STACK)
+		scope = SCOPE_HOST;
+	else if (conn->via == VIA_TUNNEL)
+		scope = SCOPE_TUNNEL;
+	else if (conn->via == VIA_UPLINK)
+		scope = SCOPE_UPLINK;
+	tuple_reverse(&twin->tuple, &conn->out);
+	twin->proto = key->proto;
+	twin->scope = scope;
+}
+
+WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
+{
+	if (!tcp)
+		return phase == PHASE_OPEN ? TIMEOUT_DATAGRAM_OPEN : TIMEOUT_DATAGRAM;
+	return phase <= PHASE_ANSWERED ? TIMEOUT_TCP_OPENING
+				       : TIMEOUT_TCP_OPEN + phase - PHASE_OPEN;
+}
+
+/* The input of the sweep program. */
+#define SWEEP_KEYS_OFFSET 16
+#define SWEEP_KEYS_MAX 64
+
+/* ---- weft_quotas: a scope's count of unanswered flows, as a __s32 ---- */
+
+/* ---- weft_fragments: the ports of a datagram's first fragment; written by the dataplane ---- */
+
+struct fragment_key {
+	struct ip_addr saddr;
+	struct ip_addr daddr;
+	__u32 id; /* for IPv4, with the protocol */
+	__u32 scope;
+};
+
+struct fragment_value {
+	__be16 sport;
+	__be16 dport;
+	__u8 proto;
+	__u8 has_first;
+	__u16 pad;
+	__u32 seen_tick;
+};
+
+/* ---- weft_path_mtu: by a node's __be32 tunnel address; written by the dataplane ---- */
+
+struct path_mtu {
+	__u32 mtu;
+	__u32 expires_tick;
+};

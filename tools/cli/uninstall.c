@@ -91,10 +91,10 @@ static int detach_link(struct netlink *netlink, int ifindex)
 	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
 		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
 	int filters = count_filters(netlink, ifindex);
-	int err = datapath_detach_xdp(ifindex);
+	int err;
 
-	if (err || filters <= 0)
-		return err ?: filters;
+	if (filters <= 0)
+		return filters;
 	err = datapath_detach(ifindex);
 	if (err)
 		return err;

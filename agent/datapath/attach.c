@@ -1,0 +1,223 @@
+/*
+ * Attaching the programs. tc filters belong to their link. The cgroup and XDP programs hang on
+ * pinned BPF links, which tell ours from others' without the right to open programs by id.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/if_link.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include "agent/datapath/internal.h"
+
+#define FILTER_HANDLE 0x7765
+#define FILTER_PRIORITY 7
+
+static const enum bpf_tc_attach_point directions[] = { BPF_TC_INGRESS, BPF_TC_EGRESS };
+
+static const char *const tc_programs[][ARRAY_SIZE(directions)] = {
+	[ATTACH_POD] = { "weft_from_pod", "weft_to_pod" },
+	[ATTACH_UPLINK] = { "weft_from_uplink", "weft_to_uplink" },
+	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_to_tunnel" },
+};
+
+int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex)
+{
+	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
+		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
+	int error = bpf_tc_hook_create(&hook);
+
+	if (error == -EEXIST)
+		error = 0;
+	for (size_t i = 0; !error && i < ARRAY_SIZE(directions); i++) {
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
+			    .priority = FILTER_PRIORITY, .flags = BPF_TC_F_REPLACE,
+			    .prog_fd = object_program_fd(datapath, tc_programs[point][i]));
+
+		hook.attach_point = directions[i];
+		error = bpf_tc_attach(&hook, &filter);
+	}
+	return error;
+}
+
+static uint32_t program_id(int fd)
+{
+	struct bpf_prog_info info = {};
+	uint32_t size = sizeof(info);
+
+	return bpf_obj_get_info_by_fd(fd, &info, &size) ? 0 : info.id;
+}
+
+bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
+		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
+			    .priority = FILTER_PRIORITY);
+
+		if (bpf_tc_query(&hook, &filter) ||
+		    filter.prog_id !=
+			    program_id(object_program_fd(datapath, tc_programs[point][i])))
+			return false;
+	}
+	return true;
+}
+
+int datapath_detach(int ifindex)
+{
+	int result = 0;
+
+	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
+		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
+			    .priority = FILTER_PRIORITY);
+		int error = bpf_tc_detach(&hook, &filter);
+
+		/* EINVAL is what a link without the qdisc gives. */
+		if (error && error != -ENOENT && error != -ENODEV && error != -EINVAL)
+			result = error;
+	}
+	return result;
+}
+
+/* ---- BPF links ---- */
+
+struct link_request {
+	char name[NAME_MAX];
+	int program_fd;
+	int target; /* a cgroup's descriptor, or an ifindex */
+	uint64_t target_id;
+	enum bpf_attach_type type;
+	uint32_t flags;
+};
+
+static int open_link(const struct datapath *datapath, const char *name, char path[PATH_MAX])
+{
+	if (!datapath->pin_dir)
+		return -ENOENT;
+	snprintf(path, PATH_MAX, "%s/link_%s", datapath->pin_dir, name);
+	return bpf_obj_get(path);
+}
+
+/* Unpinning alone would detach only some time later. */
+static int remove_link(const struct datapath *datapath, const char *name)
+{
+	char path[PATH_MAX];
+	AUTO(close) int fd = open_link(datapath, name, path);
+
+	if (fd < 0)
+		return fd == -ENOENT ? 0 : fd;
+	bpf_link_detach(fd);
+	return unlink(path) ? -errno : 0;
+}
+
+static bool update_link(int fd, const struct link_request *request)
+{
+	struct bpf_link_info info = {};
+	uint32_t size = sizeof(info);
+
+	if (bpf_obj_get_info_by_fd(fd, &info, &size) ||
+	    (request->type == BPF_XDP ? info.xdp.ifindex : info.cgroup.cgroup_id) !=
+		    request->target_id)
+		return false;
+	return info.prog_id == program_id(request->program_fd) ||
+	       !bpf_link_update(fd, request->program_fd, NULL);
+}
+
+static int keep_link(struct datapath *datapath, int *fd)
+{
+	int *fds = reallocarray(datapath->link_fds, datapath->link_count + 1, sizeof(*fds));
+
+	if (!fds)
+		return -ENOMEM;
+	fds[datapath->link_count++] = take_fd(fd);
+	datapath->link_fds = fds;
+	return 0;
+}
+
+static int ensure_link(struct datapath *datapath, const struct link_request *request)
+{
+	LIBBPF_OPTS(bpf_link_create_opts, options, .flags = request->flags);
+	char path[PATH_MAX];
+	AUTO(close) int pinned = open_link(datapath, request->name, path);
+	AUTO(close) int fd = -1;
+	int error;
+
+	if (pinned >= 0 && update_link(pinned, request))
+		return 0;
+	error = remove_link(datapath, request->name);
+	if (error)
+		return error;
+	fd = bpf_link_create(request->program_fd, request->target, request->type, &options);
+	if (fd < 0)
+		return fd;
+	return datapath->pin_dir ? bpf_obj_pin(fd, path) : keep_link(datapath, &fd);
+}
+
+static int read_netns_cookie(__u64 *cookie)
+{
+	AUTO(close) int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	socklen_t size = sizeof(*cookie);
+
+	return fd < 0 || getsockopt(fd, SOL_SOCKET, SO_NETNS_COOKIE, cookie, &size) ? -errno : 0;
+}
+
+int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
+{
+	/* The hooks that undo a translation come first, so that no reply misses them. */
+	static const char *const programs[] = {
+		"weft_recvmsg4", "weft_recvmsg6", "weft_peername4", "weft_peername6",
+		"weft_sendmsg4", "weft_sendmsg6", "weft_connect4",  "weft_connect6",
+	};
+	AUTO(close) int cgroup = open(cgroup_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	struct stat status;
+	int error;
+
+	if (cgroup < 0 || fstat(cgroup, &status))
+		return -errno;
+	error = read_netns_cookie(&datapath->node->host_netns_cookie);
+	for (size_t i = 0; !error && i < ARRAY_SIZE(programs); i++) {
+		const struct bpf_program *program =
+			bpf_object__find_program_by_name(datapath->object, programs[i]);
+		struct link_request request = {
+			.program_fd = bpf_program__fd(program),
+			.target = cgroup,
+			.target_id = status.st_ino,
+			.type = bpf_program__expected_attach_type(program),
+		};
+
+		snprintf(request.name, sizeof(request.name), "%s", programs[i]);
+		error = ensure_link(datapath, &request);
+	}
+	return error;
+}
+
+static const char *xdp_link_name(char name[NAME_MAX], int ifindex, bool generic)
+{
+	snprintf(name, NAME_MAX, "xdp_%s_%d", generic ? "generic" : "native", ifindex);
+	return name;
+}
+
+int datapath_attach_xdp(struct datapath *datapath, int ifindex, bool generic)
+{
+	struct link_request request = {
+		.program_fd = object_program_fd(datapath, "weft_xdp"),
+		.target = ifindex,
+		.target_id = ifindex,
+		.type = BPF_XDP,
+		.flags = generic ? XDP_FLAGS_SKB_MODE : XDP_FLAGS_DRV_MODE,
+	};
+	int error = remove_link(datapath, xdp_link_name(request.name, ifindex, !generic));
+
+	xdp_link_name(request.name, ifindex, generic);
+	return error ?: ensure_link(datapath, &request);
+}
+
+int datapath_detach_xdp(struct datapath *datapath, int ifindex)
+{
+	char name[NAME_MAX];
+	int error = remove_link(datapath, xdp_link_name(name, ifindex, false));
+
+	return error ?: remove_link(datapath, xdp_link_name(name, ifindex, true));
+}

@@ -1,0 +1,121 @@
+/* The table is sent a slice at a time, as fast as the client reads. */
+#include "agent/datapath/connections.h"
+
+#include <arpa/inet.h>
+
+#include "agent/api/api.h"
+#include "agent/datapath/datapath.h"
+#include "lib/addr.h"
+#include "lib/json.h"
+
+#define SLICE_ENTRIES 256
+
+struct listing {
+	struct datapath *datapath;
+	struct api_request *request;
+	uint32_t cursor;
+	struct conn_key keys[SLICE_ENTRIES];
+	struct conn_value values[SLICE_ENTRIES];
+};
+
+static const char *const phase_names[] = {
+	[PHASE_OPENING] = "unanswered", [PHASE_ANSWERED] = "answered", [PHASE_OPEN] = "open",
+	[PHASE_CLOSING] = "closing",	[PHASE_CLOSED] = "closed",
+};
+
+static const char *const via_names[] = {
+	[VIA_STACK] = "host",
+	[VIA_POD] = "pod",
+	[VIA_TUNNEL] = "tunnel",
+	[VIA_UPLINK] = "uplink",
+};
+
+static void add_end(cJSON *object, const char *name, const struct ip_addr *addr, __be16 port)
+{
+	cJSON *end = cJSON_AddObjectToObject(object, name);
+
+	cJSON_AddStringToObject(end, "address", addr_text(addr));
+	cJSON_AddNumberToObject(end, "port", ntohs(port));
+}
+
+static cJSON *describe(const struct conn_key *key, const struct conn_value *forward,
+		       const struct conn_value *reply)
+{
+	uint64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+	cJSON *object = cJSON_CreateObject();
+
+	cJSON_AddStringToObject(object, "protocol", proto_text(key->proto));
+	add_end(object, "source", &key->tuple.saddr, key->tuple.sport);
+	add_end(object, "destination", &key->tuple.daddr, key->tuple.dport);
+	add_end(object, "translatedSource", &forward->out.saddr, forward->out.sport);
+	add_end(object, "translatedDestination", &forward->out.daddr, forward->out.dport);
+	cJSON_AddBoolToObject(object, "service", forward->flags & CONN_SERVICE);
+	cJSON_AddStringToObject(object, "from", via_names[reply->via % ARRAY_SIZE(via_names)]);
+	cJSON_AddStringToObject(object, "to", via_names[forward->via % ARRAY_SIZE(via_names)]);
+	cJSON_AddStringToObject(object, "state",
+				phase_names[forward->phase % ARRAY_SIZE(phase_names)]);
+	cJSON_AddNumberToObject(object, "ageSeconds",
+				(double)((now_ns - forward->forward.start_ns) / 1000000) / 1000);
+	cJSON_AddNumberToObject(object, "packets", forward->packets);
+	cJSON_AddNumberToObject(object, "bytes", forward->bytes);
+	cJSON_AddNumberToObject(object, "replyPackets", reply->packets);
+	cJSON_AddNumberToObject(object, "replyBytes", reply->bytes);
+	return object;
+}
+
+/* Returns whether anything was written. */
+static bool send_connection(struct listing *listing, const struct conn_key *key,
+			    const struct conn_value *forward)
+{
+	AUTO(cJSON_Delete) cJSON *object = NULL;
+	struct conn_key reply_key;
+	struct conn_value reply;
+
+	conn_twin_key(&reply_key, key, forward);
+	if (forward->flags & CONN_REPLY ||
+	    table_get(listing->datapath, TABLE_CONNS, &reply_key, &reply))
+		return false;
+	object = describe(key, forward, &reply);
+	return object && !api_stream_json(listing->request, object);
+}
+
+static void send_slice(void *context)
+{
+	struct listing *listing = context;
+	bool wrote = false;
+	int more;
+
+	do {
+		uint32_t count = SLICE_ENTRIES;
+
+		more = datapath_read_conns(listing->datapath, &listing->cursor, listing->keys,
+					   listing->values, &count);
+		for (uint32_t i = 0; more >= 0 && i < count; i++)
+			wrote |= send_connection(listing, &listing->keys[i], &listing->values[i]);
+	} while (more > 0 && !wrote);
+
+	if (more <= 0) {
+		api_stream_end(listing->request);
+		free(listing);
+	}
+}
+
+static void handle(struct api_request *request, void *context)
+{
+	struct listing *listing = calloc(1, sizeof(*listing));
+
+	if (!listing) {
+		api_reply_error(request, API_INTERNAL, "out of memory");
+		return;
+	}
+	listing->datapath = context;
+	listing->request = request;
+	api_stream_start(request, API_JSON_LINES, free, listing);
+	api_stream_on_drained(request, send_slice);
+	send_slice(listing);
+}
+
+int connections_serve(struct api *api, struct datapath *datapath)
+{
+	return api_route(api, API_GET, "/v1/connections", handle, datapath);
+}

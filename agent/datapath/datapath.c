@@ -1,0 +1,70 @@
+/* Opening and closing the dataplane, and the node's state that it shares with packets. */
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+
+#include "agent/datapath/internal.h"
+#include "lib/log.h"
+
+static int map_node(struct datapath *datapath)
+{
+	struct node_state *node = mmap(NULL, sizeof(*node), PROT_READ | PROT_WRITE, MAP_SHARED,
+				       object_map_fd(datapath, "weft_node"), 0);
+
+	if (node == MAP_FAILED)
+		return fail_errno(-errno, "cannot map weft_node");
+	datapath->node = node;
+	while (!node->handled_mark)
+		if (getrandom(&node->handled_mark, sizeof(node->handled_mark), 0) < 0)
+			return fail_errno(-errno, "cannot draw a random number");
+	node->version = MAPS_VERSION;
+	return 0;
+}
+
+int datapath_open(struct datapath **out, const struct datapath_options *options)
+{
+	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
+	int error;
+
+	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
+		return fail_errno(-ENOMEM, "cannot open the dataplane");
+	error = object_load(datapath, options);
+	if (!error)
+		error = map_node(datapath);
+	if (!error)
+		error = tables_open(datapath);
+	if (!error)
+		error = events_open(datapath);
+	if (error)
+		return error;
+	*out = take(datapath);
+	return 0;
+}
+
+void datapath_close(struct datapath *datapath)
+{
+	if (!datapath)
+		return;
+	for (size_t i = 0; i < datapath->link_count; i++)
+		close(datapath->link_fds[i]);
+	free(datapath->link_fds);
+	sweep_free(datapath->sweep);
+	ring_buffer__free(datapath->ring);
+	tables_close(datapath);
+	if (datapath->node)
+		munmap(datapath->node, sizeof(*datapath->node));
+	bpf_object__close(datapath->object);
+	free(datapath->pin_dir);
+	free(datapath);
+}
+
+struct node_state *datapath_node(struct datapath *datapath)
+{
+	return datapath->node;
+}
+
+void datapath_advance(struct datapath *datapath)
+{
+	__atomic_add_fetch(&datapath->node->generation, 1, __ATOMIC_SEQ_CST);
+}

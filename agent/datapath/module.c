@@ -1,0 +1,191 @@
+/* The dataplane as a module of the agent: its settings, its sweeps, and how full it is. */
+#include <errno.h>
+#include <event2/event.h>
+#include <stdio.h>
+
+#include "agent/agent.h"
+#include "agent/api/metrics.h"
+#include "agent/datapath/connections.h"
+#include "agent/datapath/datapath.h"
+#include "lib/log.h"
+
+#define FLOWS_MIN 131072
+#define FLOWS_PER_CORE 32768
+#define NEARLY_FULL_PERCENT 90
+#define SWEEPS_BEFORE_DEPUTY 6
+
+/* Between slices, so that the events of ended connections are read before the ring fills. */
+#define SLICE_PAUSE_US 10000
+
+#define DAY_MS (24 * 3600 * 1000LL)
+
+#define TABLE_KEY(name, help)                                         \
+	{                                                             \
+		"tables." name, CONFIG_INT, "0", help, .max = 1 << 26 \
+	}
+#define TIMEOUT_KEY(name, fallback, help)                                                \
+	{                                                                                \
+		"connections." name, CONFIG_DURATION, fallback, help, .min = 1000,       \
+								      .max = 30 * DAY_MS \
+	}
+
+static const struct config_key keys[] = {
+	{ "pinDir", CONFIG_STRING, "/sys/fs/bpf/weft",
+	  .help = "The folder on a bpffs where maps and links are pinned." },
+	TABLE_KEY("connections", "Entries of the connection table, two for each flow. 0 makes room "
+				 "for 32,768 flows a core, and at least 131,072. A change takes "
+				 "effect when the node restarts."),
+	TABLE_KEY("endpoints", "Addresses of local pods. 0 means 4,096."),
+	TABLE_KEY("routes", "Node addresses, pod blocks and ranges. 0 means 65,536."),
+	TABLE_KEY("frontends", "Service addresses and ports. 0 means 65,536."),
+	TABLE_KEY("backends", "Service backends, over all ports. 0 means 262,144."),
+	TABLE_KEY("sources", "Load balancer source ranges. 0 means 65,536."),
+	TABLE_KEY("affinity", "Clients of Services with ClientIP affinity. 0 means 65,536."),
+	TABLE_KEY("sockets", "Host sockets that use a Service. 0 means 8,192."),
+	TABLE_KEY("peers", "Addresses that policy selectors match. 0 means 131,072."),
+	TABLE_KEY("prefixes", "Address ranges that policies name. 0 means 65,536."),
+	TABLE_KEY("rules", "Compiled policy rules. 0 means 1,048,576."),
+	TIMEOUT_KEY("tcpOpeningTimeout", "60s", "How long an unfinished TCP handshake is kept."),
+	TIMEOUT_KEY("tcpTimeout", "24h", "How long an idle TCP connection is kept."),
+	TIMEOUT_KEY("tcpClosingTimeout", "1h", "The same once one side has closed."),
+	TIMEOUT_KEY("tcpClosedTimeout", "10s", "The same after both sides closed, or a reset."),
+	TIMEOUT_KEY("datagramTimeout", "30s",
+		    "How long an idle flow of another protocol is kept after one exchange."),
+	TIMEOUT_KEY("datagramStreamTimeout", "120s", "The same once it has lasted two seconds."),
+	{ "connections.sweepInterval", CONFIG_DURATION, "5s",
+	  "How often ended connections are removed and reported.", .min = 100, .max = 600000 },
+	{ "connections.podQuota", CONFIG_INT, "16384", "Unanswered flows that one pod may hold.",
+	  .min = 1, .max = INT32_MAX },
+	{ "connections.sharedQuota", CONFIG_INT, "32768",
+	  "Unanswered flows for each of the outside, the other nodes' pods and the host.", .min = 1,
+	  .max = INT32_MAX },
+	{},
+};
+
+static const char *const timeout_keys[TIMEOUT_COUNT] = {
+	[TIMEOUT_TCP_OPENING] = "connections.tcpOpeningTimeout",
+	[TIMEOUT_TCP_OPEN] = "connections.tcpTimeout",
+	[TIMEOUT_TCP_CLOSING] = "connections.tcpClosingTimeout",
+	[TIMEOUT_TCP_CLOSED] = "connections.tcpClosedTimeout",
+	[TIMEOUT_DATAGRAM] = "connections.datagramTimeout",
+	[TIMEOUT_DATAGRAM_OPEN] = "connections.datagramStreamTimeout",
+};
+
+static struct {
+	struct event *timer;
+	int error; /* of the latest sweep */
+} sweeper;
+
+static uint32_t ticks_of_ms(uint64_t ms)
+{
+	return (ms * 1000000 + (1ULL << TICK_SHIFT) - 1) >> TICK_SHIFT;
+}
+
+static void read_capacities(const struct config *config, uint32_t capacity[TABLE_COUNT])
+{
+	long flows = sysconf(_SC_NPROCESSORS_ONLN) * FLOWS_PER_CORE;
+
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		char name[32];
+
+		snprintf(name, sizeof(name), "tables.%s", table_name(table));
+		capacity[table] = table == TABLE_QUOTAS ? 0 : config_int(config, name);
+	}
+	if (!capacity[TABLE_CONNS])
+		capacity[TABLE_CONNS] = 2 * (flows > FLOWS_MIN ? flows : FLOWS_MIN);
+}
+
+static void write_limits(const struct config *config, struct node_state *node)
+{
+	for (enum conn_timeout timeout = 0; timeout < TIMEOUT_COUNT; timeout++)
+		node->timeout_ticks[timeout] =
+			ticks_of_ms(config_duration_ms(config, timeout_keys[timeout]));
+	node->pod_quota = config_int(config, "connections.podQuota");
+	node->shared_quota = config_int(config, "connections.sharedQuota");
+	node->deputy_ticks = ticks_of_ms(SWEEPS_BEFORE_DEPUTY *
+					 config_duration_ms(config, "connections.sweepInterval"));
+}
+
+static void sweep(evutil_socket_t fd, short what, void *context)
+{
+	struct agent *agent = context;
+	uint64_t interval_ms = config_duration_ms(agent->config, "connections.sweepInterval");
+	struct timeval wait = { interval_ms / 1000, interval_ms % 1000 * 1000 };
+	int result = datapath_sweep(agent->datapath);
+
+	if (result < 0 && result != sweeper.error)
+		log_errno(result, "cannot sweep the connection table");
+	sweeper.error = result < 0 ? result : 0;
+	if (result > 0)
+		wait = (struct timeval){ .tv_usec = SLICE_PAUSE_US };
+	evtimer_add(sweeper.timer, &wait);
+}
+
+static int datapath_module_open(struct agent *agent)
+{
+	struct datapath_options options = { .pin_dir = config_string(agent->config, "pinDir") };
+	int error;
+
+	read_capacities(agent->config, options.capacity);
+	error = datapath_open(&agent->datapath, &options);
+	if (error)
+		return error;
+	write_limits(agent->config, datapath_node(agent->datapath));
+
+	sweeper.timer = evtimer_new(agent->base, sweep, agent);
+	if (!sweeper.timer || evtimer_add(sweeper.timer, &(struct timeval){}))
+		return fail_errno(-ENOMEM, "cannot start the sweep's timer");
+	return connections_serve(agent->api, agent->datapath);
+}
+
+static void datapath_module_close(struct agent *agent)
+{
+	if (sweeper.timer)
+		event_free(take(sweeper.timer));
+	datapath_close(take(agent->datapath));
+}
+
+static void datapath_module_status(struct agent *agent, struct status *status)
+{
+	cJSON *tables = cJSON_AddObjectToObject(status_fields(status), "tables");
+
+	status_summary(status, "%u of %u connections",
+		       table_count(agent->datapath, TABLE_CONNS) / 2,
+		       table_capacity(agent->datapath, TABLE_CONNS) / 2);
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		cJSON *item = cJSON_AddObjectToObject(tables, table_name(table));
+		uint64_t capacity = table_capacity(agent->datapath, table);
+		uint64_t count = table_count(agent->datapath, table);
+		char remedy[64];
+
+		cJSON_AddNumberToObject(item, "entries", count);
+		cJSON_AddNumberToObject(item, "capacity", capacity);
+		/* The socket table is always full in the end: it forgets its oldest entries. */
+		if (table == TABLE_SOCKETS || table == TABLE_QUOTAS ||
+		    count * 100 < capacity * NEARLY_FULL_PERCENT)
+			continue;
+		snprintf(remedy, sizeof(remedy), "Raise tables.%s.", table_name(table));
+		status_problem(status, remedy, "the %s table holds %lu of %lu entries",
+			       table_name(table), count, capacity);
+	}
+	if (sweeper.error)
+		status_problem(status, "Restart the agent, and see its log.",
+			       "the connection table cannot be swept");
+}
+
+static void datapath_module_metrics(struct agent *agent, struct metrics *metrics)
+{
+	metrics_family(metrics, "weft_table_entries", METRIC_GAUGE, "Entries in a BPF table.");
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		metrics_sample(metrics, LABELS("table", table_name(table)),
+			       table_count(agent->datapath, table));
+	metrics_family(metrics, "weft_table_capacity", METRIC_GAUGE,
+		       "Entries that a BPF table can hold.");
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		metrics_sample(metrics, LABELS("table", table_name(table)),
+			       table_capacity(agent->datapath, table));
+}
+
+MODULE(datapath, .stage = STAGE_DATAPATH, .keys = keys, .open = datapath_module_open,
+       .close = datapath_module_close, .status = datapath_module_status,
+       .metrics = datapath_module_metrics);

@@ -1,0 +1,105 @@
+/* What every stage needs: kernel types, packet pointers and the outcome of a stage. */
+#pragma once
+
+#include <linux/bpf.h>
+#include <linux/errno.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/pkt_cls.h>
+#include <linux/tcp.h>
+#include <linux/udp.h>
+#include <stddef.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "weft/events.h"
+#include "weft/link.h"
+
+/*
+ * A global function, which the verifier checks once and not at each call. Before Linux 6.2 a
+ * pointer argument cannot be a map key, so these take scalars and find the packet's state again.
+ */
+#define STAGE __noinline int
+
+#define AF_INET 2
+#define AF_INET6 10
+#define NS_PER_SECOND 1000000000ULL
+
+/* A stage returns 0 to go on, an enum drop, or one of these. */
+enum outcome {
+	OUTCOME_PASS = DROP_SLOTS, /* let the kernel carry on with the packet */
+	OUTCOME_REDIRECTED,
+	OUTCOME_ABSENT, /* no usable table entry */
+	OUTCOME_AGAIN,	/* lost a race with another CPU or with the agent */
+};
+
+/* In assembly, because clang merges repeated reads into forms that the verifier refuses. */
+#define CONTEXT_POINTER(context, field)                                                     \
+	({                                                                                  \
+		void *pointer_;                                                             \
+		asm volatile("%0 = *(u32 *)(%1 + %2)"                                       \
+			     : "=r"(pointer_)                                               \
+			     : "r"(context), "i"(offsetof(__typeof__(*(context)), field))); \
+		pointer_;                                                                   \
+	})
+
+WEFT_INLINE __u32 tick_now(void)
+{
+	return bpf_ktime_get_coarse_ns() >> TICK_SHIFT;
+}
+
+WEFT_INLINE void mac_copy(void *to, const void *from)
+{
+	__builtin_memcpy(__builtin_assume_aligned(to, 2), __builtin_assume_aligned(from, 2),
+			 ETH_ALEN);
+}
+
+WEFT_INLINE bool mac_is_unset(const __u8 *mac)
+{
+	const __u16 *half = (const __u16 *)mac;
+
+	return !(half[0] | half[1] | half[2]);
+}
+
+/* Spelled out, since an array would be read from a map of constants. */
+#define MAC_SET(to, ...)                                                                    \
+	do {                                                                                \
+		const __u8 mac_[ETH_ALEN] = __VA_ARGS__;                                    \
+		_Pragma("unroll") for (int i_ = 0; i_ < ETH_ALEN; i_++)(to)[i_] = mac_[i_]; \
+	} while (0)
+
+WEFT_INLINE bool tuple_equal(const struct tuple *a, const struct tuple *b)
+{
+	return a->sport == b->sport && a->dport == b->dport && addr_equal(&a->saddr, &b->saddr) &&
+	       addr_equal(&a->daddr, &b->daddr);
+}
+
+WEFT_INLINE bool proto_has_ports(__u8 proto)
+{
+	return proto == IPPROTO_TCP || proto == IPPROTO_UDP || proto == IPPROTO_SCTP;
+}
+
+WEFT_INLINE bool scope_is_pod(__u32 scope)
+{
+	return scope < SCOPE_TUNNEL;
+}
+
+/* Shows the verifier that a size is from 1 to max. Any other becomes max. */
+#define size_within(size, max)                             \
+	({                                                 \
+		__u64 less_ = (__u64)(size)-1;             \
+		asm volatile("if %0 < %1 goto +1; %0 = %2" \
+			     : "+r"(less_)                 \
+			     : "i"(max), "i"((max)-1));    \
+		less_ + 1;                                 \
+	})
+
+/* fe80::/10 */
+WEFT_INLINE bool is_link_local(const struct ip_addr *addr)
+{
+	return (addr->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
+}

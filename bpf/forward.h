@@ -1,0 +1,164 @@
+/*
+ * Sending a packet on its way. A redirect that passes another of our hooks carries the node's
+ * secret mark, which that hook removes instead of handling the packet again.
+ */
+#pragma once
+
+#include "report.h"
+#include "rewrite.h"
+#include "tunnel.h"
+
+#define IPV6_MTU_MIN 1280
+
+WEFT_INLINE struct ethhdr *frame_of(struct __sk_buff *skb, const __u32 size)
+{
+	void *data = CONTEXT_POINTER(skb, data);
+
+	return data + size > CONTEXT_POINTER(skb, data_end) ? NULL : data;
+}
+
+WEFT_INLINE int redirect_handled(struct __sk_buff *skb, const struct node_state *node,
+				 __u32 ifindex, __u64 flags)
+{
+	skb->mark = node->handled_mark;
+	bpf_redirect(ifindex, flags);
+	return OUTCOME_REDIRECTED;
+}
+
+/* Of the largest IP packet that the wire will carry. */
+WEFT_INLINE __u32 wire_size(const struct __sk_buff *skb, const struct headers *head)
+{
+	__u32 segment = skb->gso_size;
+
+	return (segment ? head->payload_off + segment : skb->len) - head->l3_off;
+}
+
+WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
+			       const struct node_state *node, const enum hook hook)
+{
+	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
+	const struct conn_value *conn = &pkt->conn;
+
+	if (!eth)
+		return DROP_PACKET_REWRITE_FAILED;
+	mac_copy(eth->h_dest, conn->mac);
+	MAC_SET(eth->h_source, GATEWAY_MAC);
+	eth->h_proto = bpf_htons(pkt->head.traits & TRAIT_V6 ? ETH_P_IPV6 : ETH_P_IP);
+	if (hook == HOOK_TO_POD && conn->ifindex == skb->ifindex)
+		return OUTCOME_PASS;
+
+	/* The veth itself would refuse a packet above the pod's MTU. */
+	if (hook >= HOOK_TO_POD ||
+	    (conn->flags & CONN_CAPTURE && (skb->gso_size || skb->len <= node->pod_mtu + ETH_HLEN)))
+		return redirect_handled(skb, node, conn->ifindex, 0);
+	bpf_redirect_peer(conn->ifindex, 0);
+	return OUTCOME_REDIRECTED;
+}
+
+WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pkt,
+				  const struct node_state *node)
+{
+	const struct node_uplink *uplink = uplink_find(node, pkt->conn.ifindex);
+	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
+	const struct conn_value *conn = &pkt->conn;
+
+	if (!uplink || !eth)
+		return DROP_FIB_LOOKUP_FAILED;
+	/* The queue that a veth recorded would put every flow on the NIC's first. */
+	skb->queue_mapping = 0;
+	skb->mark = node->handled_mark;
+	if (pkt->probe_neighbour || mac_is_unset(conn->mac)) {
+		bpf_redirect_neigh(conn->ifindex, NULL, 0, 0);
+		return OUTCOME_REDIRECTED;
+	}
+	mac_copy(eth->h_dest, conn->mac);
+	mac_copy(eth->h_source, uplink->mac);
+	bpf_redirect(conn->ifindex, 0);
+	return OUTCOME_REDIRECTED;
+}
+
+/* Only the kernel's device can split an oversized packet that allows it. */
+WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pkt,
+				  const struct node_state *node, const enum hook hook,
+				  bool oversized)
+{
+	__u32 size = skb->len - ETH_HLEN;
+	struct ethhdr *eth;
+	int why;
+
+	if ((hook == HOOK_FROM_POD || hook == HOOK_FROM_UPLINK) && !oversized && pkt->conn.mtu &&
+	    tunnel_make_room(skb)) {
+		eth = frame_of(skb, ETH_HLEN + TUNNEL_OVERHEAD);
+		if (!eth)
+			return DROP_PACKET_REWRITE_FAILED;
+		eth->h_proto = bpf_htons(ETH_P_IP);
+		tunnel_write((void *)(eth + 1), node, &pkt->conn, size,
+			     pkt->head.traits & TRAIT_V6);
+		return forward_to_uplink(skb, pkt, node);
+	}
+	why = weft_tunnel_address(skb, pkt->conn.peer, !oversized);
+	if (why)
+		return why;
+	return hook == HOOK_TO_TUNNEL ? OUTCOME_PASS
+				      : redirect_handled(skb, node, node->tunnel_ifindex, 0);
+}
+
+/* A flow that the host sent to a frontend by an uplink must seem to come back by it. */
+WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt,
+				 const struct node_state *node, const enum hook hook)
+{
+	__u32 ifindex = pkt->conn.ifindex;
+	const struct node_uplink *uplink;
+	struct ethhdr *eth;
+
+	if (hook < HOOK_TO_POD && (!ifindex || ifindex == skb->ifindex))
+		return OUTCOME_PASS;
+	ifindex = ifindex ?: skb->ifindex;
+	uplink = uplink_find(node, ifindex);
+	eth = frame_of(skb, ETH_HLEN);
+	if (!uplink || !eth)
+		return DROP_STALE_OR_UNROUTABLE_IP;
+	mac_copy(eth->h_dest, uplink->mac);
+	return redirect_handled(skb, node, ifindex, BPF_F_INGRESS);
+}
+
+WEFT_INLINE bool forbids_fragments(const struct headers *head, __u32 size)
+{
+	if (head->traits & TRAIT_V6)
+		return size > IPV6_MTU_MIN;
+	return head->traits & TRAIT_DONT_FRAGMENT;
+}
+
+/* Whatever can be answered is decided before the packet changes. */
+WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node,
+			const enum hook hook)
+{
+	const struct conn_value *conn = &pkt->conn;
+	bool hop = hook < HOOK_TO_POD && conn->via != VIA_STACK;
+	__u32 size = wire_size(skb, &pkt->head);
+	bool oversized = conn->mtu && size > conn->mtu;
+	int why;
+
+	if (hop && pkt->head.ttl <= 1)
+		return DROP_TTL_EXCEEDED;
+	if (oversized && forbids_fragments(&pkt->head, size))
+		return DROP_PACKET_TOO_BIG;
+	if (is_dns(pkt))
+		weft_report_dns(skb);
+	why = rewrite(skb, pkt, hop);
+	if (why)
+		return why;
+
+	switch (conn->via) {
+	case VIA_POD:
+		return forward_to_pod(skb, pkt, node, hook);
+	case VIA_TUNNEL:
+		return forward_to_tunnel(skb, pkt, node, hook, oversized);
+	case VIA_UPLINK:
+		if (hook == HOOK_TO_UPLINK && conn->ifindex == skb->ifindex)
+			return OUTCOME_PASS;
+		return forward_to_uplink(skb, pkt, node);
+	default:
+		return forward_to_stack(skb, pkt, node, hook);
+	}
+}

@@ -1,0 +1,77 @@
+/* Fragments. Later ones borrow the ports of the first, and are then packets like any other. */
+#pragma once
+
+#include "open.h"
+
+/* Short, because an IPv4 sender soon uses an id again. */
+#define FRAGMENT_TICKS 3
+
+/* OUTCOME_ABSENT means that this fragment overtook the first. */
+WEFT_INLINE int fragment_match(struct packet *pkt)
+{
+	struct headers *head = &pkt->head;
+	struct fragment_key key = {
+		.saddr = head->key.tuple.saddr,
+		.daddr = head->key.tuple.daddr,
+		.id = head->fragment_id,
+		.scope = head->key.scope,
+	};
+	const struct fragment_value *known = bpf_map_lookup_elem(&weft_fragments, &key);
+	struct fragment_value value = { .seen_tick = pkt->tick };
+
+	if (known && pkt->tick - known->seen_tick > FRAGMENT_TICKS)
+		known = NULL;
+	if (head->traits & TRAIT_FIRST_FRAGMENT) {
+		pkt->overtaken = known && !known->has_first;
+		value.sport = head->key.tuple.sport;
+		value.dport = head->key.tuple.dport;
+		value.proto = head->key.proto;
+		value.has_first = true;
+	} else if (known && known->has_first) {
+		head->key.tuple.sport = known->sport;
+		head->key.tuple.dport = known->dport;
+		head->key.proto = known->proto;
+		return 0;
+	}
+	/* If this fails, the rest count as having overtaken the first. */
+	bpf_map_update_elem(&weft_fragments, &key, &value, BPF_ANY);
+	return value.has_first ? 0 : OUTCOME_ABSENT;
+}
+
+/*
+ * A fragment without ports goes on only where no address has to change. That is safe, since it
+ * is useless unless policy also admits the first.
+ */
+STAGE weft_fragment_early(struct __sk_buff *skb)
+{
+	struct packet *pkt = packet_state();
+	const struct tuple *in;
+	struct plan *plan;
+	int why;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	in = &pkt->head.key.tuple;
+	if (on_uplink(pkt) && !endpoint_find(&in->daddr))
+		return OUTCOME_PASS;
+	plan_from_packet(skb, pkt);
+	plan->key.proto = RULE_PROTO_FRAGMENT;
+	why = weft_plan_source();
+	if (why)
+		return why;
+	if (weft_plan_route(skb) || weft_plan_policy() || weft_plan_nat() ||
+	    !tuple_equal(&plan->forward.out, in))
+		return DROP_FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND;
+	conn_copy_way(&pkt->conn, &plan->forward);
+	return 0;
+}
+
+/* The fragments that came first went on untranslated, so the datagram is lost: say so. */
+WEFT_INLINE bool fragment_is_stranded(const struct packet *pkt)
+{
+	const struct tuple *in = &pkt->head.key.tuple;
+
+	return pkt->overtaken && (!addr_equal(&in->saddr, &pkt->conn.out.saddr) ||
+				  !addr_equal(&in->daddr, &pkt->conn.out.daddr));
+}

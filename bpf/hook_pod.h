@@ -1,0 +1,69 @@
+/* The host end of a pod's veth. */
+#pragma once
+
+#include "neighbour.h"
+#include "pipeline.h"
+
+WEFT_INLINE bool is_martian(const struct ip_addr *addr)
+{
+	struct ip_addr wildcard = addr_wildcard(addr_family(addr));
+
+	return addr_equal(addr, &wildcard) || addr_is_loopback(addr);
+}
+
+/* Every packet from a pod is checked: a known one by its key, whose scope is this link. */
+SEC("tc")
+int weft_from_pod(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	struct conn_value *conn;
+	int why;
+
+	if (!pkt || !node)
+		return TC_ACT_SHOT;
+	if (was_handled(skb, node))
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_FROM_POD);
+	if (skb->protocol == bpf_htons(ETH_P_ARP))
+		return weft_arp(skb);
+	why = packet_parse(skb, pkt, skb->ifindex);
+	if (why)
+		return weft_drop(skb, why);
+
+	conn = pkt->head.icmp_type ? NULL : way_known(pkt, false);
+	if (conn) {
+		way_take(skb, pkt, conn);
+	} else if (stays_on_link(&pkt->head) && !proto_has_ports(pkt->head.key.proto)) {
+		return weft_neighbour_discovery(skb);
+	} else if (is_multicast(&pkt->head.key.tuple.daddr)) {
+		return TC_ACT_SHOT;
+	} else if (is_martian(&pkt->head.key.tuple.daddr)) {
+		packet_clear_way(pkt);
+		why = DROP_STALE_OR_UNROUTABLE_IP;
+	} else {
+		why = way_find(skb, pkt);
+	}
+	return finish(skb, why ?: forward(skb, pkt, node, HOOK_FROM_POD));
+}
+
+/* Sees only what the host's stack sends or forwards: other traffic goes straight to the peer. */
+SEC("tc")
+int weft_to_pod(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	int why;
+
+	if (!pkt || !node)
+		return TC_ACT_SHOT;
+	if (was_handled(skb, node) || skb->protocol == bpf_htons(ETH_P_ARP))
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_TO_POD);
+	why = packet_parse(skb, pkt, SCOPE_HOST);
+	if (why)
+		return weft_drop(skb, why);
+	if (stays_on_link(&pkt->head))
+		return skb->ingress_ifindex ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+	return pipeline(skb, pkt, node, HOOK_TO_POD);
+}

@@ -1,0 +1,80 @@
+/* The node's NICs. Whatever is not Weft's, malformed packets included, passes untouched. */
+#pragma once
+
+#include <linux/if_packet.h>
+
+#include "pipeline.h"
+
+WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
+{
+	const struct endpoint_value *pod = endpoint_find(addr);
+
+	return pod && !(pod->flags & ENDPOINT_CAPTURE);
+}
+
+/*
+ * Delivers a tunnelled packet to a local pod. Anything else, a drop included, is left to the
+ * kernel's device, whose hook decides again and can answer.
+ */
+WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
+				   const struct node_state *node)
+{
+	struct conn_value *conn;
+
+	if (!parse_plain(&pkt->head, CONTEXT_POINTER(skb, data), CONTEXT_POINTER(skb, data_end),
+			 TUNNEL_OVERHEAD) ||
+	    pkt->head.ttl <= 1)
+		return OUTCOME_PASS;
+	pkt->head.key.scope = SCOPE_TUNNEL;
+	pkt->hook = HOOK_FROM_TUNNEL;
+
+	conn = way_known(pkt, true);
+	if (conn && conn->via == VIA_POD && !(conn->flags & CONN_CAPTURE))
+		way_take(skb, pkt, conn);
+	else if (conn || !is_direct_pod(&pkt->head.key.tuple.daddr) || way_find(skb, pkt) ||
+		 pkt->conn.via != VIA_POD)
+		return OUTCOME_PASS;
+
+	if (is_dns(pkt))
+		weft_report_dns(skb);
+	return tunnel_strip(skb, &pkt->head) ?:
+		       rewrite(skb, pkt, true)	     ?:
+						       forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
+}
+
+SEC("tc")
+int weft_from_uplink(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+
+	if (!pkt || !node || was_handled(skb, node) || skb->pkt_type != PACKET_HOST ||
+	    skb->vlan_present)
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_FROM_UPLINK);
+	pkt->outer_source =
+		tunnel_sender(node, CONTEXT_POINTER(skb, data), CONTEXT_POINTER(skb, data_end));
+	if (pkt->outer_source)
+		return finish(skb, uplink_decapsulate(skb, pkt, node));
+	if (packet_parse(skb, pkt, SCOPE_UPLINK))
+		return TC_ACT_UNSPEC;
+	return pipeline(skb, pkt, node, HOOK_FROM_UPLINK);
+}
+
+SEC("tc")
+int weft_to_uplink(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt;
+
+	if (!node || was_handled(skb, node))
+		return TC_ACT_UNSPEC;
+	pkt = packet_state();
+	if (!pkt)
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_TO_UPLINK);
+	if (packet_parse(skb, pkt, SCOPE_HOST) ||
+	    (pkt->head.key.proto == IPPROTO_UDP && pkt->head.key.tuple.dport == node->tunnel_port))
+		return TC_ACT_UNSPEC;
+	return pipeline(skb, pkt, node, HOOK_TO_UPLINK);
+}

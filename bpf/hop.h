@@ -1,0 +1,81 @@
+/* The next hop of an entry that leaves by an uplink, in the tunnel or not. */
+#pragma once
+
+#include "packet.h"
+#include "tables.h"
+
+/* Any length will do but 0, with which the lookup fails for a large packet. */
+#define FIB_PROBE_LENGTH 64
+
+WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
+			 const struct conn_value *conn, const struct node_state *node, __u32 pinned)
+{
+	*fib = (struct bpf_fib_lookup){ .family = AF_INET, .tot_len = FIB_PROBE_LENGTH };
+	fib->ifindex = pinned ?: node->uplink[0].ifindex;
+	if (conn->via == VIA_TUNNEL) {
+		fib->ipv4_src = node->addr[FAMILY_V4].word[3];
+		fib->ipv4_dst = conn->peer;
+	} else if (addr_is_v4(&conn->out.daddr)) {
+		fib->ipv4_src = conn->out.saddr.word[3];
+		fib->ipv4_dst = conn->out.daddr.word[3];
+	} else {
+		fib->family = AF_INET6;
+		*(struct ip_addr *)fib->ipv6_src = conn->out.saddr;
+		*(struct ip_addr *)fib->ipv6_dst = conn->out.daddr;
+	}
+	return bpf_fib_lookup(skb, fib, sizeof(*fib), pinned ? BPF_FIB_LOOKUP_OUTPUT : 0);
+}
+
+WEFT_INLINE __u16 tunnel_mtu(__be32 peer, __u16 link_mtu, __u32 tick)
+{
+	const struct path_mtu *path = bpf_map_lookup_elem(&weft_path_mtu, &peer);
+
+	if (path && (__s32)(path->expires_tick - tick) > 0 && path->mtu < link_mtu)
+		link_mtu = path->mtu;
+	return link_mtu - TUNNEL_OVERHEAD;
+}
+
+/*
+ * Sets the link, MAC and MTU of the planned forward entry, or else of the packet's own. A flow
+ * outside the tunnel keeps the uplink that it has, and its last next hop if the kernel knows none.
+ * OUTCOME_PASS means that the route leads elsewhere than to an uplink.
+ */
+STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	const struct node_uplink *uplink;
+	struct bpf_fib_lookup fib;
+	struct conn_value *conn;
+	__u32 pinned = 0;
+	int result;
+
+	if (!pkt || !node)
+		return DROP_IMPOSSIBLE;
+	conn = &pkt->conn;
+	if (planned) {
+		barrier_var(conn);
+		conn = &pkt->plan.forward;
+	}
+	if (conn->via == VIA_UPLINK && uplink_find(node, conn->ifindex))
+		pinned = conn->ifindex;
+
+	result = fib_find(skb, &fib, conn, node, pinned);
+	if (result == BPF_FIB_LKUP_RET_SUCCESS) {
+		conn->ifindex = fib.ifindex;
+		mac_copy(conn->mac, fib.dmac);
+	} else if (!pinned) {
+		/* With forwarding off, as it may be for IPv6, the kernel routes each packet. */
+		if (result != BPF_FIB_LKUP_RET_NO_NEIGH && result != BPF_FIB_LKUP_RET_FWD_DISABLED)
+			return DROP_FIB_LOOKUP_FAILED;
+		conn->ifindex = fib.ifindex;
+		__builtin_memset(conn->mac, 0, sizeof(conn->mac));
+	}
+
+	uplink = uplink_find(node, conn->ifindex);
+	if (!uplink)
+		return OUTCOME_PASS;
+	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)
+					    : uplink->mtu;
+	return 0;
+}

@@ -1,0 +1,180 @@
+/* A flow's first packet: deciding about it, and making its two entries. */
+#pragma once
+
+#include "nat.h"
+
+/*
+ * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
+ * to a pod or a frontend, and those of the host that chose a port that source NAT is using.
+ */
+STAGE weft_uplink_wants(void)
+{
+	struct packet *pkt = packet_state();
+	struct frontend_value frontend;
+	const struct conn_key *key;
+	struct conn_key reply;
+
+	if (!pkt)
+		return false;
+	key = &pkt->head.key;
+	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
+		return true;
+	if (is_midstream(&pkt->head))
+		return false;
+	if (frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto, false))
+		return true;
+	if (pkt->hook == HOOK_FROM_UPLINK)
+		return false;
+	tuple_reverse(&reply.tuple, &key->tuple);
+	reply.proto = key->proto;
+	reply.scope = SCOPE_UPLINK;
+	return bpf_map_lookup_elem(&weft_conns, &reply) != NULL;
+}
+
+WEFT_INLINE bool on_uplink(const struct packet *pkt)
+{
+	return pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_TO_UPLINK;
+}
+
+/* The stack forwards whatever it is given, and IPv6 has no reverse-path filter. */
+WEFT_INLINE bool stack_forged_source(const struct __sk_buff *skb, const struct packet *pkt)
+{
+	const struct endpoint_value *pod;
+
+	if (pkt->hook < HOOK_TO_POD || !skb->ingress_ifindex)
+		return false;
+	pod = endpoint_find(&pkt->head.key.tuple.saddr);
+	return pod && pod->ifindex != skb->ingress_ifindex;
+}
+
+WEFT_INLINE bool may_be_frontend(const struct packet *pkt)
+{
+	if (pkt->hook == HOOK_TO_POD || pkt->hook == HOOK_TO_TUNNEL)
+		return false;
+	return !plan_is_outside(&pkt->plan) || !endpoint_find(&pkt->head.key.tuple.daddr);
+}
+
+WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
+{
+	int why = weft_plan_source();
+
+	if (why)
+		return why;
+	if (stack_forged_source(skb, pkt))
+		return DROP_INVALID_SOURCE_IP;
+	if (may_be_frontend(pkt)) {
+		why = weft_plan_service();
+		if (why == OUTCOME_AGAIN)
+			why = weft_plan_service();
+		if (why)
+			return why == OUTCOME_AGAIN ? DROP_STALE_OR_UNROUTABLE_IP : why;
+	}
+	return weft_plan_route(skb) ?: weft_plan_policy() ?: weft_plan_nat();
+}
+
+/* Gives the count to raise once the entries exist, or NULL in *used if there is none. */
+WEFT_INLINE bool quota_allows(const struct node_state *node, __u32 scope, __s32 **used)
+{
+	__s32 limit = scope_is_pod(scope) ? node->pod_quota : node->shared_quota;
+	__s32 zero = 0;
+
+	*used = bpf_map_lookup_elem(&weft_quotas, &scope);
+	if (!*used && !bpf_map_update_elem(&weft_quotas, &scope, &zero, BPF_NOEXIST))
+		*used = bpf_map_lookup_elem(&weft_quotas, &scope);
+	return !*used || **used < limit;
+}
+
+WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
+{
+	struct conn_value *forward = &pkt->plan.forward;
+	struct conn_value *reply = &pkt->plan.reply;
+
+	forward->generation = pkt->generation;
+	forward->seen_tick = pkt->tick;
+	forward->packets = 1;
+	forward->bytes = frame_size(skb, &pkt->head);
+	forward->forward.start_ns = bpf_ktime_get_ns();
+	forward->forward.egress = pkt->egress;
+	forward->forward.ingress = pkt->ingress;
+	if (pkt->head.tcp_flags & TCP_RST) {
+		forward->sent = SENT_RST;
+		forward->phase = PHASE_CLOSED;
+	}
+
+	tuple_reverse(&reply->out, &pkt->head.key.tuple);
+	reply->generation = pkt->generation;
+	reply->seen_tick = pkt->tick;
+	reply->flags |= CONN_REPLY | (forward->flags & (CONN_SERVICE | CONN_FROM_NODE));
+	reply->phase = forward->phase;
+	reply->reply.last_ns = forward->forward.start_ns;
+
+	/* Replies leave by the same uplink, or reach the stack by it, to pass its source filter. */
+	if (on_uplink(pkt))
+		reply->ifindex = skb->ifindex;
+	if (pkt->hook == HOOK_FROM_UPLINK)
+		bpf_skb_load_bytes(skb, ETH_ALEN, reply->mac, ETH_ALEN);
+}
+
+WEFT_INLINE void open_report(const struct node_state *node, struct packet *pkt)
+{
+	struct counters *counters = counters_get();
+	struct flow_event *event = &pkt->event.flow;
+
+	if (counters)
+		counters->connections++;
+	if (!(node->flags & NODE_REPORT_FLOWS))
+		return;
+	event_describe_conn(event, EVENT_START, &pkt->plan.key, &pkt->plan.forward,
+			    &pkt->plan.reply);
+	event_add_headers(event, &pkt->head);
+	event->time_ns = event->start_ns;
+	report_send(event, sizeof(*event));
+}
+
+/* OUTCOME_AGAIN means that another CPU has just opened the same flow. */
+STAGE weft_open_insert(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	struct plan *plan;
+	__s32 *used;
+	long error;
+	int why;
+
+	if (!pkt || !node)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	if (!quota_allows(node, plan->key.scope, &used))
+		return DROP_CONNECTION_QUOTA_EXCEEDED;
+	open_fill(skb, pkt);
+	why = port_claim(skb, &pkt->head);
+	if (why)
+		return why;
+
+	error = bpf_map_update_elem(&weft_conns, &plan->key, &plan->forward, BPF_NOEXIST);
+	if (error) {
+		bpf_map_delete_elem(&weft_conns, &plan->reply_key);
+		return error == -EEXIST ? OUTCOME_AGAIN : DROP_CT_MAP_INSERTION_FAILED;
+	}
+	if (used && plan->forward.phase == PHASE_OPENING)
+		__sync_fetch_and_add(used, 1);
+	open_report(node, pkt);
+	return 0;
+}
+
+STAGE weft_open(struct __sk_buff *skb)
+{
+	struct packet *pkt = packet_state();
+	int why;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	if (on_uplink(pkt) && !weft_uplink_wants())
+		return OUTCOME_PASS;
+	plan_from_packet(skb, pkt);
+	pkt->egress = 0;
+	pkt->ingress = 0;
+	why = open_decide(skb, pkt) ?: weft_open_insert(skb);
+	conn_copy_way(&pkt->conn, &pkt->plan.forward);
+	return why;
+}

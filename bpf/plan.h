@@ -1,0 +1,211 @@
+/*
+ * Consulting the tables about a flow: who sends it, which backend it reaches, and by which way.
+ * The same steps serve a first packet and a connection whose generation has passed.
+ */
+#pragma once
+
+#include "hop.h"
+#include "policy.h"
+#include "service.h"
+
+/* The caller then sets the key, and the forward entry's tuple and flags. */
+WEFT_INLINE void plan_clear(struct plan *plan)
+{
+	__builtin_memset(plan, 0, sizeof(*plan));
+}
+
+WEFT_INLINE void plan_from_packet(const struct __sk_buff *skb, struct packet *pkt)
+{
+	plan_clear(&pkt->plan);
+	pkt->plan.key = pkt->head.key;
+	pkt->plan.forward.out = pkt->head.key.tuple;
+	if (pkt->hook >= HOOK_TO_POD && !skb->ingress_ifindex)
+		pkt->plan.forward.flags = CONN_FROM_NODE;
+}
+
+WEFT_INLINE void hop_to_pod(struct conn_value *conn, const struct endpoint_value *pod)
+{
+	conn->via = VIA_POD;
+	conn->ifindex = pod->ifindex;
+	mac_copy(conn->mac, pod->mac);
+	if (pod->flags & ENDPOINT_CAPTURE)
+		conn->flags |= CONN_CAPTURE;
+}
+
+WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, const struct node_state *node)
+{
+	struct route_value route = route_find(saddr);
+
+	if (route.kind == ROUTE_LOCAL || endpoint_find(saddr))
+		return false;
+	return !node->tunnel_ifindex ||
+	       (route.kind != ROUTE_PODS && route.kind != ROUTE_UNASSIGNED);
+}
+
+/* Checks that the source belongs where the flow came from, and sets the way back. */
+STAGE weft_plan_source(void)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	const struct endpoint_value *pod;
+	const struct ip_addr *saddr;
+	struct plan *plan;
+
+	if (!pkt || !node)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	saddr = &plan->key.tuple.saddr;
+
+	switch (plan->key.scope) {
+	case SCOPE_HOST:
+		plan->reply.via = VIA_STACK;
+		return 0;
+	case SCOPE_UPLINK:
+		plan->reply.via = VIA_UPLINK;
+		return source_fits_uplink(saddr, node) ? 0 : DROP_INVALID_SOURCE_IP;
+	case SCOPE_TUNNEL:
+		plan->reply.via = VIA_TUNNEL;
+		plan->reply.peer = route_find(saddr).tunnel;
+		return plan->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
+	}
+	pod = endpoint_find(saddr);
+	if (!pod)
+		return DROP_INVALID_SOURCE_IP;
+	plan->client = *pod;
+	if ((plan->client.ifindex & SCOPE_MASK) != plan->key.scope)
+		return DROP_INVALID_SOURCE_IP;
+	hop_to_pod(&plan->reply, &plan->client);
+	return 0;
+}
+
+WEFT_INLINE bool plan_is_outside(const struct plan *plan)
+{
+	return plan->key.scope == SCOPE_UPLINK || plan->key.scope == SCOPE_TUNNEL;
+}
+
+/* A pod's traffic to another node's NodePort is translated here, which saves it a hop. */
+WEFT_INLINE bool plan_frontend(const struct plan *plan, struct frontend_value *out)
+{
+	const struct tuple *tuple = &plan->key.tuple;
+
+	if (plan->client.flags & ENDPOINT_NO_SERVICES)
+		return false;
+	return frontend_find(out, &tuple->daddr, tuple->dport, plan->key.proto,
+			     scope_is_pod(plan->key.scope));
+}
+
+/* Translates the destination if it is a frontend. */
+STAGE weft_plan_service(void)
+{
+	struct packet *pkt = packet_state();
+	struct frontend_value frontend;
+	struct service_client client;
+	struct affinity_value backend;
+	struct plan *plan;
+	int why;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	if (!plan_frontend(plan, &frontend))
+		return 0;
+	plan->frontend_flags = frontend.flags;
+	plan->forward.flags |= CONN_SERVICE;
+	if (is_midstream(&pkt->head))
+		return DROP_CONNECTION_NOT_FOUND;
+
+	client.addr = plan->key.tuple.saddr;
+	client.outside = plan_is_outside(plan);
+	client.consistent = client.outside;
+	client.hash = client.outside ? backend_hash(&client.addr, plan->key.tuple.sport)
+				     : bpf_get_prandom_u32();
+	why = service_choose(&backend, &frontend, &client);
+	if (why)
+		return why;
+	plan->forward.out.daddr = backend.addr;
+	plan->forward.out.dport = backend.port;
+	if (plan->key.proto == IPPROTO_SCTP && backend.port != plan->key.tuple.dport)
+		return DROP_PORT_TRANSLATION_UNSUPPORTED;
+	return 0;
+}
+
+/* Whether a new flow with the plan's key could still be sent to the plan's destination. */
+STAGE weft_plan_service_holds(void)
+{
+	struct packet *pkt = packet_state();
+	struct frontend_value frontend;
+	const struct plan *plan;
+
+	if (!pkt)
+		return false;
+	plan = &pkt->plan;
+	if (!plan_frontend(plan, &frontend))
+		return !(plan->forward.flags & CONN_SERVICE);
+	return plan->forward.flags & CONN_SERVICE &&
+	       frontend_admits(&frontend, &plan->key.tuple.saddr) &&
+	       backend_in_set(plan_is_outside(plan) ? frontend.outside : frontend.inside,
+			      &plan->forward.out.daddr, plan->forward.out.dport);
+}
+
+/* Between nodes only a pod's address needs the tunnel: the reply to a node would not take it. */
+WEFT_INLINE enum conn_via route_via(const struct plan *plan, struct route_value route)
+{
+	if (route.kind == ROUTE_LOCAL)
+		return VIA_STACK;
+	if (route.tunnel && (route.kind == ROUTE_PODS || scope_is_pod(plan->key.scope)))
+		return VIA_TUNNEL;
+	return VIA_UPLINK;
+}
+
+/* Sets the way to the destination. */
+STAGE weft_plan_route(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	const struct endpoint_value *pod;
+	struct conn_value *forward;
+	struct route_value route;
+	struct plan *plan;
+	int why;
+
+	if (!pkt || !node)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	forward = &plan->forward;
+	why = platform_check(plan, node);
+	if (why)
+		return why;
+
+	pod = endpoint_find(&forward->out.daddr);
+	if (pod) {
+		plan->server = *pod;
+		plan->route_kind = ROUTE_PODS;
+		hop_to_pod(forward, &plan->server);
+		forward->peer = plan->reply.peer;
+		return 0;
+	}
+
+	route = route_find(&forward->out.daddr);
+	plan->route_kind = route.kind;
+	forward->via = route_via(plan, route);
+	if (route.kind == ROUTE_UNASSIGNED || addr_is_loopback(&forward->out.daddr))
+		return DROP_STALE_OR_UNROUTABLE_IP;
+	forward->peer = forward->via == VIA_TUNNEL ? route.tunnel : plan->reply.peer;
+	if (forward->via == VIA_STACK)
+		return 0;
+	/* This node is no router for others. */
+	if (plan_is_outside(plan) && !(forward->flags & CONN_SERVICE))
+		return DROP_STALE_OR_UNROUTABLE_IP;
+	if (plan->reply.via != VIA_TUNNEL)
+		plan->reply.peer = forward->peer;
+
+	why = weft_hop_resolve(skb, true);
+	if (why != OUTCOME_PASS)
+		return why;
+	/* Some other link of the host leads there, such as a bridge or a VPN. */
+	if (forward->via == VIA_UPLINK) {
+		forward->via = VIA_STACK;
+		forward->ifindex = 0;
+	}
+	return 0;
+}

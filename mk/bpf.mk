@@ -1,0 +1,17 @@
+# The dataplane's object, and the skeleton that embeds it in the loader.
+
+SKELETONS := $(BUILD)/gen/weft.skel.h
+BPF_CFLAGS := -target bpf -mcpu=v3 -std=gnu11 -O2 -g $(WARNINGS) -Iinclude \
+	-idirafter /usr/include/$(shell $(CC) -dumpmachine) \
+	-fdebug-prefix-map=$(CURDIR)=.
+
+$(BUILD)/bpf/%.bpf.o: bpf/%.bpf.c
+	@mkdir -p $(@D)
+	$(CLANG) $(BPF_CFLAGS) -MMD -MP -c $< -o $@
+	$(LLVM_STRIP) -g $@
+
+$(BUILD)/gen/%.skel.h: $(BUILD)/bpf/%.bpf.o
+	@mkdir -p $(@D)
+	$(BPFTOOL) gen skeleton $< name $*_bpf > $@
+
+$(BUILD)/obj/agent/datapath/object.o $(BUILD)/san/agent/datapath/object.o: $(SKELETONS)
