@@ -6,20 +6,20 @@
 #include "lib/intern.h"
 
 const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
-	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false },
-	[KUBE_NAMESPACE] = { "Namespace", "v1", "namespaces", sizeof(struct kube_namespace),
-			     false },
-	[KUBE_POD] = { "Pod", "v1", "pods", sizeof(struct kube_pod), true },
-	[KUBE_SERVICE] = { "Service", "v1", "services", sizeof(struct kube_service), true },
+	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false, NULL },
+	[KUBE_NAMESPACE] = { "Namespace", "v1", "namespaces", sizeof(struct kube_namespace), false,
+			     NULL },
+	[KUBE_POD] = { "Pod", "v1", "pods", sizeof(struct kube_pod), true, NULL },
+	[KUBE_SERVICE] = { "Service", "v1", "services", sizeof(struct kube_service), true, NULL },
 	[KUBE_SLICE] = { "EndpointSlice", "discovery.k8s.io/v1", "endpointslices",
-			 sizeof(struct kube_slice), true },
+			 sizeof(struct kube_slice), true, NULL },
 	[KUBE_POLICY] = { "NetworkPolicy", "networking.k8s.io/v1", "networkpolicies",
-			  sizeof(struct kube_policy), true },
+			  sizeof(struct kube_policy), true, NULL },
 	[KUBE_CLUSTER_POLICY] = { "ClusterNetworkPolicy", "policy.networking.k8s.io/v1alpha2",
 				  "clusternetworkpolicies", sizeof(struct kube_cluster_policy),
-				  false },
+				  false, "policy.networking.k8s.io/v1beta1" },
 	[KUBE_LEASE] = { "Lease", "coordination.k8s.io/v1", "leases", sizeof(struct kube_lease),
-			 true },
+			 true, NULL },
 };
 
 const struct kube_object *kube_object_ref(const struct kube_object *object)

@@ -295,6 +295,7 @@ struct kube_kind_info {
 	const char *resource;	 /* "endpointslices" */
 	size_t size;
 	bool namespaced;
+	const char *next_api_version; /* a later one with the same fields, or NULL */
 };
 
 extern const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT];

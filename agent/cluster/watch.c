@@ -23,19 +23,24 @@
 #define HEALTHY_WATCH_MS 1000
 #define REPEAT_LOG_MS 60000
 
-char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
+static char *path_of(const struct kube_kind_info *info, const char *api_version,
+		     const char *namespace, const char *name)
 {
-	const struct kube_kind_info *info = &kube_kinds[kind];
 	AUTO(free) char *in = text_url_encode(info->namespaced && namespace ? namespace : "");
 	AUTO(free) char *item = text_url_encode(name ?: "");
 	char *path;
 
 	if (!in || !item ||
-	    asprintf(&path, "/api%s/%s%s%s/%s%s%s", strchr(info->api_version, '/') ? "s" : "",
-		     info->api_version, *in ? "/namespaces/" : "", in, info->resource,
-		     *item ? "/" : "", item) < 0)
+	    asprintf(&path, "/api%s/%s%s%s/%s%s%s", strchr(api_version, '/') ? "s" : "",
+		     api_version, *in ? "/namespaces/" : "", in, info->resource, *item ? "/" : "",
+		     item) < 0)
 		return NULL;
 	return path;
+}
+
+char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
+{
+	return path_of(&kube_kinds[kind], kube_kinds[kind].api_version, namespace, name);
 }
 
 static const char *resource(const struct watch *watch)
@@ -123,11 +128,28 @@ static void page_done(struct watch *watch)
 	}
 	if (!watch->next_page) {
 		watch->lists++;
+		watch->misses = 0;
+		watch->listed_ms = monotonic_ms();
 		watch->listing = watch->needs_latest = false;
 		set_absent(watch, false);
 		is_current(watch);
 	}
 	again_in(watch, 0);
+}
+
+/* A CRD is absent only when neither of its versions is served. */
+static void not_served(struct watch *watch)
+{
+	free(take(watch->next_page));
+	watch->next_version = !watch->next_version;
+	if (++watch->misses % 2) {
+		again_in(watch, 0);
+		return;
+	}
+	set_absent(watch, true);
+	is_current(watch);
+	mirror_set_empty(&watch->mirror);
+	again_in(watch, jitter(ABSENT_POLL_MS));
 }
 
 static void on_list_done(void *context, const struct fetch_result *result)
@@ -139,11 +161,7 @@ static void on_list_done(void *context, const struct fetch_result *result)
 	if (!kube_errno(result)) {
 		page_done(watch);
 	} else if (kube_errno(result) == -ENOENT && watch->mirror.kind == KUBE_CLUSTER_POLICY) {
-		free(take(watch->next_page));
-		set_absent(watch, true);
-		is_current(watch);
-		mirror_set_empty(&watch->mirror);
-		again_in(watch, jitter(ABSENT_POLL_MS));
+		not_served(watch);
 	} else {
 		/* 410: the version or the page is too old. 504: the version is too new. */
 		watch->needs_latest |= result->status == 410 || result->status == 504;
@@ -164,6 +182,9 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 			monotonic_ms() - watch->opened_ms >= HEALTHY_WATCH_MS);
 
 	watch->fetch = NULL;
+	/* The server opens a watch before it finds that it cannot serve it. */
+	if (watch->feed_error && mirror->changes == watch->changes_before)
+		watch->heard_ms = watch->heard_before_ms;
 	if (healthy) {
 		/* If the server is in trouble, the next request will say so. */
 		log_debug("resuming the watch of %s: %s", resource(watch),
@@ -173,6 +194,9 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	} else if (status == 410 || status == 404) {
 		log_info("listing %s again, since the watch cannot be resumed", resource(watch));
 		watch->listing = true;
+		/* The waits of an outage are over. Lists that expire at once still slow down. */
+		if (monotonic_ms() - watch->listed_ms > BACKOFF_MAX_MS)
+			watch->backoff_ms = 0;
 		back_off(watch, 0);
 	} else if (!kube_errno(result)) {
 		back_off(watch, 0);
@@ -243,6 +267,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 
 	watch->opened_ms = 0;
 	watch->feed_error = 0;
+	watch->heard_before_ms = watch->heard_ms;
 	watch->changes_before = watch->mirror.changes;
 	if (watch->listing && !watch->next_page)
 		mirror_begin_list(&watch->mirror);

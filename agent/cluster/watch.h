@@ -30,7 +30,11 @@ struct watch {
 	char *next_page;
 	uint64_t opened_ms; /* of the present reply; 0 until it has begun */
 	uint64_t changes_before;
+	uint64_t heard_before_ms;
+	uint64_t listed_ms;
 	uint64_t logged_ms;
+	unsigned int misses; /* lists in a row that found no CRD */
+	bool next_version;   /* of the API is the one in use */
 	unsigned int backoff_ms;
 	int feed_error;
 	bool listing;
