@@ -37,4 +37,4 @@ bench:
 	@tools/preflight
 	@tools/setup build lab kubernetes kube-proxy bench
 	@+$(parallel_make) all $(BUILD)/weft-load
-	@$(LAB_ENV) WEFT_NO_BUILD=1 $(PYTHON) -m bench $(BENCH)
+	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)

@@ -1,4 +1,7 @@
-"""Runs the benchmarks, and writes bench.json, bench.md and bench.svg in the build folder."""
+"""Runs the benchmarks, and writes bench.json, bench.md and bench.svg in the build folder.
+
+Without a SECTION it runs all but api-load, whose figures do not depend on Weft's code.
+"""
 
 import argparse
 import functools
@@ -11,7 +14,7 @@ from weftlab import LabError, programs
 from weftlab.cli import add_settings
 from weftlab.lab import require_root
 
-from . import api_scale, dataplane, large_cluster, report, small_cluster
+from . import api_load, api_scale, dataplane, large_cluster, report, small_cluster
 from .clusters import Clusters
 from .results import Section
 from .session import Session, say
@@ -27,7 +30,9 @@ CONTROL: dict[str, Callable[[Session], Section]] = {
     "small-cluster": small_cluster.run,
     "api-scale": api_scale.run,
     "large-cluster": large_cluster.run,
+    "api-load": api_load.run,
 }
+ONLY_BY_NAME = ("api-load",)
 
 
 def positive(text: str) -> int:
@@ -40,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     names = [*TRAFFIC, *CONTROL]
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     option = parser.add_argument
-    option("sections", nargs="*", metavar="SECTION", help=f"default: all of {', '.join(names)}")
+    option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}")
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
     option("--no-vnet", dest="vnet", action="store_false", help="leave out Weft's vnet mode")
@@ -49,7 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.sections) - set(names):
         parser.error(f"no section {unknown.pop()}: expected some of {', '.join(names)}")
-    args.sections = [name for name in names if name in args.sections or not args.sections]
+    chosen = args.sections or set(names) - set(ONLY_BY_NAME)
+    args.sections = [name for name in names if name in chosen]
     return args
 
 

@@ -45,8 +45,7 @@ class Agents:
             values["manifests"] = str(self.cluster.manifest_folder)
         else:
             values["kubeconfig"] = str(self.cluster.control.kubeconfig)
-        values |= options.settings
-        values |= settings or {}
+        values = {**values, **options.settings, **(settings or {})}
         pairs = [f"{key}={_text(value)}" for key, value in values.items() if value is not None]
         return [programs.BUILD / "weftd", *(word for pair in pairs for word in ("--set", pair))]
 

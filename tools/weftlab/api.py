@@ -74,6 +74,13 @@ class Api:
             raise (NotFound if status == 404 else LabError)(f"{method} {path}: {status} {message}")
         return reply
 
+    def read(self, path: str) -> bytes:
+        """A reply as it was sent."""
+        status, data = self._exchange("GET", path, None, "application/json")
+        if status != 200:
+            raise LabError(f"GET {path}: {status} {data.decode()}")
+        return data
+
     def answers(self, path: str) -> bool:
         try:
             self.request("GET", path)

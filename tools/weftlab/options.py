@@ -18,7 +18,7 @@ class Options:
     ipam: str = "overlay"
     dual_stack: bool = False
     dataplane: str = "weft"
-    settings: dict[str, object] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
     kube_proxy: str | None = None
     pod_cidrs: bool = False
     install: bool = True
