@@ -2,7 +2,7 @@
 
 IMAGE := $(BUILD)/images/weft.tar
 IMAGE_ROOT := $(BUILD)/images/weft
-IMAGE_TOOLS := $(wildcard tools/image/*)
+IMAGE_TOOLS := $(filter-out %.py %/__pycache__,$(wildcard tools/image/*))
 
 .PHONY: image lab-images
 image: $(IMAGE)

@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 DIST := $(BUILD)/weft-$(VERSION).tar.gz
 installed = $(DESTDIR)$(PREFIX)
 
-.PHONY: install dist push kustomize cross-arm64 compile
+.PHONY: install dist push chart cross-arm64 compile
 install: all
 	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd
 	ln -sf weft "$(installed)/bin/kubectl-weft"
@@ -27,8 +27,10 @@ push: $(IMAGES)
 	tools/setup push
 	tools/image/push.py $(PUSH_FLAGS) $(REGISTRY) $(IMAGES)
 
-# Writes the kustomize base anew from the chart.
-kustomize:
+# Brings the chart's schema into step with the agent's keys, and the kustomize base with the chart.
+chart: $(BUILD)/weftd
+	tools/image/chart_schema.py $< >$(BUILD)/values.schema.json
+	cp $(BUILD)/values.schema.json conf/helm/weft/
 	"$$(tools/setup path helm)" template weft conf/helm/weft --namespace kube-system --skip-tests \
 		--set image.repository=weft >conf/kustomize/base/weft.yaml
 

@@ -42,6 +42,9 @@ def kustomize(folder):
         ({"podCIDRs": ["10.1.0.0/16", "10.2.0.0/16"]}, "one prefix of each family"),
         ({"apiServer": "http://api.test"}, "apiServer"),
         ({"agent": {"maxSurge": 0}}, "maxSurge"),
+        ({"config": {"policy": {"rejects": True}}}, "rejects"),
+        ({"config": {"log": {"level": "loud"}}}, "/config/log/level"),
+        ({"config": {"tunnel": {"port": 70000}}}, "/config/tunnel/port"),
         ({"uninstall": "false"}, "uninstall"),
         ({"config": {"metrics": {"address": ""}}}, "needs a port"),
         ({"readers": {"enabled": True, "namespace": "kube-system"}}, "must not be the agent's"),
@@ -50,6 +53,13 @@ def kustomize(folder):
 def test_a_wrong_value_fails_and_is_named(values, cause):
     done = helm_template(values)
     assert done.returncode and cause in done.stderr
+
+
+def test_the_schema_knows_the_agents_keys():
+    programs.make("all")
+    generate = (programs.ROOT / "tools/image/chart_schema.py", programs.BUILD / "weftd")
+    current = json.loads(subprocess.check_output(generate))
+    assert json.loads((CHART / "values.schema.json").read_text()) == current, "run `make chart`"
 
 
 def test_the_chart_has_the_projects_version():
@@ -127,7 +137,7 @@ def test_ingress_classes_are_added_only_when_wanted():
 )
 def test_kustomize_equals_the_chart(folder, values):
     image = {"image": {"repository": "registry.example/weft"}} if values else {}
-    assert kustomize(folder) == render(values | image, "--skip-tests"), "run `make kustomize`"
+    assert kustomize(folder) == render(values | image, "--skip-tests"), "run `make chart`"
 
 
 def test_cluster_api_gives_aks_and_weft_the_same_range():
