@@ -38,7 +38,8 @@ compile: $(call objects,$(call sources,lib agent plugin tools/cli))
 
 # Compiles without linking, which would need every library for arm64 too. Their headers are the
 # same on both 64-bit architectures.
+native_headers = -idirafter /usr/include/$(shell $(CC) -dumpmachine)
 cross-arm64:
 	tools/setup build cross
 	$(MAKE) compile BUILD=$(BUILD)/arm64 CC=aarch64-linux-gnu-gcc \
-		CPPFLAGS="-idirafter /usr/include/$$(cc -dumpmachine)"
+		CPPFLAGS="$(native_headers)" CLANG="$(CLANG) $(native_headers)"

@@ -329,7 +329,7 @@ def test_an_upgrade_with_a_slow_pull_and_a_rollback_lose_nothing(lab, release):
     with nothing_is_lost(lab, release):
         lab.kubelets.helm(
             *("upgrade", "weft", *published, "--reuse-values", "--set", image),
-            *("--set", "readers.enabled=false,config.RESIZE"),
+            *("--set", "readers.enabled=false,config.tables.frontends=5000"),
         )
         finish_rollout(lab)
         assert agent_versions(lab) == {NEXT_VERSION} and len(pulls) == 2
