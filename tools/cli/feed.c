@@ -74,13 +74,16 @@ static int add_parameter(struct run *run, const char *name, const char *value)
 
 static int add_fallback(struct run *run)
 {
-	AUTO(free) char *name = strdup(run->feed->fallback);
-	char *value = name;
+	AUTO(free) char *copy = strdup(run->feed->fallback);
+	int result = copy ? 0 : fail(-ENOMEM, "out of memory");
 
-	if (!name)
-		return fail(-ENOMEM, "out of memory");
-	strsep(&value, "=");
-	return add_parameter(run, name, value ? value : "");
+	for (char *rest = copy; rest && !result;) {
+		char *value = strsep(&rest, "&");
+		const char *name = strsep(&value, "=");
+
+		result = add_parameter(run, name, value ? value : "");
+	}
+	return result;
 }
 
 static int read_options(struct run *run)
