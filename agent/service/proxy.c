@@ -35,11 +35,18 @@ static void note_no_memory(struct outcome *outcome)
 	outcome->retry = true;
 }
 
+/* The strings are interned, so their addresses stand for them. */
+static uint32_t owner_hash(const struct owner_key *key)
+{
+	return hash_mix((uint32_t)(uintptr_t)key->namespace, (uint32_t)(uintptr_t)key->name);
+}
+
 static struct owner *owner_find(const struct proxy *proxy, const struct owner_key *key)
 {
+	uint32_t hash = owner_hash(key);
 	struct owner *owner;
 
-	HASH_FIND(hh, proxy->owners, key, sizeof(*key), owner);
+	HASH_FIND_BYHASHVALUE(hh, proxy->owners, key, sizeof(*key), hash, owner);
 	return owner;
 }
 
@@ -55,7 +62,7 @@ static struct owner *owner_get(struct proxy *proxy, const struct owner_key *key)
 	owner->key = *key;
 	intern_ref(key->namespace);
 	intern_ref(key->name);
-	HASH_ADD(hh, proxy->owners, key, sizeof(*key), owner);
+	HASH_ADD_BYHASHVALUE(hh, proxy->owners, key, sizeof(*key), owner_hash(key), owner);
 	return owner;
 }
 
