@@ -1,6 +1,7 @@
 """What a Service does with its ports, endpoints and options."""
 
 import contextlib
+import errno
 import socket
 import time
 
@@ -27,6 +28,7 @@ from weftlab import manifests, plan, wait_for
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
 SO_ORIGINAL_DST = 80
+PENDING_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +211,9 @@ def test_a_hosts_connected_udp_socket_is_told_when_its_backend_leaves(
     if restart:
         lab.start_agent("node1")
 
-    wait_for(lambda: stream.exchange(10).outcome == REFUSED, "an error on the socket")
+    error = wait_for(lambda: stream.socket.getsockopt(*PENDING_ERROR), "an error on the socket")
+    assert error == errno.ECONNABORTED
+    assert not stream.exchange(10)
     stream.connected = False
     assert stream.exchange(10).backend == in_pod.exchange(10).backend == "shop/b2"
     assert all(other.exchange(10).backend == "shop/b1" for other in others)
@@ -227,6 +231,19 @@ def test_an_unconnected_host_socket_hears_from_the_cluster_ip(lab, pods, name, f
             client.sendto(b"x", frontend)
             data, peer = client.recvfrom(1000)
             assert (data.split()[0].decode(), peer[:2]) == (str(backend), frontend)
+
+
+def test_one_host_socket_tells_two_services_of_one_backend_apart(lab, pods, name):
+    frontends = []
+    for each in (f"{name}-a", f"{name}-b"):
+        expose(lab, each, [pods["b1"]])
+        frontends.append((lab.cluster_ip(each), PORT))
+    with lab.socket("node1", 4, socket.SOCK_DGRAM) as client:
+        client.settimeout(10)
+        for index, frontend in enumerate(frontends):
+            client.sendto(b"%d" % index, frontend)
+        replies = [client.recvfrom(1000) for _ in frontends]
+    assert {int(data[-1:]): peer for data, peer in replies} == dict(enumerate(frontends))
 
 
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM], ids=["tcp", "udp"])

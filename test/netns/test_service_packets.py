@@ -38,7 +38,7 @@ def pods(lab):
 
 
 def drops(lab, node, reason):
-    return lab.metrics(node).value("weft_drops_total", reason=reason)
+    return lab.metrics(node).value("weft_dropped_packets_total", reason=reason)
 
 
 def header(source, destination):

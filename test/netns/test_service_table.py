@@ -77,12 +77,12 @@ def kube_proxy_answer(row):
 
 def weft_answer(row):
     """Each departure from kube-proxy's answer is listed, with its reason, in docs/services.md."""
-    if row.client == "outside":
+    if row.client != "pod":
         return kube_proxy_answer(row)
     if row.kind == "NodePort@node2":
         row = row._replace(kind="NodePort")
     answer = kube_proxy_answer(row)
-    if row.client == "pod" and answer == "node1" and row.backend not in ("pod", "off-cluster"):
+    if answer == "node1" and row.backend not in ("pod", "off-cluster"):
         return "pod"
     return answer
 
