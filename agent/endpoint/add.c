@@ -220,6 +220,11 @@ static void advance(struct pending_add *add)
 
 	if (add->fetching)
 		return;
+	if (!store_synced(agent->store, KUBE_ALL_KINDS)) {
+		snprintf(add->why, WHY_SIZE, "the agent has not read the cluster's objects yet");
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+		return;
+	}
 	if (can_ask && endpoint->pod_name[0] && !(add->asked & KUBE_BIT(KUBE_POD)) &&
 	    !pods_find(add->endpoints, endpoint))
 		fetch(add, KUBE_POD, endpoint->pod_name);

@@ -1,0 +1,163 @@
+"""Blocks claimed by Lease, and ADD's dealings with the API server, against the real one."""
+
+import contextlib
+import ipaddress
+import os
+import signal
+
+import pytest
+
+from claims import block_of, claim, delete, lease_for, leases, wait_for_event
+from sandboxes import Sandbox, ask, assert_error, at_once, blocks, endpoints, output, pod_object
+from traffic import Stream, ping, reaches, serve
+from weftlab import manifests, wait_for
+
+RANGES = {4: "10.244.0.0/27", 6: "fd00:244::/56"}
+SETTINGS = {"podCIDRs": ",".join(RANGES.values()), "blockSize.ipv4": "29", "blockSize.ipv6": "125"}
+
+# Two nodes share four IPv4 blocks of six addresses.
+pytestmark = pytest.mark.lab(control="api", dual_stack=True, settings=SETTINGS)
+
+
+@contextlib.contextmanager
+def frozen(lab, node):
+    pid = lab.agent_pid(node)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_each_node_owns_a_lease_of_each_family(lab):
+    for node in lab.nodes:
+        owner = {"kind": "Node", "name": node, "uid": lab.get("Node", node)["metadata"]["uid"]}
+        held = leases(lab, node)
+        assert [item["metadata"]["name"][:8] for item in held] == ["weft-v4-", "weft-v6-"]
+        assert [block_of(item) for item in held] == blocks(lab, node)
+        for item in held:
+            assert owner.items() <= item["metadata"]["ownerReferences"][0].items()
+
+
+def test_a_vanished_lease_is_claimed_again_without_harm(lab):
+    web, client = lab.add_pod("shop/web", "node2"), lab.add_pod("shop/client", "node1")
+    serve(lab, web, 8080)
+    reaches(lab, client, web.address(), 8080)
+    stream = Stream(lab, client, web.address(), 8080)
+    for address in web.addresses:
+        delete(lab, lease_for(lab, "node2", address))
+    wait_for(lambda: all(lease_for(lab, "node2", a) for a in web.addresses), "the claims")
+    assert stream.exchange(timeout=20)
+
+
+def test_pods_are_disconnected_when_another_node_wins_their_block(lab):
+    pod = lab.add_pod("shop/loser", "node2")
+    lease = lease_for(lab, "node2", pod.address())
+    with frozen(lab, "node2"):
+        delete(lab, lease)
+        rival = claim(lab, lease, lease["metadata"]["name"], "elsewhere")
+
+    assert pod.address() in wait_for_event(lab, "AddressLost", "loser")
+    assert not ping(lab, pod, lab.address("node2"), timeout=0.3)
+    lab.restart_agent("node2")
+    assert [entry["state"] for entry in endpoints(lab, "node2")] == ["disconnected"]
+    assert "shop/loser" in lab.run("node2", "weft", "doctor", check=False).stdout
+    fresh = lab.add_pod("shop/fresh", "node2")
+    assert ipaddress.ip_address(fresh.address()) not in ipaddress.ip_network(block_of(lease))
+
+    lab.delete_pod(pod)
+    assert [entry["name"] for entry in endpoints(lab, "node2")] == ["fresh"]
+    delete(lab, rival)
+
+
+def test_a_mismatched_block_size_is_refused(lab):
+    before = len(leases(lab))
+    lab.stop_agent("node2")
+    lab.start_agent("node2", settings={"blockSize.ipv4": "30"}, wait=False)
+    assert "into /29 blocks, but this agent is set to" in wait_for_event(
+        lab, "PodRangeMismatch", "node2"
+    )
+    assert_error(Sandbox(lab, "node2").call("ADD"), 11, "no IPv4 address block", "/30")
+    assert len(leases(lab)) == before
+
+
+def test_a_running_node_survives_the_deletion_of_its_node_object(lab):
+    pod = lab.add_pod("shop/web", "node2")
+    node = lab.get("Node", "node2")
+    lab.api.request("DELETE", "/api/v1/nodes/node2")
+    try:
+        wait_for(lambda: not leases(lab, "node2"), "the garbage collector", timeout=90)
+        assert_error(Sandbox(lab, "node2").call("ADD"), 11, "the Node node2 does not exist")
+    finally:
+        metadata = {key: node["metadata"][key] for key in ("name", "labels")}
+        lab.api.request("POST", "/api/v1/nodes", {**node, "metadata": metadata})
+
+    wait_for(lambda: all(lease_for(lab, "node2", a) for a in pod.addresses), "the claims")
+    assert not {*lab.add_pod("shop/new", "node2").addresses} & {*pod.addresses}
+    assert ping(lab, "node2", pod.address(), timeout=10)
+
+
+def test_a_pod_that_the_watch_has_not_brought_is_fetched(lab):
+    selector = {"matchLabels": {"app": "strict"}}
+    lab.apply(manifests.network_policy("shop/deny", podSelector=selector, policyTypes=["Egress"]))
+    lab.add_pod("shop/first", "node1", labels={"app": "strict"})
+    wait_for(lambda: endpoints(lab)[-1]["egressPolicy"], "the policy")
+
+    # The request waits at the socket from before the Pod exists.
+    box = Sandbox(lab, pod="shop/late")
+
+    def create_pod():
+        with stack:
+            wait_for(lambda: "eth0" in box.links(), "the plugin")
+            lab.apply(pod_object("shop/late", labels={"app": "strict"}))
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(frozen(lab, "node1"))
+    at_once(lambda step: step(), [box.add, create_pod])
+    assert endpoints(lab)[-1]["egressPolicy"]
+
+    # Neither a static pod nor an earlier pod of the same name has those labels.
+    for pod, uid in (("shop/static", None), ("shop/late", "an-earlier-uid")):
+        Sandbox(lab, pod=pod, uid=uid).add()
+        assert not endpoints(lab)[-1]["egressPolicy"]
+
+
+def test_a_pod_that_asks_for_a_bandwidth_limit_gets_an_event(lab):
+    lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "1M"})
+    assert "does not enforce" in wait_for_event(lab, "BandwidthNotEnforced", "limited")
+
+
+def test_a_full_node_claims_further_blocks_until_the_range_is_exhausted(lab):
+    wait_for(lambda: not endpoints(lab), "earlier sandboxes to go")
+    client = lab.add_pod("shop/client", "node2")
+    boxes = [Sandbox(lab) for _ in range(18)]
+    at_once(Sandbox.add, boxes)
+    assert len({address for box in boxes for address in box.addresses}) == 36
+    assert len(blocks(lab)) == len(leases(lab, "node1")) == 6
+    for address in (address for box in boxes[::3] for address in box.addresses):
+        wait_for(lambda a=address: ping(lab, client, a, timeout=0.5), f"a route to {address}")
+
+    assert_error(Sandbox(lab).call("ADD"), 11, "pool is full", f"{RANGES[4]} is exhausted")
+    assert RANGES[4] in wait_for_event(lab, "PodRangeExhausted", "node1")
+
+
+def test_with_the_api_server_down_del_succeeds_and_add_says_to_try_again(lab):
+    leaving = Sandbox(lab, "node2").add()
+    lab.control.stop_api_server()
+    try:
+        leaving.delete()
+        assert leaving.address() not in ask(lab, "node2", "/v1/ipam")["allocated"]
+        unknown = Sandbox(lab, "node2", pod="shop/unknown")
+        assert_error(unknown.call("ADD"), 11, "API server")
+        assert unknown.links() == ["lo"]
+    finally:
+        lab.control.start_api_server()
+    assert output(unknown.call("ADD"))["ips"]
+
+
+def test_a_node_with_pod_cidrs_uses_them_and_needs_no_lease(lab):
+    cidrs = ["10.244.9.0/24", "fd00:244:0:9::/64"]
+    wait_for(lambda: not endpoints(lab, "node2"), "earlier sandboxes to go")
+    lab.patch("Node", "node2", {"spec": {"podCIDR": cidrs[0], "podCIDRs": cidrs}})
+    wait_for(lambda: not leases(lab, "node2"), "the Leases to be given up", timeout=90)
+    assert lab.add_pod("shop/web", "node2").addresses == ["10.244.9.1", "fd00:244:0:9::1"]
