@@ -12,6 +12,7 @@ from sandboxes import (
     ask,
     assert_error,
     at_once,
+    blocks,
     endpoints,
     leftovers,
     many_sandboxes,
@@ -44,9 +45,7 @@ def only_port(port):
 
 def set_blocks(lab, cidrs):
     lab.patch("Node", "node1", {"spec": {"podCIDR": cidrs[0], "podCIDRs": cidrs}})
-    wait_for(
-        lambda: [b["cidr"] for b in ask(lab, "node1", "/v1/ipam")["blocks"]] == cidrs, "blocks"
-    )
+    wait_for(lambda: blocks(lab) == cidrs, "the blocks")
 
 
 @pytest.fixture
