@@ -27,6 +27,13 @@ def box(lab):
     return Sandbox(lab)
 
 
+def call_by_script(lab, script, command, netns, **config):
+    """Runs a script that starts the plugin, in a mount namespace of its own."""
+    env = {"CNI_COMMAND": command, "CNI_CONTAINERID": "c", "CNI_NETNS": netns, "CNI_IFNAME": "eth0"}
+    argv = "unshare", "--mount", "sh", "-ec", script
+    return lab.run("node1", *argv, input=json.dumps(CONFIG | config), env=env, check=False)
+
+
 def reference_plugin(lab, name):
     shutil.copy(f"/usr/lib/cni/{name}", lab.path("node1", "/opt/cni/bin"))
 
@@ -147,10 +154,10 @@ def test_a_second_add_fails_and_spares_the_first(lab, box):
 
 
 def test_an_add_that_fails_halfway_leaves_nothing(lab, box):
-    # The agent has done its part by the time that the gateway turns out to be a local address.
-    box.ip("address add fe80::1/64 dev lo")
-    box.ip("route add prohibit 169.254.1.1/32 table local")
-    assert_error(box.call("ADD"), 101, "cannot give eth0 the address")
+    # The agent has done its part by the time that IPv6 turns out to be off for good.
+    lab.sysctl(box, {"ipv6/conf/default/disable_ipv6": 1})
+    script = "mount -t tmpfs hidden /proc/sys && exec /opt/cni/bin/weft-cni"
+    assert_error(call_by_script(lab, script, "ADD", box.netns), 101, "cannot give eth0 the address")
     assert box.links() == ["lo"]
     assert leftovers(lab) == {}
 
@@ -325,17 +332,14 @@ def test_the_installed_plugin_runs_in_a_chroot_with_only_glibc(lab, box):
         (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, root / library[1:])
 
-    script = """
+    script = f"""
         cd /run/glibc-only && mkdir -p run/weft && touch netns
-        mount --bind /run/weft run/weft && mount --bind "$0" netns
+        mount --bind /run/weft run/weft && mount --bind {box.netns} netns
         exec chroot . /opt/cni/bin/weft-cni
     """
 
     def call(command, **config):
-        variables = {"CNI_CONTAINERID": "jailed", "CNI_NETNS": "/netns", "CNI_IFNAME": "eth0"}
-        argv = ["unshare", "--mount", "sh", "-ec", script, box.netns]
-        env = {"CNI_COMMAND": command, **variables}
-        return output(lab.run("node1", *argv, input=json.dumps(CONFIG | config), env=env))
+        return output(call_by_script(lab, script, command, "/netns", **config))
 
     box.result = call("ADD")
     assert ping(lab, "node1", box.address(), timeout=10)
