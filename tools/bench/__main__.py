@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}")
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
-    option("--no-vnet", dest="vnet", action="store_false", help="leave out Weft's vnet mode")
+    option("--vnet", action="store_true", help="also measure Weft with --ipam vnet")
     option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
     add_settings(parser)
     args = parser.parse_args()

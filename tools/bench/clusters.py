@@ -65,12 +65,13 @@ def _pod_network(lab: Lab) -> Cluster:
 
 def _enforce_policy(lab: Lab) -> None:
     """Isolates the client and the servers in both directions, and makes sure that it holds."""
-    outside = [{"from": [{"ipBlock": {"cidr": f"{plan.OUTSIDE[0]}/32"}}]}]
+    # A NodePort's remote backend sees the first node as the source.
+    node_port = {"from": [{"ipBlock": {"cidr": plan.VNET[0]}}], "ports": [{"protocol": "UDP"}]}
     lab.apply(
         [
             fleet.policy("bench/client", "client", "server", SERVER_PORT),
             fleet.policy("bench/server", "server", "client", SERVER_PORT),
-            manifests.network_policy("bench/outside", ingress=outside),
+            manifests.network_policy("bench/node-port", ingress=[node_port]),
         ]
     )
 
