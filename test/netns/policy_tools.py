@@ -1,0 +1,56 @@
+"""What the policy tests share."""
+
+from urllib.parse import urlencode
+
+from traffic import TIMEOUT, probe, probe_all
+
+CLUSTER_API = "policy.networking.k8s.io/v1alpha2"
+EVERY_POD = {"namespaces": {}}
+PATIENT = 20
+
+
+def pods(**labels):
+    return {"podSelector": {"matchLabels": labels}}
+
+
+def block(cidr, *exceptions):
+    return {"ipBlock": {"cidr": cidr, "except": list(exceptions)}}
+
+
+def alone(address):
+    return f"{address}/{128 if ':' in address else 32}"
+
+
+def cluster_policy(name, tier="Admin", priority=10, subject=EVERY_POD, **rules):
+    return {
+        "apiVersion": CLUSTER_API,
+        "kind": "ClusterNetworkPolicy",
+        "metadata": {"name": name},
+        "spec": {"tier": tier, "priority": priority, "subject": subject, **rules},
+    }
+
+
+def explain(lab, node, source, destination, port, family=4):
+    query = {"from": source, "to": destination, "port": port, "ipv6": str(family == 6).lower()}
+    status, body = lab.agent_request(node, "GET", f"/v1/explain?{urlencode(query)}")
+    assert status == 200, body
+    return body
+
+
+def settle(lab):
+    """Returns once the manifest folder is in force: an agent reads it before it explains."""
+    for node in lab.nodes:
+        explain(lab, node, "192.0.2.1", "192.0.2.2", 1)
+
+
+def enforce(lab, *objects):
+    lab.apply(list(objects))
+    settle(lab)
+
+
+def check(lab, allowed=(), denied=()):
+    """Each is a list of (host, address, port[, protocol]), tried once."""
+    for target in allowed:
+        assert probe(lab, *target, timeout=PATIENT), target
+    replies = probe_all(lab, list(denied), timeout=0.3)
+    assert [t for t, reply in zip(denied, replies, strict=True) if reply.outcome != TIMEOUT] == []
