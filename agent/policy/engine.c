@@ -168,23 +168,17 @@ void policies_tick(struct policies *policies)
 static void describe(const struct policies *policies, const struct failure *failure,
 		     char out[POLICY_ERROR_MAX])
 {
-	static const char *const keys[TABLE_COUNT] = {
-		[TABLE_ENDPOINTS] = "tables.endpoints",
-		[TABLE_PEERS] = "tables.peers",
-		[TABLE_PREFIXES] = "tables.prefixes",
-		[TABLE_RULES] = "tables.rules",
-	};
 	const struct policy_tables *tables = &policies->tables;
 	const char *name = table_name(failure->table);
 
 	if (failure->error != -ENOSPC) {
-		snprintf(out, POLICY_ERROR_MAX, "writing to the table %s failed: %s", name,
+		snprintf(out, POLICY_ERROR_MAX, "writing to the table of %s failed: %s", name,
 			 strerror(-failure->error));
 		return;
 	}
 	snprintf(out, POLICY_ERROR_MAX,
-		 "network policy does not fit in the table %s, whose limit is %u entries (%s)",
-		 name, tables->capacity(tables->self, failure->table), keys[failure->table]);
+		 "network policy does not fit within tables.%s, which is %u entries", name,
+		 tables->capacity(tables->self, failure->table));
 }
 
 static struct policy_member *member_new(struct policies *policies,

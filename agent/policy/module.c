@@ -271,9 +271,9 @@ static void policy_status(struct agent *agent, struct status *status)
 
 	if (stats.stale_members)
 		status_problem(status, "Raise the limit, or simplify the policies of these pods.",
-			       "%s: %zu pods keep their last good rules, such as %s/%s",
-			       stats.problem, stats.stale_members, stats.stale_namespace,
-			       stats.stale_name);
+			       "%s: %s/%s keeps its last good rules (pods in all: %zu)",
+			       stats.problem, stats.stale_namespace, stats.stale_name,
+			       stats.stale_members);
 	else if (stats.stuck_peers)
 		status_problem(status, "Raise the limit, or simplify the policies.",
 			       "%s: %zu peers may be refused although a rule allows them",

@@ -3,6 +3,7 @@
 from urllib.parse import urlencode
 
 from traffic import TIMEOUT, probe, probe_all
+from weftlab import wait_for
 
 CLUSTER_API = "policy.networking.k8s.io/v1alpha2"
 EVERY_POD = {"namespaces": {}}
@@ -37,10 +38,23 @@ def explain(lab, node, source, destination, port, family=4):
     return body
 
 
+def policy_status(lab, node="node1"):
+    return lab.agent_request(node, "GET", "/v1/status")[1]["modules"]["policy"]
+
+
 def settle(lab):
-    """Returns once the manifest folder is in force: an agent reads it before it explains."""
-    for node in lab.nodes:
+    """Returns once the manifest folder is in force.
+
+    An agent reads the folder before it explains, but takes a moment to believe that a file is gone.
+    """
+    kinds = {"networkPolicies": "NetworkPolicy", "clusterNetworkPolicies": "ClusterNetworkPolicy"}
+    files = {key: len([*lab.manifest_folder.glob(f"lab_{kind}_*")]) for key, kind in kinds.items()}
+
+    def settled(node):
         explain(lab, node, "192.0.2.1", "192.0.2.2", 1)
+        return files.items() <= policy_status(lab, node).items()
+
+    wait_for(lambda: all(map(settled, lab.nodes)), "the agents to read the policies")
 
 
 def enforce(lab, *objects):
@@ -51,6 +65,7 @@ def enforce(lab, *objects):
 def check(lab, allowed=(), denied=()):
     """Each is a list of (host, address, port[, protocol]), tried once."""
     for target in allowed:
-        assert probe(lab, *target, timeout=PATIENT), target
+        assert probe(lab, *target, timeout=PATIENT), tuple(map(str, target))
     replies = probe_all(lab, list(denied), timeout=0.3)
-    assert [t for t, reply in zip(denied, replies, strict=True) if reply.outcome != TIMEOUT] == []
+    for target, reply in zip(denied, replies, strict=True):
+        assert reply.outcome == TIMEOUT, tuple(map(str, target))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from policy_tools import EVERY_POD, check, cluster_policy, pods
+from policy_tools import EVERY_POD, check, cluster_policy, pods, policy_status
 from traffic import blocked, reaches, serve
 from weftlab import wait_for
 from weftlab.manifests import network_policy
@@ -33,7 +33,7 @@ def test_a_policy_binds_a_pod_from_its_first_packet(lab):
     web = lab.add_pod("shop/web", "node2", labels={"app": "web"})
     server = serve(lab, web, 8080, 8081)
     lab.apply(network_policy("shop/out", **pods(app="job"), egress=[{"ports": [{"port": 8080}]}]))
-    wait_for(lambda: "1" in lab.run("node1", "weft", "status", "-o", "json").stdout, "the policy")
+    wait_for(lambda: policy_status(lab)["networkPolicies"] == 1, "the policy")
     for number in range(3):
         job = lab.add_pod(f"shop/job{number}", "node1", labels={"app": "job"}, publish=False)
         check(lab, denied=[(job, web.address(), 8081), (job, web.address(), 8081, "udp")])

@@ -131,7 +131,9 @@ def test_the_exit_status_is_the_verdict(source, target, port, reason):
 )
 def test_each_backend_of_a_service_is_judged_at_its_own_port(target, port):
     found = answer("shop/web", target, port)
-    paths = [(p["destination"]["pod"], p["destination"]["port"], p["verdict"]) for p in found["paths"]]
+    paths = [
+        (p["destination"]["pod"], p["destination"]["port"], p["verdict"]) for p in found["paths"]
+    ]
     assert paths == [("shop/db-0", 5432, "FORWARDED"), ("shop/db-1", 5433, "DROPPED")]
     assert (found["verdict"], found["service"]) == ("DROPPED", "shop/db")
 

@@ -1,12 +1,13 @@
 """Dry runs, rejection and the block on IMDS."""
 
+import contextlib
+import socket
 import types
 
 import pytest
-from scapy.layers.inet import ICMP, IP, UDP
 
 from policy_tools import PATIENT, alone, check, cluster_policy, enforce, explain, pods, settle
-from traffic import REFUSED, TIMEOUT, Capture, http_get, probe, send_raw, serve
+from traffic import REFUSED, TIMEOUT, http_get, probe, serve
 from weftlab import manifests, plan, wait_for
 from weftlab.manifests import network_policy
 
@@ -81,7 +82,11 @@ def test_audit_never_weakens_the_admin_tier_or_the_platform_blocks(lab, shop, ke
     check(
         lab,
         allowed=[(shop.web, shop.far.address(), 8081), (shop.far, shop.web.address(), 8081)],
-        denied=[(shop.web, outside, 8081), (shop.web, plan.WIRESERVER, 80), (shop.web, plan.IMDS, 80)],
+        denied=[
+            (shop.web, outside, 8081),
+            (shop.web, plan.WIRESERVER, 80),
+            (shop.web, plan.IMDS, 80),
+        ],
     )
     assert flow_to(lab, 8081, "AUDIT")
 
@@ -100,26 +105,22 @@ def test_reject_answers_at_once_in_either_direction(lab, shop, family):
 def test_rejections_are_rate_limited(lab, shop):
     configure(lab, {"policy.reject": "true"})
     enforce(lab, network_policy("shop/shut", **pods(app="web"), policyTypes=["Egress"]))
-    answers, sent = Capture(lab, shop.web), 20000
-    datagram = IP(src=shop.web.address(), dst=shop.far.address()) / UDP(sport=1, dport=2)
-    send_raw(lab, shop.web, datagram)
-    answers.wait(lambda packet: ICMP in packet)
-    answers.socket.close()
-    with lab.socket(shop.web, 4, 3, 1) as errors, lab.socket(shop.web, 4, 2) as sender:
-        errors.setblocking(False)
-        received = 0
-        for _ in range(sent):
+    sent = answered = 0
+    with (
+        lab.socket(shop.web, 4, socket.SOCK_RAW, socket.IPPROTO_ICMP) as errors,
+        lab.socket(shop.web, 4, socket.SOCK_DGRAM) as sender,
+    ):
+        while sent < 50000 and sent < 100 + 4 * answered:
             sender.sendto(b"x", (shop.far.address(), 2))
-            try:
-                received += bool(errors.recv(256))
-            except BlockingIOError:
-                continue
-    assert received < sent
+            sent += 1
+            with contextlib.suppress(BlockingIOError):
+                answered += bool(errors.recv(256, socket.MSG_DONTWAIT))
+    assert 0 < answered < sent / 2
 
 
 def test_imds_can_be_blocked_for_all_but_exempt_namespaces(lab, shop):
     def answers(host):
-        path = "/metadata/instance?api-version=2021-02-01"
+        path = "/metadata/instance/network?api-version=2021-02-01"
         return http_get(lab, host, plan.IMDS, 80, path, {"Metadata": "true"}, PATIENT)[0] == 200
 
     system = lab.add_pod("kube-system/addon", "node1")

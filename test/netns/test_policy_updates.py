@@ -8,7 +8,17 @@ import types
 
 import pytest
 
-from policy_tools import PATIENT, block, check, cluster_policy, enforce, explain, pods, settle
+from policy_tools import (
+    PATIENT,
+    block,
+    check,
+    cluster_policy,
+    enforce,
+    explain,
+    pods,
+    policy_status,
+    settle,
+)
 from traffic import Stream, serve
 from weftlab import manifests, wait_for
 from weftlab.manifests import network_policy
@@ -120,10 +130,6 @@ def test_a_restart_neither_leaks_nor_loses_a_packet(lab, shop):
     assert_only_the_first_arrives(hails)
 
 
-def policy_status(lab):
-    return lab.weft("node1", "status")["modules"]["policy"]
-
-
 def test_revoked_connections_stop_and_the_rest_lose_nothing(lab, shop):
     def admit(app, port, protocol="TCP"):
         return {"from": [pods(app=app)], "ports": [{"port": port, "protocol": protocol}]}
@@ -202,7 +208,7 @@ def test_a_policy_that_does_not_fit_keeps_the_last_good_one(make_lab, table):
     good = {"from": [pods(app="friend")]}
     enforce(lab, *crowd, web_admits(good))
     enforce(lab, web_admits(too_big(table)))
-    message = f"weft_{table}, whose limit is 64 entries (tables.{table})"
+    message = f"tables.{table}, which is 64 entries"
     for _ in range(2):
         check(lab, [(friend, web.address(), 8080)], denied=[(stranger, web.address(), 8081)])
         assert message in lab.run("node1", "weft", "doctor", check=False).stdout

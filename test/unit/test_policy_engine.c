@@ -279,7 +279,7 @@ static void a_set_that_does_not_fit_leaves_the_last_good_one_live(void **state)
 	put_policy(rig, "name: web", ALLOW_CLIENTS);
 	put_wide_policy(rig, 100);
 	assert_int_equal(stats_of(rig).stale_members, 1);
-	assert_non_null(strstr(stats_of(rig).problem, "weft_rules, whose limit is 64 entries"));
+	assert_non_null(strstr(stats_of(rig).problem, "tables.rules, which is 64 entries"));
 	assert_in(rig, "10.244.2.1", 80, ALLOW);
 	assert_in(rig, "192.0.2.1", 1000, ISOLATED);
 
@@ -321,7 +321,7 @@ static void peers_that_do_not_fit_are_refused_until_load_falls(void **state)
 	put_policy(rig, "name: web", ALLOW_CLIENTS);
 	put_pod(rig, "second", "labels: {app: client}", "10.244.2.2");
 	assert_in(rig, "10.244.2.2", 80, ISOLATED);
-	assert_non_null(strstr(stats_of(rig).problem, "weft_peers, whose limit is 1 entries"));
+	assert_non_null(strstr(stats_of(rig).problem, "tables.peers, which is 1 entries"));
 	rig_delete(rig, KUBE_POD, "shop", "client");
 	rig_rest(rig);
 	assert_in(rig, "10.244.2.2", 80, ALLOW);
