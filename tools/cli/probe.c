@@ -28,9 +28,10 @@ static int listen_on(int family, uint16_t port)
 	/* Both families keep the port at the same offset, and a zero address means any. */
 	struct sockaddr_in6 address = { .sin6_family = family, .sin6_port = htons(port) };
 	AUTO(close) int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	const int on = 1;
 
-	if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) ||
-	    listen(fd, SOMAXCONN))
+	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) ||
+	    bind(fd, (struct sockaddr *)&address, sizeof(address)) || listen(fd, SOMAXCONN))
 		return -errno;
 	return take_fd(&fd);
 }
