@@ -73,7 +73,7 @@ def deploy_web(lab, node, **spec):
 
 def fetch_from(lab, deployment, host):
     """The web server's answer to a pod, as a list of words; empty if there is none."""
-    script = f"wget -T 3 -qO- http://{host}/cgi-bin/who || true"
+    script = f"timeout 5 wget -qO- http://{host}/cgi-bin/who || true"
     return lab.kubectl("exec", f"deployment/{deployment}", "--", "sh", "-c", script).split()
 
 
