@@ -35,6 +35,6 @@ test-slow:
 
 bench:
 	@tools/preflight
-	@tools/setup build lab kubernetes kube-proxy bench
+	@tools/setup build lab kubernetes kube-proxy
 	@+$(parallel_make) all $(BUILD)/weft-load
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)

@@ -154,8 +154,6 @@ def node_port(session: Session, clusters: Clusters) -> Section:
         lab.configure(fabric.HOST, [f"rule add priority 1 iif {port} blackhole"])
     if "xdp" not in running[xdp.name].lab.ip("node1", "link show eth0")[0]:
         raise LabError("Weft did not attach its XDP program")
-    # A veth takes frames from XDP_TX only if it polls, which GRO makes it do.
-    running[xdp.name].lab.run(fabric.HOST, "ethtool", "-K", port, "gro", "on")
     trials = {
         name: (cluster, functools.partial(_flood, cluster.lab, session.duration_ms))
         for name, cluster in running.items()

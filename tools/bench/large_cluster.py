@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from weftlab import Lab, plan
+from weftlab import Lab
 from weftlab.manifests import Object
 
 from . import fleet
@@ -11,6 +11,7 @@ from .results import Section
 from .session import Session, awaiting, cpu_ns, memory_mib, say, start_server
 
 NODE = "node1"
+OWN_BLOCK = "10.31.255.0/24"
 SIZES = (500, 5000)
 CHANGES = 10
 PORT = 8080
@@ -36,6 +37,7 @@ def _measure(lab: Lab, nodes: int) -> dict[str, list[float]]:
     lab.add_host("standby", [BACKENDS["b"][1]])
     for tag, (host, _) in BACKENDS.items():
         start_server(lab, host, PORT, tag)
+    lab.patch("Node", NODE, {"spec": {"podCIDR": OWN_BLOCK, "podCIDRs": [OWN_BLOCK]}})
     fleet.write_files(lab, "cluster", fleet.large_cluster(nodes))
     fleet.write_file(lab, "service", [fleet.service(SERVICE, SERVICE_NUMBER, PORT)])
     fleet.write_file(lab, "slice", [_slice("a")])
@@ -69,7 +71,7 @@ def _measure(lab: Lab, nodes: int) -> dict[str, list[float]]:
 def run(session: Session) -> Section:
     title = "From a manifest folder: 30 pods, two Services and a policy for each node"
     section, results = Section("large-cluster", title), {}
-    settings = {"podCIDRs": f"{plan.POD_RANGES[0]},{fleet.POD_RANGE}"}
+    settings = {"podCIDRs": fleet.POD_RANGE}
     for nodes in SIZES:
         say(f"loading a cluster of {nodes:,} nodes")
         with session.lab(

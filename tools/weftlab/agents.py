@@ -53,6 +53,8 @@ class Agents:
         if self.cluster.options.control == "kubelet":
             raise LabError("in this lab the kubelets run the agents: use `kubectl`")
         self._defer_restore(node)
+        if {**self.cluster.options.settings, **(settings or {})}.get("xdp") not in (None, "off"):
+            self.cluster.fabric.prepare_for_xdp(node)
         self.cluster.start_daemon(node, UNIT, *self.command(node, settings))
         if settings:
             self.overridden.add(node)

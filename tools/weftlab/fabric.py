@@ -175,6 +175,10 @@ class Fabric:
         if rules:
             self.hosts.configure(HOST, rules, family=6)
 
+    def prepare_for_xdp(self, host: str, nic: str = "eth0") -> None:
+        """Makes a port finish checksums, as a wire would, and poll, so that it takes XDP_TX."""
+        self.hosts.run(HOST, "ethtool", "-K", port_name(host, nic), "tx", "off", "gro", "on")
+
     def route_limit(self) -> str:
         return self.path_mtu_file.read_text() if self.path_mtu_file.exists() else ""
 
