@@ -190,13 +190,13 @@ static void note_refusal(struct outcome *outcome, const struct frontend_key *key
 
 	outcome->retry |= error != -E2BIG;
 	if (error == -ENOSPC)
-		note(outcome, "%s is not up to date: the table %s is full", frontend,
+		note(outcome, "%s is not up to date: tables.%s is full", frontend,
 		     table_name(table));
 	else if (error == -E2BIG)
-		note(outcome, "%s is not up to date: it needs more than %u entries in %s", frontend,
-		     BACKEND_SET_MAX, table_name(table));
+		note(outcome, "%s is not up to date: it needs more than %u entries in tables.%s",
+		     frontend, BACKEND_SET_MAX, table_name(table));
 	else
-		note(outcome, "%s is not up to date: cannot write to %s: %s", frontend,
+		note(outcome, "%s is not up to date: cannot write to tables.%s: %s", frontend,
 		     table_name(table), strerror(-error));
 }
 

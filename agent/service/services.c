@@ -404,7 +404,7 @@ static void status_owners(const struct proxy *proxy, struct status *status)
 		shown++;
 		status_problem(
 			status,
-			o->retry ? "Raise that table's capacity, or delete unused Services."
+			o->retry ? "Raise that setting, or delete unused Services."
 				 : "Correct the object; `weft services` shows its frontends.",
 			"%s %s/%s: %s", owner_kind(o), o->key.namespace, o->key.name, o->problem);
 	}

@@ -181,7 +181,7 @@ def test_a_service_that_does_not_fit_is_reported_and_the_others_carry_on(lab, po
     wait_for(lambda: failures() == 1, "the metric")
     assert "Service shop/big: " in status_text(lab, "node1")
     ((name, message),) = wait_for(lambda: events(lab, "ServiceNotProgrammed"), "an Event")
-    assert (name, "node1" in message, "weft_backends is full" in message) == ("big", True, True)
+    assert (name, "node1" in message, "tables.backends is full" in message) == ("big", True, True)
 
     assert set(backends(lab, pods["client"], lab.cluster_ip("shop/big"), PORT)) == {"shop/b1"}
     expose(lab, "shop/small", [pods["a1"]])

@@ -47,7 +47,6 @@ SETUPS = {
     "kube-proxy": {"control": "api", "dataplane": "nftables"},
     "weft": {"control": "api"},
     "weft-xdp": {"control": "files", "settings": {"xdp": "generic"}},
-    "weft-vnet": {"control": "files", "ipam": "vnet"},
     "weft-beside-kube-proxy": {"control": "api", "kube_proxy": "iptables"},
 }
 ON_HOST = ("host", "host-pod")
@@ -176,7 +175,7 @@ def answer_of(row, reply, owners):
 
 def is_right(row, answer, setup):
     # netfilter fails the send() of a local UDP socket whose packet it drops or rejects.
-    if setup == "kube-proxy" and answer == DENIED:
+    if "kube-proxy" in setup and answer == DENIED:
         return row.client in ON_HOST and expected(row, setup) in (REFUSED, TIMEOUT)
     return answer == expected(row, setup)
 

@@ -383,7 +383,7 @@ static void a_full_table_stops_growth_but_not_replacement(void **state)
 	put_slice(rig, 1, 1, 0xc);
 	settle(rig);
 	assert_string_equal(rig->problem,
-			    "s2: 10.96.0.2:80/UDP is not up to date: the table backends is full");
+			    "s2: 10.96.0.2:80/UDP is not up to date: tables.backends is full");
 	assert_int_equal(backends(rig, "10.96.0.2", 80), 0xfff0);
 	assert_int_equal(backends(rig, "10.96.0.1", 80), 0xc);
 	assert_int_equal(rig->proxy->problem_count, 1);
