@@ -20,6 +20,7 @@
 #define FULL_POOL_PATIENCE_MS 2000
 
 #define RETRY_PERIOD_US 100000
+#define RECLAIM_PERIOD_MS 500
 
 struct pending_add {
 	struct endpoints *endpoints;
@@ -28,7 +29,6 @@ struct pending_add {
 	uint64_t started_ns;
 	unsigned int asked; /* KUBE_BIT()s of the objects that were fetched */
 	bool fetching;
-	bool reclaimed;
 	char why[WHY_SIZE];
 	struct pending_add *prev, *next;
 };
@@ -114,8 +114,8 @@ static int allocate(struct pending_add *add)
 
 	/* Leaks are worth a search only when they would cost a block or a pod. */
 	err = ipam_allocate(ipam, &judge, &add->endpoint.addrs, &why);
-	if (err && !add->reclaimed) {
-		add->reclaimed = true;
+	if (err && monotonic_ms() - add->endpoints->reclaimed_ms >= RECLAIM_PERIOD_MS) {
+		add->endpoints->reclaimed_ms = monotonic_ms();
 		sandboxes_reclaim(add->endpoints);
 		err = ipam_allocate(ipam, &judge, &add->endpoint.addrs, &why);
 	}
@@ -164,8 +164,9 @@ static void commit(struct pending_add *add)
 	remove_predecessors(add);
 
 	err = allocate(add);
-	if (err == -ENOSPC) {
-		wait_or_refuse(add, FULL_POOL_PATIENCE_MS, ADD_POOL_FULL);
+	if (err == -ENOSPC || err == -EADDRNOTAVAIL) {
+		wait_or_refuse(add, FULL_POOL_PATIENCE_MS,
+			       err == -ENOSPC ? ADD_POOL_FULL : ADD_TRY_AGAIN);
 		return;
 	}
 	if (!err) {

@@ -58,6 +58,7 @@ struct endpoints {
 	struct pending_add *pending; /* oldest first */
 	struct event *advance;	     /* does the work that waits for a block, a sync or time */
 	struct ipam_observer ipam_observer;
+	uint64_t reclaimed_ms; /* when an ADD last looked for leaks */
 	size_t unmanaged_reported;
 
 	uint64_t adds[ADD_RESULT_COUNT];

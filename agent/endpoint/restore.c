@@ -22,7 +22,7 @@ static int collect_entry(const void *key, const void *value, void *context)
 
 	if (entry->ifindex == endpoint->value.ifindex) {
 		endpoint->addrs.addr[addr_family(key)] = *(const struct ip_addr *)key;
-		memcpy(endpoint->value.mac, entry->mac, MAC_SIZE);
+		endpoint->value = *entry;
 	}
 	return 0;
 }
@@ -73,6 +73,11 @@ static int identify(struct endpoints *endpoints, const struct link_info *link, s
 		return err;
 	log_warn("recovered %s from the kernel, because its record in %s is unusable: %s",
 		 sandbox_name(out), endpoints->record_dir, error.message);
+
+	/* A name too long for the alias is lost, and without it policy would let the pod go free.
+	 */
+	*disconnected = !out->pod_name[0] && (out->value.ingress_set != RULE_SET_NONE ||
+					      out->value.egress_set != RULE_SET_NONE);
 	return 0;
 }
 
@@ -96,6 +101,13 @@ static bool read_value(struct sandbox *sandbox)
 	return false;
 }
 
+static int keep_disconnected(struct sandbox *sandbox)
+{
+	sandbox->state = SANDBOX_DISCONNECTED;
+	link_set_up(sandbox->owner->netlink, (int)sandbox->endpoint.value.ifindex, false);
+	return 0;
+}
+
 static int take_up(struct sandbox *sandbox)
 {
 	char why[WHY_SIZE];
@@ -104,9 +116,7 @@ static int take_up(struct sandbox *sandbox)
 	if (err == -EEXIST) {
 		log_error("disconnecting %s, because another sandbox has its address",
 			  sandbox_name(&sandbox->endpoint));
-		sandbox->state = SANDBOX_DISCONNECTED;
-		link_set_up(sandbox->owner->netlink, (int)sandbox->endpoint.value.ifindex, false);
-		return 0;
+		return keep_disconnected(sandbox);
 	}
 	if (err)
 		return err;
@@ -134,10 +144,7 @@ static int restore_link(const struct link_info *link, void *context)
 	sandbox = sandbox_register(endpoints, &endpoint);
 	if (!sandbox)
 		return -ENOMEM;
-	if (!disconnected)
-		return take_up(sandbox);
-	sandbox->state = SANDBOX_DISCONNECTED;
-	return 0;
+	return disconnected ? keep_disconnected(sandbox) : take_up(sandbox);
 }
 
 /* Its addresses count as just freed: other nodes may still take them for the old pod's. */

@@ -69,7 +69,9 @@ static int explain_shortage(struct ipam *ipam, enum family family)
 			ipam->why, sizeof(ipam->why),
 			"the address pool is full: none of this node's %zu %s addresses is free%s%s",
 			usage.capacity, family_name(family), problem[0] ? ", and " : "", problem);
-	return can_grow ? -EAGAIN : -ENOSPC;
+	if (can_grow)
+		return -EAGAIN;
+	return usage.blocks ? -ENOSPC : -EADDRNOTAVAIL;
 }
 
 /* On a shortage, *lacking is the family that ran out, or FAMILY_COUNT before any is known. */

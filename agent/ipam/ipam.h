@@ -12,8 +12,8 @@ struct pod_addrs {
 
 /*
  * Takes all of a pod's addresses or none. -EAGAIN while a block is awaited: observers hear when to
- * ask again. -ENOSPC if the pool is full and cannot grow. Either sets a sentence in *why, which
- * lasts until the next call.
+ * ask again. Otherwise -ENOSPC if the pool is full, and -EADDRNOTAVAIL if the node has no block.
+ * Each sets a sentence in *why, which lasts until the next call.
  */
 int ipam_allocate(struct ipam *ipam, const struct addr_judge *judge, struct pod_addrs *out,
 		  const char **why);

@@ -1,8 +1,10 @@
 """Sandboxes driven one CNI call at a time, for the tests of the plugin and of addresses."""
 
+import contextlib
 import ipaddress
 import json
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from weftlab import manifests, wait_for
@@ -78,6 +80,16 @@ def many_sandboxes(lab, node, pods):
 def at_once(action, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(action, items))
+
+
+@contextlib.contextmanager
+def frozen(lab, node):
+    pid = lab.agent_pid(node)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def output(done):

@@ -1,32 +1,29 @@
 """Blocks claimed by Lease, and ADD's dealings with the API server, against the real one."""
 
-import contextlib
 import ipaddress
-import os
-import signal
 
 import pytest
 
 from claims import block_of, claim, delete, lease_for, leases, wait_for_event
-from sandboxes import Sandbox, ask, assert_error, at_once, blocks, endpoints, output, pod_object
+from sandboxes import (
+    Sandbox,
+    ask,
+    assert_error,
+    at_once,
+    blocks,
+    endpoints,
+    frozen,
+    output,
+    pod_object,
+)
 from traffic import Stream, ping, reaches, serve
-from weftlab import manifests, wait_for
+from weftlab import LabError, manifests, wait_for
 
 RANGES = {4: "10.244.0.0/27", 6: "fd00:244::/56"}
 SETTINGS = {"podCIDRs": ",".join(RANGES.values()), "blockSize.ipv4": "29", "blockSize.ipv6": "125"}
 
 # Two nodes share four IPv4 blocks of six addresses.
 pytestmark = pytest.mark.lab(control="api", dual_stack=True, settings=SETTINGS)
-
-
-@contextlib.contextmanager
-def frozen(lab, node):
-    pid = lab.agent_pid(node)
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_each_node_owns_a_lease_of_each_family(lab):
@@ -81,6 +78,39 @@ def test_a_mismatched_block_size_is_refused(lab):
     assert len(leases(lab)) == before
 
 
+def test_a_claim_that_is_refused_is_reported_and_tried_again(lab):
+    def is_refused():
+        try:
+            delete(lab, claim(lab, lease, "weft-probe", "nobody"))
+        except LabError:
+            return True
+        return False
+
+    lease = leases(lab, "node1")[0]
+    rules = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
+    bindings = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
+    match = {
+        "apiGroups": ["*"],
+        "apiVersions": ["*"],
+        "resources": ["leases"],
+        "operations": ["CREATE"],
+    }
+    test = {"expression": "!object.metadata.name.startsWith('weft-')", "message": "no claims"}
+    rule = {"matchConstraints": {"resourceRules": [match]}, "validations": [test]}
+    lab.api.request("POST", rules, {"metadata": {"name": "refuse"}, "spec": rule})
+    binding = {"policyName": "refuse", "validationActions": ["Deny"]}
+    lab.api.request("POST", bindings, {"metadata": {"name": "refuse"}, "spec": binding})
+    try:
+        wait_for(is_refused, "the admission policy")
+        delete(lab, lease)
+        assert "no claims" in wait_for_event(lab, "BlockClaimFailed", "node1")
+        status = lab.cni("node1", "STATUS", config={"cniVersion": "1.1.0", "name": "weft"})
+        assert_error(status, 50, "no IPv4 address block", "no claims")
+    finally:
+        lab.api.request("DELETE", f"{bindings}/refuse")
+    wait_for(lambda: len(blocks(lab)) == 2, "the claim", timeout=60)
+
+
 def test_a_running_node_survives_the_deletion_of_its_node_object(lab):
     pod = lab.add_pod("shop/web", "node2")
     node = lab.get("Node", "node2")
@@ -97,27 +127,19 @@ def test_a_running_node_survives_the_deletion_of_its_node_object(lab):
     assert ping(lab, "node2", pod.address(), timeout=10)
 
 
-def test_a_pod_that_the_watch_has_not_brought_is_fetched(lab):
+def test_a_sandbox_has_the_labels_of_its_own_pod_only(lab):
     selector = {"matchLabels": {"app": "strict"}}
     lab.apply(manifests.network_policy("shop/deny", podSelector=selector, policyTypes=["Egress"]))
     lab.add_pod("shop/first", "node1", labels={"app": "strict"})
     wait_for(lambda: endpoints(lab)[-1]["egressPolicy"], "the policy")
 
-    # The request waits at the socket from before the Pod exists.
-    box = Sandbox(lab, pod="shop/late")
-
-    def create_pod():
-        with stack:
-            wait_for(lambda: "eth0" in box.links(), "the plugin")
-            lab.apply(pod_object("shop/late", labels={"app": "strict"}))
-
-    stack = contextlib.ExitStack()
-    stack.enter_context(frozen(lab, "node1"))
-    at_once(lambda step: step(), [box.add, create_pod])
+    mirror = {"kubernetes.io/config.mirror": "config-hash"}
+    lab.apply(pod_object("shop/mirrored", labels={"app": "strict"}, annotations=mirror))
+    Sandbox(lab, pod="shop/mirrored", uid="config-hash").add()
     assert endpoints(lab)[-1]["egressPolicy"]
 
-    # Neither a static pod nor an earlier pod of the same name has those labels.
-    for pod, uid in (("shop/static", None), ("shop/late", "an-earlier-uid")):
+    # Neither a static pod with no mirror yet nor an earlier pod of the same name has those labels.
+    for pod, uid in (("shop/static", None), ("shop/first", "an-earlier-uid")):
         Sandbox(lab, pod=pod, uid=uid).add()
         assert not endpoints(lab)[-1]["egressPolicy"]
 

@@ -178,7 +178,7 @@ def test_a_burst_of_250_adds_and_dels_has_no_failure(lab):
     assert len({address for box in boxes for address in box.addresses}) == 500
     assert [entry["egressPolicy"] for entry in endpoints(lab)] == [True] * 250
     at_once(Sandbox.delete, boxes)
-    assert leftovers(lab) == {}
+    wait_until_empty(lab)
 
 
 def damage_nothing(lab):
@@ -222,6 +222,20 @@ def test_pods_keep_their_addresses_and_policy_across_a_crash(lab, damage):
 
     for name in ("client", "web", "new"):
         lab.delete_pod(f"shop/{name}")
+    assert leftovers(lab) == {}
+
+
+def test_a_pod_that_cannot_be_identified_after_a_crash_is_not_freed_of_its_policy(lab):
+    wait_until_empty(lab)
+    name = "shop/" + "n" * 253
+    lab.apply(manifests.network_policy("shop/all", podSelector={}, policyTypes=["Ingress"]))
+    box = Sandbox(lab, pod=name).add()
+    lab.kill_agent("node1")
+    lose_records(lab)
+    lab.start_agent("node1")
+    assert [entry["state"] for entry in endpoints(lab)] == ["disconnected"]
+    assert not ping(lab, box, lab.address("node1"), timeout=0.3)
+    box.delete()
     assert leftovers(lab) == {}
 
 

@@ -1,15 +1,13 @@
 """The plugin against the CNI specification: operations, result shapes, error codes, chaining."""
 
 import json
-import os
 import re
 import shutil
-import signal
 import subprocess
 
 import pytest
 
-from sandboxes import Sandbox, assert_error, endpoints, leftovers, output, wait_until_empty
+from sandboxes import Sandbox, assert_error, endpoints, frozen, leftovers, output, wait_until_empty
 from traffic import ping
 from weftlab import programs
 
@@ -105,6 +103,11 @@ def test_bad_json_is_named(lab, box, text, code, word):
     assert_error(lab.cni("node1", "ADD", box.container_id, box.netns, config=text), code, word)
 
 
+def test_input_that_cannot_be_read_is_an_io_failure(lab, box):
+    done = call_by_script(lab, "exec /opt/cni/bin/weft-cni < /", "ADD", box.netns)
+    assert_error(done, 5, "cannot read")
+
+
 FAULTS = {
     "unknown version": ({"cniVersion": "2.0.0"}, 1, "2.0.0"),
     "old version": ({"cniVersion": "0.2.0"}, 1, "0.2.0"),
@@ -162,6 +165,21 @@ def test_an_add_that_fails_halfway_leaves_nothing(lab, box):
     assert leftovers(lab) == {}
 
 
+def test_del_cleans_up_after_a_plugin_that_was_killed(lab, box):
+    script = f"""
+        exec 3<&0
+        /opt/cni/bin/weft-cni <&3 &
+        until nsenter --net={box.netns} ip link show eth0; do sleep 0.01; done
+        kill -KILL $!
+    """
+    with frozen(lab, "node1"):
+        assert call_by_script(lab, script, "ADD", box.netns).returncode == 0
+    assert box.links() == ["lo", "eth0"]
+    output(call_by_script(lab, "exec /opt/cni/bin/weft-cni", "DEL", box.netns))
+    assert box.links() == ["lo"]
+    wait_until_empty(lab)
+
+
 def test_del_succeeds_twice_and_for_a_stranger(lab, box):
     box.delete()
     box.add()
@@ -179,11 +197,8 @@ def test_del_succeeds_with_the_namespace_gone(lab, box, variables):
 
 def test_del_succeeds_with_a_stuck_agent(lab, box):
     box.add()
-    os.kill(lab.agent_pid("node1"), signal.SIGSTOP)
-    try:
+    with frozen(lab, "node1"):
         box.delete()
-    finally:
-        os.kill(lab.agent_pid("node1"), signal.SIGCONT)
     assert box.links() == ["lo"]
     wait_until_empty(lab)
 
