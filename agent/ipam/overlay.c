@@ -6,6 +6,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
+#include "agent/node/host.h"
 #include "lib/log.h"
 
 /* Pods too, because their published addresses must not be handed out. */
@@ -218,6 +219,11 @@ static void overlay_want(void *source, enum family family, bool more)
 	schedule(overlay);
 }
 
+static bool is_host_addr(const struct ip_addr *addr, void *context)
+{
+	return !addr_is_unset(addr) && host_has_addr(context, addr);
+}
+
 static int read_ranges(struct plan_input *input, const struct config *config)
 {
 	const struct ip_prefix *ranges;
@@ -271,6 +277,8 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	overlay->agent = agent;
 	overlay->input.store = agent->store;
 	overlay->input.pool = pool;
+	overlay->input.is_host_addr = is_host_addr;
+	overlay->input.context = agent->host;
 	overlay->input.node_name = agent->node_name;
 	if (cluster_has_api(agent->cluster))
 		overlay->input.lease_namespace = cluster_namespace(agent->cluster);

@@ -282,6 +282,19 @@ static bool in_own_pod_cidrs(const struct planner *planner, const struct ip_addr
 	return false;
 }
 
+/* A mistyped nodeName makes this machine's own Node look like another, and must cut off no pod. */
+static bool is_this_machine(const struct planner *planner, const char *node_name)
+{
+	const struct plan_input *input = planner->input;
+	const struct kube_node *node = store_node(input->store, node_name);
+
+	for (enum family family = 0; node && family < FAMILY_COUNT; family++) {
+		if (input->is_host_addr(&node->internal_ip[family], input->context))
+			return true;
+	}
+	return is_this_node(planner, node_name);
+}
+
 /* An address in use outside this node's blocks: either another node has its block, or none does. */
 static void settle_stray(struct planner *planner, const struct ip_addr *addr, bool may_claim)
 {
@@ -294,14 +307,15 @@ static void settle_stray(struct planner *planner, const struct ip_addr *addr, bo
 	uint32_t index;
 
 	for (size_t i = 0; rival && i < rival->pod_cidr_count; i++) {
-		if (prefix_contains(&rival->pod_cidrs[i], addr))
+		if (prefix_contains(&rival->pod_cidrs[i], addr) &&
+		    !is_this_machine(planner, rival->meta.name))
 			list_add(lost, &rival->pod_cidrs[i]);
 	}
 	if (rival || !planner->input->lease_namespace || !index_of(planner->input, addr, &index))
 		return;
 
 	lease = lease_at(planner, family, index);
-	if (lease && !claim_from_lease(lease, &claim) && !is_this_node(planner, claim.node) &&
+	if (lease && !claim_from_lease(lease, &claim) && !is_this_machine(planner, claim.node) &&
 	    prefix_contains(&claim.block, addr))
 		list_add(lost, &claim.block);
 	else if (may_claim && !planner->refused[family] && is_free(planner, family, index))

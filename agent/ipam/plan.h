@@ -15,6 +15,8 @@ struct plan_input {
 	const struct pool *pool;
 	const char *node_name;
 	const char *lease_namespace; /* NULL without an API server */
+	bool (*is_host_addr)(const struct ip_addr *addr, void *context);
+	void *context;
 	struct {
 		bool configured;
 		bool wants_more;

@@ -239,6 +239,14 @@ def test_a_pod_that_cannot_be_identified_after_a_crash_is_not_freed_of_its_polic
     assert leftovers(lab) == {}
 
 
+def test_a_mistyped_node_name_disconnects_no_pod(lab):
+    box = Sandbox(lab).add()
+    lab.restart_agent("node1", {"nodeName": "stranger"}, wait=False)
+    wait_for(lambda: "addresses: the Node stranger" in lab.agent_log("node1"), "the agent to look")
+    lab.restart_agent("node1")
+    assert output(box.check()) is None
+
+
 def test_add_waits_for_an_agent_that_is_starting(lab):
     box = Sandbox(lab)
     socket = lab.path("node1", "/run/weft/weftd.sock")

@@ -27,6 +27,11 @@
 
 #define ME NODE("me", "")
 
+/* This machine under another name. */
+#define HOST_ADDR "10.224.0.4"
+#define REAL(spec) \
+	NODE("real", spec "}, status: {addresses: [{type: InternalIP, address: " HOST_ADDR "}]")
+
 /* The node "me" divides 10.0.0.0/23 into two blocks. */
 static const struct plan_case {
 	const char *behaviour;
@@ -68,6 +73,10 @@ static const struct plan_case {
 	  .expected = "NodeMissing" },
 	{ "a deleted Node still learns of a loss", LEASE(0, "other"), .in_use = "10.0.0.9",
 	  .expected = "lost 10.0.0.0/24, NodeMissing" },
+	{ "a mistyped name loses no Lease", REAL("") LEASE(0, "real"), .in_use = "10.0.0.9",
+	  .expected = "NodeMissing" },
+	{ "a mistyped name loses no podCIDR", REAL("podCIDRs: [10.0.0.0/24]"), .in_use = "10.0.0.9",
+	  .expected = "NodeMissing" },
 	{ "an earlier Node's Lease is adopted before it is used",
 	  ME LEASE(0, "other") ANY_LEASE("weft-v4-1", "me", "old", "1", "10.0.0.0/23", "24"),
 	  .expected = "adopt 1" },
@@ -113,6 +122,11 @@ static const char *summarize(const struct plan *plan)
 	return text + strlen(", ");
 }
 
+static bool is_host_addr(const struct ip_addr *addr, void *context)
+{
+	return strcmp(addr_text(addr), HOST_ADDR) == 0;
+}
+
 static void check(const struct plan_case *test, const char *range, unsigned int block_length)
 {
 	AUTO(store_free) struct store *store = NULL;
@@ -133,6 +147,7 @@ static void check(const struct plan_case *test, const char *range, unsigned int 
 	assert_int_equal(prefix_parse(range, &prefix), 0);
 	input.store = store;
 	input.pool = pool;
+	input.is_host_addr = is_host_addr;
 	input.family[prefix_family(&prefix)].configured = true;
 	input.family[prefix_family(&prefix)].wants_more = test->wants_more;
 	input.family[prefix_family(&prefix)].range = prefix;
