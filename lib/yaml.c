@@ -9,7 +9,7 @@
 #include <uthash.h>
 #include <yaml.h>
 
-#include "lib/yaml_scalar.h"
+#include "lib/yaml_internal.h"
 
 #define BOM "\xef\xbb\xbf"
 #define BOM_SIZE 3
@@ -21,14 +21,11 @@ struct anchor {
 };
 
 struct yaml_reader {
-	const char *text; /* what is left, until libyaml has started */
-	const char *end;
-	unsigned int line; /* of `text` */
+	struct yaml_source source;
 	bool started;
 	yaml_parser_t parser;
 	yaml_event_t event;
 	size_t alias_bytes;
-	struct parse_error *error;
 
 	/* Of the document being read. Anchors point into it, or into `spare`. */
 	struct anchor *anchors;
@@ -36,153 +33,26 @@ struct yaml_reader {
 	size_t nodes;
 };
 
-struct member {
-	cJSON *node;
-	size_t position;
-};
-
 unsigned int yaml_line(const cJSON *value)
 {
 	return value ? value->valueint : 0;
 }
 
-static int compare_members(const void *left, const void *right)
-{
-	const struct member *a = left;
-	const struct member *b = right;
-	int order = strcmp(a->node->string, b->node->string);
-
-	return order ? order : (a->position > b->position) - (a->position < b->position);
-}
-
-/* Of equal keys the first stays. Among the first `written` members, equal keys are an error. */
-static int settle_keys(struct yaml_reader *reader, cJSON *mapping, size_t written)
-{
-	AUTO(free) struct member *members = NULL;
-	size_t count = 0;
-	cJSON *node;
-
-	if (!mapping->child || !mapping->child->next)
-		return 0;
-	members = calloc(cJSON_GetArraySize(mapping), sizeof(*members));
-	if (!members)
-		return -ENOMEM;
-	cJSON_ArrayForEach(node, mapping) {
-		members[count] = (struct member){ node, count };
-		count++;
-	}
-	qsort(members, count, sizeof(*members), compare_members);
-
-	for (size_t i = count; i-- > 1;) {
-		node = members[i].node;
-		if (strcmp(node->string, members[i - 1].node->string) != 0)
-			continue;
-		if (members[i].position < written)
-			return parse_fail(reader->error, -EINVAL, yaml_line(node),
-					  "key \"%.80s\" was already set on line %u", node->string,
-					  yaml_line(members[i - 1].node));
-		cJSON_Delete(cJSON_DetachItemViaPointer(mapping, node));
-	}
-	return 0;
-}
-
 static int fail_nodes(struct yaml_reader *reader, unsigned int line)
 {
-	return parse_fail(reader->error, -E2BIG, line, "more than %u values in one document",
+	return parse_fail(reader->source.error, -E2BIG, line, "more than %u values in one document",
 			  YAML_MAX_NODES);
 }
 
 static int fail_depth(struct yaml_reader *reader, unsigned int line)
 {
-	return parse_fail(reader->error, -E2BIG, line, "nested more than %d deep", JSON_MAX_DEPTH);
+	return parse_fail(reader->source.error, -E2BIG, line, "nested more than %d deep",
+			  JSON_MAX_DEPTH);
 }
-
-/* ---- JSON ---- */
-
-static void skip(struct yaml_reader *reader, const char *characters)
-{
-	while (reader->text < reader->end &&
-	       ((unsigned char)*reader->text <= ' ' || strchr(characters, *reader->text)))
-		reader->line += *reader->text++ == '\n';
-}
-
-static void skip_token(struct yaml_reader *reader)
-{
-	char first = *reader->text++;
-
-	if (first == '"') {
-		for (; *reader->text != '"'; reader->text++) {
-			reader->text += *reader->text == '\\';
-			reader->line += *reader->text == '\n';
-		}
-		reader->text++;
-	} else if (first != '{' && first != '[') {
-		reader->text += strcspn(reader->text, ",]}\n");
-	}
-}
-
-/* Walks text that cJSON has accepted beside its tree, to learn each value's line. */
-static int locate(struct yaml_reader *reader, cJSON *node)
-{
-	cJSON *child;
-	int err;
-
-	skip(reader, ",]}");
-	node->valueint = (int)reader->line;
-	if (node->string) {
-		skip_token(reader);
-		skip(reader, ":");
-	}
-	skip_token(reader);
-	cJSON_ArrayForEach(child, node) {
-		err = locate(reader, child);
-		if (err)
-			return err;
-	}
-	return cJSON_IsObject(node) ? settle_keys(reader, node, SIZE_MAX) : 0;
-}
-
-/* Returns 0 if the next document is not strict JSON. */
-static int next_json(struct yaml_reader *reader, cJSON **out)
-{
-	AUTO(cJSON_Delete) cJSON *json = NULL;
-	struct json_scanner scanner = {};
-	const char *start = reader->text;
-	unsigned int line;
-	size_t commas = 0;
-	size_t size;
-	int err;
-
-	while (start < reader->end && *start && strchr(" \t\r\n", *start))
-		start++;
-	if (start == reader->end)
-		reader->text = start;
-	if (start == reader->end || *start != '{')
-		return 0;
-
-	line = reader->line - 1 + line_at(reader->text, start - reader->text);
-	size = json_scan(&scanner, start, reader->end - start);
-	for (size_t i = 0; i < size; i++)
-		commas += start[i] == ',' || start[i] == '[' || start[i] == '{';
-	if (commas > YAML_MAX_NODES || memchr(start, 0, size) ||
-	    memmem(start, size, "\\u0000", strlen("\\u0000")) ||
-	    json_parse(&json, start, size, NULL))
-		return 0;
-
-	err = locate(reader, json);
-	if (err)
-		return err;
-	reader->text = start + size;
-	reader->line = line - 1 + line_at(start, size);
-	*out = take(json);
-	return 1;
-}
-
-/* ---- YAML ---- */
 
 static unsigned int event_line(const struct yaml_reader *reader)
 {
-	return reader->line + reader->event.start_mark.line;
+	return reader->source.line + reader->event.start_mark.line;
 }
 
 static int advance(struct yaml_reader *reader)
@@ -197,13 +67,15 @@ static int advance(struct yaml_reader *reader)
 		return -ENOMEM;
 
 	if (parser->error == YAML_READER_ERROR)
-		line = reader->line - 1 + line_at(reader->text, parser->problem_offset);
+		line = reader->source.line - 1 +
+		       line_at(reader->source.text, parser->problem_offset);
 	else
-		line = reader->line + parser->problem_mark.line;
+		line = reader->source.line + parser->problem_mark.line;
 	if (!parser->context)
-		return parse_fail(reader->error, -EINVAL, line, "%s", parser->problem);
-	return parse_fail(reader->error, -EINVAL, line, "%s (%s, from line %zu)", parser->problem,
-			  parser->context, reader->line + parser->context_mark.line);
+		return parse_fail(reader->source.error, -EINVAL, line, "%s", parser->problem);
+	return parse_fail(reader->source.error, -EINVAL, line, "%s (%s, from line %zu)",
+			  parser->problem, parser->context,
+			  reader->source.line + parser->context_mark.line);
 }
 
 static int set_anchor(struct yaml_reader *reader, const char *name, const cJSON *node)
@@ -246,7 +118,7 @@ static int charge(struct yaml_reader *reader, const cJSON *node, unsigned int de
 	reader->alias_bytes += sizeof(*node) + (node->string ? strlen(node->string) : 0) +
 			       (node->valuestring ? strlen(node->valuestring) : 0);
 	if (reader->alias_bytes > YAML_MAX_ALIAS_BYTES)
-		return parse_fail(reader->error, -E2BIG, event_line(reader),
+		return parse_fail(reader->source.error, -E2BIG, event_line(reader),
 				  "aliases expand to more than %u MiB", YAML_MAX_ALIAS_BYTES >> 20);
 	if (depth >= JSON_MAX_DEPTH && (cJSON_IsArray(node) || cJSON_IsObject(node)))
 		return fail_depth(reader, event_line(reader));
@@ -276,7 +148,7 @@ static int read_alias(struct yaml_reader *reader, unsigned int depth, cJSON **ou
 
 	HASH_FIND_STR(reader->anchors, name, anchor);
 	if (!anchor)
-		return parse_fail(reader->error, -EINVAL, event_line(reader),
+		return parse_fail(reader->source.error, -EINVAL, event_line(reader),
 				  "alias *%.80s has no anchor that ends before it", name);
 	err = copy_node(reader, anchor->node, depth, out);
 	if (!err)
@@ -292,7 +164,7 @@ static int read_scalar(struct yaml_reader *reader, bool is_key, cJSON **out)
 	bool resolve = event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
 
 	if (strlen(text) != event->data.scalar.length)
-		return parse_fail(reader->error, -EINVAL, event_line(reader),
+		return parse_fail(reader->source.error, -EINVAL, event_line(reader),
 				  "a string holds a NUL character");
 	/* Joining files leaves their byte order marks in the middle. */
 	if (event->start_mark.column == 0 && strncmp(text, BOM, BOM_SIZE) == 0)
@@ -328,7 +200,7 @@ static int merge(struct yaml_reader *reader, const cJSON *source, unsigned int d
 	const cJSON *child;
 
 	if (!cJSON_IsObject(source) && !cJSON_IsArray(source))
-		return parse_fail(reader->error, -EINVAL, yaml_line(source),
+		return parse_fail(reader->source.error, -EINVAL, yaml_line(source),
 				  "<< merges mappings, not %s", json_type_name(source));
 	cJSON_ArrayForEach(child, source) {
 		cJSON *copy = NULL;
@@ -359,7 +231,7 @@ static int read_member(struct yaml_reader *reader, unsigned int depth, cJSON *ma
 	else
 		unanchored = key;
 	if (!cJSON_IsString(key))
-		return parse_fail(reader->error, -EINVAL, yaml_line(key),
+		return parse_fail(reader->source.error, -EINVAL, yaml_line(key),
 				  "a key must be a string, not %s", json_type_name(key));
 
 	err = advance(reader) ?: read_node(reader, depth + 1, false, &value);
@@ -390,7 +262,7 @@ static int read_mapping(struct yaml_reader *reader, unsigned int depth, cJSON *m
 	written = cJSON_GetArraySize(mapping);
 	while (merged->child)
 		cJSON_AddItemToArray(mapping, cJSON_DetachItemViaPointer(merged, merged->child));
-	return settle_keys(reader, mapping, written);
+	return yaml_settle_keys(mapping, written, reader->source.error);
 }
 
 static int read_collection(struct yaml_reader *reader, unsigned int depth, cJSON **out)
@@ -482,11 +354,11 @@ int yaml_reader_new(struct yaml_reader **out, const char *text, size_t size,
 	if (!reader || !yaml_parser_initialize(&reader->parser))
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 
-	reader->text = text;
-	reader->end = text + size;
-	reader->line = 1;
+	reader->source.text = text;
+	reader->source.end = text + size;
+	reader->source.line = 1;
 	if (size >= BOM_SIZE && memcmp(text, BOM, BOM_SIZE) == 0)
-		reader->text += BOM_SIZE;
+		reader->source.text += BOM_SIZE;
 	*out = take(reader);
 	return 0;
 }
@@ -504,12 +376,13 @@ int yaml_reader_next(struct yaml_reader *reader, cJSON **out, struct parse_error
 {
 	int result = 0;
 
-	reader->error = error;
+	reader->source.error = error;
 	if (!reader->started)
-		result = next_json(reader, out);
+		result = yaml_next_json(&reader->source, out);
 	if (!result && !reader->started) {
-		yaml_parser_set_input_string(&reader->parser, (const unsigned char *)reader->text,
-					     reader->end - reader->text);
+		yaml_parser_set_input_string(&reader->parser,
+					     (const unsigned char *)reader->source.text,
+					     reader->source.end - reader->source.text);
 		reader->started = true;
 	}
 	if (!result)

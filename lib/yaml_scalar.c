@@ -1,11 +1,11 @@
 /* The meaning of an unquoted YAML scalar. Dates and base-60 numbers stay strings. */
-#include "lib/yaml_scalar.h"
-
 #include <errno.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "lib/yaml_internal.h"
 
 #define NUMBER_TEXT_MAX 80
 

@@ -146,7 +146,7 @@ static void read_metadata(struct decoder *d, struct kube_object *meta)
 		read_labels(d, decode_mapping(d, metadata, "annotations"), read_annotation, NULL);
 }
 
-static void decoder_release(struct decoder *d)
+static void auto_decoder_release(struct decoder *d)
 {
 	while (d->held_count)
 		intern_unref(d->held[--d->held_count]);
@@ -172,7 +172,8 @@ static struct kube_object *make_object(struct decoder *d, const union any_object
 int kube_decode(const struct kube_object **out, enum kube_kind kind, const cJSON *json,
 		enum decode_source source, struct parse_error *error)
 {
-	__attribute__((cleanup(decoder_release))) struct decoder d = {
+	AUTO(decoder_release)
+	struct decoder d = {
 		.root = json,
 		.from_file = source == DECODE_FILE,
 	};

@@ -248,8 +248,8 @@ static int compare_files(const struct file *a, const struct file *b)
 
 static void apply(struct folder *folder)
 {
-	AUTO(free)
-	const struct manifest **all = calloc(HASH_COUNT(folder->files) + 1, sizeof(*all));
+	size_t room = HASH_COUNT(folder->files) + 1;
+	AUTO(free) const struct manifest **all = calloc(room, sizeof(*all));
 	size_t count = 0;
 
 	HASH_SORT(folder->files, compare_files);

@@ -8,7 +8,10 @@
 #include "agent/cluster/manifest.h"
 #include "lib/yaml.h"
 
-#define CLEARED __attribute__((cleanup(manifest_clear)))
+static void auto_manifest_clear(struct manifest *manifest)
+{
+	manifest_clear(manifest);
+}
 
 /* Stops just past the limit, which the parser then names. */
 static int read_standard_input(char **text, size_t *size, struct parse_error *error)
@@ -62,8 +65,8 @@ static int add_path(struct manifest *manifest, const char *path, struct parse_er
 int store_load_paths(struct store *store, const char *const *paths, size_t count,
 		     struct parse_error *error)
 {
-	CLEARED struct manifest workloads = {};
-	CLEARED struct manifest manifest = { .workloads = &workloads };
+	AUTO(manifest_clear) struct manifest workloads = {};
+	AUTO(manifest_clear) struct manifest manifest = { .workloads = &workloads };
 	const struct manifest *all[] = { &workloads, &manifest };
 	int err = 0;
 
@@ -76,7 +79,7 @@ int store_load_paths(struct store *store, const char *const *paths, size_t count
 
 int store_load_text(struct store *store, const char *text, struct parse_error *error)
 {
-	CLEARED struct manifest manifest = {};
+	AUTO(manifest_clear) struct manifest manifest = {};
 	int err = manifest_parse(&manifest, text, strlen(text), error);
 
 	for (size_t i = 0; !err && i < manifest.count; i++) {

@@ -199,8 +199,8 @@ static bool add_owner(cJSON *metadata, const struct lease_spec *spec)
 static int write_lease(struct cluster *cluster, const struct lease_spec *spec, bool update,
 		       cluster_done_fn *done, void *context)
 {
-	AUTO(free)
-	char *path = kube_path(KUBE_LEASE, cluster->namespace, update ? spec->name : NULL);
+	const char *name = update ? spec->name : NULL;
+	AUTO(free) char *path = kube_path(KUBE_LEASE, cluster->namespace, name);
 	AUTO(cJSON_Delete) cJSON *lease = cJSON_CreateObject();
 	cJSON *metadata = cJSON_AddObjectToObject(lease, "metadata");
 	cJSON *annotations = cJSON_AddObjectToObject(metadata, "annotations");

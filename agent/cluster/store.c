@@ -8,6 +8,7 @@
 #include <string.h>
 #include <uthash.h>
 
+#include "agent/cluster/address_index.h"
 #include "lib/intern.h"
 
 #define SUBSCRIBERS_MAX 32
@@ -40,18 +41,10 @@ struct group {
 	UT_hash_handle hh;
 };
 
-/* Nearly always one holder, but an address can be published again before it is withdrawn. */
-struct address {
-	UT_hash_handle hh;
-	struct ip_addr addr;
-	size_t count;
-	const struct kube_object *holders[];
-};
-
 struct table {
 	struct store_entry *entries;
 	struct group *groups[GROUPING_COUNT];
-	struct address *addresses;
+	struct address_index addresses;
 	unsigned int sweep;
 };
 
@@ -152,105 +145,6 @@ static const void *next_in_group(const struct kube_object *object, enum grouping
 	return next ? next->object : NULL;
 }
 
-/* ---- Addresses ---- */
-
-/* NULL after the last. Some may be unset. */
-static const struct ip_addr *address_at(const struct kube_object *object, size_t index)
-{
-	const struct kube_service *service = kube_as_service(object);
-	const struct kube_node *node = kube_as_node(object);
-	const struct kube_pod *pod = kube_as_pod(object);
-
-	if (node && index < node->address_count)
-		return &node->addresses[index].addr;
-	if (pod && index < FAMILY_COUNT && kube_pod_holds_addresses(pod))
-		return &pod->ip[index];
-	return service && index < FAMILY_COUNT ? &service->cluster_ip[index] : NULL;
-}
-
-static struct address *find_address(const struct table *table, const struct ip_addr *addr)
-{
-	struct address *address;
-
-	HASH_FIND(hh, table->addresses, addr, sizeof(*addr), address);
-	return address;
-}
-
-static int add_holder(struct table *table, const struct ip_addr *addr,
-		      const struct kube_object *object)
-{
-	struct address *old = find_address(table, addr);
-	size_t count = old ? old->count : 0;
-	struct address *address = calloc(1, sizeof(*address) + (count + 1) * sizeof(object));
-
-	if (!address)
-		return -ENOMEM;
-	if (old) {
-		memcpy(address->holders, old->holders, count * sizeof(object));
-		HASH_DEL(table->addresses, old);
-		free(old);
-	}
-	address->addr = *addr;
-	address->holders[count] = object;
-	address->count = count + 1;
-	HASH_ADD(hh, table->addresses, addr, sizeof(*addr), address);
-	return 0;
-}
-
-static void remove_addresses(struct table *table, const struct kube_object *object)
-{
-	const struct ip_addr *addr;
-
-	for (size_t i = 0; (addr = address_at(object, i)); i++) {
-		struct address *address = find_address(table, addr);
-
-		for (size_t h = address ? address->count : 0; h-- > 0;) {
-			if (address->holders[h] == object)
-				address->holders[h] = address->holders[--address->count];
-		}
-		if (address && !address->count) {
-			HASH_DEL(table->addresses, address);
-			free(address);
-		}
-	}
-}
-
-static int add_addresses(struct table *table, const struct kube_object *object)
-{
-	const struct ip_addr *addr;
-
-	for (size_t i = 0; (addr = address_at(object, i)); i++) {
-		if (!addr_is_unset(addr) && add_holder(table, addr, object)) {
-			remove_addresses(table, object);
-			return -ENOMEM;
-		}
-	}
-	return 0;
-}
-
-/* Names break ties, so that the answer does not depend on the order of events. */
-static bool has_better_claim(const struct kube_object *a, const struct kube_object *b)
-{
-	if (a->deleting != b->deleting)
-		return b->deleting;
-	if (a->created_s != b->created_s)
-		return a->created_s > b->created_s;
-	return (strcmp(a->namespace, b->namespace) ?: strcmp(a->name, b->name)) > 0;
-}
-
-static const void *holder_of(const struct store *store, enum kube_kind kind,
-			     const struct ip_addr *addr)
-{
-	const struct address *address = find_address(&store->tables[kind], addr);
-	const struct kube_object *best = NULL;
-
-	for (size_t i = 0; address && i < address->count; i++) {
-		if (!best || has_better_claim(address->holders[i], best))
-			best = address->holders[i];
-	}
-	return best;
-}
-
 /* ---- Changes ---- */
 
 static struct store_entry *find_entry(const struct table *table, struct key key)
@@ -282,7 +176,7 @@ static void replace(struct store *store, enum kube_kind kind, struct store_entry
 
 	regroup(table, entry, object);
 	if (old) {
-		remove_addresses(table, old);
+		address_index_remove(&table->addresses, old);
 		old->entry = NULL;
 	}
 	if (object) {
@@ -314,7 +208,7 @@ int store_put(struct store *store, const struct kube_object *object)
 		if (!added)
 			return -ENOMEM;
 	}
-	if (make_groups(table, object) || add_addresses(table, object))
+	if (make_groups(table, object) || address_index_add(&table->addresses, object))
 		return -ENOMEM;
 	if (!entry) {
 		entry = take(added);
@@ -470,18 +364,18 @@ const struct kube_service *store_service(const struct store *store, const char *
 
 const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return holder_of(store, KUBE_POD, addr);
+	return kube_as_pod(address_index_find(&store->tables[KUBE_POD].addresses, addr));
 }
 
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return holder_of(store, KUBE_NODE, addr);
+	return kube_as_node(address_index_find(&store->tables[KUBE_NODE].addresses, addr));
 }
 
 const struct kube_service *store_service_by_addr(const struct store *store,
 						 const struct ip_addr *addr)
 {
-	return holder_of(store, KUBE_SERVICE, addr);
+	return kube_as_service(address_index_find(&store->tables[KUBE_SERVICE].addresses, addr));
 }
 
 const struct kube_object *store_first(const struct store *store, enum kube_kind kind)

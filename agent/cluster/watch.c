@@ -79,6 +79,7 @@ static void failed(struct watch *watch, const struct parse_error *why, unsigned 
 	}
 	watch->failure = *why;
 	watch->errors++;
+	watch->misses = 0;
 	free(take(watch->next_page));
 	back_off(watch, retry_after_s);
 	watch->options.on_failure(watch->options.context);
@@ -137,19 +138,48 @@ static void page_done(struct watch *watch)
 	again_in(watch, 0);
 }
 
-/* A CRD is absent only when neither of its versions is served. */
+static void on_version(void *context, const struct fetch_result *result)
+{
+	AUTO(cJSON_Delete) cJSON *json = NULL;
+	struct watch *watch = context;
+	struct parse_error why;
+
+	watch->fetch = NULL;
+	json_parse(&json, result->body, result->body_size, NULL);
+	if (json_get(json, "gitVersion")) {
+		again_in(watch, 0);
+		return;
+	}
+	kube_describe(result, &why);
+	failed(watch, &why, result->retry_after_s);
+}
+
+/*
+ * A CRD is absent when neither of its versions is served, both before and after the server has
+ * shown itself to be an API server. A balancer's own 404 must not make policies vanish.
+ */
 static void not_served(struct watch *watch)
 {
+	struct kube_request request = { .path = "/version",
+					.silence_ms = watch->options.silence_ms,
+					.on_done = on_version,
+					.context = watch };
+	struct parse_error why;
+
 	free(take(watch->next_page));
 	watch->next_version = !watch->next_version;
 	if (++watch->misses % 2) {
 		again_in(watch, 0);
-		return;
+	} else if (watch->misses == 2) {
+		if (kube_start(watch->options.client, &request, &watch->fetch, &why))
+			failed(watch, &why, 0);
+	} else {
+		set_absent(watch, true);
+		is_current(watch);
+		mirror_set_empty(&watch->mirror);
+		watch->backoff_ms = 0;
+		again_in(watch, jitter(ABSENT_POLL_MS));
 	}
-	set_absent(watch, true);
-	is_current(watch);
-	mirror_set_empty(&watch->mirror);
-	again_in(watch, jitter(ABSENT_POLL_MS));
 }
 
 static void on_list_done(void *context, const struct fetch_result *result)
@@ -236,11 +266,11 @@ static void write_query(const struct watch *watch, const char *page, FILE *out)
 
 static char *make_path(const struct watch *watch)
 {
-	enum kube_kind kind = watch->mirror.kind;
+	const struct kube_kind_info *info = &kube_kinds[watch->mirror.kind];
+	const char *version = watch->next_version ? info->next_api_version : info->api_version;
+	const char *namespace = watch->mirror.kind == KUBE_LEASE ? watch->options.namespace : NULL;
+	AUTO(free) char *collection = path_of(info, version, namespace, NULL);
 	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");
-	AUTO(free)
-	char *collection =
-		kube_path(kind, kind == KUBE_LEASE ? watch->options.namespace : NULL, NULL);
 	char *path = NULL;
 	size_t size;
 	FILE *out = page && collection ? open_memstream(&path, &size) : NULL;

@@ -31,7 +31,7 @@ struct dress {
 	size_t header_count;
 };
 
-static void dress_clear(struct dress *dress)
+static void auto_dress_clear(struct dress *dress)
 {
 	free(dress->ca);
 	free(dress->certificate);
@@ -204,7 +204,7 @@ static int send_request(struct kube_client *client, const struct kube_request *r
 int kube_start(struct kube_client *client, const struct kube_request *request, struct fetch **out,
 	       struct parse_error *error)
 {
-	__attribute__((cleanup(dress_clear))) struct dress dress = {};
+	AUTO(dress_clear) struct dress dress = {};
 	int err = read_credentials(client, &dress, error);
 
 	if (err)

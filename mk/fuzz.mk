@@ -1,0 +1,35 @@
+# libFuzzer under ASan and UBSan: one target for each test/fuzz/fuzz_NAME.c. See docs/fuzzing.md.
+
+FUZZ_SECONDS ?= 5
+FUZZ_DIR := $(BUILD)/fuzz
+FUZZERS := $(patsubst test/fuzz/fuzz_%.c,%,$(wildcard test/fuzz/fuzz_*.c))
+FUZZ_CFLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
+	-Wno-missing-field-initializers
+fuzzed = $(patsubst %.c,$(FUZZ_DIR)/obj/%.o,$(filter-out %/main.c,$(1)))
+
+$(FUZZ_DIR)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	$(CLANG) $(BASE_CFLAGS) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
+
+$(call fuzzed,$(AGENT_SOURCES)): | $(SKELETONS)
+
+$(FUZZ_DIR)/libfuzzed.a: $(call fuzzed,test/fuzz/fuzz.c $(LIB_SOURCES) $(AGENT_SOURCES) \
+	$(CLI_SOURCES) $(call sources,plugin controller))
+
+# Config keys belong to modules, which nothing refers to and an archive would leave out.
+$(FUZZ_DIR)/fuzz_config: $(call fuzzed,$(AGENT_SOURCES))
+
+$(FUZZ_DIR)/fuzz_%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/libfuzzed.a
+	$(CLANG) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) \
+		-Wl,--as-needed $(LIBS) -o $@
+
+.PHONY: fuzz $(FUZZERS:%=fuzz-%)
+fuzz: $(FUZZERS:%=fuzz-%)
+$(FUZZERS:%=fuzz-%): fuzz-%: $(FUZZ_DIR)/fuzz_%
+	@mkdir -p $(FUZZ_DIR)/corpus/$*
+	@$< -max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=2048 -max_len=16384 \
+		-close_fd_mask=3 -artifact_prefix=$(FUZZ_DIR)/$*- $(FUZZ_DIR)/corpus/$* \
+		test/fuzz/seeds/$* 2> $<.log || { tail -n 60 $<.log; exit 1; }
+	@sed -n 's/^Done/$*:/p' $<.log
+
+-include $(shell find $(FUZZ_DIR)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,43 @@
+/* Lists and watch streams of every kind. The store must not depend on how they are cut. */
+#include "agent/cluster/mirror.h"
+#include "lib/intern.h"
+#include "test/fuzz/fuzz.h"
+
+static struct store *feed(enum kube_kind kind, bool list, const char *data, size_t size,
+			  size_t step)
+{
+	struct mirror mirror = { .kind = kind };
+	AUTO(free) char *next_page = NULL;
+	int err = store_new(&mirror.store);
+
+	if (list)
+		mirror_begin_page(&mirror);
+	else
+		mirror_begin_watch(&mirror);
+	for (size_t at = 0; !err && at < size; at += step)
+		err = mirror_feed(&mirror, data + at, step < size - at ? step : size - at);
+	if (!err && list)
+		mirror_end_page(&mirror, &next_page);
+	mirror_clear(&mirror);
+	return mirror.store;
+}
+
+static void compare(enum kube_kind kind, bool list, const char *data, size_t size)
+{
+	AUTO(store_free) struct store *whole = feed(kind, list, data, size, size);
+	AUTO(store_free) struct store *cut = feed(kind, list, data, size, size % 13 + 1);
+
+	assert(store_count(whole, kind) == store_count(cut, kind));
+	for (const struct kube_object *o = store_first(whole, kind); o; o = store_next(o))
+		assert(kube_object_equal(o, store_get(cut, kind, o->namespace, o->name)));
+}
+
+/* The first byte chooses the kind, and whether it is a list. */
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	if (size)
+		compare(data[0] % KUBE_KIND_COUNT, data[0] / KUBE_KIND_COUNT % 2,
+			(const char *)data + 1, size - 1);
+	assert(intern_count() == 0);
+	return 0;
+}
