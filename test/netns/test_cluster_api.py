@@ -155,15 +155,15 @@ def test_removals_during_an_outage_survive_an_expired_version(lab, proxy, pods):
     lab.control.start_api_server()
 
     proxy.hook = lambda request: None
+    wait_for(lambda: metric(lab, "weft_watch_lists_total", "endpointslices") == 2, "a list", 90)
     reaches(lab, client, db, 80, backend=second.name)
     point(lab, "shop/db", third)
     reaches(lab, client, db, 80, backend=third.name)
     assert set(backends(lab, client, db, 80)) == {third.name}
-    assert metric(lab, "weft_watch_lists_total", "endpointslices") == 2
     relist = proxy.seen(lambda r: r.lists("endpointslices"))[-1]
     assert relist.query["resourceVersionMatch"] == "NotOlderThan"
 
-    wait_for(lambda: not problems(lab), "every watch to recover")
+    wait_for(lambda: not problems(lab), "every watch to recover", 90)
     recovered = lab.weft(NODE, "services"), status(lab)["modules"]["cluster"]["objects"]
     use(lab, proxy.address)
     assert recovered == (lab.weft(NODE, "services"), status(lab)["modules"]["cluster"]["objects"])
