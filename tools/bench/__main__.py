@@ -21,7 +21,7 @@ from .session import Session, say
 
 # These share their clusters, which are gone before the others start.
 TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
-    **{name: functools.partial(dataplane.workload, name) for name in dataplane.WORKLOADS},
+    **{name: functools.partial(dataplane.compare, name) for name in dataplane.WORKLOADS},
     "many-services": dataplane.many_services,
     "node-port": dataplane.node_port,
     "programs": dataplane.programs,

@@ -88,7 +88,7 @@ def run(session: Session) -> Section:
         _create_services(lab)
         say("starting nodes")
         trials = {proxy: functools.partial(_trial, lab, proxy) for proxy in ("Weft", *peers)}
-        rounds = session.shuffled_rounds(trials, max(session.rounds // 5, 1))
+        rounds = session.shuffled_rounds(trials, max(session.rounds // 7, 1))
 
     section = Section("api-scale", f"{SERVICES:,} Services in a real API server")
     for key, (title, unit, target) in MEASURES.items():

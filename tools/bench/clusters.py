@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .session import LOAD, Session, cpu_ns, on_one_core, say, start_server, wait
 SERVER_PORT = 8080
 NODE_PORT = 30080
 IDLE_SERVICES = 20
+SWEEP_INTERVAL_S = 5
 
 
 @dataclass
@@ -39,9 +41,16 @@ class Cluster:
     lab: Lab
     across: Route
     within: Route
+    agents_at_rest: float = 0  # their share of a core
 
     def agents_cpu_ns(self) -> int:
         return sum(cpu_ns(self.lab, node) for node in self.lab.nodes)
+
+    def watch_agents_rest(self) -> None:
+        time.sleep(1)
+        before, began = self.agents_cpu_ns(), time.monotonic_ns()
+        time.sleep(SWEEP_INTERVAL_S)
+        self.agents_at_rest = (self.agents_cpu_ns() - before) / (time.monotonic_ns() - began)
 
 
 def _host_network(lab: Lab) -> Cluster:
@@ -124,8 +133,10 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
         wait_until_served(lab, route.client, route.address, route.port)
     if dataplane != "none":
         _check_node_port(lab)
-    if dataplane == "weft" and not lab.flows("node1", "--last", 1):
-        raise LabError("Weft must be measured with flows on, but it recorded none")
+    if dataplane == "weft":
+        if not lab.flows("node1", "--last", 1):
+            raise LabError("Weft must be measured with flows on, but it recorded none")
+        cluster.watch_agents_rest()
     if dataplane in PROXY_MODES:
         # The rules stay. Without their writers the machine is quieter, to the peer's advantage.
         for node in lab.nodes:

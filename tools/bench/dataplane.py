@@ -28,6 +28,7 @@ from .results import Section, paired
 from .session import LOAD, Session, bpf_objects, on_one_core, say
 
 Sample = dict[str, int]
+Trials = Mapping[str, tuple[Cluster, Callable[[], Sample]]]
 Rates = dict[str, list[float]]
 
 # For each workload: its title, the unit of the host's own figure, and what to divide that by.
@@ -43,22 +44,32 @@ TARGETS = {
     f"Weft{ONE_NODE}": {"requests": 0.88, "connections": 0.78, "stream": 0.78},
 }
 
-# Long enough for an agent to read the last events of a workload.
-SETTLE_S = 1
+# By then the agents have swept away, and reported, every closed connection.
+SWEPT_S = 15
 FLOWS = 256
 
 
-def _rates(session: Session, trials: Mapping[str, tuple[Cluster, Callable[[], Sample]]]) -> Rates:
-    """All that a cluster's agents use meanwhile, idle time included, is added to its samples."""
+def _rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
+    """Work per CPU-second, where a cluster's agents count too.
+
+    They are charged what they use at rest for as long as a sample runs, and everything above that
+    from the first round until they have settled, shared out by work done.
+    """
+    at_rest = {name: cluster.agents_at_rest for name, (cluster, _) in trials.items()}
     before = {name: cluster.agents_cpu_ns() for name, (cluster, _) in trials.items()}
+    began = time.monotonic_ns()
     samples = session.shuffled_rounds({name: trial for name, (_, trial) in trials.items()})
-    time.sleep(SETTLE_S)
+    time.sleep(settle_s)
+    elapsed = time.monotonic_ns() - began
     rates = {}
     for name, (cluster, _) in trials.items():
         sharers = [other for other in trials if trials[other][0] is cluster]
         work = sum(entry["work"] + entry["warmUp"] for key in sharers for entry in samples[key])
-        agent_ns = (cluster.agents_cpu_ns() - before[name]) / work
-        rates[name] = [1e9 / (entry["cpuNs"] / entry["work"] + agent_ns) for entry in samples[name]]
+        extra_ns = max(cluster.agents_cpu_ns() - before[name] - at_rest[name] * elapsed, 0)
+        rates[name] = [
+            1e9 / (entry["cpuNs"] * (1 + at_rest[name]) / entry["work"] + extra_ns / work)
+            for entry in samples[name]
+        ]
     return rates
 
 
@@ -66,7 +77,8 @@ def _best(rates: Rates, peers: list[Variant]) -> list[float]:
     return max((rates[peer.name] for peer in peers), key=statistics.median)
 
 
-def _compare(session: Session, clusters: Clusters, workload: str, weft: list[Variant]) -> Section:
+def compare(workload: str, session: Session, clusters: Clusters) -> Section:
+    weft = [WEFT_OVERLAY, WEFT_VNET] if session.vnet else [WEFT_OVERLAY]
     title, unit, scale = WORKLOADS[workload]
     running = clusters.get([HOST, *weft, *ROUTED_PEERS, *TUNNELLED_PEERS])
     routes = {name: (cluster, cluster.across) for name, cluster in running.items()}
@@ -78,7 +90,7 @@ def _compare(session: Session, clusters: Clusters, workload: str, weft: list[Var
         name: (cluster, functools.partial(route.run, workload, session.duration_ms))
         for name, (cluster, route) in routes.items()
     }
-    rates = _rates(session, trials)
+    rates = _rates(session, trials, SWEPT_S if workload == "connections" else 1)
 
     section = Section(workload, f"{title}, through a ClusterIP")
     for name, samples in rates.items():
@@ -95,11 +107,6 @@ def _compare(session: Session, clusters: Clusters, workload: str, weft: list[Var
     ratios = paired(rates[WEFT_OVERLAY.name], _best(rates, TUNNELLED_PEERS))
     section.add(f"{WEFT_OVERLAY.name} / best kube-proxy, kernel VXLAN", "times", ratios, 1.4)
     return section
-
-
-def workload(name: str, session: Session, clusters: Clusters) -> Section:
-    weft = [WEFT_OVERLAY, WEFT_VNET] if session.vnet else [WEFT_OVERLAY]
-    return _compare(session, clusters, name, weft)
 
 
 def many_services(session: Session, clusters: Clusters) -> Section:

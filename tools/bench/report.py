@@ -46,7 +46,7 @@ def to_json(sections: Sequence[Section], host: dict[str, Any]) -> dict[str, Any]
 
 
 def _number(value: float) -> str:
-    if abs(value) >= 100:
+    if abs(value) >= 100 or isinstance(value, int):
         return f"{value:,.0f}"
     return f"{value:.{1 if abs(value) >= 10 else 2 if abs(value) >= 0.1 else 3}f}"
 
