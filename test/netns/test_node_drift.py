@@ -1,0 +1,165 @@
+"""What other software removes from a node is put back, and counted. So is the XDP switch."""
+
+import json
+
+import pytest
+
+from overlay import PORT, connected, populate, problems, repaired
+from traffic import Stream, reaches
+from weftlab import manifests, wait_for
+
+# So long that only a notification can explain a repair.
+pytestmark = pytest.mark.lab(control="files", dual_stack=True, settings={"repairInterval": "1h"})
+
+PINS = "/sys/fs/bpf/weft"
+
+
+@pytest.fixture(scope="module")
+def pods(lab):
+    return populate(lab)
+
+
+def assert_whole(lab, pods):
+    for server in (pods.near, pods.far, "node1", "node2", "outside"):
+        connected(lab, pods.a, server)
+    for server in (pods.a, pods.far):
+        connected(lab, "node1", server)
+
+
+@pytest.mark.parametrize(
+    ("kind", "command"),
+    [
+        ("filter", "tc filter del dev eth0 ingress"),
+        ("filter", "tc filter del dev eth0 egress"),
+        ("filter", "tc qdisc del dev eth0 clsact"),
+        ("filter", "tc qdisc del dev weft0 clsact"),
+        ("filter", "tc qdisc del dev {veth} clsact"),
+        ("filter", "tc filter del dev {veth} ingress"),
+        ("route", "ip route del 10.244.0.0/16"),
+        ("route", "ip route del fd00:244::/56"),
+        ("route", "ip route replace 10.244.0.0/16 dev eth0"),
+        ("route", "ip route flush dev {veth}"),
+        ("route", "ip -6 route flush dev {veth}"),
+        ("link", "ip link del weft0"),
+        ("link", "ip link set weft0 down"),
+        ("link", "ip link set weft0 mtu 1200"),
+        ("link", "ip link set weft0 address 02:00:00:00:00:01"),
+    ],
+)
+def test_damage_is_repaired_when_the_kernel_announces_it(lab, pods, kind, command):
+    with repaired(lab, "node1", kind):
+        lab.run("node1", *command.format(veth=pods.a.veth).split())
+    assert_whole(lab, pods)
+
+
+def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
+    streams = [Stream(lab, pods.a, address, PORT) for address in pods.far.addresses]
+    assert all(stream.exchange(10) for stream in streams)
+    pid = lab.agent_pid("node1")
+    defaults = [lab.ip("node1", f"-{family} route show default")[0] for family in lab.families]
+
+    for family in lab.families:
+        lab.configure("node1", ["route flush proto 119", "neighbour flush nud all"], family)
+        assert len(lab.ip("node1", f"-{family} rule")) == {4: 3, 6: 2}[family]
+    connected(lab, "outside", "node1")
+
+    ipv6 = lab.address("node1", 6)
+    lab.configure("node1", ["link set eth0 down"])
+    wait_for(lambda: "none of the host's" in problems(lab, "node1"), "the loss to be seen")
+    lab.configure(
+        "node1",
+        [
+            "link set eth0 up",
+            f"address add {ipv6}/64 dev eth0 nodad noprefixroute",
+            *(f"route add default via {route['gateway']} dev eth0" for route in defaults),
+        ],
+    )
+
+    assert all(stream.exchange(30) for stream in streams)
+    assert_whole(lab, pods)
+    assert (lab.agent_pid("node1"), problems(lab, "node1")) == (pid, "")
+
+
+def test_pods_coming_and_going_need_no_repair(lab, pods):
+    before = lab.metrics("node1").value("weft_repairs_total")
+    for pod in [lab.add_pod(f"net/brief{number}", "node1") for number in range(5)]:
+        lab.delete_pod(pod)
+    with repaired(lab, "node1", "route"):
+        lab.configure("node1", ["route del 10.244.0.0/16"])
+    assert lab.metrics("node1").value("weft_repairs_total") == before + 1
+
+
+def test_another_owners_filter_is_left_alone(lab, pods):
+    add = "tc filter add dev eth0 ingress pref 9000 protocol all u32 match u32 0 0"
+    lab.run("node1", *add.split())
+    lab.restart_agent("node1")
+    assert "pref 9000" in lab.run("node1", "tc", "filter", "show", "dev", "eth0", "ingress").stdout
+
+
+def dump(lab, table):
+    text = lab.run("node1", "bpftool", "-j", "map", "dump", "pinned", f"{PINS}/{table}").stdout
+    return {tuple(entry["key"]): entry["value"] for entry in json.loads(text)}
+
+
+@pytest.mark.parametrize(
+    "table", ["weft_routes", "weft_endpoints", "weft_frontends", "weft_backends", "weft_rules"]
+)
+def test_a_deleted_or_altered_entry_is_restored(lab, pods, table):
+    lab.patch("Pod", "net/near", {"metadata": {"labels": {"app": "near"}}})
+    lab.apply(manifests.service("net/near", {"app": "near"}, [(80, PORT)]))
+    rule = {"from": [{"podSelector": {}}], "ports": [{"port": PORT}]}
+    selector = {"matchLabels": {"app": "near"}}
+    lab.apply(manifests.network_policy("net/near", podSelector=selector, ingress=[rule]))
+    lab.restart_agent("node1", {"repairInterval": "200ms"})
+    reaches(lab, pods.a, lab.cluster_ip("net/near"), 80)
+
+    before = dump(lab, table)
+    key, value = max(before.items())
+    altered = [hex(int(value[0], 16) ^ 1), *value[1:]]
+    for verb, *rest in (["delete"], ["update", "value", *altered]):
+        with repaired(lab, "node1", "table"):
+            lab.run("node1", "bpftool", "map", verb, "pinned", f"{PINS}/{table}", "key", *key, *rest)
+        wait_for(lambda: dump(lab, table) == before, "the table to be as it was")
+
+
+def test_a_missing_conflist_is_written_again(lab, pods):
+    lab.restart_agent("node1", {"repairInterval": "200ms"})
+    conflist = lab.path("node1", "/etc/cni/net.d/05-weft.conflist")
+    before = conflist.read_text()
+    with repaired(lab, "node1", "file"):
+        conflist.unlink()
+    assert conflist.read_text() == before
+
+
+def xdp_mode(lab):
+    mode = lab.ip("node1", "link show eth0")[0].get("xdp", {}).get("mode")
+    return {None: "off", 1: "native", 2: "generic"}[mode]
+
+
+def test_xdp_is_switched_on_over_and_off(lab, pods):
+    assert xdp_mode(lab) == "off"
+    for mode in ("generic", "native", "native", "generic", "off"):
+        lab.restart_agent("node1", {"xdp": mode})
+        assert xdp_mode(lab) == mode
+        assert lab.weft("node1", "status")["modules"]["uplinks"]["links"][0]["xdp"] == mode
+        assert_whole(lab, pods)
+
+
+def test_a_removed_xdp_program_is_put_back(lab, pods):
+    lab.restart_agent("node1", {"xdp": "generic"})
+    with repaired(lab, "node1", "filter"):
+        lab.configure("node1", ["link set eth0 xdpgeneric off"])
+    assert xdp_mode(lab) == "generic"
+
+
+def test_tc_takes_over_where_the_driver_refuses_xdp(make_lab):
+    # veth, like Azure's driver, refuses a program when a frame may exceed a page.
+    lab = make_lab(control="files", mtu=9000, settings={"xdp": "native"})
+    pods = populate(lab)
+    assert xdp_mode(lab) == "off"
+    assert "eth0 refused XDP" in lab.agent_log("node1")
+    assert "eth0 refused XDP" in problems(lab, "node1")
+
+    lab.patch("Pod", "net/far", {"metadata": {"labels": {"app": "far"}}})
+    lab.apply(manifests.service("net/far", {"app": "far"}, [(80, PORT)], type="NodePort"))
+    reaches(lab, "outside", lab.address("node1"), lab.node_port("net/far"), backend=pods.far)
