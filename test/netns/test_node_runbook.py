@@ -1,0 +1,44 @@
+"""Runs the commands of docs/runbook.md, as they are written, on a cluster with real kubelets."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from overlay import PORT, connected, populate
+from traffic import blocked
+from weftlab import manifests, programs
+from weftlab.kubelet import CHART
+
+pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet")]
+
+RUNBOOK = Path(__file__).resolve().parents[2] / "docs/runbook.md"
+
+
+def test_every_command_does_what_the_page_says(lab):
+    blocks = re.findall(r"```sh\n(.*?)```", RUNBOOK.read_text(), re.DOTALL)
+    cluster, node, kernel, switch, rollback, restart = blocks
+    folders = [str(Path(programs.find(name)).parent) for name in ("kubectl", "helm")]
+    env = {**lab.control.client_environment(), "CHART": str(CHART)}
+    env["PATH"] = os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin"])
+
+    def run(host, block):
+        return lab.run(host, "sh", "-ec", block, env=env, timeout=600).stdout
+
+    pods = populate(lab)
+    lab.apply(manifests.network_policy("net/deny", policyTypes=["Ingress"]))
+    blocked(lab, pods.far, pods.a.address(), PORT)
+
+    assert "node2" in run("control", cluster)
+    on_node = run("node1", node)
+    assert "No check failed" in on_node
+    assert "DROPPED" in on_node
+    assert lab.path("node1", "/run/weft-bundle.tar.gz").stat().st_size
+    assert "weft_from_uplink" in run("node1", kernel)
+
+    run("control", switch)
+    connected(lab, pods.far, pods.a)
+    run("control", rollback)
+    blocked(lab, pods.far, pods.a.address(), PORT)
+    assert "successfully rolled out" in run("control", restart)
