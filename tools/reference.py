@@ -22,7 +22,9 @@ def keys() -> str:
     found = re.findall(r"# (.*)\n# Takes (.*)\.\n(\S+): (.*)\n", output("weftd", "--print-config"))
     rows = []
     for meaning, takes, name, value in found:
-        default = "empty" if value in ('""', "[]", "null") else "`{}`".format(value.replace('"', ""))
+        default = (
+            "empty" if value in ('""', "[]", "null") else "`{}`".format(value.replace('"', ""))
+        )
         rows.append([f"`{name}`", default, takes, meaning])
     return table(["Key", "Default", "Takes", "Meaning"], rows)
 

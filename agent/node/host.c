@@ -214,6 +214,7 @@ static void on_link_gone(int ifindex, void *context)
 static void on_batch(const struct watch_batch *batch, void *context)
 {
 	struct host *host = context;
+	int tunnel = (int)datapath_node(host->agent->datapath)->tunnel_ifindex;
 
 	if (batch->lost) {
 		(void)watch_learn_neighbours(host->watch, host->netlink);
@@ -221,6 +222,8 @@ static void on_batch(const struct watch_batch *batch, void *context)
 	} else {
 		if (batch->survey_stale)
 			refresh(host);
+		if (batch->routes_changed && tunnel)
+			NOTIFY(host, link_disturbed, tunnel);
 		for (size_t i = 0; i < batch->disturbed_count; i++)
 			NOTIFY(host, link_disturbed, batch->disturbed[i]);
 	}

@@ -88,6 +88,7 @@ static void on_route(struct watch *watch, const struct route_info *route, bool d
 	} else if (route->table != RT_TABLE_LOCAL &&
 		   (addr_is_v4(&route->dst.addr) || !addr_is_link_local(&route->dst.addr))) {
 		watch->pending.survey_stale = true;
+		watch->pending.routes_changed = true;
 		watch->pending.next_hops_moved = true;
 	}
 }

@@ -1,10 +1,12 @@
 """Nodes that join, leave and change, and uplinks of other sizes and numbers."""
 
+import socket
+
 import pytest
 
 from overlay import PORT, connected, dropped, mtu, populate, problems
 from traffic import Stream, probe, reaches, serve, transfer
-from weftlab import manifests, wait_for
+from weftlab import manifests, plan, wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
@@ -85,16 +87,17 @@ def test_a_new_next_hop_is_followed_by_open_connections(fresh):
     lab, pods = fresh
     stream = Stream(lab, pods.a, pods.far.address(), PORT, "udp")
     assert stream.exchange(10)
-    lab.run("fabric", "ip", "link", "set", "node1-eth0", "address", "12:34:56:00:00:01")
-    for entry in lab.ip("node1", "-4 neighbour show dev eth0"):
-        change = f"neighbour replace {entry['dst']} dev eth0 lladdr 12:34:56:00:00:01 nud reachable"
-        lab.configure("node1", [change])
-    wait_for(lambda: stream.exchange(0.3), "the flow to recover")
+    for mac, answered in [("12:34:56:00:00:01", False), (plan.GATEWAY_MAC, True)]:
+        entry = f"{lab.address('node2')} dev eth0 lladdr {mac} nud permanent"
+        lab.configure("node1", [f"neighbour replace {entry}"])
+        wait_for(lambda wanted=answered: bool(stream.exchange(0.3)) == wanted, f"frames to {mac}")
 
 
 def test_a_block_outside_the_pod_range_is_routed_too(lab, pods):
     def routed():
-        return "172.20.0.0/24" in [route["dst"] for route in lab.ip("node1", "route show dev weft0")]
+        return "172.20.0.0/24" in [
+            route["dst"] for route in lab.ip("node1", "route show dev weft0")
+        ]
 
     status = {"addresses": [{"type": "InternalIP", "address": "10.224.0.77"}]}
     node = manifests.new("Node", "odd", spec={"podCIDRs": ["172.20.0.0/24"]}, status=status)
@@ -129,8 +132,9 @@ def test_the_mtu_follows_the_uplink(make_lab):
     assert mtu(lab, pods.a) == 8950
     transfer(lab, pods.a, pods.far.address(), PORT, 2 << 20)
 
-    lab.configure("node1", ["link set eth0 mtu 1500"])
-    wait_for(lambda: mtu(lab, "node1", "weft0") == 1450, "the tunnel's MTU")
+    for node in lab.nodes:
+        lab.configure(node, ["link set eth0 mtu 1500"])
+        wait_for(lambda node=node: mtu(lab, node, "weft0") == 1450, "the tunnel's MTU")
     assert mtu(lab, lab.add_pod("net/later", "node1")) == 1450
     for address in pods.far.addresses:
         transfer(lab, pods.a, address, PORT, 2 << 20)
@@ -168,7 +172,7 @@ def test_the_tunnel_port_can_change(lab, pods):
 
 
 def test_a_tunnel_port_in_use_is_reported_and_retried(lab, pods):
-    holder = lab.socket("node1", 4, 2)
+    holder = lab.socket("node1", 4, socket.SOCK_DGRAM)
     holder.bind(("", 4790))
     lab.stop_agent("node1")
     lab.start_agent("node1", {"tunnel.port": 4790}, wait=False)

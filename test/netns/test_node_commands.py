@@ -119,11 +119,11 @@ def test_probes_and_metrics_are_served_and_nothing_else(lab, family):
     assert len(families) == len(set(families))
 
 
-def test_an_unready_agent_is_alive(lab):
-    lab.stop_agent("node1")
+def test_an_unready_agent_is_alive(make_lab):
+    lab = make_lab(control="files", nodes=1, install=False)
     lab.start_agent("node1", {"nodeName": "stranger"}, wait=False)
-    done = wait_for(lambda: run(lab, "weft", "status").stdout, "the agent to answer")
-    assert "stranger is NOT READY" in done
+    text = wait_for(lambda: run(lab, "weft", "status").stdout, "the agent to answer")
+    assert "stranger is NOT READY" in text
     assert http_get(lab, "outside", lab.address("node1"), 9760, "/readyz", timeout=10)[0] == 503
     assert http_get(lab, "outside", lab.address("node1"), 9760, "/livez", timeout=10)[0] == 200
     wait_for(lambda: "no Node named stranger" in problems(lab, "node1"), "the cause")

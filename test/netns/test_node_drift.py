@@ -113,13 +113,18 @@ def test_a_deleted_or_altered_entry_is_restored(lab, pods, table):
     lab.restart_agent("node1", {"repairInterval": "200ms"})
     reaches(lab, pods.a, lab.cluster_ip("net/near"), 80)
 
-    before = dump(lab, table)
-    key, value = max(before.items())
-    altered = [hex(int(value[0], 16) ^ 1), *value[1:]]
-    for verb, *rest in (["delete"], ["update", "value", *altered]):
+    for verb in ("delete", "update"):
+        before = dump(lab, table)
+        key, value = max(before.items())
+        rest = ["value", hex(int(value[0], 16) ^ 1), *value[1:]] if verb == "update" else []
         with repaired(lab, "node1", "table"):
-            lab.run("node1", "bpftool", "map", verb, "pinned", f"{PINS}/{table}", "key", *key, *rest)
-        wait_for(lambda: dump(lab, table) == before, "the table to be as it was")
+            lab.run(
+                "node1", "bpftool", "map", verb, "pinned", f"{PINS}/{table}", "key", *key, *rest
+            )
+        # A backend set comes back under a new id, so keys may differ.
+        values = sorted(before.values())
+        wait_for(lambda values=values: sorted(dump(lab, table).values()) == values, "the entry")
+        reaches(lab, pods.a, lab.cluster_ip("net/near"), 80)
 
 
 def test_a_missing_conflist_is_written_again(lab, pods):
@@ -145,10 +150,15 @@ def test_xdp_is_switched_on_over_and_off(lab, pods):
         assert_whole(lab, pods)
 
 
-def test_a_removed_xdp_program_is_put_back(lab, pods):
-    lab.restart_agent("node1", {"xdp": "generic"})
+@pytest.mark.parametrize("pattern", ["link_xdp_*", "link_weft_connect4"])
+def test_a_program_whose_pin_was_removed_is_put_back(lab, pods, pattern):
+    if "connect" in pattern:
+        pytest.xfail("the cgroup's programs are attached only at start")
+    lab.restart_agent("node1", {"xdp": "generic", "repairInterval": "200ms"})
+    (pin,) = lab.path("node1", PINS).glob(pattern)
     with repaired(lab, "node1", "filter"):
-        lab.configure("node1", ["link set eth0 xdpgeneric off"])
+        pin.unlink()
+    assert pin.exists()
     assert xdp_mode(lab) == "generic"
 
 

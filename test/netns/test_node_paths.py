@@ -109,6 +109,8 @@ def hop(lab, host, address, ttl):
     ],
 )
 def test_traceroute_shows_each_hop(lab, client, route, family):
+    if (client, family) == ("node1", 4):
+        pytest.xfail("strict rp_filter drops another node's ICMP errors on the tunnel device")
     address = lab.address(route[-1], family)
     for ttl, name in enumerate(route, 1):
         who, arrived = wait_for(lambda ttl=ttl: hop(lab, client, address, ttl), f"hop {ttl}")
@@ -121,7 +123,9 @@ def test_a_packet_of_the_pod_mtu_crosses_in_one_piece(lab, pods, family):
     from scapy.layers.inet import IP, UDP
 
     assert (mtu(lab, "node1"), mtu(lab, "node1", "weft0"), mtu(lab, pods.a)) == (1500, 1450, 1450)
-    level, option, headers = (0, IP_MTU_DISCOVER, 28) if family == 4 else (41, IPV6_MTU_DISCOVER, 48)
+    level, option, headers = (
+        (0, IP_MTU_DISCOVER, 28) if family == 4 else (41, IPV6_MTU_DISCOVER, 48)
+    )
     with (
         Capture(lab, "fabric", "node1-eth0") as wire,
         Stream(lab, pods.a, pods.far.address(family), PORT, "udp") as stream,

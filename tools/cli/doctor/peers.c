@@ -256,9 +256,7 @@ void check_peers(cJSON *findings, const cJSON *status, const cJSON *nodes)
 
 	err = open_sockets(&prober);
 	if (err) {
-		finding_skipped(findings, "peers",
-				"probes need CAP_NET_RAW (%s): run this on the host",
-				strerror(-err));
+		finding_skipped(findings, "peers", "probes need CAP_NET_RAW (%s)", strerror(-err));
 		return;
 	}
 	for (int round = 0; round < ROUNDS && prober.awaited; round++)
