@@ -34,7 +34,7 @@ WEFT_INLINE struct conn_value *conn_twin(struct conn_key *twin_key, const struct
 
 WEFT_INLINE __u32 conn_last_tick(const struct conn_value *conn, const struct conn_value *twin)
 {
-	return conn->seen_tick > twin->seen_tick ? conn->seen_tick : twin->seen_tick;
+	return (__s32)(conn->seen_tick - twin->seen_tick) > 0 ? conn->seen_tick : twin->seen_tick;
 }
 
 WEFT_INLINE bool conn_is_expired(const struct node_state *node, __u8 proto, __u8 phase,

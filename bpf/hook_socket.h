@@ -8,9 +8,12 @@
 
 #define SOCKET_PROCEED 1
 
+/* The frontend that a TCP socket meant. It lives and dies with the socket. */
+TABLE(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
+
 struct socket_call {
-	struct socket_key socket; /* the address and port are replaced */
-	__u8 proto;
+	__u64 cookie;
+	struct frontend_key named; /* the peer, as the hook found it */
 };
 
 WEFT_INLINE bool socket_begin(struct socket_call *call, struct bpf_sock_addr *ctx, const bool v6)
@@ -23,15 +26,15 @@ WEFT_INLINE bool socket_begin(struct socket_call *call, struct bpf_sock_addr *ct
 	    (proto != IPPROTO_TCP && proto != IPPROTO_UDP))
 		return false;
 	*call = (struct socket_call){
-		.socket = { .cookie = bpf_get_socket_cookie(ctx), .port = port },
-		.proto = proto,
+		.cookie = bpf_get_socket_cookie(ctx),
+		.named = { .port = port, .proto = proto },
 	};
 	if (v6) {
 #pragma unroll
 		for (int i = 0; i < 4; i++)
-			call->socket.backend.word[i] = *(volatile __u32 *)&ctx->user_ip6[i];
+			call->named.addr.word[i] = *(volatile __u32 *)&ctx->user_ip6[i];
 	} else {
-		call->socket.backend = addr_from_v4(ctx->user_ip4);
+		call->named.addr = addr_from_v4(ctx->user_ip4);
 	}
 	return true;
 }
@@ -49,53 +52,102 @@ WEFT_INLINE void socket_set(struct bpf_sock_addr *ctx, const struct ip_addr *add
 		*(volatile __u32 *)&ctx->user_ip6[i] = addr->word[i];
 }
 
-/* An unconnected UDP socket asks for every datagram, and its cookie keeps it on one backend. */
-static __noinline int socket_choose(struct socket_call *call)
+WEFT_INLINE bool frontend_key_equal(const struct frontend_key *a, const struct frontend_key *b)
 {
-	struct frontend_key meant = { call->socket.backend, call->socket.port, call->proto, 0 };
-	struct ip_addr wildcard = addr_wildcard(addr_family(&meant.addr));
+	return a->port == b->port && addr_equal(&a->addr, &b->addr);
+}
+
+/* An unconnected UDP socket asks for every datagram, and its cookie keeps it on one backend. */
+static __noinline int socket_choose(const struct socket_call *call, struct socket_key *chosen)
+{
+	const struct frontend_key *meant = &call->named;
+	struct ip_addr wildcard = addr_wildcard(addr_family(&meant->addr));
 	const struct node_state *node = node_get();
-	const struct frontend_key *known;
 	struct frontend_value frontend;
 	struct affinity_value backend;
 	struct service_client client;
 	int why;
 
-	if (!node || addr_equal(&meant.addr, &wildcard) ||
-	    !frontend_find(&frontend, &meant.addr, meant.port, meant.proto, false))
+	if (!node || addr_equal(&meant->addr, &wildcard) ||
+	    !frontend_find(&frontend, &meant->addr, meant->port, meant->proto, false))
 		return OUTCOME_ABSENT;
-	client.addr = *addr_like(node->addr, &meant.addr);
+	client.addr = *addr_like(node->addr, &meant->addr);
 	client.outside = false;
-	client.consistent = call->proto == IPPROTO_UDP;
-	client.hash = hash_mix(call->socket.cookie, client.addr.word[3]);
+	client.consistent = meant->proto == IPPROTO_UDP;
+	client.hash = hash_mix(call->cookie, client.addr.word[3]);
 	why = service_choose(&backend, &frontend, &client);
-	if (why)
-		return why;
-
-	call->socket.backend = backend.addr;
-	call->socket.port = backend.port;
-	known = bpf_map_lookup_elem(&weft_sockets, &call->socket);
-	if (known && known->port == meant.port && addr_equal(&known->addr, &meant.addr))
-		return 0;
-	/* Without the record a UDP client would discard the replies, so leave that flow to tc. */
-	if (bpf_map_update_elem(&weft_sockets, &call->socket, &meant, BPF_ANY) &&
-	    call->proto == IPPROTO_UDP)
-		return OUTCOME_ABSENT;
-	return 0;
+	if (!why)
+		*chosen = (struct socket_key){ call->cookie, backend.addr, backend.port, {} };
+	return why;
 }
 
-WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6)
+WEFT_INLINE struct socket_key socket_key_of(const struct socket_call *call)
+{
+	return (struct socket_key){ call->cookie, call->named.addr, call->named.port, {} };
+}
+
+/*
+ * False leaves the flow to tc: a UDP client discards replies that it cannot place, as when two of
+ * the Services that it calls have one backend.
+ */
+WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct socket_key *chosen,
+				 const bool connecting)
+{
+	const struct frontend_key *known = bpf_map_lookup_elem(&weft_sockets, chosen);
+
+	if (known && frontend_key_equal(known, &call->named))
+		return true;
+	return (!known || connecting) &&
+	       !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
+}
+
+/* A socket that now addresses a former backend directly expects that backend to reply. */
+WEFT_INLINE void socket_forget(struct bpf_sock_addr *ctx, const struct socket_call *call,
+			       const bool connecting)
+{
+	struct socket_key key = socket_key_of(call);
+	struct bpf_sock *socket = ctx->sk;
+
+	/* An IPv6 socket that is connected to an IPv4 peer names it again on every send. */
+	if (call->named.proto == IPPROTO_UDP &&
+	    (connecting || socket->state != BPF_TCP_ESTABLISHED))
+		bpf_map_delete_elem(&weft_sockets, &key);
+	else if (call->named.proto == IPPROTO_TCP)
+		bpf_sk_storage_delete(&weft_tcp_peers, socket);
+}
+
+WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const bool connecting)
 {
 	struct socket_call call;
+	struct socket_key chosen = {};
 
 	if (!socket_begin(&call, ctx, v6))
 		return SOCKET_PROCEED;
-	if (!socket_choose(&call))
-		socket_set(ctx, &call.socket.backend, call.socket.port, v6);
-	else if (call.proto == IPPROTO_UDP)
-		/* The socket now addresses a former backend directly, and expects it to reply. */
-		bpf_map_delete_elem(&weft_sockets, &call.socket);
+	if (socket_choose(&call, &chosen)) {
+		socket_forget(ctx, &call, connecting);
+		return SOCKET_PROCEED;
+	}
+	if (call.named.proto == IPPROTO_TCP) {
+		struct frontend_key *meant = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL,
+								BPF_SK_STORAGE_GET_F_CREATE);
+
+		if (meant)
+			*meant = call.named;
+	} else if (!socket_note_udp(&call, &chosen, connecting)) {
+		return SOCKET_PROCEED;
+	}
+	socket_set(ctx, &chosen.backend, chosen.port, v6);
 	return SOCKET_PROCEED;
+}
+
+WEFT_INLINE int socket_connect(struct bpf_sock_addr *ctx, const bool v6)
+{
+	return socket_translate(ctx, v6, true);
+}
+
+WEFT_INLINE int socket_send(struct bpf_sock_addr *ctx, const bool v6)
+{
+	return socket_translate(ctx, v6, false);
 }
 
 /* Shows the owner the address that it asked for. */
@@ -103,10 +155,15 @@ WEFT_INLINE int socket_restore(struct bpf_sock_addr *ctx, const bool v6)
 {
 	const struct frontend_key *meant;
 	struct socket_call call;
+	struct socket_key key;
 
 	if (!socket_begin(&call, ctx, v6))
 		return SOCKET_PROCEED;
-	meant = bpf_map_lookup_elem(&weft_sockets, &call.socket);
+	key = socket_key_of(&call);
+	if (call.named.proto == IPPROTO_TCP)
+		meant = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL, 0);
+	else
+		meant = bpf_map_lookup_elem(&weft_sockets, &key);
 	if (meant)
 		socket_set(ctx, &meant->addr, meant->port, v6);
 	return SOCKET_PROCEED;
@@ -119,10 +176,10 @@ WEFT_INLINE int socket_restore(struct bpf_sock_addr *ctx, const bool v6)
 		return action(ctx, v6);        \
 	}
 
-SOCKET_HOOK("connect4", weft_connect4, socket_translate, false)
-SOCKET_HOOK("connect6", weft_connect6, socket_translate, true)
-SOCKET_HOOK("sendmsg4", weft_sendmsg4, socket_translate, false)
-SOCKET_HOOK("sendmsg6", weft_sendmsg6, socket_translate, true)
+SOCKET_HOOK("connect4", weft_connect4, socket_connect, false)
+SOCKET_HOOK("connect6", weft_connect6, socket_connect, true)
+SOCKET_HOOK("sendmsg4", weft_sendmsg4, socket_send, false)
+SOCKET_HOOK("sendmsg6", weft_sendmsg6, socket_send, true)
 SOCKET_HOOK("recvmsg4", weft_recvmsg4, socket_restore, false)
 SOCKET_HOOK("recvmsg6", weft_recvmsg6, socket_restore, true)
 SOCKET_HOOK("getpeername4", weft_peername4, socket_restore, false)

@@ -129,6 +129,7 @@ int weft_xdp(struct xdp_md *ctx)
 		return XDP_PASS;
 	if (!xdp_write(ctx, node, &head, &way, size)) {
 		counters->drop_packets[DROP_PACKET_REWRITE_FAILED]++;
+		counters->drop_bytes[DROP_PACKET_REWRITE_FAILED] += size + ETH_HLEN;
 		return XDP_DROP;
 	}
 	conn_count(conn, size + ETH_HLEN);

@@ -9,18 +9,23 @@
  */
 STAGE weft_uplink_wants(void)
 {
+	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct frontend_value frontend;
 	const struct conn_key *key;
 	struct conn_key reply;
 
-	if (!pkt)
+	if (!pkt || !node)
 		return false;
 	key = &pkt->head.key;
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
 		return true;
 	if (is_midstream(&pkt->head))
 		return false;
+	/* To be dropped: IPv6 has no reverse-path filter to keep a forged pod from the host. */
+	if (pkt->hook == HOOK_FROM_UPLINK && pkt->head.traits & TRAIT_V6 &&
+	    belongs_in_tunnel(route_find(&key->tuple.saddr).kind, node))
+		return true;
 	if (frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto, false))
 		return true;
 	if (pkt->hook == HOOK_FROM_UPLINK)
@@ -36,17 +41,6 @@ WEFT_INLINE bool on_uplink(const struct packet *pkt)
 	return pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_TO_UPLINK;
 }
 
-/* The stack forwards whatever it is given, and IPv6 has no reverse-path filter. */
-WEFT_INLINE bool stack_forged_source(const struct __sk_buff *skb, const struct packet *pkt)
-{
-	const struct endpoint_value *pod;
-
-	if (pkt->hook < HOOK_TO_POD || !skb->ingress_ifindex)
-		return false;
-	pod = endpoint_find(&pkt->head.key.tuple.saddr);
-	return pod && pod->ifindex != skb->ingress_ifindex;
-}
-
 WEFT_INLINE bool may_be_frontend(const struct packet *pkt)
 {
 	if (pkt->hook == HOOK_TO_POD || pkt->hook == HOOK_TO_TUNNEL)
@@ -60,8 +54,6 @@ WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
 
 	if (why)
 		return why;
-	if (stack_forged_source(skb, pkt))
-		return DROP_INVALID_SOURCE_IP;
 	if (may_be_frontend(pkt)) {
 		why = weft_plan_service();
 		if (why == OUTCOME_AGAIN)

@@ -64,7 +64,18 @@ WEFT_INLINE void way_take(const struct __sk_buff *skb, struct packet *pkt, struc
 	conn_count(conn, frame_size(skb, &pkt->head));
 }
 
-STAGE weft_way_prepare(void)
+/* The stack forwards whatever it is given, and IPv6 has no reverse-path filter. */
+WEFT_INLINE bool stack_forged_source(const struct __sk_buff *skb, const struct packet *pkt)
+{
+	const struct endpoint_value *pod;
+
+	if ((pkt->hook != HOOK_TO_POD && pkt->hook != HOOK_TO_TUNNEL) || !skb->ingress_ifindex)
+		return false;
+	pod = endpoint_find(&pkt->head.key.tuple.saddr);
+	return pod && pod->ifindex != skb->ingress_ifindex;
+}
+
+STAGE weft_way_prepare(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 
@@ -76,13 +87,15 @@ STAGE weft_way_prepare(void)
 	pkt->ingress = 0;
 	if (pkt->head.key.scope == SCOPE_TUNNEL && !tunnel_source_fits(pkt))
 		return DROP_TUNNEL_SOURCE_MISMATCH;
+	if (stack_forged_source(skb, pkt))
+		return DROP_INVALID_SOURCE_IP;
 	return pkt->head.traits & TRAIT_FRAGMENT ? fragment_match(pkt) : 0;
 }
 
 /* Finds the way of any packet that way_known() cannot place. */
 WEFT_INLINE int way_find(struct __sk_buff *skb, struct packet *pkt)
 {
-	int why = weft_way_prepare();
+	int why = weft_way_prepare(skb);
 
 	if (why)
 		return why == OUTCOME_ABSENT ? weft_fragment_early(skb) : why;

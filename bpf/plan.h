@@ -32,14 +32,16 @@ WEFT_INLINE void hop_to_pod(struct conn_value *conn, const struct endpoint_value
 		conn->flags |= CONN_CAPTURE;
 }
 
+WEFT_INLINE bool belongs_in_tunnel(enum route_kind kind, const struct node_state *node)
+{
+	return node->tunnel_ifindex && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
+}
+
 WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, const struct node_state *node)
 {
-	struct route_value route = route_find(saddr);
+	enum route_kind kind = route_find(saddr).kind;
 
-	if (route.kind == ROUTE_LOCAL || endpoint_find(saddr))
-		return false;
-	return !node->tunnel_ifindex ||
-	       (route.kind != ROUTE_PODS && route.kind != ROUTE_UNASSIGNED);
+	return kind != ROUTE_LOCAL && !belongs_in_tunnel(kind, node) && !endpoint_find(saddr);
 }
 
 /* Checks that the source belongs where the flow came from, and sets the way back. */

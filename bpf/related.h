@@ -74,6 +74,14 @@ STAGE weft_related_rewrite(struct __sk_buff *skb)
 	return error ? DROP_PACKET_REWRITE_FAILED : 0;
 }
 
+/* A strict reverse-path filter takes a node's address only from the uplink. */
+WEFT_INLINE void related_choose_entrance(struct packet *pkt, const struct node_state *node)
+{
+	if (pkt->hook == HOOK_FROM_TUNNEL && pkt->conn.via == VIA_STACK && !pkt->conn.ifindex &&
+	    route_find(&pkt->conn.out.saddr).kind == ROUTE_NODE)
+		pkt->conn.ifindex = node->uplink[0].ifindex;
+}
+
 /* The host's own errors, and those sent to it, are the kernel's business. */
 STAGE weft_related_to_nothing(struct __sk_buff *skb)
 {
@@ -149,5 +157,6 @@ STAGE weft_related(struct __sk_buff *skb)
 		out->saddr = pkt->head.key.tuple.saddr;
 	out->sport = 0;
 	out->dport = 0;
+	related_choose_entrance(pkt, node);
 	return 0;
 }

@@ -165,9 +165,10 @@ WEFT_INLINE bool report_is_due(const struct node_state *node, __u64 start_ns, __
 {
 	__u32 period = node->report_ticks;
 	__u32 start = start_ns >> TICK_SHIFT;
+	__s32 before = last_tick - start;
+	__s32 age = now - start;
 
-	return period && now > last_tick && now > start &&
-	       (now - start) / period != (last_tick > start ? last_tick - start : 0) / period;
+	return period && age > 0 && age / period > (before > 0 ? before / period : 0);
 }
 
 /* Counts the packet, and moves the phase and the clocks of both entries. */

@@ -39,7 +39,7 @@ static PRINTF(2, 0) int print_libbpf(enum libbpf_print_level level, const char *
 
 int object_open(struct bpf_object **out)
 {
-	LIBBPF_OPTS(bpf_object_open_opts, options, .object_name = "weft");
+	LIBBPF_OPTS(bpf_object_open_opts, options, .object_name = "weft_");
 	struct bpf_object *object;
 	const void *bytes;
 	size_t size;

@@ -78,7 +78,7 @@ static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 		       const struct conn_value *conn, uint64_t now_ns)
 {
 	enum conn_timeout timeout = conn_timeout(key->proto == IPPROTO_TCP, conn->phase);
-	int64_t idle_ticks = (int64_t)(now_ns >> TICK_SHIFT) - conn->seen_tick;
+	int64_t idle_ticks = (int32_t)((now_ns >> TICK_SHIFT) - conn->seen_tick);
 	struct sweep *sweep = datapath->sweep;
 	bool is_reply = conn->flags & CONN_REPLY;
 

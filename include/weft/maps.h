@@ -199,7 +199,7 @@ struct affinity_value {
 	__u32 expires_seconds; /* CLOCK_MONOTONIC */
 };
 
-/* ---- weft_sockets: the frontend_key that a host socket meant; written by the dataplane ---- */
+/* ---- weft_sockets: the frontend_key that a host UDP socket meant; written by the dataplane ---- */
 
 struct socket_key {
 	__u64 cookie;
