@@ -1,0 +1,359 @@
+/* Every drop reason, provoked; policy; and generated malformed packets. */
+#include <arpa/inet.h>
+#include <linux/bpf.h>
+#include <linux/pkt_cls.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "test/bpf/script.h"
+
+#define SET_IN 1
+#define SET_OUT 2
+#define ALLOW DECISION(VERDICT_ALLOW, 7)
+#define PLAIN ((struct frontend_value){})
+
+static void isolate_a(void)
+{
+	rig_endpoint("a", LINK_A, SET_IN, SET_OUT, 0);
+}
+
+static void allow_b_in_and_c_out(void)
+{
+	rig_rule(SET_IN, "b", IPPROTO_TCP, 80, ALLOW);
+	rig_rule(SET_OUT, "c", IPPROTO_TCP, 8080, ALLOW);
+}
+
+static void allow_all_but_b(void)
+{
+	rig_rule(SET_IN, NULL, 0, 0, ALLOW);
+	rig_rule(SET_IN, "b", 0, 0, DECISION(VERDICT_DENY, 9));
+}
+
+static void deny_a_itself(void)
+{
+	rig_rule(SET_IN, "a", 0, 0, DECISION(VERDICT_DENY, 9));
+}
+
+static void allow_fragments_in(void)
+{
+	rig_rule(SET_IN, "b", RULE_PROTO_FRAGMENT, 0, ALLOW);
+}
+
+static void reject(void)
+{
+	datapath_node(rig)->flags |= NODE_REJECT_DENIED;
+}
+
+static void block_imds(void)
+{
+	rig_endpoint("a", LINK_A, RULE_SET_NONE, RULE_SET_NONE, ENDPOINT_NO_IMDS);
+	datapath_node(rig)->flags |= NODE_BLOCK_IMDS;
+}
+
+static void services(void)
+{
+	struct source_key source = { 32 + ADDR_BITS, 1, host_named("y") };
+
+	rig_service("svc", 80, IPPROTO_TCP, "c:8080", PLAIN);
+	rig_service("svc", 81, IPPROTO_TCP, "a:8080", PLAIN);
+	rig_service("svc", 82, IPPROTO_TCP, "", PLAIN);
+	rig_service("svc", 83, IPPROTO_UDP, "n2:8472", PLAIN);
+	rig_service("svc", 84, IPPROTO_SCTP, "c:8080", PLAIN);
+	rig_service("lb", 80, IPPROTO_TCP, "b:8080", (struct frontend_value){ .source_set = 1 });
+	assert_int_equal(table_put(rig, TABLE_SOURCES, &source, ""), 0);
+}
+
+static void platform_services(void)
+{
+	rig_service("svc", 80, IPPROTO_TCP, "168.63.129.16:32526", PLAIN);
+	rig_service("svc", 81, IPPROTO_TCP, "169.254.169.254:80", PLAIN);
+}
+
+static void open_flows(enum entrance from, const char *pod, unsigned int count)
+{
+	for (unsigned int port = 1; port <= count; port++) {
+		struct frame frame;
+		char packet[64];
+
+		snprintf(packet, sizeof(packet), "udp %s:%u > c:6", pod, port);
+		assert_int_equal(step_send(from, packet, &frame), TC_ACT_REDIRECT);
+	}
+}
+
+static void a_floods(void)
+{
+	open_flows(FROM_A, "a", RIG_QUOTA);
+}
+
+static void table_fills(void)
+{
+	a_floods();
+	open_flows(FROM_B, "b", RIG_CONN_ENTRIES / 2 - RIG_QUOTA);
+}
+
+static void flows_expire(void)
+{
+	rig_age(400);
+	rig_sweep();
+}
+
+static void node_lacks_the_family(void)
+{
+	datapath_node(rig)->uplink[0].addr[frame_family] = (struct ip_addr){};
+}
+
+/* clang-format off */
+static const struct script scripts[] = {
+	SCRIPT("a pod cannot forge its source",
+	       DROP(FROM_A, "udp b:5 > c:6", INVALID_SOURCE_IP),
+	       DROP(FROM_A, "udp n1:5 > x:6", INVALID_SOURCE_IP),
+	       DROP(FROM_A, "udp b:5 > c:6 later", INVALID_SOURCE_IP),
+	       DROP(FROM_A, "refused b > c : udp c:5 > b:6", INVALID_SOURCE_IP)),
+	SCRIPT("an isolated pod gets and sends only what is allowed, and the replies",
+	       THEN(isolate_a), THEN(allow_b_in_and_c_out), THEN(services),
+	       DROP(FROM_B, "tcp b:5 > a:81 S", POLICY_DENIED),
+	       DROP(FROM_B, "udp b:5 > a:80", POLICY_DENIED),
+	       DROP(FROM_B, "ping b:80 > a", POLICY_DENIED),
+	       DROP(FROM_DEVICE, "tcp c:5 > a:80 S", POLICY_DENIED),
+	       DROP(FROM_A, "tcp a:5 > d:8080 S", POLICY_DENIED),
+	       DROP(FROM_A, "tcp a:5 > d:8080 A", POLICY_DENIED),
+	       SEND(FROM_B, "tcp b:5 > a:80 S", TO_A),
+	       SEND(FROM_A, "tcp a:80 > b:5 SA", TO_B),
+	       SEND_AS(FROM_A, "tcp a:5 > svc:80 S", TO_N2, "tcp a:5 > c:8080 S"),
+	       SEND_AS(FROM_N2, "tcp c:8080 > a:5 SA", TO_A, "tcp svc:80 > a:5 SA")),
+	SCRIPT("a peer's own rule comes before the rule for everyone",
+	       THEN(isolate_a), THEN(allow_all_but_b),
+	       DROP(FROM_B, "udp b:5 > a:6", POLICY_DENY),
+	       SEND(FROM_N2, "udp c:5 > a:6", TO_A)),
+	SCRIPT("the node gets in from any address, but what it forwards does not",
+	       THEN(isolate_a),
+	       SEND(HOST_TO_A, "tcp y:5 > a:80 S", TO_A),
+	       SEND(FROM_A, "tcp a:80 > y:5 SA", UNTOUCHED),
+	       DROP(FORWARDED_TO_A, "tcp n1:5 > a:80 S", POLICY_DENIED)),
+	SCRIPT("a revoked connection stops both ways, and goes on if it is allowed again",
+	       SEND(FROM_B, "tcp b:5 > a:80 S", TO_A),
+	       SEND(FROM_A, "tcp a:80 > b:5 SA", TO_B),
+	       SEND(FROM_B, "tcp b:5 > a:80 A", TO_A),
+	       THEN(isolate_a),
+	       DROP(FROM_A, "tcp a:80 > b:5 A", POLICY_DENIED),
+	       DROP(FROM_B, "tcp b:5 > a:80 A", POLICY_DENIED),
+	       THEN(allow_b_in_and_c_out),
+	       SEND(FROM_A, "tcp a:80 > b:5 A", TO_B)),
+	SCRIPT("a pod reaches itself through a Service unless a rule denies it",
+	       THEN(isolate_a), THEN(services),
+	       SEND_AS(FROM_A, "tcp a:5000 > svc:81 S", TO_A, "tcp n1:5000 > a:8080 S"),
+	       THEN(deny_a_itself),
+	       DROP(FROM_A, "tcp a:5001 > svc:81 S", POLICY_DENY)),
+	SCRIPT("a denial can be answered",
+	       THEN(isolate_a), THEN(reject),
+	       ANSWER(FROM_B, "tcp b:5 > a:80 S", POLICY_DENIED, "tcp a:80 > b:5 RA seq=0 ack=1001"),
+	       ANSWER(FROM_A, "udp a:5 > x:6", POLICY_DENIED, "prohibited x > a : udp a:5 > x:6"),
+	       DROP(FROM_B, "tcp b:5 > a:80 R", POLICY_DENIED)),
+	SCRIPT("no fragment reaches a denied port",
+	       THEN(isolate_a),
+	       DROP(FROM_B, "udp b:5 > a:6 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND),
+	       THEN(allow_fragments_in),
+	       SEND(FROM_B, "udp b:5 > a:6 later", TO_A),
+	       DROP(FROM_B, "udp b:5 > a:6 first", POLICY_DENIED),
+	       DROP(FROM_B, "udp b:5 > a:6 later", POLICY_DENIED),
+	       DROP(FROM_B, "udp b:5 > x:6 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND)),
+	SCRIPT("source routes are refused",
+	       DROP(FROM_A, "udp a:5 > b:6 routed", INVALID_PACKET_DROPPED),
+	       DROP(FORWARDED_TO_A, "udp x:5 > a:6 routed", INVALID_PACKET_DROPPED)),
+	SCRIPT("addresses that lead nowhere",
+	       DROP(FROM_A, "udp a:5 > vacant:6", STALE_OR_UNROUTABLE_IP),
+	       DROP(FROM_DEVICE, "udp c:5 > x:6", STALE_OR_UNROUTABLE_IP),
+	       DROP(FROM_A, "udp a:5 > nowhere:6", FIB_LOOKUP_FAILED)),
+	SCRIPT("a flood takes only its sender's quota",
+	       THEN(a_floods),
+	       DROP(FROM_A, "udp a:5000 > c:6", CONNECTION_QUOTA_EXCEEDED),
+	       SEND(FROM_B, "udp b:5000 > c:6", TO_N2),
+	       SEND(FROM_N2, "udp c:6 > a:1", TO_A),
+	       SEND(FROM_A, "udp a:5000 > c:6", TO_N2),
+	       DROP(FROM_A, "udp a:5001 > c:6", CONNECTION_QUOTA_EXCEEDED),
+	       THEN(flows_expire),
+	       SEND(FROM_A, "udp a:5001 > c:6", TO_N2)),
+	SCRIPT("a full table evicts nothing, and recovers",
+	       THEN(table_fills),
+	       DROP(FROM_B, "udp b:5000 > c:6", CT_MAP_INSERTION_FAILED),
+	       SEND(FROM_N2, "udp c:6 > a:1", TO_A),
+	       THEN(flows_expire),
+	       SEND(FROM_B, "udp b:5000 > c:6", TO_N2)),
+	SCRIPT("what a Service refuses",
+	       THEN(services),
+	       ANSWER(FROM_A, "tcp a:5 > svc:82 S", SERVICE_BACKEND_NOT_FOUND, "tcp svc:82 > a:5 RA seq=0 ack=1001"),
+	       ANSWER(FROM_A, "tcp a:5 > svc:80 A size=200", CONNECTION_NOT_FOUND, "tcp svc:80 > a:5 R seq=2000"),
+	       DROP(FROM_A, "sctp a:5 > svc:84", PORT_TRANSLATION_UNSUPPORTED),
+	       DROP(FROM_WIRE, "tcp x:5000 > lb:80 S", DENIED_BY_LB_SRC_RANGE_CHECK),
+	       SEND_AS(FROM_WIRE, "tcp y:5000 > lb:80 S", TO_B, "tcp n1:5000 > b:8080 S")),
+	SCRIPT("source NAT with no port or no address",
+	       SEND_AS(FROM_A, "gre a > x", TO_WIRE, "gre n1 > x"),
+	       DROP(FROM_B, "gre b > x", NO_MAPPING_FOR_NAT_MASQUERADE),
+	       THEN(node_lacks_the_family),
+	       DROP(FROM_A, "udp a:5 > x:6", NO_MAPPING_FOR_NAT_MASQUERADE)),
+	SCRIPT("the sender hears of a spent hop limit or an oversized packet",
+	       ANSWER(FROM_A, "udp a:5 > c:6 ttl=1", TTL_EXCEEDED, "expired n1 > a : udp a:5 > c:6 ttl=1"),
+	       ANSWER(FROM_A, "ping a:5 > c size=1451", PACKET_TOO_BIG, "toobig c > a mtu=1450 : ping a:5 > c size=1451")),
+	SCRIPT("the tunnel admits only the sources that its sender owns",
+	       DROP(FROM_DEVICE, "udp b:5 > a:6", TUNNEL_SOURCE_MISMATCH),
+	       DROP(FROM_DEVICE, "udp n3:5 > a:6", TUNNEL_SOURCE_MISMATCH),
+	       DROP(FROM_DEVICE, "udp x:5 > n1:6", TUNNEL_SOURCE_MISMATCH)),
+	SCRIPT("no pod reaches a tunnel port",
+	       THEN(services),
+	       DROP(FROM_A, "udp a:5 > n1:8472", TUNNEL_PORT_BLOCKED),
+	       DROP(FROM_A, "udp a:5 > n2:8472", TUNNEL_PORT_BLOCKED),
+	       DROP(FROM_A, "udp a:5 > x:8472", TUNNEL_PORT_BLOCKED),
+	       DROP(FROM_WIRE, "udp x:5 > svc:83", TUNNEL_PORT_BLOCKED),
+	       SEND(FROM_A, "udp a:5 > c:8472", TO_N2)),
+	SCRIPT_V4("the wireserver's HTTP ports are closed to pods, and its DNS is open",
+	       THEN(platform_services),
+	       DROP(FROM_A, "tcp a:5 > 168.63.129.16:80 S", WIRESERVER_BLOCKED),
+	       DROP(FROM_A, "tcp a:5 > 168.63.129.16:80 A options", WIRESERVER_BLOCKED),
+	       DROP(FROM_A, "tcp a:5 > svc:80 S", WIRESERVER_BLOCKED),
+	       DROP(FROM_WIRE, "tcp x:5 > svc:80 S", WIRESERVER_BLOCKED),
+	       SEND_AS(FROM_A, "tcp a:5000 > 168.63.129.16:53 S", TO_WIRE, "tcp n1:5000 > 168.63.129.16:53 S"),
+	       SEND(HOST_TO_WIRE, "tcp n1:5 > 168.63.129.16:80 S", UNTOUCHED)),
+	SCRIPT_V4("IMDS can be closed to a pod",
+	       THEN(platform_services), THEN(block_imds),
+	       DROP(FROM_A, "tcp a:5 > 169.254.169.254:80 S", IMDS_BLOCKED),
+	       DROP(FROM_A, "tcp a:5 > svc:81 S", IMDS_BLOCKED),
+	       DROP(FROM_WIRE, "tcp x:5 > svc:81 S", IMDS_BLOCKED),
+	       SEND_AS(FROM_B, "tcp b:5000 > 169.254.169.254:80 S", TO_WIRE, "tcp n1:5000 > 169.254.169.254:80 S")),
+	SCRIPT("the kernel will not shrink an aggregate of no known kind",
+	       { FROM_N2, "udp c:5 > a:6 size=1000", .drop = DROP_PACKET_REWRITE_FAILED, .gso_size = 500 }),
+	SCRIPT("an ICMP error about nothing",
+	       DROP(FROM_WIRE, "refused x > a : udp a:5 > x:6", UNRELATED_ICMP_ERROR)),
+};
+/* clang-format on */
+
+static void expect_drop(enum entrance from, struct frame *frame, enum drop why)
+{
+	uint64_t before = rig_counters().drop_packets[why];
+
+	assert_int_equal(step_send_frame(from, frame, 0), TC_ACT_SHOT);
+	assert_int_equal(rig_counters().drop_packets[why], before + 1);
+}
+
+static void other_ethernet_protocols_are_dropped(void)
+{
+	struct frame frame;
+
+	frame_build(&frame, "udp a:5 > b:6", 64);
+	frame.bytes[12] = 0x81;
+	frame.bytes[13] = 0x00;
+	expect_drop(FROM_A, &frame, DROP_UNSUPPORTED_L3_PROTOCOL);
+}
+
+static void headers_that_mislead_are_dropped(void)
+{
+	struct ip_addr mapped = addr_from_v4(host_v4("a"));
+	struct frame frame;
+
+	frame_build(&frame, "tcp a:5 > b:6 S", 64);
+	frame.size--;
+	expect_drop(FROM_A, &frame, DROP_INVALID_PACKET_DROPPED);
+
+	/* A first fragment that ends before the ports, which the frame's padding seems to hold. */
+	frame_build(&frame, "udp a:5 > b:6 first", 64);
+	frame.bytes[ETHERNET_SIZE + (frame_family == FAMILY_V4 ? 3 : 5)] -= 32;
+	expect_drop(FROM_A, &frame, DROP_INVALID_PACKET_DROPPED);
+
+	frame_build(&frame, "udp a:5 > b:6", 64);
+	if (frame_family == FAMILY_V4)
+		frame.bytes[ETHERNET_SIZE + 9] = RULE_PROTO_FRAGMENT;
+	else
+		memcpy(frame.bytes + ETHERNET_SIZE + 8, &mapped, sizeof(mapped));
+	expect_drop(FROM_A, &frame, DROP_INVALID_PACKET_DROPPED);
+}
+
+static void every_reason_has_been_provoked(void)
+{
+	struct counters counters = rig_counters();
+
+	for (enum drop why = 1; why < DROP_COUNT; why++)
+		if (!counters.drop_packets[why] || !counters.drop_bytes[why])
+			fail_msg("nothing provokes drop reason %d", why);
+}
+
+static const char *const seeds[] = {
+	"tcp %s:5 > %s:80 S",
+	"tcp %s:5 > %s:80 A options",
+	"udp %s:5 > %s:53 size=90",
+	"udp %s:5 > %s:6 first options",
+	"udp %s:5 > %s:6 later",
+	"udp %s:5 > %s:6 routed",
+	"ping %s:5 > %s",
+	"sctp %s:5 > %s:84",
+	"toobig %s > %s mtu=600 : tcp a:80 > b:5 A options",
+	"refused %s > %s : refused a > b : udp b:5 > a:6",
+};
+
+/* Changes anything after the Ethernet header but the addresses, so that policy still applies. */
+static void mangle(struct frame *frame, unsigned short random[3])
+{
+	size_t addrs = ETHERNET_SIZE + (frame_family == FAMILY_V4 ? 12 : 8);
+	size_t addrs_end = addrs + (frame_family == FAMILY_V4 ? 8 : 32);
+
+	for (long changes = nrand48(random) % 4; changes >= 0; changes--) {
+		size_t at = ETHERNET_SIZE + nrand48(random) % (frame->size - ETHERNET_SIZE);
+
+		if (at < addrs || at >= addrs_end)
+			frame->bytes[at] =
+				nrand48(random) % 2 ? nrand48(random) : nrand48(random) % 64;
+	}
+	if (nrand48(random) % 4 == 0)
+		frame->size -= nrand48(random) % (frame->size - addrs_end);
+}
+
+static void no_malformed_packet_gets_to_or_from_an_isolated_pod(void)
+{
+	static const struct {
+		enum entrance from;
+		const char *source, *destination;
+		int passes; /* the action that leaves it to the kernel, or else a drop */
+	} paths[] = {
+		{ FROM_B, "b", "a", TC_ACT_SHOT },
+		{ FROM_A, "a", "x", TC_ACT_SHOT },
+		{ FROM_A, "a", "n1", TC_ACT_SHOT },
+		{ FORWARDED_TO_A, "x", "a", TC_ACT_SHOT },
+		{ FROM_WIRE, "x", "a", TC_ACT_UNSPEC },
+		{ FROM_N2, "c", "a", TC_ACT_UNSPEC },
+		{ HOST_TO_WIRE, "n1", "x", TC_ACT_UNSPEC },
+		{ XDP_FROM_N2, "c", "a", XDP_PASS },
+		{ FORWARDED_TO_TUNNEL, "a", "c", TC_ACT_SHOT },
+	};
+	unsigned short random[3] = { 1, 2, frame_family };
+
+	isolate_a();
+	for (int round = 0; round < 6000; round++) {
+		size_t path = nrand48(random) % ARRAY_SIZE(paths);
+		const char *seed = seeds[nrand48(random) % ARRAY_SIZE(seeds)];
+		const char *first = strstr(seed, "%s"), *second = strstr(first + 2, "%s");
+		struct frame frame;
+		char packet[128];
+		int action;
+
+		snprintf(packet, sizeof(packet), "%.*s%s%.*s%s%s", (int)(first - seed), seed,
+			 paths[path].source, (int)(second - first - 2), first + 2,
+			 paths[path].destination, second + 2);
+		frame_build(&frame, packet, 64);
+		mangle(&frame, random);
+		action = step_send_frame(paths[path].from, &frame, 0);
+		if (action != TC_ACT_SHOT && action != paths[path].passes)
+			fail_msg("round %d, from %s: action %d", round, packet, action);
+	}
+	assert_int_equal(rig_conn_entries(), 0);
+}
+
+static const struct scenario scenarios[] = {
+	SCENARIO(other_ethernet_protocols_are_dropped),
+	SCENARIO(headers_that_mislead_are_dropped),
+	SCENARIO(every_reason_has_been_provoked),
+	SCENARIO(no_malformed_packet_gets_to_or_from_an_isolated_pod),
+};
+
+int main(void)
+{
+	return scripts_main("drops", scripts, ARRAY_SIZE(scripts), scenarios,
+			    ARRAY_SIZE(scenarios));
+}

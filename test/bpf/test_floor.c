@@ -1,0 +1,210 @@
+/*
+ * Holds the loaded programs to what Linux 5.15 offers on amd64 and arm64. The lists name what has
+ * been looked up in that kernel's source, for each program type: extend them the same way.
+ */
+#include <string.h>
+
+#include "agent/datapath/internal.h"
+#include "test/bpf/check.h"
+#include "test/bpf/rig.h"
+
+#define VERIFIER_LIMIT 1000000
+
+#define HELPER(name) BPF_FUNC_##name
+
+static const int common_helpers[] = {
+	HELPER(map_lookup_elem),    HELPER(map_update_elem),	 HELPER(map_delete_elem),
+	HELPER(ktime_get_ns),	    HELPER(ktime_get_coarse_ns), HELPER(get_prandom_u32),
+	HELPER(ringbuf_output),	    HELPER(ringbuf_reserve),	 HELPER(ringbuf_submit),
+	HELPER(ringbuf_discard),    HELPER(for_each_map_elem),	 HELPER(timer_init),
+	HELPER(timer_set_callback), HELPER(timer_start),
+};
+
+static const int tc_helpers[] = {
+	HELPER(skb_load_bytes),	    HELPER(skb_store_bytes),	HELPER(skb_pull_data),
+	HELPER(skb_change_tail),    HELPER(skb_change_proto),	HELPER(skb_adjust_room),
+	HELPER(csum_diff),	    HELPER(l3_csum_replace),	HELPER(l4_csum_replace),
+	HELPER(skb_get_tunnel_key), HELPER(skb_set_tunnel_key), HELPER(redirect),
+	HELPER(redirect_peer),	    HELPER(redirect_neigh),	HELPER(fib_lookup),
+	HELPER(skc_lookup_tcp),	    HELPER(sk_lookup_udp),	HELPER(sk_release),
+};
+
+static const int socket_helpers[] = {
+	HELPER(get_netns_cookie),
+	HELPER(get_socket_cookie),
+	HELPER(sk_storage_get),
+	HELPER(sk_storage_delete),
+};
+
+static const int xdp_helpers[] = { HELPER(xdp_adjust_head) };
+
+static const int map_types[] = {
+	BPF_MAP_TYPE_HASH,	 BPF_MAP_TYPE_ARRAY,	BPF_MAP_TYPE_PERCPU_ARRAY,
+	BPF_MAP_TYPE_LRU_HASH,	 BPF_MAP_TYPE_LPM_TRIE, BPF_MAP_TYPE_RINGBUF,
+	BPF_MAP_TYPE_SK_STORAGE,
+};
+
+/* The flags that 5.15 knows, for the helpers that have gained some since. */
+static const struct {
+	int helper;
+	int argument; /* its register */
+	uint64_t flags;
+} helper_flags[] = {
+	{ HELPER(skb_adjust_room), BPF_REG_4, 0x7f | BPF_F_ADJ_ROOM_ENCAP_L2(0xff) },
+	{ HELPER(fib_lookup), BPF_REG_4, BPF_FIB_LOOKUP_DIRECT | BPF_FIB_LOOKUP_OUTPUT },
+	{ HELPER(l4_csum_replace), BPF_REG_5, 0x7f },
+	{ HELPER(skb_set_tunnel_key), BPF_REG_4, 0x0f },
+	{ HELPER(skb_get_tunnel_key), BPF_REG_4, BPF_F_TUNINFO_IPV6 },
+	{ HELPER(redirect_peer), BPF_REG_2, 0 },
+	{ HELPER(timer_start), BPF_REG_3, 0 },
+};
+
+#define listed(value, list) in_list(value, list, ARRAY_SIZE(list))
+
+static bool in_list(int value, const int *list, size_t count)
+{
+	while (count--)
+		if (list[count] == value)
+			return true;
+	return false;
+}
+
+static bool helper_is_old(enum bpf_prog_type type, int helper)
+{
+	if (listed(helper, common_helpers))
+		return true;
+	if (type == BPF_PROG_TYPE_SCHED_CLS)
+		return listed(helper, tc_helpers);
+	if (type == BPF_PROG_TYPE_CGROUP_SOCK_ADDR)
+		return listed(helper, socket_helpers);
+	return type == BPF_PROG_TYPE_XDP && listed(helper, xdp_helpers);
+}
+
+/* The bits of the constants that go into a register between a call and the call before it. */
+static uint64_t constants_before(const struct bpf_insn *first, const struct bpf_insn *call, int reg)
+{
+	uint64_t bits = 0;
+
+	for (const struct bpf_insn *insn = call - 1;
+	     insn >= first && insn->code != (BPF_JMP | BPF_CALL); insn--) {
+		int class = BPF_CLASS(insn->code);
+
+		if (insn->dst_reg != reg)
+			continue;
+		if (insn->code == (BPF_LD | BPF_IMM | BPF_DW) && !insn->src_reg)
+			bits |= (uint64_t)insn[1].imm << 32 | (uint32_t)insn->imm;
+		else if ((class == BPF_ALU || class == BPF_ALU64) && BPF_SRC(insn->code) == BPF_K &&
+			 (BPF_OP(insn->code) == BPF_MOV || BPF_OP(insn->code) == BPF_OR))
+			bits |= (uint32_t)insn->imm;
+	}
+	return bits;
+}
+
+/* Names what is too new about an instruction, or gives NULL. */
+static const char *too_new(enum bpf_prog_type type, const struct bpf_insn *first,
+			   const struct bpf_insn *insn)
+{
+	int class = BPF_CLASS(insn->code);
+
+	if (class == BPF_STX && BPF_MODE(insn->code) == BPF_ATOMIC && insn->imm != BPF_ADD)
+		return "an atomic operation that arm64 lacks";
+	if (((class == BPF_ALU || class == BPF_ALU64) && insn->off) ||
+	    (class == BPF_LDX && BPF_MODE(insn->code) != BPF_MEM) ||
+	    insn->code == (BPF_JMP32 | BPF_JA) || insn->code == (BPF_ALU64 | BPF_END))
+		return "an instruction of CPU version 4";
+	if (insn->code != (BPF_JMP | BPF_CALL) || insn->src_reg == BPF_PSEUDO_CALL)
+		return NULL;
+	if (insn->src_reg || !helper_is_old(type, insn->imm))
+		return "a helper or kernel function";
+	for (size_t i = 0; i < ARRAY_SIZE(helper_flags); i++)
+		if (helper_flags[i].helper == insn->imm &&
+		    constants_before(first, insn, helper_flags[i].argument) &
+			    ~helper_flags[i].flags)
+			return "a helper's flag";
+	return NULL;
+}
+
+static void programs_use_only_what_the_floor_has(void **state)
+{
+	struct bpf_program *program;
+	size_t calls = 0;
+
+	bpf_object__for_each_program(program, rig->object) {
+		const struct bpf_insn *insns = bpf_program__insns(program);
+
+		assert_int_equal(bpf_program__flags(program), 0);
+		for (size_t i = 0; i < bpf_program__insn_cnt(program); i++) {
+			const char *what = too_new(bpf_program__type(program), insns, &insns[i]);
+
+			if (what)
+				fail_msg("%s, instruction %zu: %s (%d) is newer than Linux 5.15",
+					 bpf_program__name(program), i, what, insns[i].imm);
+			calls += insns[i].code == (BPF_JMP | BPF_CALL) && !insns[i].src_reg &&
+				 insns[i].imm == HELPER(fib_lookup);
+		}
+	}
+	/* That helper is called only from a subprogram, so those were looked at too. */
+	assert_true(calls > 0);
+}
+
+static void the_check_sees_what_is_too_new(void **state)
+{
+	const struct bpf_insn decap[] = {
+		{ .code = BPF_ALU64 | BPF_MOV | BPF_K, .dst_reg = BPF_REG_4, .imm = 1 << 7 },
+		{ .code = BPF_JMP | BPF_CALL, .imm = HELPER(skb_adjust_room) },
+		{ .code = BPF_JMP | BPF_CALL, .imm = HELPER(get_netns_cookie) },
+		{ .code = BPF_STX | BPF_ATOMIC | BPF_DW, .imm = BPF_ADD | BPF_FETCH },
+	};
+
+	assert_null(too_new(BPF_PROG_TYPE_SCHED_CLS, decap, &decap[0]));
+	for (size_t i = 1; i < ARRAY_SIZE(decap); i++)
+		assert_non_null(too_new(BPF_PROG_TYPE_SCHED_CLS, decap, &decap[i]));
+}
+
+static void maps_are_old_enough_named_and_typed(void **state)
+{
+	struct bpf_map *map;
+
+	bpf_object__for_each_map(map, rig->object) {
+		struct bpf_map_info info = {};
+		uint32_t size = sizeof(info);
+
+		assert_int_equal(bpf_obj_get_info_by_fd(bpf_map__fd(map), &info, &size), 0);
+		assert_true(listed(info.type, map_types));
+		assert_int_equal(info.map_flags &
+					 ~(BPF_F_NO_PREALLOC | BPF_F_MMAPABLE | BPF_F_RDONLY_PROG),
+				 0);
+		assert_memory_equal(info.name, "weft_", strlen("weft_"));
+		assert_true(info.btf_value_type_id || info.type == BPF_MAP_TYPE_RINGBUF ||
+			    bpf_map__is_internal(map));
+	}
+}
+
+static void programs_are_named_and_verify_in_a_quarter_of_the_limit(void **state)
+{
+	struct bpf_program *program;
+
+	bpf_object__for_each_program(program, rig->object) {
+		struct bpf_prog_info info = {};
+		uint32_t size = sizeof(info);
+
+		assert_int_equal(bpf_obj_get_info_by_fd(bpf_program__fd(program), &info, &size), 0);
+		assert_memory_equal(info.name, "weft_", strlen("weft_"));
+		assert_int_not_equal(info.btf_id, 0);
+		/* 5.15 itself does not report the count. */
+		if (size >= offsetof(struct bpf_prog_info, verified_insns) + sizeof(uint32_t))
+			assert_in_range(info.verified_insns, 1, VERIFIER_LIMIT / 4);
+	}
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(programs_use_only_what_the_floor_has),
+		cmocka_unit_test(the_check_sees_what_is_too_new),
+		cmocka_unit_test(maps_are_old_enough_named_and_typed),
+		cmocka_unit_test(programs_are_named_and_verify_in_a_quarter_of_the_limit),
+	};
+
+	return cmocka_run_group_tests_name("floor", tests, rig_open, rig_close);
+}

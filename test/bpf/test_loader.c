@@ -1,0 +1,124 @@
+/* What one agent leaves pinned and attached, the next takes over. */
+#include <errno.h>
+#include <net/if.h>
+#include <string.h>
+#include <sys/mount.h>
+
+#include "lib/log.h"
+#include "test/bpf/check.h"
+#include "test/bpf/rig.h"
+
+#define BPFFS "/sys/fs/bpf"
+
+static struct datapath *open_pinned(uint32_t peers, uint32_t prefixes, uint32_t conns)
+{
+	struct datapath_options options = {
+		.pin_dir = BPFFS "/weft",
+		.capacity = { [TABLE_PEERS] = peers,
+			      [TABLE_PREFIXES] = prefixes,
+			      [TABLE_CONNS] = conns },
+	};
+	struct datapath *datapath = NULL;
+
+	assert_int_equal(datapath_open(&datapath, &options), 0);
+	return datapath;
+}
+
+static int isolate(void **state)
+{
+	rig_isolate();
+	return mount("bpf", BPFFS, "bpf", 0, NULL);
+}
+
+static int put_peer(struct datapath *datapath, enum table table, uint32_t number, uint32_t value)
+{
+	struct ip_addr addr = addr_from_v4(number);
+	struct ip_prefix prefix = prefix_of_addr(&addr);
+
+	return table_put(datapath, table, table == TABLE_PEERS ? (void *)&addr : &prefix, &value);
+}
+
+static int delete_entry(const void *key, const void *value, void *context)
+{
+	return table_delete(context, TABLE_PREFIXES, key);
+}
+
+static void tables_are_counted_kept_and_resized(void **state)
+{
+	AUTO(datapath_close) struct datapath *datapath = open_pinned(3, 4, 64);
+	uint32_t mark = datapath_node(datapath)->handled_mark, value;
+	struct ip_addr second = addr_from_v4(2);
+
+	for (uint32_t i = 0; i < 6; i++) {
+		assert_int_equal(put_peer(datapath, TABLE_PEERS, i % 3, i), 0);
+		assert_int_equal(put_peer(datapath, TABLE_PREFIXES, i % 3, i), 0);
+	}
+	assert_int_equal(put_peer(datapath, TABLE_PEERS, 9, 0), -ENOSPC);
+	assert_int_equal(table_count(datapath, TABLE_PEERS), 3);
+	assert_int_equal(table_count(datapath, TABLE_PREFIXES), 3);
+	datapath_close(take(datapath));
+
+	/* The trie would not fit, and connections are never copied. */
+	datapath = open_pinned(10, 2, 128);
+	assert_int_equal(datapath_node(datapath)->handled_mark, mark);
+	assert_int_equal(table_capacity(datapath, TABLE_PEERS), 10);
+	assert_int_equal(table_capacity(datapath, TABLE_PREFIXES), 4);
+	assert_int_equal(table_capacity(datapath, TABLE_CONNS), 64);
+	assert_int_equal(table_get(datapath, TABLE_PEERS, &second, &value), 0);
+	assert_int_equal(value, 5);
+	assert_int_equal(put_peer(datapath, TABLE_PEERS, 9, 0), 0);
+	assert_int_equal(table_count(datapath, TABLE_PEERS), 4);
+	assert_int_equal(table_count(datapath, TABLE_PREFIXES), 3);
+	assert_int_equal(table_each(datapath, TABLE_PREFIXES, delete_entry, datapath), 0);
+	assert_int_equal(table_count(datapath, TABLE_PREFIXES), 0);
+}
+
+static void a_new_agent_replaces_the_attachments(void **state)
+{
+	AUTO(datapath_close) struct datapath *old = open_pinned(10, 4, 64);
+	AUTO(datapath_close) struct datapath *new = open_pinned(10, 4, 64);
+	int ifindex;
+
+	rig_ip("link add eth0 type veth peer name fabric\n");
+	ifindex = if_nametoindex("eth0");
+	assert_false(datapath_is_attached(old, ATTACH_UPLINK, ifindex));
+	assert_int_equal(datapath_attach(old, ATTACH_UPLINK, ifindex), 0);
+	assert_int_equal(datapath_attach_xdp(old, ifindex, true), 0);
+	assert_false(datapath_is_attached(new, ATTACH_UPLINK, ifindex));
+
+	assert_int_equal(datapath_attach(new, ATTACH_UPLINK, ifindex), 0);
+	assert_int_equal(datapath_attach_xdp(new, ifindex, true), 0);
+	assert_int_equal(datapath_attach_xdp(new, ifindex, false), 0);
+	assert_true(datapath_is_attached(new, ATTACH_UPLINK, ifindex));
+	assert_false(datapath_is_attached(old, ATTACH_UPLINK, ifindex));
+
+	for (int i = 0; i < 2; i++) {
+		assert_int_equal(datapath_detach(ifindex), 0);
+		assert_int_equal(datapath_detach_xdp(new, ifindex), 0);
+	}
+	assert_false(datapath_is_attached(new, ATTACH_UPLINK, ifindex));
+}
+
+static void maps_of_an_unknown_format_are_refused(void **state)
+{
+	AUTO(datapath_close) struct datapath *datapath = open_pinned(10, 4, 64);
+	struct datapath_options options = { .pin_dir = BPFFS "/weft" };
+	struct datapath *refused = NULL;
+
+	datapath_node(datapath)->version = MAPS_VERSION + 1;
+	assert_int_equal(datapath_open(&refused, &options), -EPROTO);
+	assert_non_null(strstr(log_last_error(), "have format"));
+	assert_int_equal(datapath_node(datapath)->version, MAPS_VERSION + 1);
+	datapath_node(datapath)->version = MAPS_VERSION;
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(tables_are_counted_kept_and_resized),
+		cmocka_unit_test(a_new_agent_replaces_the_attachments),
+		cmocka_unit_test(maps_of_an_unknown_format_are_refused),
+	};
+
+	return cmocka_run_group_tests_name("loader", tests, isolate, NULL);
+}
