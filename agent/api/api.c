@@ -306,7 +306,7 @@ int api_open(struct api **out, struct event_base *base, const char *socket_path)
 	if (strlen(socket_path) >= sizeof(api->address.sun_path))
 		return fail_errno(-ENAMETOOLONG, "cannot listen on %s", socket_path);
 	api->address.sun_family = AF_UNIX;
-	memcpy(api->address.sun_path, socket_path, strlen(socket_path));
+	memcpy(api->address.sun_path, socket_path, strlen(socket_path) + 1);
 
 	fd = bind_socket(&api->address);
 	if (fd < 0)

@@ -15,6 +15,7 @@
 #include "weft/link.h"
 
 #define IPV6_MTU_MIN 1280
+#define TABLE_LOG_GAP_MS 100
 
 struct subscription {
 	const struct host_observer *observer;
@@ -31,6 +32,7 @@ struct host {
 	int survey_error;
 	struct subscription *subscriptions;
 	uint64_t repairs[REPAIR_COUNT];
+	uint64_t table_logged_ms;
 };
 
 static const struct config_key keys[] = {
@@ -115,7 +117,16 @@ int host_observe(struct host *host, const struct host_observer *observer, void *
 
 void host_count_repair(struct host *host, enum repair what, const char *name)
 {
+	uint64_t now_ms = monotonic_ms();
+
 	host->repairs[what]++;
+
+	/* A flushed table is thousands of repairs. */
+	if (what == REPAIR_TABLE) {
+		if (now_ms - host->table_logged_ms < TABLE_LOG_GAP_MS)
+			return;
+		host->table_logged_ms = now_ms;
+	}
 	log_warn("repaired %s %s, which something else had changed or removed",
 		 repair_names[what].phrase, name);
 }

@@ -285,7 +285,7 @@ static void nodes_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(status_fields(status), "remoteBlocks", (double)blocks);
 
 	if (routes->error)
-		status_problem(status, "Raise the table's capacity, or the agent's memory limit.",
+		status_problem(status, "Raise tables.routes, or the agent's memory limit.",
 			       "weft_routes lacks some of its %zu entries: %s",
 			       routes->wanted.count, strerror(-routes->error));
 	cJSON_ArrayForEach(fault, routes->faults)

@@ -3,7 +3,6 @@
 
 #include "agent/node/route_plan.h"
 
-struct agent;
 struct api_request;
 struct routes;
 
@@ -13,5 +12,5 @@ const struct route_list *routes_wanted(const struct routes *routes);
 /* Why some of this node's addresses or blocks are not routed, or NULL. */
 const char *routes_fault(const struct routes *routes, const char *node_name);
 
-/* The handler of GET /v1/nodes. */
-void nodes_list(struct api_request *request, void *agent);
+/* The handler of GET /v1/nodes. The context is the agent. */
+void nodes_list(struct api_request *request, void *context);

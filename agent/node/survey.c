@@ -68,7 +68,9 @@ static int keep_address(const struct address_info *address, void *context)
 	struct scan *scan = context;
 	struct address_info *list;
 
-	if (!addr_is_v4(addr) && addr_is_link_local(addr))
+	/* Until duplicate detection has passed it, an address can neither send nor receive. */
+	if ((!addr_is_v4(addr) && addr_is_link_local(addr)) ||
+	    address->flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED))
 		return 0;
 	list = reallocarray(scan->addresses, scan->address_count + 1, sizeof(*list));
 	if (!list)
@@ -97,8 +99,7 @@ static int list_addresses(struct scan *scan)
 
 static bool can_be_source(const struct address_info *address)
 {
-	return address->scope == RT_SCOPE_UNIVERSE && !addr_is_link_local(&address->prefix.addr) &&
-	       !(address->flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED));
+	return address->scope == RT_SCOPE_UNIVERSE && !addr_is_link_local(&address->prefix.addr);
 }
 
 /* The one that other nodes know, else the one in use, else the first that is not secondary. */

@@ -16,10 +16,7 @@
 	 RTMGRP_IPV6_IFADDR | RTMGRP_IPV6_ROUTE)
 
 struct next_hop {
-	struct {
-		int ifindex;
-		struct ip_addr addr;
-	} key;
+	uint8_t key[sizeof(int) + sizeof(struct ip_addr)]; /* the link, then the address */
 	uint8_t mac[MAC_SIZE];
 	UT_hash_handle hh;
 };
@@ -96,10 +93,12 @@ static void on_route(struct watch *watch, const struct route_info *route, bool d
 /* Returns whether a MAC that connections may have cached has changed or is no longer known. */
 static bool note_next_hop(struct watch *watch, const struct neighbour_info *neighbour, bool deleted)
 {
-	struct next_hop *known, hop = { .key = { neighbour->ifindex, neighbour->addr } };
+	struct next_hop *known, hop = {};
 	bool moved;
 
-	HASH_FIND(hh, watch->next_hops, &hop.key, sizeof(hop.key), known);
+	memcpy(hop.key, &neighbour->ifindex, sizeof(int));
+	memcpy(hop.key + sizeof(int), &neighbour->addr, sizeof(neighbour->addr));
+	HASH_FIND(hh, watch->next_hops, hop.key, sizeof(hop.key), known);
 	if (deleted || neighbour->state == NUD_NONE ||
 	    neighbour->state & (NUD_INCOMPLETE | NUD_FAILED | NUD_NOARP)) {
 		moved = known;

@@ -116,6 +116,30 @@ def test_a_node_with_an_absurd_block_harms_nobody(lab, pods):
     connected(lab, "node1", "outside")
 
 
+def test_a_full_route_table_is_reported_and_recovers(make_lab):
+    lab = make_lab(control="files", settings={"tables.routes": 64})
+    pods = populate(lab)
+    crowd = [
+        manifests.new(
+            "Node",
+            f"crowd{number}",
+            spec={"podCIDRs": [f"10.244.{number}.0/24"]},
+            status={"addresses": [{"type": "InternalIP", "address": f"10.224.9.{number}"}]},
+        )
+        for number in range(100, 140)
+    ]
+    lab.apply(crowd)
+    wait_for(lambda: "weft_routes lacks some" in problems(lab, "node1"), "a report")
+    connected(lab, pods.a, pods.far)
+
+    lab.delete(crowd)
+    wait_for(lambda: not problems(lab, "node1"), "the table to recover")
+    pod = lab.add_pod("net/new", lab.add_node())
+    serve(lab, pod, PORT)
+    connected(lab, pods.a, pod)
+    assert lab.metrics("node1").value("weft_repairs_total") == 0
+
+
 def test_the_mtu_does_not_creep(lab, pods):
     lab.configure("node1", ["link add small mtu 1280 up type veth peer name small-end"])
     lab.defer(lambda: lab.configure("node1", ["link del small"]))

@@ -55,7 +55,8 @@ def test_damage_is_repaired_when_the_kernel_announces_it(lab, pods, kind, comman
 def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
     streams = [Stream(lab, pods.a, address, PORT) for address in pods.far.addresses]
     assert all(stream.exchange(10) for stream in streams)
-    pid = lab.agent_pid("node1")
+    pid, logged = lab.agent_pid("node1"), len(lab.agent_log("node1"))
+    lab.sysctl("node1", {"ipv6/conf/eth0/accept_dad": 1})
     defaults = [lab.ip("node1", f"-{family} route show default")[0] for family in lab.families]
 
     for family in lab.families:
@@ -70,14 +71,16 @@ def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
         "node1",
         [
             "link set eth0 up",
-            f"address add {ipv6}/64 dev eth0 nodad noprefixroute",
+            f"address add {ipv6}/64 dev eth0 noprefixroute",
             *(f"route add default via {route['gateway']} dev eth0" for route in defaults),
         ],
     )
 
     assert all(stream.exchange(30) for stream in streams)
     assert_whole(lab, pods)
-    assert (lab.agent_pid("node1"), problems(lab, "node1")) == (pid, "")
+    wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
+    assert lab.agent_pid("node1") == pid
+    assert "no longer ready" not in lab.agent_log("node1")[logged:]
 
 
 def test_pods_coming_and_going_need_no_repair(lab, pods):
@@ -152,8 +155,6 @@ def test_xdp_is_switched_on_over_and_off(lab, pods):
 
 @pytest.mark.parametrize("pattern", ["link_xdp_*", "link_weft_connect4"])
 def test_a_program_whose_pin_was_removed_is_put_back(lab, pods, pattern):
-    if "connect" in pattern:
-        pytest.xfail("the cgroup's programs are attached only at start")
     lab.restart_agent("node1", {"xdp": "generic", "repairInterval": "200ms"})
     (pin,) = lab.path("node1", PINS).glob(pattern)
     with repaired(lab, "node1", "filter"):

@@ -128,8 +128,6 @@ def test_a_tunnel_packet_counts_only_from_the_owner_of_its_source(lab, pods, vic
 
 
 def test_the_outside_cannot_pose_as_a_pod_without_the_tunnel(lab, pods, family):
-    if family == 6:
-        pytest.xfail("the uplink's hook does not check the source of packets for the host")
     source = pods.a.address(family)
     lab.fabric.assign("outside", source)
     lab.defer(lambda: lab.fabric.unassign("outside", source))

@@ -109,8 +109,6 @@ def hop(lab, host, address, ttl):
     ],
 )
 def test_traceroute_shows_each_hop(lab, client, route, family):
-    if (client, family) == ("node1", 4):
-        pytest.xfail("strict rp_filter drops another node's ICMP errors on the tunnel device")
     address = lab.address(route[-1], family)
     for ttl, name in enumerate(route, 1):
         who, arrived = wait_for(lambda ttl=ttl: hop(lab, client, address, ttl), f"hop {ttl}")

@@ -223,7 +223,7 @@ static void a_stream_ends_even_with_nothing_left_to_send(void **state)
 
 static void closing_tells_open_requests_and_delivers_ended_ones(void **state)
 {
-	AUTO(close) int waiting = call("GET /hold HTTP/1.1\r\n\r\n");
+	int waiting = call("GET /hold HTTP/1.1\r\n\r\n");
 	int answered;
 
 	RUN_UNTIL(take(server.held));
@@ -233,6 +233,7 @@ static void closing_tells_open_requests_and_delivers_ended_ones(void **state)
 	api_close(take(server.api));
 	assert_int_equal(server.gone, 1);
 	assert_answer(answered, "200", "true");
+	close(waiting);
 }
 
 #define API_TEST(test) cmocka_unit_test_setup_teardown(test, start, stop)
