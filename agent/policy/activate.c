@@ -14,37 +14,40 @@ static bool pod_has_port(const struct kube_pod *pod, const char *name)
 	return false;
 }
 
-static bool pod_concerns(const struct policies *policies, const struct atom *atom,
-			 const struct kube_pod *pod)
+static bool may_answer(const struct atom *atom, const struct party *party)
 {
-	struct party party;
-
 	if (atom->key.kind == ATOM_PORT)
-		return pod_has_port(pod, atom->key.name);
-	if (atom->key.kind == ATOM_UNKNOWN)
-		return true;
-	party = party_of_pod(policies->store, pod->meta.namespace, pod);
-	return atom_selects(atom, &party);
+		return party->pod && pod_has_port(party->pod, atom->key.name);
+	return atom->key.kind == ATOM_UNKNOWN || atom_selects(atom, party);
+}
+
+static void touch_pods_in(struct policies *policies, const struct atom *atom,
+			  const struct namespace_entry *entry)
+{
+	struct party party = { .namespace = entry->name, .namespace_object = entry->object };
+
+	for (const struct kube_object *object =
+		     store_first_in(policies->store, KUBE_POD, entry->name);
+	     object; object = store_next_in(object)) {
+		party.pod = kube_as_pod(object);
+		if (may_answer(atom, &party))
+			addresses_touch(policies, party.pod->ip);
+	}
 }
 
 static void touch_pods(struct policies *policies, const struct atom *atom)
 {
-	const struct store *store = policies->store;
-	bool one_namespace = atom->key.kind == ATOM_PEERS;
+	for (const struct namespace_entry *entry = policies->namespaces; entry;
+	     entry = entry->hh.next) {
+		if (atom_concerns(atom, entry))
+			touch_pods_in(policies, atom, entry);
+	}
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		struct party party = member_party(policies, member);
 
-	for (size_t i = 0; i < atom->key.peer_count; i++) {
-		if (atom->key.peers[i].kind == KUBE_PEER_PODS && !atom->key.peers[i].same_namespace)
-			one_namespace = false;
+		if (may_answer(atom, &party))
+			addresses_touch(policies, member->sandbox.addr);
 	}
-	for (const struct kube_object *object =
-		     one_namespace ? store_first_in(store, KUBE_POD, atom->key.name)
-				   : store_first(store, KUBE_POD);
-	     object; object = one_namespace ? store_next_in(object) : store_next(object)) {
-		if (pod_concerns(policies, atom, kube_as_pod(object)))
-			addresses_touch(policies, kube_as_pod(object)->ip);
-	}
-	for (struct policy_member *member = policies->members; member; member = member->next)
-		addresses_touch(policies, member->sandbox.addr);
 }
 
 static void touch_nodes(struct policies *policies)
@@ -88,8 +91,10 @@ static void atom_start(struct policies *policies, struct atom *atom)
 	bool everyone = atom == policies->unknown;
 
 	atom->fresh = true;
+	policies->atoms_version++;
 	regions_claim(policies, atom);
-	if (atom->has_networks || everyone)
+	/* Before the first pass, every holder is queued already. */
+	if (policies->started && (atom->has_networks || everyone))
 		holders_touch_covered(policies, atom);
 	if (atom->has_pods || atom->key.kind == ATOM_PORT || everyone)
 		touch_pods(policies, atom);
@@ -125,6 +130,7 @@ static void set_stop_asking(struct policies *policies, const struct rule_set *se
 		if (--atom->users)
 			continue;
 		any = true;
+		policies->atoms_version++;
 		everyone |= atom == policies->unknown || atom == policies->inherited;
 		if (atom->has_networks || atom == policies->unknown)
 			regions_unclaim(policies, atom);

@@ -71,6 +71,8 @@ static void pod_changed(struct policies *policies, const struct kube_pod *old,
 			    kube_pod_holds_addresses(new) &&
 		    memcmp(old->ip, new->ip, sizeof(old->ip)) == 0;
 
+	if (!old || !new)
+		namespace_note_pods(policies, either->namespace);
 	for (struct policy_member *member = policies->members; member; member = member->next) {
 		if (member->sandbox.name == either->name &&
 		    member->sandbox.namespace == either->namespace &&
@@ -96,6 +98,7 @@ static void namespace_changed(struct policies *policies, const struct kube_objec
 {
 	const char *name = (new ?: old)->name;
 
+	namespace_note_object(policies, name);
 	touch_members(policies, name);
 	if (old && new && old->labels.items == new->labels.items)
 		return;

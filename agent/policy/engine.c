@@ -353,6 +353,7 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 	int error;
 
 	policies->store = store;
+	policies->atoms_version = 1;
 	policies->settings = *settings;
 	policies->tables = *tables;
 	policies->unknown = atom_get(policies, &(struct atom_key){ .kind = ATOM_UNKNOWN });
@@ -375,6 +376,7 @@ void policies_free(struct policies *policies)
 	while (policies->members)
 		member_free(policies, policies->members);
 	holders_clear(policies);
+	namespaces_clear(policies);
 	while (policies->sets_by_id)
 		set_free(policies, policies->sets_by_id);
 	while (policies->classes_by_id)
@@ -382,6 +384,7 @@ void policies_free(struct policies *policies)
 	atom_put(policies, policies->unknown);
 	atom_put(policies, policies->inherited);
 	decisions_clear(&policies->decisions);
+	free(policies->any_namespace.atoms.items);
 	free(policies->old_rules.items);
 	free(policies->sources.items);
 	free(policies->answers.items);

@@ -100,9 +100,11 @@ void holders_clear(struct policies *policies)
 
 static void party_answer(struct policies *policies, const struct party *party)
 {
-	for (struct atom *atom = policies->atoms; atom; atom = atom->hh.next) {
-		if (!atom->users)
-			continue;
+	const struct atoms *atoms = atoms_for(policies, party);
+
+	for (size_t asked = 0; asked < atoms->count; asked++) {
+		struct atom *atom = atoms->items[asked];
+
 		if (atom_selects(atom, party) || (atom == policies->unknown && party->unknown))
 			vector_push(&policies->answers, { .atom = atom });
 		if (atom->key.kind != ATOM_PORT || !party->pod)

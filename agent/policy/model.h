@@ -53,6 +53,16 @@ struct atom {
 	bool has_pods, has_nodes, has_networks;
 };
 
+VECTOR(atoms, struct atom *);
+
+struct namespace_entry {
+	UT_hash_handle hh;
+	const char *name;
+	const struct kube_namespace *object; /* may be NULL */
+	struct atoms atoms; /* the active ones that concern it, as of atoms_version */
+	uint64_t atoms_version;
+};
+
 struct answer {
 	struct atom *atom;
 	uint64_t value; /* PORT_ANSWER(), or the previous agent's class */
@@ -106,7 +116,7 @@ struct rule_set {
 	enum enforcement enforcement;
 	struct sources sources; /* holds a reference to each */
 	VECTOR(, struct set_rule) rules;
-	VECTOR(, struct atom *) atoms;		  /* sorted by address */
+	struct atoms atoms;			  /* sorted by address */
 	VECTOR(, struct kube_pod_port) own_ports; /* those that its ingress rules name */
 	uint32_t isolation;			  /* the decision; 0 if no NetworkPolicy applies */
 
@@ -173,6 +183,8 @@ struct policies {
 	struct policy_member *members;
 	struct atom *atoms;
 	struct atom *unknown, *inherited; /* always present */
+	uint64_t atoms_version;		  /* moves when one starts or stops being asked */
+	struct namespace_entry *namespaces, any_namespace;
 	struct rule_set *sets, *sets_by_id;
 	struct peer_class *classes, *classes_by_id;
 	struct peer_class *any, *quarantine;
@@ -207,6 +219,19 @@ void atom_put(struct policies *policies, struct atom *atom);
 bool atom_selects(const struct atom *atom, const struct party *party);
 int answer_compare(const void *left, const void *right);
 bool answers_include(const struct answer *answers, size_t count, const struct atom *atom);
+
+/* ---- namespaces.c ---- */
+
+/* Call these when a namespace has gained or lost a pod, and when its object has changed. */
+void namespace_note_pods(struct policies *policies, const char *name);
+void namespace_note_object(struct policies *policies, const char *name);
+void namespaces_clear(struct policies *policies);
+
+/* Whether some pod there might answer. */
+bool atom_concerns(const struct atom *atom, const struct namespace_entry *entry);
+
+/* Includes every active atom that a party might answer. */
+const struct atoms *atoms_for(struct policies *policies, const struct party *party);
 
 /* ---- sets.c ---- */
 

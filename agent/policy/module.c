@@ -12,6 +12,9 @@
 #define TICK_MS 1000
 #define CONDITION "policy"
 
+/* Large tables are checked less often, so that it takes at most 1/500 of the time. */
+#define REPAIR_REST_FACTOR 500
+
 /* Every agent reads every policy. Only this many, by node name, raise Events about one. */
 #define REPORTING_NODES 3
 
@@ -43,6 +46,7 @@ static struct reporter {
 	struct agent *agent;
 	struct policy_settings settings;
 	bool synced;
+	uint64_t next_repair_ms;
 	char problem[POLICY_ERROR_MAX]; /* the last that was logged */
 } reporter;
 
@@ -191,8 +195,14 @@ static void handle_explain(struct api_request *request, void *context)
 static void repair(int ifindex, void *context)
 {
 	struct agent *agent = context;
-	unsigned int repaired = ifindex ? 0 : policies_repair(agent->policies);
+	uint64_t start_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID), spent_ms;
+	unsigned int repaired;
 
+	if (ifindex || monotonic_ms() < reporter.next_repair_ms)
+		return;
+	repaired = policies_repair(agent->policies);
+	spent_ms = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - start_ns) / 1000000;
+	reporter.next_repair_ms = monotonic_ms() + spent_ms * REPAIR_REST_FACTOR;
 	for (enum table table = 0; table < TABLE_COUNT; table++) {
 		if (repaired & 1U << table)
 			host_count_repair(agent->host, REPAIR_TABLE, table_name(table));

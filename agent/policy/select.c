@@ -51,16 +51,20 @@ static bool pod_matches(const struct selector *selector, const struct party *par
 				party->pod ? &party->pod->meta.labels : &(struct labels){});
 }
 
+bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
+			    const struct party *party)
+{
+	if (peer->kind != KUBE_PEER_PODS || !party->namespace)
+		return false;
+	return peer->same_namespace ? party->namespace == home
+				    : namespace_matches(&peer->namespaces, party);
+}
+
 bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party)
 {
 	if (peer->kind == KUBE_PEER_NODES)
 		return party->node && selector_matches(&peer->selector, &party->node->meta.labels);
-	if (peer->kind != KUBE_PEER_PODS || !party->namespace)
-		return false;
-	if (peer->same_namespace ? party->namespace != home
-				 : !namespace_matches(&peer->namespaces, party))
-		return false;
-	return pod_matches(&peer->selector, party);
+	return peer_selects_namespace(peer, home, party) && pod_matches(&peer->selector, party);
 }
 
 bool rule_is_unsupported(const struct kube_rule *rule)

@@ -41,6 +41,8 @@ struct party party_at(const struct store *store, const struct ip_addr *addr);
 
 /* Whether a peer selects the party by labels. `home` is the namespace of the peer's policy. */
 bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party);
+bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
+			    const struct party *party);
 
 /* Whether a rule has a peer that cannot be enforced, and so must fail closed. */
 bool rule_is_unsupported(const struct kube_rule *rule);

@@ -69,6 +69,10 @@ int takeover_begin(struct policies *policies)
 	policies->unswept = policies->old_rules.count > 0;
 	policies->old_entry_epoch = policies->epoch;
 
+	for (const struct kube_object *pod = store_first(policies->store, KUBE_POD); pod;
+	     pod = store_next(pod))
+		namespace_note_pods(policies, pod->namespace);
+
 	/* Every wanted set first: one pod may be bound to the set that another now needs. */
 	DL_FOREACH(policies->members, member) {
 		struct party party;

@@ -1,0 +1,5 @@
+# How long a new pod or label takes to be in force on another node. Needs root.
+
+.PHONY: policy-delay
+policy-delay: all
+	PYTHONPATH=tools $(PYTHON) test/netns/policy_delay.py
