@@ -1,6 +1,8 @@
 #include "agent/flow/describe.h"
 
+#include <netinet/icmp6.h>
 #include <netinet/in.h>
+#include <netinet/ip_icmp.h>
 
 /* Over TCP a message follows its length. Clients send both at once, or the length alone. */
 static int parse_payload(struct dns_message *out, const struct flow_event *event, size_t size)
@@ -114,6 +116,19 @@ static bool describe_dns(struct naming *naming, const struct flow_event *event, 
 	return true;
 }
 
+/* These events are about no one packet. Of ICMP connections, only echoes have an identifier. */
+static void infer_headers(struct flow *flow)
+{
+	if (flow->proto == IPPROTO_ICMP && flow->tuple.sport)
+		flow->icmp_type = ICMP_ECHO;
+	if (flow->proto == IPPROTO_ICMPV6 && flow->tuple.sport)
+		flow->icmp_type = ICMP6_ECHO_REQUEST;
+	if (flow->proto == IPPROTO_TCP && flow->event == EVENT_END && flow->reason == END_FIN)
+		flow->tcp_flags = TCP_FIN;
+	if (flow->proto == IPPROTO_TCP && flow->event == EVENT_END && flow->reason == END_RESET)
+		flow->tcp_flags = TCP_RST;
+}
+
 bool describe_event(struct naming *naming, const struct flow_event *event, size_t size,
 		    struct flow *out)
 {
@@ -143,10 +158,8 @@ bool describe_event(struct naming *naming, const struct flow_event *event, size_
 
 	if (flow_is_connection(out) && event->time_ns > event->start_ns)
 		out->duration_ns = event->time_ns - event->start_ns;
-	if (event->type == EVENT_END && out->proto == IPPROTO_TCP && !out->tcp_flags)
-		out->tcp_flags = event->reason == END_FIN     ? TCP_FIN
-				 : event->reason == END_RESET ? TCP_RST
-							      : 0;
+	if (event->type == EVENT_UPDATE || event->type == EVENT_END)
+		infer_headers(out);
 	describe_names(naming, event, out);
 	return true;
 }

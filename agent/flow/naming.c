@@ -231,48 +231,72 @@ static void on_node(struct naming *naming, const struct kube_node *old, const st
 		close_holder(naming, &new->addresses[i].addr);
 }
 
+/* A ClusterIP is one Service's on every port. A NodePort is the same on every address. */
 static struct timeline_key frontend_key(const struct ip_addr *addr, __be16 port, uint8_t proto)
 {
 	return (struct timeline_key){ .addr = addr ? *addr : (struct ip_addr){},
 				      .qualifier = (uint32_t)proto << 16 | port };
 }
 
-static void close_frontend(struct naming *naming, struct flow_name *name,
-			   const struct ip_addr *addr, uint16_t port, uint8_t proto)
+static bool open_frontend(struct naming *naming, const struct timeline_key *key)
+{
+	const struct services *services = naming->agent->services;
+	bool node_port = addr_is_unset(&key->addr);
+	struct service_name found;
+
+	for (enum family family = 0; family < (node_port ? FAMILY_COUNT : 1); family++) {
+		struct ip_addr addr = node_port ? addr_wildcard(family) : key->addr;
+
+		if (!services_lookup(services, &addr, key->qualifier & 0xffff, key->qualifier >> 16,
+				     false, &found))
+			continue;
+		open_plain(&naming->services, key,
+			   &(struct name_spec){
+				   .kind = NAME_SERVICE, .namespace = found.ns, .name = found.name });
+		return true;
+	}
+	return false;
+}
+
+/* The Service module acts at the end of a batch of changes, so it still knows the old holder. */
+static void close_frontend(struct naming *naming, const struct ip_addr *addr, uint16_t port,
+			   uint8_t proto)
 {
 	const struct timeline_key key = frontend_key(addr, htons(port), proto);
 
-	if (!port || (addr && addr_is_unset(addr)))
+	if (addr ? addr_is_unset(addr) : !port)
 		return;
-	timeline_open(&naming->services, &key, name, 0);
+	open_frontend(naming, &key);
 	timeline_close(&naming->services, &key, now_ns());
+}
+
+static void close_service(struct naming *naming, const struct kube_service *service)
+{
+	for (size_t i = 0; i < FAMILY_COUNT; i++)
+		close_frontend(naming, &service->cluster_ip[i], 0, 0);
+	for (size_t p = 0; p < service->port_count; p++) {
+		uint16_t port = service->ports[p].port;
+		uint8_t proto = service->ports[p].protocol;
+
+		close_frontend(naming, NULL, service->ports[p].node_port, proto);
+		for (size_t i = 0; i < service->external_ip_count; i++)
+			close_frontend(naming, &service->external_ips[i], port, proto);
+		for (size_t i = 0; i < service->ingress_count; i++)
+			close_frontend(naming, &service->ingress[i].addr, port, proto);
+	}
 }
 
 static void on_service(struct naming *naming, const struct kube_service *old,
 		       const struct kube_service *new)
 {
-	AUTO(flow_name_unref) struct flow_name *name = NULL;
-
-	if (!old || (new && old->meta.uid == new->meta.uid && old->ports == new->ports &&
-		     old->external_ips == new->external_ips &&
-		     old->ingress ==
-			     new->ingress &&memcmp(old->cluster_ip, new->cluster_ip,
-						   sizeof(old->cluster_ip)) == 0))
+	if (old && new && old->meta.uid == new->meta.uid && old->ports == new->ports &&
+	    old->external_ips == new->external_ips && old->ingress == new->ingress &&
+	    memcmp(old->cluster_ip, new->cluster_ip, sizeof(old->cluster_ip)) == 0)
 		return;
-	name = flow_name_new(&(struct name_spec){
-		.kind = NAME_SERVICE, .namespace = old->meta.namespace, .name = old->meta.name });
-	for (size_t p = 0; p < old->port_count; p++) {
-		uint16_t port = old->ports[p].port;
-		uint8_t proto = old->ports[p].protocol;
-
-		close_frontend(naming, name, NULL, old->ports[p].node_port, proto);
-		for (size_t i = 0; i < FAMILY_COUNT; i++)
-			close_frontend(naming, name, &old->cluster_ip[i], port, proto);
-		for (size_t i = 0; i < old->external_ip_count; i++)
-			close_frontend(naming, name, &old->external_ips[i], port, proto);
-		for (size_t i = 0; i < old->ingress_count; i++)
-			close_frontend(naming, name, &old->ingress[i].addr, port, proto);
-	}
+	if (old)
+		close_service(naming, old);
+	if (new && store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
+		close_service(naming, new);
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -287,30 +311,31 @@ static void on_change(void *context, const struct kube_object *old, const struct
 		on_service(context, kube_as_service(old), kube_as_service(new));
 }
 
+static struct flow_name *name_frontend(struct naming *naming, struct timeline_key key,
+				       uint64_t time_ns)
+{
+	struct flow_name *name = timeline_find(&naming->services, &key, time_ns);
+
+	if (name || !open_frontend(naming, &key))
+		return name;
+	return timeline_find(&naming->services, &key, time_ns);
+}
+
 struct flow_name *naming_service(struct naming *naming, const struct ip_addr *addr, __be16 port,
 				 uint8_t proto, uint64_t time_ns)
 {
-	const struct services *services = naming->agent->services;
-	struct timeline_key key = frontend_key(addr, port, proto);
-	struct flow_name *name = timeline_find(&naming->services, &key, time_ns);
-	struct service_name found;
+	struct flow_name *name;
 	enum name_kind holder;
 
-	if (name)
+	if (addr_is_unset(addr))
+		return NULL;
+	name = name_frontend(naming, frontend_key(addr, 0, 0), time_ns);
+	if (name || (name = name_frontend(naming, frontend_key(addr, port, proto), time_ns)))
 		return name;
-	if (!services_lookup(services, addr, port, proto, false, &found)) {
-		holder = flow_name_kind(naming_holder(naming, addr, time_ns));
-		if (holder != NAME_HOST && holder != NAME_NODE)
-			return NULL;
-		key = frontend_key(NULL, port, proto);
-		name = timeline_find(&naming->services, &key, time_ns);
-		if (name || !services_lookup(services, addr, port, proto, true, &found))
-			return name;
-	}
-	open_plain(&naming->services, &key,
-		   &(struct name_spec){
-			   .kind = NAME_SERVICE, .namespace = found.ns, .name = found.name });
-	return timeline_find(&naming->services, &key, time_ns);
+	holder = flow_name_kind(naming_holder(naming, addr, time_ns));
+	if (holder != NAME_HOST && holder != NAME_NODE)
+		return NULL;
+	return name_frontend(naming, frontend_key(NULL, port, proto), time_ns);
 }
 
 static struct flow_name *make_policies(const struct naming *naming, uint32_t decision)

@@ -6,10 +6,10 @@ const LANE_HEIGHT = 4;
 const SWEEPS = 12;
 
 // Returns the cards in an order in which every link runs forward, and marks those that cannot.
-// Cards that mostly send come first, so a cycle is cut where few links point back.
+// A cycle is cut where traffic enters it, and else where few links would point back.
 function orderCards(cards, links) {
   const left = new Set(cards), head = [], tail = [];
-  const degree = new Map(cards.map(card => [card, { in: 0, out: 0, links: [] }]));
+  const degree = new Map(cards.map(card => [card, { in: 0, out: 0, entered: false, links: [] }]));
   for (const link of links) {
     degree.get(link.from).out++;
     degree.get(link.to).in++;
@@ -17,15 +17,17 @@ function orderCards(cards, links) {
     degree.get(link.to).links.push(link);
   }
   while (left.size) {
-    const rest = [...left], surplus = card => degree.get(card).out - degree.get(card).in;
+    const rest = [...left];
+    const merit = card => degree.get(card).entered * links.length - degree.get(card).in;
     const source = rest.find(card => !degree.get(card).in);
     const sink = !source && rest.find(card => !degree.get(card).out);
-    const card = source || sink || rest.reduce((a, b) => surplus(b) > surplus(a) ? b : a);
+    const card = source || sink || rest.reduce((a, b) => merit(b) > merit(a) ? b : a);
     (sink ? tail : head).push(card);
     left.delete(card);
     for (const link of degree.get(card).links) {
       degree.get(link.from).out--;
       degree.get(link.to).in--;
+      degree.get(link.to).entered = true;
     }
   }
   const order = head.concat(tail.reverse());
@@ -141,7 +143,7 @@ function arrange(columns, gap) {
 // Gives each card the x of its left side and the y of its middle, and each link a route.
 function layOut(cards, links, sizes) {
   const between = links.filter(link => link.from !== link.to);
-  const limit = Math.max(7, Math.ceil(Math.sqrt(cards.length) * 1.8));
+  const limit = Math.max(7, Math.ceil(Math.sqrt(cards.length) * 2.4));
   for (const card of cards) card.height = sizes.height;
   const columns = assignColumns(orderCards(cards, between), limit);
   addLanes(columns, between);

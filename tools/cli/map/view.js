@@ -126,7 +126,7 @@ function drawLink(link, heaviest) {
 }
 
 function labelText(link) {
-  const ports = [...new Set(link.edges.map(edge => edge.port.replace("/TCP", "")))];
+  const ports = [...new Set(link.edges.map(edge => edge.port.replace(/^\d/, ":$&").replace("/TCP", "")))];
   const port = ports.length > 2 ? `${ports.length} ports` : ports.join(", ");
   if (link.verdict !== "DROPPED") return `${port} · ${rateText(link.rate)}`;
   return `${port} ${link.edges.every(edge => edge.reason.startsWith("POLICY_")) ? "denied" : "dropped"}`;
@@ -254,6 +254,7 @@ function fillBars() {
     };
   }
   // Nearly every workload asks DNS, which would bury the rest.
+  $("show-dns").parentElement.hidden = !data.edges.some(isDns);
   $("show-dns").checked = data.edges.filter(isDns).length <= 4 || data.edges.every(isDns);
 }
 
