@@ -251,8 +251,9 @@ static bool open_frontend(struct naming *naming, const struct timeline_key *key)
 				     false, &found))
 			continue;
 		open_plain(&naming->services, key,
-			   &(struct name_spec){
-				   .kind = NAME_SERVICE, .namespace = found.ns, .name = found.name });
+			   &(struct name_spec){ .kind = NAME_SERVICE,
+						.namespace = found.ns,
+						.name = found.name });
 		return true;
 	}
 	return false;
@@ -290,12 +291,14 @@ static void on_service(struct naming *naming, const struct kube_service *old,
 		       const struct kube_service *new)
 {
 	if (old && new && old->meta.uid == new->meta.uid && old->ports == new->ports &&
-	    old->external_ips == new->external_ips && old->ingress == new->ingress &&
-	    memcmp(old->cluster_ip, new->cluster_ip, sizeof(old->cluster_ip)) == 0)
+	    old->external_ips == new->external_ips &&
+	    old->ingress ==
+		    new->ingress &&memcmp(old->cluster_ip, new->cluster_ip,
+					  sizeof(old->cluster_ip)) == 0)
 		return;
 	if (old)
 		close_service(naming, old);
-	if (new && store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
+	if (new &&store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
 		close_service(naming, new);
 }
 

@@ -129,9 +129,10 @@ def test_status_and_explain(lab, cluster):
 def test_a_reader_can_neither_change_a_node_nor_capture(lab, cluster):
     laptop, client, _ = cluster
     reader = pods(lab, READERS, "weft-readers")[0]
+    assert not reader["spec"].get("hostNetwork")
     inside = ("-n", "weft-readers", "exec", reader["metadata"]["name"], "--", "weft")
     capture = ("capture", f"default/{client['metadata']['name']}")
-    assert "has no /v1/captures" in laptop.kubectl("reader", *inside, *capture, check=False).stderr
+    assert "has no /v1/captures" in laptop.kubectl("admin", *inside, *capture, check=False).stderr
     done = laptop.kubectl("reader", "weft", "endpoints", "--node", "node1", check=False)
     assert done.returncode == 1 and "forbidden" in done.stderr
 

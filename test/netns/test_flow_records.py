@@ -177,6 +177,20 @@ def test_records_name_the_policies_that_decided(lab, shop):
     assert re.search(r"shop/client:\d+ +-> bank/vault:22 +DROPPED +POLICY_DENIED.*bank/tls", text)
 
 
+def test_an_audited_connection_passes_and_names_the_policy(lab, shop):
+    client, _, _ = shop
+    vault = lab.add_pod("trial/vault", "node2")
+    serve(lab, vault, 443)
+    lab.apply(manifests.network_policy("trial/nothing", podSelector={}))
+    blocked(lab, client, vault.address(), 443)
+    lab.restart_agent("node2", {"policy.auditAll": True})
+    port = reaches(lab, client, vault.address(), 443).local_port
+    flow = wait_for_flow(lab, "node2", "--verdict", "AUDIT", "-t", "start", *from_port(port))
+    assert policies(flow, "ingress_denied_by") == [("nothing", None)]
+    [edge] = lab.weft("node2", "map", "--from-port", str(port))["edges"]
+    assert (edge["verdict"], edge["deniedBy"]) == ("AUDIT", ["trial/nothing"])
+
+
 def test_a_service_without_backends_is_named_in_the_drop(lab, shop):
     client, _, _ = shop
     lab.apply(manifests.service("shop/empty", {"app": "none"}, [80]))

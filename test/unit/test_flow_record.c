@@ -122,7 +122,8 @@ static void test_json_survives_a_round_trip(void **state)
 	for (size_t i = 0; i < ARRAY_SIZE(samples); i++) {
 		struct flow flow;
 		AUTO(free) char *text = read_sample(i, &flow);
-		AUTO(cJSON_Delete) cJSON *line = flow_to_json(&flow, &(struct flow_origin){ .node = "aks-1" }, 0);
+		AUTO(cJSON_Delete)
+		cJSON *line = flow_to_json(&flow, &(struct flow_origin){ .node = "aks-1" }, 0);
 		AUTO(free) char *written = cJSON_PrintUnformatted(json_get(line, "flow"));
 
 		assert_string_equal(written, text);
@@ -247,7 +248,8 @@ static void test_history_counts_names_against_its_budget(void **state)
 		size_t used = history.capacity * sizeof(flow) + shared->size;
 
 		if (n / 1000 == 1)
-			flow.names[FLOW_MESSAGE] = flow_name_new(&(struct name_spec){ .name = text });
+			flow.names[FLOW_MESSAGE] =
+				flow_name_new(&(struct name_spec){ .name = text });
 		history_add(&history, &flow);
 		for (uint64_t held = history.first; held <= n; held++) {
 			const struct flow *kept = history_get(&history, held);
@@ -307,13 +309,17 @@ static void test_channels_are_split_however_the_bytes_arrive(void **state)
 		char texts[4][256] = {};
 
 		assert_int_equal(channels_feed(&channels, stream, cut, collect, texts), 0);
-		assert_int_equal(channels_feed(&channels, stream + cut, sizeof(stream) - 1 - cut, collect, texts), 0);
+		assert_int_equal(channels_feed(&channels, stream + cut, sizeof(stream) - 1 - cut,
+					       collect, texts),
+				 0);
 		assert_string_equal(texts[CHANNEL_STDOUT], "abcd");
 		assert_string_equal(texts[CHANNEL_STDERR], "ef");
 		assert_string_equal(texts[CHANNEL_STATUS], "{}");
 		assert_true(channels.closed);
 	}
-	assert_int_equal(channels_feed(&(struct channels){}, (const uint8_t *)"HTTP", 4, collect, NULL), -EPROTO);
+	assert_int_equal(
+		channels_feed(&(struct channels){}, (const uint8_t *)"HTTP", 4, collect, NULL),
+		-EPROTO);
 }
 
 int main(void)

@@ -85,9 +85,9 @@ static int open_output(struct capture *capture)
 					    .link_type = PCAP_ETHERNET };
 	const char *path = cli_value(capture->cli, "write") ?: "-";
 	AUTO(close)
-	int fd =
-		strcmp(path, "-") == 0 ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)
-				       : open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+	int fd = strcmp(path, "-") == 0
+			 ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)
+			 : open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
 
 	if (fd < 0 || !(capture->out = fdopen(fd, "w")))
 		return fail_errno(-errno, "cannot write %s", path);

@@ -86,9 +86,9 @@ static void append_counts(char *cell, const struct flow *flow)
 		       flow_word(flow_ends, flow->reason));
 	else
 		append(cell, "%s open for", proto_text(flow->proto));
-	append(cell, " %s, sent %s in %" PRIu64 ", received %s in %" PRIu64 " packets",
+	append(cell, " %s, sent %s, received %s, packets %" PRIu64 "/%" PRIu64,
 	       text_format_duration(duration, flow->duration_ns / NS_PER_MS),
-	       bytes_text(flow->bytes[0]), flow->packets[0], bytes_text(flow->bytes[1]),
+	       bytes_text(flow->bytes[0]), bytes_text(flow->bytes[1]), flow->packets[0],
 	       flow->packets[1]);
 	if (flow->handshake_us)
 		append(cell, ", handshake %.2f ms", flow->handshake_us / 1000.0);

@@ -169,7 +169,10 @@ static void print_name(const struct peer *peers, const struct peer *subject)
 
 static void print_policy(const struct observations *observations, const struct peer *subject)
 {
-	puts("---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata:");
+	puts("---");
+	if (!subject->name->item_count)
+		puts("# These pods have no label to select them by, so this may isolate others too.");
+	puts("apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata:");
 	print_name(observations->peers, subject);
 	fputs("  namespace: ", stdout);
 	print_quoted(subject->name->namespace);

@@ -1,7 +1,8 @@
 // Draws the data and answers the pointer. Names only ever become text nodes.
 
-const ROOMY = { width: 176, height: 52, rowGap: 34, columnGap: 132 };
+const ROOMY = { width: 164, height: 52, rowGap: 30, columnGap: 168 };
 const DENSE = { width: 184, height: 30, rowGap: 12, columnGap: 84 };
+const STRAIGHT_RUN = 96;
 const DENSE_FROM = 40; // cards
 const PANEL_ROWS = 40;
 const HUES = [199, 262, 158, 28, 308, 86, 226, 178, 284, 56, 130];
@@ -44,6 +45,7 @@ const isDns = edge => edge.port.startsWith("53/") && edge.verdict === "FORWARDED
 
 function shorten(element, width) {
   const whole = element.textContent;
+  if (element.getComputedTextLength() > width) element.classList.add("long");
   for (let keep = Math.min(whole.length, 60); keep > 2 && element.getComputedTextLength() > width; keep--) {
     element.textContent = whole.slice(0, Math.ceil(keep * 0.65)) + "…" + whole.slice(whole.length - Math.floor(keep * 0.35));
   }
@@ -94,7 +96,8 @@ function drawCard(card) {
   group.onkeydown = event => event.key === "Enter" && choose(card);
 }
 
-// Denied links meet a card below its middle, so that they never hide behind allowed ones.
+// Denied links meet a card off its middle, so that they never hide behind allowed ones. A link that
+// has one side of a card to itself runs straight there, which gives its label a place of its own.
 function pathOf(link) {
   const shift = { FORWARDED: 0, DROPPED: 0.3, AUDIT: -0.3 }[link.verdict] * sizes.height;
   if (link.from === link.to) {
@@ -102,15 +105,19 @@ function pathOf(link) {
     return { d: `M${x} ${y - 7}c30 -14 34 22 8 14`, tip: [x + 1, y + 7], turn: 180 };
   }
   const yOf = stop => stop.y + (stop.lane ? 0 : shift || (link.backward ? -0.2 * sizes.height : 0));
-  const first = link.route[0], last = link.route.at(-1), room = 7;
-  let x = first.x + sizes.width + (link.backward ? room : 0), y = yOf(first), d = `M${x} ${y}`;
+  const alone = side => link[side].links.every(other => other === link || other[side] !== link[side]);
+  const straight = sizes === ROOMY && (alone("right") ? "right" : alone("left") && "left");
+  const { left, right } = link, room = 7, start = left.x + sizes.width;
+  let x = start + (link.backward ? room : 0), y = yOf(left), d = `M${x} ${y}`;
+  if (straight === "left") d += `H${x += STRAIGHT_RUN}`;
   for (const stop of link.route.slice(1)) {
-    const end = stop.x - (stop.lane || link.backward ? 0 : room), middle = (x + end) / 2;
-    d += `C${middle} ${y} ${middle} ${yOf(stop)} ${end} ${yOf(stop)}`;
+    const end = stop.x - (stop.lane || link.backward ? 0 : room);
+    const bend = end - (stop === right && straight === "right" ? STRAIGHT_RUN : 0), middle = (x + bend) / 2;
+    d += `C${middle} ${y} ${middle} ${yOf(stop)} ${bend} ${yOf(stop)}H${stop.lane ? stop.x + sizes.width : end}`;
     [x, y] = [stop.x + sizes.width, yOf(stop)];
-    if (stop.lane) d += `H${x}`;
   }
-  return link.backward ? { d, tip: [first.x + sizes.width + 1, yOf(first)], turn: 180 } : { d, tip: [last.x - 1, yOf(last)], turn: 0 };
+  link.spot = straight === "right" ? { x: right.x - 66, y: yOf(right) } : straight && { x: start + 62, y: yOf(left) };
+  return link.backward ? { d, tip: [start + 1, yOf(left)], turn: 180 } : { d, tip: [right.x - 1, yOf(right)], turn: 0 };
 }
 
 function drawLink(link, heaviest) {
@@ -132,8 +139,8 @@ function labelText(link) {
   return `${port} ${link.edges.every(edge => edge.reason.startsWith("POLICY_")) ? "denied" : "dropped"}`;
 }
 
-// Each label takes the free spot on its link that is nearest to the middle. Denied links and heavy
-// ones choose first, and a label with no free spot is left out: the panel has it.
+// Each label takes its link's own place, or else the free spot nearest to the middle. Denied and
+// heavy links choose first, and a label with no free spot is left out: the panel has it.
 function drawLabels(shown) {
   const taken = cards.map(card => ({ x: card.x + sizes.width / 2, y: card.y, width: sizes.width + 16, height: sizes.height }));
   const weight = link => link.verdict === "FORWARDED" ? link.rate : Number.MAX_VALUE;
@@ -142,9 +149,12 @@ function drawLabels(shown) {
     const group = add($("labels"), "g", { class: `label ${link.verdict}`, style: colourOf(link.from.namespace) });
     const box = add(group, "rect", { y: -9, height: 18, rx: 9 });
     const width = add(group, "text", { y: 3.5 }, labelText(link)).getComputedTextLength() + 14;
-    const spot = [0.5, 0.42, 0.58, 0.34, 0.66, 0.26, 0.74, 0.18, 0.82]
-      .map(share => link.line.getPointAtLength(share * link.line.getTotalLength()))
-      .find(at => taken.every(other =>
+    // Lanes are shared, so a label keeps to the part of its link before the first.
+    const length = link.route?.length > 2 ? Math.hypot(sizes.columnGap, link.route[1].y - link.left.y) : link.line.getTotalLength();
+    const along = [0.5, 0.42, 0.58, 0.34, 0.66, 0.26, 0.74, 0.18, 0.82]
+      .map(share => link.line.getPointAtLength(share * length));
+    const spot = [link.spot, ...along]
+      .find(at => at && taken.every(other =>
         Math.abs(at.x - other.x) > (width + other.width) / 2 || Math.abs(at.y - other.y) > (19 + other.height) / 2));
     if (!spot) { group.remove(); continue; }
     taken.push({ x: spot.x, y: spot.y, width, height: 19 });
