@@ -93,12 +93,24 @@ WEFT_INLINE struct socket_key socket_key_of(const struct socket_call *call)
 WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct socket_key *chosen,
 				 const bool connecting)
 {
-	const struct frontend_key *known = bpf_map_lookup_elem(&weft_sockets, chosen);
+	const struct frontend_key *known;
 
+	if (connecting) {
+		struct connected_value record = { call->named, chosen->backend, chosen->port, 0 };
+
+		if (!bpf_map_update_elem(&weft_connected, &call->cookie, &record, BPF_ANY))
+			return true;
+		bpf_map_delete_elem(&weft_connected, &call->cookie);
+		return false;
+	}
+	known = bpf_map_lookup_elem(&weft_sockets, chosen);
 	if (known && frontend_key_equal(known, &call->named))
 		return true;
-	return (!known || connecting) &&
-	       !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
+	/* No packet to the host's own address passes tc, so there the newest call wins. */
+	if (known && !addr_is_loopback(&call->named.addr) &&
+	    route_find(&call->named.addr).kind != ROUTE_LOCAL)
+		return false;
+	return !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
 }
 
 /* A socket that now addresses a former backend directly expects that backend to reply. */
@@ -106,14 +118,14 @@ WEFT_INLINE void socket_forget(struct bpf_sock_addr *ctx, const struct socket_ca
 			       const bool connecting)
 {
 	struct socket_key key = socket_key_of(call);
-	struct bpf_sock *socket = ctx->sk;
 
-	/* An IPv6 socket that is connected to an IPv4 peer names it again on every send. */
-	if (call->named.proto == IPPROTO_UDP &&
-	    (connecting || socket->state != BPF_TCP_ESTABLISHED))
-		bpf_map_delete_elem(&weft_sockets, &key);
-	else if (call->named.proto == IPPROTO_TCP)
-		bpf_sk_storage_delete(&weft_tcp_peers, socket);
+	if (call->named.proto == IPPROTO_TCP) {
+		bpf_sk_storage_delete(&weft_tcp_peers, ctx->sk);
+		return;
+	}
+	bpf_map_delete_elem(&weft_sockets, &key);
+	if (connecting)
+		bpf_map_delete_elem(&weft_connected, &call->cookie);
 }
 
 WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const bool connecting)
@@ -150,20 +162,30 @@ WEFT_INLINE int socket_send(struct bpf_sock_addr *ctx, const bool v6)
 	return socket_translate(ctx, v6, false);
 }
 
+WEFT_INLINE const struct frontend_key *socket_meant_udp(const struct bpf_sock_addr *ctx,
+							const struct socket_call *call)
+{
+	const struct connected_value *record = bpf_map_lookup_elem(&weft_connected, &call->cookie);
+	struct socket_key key = socket_key_of(call);
+
+	if (record && ctx->sk->state == BPF_TCP_ESTABLISHED && record->port == key.port &&
+	    addr_equal(&record->backend, &key.backend))
+		return &record->meant;
+	return bpf_map_lookup_elem(&weft_sockets, &key);
+}
+
 /* Shows the owner the address that it asked for. */
 WEFT_INLINE int socket_restore(struct bpf_sock_addr *ctx, const bool v6)
 {
 	const struct frontend_key *meant;
 	struct socket_call call;
-	struct socket_key key;
 
 	if (!socket_begin(&call, ctx, v6))
 		return SOCKET_PROCEED;
-	key = socket_key_of(&call);
 	if (call.named.proto == IPPROTO_TCP)
 		meant = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL, 0);
 	else
-		meant = bpf_map_lookup_elem(&weft_sockets, &key);
+		meant = socket_meant_udp(ctx, &call);
 	if (meant)
 		socket_set(ctx, &meant->addr, meant->port, v6);
 	return SOCKET_PROCEED;
@@ -184,3 +206,15 @@ SOCKET_HOOK("recvmsg4", weft_recvmsg4, socket_restore, false)
 SOCKET_HOOK("recvmsg6", weft_recvmsg6, socket_restore, true)
 SOCKET_HOOK("getpeername4", weft_peername4, socket_restore, false)
 SOCKET_HOOK("getpeername6", weft_peername6, socket_restore, true)
+
+SEC("cgroup/sock_release")
+int weft_release(struct bpf_sock *socket)
+{
+	__u64 cookie;
+
+	if (socket->protocol == IPPROTO_UDP) {
+		cookie = bpf_get_socket_cookie(socket);
+		bpf_map_delete_elem(&weft_connected, &cookie);
+	}
+	return SOCKET_PROCEED;
+}

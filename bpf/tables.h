@@ -23,6 +23,7 @@ TABLE(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPA
 TABLE(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);
 TABLE(weft_affinity, HASH, struct affinity_key, struct affinity_value, 65536, SPARSE);
 TABLE(weft_sockets, LRU_HASH, struct socket_key, struct frontend_key, 8192, 0);
+TABLE(weft_connected, HASH, __u64, struct connected_value, 8192, SPARSE);
 TABLE(weft_peers, HASH, struct ip_addr, __u32, 131072, SPARSE);
 TABLE(weft_prefixes, LPM_TRIE, struct ip_prefix, __u32, 65536, SPARSE);
 TABLE(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);

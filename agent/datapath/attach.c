@@ -167,8 +167,9 @@ int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
 {
 	/* The hooks that undo a translation come first, so that no reply misses them. */
 	static const char *const programs[] = {
-		"weft_recvmsg4", "weft_recvmsg6", "weft_peername4", "weft_peername6",
-		"weft_sendmsg4", "weft_sendmsg6", "weft_connect4",  "weft_connect6",
+		"weft_release",	  "weft_recvmsg4",  "weft_recvmsg6",
+		"weft_peername4", "weft_peername6", "weft_sendmsg4",
+		"weft_sendmsg6",  "weft_connect4",  "weft_connect6",
 	};
 	AUTO(close) int cgroup = open(cgroup_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	struct stat status;

@@ -267,26 +267,21 @@ bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)
 	return service_sets_collect(&tables->sources, now_ms) || waiting;
 }
 
-bool service_tables_socket_is_stale(const struct service_tables *tables, uint64_t cookie,
-				    const struct ip_addr *peer, __be16 port)
+bool service_tables_still_lead(const struct service_tables *tables,
+			       const struct connected_value *connected)
 {
-	struct backend_value backend = { *peer, port, 0, backend_hash(peer, port) };
-	struct socket_key socket = { .cookie = cookie, .backend = *peer, .port = port };
+	struct backend_value backend = { connected->backend, connected->port, 0,
+					 backend_hash(&connected->backend, connected->port) };
+	struct frontend_key key = connected->meant;
 	struct frontend_content content;
-	struct frontend_key key;
-	int error;
+	int error = service_tables_get(tables, &key, &content);
 
-	if (table_get(tables->datapath, TABLE_SOCKETS, &socket, &key))
-		return false;
-
-	error = service_tables_get(tables, &key, &content);
 	if (error == -ENOENT) {
 		key.addr = addr_wildcard(addr_family(&key.addr));
 		error = service_tables_get(tables, &key, &content);
 	}
 	if (error)
-		return error == -ENOENT;
-	return !content.inside.count ||
-	       !bsearch(&backend, content.inside.items, content.inside.count, sizeof(backend),
-			backend_compare);
+		return error != -ENOENT;
+	return content.inside.count && bsearch(&backend, content.inside.items, content.inside.count,
+					       sizeof(backend), backend_compare);
 }

@@ -87,6 +87,6 @@ bool service_tables_commit(struct service_tables *tables);
 /* Deletes sets that no frontend has used for the grace period. Says whether others still wait. */
 bool service_tables_collect(struct service_tables *tables, uint64_t now_ms);
 
-/* Whether a host UDP socket was connected to this backend for a frontend that now lacks it. */
-bool service_tables_socket_is_stale(const struct service_tables *tables, uint64_t cookie,
-				    const struct ip_addr *peer, __be16 port);
+/* Whether the frontend that a host socket connected to still leads to the socket's backend. */
+bool service_tables_still_lead(const struct service_tables *tables,
+			       const struct connected_value *connected);

@@ -10,10 +10,10 @@
 
 #include "agent/api/metrics.h"
 #include "agent/cluster/cluster.h"
+#include "agent/datapath/service_sockets.h"
 #include "agent/node/host.h"
 #include "agent/service/health.h"
 #include "agent/service/listing.h"
-#include "agent/service/sockets.h"
 #include "lib/log.h"
 #include "lib/text.h"
 
@@ -119,7 +119,8 @@ static void on_work(evutil_socket_t fd, short what, void *context)
 
 static void abort_stale_sockets(struct services *services)
 {
-	int error = sockets_abort_stale(services->tables, &services->sockets_aborted);
+	int error = service_sockets_abort_stale(services->agent->datapath, services->tables,
+						&services->sockets_aborted);
 
 	if (error && error != services->sockets_error)
 		log_warn("cannot abort the host's UDP sockets to removed backends: %s",

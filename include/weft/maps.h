@@ -209,6 +209,16 @@ struct socket_key {
 };
 ASSERT_SIZE(socket_key, 32);
 
+/* ---- weft_connected: the same for connected UDP, by __u64 cookie, and never evicted ---- */
+
+struct connected_value {
+	struct frontend_key meant;
+	struct ip_addr backend;
+	__be16 port;
+	__u16 pad;
+};
+ASSERT_SIZE(connected_value, 40);
+
 /*
  * ---- Policy ----
  * A peer's class is its __u32 in weft_peers (a hash of struct ip_addr), else in weft_prefixes (a

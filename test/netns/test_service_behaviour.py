@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import socket
+import sys
 import time
 
 import pytest
@@ -27,6 +28,12 @@ from weftlab import manifests, plan, wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
+MANY_SOCKETS = """
+import socket, sys
+for _ in range(20000):
+    with socket.socket(type=socket.SOCK_DGRAM) as passing:
+        passing.connect((sys.argv[1], 80))
+"""
 SO_ORIGINAL_DST = 80
 PENDING_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 
@@ -220,6 +227,24 @@ def test_a_hosts_connected_udp_socket_is_told_when_its_backend_leaves(
     assert lab.metrics("node1").value("weft_service_sockets_aborted_total") >= 1
 
 
+def test_idle_host_sockets_are_not_forgotten_among_many_others(lab, pods, name):
+    """Half of them are IPv6 sockets with an IPv4 peer, as Java's are."""
+    expose(lab, name, [pods["b1"]])
+    address = lab.cluster_ip(name)
+    with contextlib.ExitStack() as stack:
+        idle = []
+        for _ in range(2):
+            for family, peer in [(4, address), (6, f"::ffff:{address}")] * 75:
+                idle.append(stack.enter_context(lab.socket("node1", family, socket.SOCK_DGRAM)))
+                idle[-1].connect((peer, PORT))
+                idle[-1].send(b"x")
+            lab.run("node1", sys.executable, "-c", MANY_SOCKETS, address)
+
+        lab.apply(slices(lab, name, [pods["b2"]]))
+        for each in idle:
+            wait_for(lambda each=each: each.getsockopt(*PENDING_ERROR), "an error on the socket")
+
+
 def test_an_unconnected_host_socket_hears_from_the_cluster_ip(lab, pods, name, family):
     expose(lab, name, [pods["a1"]])
     frontend = lab.cluster_ip(name, family), PORT
@@ -399,6 +424,34 @@ def test_every_node_picks_the_same_backend_and_few_flows_move(lab, pods, name, f
     wait_for_backends(lab, name, everyone[1:])
     moved = {old for old, new in zip(before, choices("node1"), strict=True) if old != new}
     assert moved == {"shop/a1"}
+
+
+def test_a_large_service_uses_all_its_backends_and_moves_few_flows(lab, name):
+    """One host answers for a hundred addresses."""
+    block, addresses = "10.225.7.0/24", [f"10.225.7.{host}" for host in range(1, 101)]
+    lab.fabric.assign("control", block)
+    lab.defer(lambda: lab.fabric.unassign("control", block))
+    lab.configure("control", [f"route replace local {block} dev lo"])
+    serve(lab, "control", TARGET)
+    lab.apply(manifests.service(name, None, BOTH, type="NodePort"))
+
+    def choices(node, members):
+        lab.apply(manifests.endpoint_slice(f"{name}-all", name, members, BOTH))
+        wait_for(
+            lambda: len(listed(lab, node, name)["frontends"][0]["backends"]) == len(members),
+            "the backends",
+        )
+        call = lab, "outside", lab.address(node), node_port(lab, name, "udp"), "udp"
+        return [probe(*call, 10, source_port=port).destination for port in range(10000, 11500)]
+
+    wait_for(lambda: all(listed(lab, node, name) for node in lab.nodes), "the Service")
+    before = choices("node1", addresses)
+    assert set(before) == set(addresses)
+    assert max(map(before.count, addresses)) < 2.5 * 15
+
+    after = choices("node2", addresses[1:])
+    moved = [old for old, new in zip(before, after, strict=True) if old not in (new, addresses[0])]
+    assert len(moved) < 30
 
 
 def test_a_cluster_ip_that_the_host_holds_is_delivered_there(lab, pods, name, family, protocol):

@@ -281,6 +281,26 @@ def test_an_api_outage_fails_no_probe_and_loses_no_removal(lab, pods):
     assert lab.weft("node1", "services") == caught_up
 
 
+@pytest.mark.slow
+def test_a_kube_proxy_that_starts_later_runs_beside_weft(make_lab):
+    lab = make_lab(control="api", kube_proxy="iptables", nodes=1)
+    with lab.scope():
+        pod, node = lab.add_pod("shop/web", "node1"), lab.address("node1")
+        serve(lab, pod, TARGET)
+        lab.kube_proxy.stop("node1", cleanup=True)
+        expose(lab, "shop/web", [pod], type="LoadBalancer", externalTrafficPolicy="Local")
+        ports = HEALTH_PORT, health_port(lab, "shop/web")
+        wait_for(lambda: all(health(lab, node, port)[0] == 200 for port in ports), "the ports")
+
+        lab.kube_proxy.start("node1", wait=False)
+        address = lab.cluster_ip("shop/web")
+        wait_for(lambda: "address already in use" in lab.log("node1", "kube-proxy"), "its log")
+        wait_for(lambda: address in lab.run("node1", "iptables-nft-save").stdout, "its rules")
+        assert lab.daemon_pid("node1", "kube-proxy")
+        assert [health(lab, node, port)[0] for port in ports] == [200, 200]
+        assert probe(lab, "outside", node, node_port(lab, "shop/web"), timeout=10)
+
+
 @pytest.mark.parametrize("mode", ["iptables", pytest.param("nftables", marks=pytest.mark.slow)])
 def test_kube_proxy_can_be_removed_without_an_outage(make_lab, mode):
     lab = make_lab(control="api", kube_proxy=mode)

@@ -7,11 +7,12 @@ An answer is the host that the backend took for its client, or the way in which 
 import collections
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from service_helpers import TARGET, service, slices
-from traffic import DENIED, REFUSED, TIMEOUT, probe_all, serve
+from traffic import DENIED, REFUSED, TIMEOUT, Stream, serve
 from weftlab import plan
 
 Row = collections.namedtuple("Row", "client kind policy backend protocol family")
@@ -46,7 +47,7 @@ ROWS = [
 SETUPS = {
     "kube-proxy": {"control": "api", "dataplane": "nftables"},
     "weft": {"control": "api"},
-    "weft-xdp": {"control": "files", "settings": {"xdp": "generic"}},
+    "weft-xdp": {"control": "files", "settings": {"xdp": "native"}},
     "weft-beside-kube-proxy": {"control": "api", "kube_proxy": "iptables"},
 }
 ON_HOST = ("host", "host-pod")
@@ -166,6 +167,12 @@ def owners_of_addresses(lab, hosts):
     return owners
 
 
+def converse(lab, call, timeout):
+    """Later exchanges take the paths for known connections, XDP among them."""
+    with Stream(lab, *call) as stream:
+        return stream.exchange(timeout) and stream.exchange(timeout) and stream.exchange(timeout)
+
+
 def answer_of(row, reply, owners):
     if reply:
         assert reply.backend == row.backend, row
@@ -187,7 +194,8 @@ def wrong_rows(lab, setup):
     owners, calls = owners_of_addresses(lab, hosts), dict(targets(lab, hosts))
 
     def call(rows, timeout):
-        replies = probe_all(lab, [calls[row] for row in rows], timeout)
+        with ThreadPoolExecutor(128) as pool:
+            replies = list(pool.map(lambda row: converse(lab, calls[row], timeout), rows))
         answers = {row: answer_of(row, r, owners) for row, r in zip(rows, replies, strict=True)}
         return {row: answer for row, answer in answers.items() if not is_right(row, answer, setup)}
 
@@ -204,8 +212,6 @@ def test_every_client_reaches_every_backend(make_lab, setup):
     lab = make_lab(dual_stack=True, **SETUPS[setup])
     for node in lab.nodes:
         lab.sysctl(node, {"ipv4/icmp_ratemask": 0, "ipv6/icmp/ratemask": 0})
-        if setup == "weft-xdp":
-            assert "xdp" in lab.ip(node, "link show eth0")[0]
 
     with lab.scope():
         wrong = wrong_rows(lab, setup)
@@ -217,3 +223,5 @@ def test_every_client_reaches_every_backend(make_lab, setup):
         )
     lines = [f"{k[0]} ({' '.join(how)}): {k[1]}, not {k[2]}" for k, how in report.items()]
     assert not wrong, "\n".join([f"{len(wrong)} of {len(ROWS)} rows are wrong:", *lines])
+    if setup == "weft-xdp":
+        assert all(lab.metrics(node).value("weft_xdp_packets_total") for node in lab.nodes)

@@ -39,7 +39,6 @@ static const struct {
 	[TABLE_FRONTENDS] = { sizeof(struct frontend_key), sizeof(struct frontend_value) },
 	[TABLE_BACKENDS] = { sizeof(struct backend_key), sizeof(struct backend_value) },
 	[TABLE_SOURCES] = { sizeof(struct source_key), 1 },
-	[TABLE_SOCKETS] = { sizeof(struct socket_key), sizeof(struct frontend_key) },
 };
 
 static struct entry *entry_find(struct datapath *datapath, enum table table, const void *key)
@@ -458,20 +457,20 @@ static void the_newest_sandbox_has_the_host_port(void **state)
 
 static void a_socket_is_stale_once_its_backend_has_left(void **state)
 {
-	struct frontend_key backend = key_of("10.0.0.1", 8), meant = key_of("10.7.0.1", 30001);
-	struct socket_key socket = { .cookie = 5, .backend = backend.addr, .port = backend.port };
+	struct frontend_key backend = key_of("10.0.0.1", 8);
+	struct connected_value socket = { key_of("10.7.0.1", 30001), backend.addr, backend.port,
+					  0 };
 	struct rig *rig = *state;
 
-	assert_int_equal(table_put(&rig->kernel, TABLE_SOCKETS, &socket, &meant), 0);
+	assert_false(service_tables_still_lead(rig->tables, &socket));
 	put_service(rig, 1, "type: NodePort");
 	put_slice(rig, 1, 1, 0xff);
 	settle(rig);
-	assert_false(service_tables_socket_is_stale(rig->tables, 5, &backend.addr, backend.port));
+	assert_true(service_tables_still_lead(rig->tables, &socket));
 
 	put_slice(rig, 1, 1, 0xfd);
 	settle(rig);
-	assert_true(service_tables_socket_is_stale(rig->tables, 5, &backend.addr, backend.port));
-	assert_false(service_tables_socket_is_stale(rig->tables, 6, &backend.addr, backend.port));
+	assert_false(service_tables_still_lead(rig->tables, &socket));
 }
 
 static uint32_t roll(uint32_t *seed, uint32_t sides)

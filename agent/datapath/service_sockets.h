@@ -10,4 +10,5 @@
  * Adds to *aborted, and returns 0 or the first error, which is -EOPNOTSUPP on a kernel without
  * CONFIG_INET_DIAG_DESTROY.
  */
-int sockets_abort_stale(const struct service_tables *tables, uint64_t *aborted);
+int service_sockets_abort_stale(struct datapath *datapath, const struct service_tables *tables,
+				uint64_t *aborted);
