@@ -152,7 +152,13 @@ static int ensure_link(struct datapath *datapath, const struct link_request *req
 	fd = bpf_link_create(request->program_fd, request->target, request->type, &options);
 	if (fd < 0)
 		return fd;
+	datapath->links_made++;
 	return datapath->pin_dir ? bpf_obj_pin(fd, path) : keep_link(datapath, &fd);
+}
+
+unsigned int datapath_links_made(const struct datapath *datapath)
+{
+	return datapath->links_made;
 }
 
 static int read_netns_cookie(__u64 *cookie)

@@ -90,6 +90,9 @@ int datapath_detach(int ifindex);
 /* Attaches the host's Service hooks to a cgroup2 directory, for the caller's network namespace. */
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);
 
+/* Rises whenever a cgroup or XDP attachment has to be made, and not merely updated. */
+unsigned int datapath_links_made(const struct datapath *datapath);
+
 /* Native mode unless generic is set. An error means the driver refused; tc then does the work. */
 int datapath_attach_xdp(struct datapath *datapath, int ifindex, bool generic);
 

@@ -27,6 +27,7 @@ struct datapath {
 	struct table_state tables[TABLE_COUNT];
 	struct ring_buffer *ring;
 	struct sweep *sweep;
+	unsigned int links_made;
 
 	/* Links of a private dataplane, which has nowhere to pin them. */
 	int *link_fds;

@@ -205,15 +205,32 @@ static void on_host_changed(void *context)
 	run(context);
 }
 
-static void on_disturbed(int ifindex, void *context)
+static int attach_sockets(struct agent *agent)
 {
-	struct services *services = context;
-	enum table table;
-	int result;
+	const char *dir = config_string(agent->config, "services.cgroupDir");
+	int error = dir[0] ? datapath_attach_sockets(agent->datapath, dir) : 0;
 
-	if (ifindex || !services->proxy->synced)
-		return;
-	result = service_tables_check(services->tables, &table);
+	return error ? fail_errno(error,
+				  "cannot attach the host's Service hooks to %s "
+				  "(services.cgroupDir must name a cgroup2 folder)",
+				  dir)
+		     : 0;
+}
+
+static void repair_hooks(struct agent *agent)
+{
+	unsigned int before = datapath_links_made(agent->datapath);
+
+	if (!attach_sockets(agent) && datapath_links_made(agent->datapath) != before)
+		host_count_repair(agent->host, REPAIR_FILTER,
+				  config_string(agent->config, "services.cgroupDir"));
+}
+
+static void repair_tables(struct services *services)
+{
+	enum table table;
+	int result = service_tables_check(services->tables, &table);
+
 	if (result < 0)
 		log_errno(result, "cannot check %s", table_name(table));
 	if (result <= 0)
@@ -222,6 +239,17 @@ static void on_disturbed(int ifindex, void *context)
 	host_count_repair(services->agent->host, REPAIR_TABLE, table_name(table));
 	proxy_resync(services->proxy);
 	run(services);
+}
+
+static void on_disturbed(int ifindex, void *context)
+{
+	struct services *services = context;
+
+	if (ifindex)
+		return;
+	repair_hooks(services->agent);
+	if (services->proxy->synced)
+		repair_tables(services);
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -283,18 +311,6 @@ static int set_node_port_range(struct agent *agent)
 	node->node_port_min = (uint16_t)min;
 	node->node_port_max = (uint16_t)max;
 	return 0;
-}
-
-static int attach_sockets(struct agent *agent)
-{
-	const char *dir = config_string(agent->config, "services.cgroupDir");
-	int error = dir[0] ? datapath_attach_sockets(agent->datapath, dir) : 0;
-
-	return error ? fail_errno(error,
-				  "cannot attach the host's Service hooks to %s "
-				  "(services.cgroupDir must name a cgroup2 folder)",
-				  dir)
-		     : 0;
 }
 
 static int subscribe(struct services *services)

@@ -75,6 +75,8 @@ static bool helper_is_old(enum bpf_prog_type type, int helper)
 		return true;
 	if (type == BPF_PROG_TYPE_SCHED_CLS)
 		return listed(helper, tc_helpers);
+	if (type == BPF_PROG_TYPE_CGROUP_SOCK)
+		return helper == HELPER(get_socket_cookie);
 	if (type == BPF_PROG_TYPE_CGROUP_SOCK_ADDR)
 		return listed(helper, socket_helpers);
 	return type == BPF_PROG_TYPE_XDP && listed(helper, xdp_helpers);
