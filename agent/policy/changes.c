@@ -66,7 +66,7 @@ static void pod_changed(struct policies *policies, const struct kube_pod *old,
 			const struct kube_pod *new)
 {
 	const struct kube_object *either = new ? &new->meta : &old->meta;
-	bool same = pods_look_alike(old, new) &&
+	bool same = old && new &&pods_look_alike(old, new) &&
 		    old->meta.uid == new->meta.uid &&kube_pod_holds_addresses(old) ==
 			    kube_pod_holds_addresses(new) &&
 		    memcmp(old->ip, new->ip, sizeof(old->ip)) == 0;

@@ -2,6 +2,7 @@
  * Gives addresses and regions their classes. An address has an entry, and a record here, only while
  * its region's class will not do: labels that no rule of this node reads cost nothing.
  */
+#include <assert.h>
 #include <string.h>
 
 #include "agent/policy/model.h"
@@ -78,14 +79,15 @@ struct holder *region_touch(struct policies *policies, const struct ip_prefix *p
 
 static void holder_free(struct policies *policies, struct holder *holder)
 {
+	struct holder **table = holder->claims ? &policies->regions : &policies->addresses;
+
 	holder_queue(policies, holder, QUEUE_NONE);
+	assert(*table);
+	HASH_DEL(*table, holder);
 	if (holder->claims) {
-		HASH_DEL(policies->regions, holder);
 		policies->regions_of_length[holder->prefix.bits]--;
 		free(holder->claims->items);
 		free(holder->claims);
-	} else {
-		HASH_DEL(policies->addresses, holder);
 	}
 	free(holder);
 }

@@ -233,7 +233,10 @@ static int policy_open(struct agent *agent)
 	settings->block_imds = config_bool(config, "policy.blockIMDS");
 	settings->imds_exempt_count =
 		config_strings(config, "policy.imdsExemptNamespaces", &settings->imds_exempt);
-	settings->pod_range_count = config_prefixes(config, "podCIDRs", &settings->pod_ranges);
+	/* In a VNet, the default range may well be somebody else's. */
+	if (agent->ipam_mode == IPAM_OVERLAY || config_is_set(config, "podCIDRs"))
+		settings->pod_range_count =
+			config_prefixes(config, "podCIDRs", &settings->pod_ranges);
 	set_node_flag(agent, NODE_REJECT_DENIED, config_bool(config, "policy.reject"));
 	set_node_flag(agent, NODE_BLOCK_IMDS, settings->block_imds);
 	datapath_advance(agent->datapath);

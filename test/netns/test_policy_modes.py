@@ -1,7 +1,9 @@
 """Dry runs, rejection and the block on IMDS."""
 
 import contextlib
+import os
 import socket
+import time
 import types
 
 import pytest
@@ -13,6 +15,7 @@ from weftlab.manifests import network_policy
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
+ANSWERS_A_SECOND = 2000
 AUDIT = {"metadata": {"annotations": {"weft.io/audit": "true"}}}
 
 
@@ -105,17 +108,19 @@ def test_reject_answers_at_once_in_either_direction(lab, shop, family):
 def test_rejections_are_rate_limited(lab, shop):
     configure(lab, {"policy.reject": "true"})
     enforce(lab, network_policy("shop/shut", **pods(app="web"), policyTypes=["Egress"]))
-    sent = answered = 0
+    processors = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(processors)})
+    lab.defer(lambda: os.sched_setaffinity(0, processors))
+    answered, start = 0, time.monotonic()
     with (
         lab.socket(shop.web, 4, socket.SOCK_RAW, socket.IPPROTO_ICMP) as errors,
         lab.socket(shop.web, 4, socket.SOCK_DGRAM) as sender,
     ):
-        while sent < 50000 and sent < 100 + 4 * answered:
+        for _ in range(20 * ANSWERS_A_SECOND):
             sender.sendto(b"x", (shop.far.address(), 2))
-            sent += 1
             with contextlib.suppress(BlockingIOError):
                 answered += bool(errors.recv(256, socket.MSG_DONTWAIT))
-    assert 0 < answered < sent / 2
+    assert 0 < answered < ANSWERS_A_SECOND * (time.monotonic() - start + 2)
 
 
 def test_imds_can_be_blocked_for_all_but_exempt_namespaces(lab, shop):

@@ -30,9 +30,11 @@ static const size_t key_sizes[TABLE_COUNT] = {
 
 static struct rig_entry *entry_find(const struct rig *rig, enum table table, const void *key)
 {
+	uint8_t bytes[sizeof(struct ip_prefix)];
 	struct rig_entry *entry;
 
-	HASH_FIND(hh, rig->entries[table], key, key_sizes[table], entry);
+	memcpy(bytes, key, key_sizes[table]);
+	HASH_FIND(hh, rig->entries[table], bytes, key_sizes[table], entry);
 	return entry;
 }
 
