@@ -102,9 +102,10 @@ static void namespace_changed(struct policies *policies, const struct kube_objec
 	touch_members(policies, name);
 	if (old && new && old->labels.items == new->labels.items)
 		return;
-	for (const struct kube_object *pod = store_first_in(policies->store, KUBE_POD, name); pod;
-	     pod = store_next_in(pod))
-		addresses_touch(policies, kube_as_pod(pod)->ip);
+	for (const struct kube_pod *pod =
+		     kube_as_pod(store_first_in(policies->store, KUBE_POD, name));
+	     pod; pod = kube_as_pod(store_next_in(&pod->meta)))
+		addresses_touch(policies, pod->ip);
 }
 
 static bool has_own_ranges(const struct policies *policies, const struct kube_node *node)

@@ -328,6 +328,24 @@ static void peers_that_do_not_fit_are_refused_until_load_falls(void **state)
 	assert_string_equal(stats_of(rig).problem, "");
 }
 
+static void a_peer_whose_new_class_does_not_fit_loses_its_old_one(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->capacity[TABLE_RULES] = 12;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_policy(rig, "name: guests",
+		   "ingress: [{from: [{podSelector: {matchLabels: {app: guest}}}],"
+		   "ports: [{port: 1001, endPort: 8190}]}]");
+	put_pod(rig, "client", "labels: {app: guest}", "10.244.2.1");
+	assert_int_equal(stats_of(rig).stuck_peers, 1);
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+
+	rig->capacity[TABLE_RULES] = 0;
+	rig_rest(rig);
+	assert_in(rig, "10.244.2.1", 2000, ALLOW);
+}
+
 static void a_decision_keeps_its_names_after_its_policy_has_gone(void **state)
 {
 	struct rig *rig = *state;
@@ -384,6 +402,7 @@ int main(void)
 		TEST(a_set_that_does_not_fit_leaves_the_last_good_one_live),
 		TEST(the_last_good_set_outlives_the_agent_but_not_an_address),
 		TEST(peers_that_do_not_fit_are_refused_until_load_falls),
+		TEST(a_peer_whose_new_class_does_not_fit_loses_its_old_one),
 		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
 		TEST(repair_undoes_what_others_wrote),
 	};
