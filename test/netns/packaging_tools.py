@@ -132,7 +132,7 @@ def start_registry(lab):
 def allow_plain_http(lab, node, registry):
     folder = lab.path(node, f"/etc/containerd/certs.d/{registry}")
     folder.mkdir(parents=True)
-    (folder / "hosts.toml").write_text(f'server = "http://{registry}"\n')
+    (folder / "hosts.toml").write_text(f'[host."http://{registry}"]\n')
 
 
 def copy_to_registry(lab, archive, name):
