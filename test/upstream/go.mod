@@ -3,6 +3,7 @@ module weft/test/upstream
 go 1.26.6
 
 require (
+	github.com/containernetworking/cni v1.3.0
 	github.com/mattfenwick/cyclonus v0.5.6
 	sigs.k8s.io/gateway-api v1.5.1
 	sigs.k8s.io/network-policy-api v0.3.1

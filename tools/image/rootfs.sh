@@ -6,6 +6,8 @@
 rootfs_libraries() {
 	local root=$1 listing library
 	listing=$(ldd "$2" 2>/dev/null) || return 0 # static
+	# Go's position-independent programs name a loader, and no library, so ldd lists nothing.
+	listing+=" $(readelf -l "$2" 2>/dev/null | sed -n 's/.*interpreter: \(.*\)]/\1/p')"
 	if grep 'not found' <<<"$listing" >&2; then
 		echo "$2 needs libraries that are not installed" >&2
 		return 1
