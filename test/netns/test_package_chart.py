@@ -62,6 +62,12 @@ def test_the_schema_knows_the_agents_keys():
     assert json.loads((CHART / "values.schema.json").read_text()) == current, "run `make chart`"
 
 
+def test_vnet_mode_takes_several_subnets():
+    subnets = ["10.1.0.0/16", "10.2.0.0/16"]
+    pod = agent_pod({"podCIDRs": subnets, "config": {"ipam": "vnet"}})
+    assert json.loads(pod["metadata"]["annotations"]["weft.io/config"])["podCIDRs"] == subnets
+
+
 def test_the_chart_has_the_projects_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == VERSION

@@ -14,6 +14,7 @@ imagePullSecrets: []
 apiServer: ""
 
 # The pod range: one prefix, or one of each family. On AKS it must equal the cluster's pod CIDR.
+# With config.ipam set to vnet: every subnet that pods' addresses come from.
 podCIDRs: [10.244.0.0/16]
 
 # Any other setting of the agent, as in docs/configuration.md: {policy: {reject: true}}.

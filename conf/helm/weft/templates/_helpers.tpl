@@ -66,6 +66,11 @@ affinity: {{ toJson . }}
 {{ merge $config .Values.config | toJson }}
 {{- end }}
 
+{{- define "weft.ipFamilyPolicy" -}}
+{{- $ranges := join "," .Values.podCIDRs -}}
+{{ ternary "PreferDualStack" "SingleStack" (and (contains ":" $ranges) (contains "." $ranges)) }}
+{{- end }}
+
 {{- define "weft.metricsAddress" -}}
 {{ dig "metrics" "address" ":9760" .Values.config }}
 {{- end }}

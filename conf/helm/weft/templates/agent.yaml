@@ -1,6 +1,7 @@
 {{- if not .Values.uninstall }}
 {{- $ipv6 := ne (regexFind ":" (join "," .Values.podCIDRs)) "" }}
-{{- if and (eq (len .Values.podCIDRs) 2) (eq (contains ":" (first .Values.podCIDRs)) (contains ":" (last .Values.podCIDRs))) }}
+{{- $families := ternary 2 1 (eq (include "weft.ipFamilyPolicy" .) "PreferDualStack") }}
+{{- if and (ne (dig "ipam" "overlay" .Values.config) "vnet") (gt (len .Values.podCIDRs) $families) }}
 {{- fail "podCIDRs takes at most one prefix of each family" }}
 {{- end }}
 apiVersion: apps/v1

@@ -82,7 +82,7 @@ metadata:
 spec:
   type: {{ .Values.ingress.service.type }}
   externalTrafficPolicy: {{ .Values.ingress.service.externalTrafficPolicy }}
-  ipFamilyPolicy: {{ ternary "PreferDualStack" "SingleStack" (eq (len .Values.podCIDRs) 2) }}
+  ipFamilyPolicy: {{ include "weft.ipFamilyPolicy" . }}
   {{- with .Values.ingress.service.loadBalancerSourceRanges }}
   loadBalancerSourceRanges: {{ toJson . }}
   {{- end }}

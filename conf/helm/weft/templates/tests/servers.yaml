@@ -24,7 +24,7 @@ spec:
   {{- if $headless }}
   clusterIP: None
   {{- end }}
-  ipFamilyPolicy: {{ ternary "PreferDualStack" "SingleStack" (eq (len $.Values.podCIDRs) 2) }}
+  ipFamilyPolicy: {{ include "weft.ipFamilyPolicy" $ }}
   selector: {{- include "weft.selector" "test-server" | nindent 4 }}
   ports: [{port: 8080}]
 {{- end }}
