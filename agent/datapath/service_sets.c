@@ -115,20 +115,46 @@ static void set_idle(struct service_sets *sets, struct service_set *set)
 	DL_APPEND(sets->idle, set);
 }
 
+static uint32_t id_hash(const struct hash_node *node)
+{
+	return hash_entry(node, struct service_set, by_id)->id;
+}
+
+static uint32_t content_hash(const struct hash_node *node)
+{
+	return hash_entry(node, struct service_set, by_content)->content_hash;
+}
+
 static void set_insert(struct service_sets *sets, struct service_set *set)
 {
-	HASH_ADD(by_id, sets->by_id, id, sizeof(set->id), set);
-	HASH_ADD_KEYPTR(by_content, sets->by_content, set->items, set->count * item_size(sets),
-			set);
+	set->content_hash = entry_digest(set->items, set->count * item_size(sets), NULL, 0);
+	hash_index_add(&sets->by_id, &set->by_id);
+	hash_index_add(&sets->by_content, &set->by_content);
 	set_idle(sets, set);
 }
 
 struct service_set *service_sets_find(const struct service_sets *sets, uint32_t id)
 {
-	struct service_set *set;
+	struct hash_node *node = hash_index_chain(&sets->by_id, id);
 
-	HASH_FIND(by_id, sets->by_id, &id, sizeof(id), set);
-	return set;
+	while (node && id_hash(node) != id)
+		node = node->next;
+	return node ? hash_entry(node, struct service_set, by_id) : NULL;
+}
+
+static struct service_set *find_content(const struct service_sets *sets, const void *items,
+					uint32_t count)
+{
+	size_t size = count * item_size(sets);
+	uint32_t hash = entry_digest(items, size, NULL, 0);
+
+	for (struct hash_node *n = hash_index_chain(&sets->by_content, hash); n; n = n->next) {
+		struct service_set *set = hash_entry(n, struct service_set, by_content);
+
+		if (set->count == count && !memcmp(set->items, items, size))
+			return set;
+	}
+	return NULL;
 }
 
 static uint32_t next_id(struct service_sets *sets)
@@ -183,7 +209,7 @@ int service_sets_acquire(struct service_sets *sets, const void *items, uint32_t 
 	if (count > BACKEND_SET_MAX)
 		return -E2BIG;
 
-	HASH_FIND(by_content, sets->by_content, items, count * item_size(sets), set);
+	set = find_content(sets, items, count);
 	if (!set) {
 		int error = has_room(sets, count, replaced) ? set_write(sets, items, count, &set)
 							    : -ENOSPC;
@@ -222,8 +248,8 @@ bool service_sets_collect(struct service_sets *sets, uint64_t now_ms)
 
 		items_delete(sets, set, set->count);
 		DL_DELETE(sets->idle, set);
-		HASH_DELETE(by_id, sets->by_id, set);
-		HASH_DELETE(by_content, sets->by_content, set);
+		hash_index_remove(&sets->by_id, &set->by_id);
+		hash_index_remove(&sets->by_content, &set->by_content);
 		free(set);
 	}
 	return sets->idle;
@@ -312,12 +338,16 @@ static int adopt_set(struct service_sets *sets, const struct stored_item *items,
 	return 0;
 }
 
-int service_sets_adopt(struct service_sets *sets)
+int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enum table table)
 {
-	struct stored_items stored = { .table = sets->table };
-	int error = table_each(sets->datapath, sets->table, store_item, &stored);
+	struct stored_items stored = { .table = table };
+	int error = table_each(datapath, table, store_item, &stored);
 	AUTO(free) struct stored_item *items = stored.items;
 
+	*sets = (struct service_sets){ .datapath = datapath,
+				       .table = table,
+				       .by_id.hash = id_hash,
+				       .by_content.hash = content_hash };
 	if (error || !items)
 		return error;
 
@@ -331,17 +361,14 @@ int service_sets_adopt(struct service_sets *sets)
 	return error;
 }
 
+static void set_free(struct hash_node *node)
+{
+	free(hash_entry(node, struct service_set, by_id));
+}
+
 void service_sets_clear(struct service_sets *sets)
 {
-	struct service_set *set = sets->by_id;
-
-	HASH_CLEAR(by_content, sets->by_content);
-	HASH_CLEAR(by_id, sets->by_id);
-	while (set) {
-		struct service_set *next = set->by_id.next;
-
-		free(set);
-		set = next;
-	}
+	hash_index_clear(&sets->by_content, NULL);
+	hash_index_clear(&sets->by_id, set_free);
 	sets->idle = NULL;
 }

@@ -1,27 +1,26 @@
 /* The immutable, shared sets in weft_backends or weft_sources. Only service_tables.c uses them. */
 #pragma once
 
-#include <uthash.h>
-
 #include "agent/datapath/datapath.h"
+#include "lib/hash_index.h"
 
 struct service_set {
-	UT_hash_handle by_id;
-	UT_hash_handle by_content;
+	struct hash_node by_id;
+	struct hash_node by_content;
 	struct service_set *prev, *next; /* in the idle list, while it has no users */
 	uint64_t idle_since_ms;
 	uint32_t id; /* never 0 */
+	uint32_t content_hash;
 	uint32_t users;
 	uint32_t count;
 	uint32_t items[]; /* struct backend_value or struct ip_prefix */
 };
 
-/* Zero it, then set the first two members. */
 struct service_sets {
 	struct datapath *datapath;
 	enum table table;
-	struct service_set *by_id;
-	struct service_set *by_content;
+	struct hash_index by_id;
+	struct hash_index by_content;
 	struct service_set *idle; /* oldest first */
 	uint32_t last_id;
 	uint32_t digest; /* the sum of entry_digest() over what the table should hold */
@@ -33,8 +32,8 @@ uint32_t entry_digest(const void *key, size_t key_size, const void *value, size_
 /* 1 if someone else has changed the table, 0 if not, or a negative errno. */
 int service_sets_drifted(const struct service_sets *sets);
 
-/* Takes over the sets in the kernel, all idle. */
-int service_sets_adopt(struct service_sets *sets);
+/* Starts with the sets in the kernel, all idle. Clear it whatever this returns. */
+int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enum table table);
 
 /* Frees the memory, and leaves the kernel alone. */
 void service_sets_clear(struct service_sets *sets);

@@ -55,12 +55,10 @@ int service_tables_open(struct service_tables **out, struct datapath *datapath)
 	if (!tables)
 		return -ENOMEM;
 	tables->datapath = datapath;
-	tables->backends = (struct service_sets){ .datapath = datapath, .table = TABLE_BACKENDS };
-	tables->sources = (struct service_sets){ .datapath = datapath, .table = TABLE_SOURCES };
 
-	error = service_sets_adopt(&tables->backends);
+	error = service_sets_adopt(&tables->backends, datapath, TABLE_BACKENDS);
 	if (!error)
-		error = service_sets_adopt(&tables->sources);
+		error = service_sets_adopt(&tables->sources, datapath, TABLE_SOURCES);
 	if (!error)
 		error = table_each(datapath, TABLE_FRONTENDS, adopt_frontend, tables);
 	if (error)

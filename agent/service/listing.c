@@ -35,8 +35,7 @@ static cJSON *frontend_json(const struct proxy *proxy, const struct claim *claim
 	const struct frontend_key *key = &claim->frontend->key;
 	struct frontend_content content = {};
 	cJSON *json = cJSON_CreateObject(), *sources;
-	bool programmed = claim->frontend->holder == claim &&
-			  !service_tables_get(proxy->tables, key, &content);
+	bool programmed = claim->holds && !service_tables_get(proxy->tables, key, &content);
 
 	cJSON_AddStringToObject(json, "type", frontend_kind_name(claim->kind));
 	cJSON_AddStringToObject(json, "address", addr_text(&key->addr));
@@ -124,12 +123,12 @@ static int write_owners(struct evbuffer *out, const struct proxy *proxy, const c
 			const char *name)
 {
 	AUTO(free)
-	const struct owner **owners = calloc(HASH_COUNT(proxy->owners) + 1, sizeof(*owners));
+	const struct owner **owners = calloc(proxy->owners.count + 1, sizeof(*owners));
 	size_t count = 0;
 
 	if (!owners || evbuffer_add_printf(out, "{\"services\":[") < 0)
 		return -ENOMEM;
-	for (const struct owner *owner = proxy->owners; owner; owner = owner->hh.next) {
+	for (const struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));) {
 		if ((owner->claims || owner->problem) &&
 		    (!namespace || !strcmp(namespace, owner->key.namespace)) &&
 		    (!name || !strcmp(name, owner->key.name)))

@@ -1,39 +1,12 @@
 #include "agent/service/proxy.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/addr.h"
+#include "agent/service/claims.h"
 #include "lib/intern.h"
 #include "lib/log.h"
-
-/* The first fault that one update of an owner met. */
-struct outcome {
-	char problem[512];
-	bool retry;
-};
-
-#define frontend_text(key) frontend_format((char[FRONTEND_TEXT_SIZE]){ 0 }, key)
-
-PRINTF(2, 3) static void note(struct outcome *outcome, const char *format, ...)
-{
-	va_list args;
-
-	if (outcome->problem[0])
-		return;
-	va_start(args, format);
-	vsnprintf(outcome->problem, sizeof(outcome->problem), format, args);
-	va_end(args);
-}
-
-static void note_no_memory(struct outcome *outcome)
-{
-	note(outcome, "the agent ran out of memory");
-	outcome->retry = true;
-}
 
 /* The strings are interned, so their addresses stand for them. */
 static uint32_t owner_hash(const struct owner_key *key)
@@ -41,13 +14,28 @@ static uint32_t owner_hash(const struct owner_key *key)
 	return hash_mix((uint32_t)(uintptr_t)key->namespace, (uint32_t)(uintptr_t)key->name);
 }
 
+static uint32_t owner_node_hash(const struct hash_node *node)
+{
+	return owner_hash(&hash_entry(node, struct owner, node)->key);
+}
+
 static struct owner *owner_find(const struct proxy *proxy, const struct owner_key *key)
 {
-	uint32_t hash = owner_hash(key);
-	struct owner *owner;
+	for (struct hash_node *n = hash_index_chain(&proxy->owners, owner_hash(key)); n;
+	     n = n->next) {
+		struct owner *owner = hash_entry(n, struct owner, node);
 
-	HASH_FIND_BYHASHVALUE(hh, proxy->owners, key, sizeof(*key), hash, owner);
-	return owner;
+		if (!memcmp(&owner->key, key, sizeof(*key)))
+			return owner;
+	}
+	return NULL;
+}
+
+struct owner *proxy_next_owner(const struct proxy *proxy, const struct owner *owner)
+{
+	struct hash_node *node = hash_index_next(&proxy->owners, owner ? &owner->node : NULL);
+
+	return node ? hash_entry(node, struct owner, node) : NULL;
 }
 
 static struct owner *owner_get(struct proxy *proxy, const struct owner_key *key)
@@ -62,207 +50,23 @@ static struct owner *owner_get(struct proxy *proxy, const struct owner_key *key)
 	owner->key = *key;
 	intern_ref(key->namespace);
 	intern_ref(key->name);
-	HASH_ADD_BYHASHVALUE(hh, proxy->owners, key, sizeof(*key), owner_hash(key), owner);
+	hash_index_add(&proxy->owners, &owner->node);
 	return owner;
 }
 
-static void owner_free(struct proxy *proxy, struct owner *owner)
+static void owner_free(struct hash_node *node)
 {
-	HASH_DEL(proxy->owners, owner);
+	struct owner *owner = hash_entry(node, struct owner, node);
+	struct claim *claim, *next;
+
+	LL_FOREACH_SAFE(owner->claims, claim, next) {
+		intern_unref(claim->port_name);
+		free(claim);
+	}
 	intern_unref(owner->key.namespace);
 	intern_unref(owner->key.name);
 	free(owner->problem);
 	free(owner);
-}
-
-static void owner_mark(struct proxy *proxy, struct owner *owner)
-{
-	if (owner->marked)
-		return;
-	owner->marked = true;
-	owner->next_marked = NULL;
-	*proxy->marked_tail = owner;
-	proxy->marked_tail = &owner->next_marked;
-}
-
-static struct frontend *frontend_find(const struct proxy *proxy, const struct frontend_key *key)
-{
-	struct frontend *frontend;
-
-	HASH_FIND(hh, proxy->frontends, key, sizeof(*key), frontend);
-	return frontend;
-}
-
-/* Depends only on the objects, so every node and every restart chooses alike. */
-static bool claim_beats(const struct claim *a, const struct claim *b)
-{
-	const struct owner *x = a->owner, *y = b->owner;
-
-	if (a->kind != b->kind)
-		return a->kind < b->kind;
-	if (x->rank != y->rank)
-		return x->rank < y->rank;
-	return (strcmp(x->key.namespace, y->key.namespace) ?: strcmp(x->key.name, y->key.name)) < 0;
-}
-
-static const struct claim *frontend_winner(const struct frontend *frontend)
-{
-	const struct claim *best = frontend->claims;
-
-	for (const struct claim *claim = best->rival; claim; claim = claim->rival) {
-		if (claim_beats(claim, best))
-			best = claim;
-	}
-	return best;
-}
-
-/* The winner must write the frontend, and the others must say who has it. */
-static void mark_rivals(struct proxy *proxy, const struct frontend *frontend,
-			const struct owner *except)
-{
-	const struct claim *winner = frontend_winner(frontend);
-
-	for (struct claim *claim = frontend->claims; claim; claim = claim->rival) {
-		if (claim->owner != except && (claim == winner || claim->kind < KIND_PROBE))
-			owner_mark(proxy, claim->owner);
-	}
-}
-
-static struct claim *claim_get(struct proxy *proxy, struct owner *owner,
-			       const struct frontend_key *key)
-{
-	struct frontend *frontend = frontend_find(proxy, key);
-	AUTO(free) struct claim *fresh = NULL;
-
-	for (struct claim *claim = frontend ? frontend->claims : NULL; claim;
-	     claim = claim->rival) {
-		if (claim->owner == owner)
-			return claim;
-	}
-
-	fresh = calloc(1, sizeof(*fresh));
-	if (!fresh)
-		return NULL;
-	if (!frontend) {
-		frontend = calloc(1, sizeof(*frontend));
-		if (!frontend)
-			return NULL;
-		frontend->key = *key;
-		HASH_ADD(hh, proxy->frontends, key, sizeof(*key), frontend);
-	}
-	fresh->owner = owner;
-	fresh->frontend = frontend;
-	LL_PREPEND2(frontend->claims, fresh, rival);
-	LL_PREPEND(owner->claims, fresh);
-	return take(fresh);
-}
-
-static void frontend_erase(struct proxy *proxy, const struct frontend_key *key)
-{
-	int error = service_tables_remove(proxy->tables, key);
-
-	if (error)
-		log_errno(error, "cannot remove the frontend %s", frontend_text(key));
-}
-
-static void claim_drop(struct proxy *proxy, struct claim *claim)
-{
-	struct frontend *frontend = claim->frontend;
-
-	LL_DELETE2(frontend->claims, claim, rival);
-	if (!frontend->claims) {
-		frontend_erase(proxy, &frontend->key);
-		HASH_DEL(proxy->frontends, frontend);
-		free(frontend);
-	} else if (frontend->holder == claim) {
-		frontend->holder = NULL;
-		frontend->orphaned = true;
-		mark_rivals(proxy, frontend, NULL);
-	}
-	intern_unref(claim->port_name);
-	free(claim);
-}
-
-static void note_refusal(struct outcome *outcome, const struct frontend_key *key, enum table table,
-			 int error)
-{
-	const char *frontend = frontend_text(key);
-
-	outcome->retry |= error != -E2BIG;
-	if (error == -ENOSPC)
-		note(outcome, "%s is not up to date: tables.%s is full", frontend,
-		     table_name(table));
-	else if (error == -E2BIG)
-		note(outcome, "%s is not up to date: it needs more than %u entries in tables.%s",
-		     frontend, BACKEND_SET_MAX, table_name(table));
-	else
-		note(outcome, "%s is not up to date: cannot write to tables.%s: %s", frontend,
-		     table_name(table), strerror(-error));
-}
-
-static void claim_write(struct proxy *proxy, const struct claim *claim,
-			const struct frontend_content *content, struct outcome *outcome)
-{
-	struct frontend *frontend = claim->frontend;
-	const struct claim *winner = frontend_winner(frontend);
-	enum table table;
-	int error;
-
-	if (winner != frontend->holder) {
-		frontend->orphaned |= frontend->holder != NULL;
-		frontend->holder = winner;
-		mark_rivals(proxy, frontend, claim->owner);
-	}
-	if (winner != claim) {
-		if (claim->kind < KIND_PROBE)
-			note(outcome, "%s is taken by the %s of %s/%s",
-			     frontend_text(&frontend->key), frontend_kind_name(winner->kind),
-			     winner->owner->key.namespace, winner->owner->key.name);
-		return;
-	}
-
-	error = service_tables_put(proxy->tables, &frontend->key, content, &table);
-	if (error)
-		note_refusal(outcome, &frontend->key, table, error);
-	/* The last good state is worth keeping only if it is this owner's. */
-	if (error && frontend->orphaned)
-		frontend_erase(proxy, &frontend->key);
-	frontend->orphaned = false;
-}
-
-static void apply_plan(struct proxy *proxy, struct owner *owner, const struct service_plan *plan,
-		       struct outcome *outcome)
-{
-	for (struct claim *claim = owner->claims; claim; claim = claim->next)
-		claim->wanted = false;
-
-	for (size_t i = 0; i < plan->count; i++) {
-		const struct planned_frontend *planned = &plan->frontends[i];
-		struct claim *claim = claim_get(proxy, owner, &planned->key);
-
-		if (!claim) {
-			note_no_memory(outcome);
-			continue;
-		}
-		if (claim->wanted)
-			continue;
-		claim->wanted = true;
-		claim->kind = planned->kind;
-		intern_unref(claim->port_name);
-		claim->port_name = intern_ref(planned->port_name);
-		claim_write(proxy, claim, &planned->content, outcome);
-	}
-
-	for (struct claim **link = &owner->claims; *link;) {
-		struct claim *claim = *link;
-
-		if (claim->wanted) {
-			link = &claim->next;
-			continue;
-		}
-		*link = claim->next;
-		claim_drop(proxy, claim);
-	}
 }
 
 static void set_outcome(struct proxy *proxy, struct owner *owner, const struct outcome *outcome)
@@ -301,17 +105,17 @@ static void owner_update(struct proxy *proxy, struct owner *owner)
 	struct outcome outcome = {};
 
 	if (owner_compile(proxy, owner, &plan)) {
-		note_no_memory(&outcome);
+		outcome_note_no_memory(&outcome);
 		set_outcome(proxy, owner, &outcome);
 		return;
 	}
 
-	apply_plan(proxy, owner, &plan, &outcome);
+	claims_apply(proxy, owner, &plan, &outcome);
 	if (plan.unreachable_sctp_port)
-		note(&outcome, "SCTP port %u must equal its targetPort",
-		     plan.unreachable_sctp_port);
+		outcome_note(&outcome, "SCTP port %u must equal its targetPort",
+			     plan.unreachable_sctp_port);
 	if (!owner->gone && !owner->key.endpoint && !plan.count)
-		note(&outcome, "it has no clusterIP");
+		outcome_note(&outcome, "it has no clusterIP");
 	set_outcome(proxy, owner, &outcome);
 
 	owner->local_endpoints = plan.local_endpoints;
@@ -319,8 +123,10 @@ static void owner_update(struct proxy *proxy, struct owner *owner)
 	if (owner->health_port != old_port)
 		proxy->hooks.health_port(owner, old_port, proxy->hooks.context);
 
-	if (owner->gone && !owner->marked)
-		owner_free(proxy, owner);
+	if (owner->gone && !owner->marked) {
+		hash_index_remove(&proxy->owners, &owner->node);
+		owner_free(&owner->node);
+	}
 }
 
 void proxy_mark(struct proxy *proxy, const struct kube_object *object)
@@ -353,7 +159,7 @@ void proxy_retry(struct proxy *proxy)
 {
 	if (proxy->missed)
 		mark_all_services(proxy);
-	for (struct owner *o = proxy->retry_count ? proxy->owners : NULL; o; o = o->hh.next) {
+	for (struct owner *o = NULL; proxy->retry_count && (o = proxy_next_owner(proxy, o));) {
 		if (o->retry)
 			owner_mark(proxy, o);
 	}
@@ -361,14 +167,9 @@ void proxy_retry(struct proxy *proxy)
 
 void proxy_resync(struct proxy *proxy)
 {
-	for (struct owner *owner = proxy->owners; owner; owner = owner->hh.next)
+	for (struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));)
 		owner_mark(proxy, owner);
 	proxy->pruned = false;
-}
-
-static bool frontend_is_wanted(const struct frontend_key *key, void *context)
-{
-	return frontend_find(context, key);
 }
 
 bool proxy_run(struct proxy *proxy, unsigned int limit)
@@ -387,7 +188,7 @@ bool proxy_run(struct proxy *proxy, unsigned int limit)
 	if (proxy->marked || proxy->pruned || proxy->missed)
 		return proxy->marked;
 
-	error = service_tables_prune(proxy->tables, frontend_is_wanted, proxy);
+	error = claims_prune(proxy);
 	if (error)
 		log_errno(error, "cannot remove the frontends of deleted Services");
 	proxy->synced = proxy->pruned = true;
@@ -431,13 +232,6 @@ void proxy_remove_endpoint(struct proxy *proxy, const struct endpoint *endpoint)
 	owner_update(proxy, owner);
 }
 
-const struct claim *proxy_holder(const struct proxy *proxy, const struct frontend_key *key)
-{
-	const struct frontend *frontend = frontend_find(proxy, key);
-
-	return frontend ? frontend->holder : NULL;
-}
-
 int proxy_set_node(struct proxy *proxy, const struct service_node *node)
 {
 	struct service_node old = proxy->node, new = *node;
@@ -466,6 +260,8 @@ int proxy_new(struct proxy **out, const struct store *store, struct service_tabl
 
 	if (!proxy)
 		return -ENOMEM;
+	proxy->owners.hash = owner_node_hash;
+	claims_init(proxy);
 	proxy->store = store;
 	proxy->tables = tables;
 	proxy->hooks = *hooks;
@@ -476,23 +272,10 @@ int proxy_new(struct proxy **out, const struct store *store, struct service_tabl
 
 void proxy_free(struct proxy *proxy)
 {
-	struct frontend *frontend, *next_frontend;
-	struct owner *owner, *next_owner;
-	struct claim *claim, *next_claim;
-
 	if (!proxy)
 		return;
-	HASH_ITER(hh, proxy->frontends, frontend, next_frontend) {
-		HASH_DEL(proxy->frontends, frontend);
-		free(frontend);
-	}
-	HASH_ITER(hh, proxy->owners, owner, next_owner) {
-		LL_FOREACH_SAFE(owner->claims, claim, next_claim) {
-			intern_unref(claim->port_name);
-			free(claim);
-		}
-		owner_free(proxy, owner);
-	}
+	claims_clear(proxy);
+	hash_index_clear(&proxy->owners, owner_free);
 	intern_unref(proxy->node.name);
 	intern_unref(proxy->node.zone);
 	free(proxy);

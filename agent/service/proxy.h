@@ -4,9 +4,8 @@
  */
 #pragma once
 
-#include <uthash.h>
-
 #include "agent/service/compile.h"
+#include "lib/hash_index.h"
 
 /* Interned. The endpoint is set for a pod's hostPorts, and NULL for a Service. */
 struct owner_key {
@@ -15,9 +14,9 @@ struct owner_key {
 	const struct endpoint *endpoint;
 };
 
-/* Read-only outside proxy.c, like the two structs below. */
+/* Read-only outside the proxy, like the two structs below. */
 struct owner {
-	UT_hash_handle hh;
+	struct hash_node node;
 	struct owner_key key;
 	struct claim *claims;
 	struct owner *next_marked;
@@ -38,13 +37,13 @@ struct claim {
 	struct frontend *frontend;
 	const char *port_name; /* interned, or NULL */
 	enum frontend_kind kind;
+	bool holds; /* of the rivals, it is the one that was last written, or tried */
 	bool wanted;
 };
 
 struct frontend {
-	UT_hash_handle hh;
+	struct hash_node node;
 	struct claim *claims;
-	const struct claim *holder; /* the one that was last written, or tried */
 	struct frontend_key key;
 	bool orphaned; /* the kernel's entry is that of an owner that has let go */
 };
@@ -63,8 +62,8 @@ struct proxy {
 	struct service_tables *tables;
 	struct proxy_hooks hooks;
 	struct service_node node;
-	struct owner *owners;
-	struct frontend *frontends;
+	struct hash_index owners;
+	struct hash_index frontends;
 	struct owner *marked, **marked_tail;
 	size_t problem_count;
 	size_t retry_count;
@@ -99,6 +98,9 @@ bool proxy_run(struct proxy *proxy, unsigned int limit);
 /* hostPorts are written at once if `now` is set, and otherwise by proxy_run(). */
 int proxy_add_endpoint(struct proxy *proxy, const struct endpoint *endpoint, bool now);
 void proxy_remove_endpoint(struct proxy *proxy, const struct endpoint *endpoint);
+
+/* Pass NULL to start; NULL comes after the last. */
+struct owner *proxy_next_owner(const struct proxy *proxy, const struct owner *owner);
 
 /* The claim that holds exactly this frontend, or NULL. */
 const struct claim *proxy_holder(const struct proxy *proxy, const struct frontend_key *key);

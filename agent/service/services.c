@@ -405,7 +405,7 @@ static size_t service_count(const struct proxy *proxy)
 {
 	size_t count = 0;
 
-	for (const struct owner *owner = proxy->owners; owner; owner = owner->hh.next)
+	for (const struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));)
 		count += !owner->key.endpoint && owner->claims;
 	return count;
 }
@@ -414,8 +414,8 @@ static void status_owners(const struct proxy *proxy, struct status *status)
 {
 	size_t shown = 0;
 
-	for (const struct owner *o = proxy->owners; o && shown < STATUS_PROBLEMS_MAX;
-	     o = o->hh.next) {
+	for (const struct owner *o = NULL;
+	     shown < STATUS_PROBLEMS_MAX && (o = proxy_next_owner(proxy, o));) {
 		if (!o->problem)
 			continue;
 		shown++;

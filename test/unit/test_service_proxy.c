@@ -450,7 +450,7 @@ static void the_newest_sandbox_has_the_host_port(void **state)
 	proxy_remove_endpoint(rig->proxy, &pods[0]);
 	settle(rig);
 	assert_int_equal(backends(rig, "0.0.0.0", 53), 0x2);
-	assert_int_equal(HASH_COUNT(rig->proxy->owners), 1);
+	assert_int_equal(rig->proxy->owners.count, 1);
 	proxy_remove_endpoint(rig->proxy, &pods[1]);
 	assert_int_equal(backends(rig, "0.0.0.0", 53), ABSENT);
 }
@@ -526,7 +526,7 @@ static void assert_equals_a_fresh_agent(struct rig *rig)
 	assert_int_equal(service_tables_check(rig->tables, &(enum table){ 0 }), 0);
 	assert_memory_equal(rig->kernel.count, fresh->kernel.count, sizeof(fresh->kernel.count));
 	assert_int_equal(rig->proxy->problem_count, fresh->proxy->problem_count);
-	assert_int_equal(HASH_COUNT(rig->proxy->owners), store_count(rig->store, KUBE_SERVICE));
+	assert_int_equal(rig->proxy->owners.count, store_count(rig->store, KUBE_SERVICE));
 	table_each(&rig->kernel, TABLE_FRONTENDS, compare_frontend,
 		   (struct datapath *[]){ &rig->kernel, &fresh->kernel });
 	stop(fresh);

@@ -1,0 +1,75 @@
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "lib/hash_index.h"
+
+#define ITEMS 300
+
+struct item {
+	uint32_t key;
+	bool listed;
+	struct hash_node node;
+};
+
+/* Poor on purpose, so that chains are long and some buckets empty. */
+static uint32_t item_hash(const struct hash_node *node)
+{
+	return hash_entry(node, struct item, node)->key / 3 * 6;
+}
+
+static void unlist(struct hash_node *node)
+{
+	hash_entry(node, struct item, node)->listed = false;
+}
+
+static bool is_found(const struct hash_index *index, const struct item *item)
+{
+	const struct hash_node *node = hash_index_chain(index, item_hash(&item->node));
+
+	while (node && node != &item->node)
+		node = node->next;
+	return node;
+}
+
+static void finds_and_walks_exactly_what_is_listed(void **state)
+{
+	struct hash_index index = { .hash = item_hash };
+	struct item items[ITEMS] = {};
+	uint32_t seed = 1;
+
+	for (uint32_t i = 0; i < ITEMS; i++)
+		items[i].key = i;
+	for (int step = 0; step < 2000; step++) {
+		struct item *item = &items[(seed = seed * 1103515245 + 12345) / 65536 % ITEMS];
+		size_t walked = 0, listed = 0;
+
+		(item->listed ? hash_index_remove : hash_index_add)(&index, &item->node);
+		item->listed = !item->listed;
+		if (step == 1000)
+			hash_index_clear(&index, unlist);
+
+		for (size_t i = 0; i < ITEMS; i++) {
+			assert_int_equal(is_found(&index, &items[i]), items[i].listed);
+			listed += items[i].listed;
+		}
+		for (struct hash_node *node = NULL; (node = hash_index_next(&index, node));)
+			walked += hash_entry(node, struct item, node)->listed;
+		assert_int_equal(walked, listed);
+		assert_int_equal(index.count, listed);
+	}
+	hash_index_clear(&index, NULL);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(finds_and_walks_exactly_what_is_listed),
+	};
+
+	return cmocka_run_group_tests_name("hash index", tests, NULL, NULL);
+}
