@@ -36,7 +36,7 @@ static const struct config_key agent_keys[] = {
 	  "Where pods' addresses come from: blocks of podCIDRs, tunnelled between nodes, or the VNet.",
 	  .choices = CONFIG_CHOICES("overlay", "vnet") },
 	{ "podCIDRs", CONFIG_PREFIXES, "10.244.0.0/16",
-	  .help = "The cluster's pod ranges, one for each address family. On AKS, the same as --pod-cidr." },
+	  .help = "The cluster's pod ranges, which also say whether pods get IPv4, IPv6 or both. For the overlay, one for each family, and on AKS the same as --pod-cidr. With ipam: vnet, the node subnets." },
 	{ "runDir", CONFIG_STRING, RUN_DIR_DEFAULT,
 	  .help = "Holds the agent's socket and its records. It must be empty after a reboot." },
 	{ "log.level", CONFIG_ENUM, "info", "The least severe messages that are logged.",

@@ -20,6 +20,9 @@ STAGE weft_uplink_wants(void)
 	key = &pkt->head.key;
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
 		return true;
+	/* To be dropped: the host and the VNet would pass it back and forth. */
+	if (!node->tunnel_ifindex && route_find(&key->tuple.daddr).kind == ROUTE_UNASSIGNED)
+		return true;
 	if (is_midstream(&pkt->head))
 		return false;
 	/* To be dropped: IPv6 has no reverse-path filter to keep a forged pod from the host. */

@@ -140,6 +140,23 @@ int route_lookup(struct netlink *netlink, const struct ip_addr *dst, struct rout
 int route_add(struct netlink *netlink, const struct route_info *route);
 int route_delete(struct netlink *netlink, const struct route_info *route);
 
+/* ---- Rules ---- */
+
+/* One that looks up a table. Its two prefixes are of one family, and may be of length 0. */
+struct rule_info {
+	struct ip_prefix from;
+	struct ip_prefix to;
+	uint32_t priority;
+	uint32_t table;
+	uint32_t longer_than; /* suppress_prefixlength; 0 for none */
+	uint8_t protocol;
+};
+
+int rule_each(struct netlink *netlink, int (*visit)(const struct rule_info *rule, void *context),
+	      void *context);
+int rule_add(struct netlink *netlink, const struct rule_info *rule);
+int rule_delete(struct netlink *netlink, const struct rule_info *rule);
+
 /* ---- Neighbours ---- */
 
 struct neighbour_info {

@@ -18,6 +18,7 @@ static const char starting[] = "waiting for the cluster's Nodes, Leases and Pods
 
 static const struct ipam_source *const sources[] = {
 	[IPAM_OVERLAY] = &overlay_source,
+	[IPAM_VNET] = &vnet_source,
 };
 
 struct ipam {
@@ -62,8 +63,9 @@ static int explain_shortage(struct ipam *ipam, enum family family)
 	struct usage usage = usage_of(ipam, family);
 
 	if (!usage.blocks)
-		snprintf(ipam->why, sizeof(ipam->why), "this node has no %s address block: %s",
-			 family_name(family), problem[0] ? problem : "claiming one");
+		snprintf(ipam->why, sizeof(ipam->why), "this node has no %s %s: %s",
+			 family_name(family), ipam->source->unit,
+			 problem[0] ? problem : ipam->source->awaited);
 	else
 		snprintf(
 			ipam->why, sizeof(ipam->why),
@@ -198,7 +200,8 @@ void ipam_publish(struct ipam *ipam, const struct supply *supply)
 {
 	struct ipam_observer *observer;
 
-	if (pool_set_blocks(ipam->pool, supply->blocks.items, supply->blocks.count)) {
+	if (pool_set_blocks(ipam->pool, supply->blocks.items,
+			    supply->blocks.count - supply->closed_count)) {
 		agent_stop(ipam->agent, fail_errno(-ENOMEM, "cannot update the address pool"));
 		return;
 	}
@@ -283,7 +286,7 @@ static void ipam_status(struct agent *agent, struct status *status)
 		if (problem->reason)
 			status_problem(status, problem->remedy, "%s", problem->text);
 		else if (usage.used >= usage.capacity && !ipam->supply.family[family].can_grow)
-			status_problem(status, "Lower the kubelet's maxPods, or use larger blocks.",
+			status_problem(status, ipam->source->remedy_when_full,
 				       "all %zu %s addresses are in use", usage.capacity,
 				       family_name(family));
 	}
@@ -325,8 +328,6 @@ static int ipam_open(struct agent *agent)
 		return fail_errno(-ENOMEM, "cannot make the address pool");
 	agent_not_ready(agent, "ipam", "%s", starting);
 	ipam->agent = agent;
-	if (agent->ipam_mode >= ARRAY_SIZE(sources))
-		return fail(-ENOTSUP, "ipam: this release supports only overlay");
 	ipam->source = sources[agent->ipam_mode];
 
 	snprintf(ipam->freed_path, sizeof(ipam->freed_path), "%s/ipam.json", agent->run_dir);

@@ -299,4 +299,7 @@ const struct ipam_source overlay_source = {
 	.open = overlay_open,
 	.close = overlay_close,
 	.want = overlay_want,
+	.unit = "address block",
+	.awaited = "claiming one",
+	.remedy_when_full = "Lower the kubelet's maxPods, or use larger blocks.",
 };

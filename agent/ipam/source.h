@@ -23,8 +23,9 @@ struct supply_problem {
 };
 
 struct supply {
-	const char *origin;	   /* "podCIDRs" or "leases"; NULL until the source has looked */
+	const char *origin;	   /* "podCIDRs", "leases" or "imds"; NULL until it has looked */
 	struct prefix_list blocks; /* to allocate from */
+	size_t closed_count;	   /* the last so many blocks only keep addresses that are in use */
 	struct prefix_list lost;   /* other nodes' blocks that hold addresses in use here */
 	struct {
 		bool served;
@@ -40,8 +41,15 @@ struct ipam_source {
 
 	/* Says whether the pool wants more addresses of a family. A new block meets the wish. */
 	void (*want)(void *source, enum family family, bool more);
+
+	/* For messages: what the node has none of, what it is doing about that, and how to get
+	 * more. */
+	const char *unit;
+	const char *awaited;
+	const char *remedy_when_full;
 };
 
 extern const struct ipam_source overlay_source;
+extern const struct ipam_source vnet_source;
 
 void ipam_publish(struct ipam *ipam, const struct supply *supply);

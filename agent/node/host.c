@@ -29,6 +29,7 @@ struct host {
 	struct watch *watch;
 	struct survey survey;
 	struct ip_addr known_as[FAMILY_COUNT];
+	struct mac_list wanted;
 	int survey_error;
 	struct subscription *subscriptions;
 	uint64_t repairs[REPAIR_COUNT];
@@ -179,7 +180,7 @@ static char *describe(const struct host *host, char *out, size_t size)
 /* On failure the last survey stands. */
 static int refresh(struct host *host)
 {
-	struct survey_hints hints = { .previous = &host->survey };
+	struct survey_hints hints = { .previous = &host->survey, .wanted = &host->wanted };
 	struct survey survey = {};
 	char text[160];
 	bool changed;
@@ -205,6 +206,12 @@ static int refresh(struct host *host)
 	}
 	NOTIFY(host, changed);
 	return 0;
+}
+
+void host_want_uplinks(struct host *host, const struct mac_list *macs)
+{
+	if (write_if_different(&host->wanted, macs, sizeof(*macs)))
+		refresh(host);
 }
 
 static void check_everything(void *context)
@@ -233,6 +240,8 @@ static void on_batch(const struct watch_batch *batch, void *context)
 	} else {
 		if (batch->survey_stale)
 			refresh(host);
+		if (batch->routes_changed)
+			NOTIFY(host, routing_changed);
 		if (batch->routes_changed && tunnel)
 			NOTIFY(host, link_disturbed, tunnel);
 		for (size_t i = 0; i < batch->disturbed_count; i++)

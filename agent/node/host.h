@@ -22,6 +22,14 @@ struct host_uplink {
 /* Returns the count. The first is the primary one. Valid until the loop next runs. */
 size_t host_uplinks(const struct host *host, const struct host_uplink **out);
 
+struct mac_list {
+	size_t count;
+	uint8_t items[UPLINKS_MAX][6];
+};
+
+/* Makes the links with these MACs uplinks too, now or when they appear. Observers may be called. */
+void host_want_uplinks(struct host *host, const struct mac_list *macs);
+
 /* The address by which other nodes know this one. Unset for a family that it lacks. */
 const struct ip_addr *host_addr(const struct host *host, enum family family);
 
@@ -47,6 +55,9 @@ struct host_observer {
 	 * were lost and at each periodic check; links may then be gone unannounced.
 	 */
 	void (*link_disturbed)(int ifindex, void *context);
+
+	/* A rule changed, or a route that is not marked as Weft's. */
+	void (*routing_changed)(void *context);
 };
 
 /* The observer must last. No call comes once the loop has ended. */

@@ -1,10 +1,12 @@
 #include "agent/node/route_plan.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "agent/ipam/claim.h"
+#include "agent/vnet/imds.h"
 
 /* Who gets a prefix that several ask for, strongest first. */
 enum rank {
@@ -199,30 +201,53 @@ static void offer_cluster(struct planner *planner)
 		node_blocks_each(inputs->store, offer_block, planner);
 }
 
+static void offer_native(struct planner *planner, const struct ip_prefix *prefix)
+{
+	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
+
+	offer(planner, *prefix, (struct route_value){ .kind = ROUTE_NATIVE }, RANK_NATIVE, NULL);
+
+	/* In the trie, ::/0 would hold all of IPv4 too. */
+	if (prefix->bits < ADDR_V4_OFFSET_BITS && addr_is_unset(&prefix->addr))
+		offer(planner, prefix_make(&any_v4, 0),
+		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
+}
+
+static void offer_vnet(struct planner *planner)
+{
+	const struct route_inputs *inputs = planner->inputs;
+	const struct ip_addr platform[] = { addr_from_v4(htonl(IMDS_ADDRESS)),
+					    addr_from_v4(htonl(WIRESERVER_ADDRESS)) };
+
+	for (size_t i = 0; i < inputs->vnet_range_count; i++)
+		offer_native(planner, &inputs->vnet_ranges[i]);
+
+	/* The host would send such a packet back to the VNet, and the VNet to the host. */
+	for (size_t i = 0; i < inputs->nic_addr_count; i++)
+		offer(planner, prefix_of_addr(&inputs->nic_addrs[i]),
+		      (struct route_value){ .kind = ROUTE_UNASSIGNED }, RANK_RANGE, NULL);
+
+	/* These answer only a NIC's primary address, whatever range covers them. */
+	for (size_t i = 0; i < ARRAY_SIZE(platform); i++)
+		offer(planner, prefix_of_addr(&platform[i]),
+		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_RANGE, NULL);
+}
+
 static void offer_settings(struct planner *planner)
 {
 	const struct route_inputs *inputs = planner->inputs;
 	size_t range_count = inputs->overlay ? inputs->pod_range_count : 0;
-	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
 
 	for (size_t i = 0; i < range_count; i++)
 		offer(planner, inputs->pod_ranges[i],
 		      (struct route_value){ .kind = ROUTE_UNASSIGNED }, RANK_RANGE, NULL);
 
-	for (size_t i = 0; i < inputs->native_count; i++) {
-		const struct ip_prefix *prefix = &inputs->native[i];
-
-		/* Being more specific, it would take pods out of the overlay. */
-		if (covered_by(inputs->pod_ranges, range_count, prefix))
-			continue;
-		offer(planner, *prefix, (struct route_value){ .kind = ROUTE_NATIVE }, RANK_NATIVE,
-		      NULL);
-
-		/* In the trie, ::/0 would hold all of IPv4 too. */
-		if (prefix->bits < ADDR_V4_OFFSET_BITS && addr_is_unset(&prefix->addr))
-			offer(planner, prefix_make(&any_v4, 0),
-			      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
-	}
+	/* One within a pod range, being more specific, would take pods out of the overlay. */
+	for (size_t i = 0; i < inputs->native_count; i++)
+		if (!covered_by(inputs->pod_ranges, range_count, &inputs->native[i]))
+			offer_native(planner, &inputs->native[i]);
+	if (!inputs->overlay)
+		offer_vnet(planner);
 }
 
 static void offer_host(struct planner *planner)

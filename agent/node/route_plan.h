@@ -27,6 +27,10 @@ struct route_inputs {
 	size_t pod_range_count;
 	const struct ip_prefix *native;
 	size_t native_count;
+	const struct ip_prefix *vnet_ranges; /* native too */
+	size_t vnet_range_count;
+	const struct ip_addr *nic_addrs; /* in vnet mode: no other host has these */
+	size_t nic_addr_count;
 	const struct ip_prefix *node_port_ranges; /* none means every address */
 	size_t node_port_range_count;
 

@@ -9,6 +9,7 @@
 #include "agent/datapath/datapath.h"
 #include "agent/node/host.h"
 #include "agent/node/tunnel.h"
+#include "agent/vnet/vnet.h"
 #include "lib/log.h"
 
 #define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE))
@@ -121,6 +122,10 @@ static int plan(struct routes *routes, struct route_list *out)
 	in.native_count = config_prefixes(agent->config, "masquerade.except", &in.native);
 	in.node_port_range_count =
 		config_prefixes(agent->config, "nodePortAddresses", &in.node_port_ranges);
+	if (agent->vnet) {
+		in.vnet_range_count = vnet_native_ranges(agent->vnet, &in.vnet_ranges);
+		in.nic_addr_count = vnet_nic_addrs(agent->vnet, &in.nic_addrs);
+	}
 	err = route_plan(out, &in);
 
 	cJSON_ArrayForEach(fault, faults)
@@ -178,6 +183,11 @@ static void update(void *context)
 		set_error(routes, restore(routes, false));
 	if (routes->agent->tunnel)
 		tunnel_follow_routes(routes->agent->tunnel);
+}
+
+void routes_follow_vnet(struct routes *routes)
+{
+	update(routes);
 }
 
 static void on_disturbed(int ifindex, void *context)

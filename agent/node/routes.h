@@ -12,5 +12,8 @@ const struct route_list *routes_wanted(const struct routes *routes);
 /* Why some of this node's addresses or blocks are not routed, or NULL. */
 const char *routes_fault(const struct routes *routes, const char *node_name);
 
+/* Plans again, after the VNet's ranges or the NICs' addresses have changed. */
+void routes_follow_vnet(struct routes *routes);
+
 /* The handler of GET /v1/nodes. The context is the agent. */
 void nodes_list(struct api_request *request, void *context);

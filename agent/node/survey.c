@@ -207,6 +207,23 @@ static void find_named_uplinks(struct scan *scan)
 	}
 }
 
+/* A VF has its NIC's MAC, and for a moment after it appears it has no master. */
+static int add_wanted_link(const struct link_info *link, void *context)
+{
+	struct scan *scan = context;
+	const struct mac_list *wanted = scan->hints->wanted;
+	bool has_address = false;
+
+	for (size_t i = 0; i < scan->address_count; i++)
+		has_address |= scan->addresses[i].ifindex == link->ifindex;
+	if (!has_address && !survey_uplink(scan->hints->previous, link->ifindex))
+		return 0;
+	for (size_t i = 0; i < wanted->count; i++)
+		if (memcmp(wanted->items[i], link->mac, MAC_SIZE) == 0)
+			add_link(scan, link);
+	return 0;
+}
+
 static bool holds_source(const struct scan *scan, const struct ip_addr *addr)
 {
 	for (size_t i = 0; i < scan->address_count; i++)
@@ -225,6 +242,8 @@ int survey_take(struct survey *out, struct netlink *netlink, const struct survey
 		find_named_uplinks(&scan);
 	else if (!err)
 		err = detect_uplinks(&scan);
+	if (!err && scan.survey.uplink_count && hints->wanted->count)
+		err = link_each(netlink, add_wanted_link, &scan);
 	if (err || !scan.survey.uplink_count)
 		return err ?: -ENODEV;
 

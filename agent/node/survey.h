@@ -16,6 +16,7 @@ struct survey_hints {
 	const char *const *names; /* the uplinks key */
 	size_t name_count;
 	struct ip_addr known_as[FAMILY_COUNT]; /* the Node's InternalIPs; may be unset */
+	const struct mac_list *wanted;	       /* uplinks besides the named or detected ones */
 
 	/* Uplinks and addresses stay as they were while a link flaps or renews its lease. */
 	const struct survey *previous;

@@ -13,7 +13,7 @@
 
 #define GROUPS                                                                             \
 	(RTMGRP_LINK | RTMGRP_NEIGH | RTMGRP_TC | RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE | \
-	 RTMGRP_IPV6_IFADDR | RTMGRP_IPV6_ROUTE)
+	 RTMGRP_IPV6_IFADDR | RTMGRP_IPV6_ROUTE | RTMGRP_IPV4_RULE | 1 << (RTNLGRP_IPV6_RULE - 1))
 
 struct next_hop {
 	uint8_t key[sizeof(int) + sizeof(struct ip_addr)]; /* the link, then the address */
@@ -77,6 +77,13 @@ static void on_link(struct watch *watch, const struct link_info *link, bool dele
 	watch->handler.link_gone(link->ifindex, watch->handler.context);
 }
 
+static void note_routing_change(struct watch_batch *batch)
+{
+	batch->survey_stale = true;
+	batch->routes_changed = true;
+	batch->next_hops_moved = true;
+}
+
 static void on_route(struct watch *watch, const struct route_info *route, bool deleted)
 {
 	if (route->protocol == RTPROT_WEFT) {
@@ -84,9 +91,7 @@ static void on_route(struct watch *watch, const struct route_info *route, bool d
 			disturb(watch, route->ifindex);
 	} else if (route->table != RT_TABLE_LOCAL &&
 		   (addr_is_v4(&route->dst.addr) || !addr_is_link_local(&route->dst.addr))) {
-		watch->pending.survey_stale = true;
-		watch->pending.routes_changed = true;
-		watch->pending.next_hops_moved = true;
+		note_routing_change(&watch->pending);
 	}
 }
 
@@ -152,6 +157,8 @@ static int on_message(const struct nlmsghdr *message, void *context)
 		on_neighbour(watch, &neighbour, message->nlmsg_type == RTM_DELNEIGH);
 	else if (address_parse(message, &address) == 0)
 		watch->pending.survey_stale = true;
+	else if (message->nlmsg_type == RTM_NEWRULE || message->nlmsg_type == RTM_DELRULE)
+		note_routing_change(&watch->pending);
 	else if (is_filter_change(message))
 		disturb(watch, ((const struct tcmsg *)mnl_nlmsg_get_payload(message))->tcm_ifindex);
 	return 0;

@@ -9,7 +9,7 @@ struct watch;
 /* All that happened since the last batch. */
 struct watch_batch {
 	bool survey_stale;    /* an uplink, an address or someone else's route changed */
-	bool routes_changed;  /* someone else's, which may have replaced one of ours */
+	bool routes_changed;  /* a rule, or someone else's route, which may have replaced ours */
 	bool next_hops_moved; /* what connections have cached may be wrong */
 	bool lost;	      /* notifications were, so anything may have happened */
 	int *disturbed;	      /* links that still exist */

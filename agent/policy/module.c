@@ -8,6 +8,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/node/host.h"
 #include "agent/policy/explain.h"
+#include "agent/vnet/vnet.h"
 
 #define TICK_MS 1000
 #define CONDITION "policy"
@@ -235,8 +236,7 @@ static int policy_open(struct agent *agent)
 		config_strings(config, "policy.imdsExemptNamespaces", &settings->imds_exempt);
 	/* In a VNet, the default range may well be somebody else's. */
 	if (agent->ipam_mode == IPAM_OVERLAY || config_is_set(config, "podCIDRs"))
-		settings->pod_range_count =
-			config_prefixes(config, "podCIDRs", &settings->pod_ranges);
+		settings->pod_range_count = vnet_pod_ranges(agent, &settings->pod_ranges);
 	set_node_flag(agent, NODE_REJECT_DENIED, config_bool(config, "policy.reject"));
 	set_node_flag(agent, NODE_BLOCK_IMDS, settings->block_imds);
 	datapath_advance(agent->datapath);

@@ -16,6 +16,7 @@
 
 #include "agent/agent.h"
 #include "agent/datapath/datapath.h"
+#include "agent/vnet/steering.h"
 #include "lib/json.h"
 #include "lib/log.h"
 #include "lib/netlink.h"
@@ -118,7 +119,7 @@ static int clean_route(const struct route_info *route, void *context)
 static int clean_network(struct netlink *netlink)
 {
 	int err = link_each(netlink, clean_link, netlink)
-			  ?: route_each(netlink, clean_route, netlink);
+			  ?: route_each(netlink, clean_route, netlink) ?: steering_remove(netlink);
 
 	return err ? fail_errno(err, "cannot remove Weft's links and routes") : 0;
 }

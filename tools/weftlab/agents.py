@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from . import cni, plan, programs
+from . import cni, programs
 from .cluster import Cluster
 from .errors import LabError
 from .hosts import Argument
@@ -39,8 +39,7 @@ class Agents:
     def command(self, node: str, settings: Settings | None = None) -> list[Argument]:
         options = self.cluster.options
         values: dict[str, object] = {"nodeName": node, "ipam": options.ipam}
-        if options.ipam == "overlay":
-            values["podCIDRs"] = ",".join(options.families(plan.POD_RANGES))
+        values["podCIDRs"] = ",".join(options.pod_ranges)
         if options.control == "files":
             values["manifests"] = str(self.cluster.manifest_folder)
         else:

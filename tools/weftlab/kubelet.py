@@ -133,8 +133,8 @@ class Kubelets:
         return {
             "image": {"repository": "lab.test/weft"},
             "apiServer": f"{plan.CONTROL[0]}:{plan.API_PORT}",
-            "podCIDRs": options.families(plan.POD_RANGES),
-            "config": config,
+            "podCIDRs": options.pod_ranges,
+            "config": {"ipam": options.ipam, **config},
             "agent": {"minReadySeconds": 1},
         }
 

@@ -146,10 +146,19 @@ class Lab(Cluster):
         if options.dataplane in PROXY_MODES:
             self.kube_proxy.install_network(node)
         if options.dataplane == "weft" and options.ipam == "vnet":
-            for family in self.families:
-                self.fabric.assign(node, *plan.vnet_pod_addresses(node, family))
+            self._stock(node, "eth0")
         if options.dataplane == "weft" and options.control != "kubelet":
             self.agents.install_plugin(node)
+
+    def _stock(self, node: str, nic: str) -> None:
+        count = self.options.vnet_addresses
+        for family in self.families if count else []:
+            self.fabric.assign(node, *plan.vnet_pod_addresses(node, family, count, nic), nic=nic)
+
+    def add_pod_nic(self, node: str) -> None:
+        """Gives a node eth1, in the pod subnet, with as many secondary addresses as eth0 got."""
+        self.fabric.connect(node, self.options.families(plan.pod_nic_addresses(node)), "eth1")
+        self._stock(node, "eth1")
 
     def _node_object(self, node: str, labels: Mapping[str, str]) -> Object:
         options = self.options

@@ -23,6 +23,7 @@ class Options:
     pod_cidrs: bool = False
     install: bool = True
     mtu: int = 1500
+    vnet_addresses: int = plan.VNET_ADDRESSES_PER_NODE
     api_server_flags: list[str] = field(default_factory=list)
 
     @property
@@ -33,6 +34,11 @@ class Options:
     def families(self, pair: tuple[str, str]) -> list[str]:
         """The half or halves of an IPv4 and IPv6 pair that this lab uses."""
         return list(pair if self.dual_stack else pair[:1])
+
+    @property
+    def pod_ranges(self) -> list[str]:
+        """Weft's podCIDRs."""
+        return self.families(plan.POD_RANGES if self.ipam == "overlay" else plan.NODE_SUBNET)
 
     def validate(self) -> None:
         for what, value, choices in (
@@ -45,6 +51,8 @@ class Options:
                 raise LabError(f"{what} {value!r}: expected one of {', '.join(choices)}")
         if not 0 <= self.nodes <= plan.MAX_NODES:
             raise LabError(f"{self.nodes} nodes: expected 0 to {plan.MAX_NODES}")
+        if not 0 <= self.vnet_addresses <= plan.VNET_ADDRESSES_MAX:
+            raise LabError(f"vnet_addresses: expected 0 to {plan.VNET_ADDRESSES_MAX}")
         if not 1280 <= self.mtu <= 9000:
             raise LabError(f"MTU {self.mtu}: expected 1280 to 9000")
         if self.proxy_mode and self.control == "files":

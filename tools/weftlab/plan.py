@@ -10,6 +10,8 @@ GATEWAY_LINK_LOCAL = "fe80::1234:5678:9abc"
 
 VNET = ("10.224.0.0/12", "fd00:220::/28")
 NODE_SUBNET = ("10.224.0.0/16", "fd00:224::/64")
+POD_SUBNET = ("10.228.0.0/16", "fd00:228::/64")
+INTERNET = ("203.0.113.4", "2001:db8::4")
 OUTSIDE = ("10.225.0.4", "fd00:225::4")
 CONTROL = ("10.226.0.4", "fd00:226::4")
 WIRESERVER = "168.63.129.16"
@@ -23,6 +25,7 @@ CLUSTER_DNS = "10.96.0.10"
 
 MAX_NODES = 200
 VNET_ADDRESSES_PER_NODE = 30
+VNET_ADDRESSES_MAX = 250
 
 
 def family_of(address: str) -> int:
@@ -54,11 +57,19 @@ def pod_blocks(node: str) -> tuple[str, str]:
     return f"10.244.{number}.0/24", f"fd00:244:0:{number:x}::/64"
 
 
-def vnet_pod_addresses(node: str, family: int) -> list[str]:
+def pod_nic_addresses(node: str) -> tuple[str, str]:
+    """The primary addresses of a node's second NIC, in the pod subnet."""
+    host = 10 + node_number(node)
+    return f"10.228.0.{host}", f"fd00:228::{host}"
+
+
+def vnet_pod_addresses(
+    node: str, family: int, count: int = VNET_ADDRESSES_PER_NODE, nic: str = "eth0"
+) -> list[str]:
     """The secondary addresses that a node's NIC gets for Weft's vnet mode."""
-    number = node_number(node)
-    prefix = f"10.224.{number}." if family == 4 else f"fd00:224::{number}:"
-    return [f"{prefix}{host}" for host in range(4, 4 + VNET_ADDRESSES_PER_NODE)]
+    number, subnet = node_number(node), 224 if nic == "eth0" else 228
+    prefix = f"10.{subnet}.{number}." if family == 4 else f"fd00:{subnet}::{number}:"
+    return [f"{prefix}{host}" for host in range(4, 4 + count)]
 
 
 def frontend_addresses(number: int) -> tuple[str, str]:
