@@ -180,11 +180,11 @@ def test_udp_sent_before_the_service_existed_reaches_it_afterwards(lab, pods, na
 
 def test_a_reused_tcp_port_goes_to_the_new_backend(lab, pods, name):
     """The first attempt is never answered, so its connection entry is still there."""
-    silent = "control"
     lab.fabric.assign("outside", "10.225.0.99")
     lab.defer(lambda: lab.fabric.unassign("outside", "10.225.0.99"))
-    expose(lab, name, [silent])
-    lab.apply(manifests.endpoint_slice(f"{name}-v4", name, ["10.225.0.99"], BOTH))
+    silent = manifests.endpoint_slice(f"{name}-v4", name, ["10.225.0.99"], BOTH)
+    lab.apply([service(name), silent])
+    wait_for(lambda: "10.225.0.99" in str(listed(lab, "node1", name)), "the silent backend")
     call = lab, pods["client"], lab.cluster_ip(name), PORT
     blocked(*call, source_port=45000)
 

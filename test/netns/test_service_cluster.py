@@ -157,14 +157,14 @@ def test_healthz_fails_on_a_node_that_the_autoscaler_will_delete(lab):
 
 
 def test_a_taken_health_check_port_is_reported_and_then_taken_over(lab, pods):
-    squatter = serve(lab, "node1", 32100, protocols=["tcp"])
-    options = {"externalTrafficPolicy": "Local", "healthCheckNodePort": 32100}
+    squatter = serve(lab, "node1", 30020, protocols=["tcp"])
+    options = {"externalTrafficPolicy": "Local", "healthCheckNodePort": 30020}
     expose(lab, "shop/squatted", [pods["a1"]], type="LoadBalancer", **options)
     wait_for(lambda: events(lab, "HealthCheckPortUnavailable"), "an Event")
-    assert "cannot listen on healthCheckNodePort 32100" in status_text(lab, "node1")
+    assert "cannot listen on healthCheckNodePort 30020" in status_text(lab, "node1")
     squatter.close()
-    wait_for(lambda: health(lab, lab.address("node1"), 32100)[0] == 200, "the port to answer")
-    assert "32100" not in status_text(lab, "node1")
+    wait_for(lambda: health(lab, lab.address("node1"), 30020)[0] == 200, "the port to answer")
+    assert "30020" not in status_text(lab, "node1")
 
 
 def test_a_service_that_does_not_fit_is_reported_and_the_others_carry_on(lab, pods):
@@ -276,9 +276,10 @@ def test_an_api_outage_fails_no_probe_and_loses_no_removal(lab, pods):
     wait_for(lambda: not listed(lab, "node1", "shop/retired"), "the removal", 90)
     assert lab.agent_pid("node1") == pid
 
-    caught_up = lab.weft("node1", "services")
+    listing = "node1", "GET", "/v1/services?namespace=shop"
+    caught_up = lab.agent_request(*listing)
     lab.restart_agent("node1")
-    assert lab.weft("node1", "services") == caught_up
+    assert lab.agent_request(*listing) == caught_up
 
 
 @pytest.mark.slow
