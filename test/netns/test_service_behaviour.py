@@ -562,3 +562,22 @@ def test_the_command_lists_frontends_and_backends(lab, pods, name):
     missing = lab.run("node1", "weft", "services", "shop/a&b", check=False)
     assert (missing.returncode, "no Service" in missing.stderr) == (1, True)
     assert lab.run("node1", "weft", "services", "web", check=False).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("services.nodePortRange", "32767-30000"),
+        ("services.nodePortRange", "30000"),
+        ("services.healthAddress", "10256"),
+        ("services.healthAddress", "[::1:10256"),
+        ("services.cgroupDir", "/run"),
+    ],
+)
+def test_a_bad_setting_is_named_and_traffic_goes_on(lab, pods, name, key, value):
+    expose(lab, name, [pods["b1"]])
+    lab.stop_agent("node1")
+    done = lab.run("node1", *lab.agents.command("node1", {key: value}), check=False)
+    assert (done.returncode, key in done.stderr) == (1, True)
+    for client in (pods["client"], "node1"):
+        assert probe(lab, client, lab.cluster_ip(name), PORT, timeout=10).backend == "shop/b1"

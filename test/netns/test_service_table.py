@@ -47,6 +47,7 @@ ROWS = [
 SETUPS = {
     "kube-proxy": {"control": "api", "dataplane": "nftables"},
     "weft": {"control": "api"},
+    "weft-vnet": {"control": "files", "ipam": "vnet"},
     "weft-xdp": {"control": "files", "settings": {"xdp": "native"}},
     "weft-beside-kube-proxy": {"control": "api", "kube_proxy": "iptables"},
 }
@@ -75,20 +76,21 @@ def kube_proxy_answer(row):
     return client
 
 
-def weft_answer(row):
+def weft_answer(row, vnet):
     """Each departure from kube-proxy's answer is listed, with its reason, in docs/services.md."""
     if row.client != "pod":
         return kube_proxy_answer(row)
     if row.kind == "NodePort@node2":
         row = row._replace(kind="NodePort")
     answer = kube_proxy_answer(row)
-    if answer == "node1" and row.backend not in ("pod", "off-cluster"):
-        return "pod"
-    return answer
+    masqueraded = row.backend == "pod" or (row.backend == "off-cluster" and not vnet)
+    return "pod" if answer == "node1" and not masqueraded else answer
 
 
 def expected(row, setup):
-    return kube_proxy_answer(row) if setup == "kube-proxy" else weft_answer(row)
+    if setup == "kube-proxy":
+        return kube_proxy_answer(row)
+    return weft_answer(row, vnet=setup == "weft-vnet")
 
 
 def port_of(row):
