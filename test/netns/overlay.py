@@ -48,6 +48,17 @@ def repaired(lab, node, kind):
     return counted(lab, node, "weft_repairs_total", kind=kind)
 
 
+@contextlib.contextmanager
+def uplink_down(lab, node):
+    """Afterwards, puts back the node's own address and routes, as its network manager would."""
+    routes = [lab.ip(node, f"-{family} route show default")[0] for family in lab.families]
+    restore = [f"address add {ipv6}/64 dev eth0 noprefixroute" for ipv6 in lab.addresses(node)[1:]]
+    restore += [f"route add default via {route['gateway']} dev eth0" for route in routes]
+    lab.configure(node, ["link set eth0 down"])
+    yield
+    lab.configure(node, ["link set eth0 up", *restore])
+
+
 def problems(lab, node):
     _, status = lab.agent_request(node, "GET", "/v1/status")
     return "\n".join(problem["message"] for problem in status["problems"])

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from overlay import PORT, connected, populate, problems, repaired
-from traffic import Stream, reaches
+from overlay import PORT, connected, populate, problems, repaired, uplink_down
+from traffic import Stream, reaches, serve
 from weftlab import manifests, wait_for
 
 # So long that only a notification can explain a repair.
@@ -57,30 +57,47 @@ def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
     assert all(stream.exchange(10) for stream in streams)
     pid, logged = lab.agent_pid("node1"), len(lab.agent_log("node1"))
     lab.sysctl("node1", {"ipv6/conf/eth0/accept_dad": 1})
-    defaults = [lab.ip("node1", f"-{family} route show default")[0] for family in lab.families]
 
     for family in lab.families:
         lab.configure("node1", ["route flush proto 119", "neighbour flush nud all"], family)
         assert len(lab.ip("node1", f"-{family} rule")) == {4: 3, 6: 2}[family]
     connected(lab, "outside", "node1")
 
-    ipv6 = lab.address("node1", 6)
-    lab.configure("node1", ["link set eth0 down"])
-    wait_for(lambda: "none of the host's" in problems(lab, "node1"), "the loss to be seen")
-    lab.configure(
-        "node1",
-        [
-            "link set eth0 up",
-            f"address add {ipv6}/64 dev eth0 noprefixroute",
-            *(f"route add default via {route['gateway']} dev eth0" for route in defaults),
-        ],
-    )
+    with uplink_down(lab, "node1"):
+        wait_for(lambda: "none of the host's" in problems(lab, "node1"), "the loss to be seen")
 
     assert all(stream.exchange(30) for stream in streams)
     assert_whole(lab, pods)
     wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
     assert lab.agent_pid("node1") == pid
     assert "no longer ready" not in lab.agent_log("node1")[logged:]
+
+
+def test_a_virtual_function_with_the_uplinks_mac_comes_and_goes(lab, pods):
+    stream = Stream(lab, pods.a, pods.far.address(), PORT, "udp").start(timeout=10)
+    mac = lab.ip("node1", "link show eth0")[0]["address"]
+    for restart in (False, True):
+        add = f"link add enP1s1 address {mac} mtu 9000 up type veth peer name vf-end"
+        lab.configure("node1", [add, "link set vf-end up"])
+        if restart:
+            lab.restart_agent("node1")
+        stream.advance(10)
+        links = lab.weft("node1", "status")["modules"]["uplinks"]["links"]
+        assert [link["name"] for link in links] == ["eth0"]
+        assert lab.run("node1", "tc", "filter", "show", "dev", "enP1s1", "ingress").stdout == ""
+        lab.configure("node1", ["link del enP1s1"])
+    stream.advance()
+    assert all(stream.stop())
+
+
+def test_local_dns_on_a_link_local_address_sees_the_pod(lab, pods, protocol):
+    lab.configure("node1", ["link add localdns up type bridge"])
+    lab.defer(lambda: lab.configure("node1", ["link del localdns"]))
+    for address in ("169.254.10.10", "169.254.10.11"):
+        lab.configure("node1", [f"address add {address}/32 dev localdns"])
+        serve(lab, "node1", 53, address=address)
+        reply = reaches(lab, pods.a, address, 53, protocol)
+        assert (reply.source, reply.destination) == (pods.a.address(), address)
 
 
 def test_pods_coming_and_going_need_no_repair(lab, pods):

@@ -1,0 +1,11 @@
+# A long run of the chaos test. See docs/reliability.md.
+
+FAULTS ?= 200
+SEED ?= 1
+
+.PHONY: soak
+soak: all
+	@tools/preflight
+	@tools/setup lab kubernetes test
+	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_FAULTS=$(FAULTS) WEFT_SEED=$(SEED) \
+		$(PYTHON) -m pytest --capture=no --quiet test/netns/test_chaos.py

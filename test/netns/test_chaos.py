@@ -1,0 +1,69 @@
+"""Faults of every kind under traffic. WEFT_SEED and WEFT_FAULTS choose the run: see `make soak`."""
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from chaos import Chaos
+from overlay import problems
+from service_helpers import listed, service
+from tables import PINS, meaning
+from weftlab import wait_for
+
+SEED = int(os.environ.get("WEFT_SEED", "1"))
+FAULTS = int(os.environ.get("WEFT_FAULTS", "11"))
+
+# A run long enough to judge growth by, once its first half has filled the flow history.
+SOAK = 100
+GROWTH_KIB = 1024
+GROWTH_DESCRIPTORS = 4
+
+
+def usage(lab, node):
+    process = Path(f"/proc/{lab.agent_pid(node)}")
+    kib = re.search(r"RssAnon:\s+(\d+)", (process / "status").read_text())[1]
+    return int(kib), len(list((process / "fd").iterdir()))
+
+
+def assert_tables_are_those_of_a_fresh_agent(lab, settings):
+    def caught_up():
+        """A last Service, which has reached a node only after all that came before it."""
+        return all(listed(lab, node, "churn/last") for node in lab.nodes) and not any(
+            problems(lab, node) for node in lab.nodes
+        )
+
+    # With the controllers gone, nothing changes between the two readings.
+    lab.stop_daemon("control", "kube-controller-manager")
+    lab.apply(service("churn/last"))
+    wait_for(caught_up, "every watch to be working", 120)
+    for node in lab.nodes:
+        survived = meaning(lab, node)
+        lab.stop_agent(node)
+        shutil.rmtree(lab.path(node, PINS))
+        lab.start_agent(node, settings)
+        assert meaning(lab, node) == survived, node
+
+
+def test_nothing_is_lost_leaked_or_let_through(make_lab):
+    lab = make_lab(control="api", nodes=3, dual_stack=True, install=False)
+    chaos = Chaos(lab, SEED)
+    samples = []
+    for number, fault in enumerate(chaos.faults(FAULTS), 1):
+        started = time.monotonic()
+        print(f"seed {SEED}, fault {number}: {fault.__name__}", end="", flush=True)
+        fault()
+        chaos.check_traffic()
+        samples.append(usage(lab, "node2"))
+        print(f", {time.monotonic() - started:.1f} s; node2's KiB and descriptors: {samples[-1]}")
+
+    chaos.pause_streams()
+    print(f"{sum(len(stream.replies) for stream in chaos.streams)} exchanges, none lost")
+    chaos.check_addresses()
+    if FAULTS >= SOAK:
+        middle, end = samples[FAULTS // 2], samples[-1]
+        assert end[0] - middle[0] < GROWTH_KIB
+        assert end[1] - middle[1] <= GROWTH_DESCRIPTORS
+    chaos.stopping.set()
+    assert_tables_are_those_of_a_fresh_agent(lab, chaos.settings)
