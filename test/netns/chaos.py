@@ -348,7 +348,7 @@ class Chaos:
             wanted = sorted(a for pod in self.lab.pods.on_node(node) for a in pod.addresses)
             held = sorted(a for item in endpoints(self.lab, node) for a in item["addresses"])
             assert held == wanted
-            assert ask(self.lab, node, "/v1/ipam")["allocated"] == len(wanted)
+            assert sorted(ask(self.lab, node, "/v1/ipam")["allocated"]) == wanted
             return True
 
         wait_for(lambda: all(map(exact, self.lab.nodes)), "leaked addresses to be reclaimed", 90)

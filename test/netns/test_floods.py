@@ -1,0 +1,225 @@
+"""Floods, full tables, and time passing with no agent. Limits and clocks are shortened."""
+
+import socket
+import struct
+
+import pytest
+
+from overlay import PORT, connected, dropped, populate, problems
+from sandboxes import Sandbox, output
+from service_helpers import expose, node_port
+from tables import dump
+from traffic import TIMEOUT, Stream, probe, reaches, serve
+from weftlab import manifests, plan, wait_for
+
+QUOTA = 200
+FLOWS = 2048
+SILENT_PORT = 7001
+FULL = "CT_MAP_INSERTION_FAILED"
+SETTINGS = {
+    "tables.connections": 2 * FLOWS,
+    "connections.podQuota": QUOTA,
+    "connections.sharedQuota": QUOTA,
+    "connections.tcpOpeningTimeout": "3s",
+    "connections.tcpClosedTimeout": "1s",
+    "connections.datagramTimeout": "3s",
+    "connections.sweepInterval": "200ms",
+}
+PORTS = [(80, PORT, "TCP"), (80, PORT, "UDP")]
+SILENT_PORTS = [(80, SILENT_PORT, "TCP"), (80, SILENT_PORT, "UDP")]
+
+pytestmark = pytest.mark.lab(control="files", dual_stack=True, settings=SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def pods(lab):
+    made = populate(lab)
+    rules = "table inet quiet { chain in { type filter hook input priority 0; "
+    rules += f"meta l4proto {{ tcp, udp }} th dport {SILENT_PORT} drop; }}; }}"
+    for host in (made.far, "outside"):
+        lab.run(host, "nft", rules)
+    expose(lab, "net/web", [made.far], PORTS, type="NodePort")
+    expose(lab, "net/silent", [made.far], SILENT_PORTS, type="NodePort")
+    return made
+
+
+def flood(lab, host, address, port, protocol, count):
+    """First packets of as many flows, none of which the sender follows up."""
+    from scapy.utils import checksum
+
+    family = plan.family_of(address)
+    number = socket.getprotobyname(protocol)
+    with lab.socket(host, family, socket.SOCK_RAW, number) as raw:
+        ends = (socket.inet_pton(raw.family, end) for end in (lab.address(host, family), address))
+        pseudo = b"".join(ends) + struct.pack("!HH", number, 20)
+        for source in range(10000, 10000 + count):
+            if protocol == "tcp":
+                head, tail = struct.pack("!HHIIBBH", source, port, 1, 0, 0x50, 2, 1024), bytes(2)
+            else:
+                head, tail = struct.pack("!HHH", source, port, 20), bytes(12)
+            check = checksum(pseudo + head + bytes(2) + tail) or 0xFFFF
+            raw.sendto(head + struct.pack("!H", check) + tail, (address, 0))
+
+
+def steady(lab, pods, family):
+    nodeport = lab.address("node1", family), node_port(lab, "net/web")
+    targets = [
+        (pods.a, pods.far.address(family), PORT),
+        (pods.near, lab.cluster_ip("net/web", family), 80),
+        (pods.near, lab.address("outside", family), PORT),
+        ("outside", *nodeport),
+    ]
+    for target in targets:
+        reaches(lab, *target)
+    return [Stream(lab, *target).start(timeout=20) for target in targets]
+
+
+def assert_unharmed(streams):
+    for stream in streams:
+        stream.advance()
+        assert all(stream.stop()), stream.peer
+
+
+@pytest.mark.parametrize("victim", ["net/far", "outside"])
+def test_a_pods_flood_stops_at_its_own_quota(lab, pods, victim, family, protocol):
+    streams = steady(lab, pods, family)
+    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
+        flood(lab, pods.a, lab.address(victim, family), SILENT_PORT, protocol, 2 * FLOWS)
+    for server in (pods.far, "outside", "node2"):
+        for kind in ("tcp", "udp"):
+            assert probe(lab, pods.near, lab.address(server, family), PORT, kind, timeout=20)
+    assert_unharmed(streams)
+    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == 0
+
+
+def test_a_flood_from_outside_spares_the_cluster(lab, pods, family, protocol):
+    streams = steady(lab, pods, family)
+    port = node_port(lab, "net/silent", protocol)
+    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
+        flood(lab, "outside", lab.address("node1", family), port, protocol, 2 * FLOWS)
+    for client in (pods.near, "node1"):
+        assert probe(lab, client, lab.cluster_ip("net/web", family), 80, "udp", timeout=20)
+    assert probe(lab, "outside", lab.address("node1", family), PORT, "udp", timeout=20)
+    assert_unharmed(streams)
+
+
+@pytest.mark.parametrize("port", [PORT, 9], ids=["open", "closed"])
+def test_a_flood_that_is_answered_does_not_fill_the_table_either(lab, pods, port, protocol):
+    streams = steady(lab, pods, 4)
+    before = lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL)
+    flood(lab, pods.a, pods.far.address(), port, protocol, 2 * FLOWS)
+    assert probe(lab, pods.near, pods.far.address(), PORT, "udp", timeout=5)
+    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == before
+    assert_unharmed(streams)
+
+
+def test_a_full_connection_table_refuses_new_flows_and_recovers(make_lab):
+    lab = make_lab(control="files", settings={**SETTINGS, "tables.connections": 64})
+    pods = populate(lab)
+    lab.apply(manifests.network_policy("net/closed", podSelector={"matchLabels": {"shut": "y"}}))
+    shut = lab.add_pod("net/shut", "node1", {"shut": "y"})
+    server = serve(lab, shut, PORT)
+
+    held = []
+    with dropped(lab, "node1", FULL):
+        for client in (pods.a, pods.near) * 32:
+            stream = Stream(lab, client, lab.address("node1"), PORT)
+            if stream.exchange(0.05):
+                held.append(stream)
+            else:
+                stream.close()
+    wait_for(lambda: "connections table holds" in problems(lab, "node1"), "a report")
+    assert not probe(lab, pods.a, shut.address(), PORT, "udp", timeout=0.2)
+    assert held
+    assert all(stream.exchange(20) for stream in held)
+    assert probe(lab, "outside", lab.address("node1"), PORT, timeout=20)
+
+    for stream in held:
+        stream.close()
+    connected(lab, pods.a, pods.far)
+    wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
+    assert server.seen == []
+
+
+def test_a_full_endpoint_table_fails_add_and_recovers(make_lab):
+    lab = make_lab(control="files", nodes=1, dual_stack=True, settings={"tables.endpoints": 3})
+    first, second = Sandbox(lab).add(), Sandbox(lab)
+    refused = second.call("ADD")
+    assert refused.returncode
+    assert "endpoints" in refused.stdout
+    assert len(dump(lab, "node1", "endpoints")) == 2
+    assert output(first.check()) is None
+    first.delete()
+    second.add()
+
+
+def test_a_full_affinity_table_still_serves(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.affinity": 2})
+    web = lab.add_pod("net/web", "node1")
+    serve(lab, web, PORT)
+    expose(lab, "net/web", [web], PORTS, sessionAffinity="ClientIP")
+    for number in range(5):
+        reaches(lab, lab.add_pod(f"net/c{number}", "node1"), lab.cluster_ip("net/web"), 80)
+    assert 0 < len(dump(lab, "node1", "affinity")) <= 2
+
+
+def test_source_ranges_that_do_not_fit_admit_nobody_else(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.sources": 2})
+    web = lab.add_pod("net/web", "node1")
+    serve(lab, web, PORT)
+    ranges = [f"192.168.{number}.0/24" for number in range(5)]
+    expose(lab, "net/web", [web], PORTS, type="LoadBalancer", loadBalancerSourceRanges=ranges[:1])
+    balancer = lab.load_balancer("net/web")
+    balancer.use("node1")
+    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ranges}})
+    wait_for(lambda: "tables.sources" in str(lab.weft("node1", "status")["problems"]), "a report")
+    assert not probe(lab, "outside", balancer.address(), 80, timeout=0.3)
+
+    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ["10.225.0.0/16"]}})
+    reaches(lab, "outside", balancer.address(), 80)
+
+
+def test_flows_open_and_expire_with_the_agent_down(lab, pods):
+    streams = steady(lab, pods, 4)
+    lab.kill_agent("node1")
+
+    def flooded():
+        return sum(key[34:36] == SILENT_PORT.to_bytes(2) for key in dump(lab, "node1", "conns"))
+
+    for _ in range(2):
+        flood(lab, pods.a, pods.far.address(), SILENT_PORT, "udp", QUOTA // 2)
+        assert flooded()
+        wait_for(lambda: not flooded(), "the kernel's own sweep")
+    connected(lab, pods.a, pods.far)
+    assert probe(lab, pods.a, lab.cluster_ip("net/web"), 80, timeout=20)
+    assert_unharmed(streams)
+
+
+def test_an_idle_connection_outlasts_every_short_timeout(lab, pods):
+    streams = steady(lab, pods, 4)
+    assert_unharmed(streams)
+    flood(lab, pods.near, pods.far.address(), SILENT_PORT, "tcp", 1)
+    wait_for(
+        lambda: all(key[34:36] != SILENT_PORT.to_bytes(2) for key in dump(lab, "node1", "conns")),
+        "a younger, unanswered flow to expire",
+    )
+    assert all(stream.exchange(20) for stream in streams)
+    assert lab.agent_request("node1", "GET", "/v1/config")[1]["connections.tcpTimeout"] == "24h"
+
+
+def test_a_connection_idle_past_its_timeout_is_reset_or_resumed_but_never_silent(make_lab):
+    lab = make_lab(control="files", settings={**SETTINGS, "connections.tcpTimeout": "1s"})
+    pods = populate(lab)
+    expose(lab, "net/web", [pods.far], PORTS, type="NodePort")
+    targets = [
+        (pods.a, pods.far.address(), PORT),
+        (pods.a, lab.cluster_ip("net/web"), 80),
+        (pods.a, lab.address("outside"), PORT),
+        ("outside", lab.address("node1"), node_port(lab, "net/web")),
+    ]
+    streams = [Stream(lab, *target) for target in targets]
+    assert all(stream.exchange(20) for stream in streams)
+    wait_for(lambda: not any(dump(lab, node, "conns") for node in lab.nodes), "them to expire")
+    outcomes = [stream.exchange(10).outcome for stream in streams]
+    assert outcomes[0] == "OK"
+    assert TIMEOUT not in outcomes
