@@ -76,9 +76,9 @@ WEFT_INLINE void conn_copy_way(struct conn_value *to, const struct conn_value *f
 }
 
 /* Races can leave a quota's count slightly off. The agent's sweep sets it right. */
-WEFT_INLINE void quota_release(__u32 scope)
+WEFT_INLINE void quota_release(__u32 account)
 {
-	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &scope);
+	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &account);
 
 	if (used)
 		__sync_fetch_and_add(used, -1);
@@ -109,7 +109,9 @@ struct conn_pair {
 WEFT_INLINE void conn_remove(const struct node_state *node, const struct conn_pair *pair,
 			     bool expired)
 {
+	__u32 account = quota_account(pair->key, pair->forward->flags);
 	bool unanswered = pair->forward->phase == PHASE_OPENING;
+	bool tentative = pair->forward->flags & CONN_TENTATIVE;
 	struct flow_event *event = NULL;
 	bool won;
 
@@ -129,7 +131,9 @@ WEFT_INLINE void conn_remove(const struct node_state *node, const struct conn_pa
 	if (won) {
 		bpf_map_delete_elem(&weft_conns, pair->reply_key);
 		if (unanswered)
-			quota_release(pair->key->scope);
+			quota_release(account);
+		if (tentative)
+			quota_release(account | ACCOUNT_TENTATIVE);
 	}
 	if (!event)
 		return;

@@ -67,16 +67,25 @@ WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
 	return weft_plan_route(skb) ?: weft_plan_policy() ?: weft_plan_nat();
 }
 
-/* Gives the count to raise once the entries exist, or NULL in *used if there is none. */
-WEFT_INLINE bool quota_allows(const struct node_state *node, __u32 scope, __s32 **used)
+/* The count to raise once the entries exist, or NULL if there can be none. */
+WEFT_INLINE __s32 *quota_find(__u32 account)
 {
-	__s32 limit = scope_is_pod(scope) ? node->pod_quota : node->shared_quota;
+	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &account);
 	__s32 zero = 0;
 
-	*used = bpf_map_lookup_elem(&weft_quotas, &scope);
-	if (!*used && !bpf_map_update_elem(&weft_quotas, &scope, &zero, BPF_NOEXIST))
-		*used = bpf_map_lookup_elem(&weft_quotas, &scope);
-	return !*used || **used < limit;
+	if (!used && !bpf_map_update_elem(&weft_quotas, &account, &zero, BPF_NOEXIST))
+		used = bpf_map_lookup_elem(&weft_quotas, &account);
+	return used;
+}
+
+WEFT_INLINE bool quota_is_spent(const struct node_state *node, const struct plan *plan,
+				const __s32 *unanswered, const __s32 *tentative)
+{
+	bool is_pod = scope_is_pod(plan->key.scope) || plan->forward.flags & CONN_FROM_REMOTE_POD;
+
+	if (tentative && node->tentative_quota && *tentative >= (__s32)node->tentative_quota)
+		return true;
+	return unanswered && *unanswered >= (__s32)(is_pod ? node->pod_quota : node->shared_quota);
 }
 
 WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
@@ -86,6 +95,7 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 
 	forward->generation = pkt->generation;
 	forward->seen_tick = pkt->tick;
+	forward->flags |= CONN_TENTATIVE;
 	forward->packets = 1;
 	forward->bytes = frame_size(skb, &pkt->head);
 	forward->forward.start_ns = bpf_ktime_get_ns();
@@ -131,15 +141,19 @@ STAGE weft_open_insert(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
+	__s32 *unanswered, *tentative;
 	struct plan *plan;
-	__s32 *used;
+	__u32 account;
 	long error;
 	int why;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
-	if (!quota_allows(node, plan->key.scope, &used))
+	account = quota_account(&plan->key, plan->forward.flags);
+	unanswered = quota_find(account);
+	tentative = quota_find(account | ACCOUNT_TENTATIVE);
+	if (quota_is_spent(node, plan, unanswered, tentative))
 		return DROP_CONNECTION_QUOTA_EXCEEDED;
 	open_fill(skb, pkt);
 	why = port_claim(skb, &pkt->head);
@@ -151,8 +165,10 @@ STAGE weft_open_insert(struct __sk_buff *skb)
 		bpf_map_delete_elem(&weft_conns, &plan->reply_key);
 		return error == -EEXIST ? OUTCOME_AGAIN : DROP_CT_MAP_INSERTION_FAILED;
 	}
-	if (used && plan->forward.phase == PHASE_OPENING)
-		__sync_fetch_and_add(used, 1);
+	if (unanswered && plan->forward.phase == PHASE_OPENING)
+		__sync_fetch_and_add(unanswered, 1);
+	if (tentative)
+		__sync_fetch_and_add(tentative, 1);
 	open_report(node, pkt);
 	return 0;
 }

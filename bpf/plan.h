@@ -51,6 +51,7 @@ STAGE weft_plan_source(void)
 	struct packet *pkt = packet_state();
 	const struct endpoint_value *pod;
 	const struct ip_addr *saddr;
+	struct route_value route;
 	struct plan *plan;
 
 	if (!pkt || !node)
@@ -67,7 +68,10 @@ STAGE weft_plan_source(void)
 		return source_fits_uplink(saddr, node) ? 0 : DROP_INVALID_SOURCE_IP;
 	case SCOPE_TUNNEL:
 		plan->reply.via = VIA_TUNNEL;
-		plan->reply.peer = route_find(saddr).tunnel;
+		route = route_find(saddr);
+		plan->reply.peer = route.tunnel;
+		if (route.kind == ROUTE_PODS)
+			plan->forward.flags |= CONN_FROM_REMOTE_POD;
 		return plan->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
 	}
 	pod = endpoint_find(saddr);

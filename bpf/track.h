@@ -171,6 +171,20 @@ WEFT_INLINE bool report_is_due(const struct node_state *node, __u64 start_ns, __
 	return period && age > 0 && age / period > (before > 0 ? before / period : 0);
 }
 
+/* An answer alone, be it a SYN-ACK, a reset or one datagram, is what a flood gets too. */
+WEFT_INLINE void track_release(const struct conn_key *key, struct conn_value *forward, __u8 was)
+{
+	__u32 account = quota_account(key, forward->flags);
+
+	if (was == PHASE_OPENING)
+		quota_release(account);
+	if (forward->flags & CONN_TENTATIVE &&
+	    (forward->phase == PHASE_OPEN || forward->phase == PHASE_CLOSING)) {
+		forward->flags &= ~CONN_TENTATIVE;
+		quota_release(account | ACCOUNT_TENTATIVE);
+	}
+}
+
 /* Counts the packet, and moves the phase and the clocks of both entries. */
 WEFT_INLINE void track_advance(const struct node_state *node, struct packet *pkt,
 			       const struct conn_key *key, struct conn_value *forward,
@@ -190,8 +204,7 @@ WEFT_INLINE void track_advance(const struct node_state *node, struct packet *pkt
 	if (phase != conn->phase) {
 		forward->phase = phase;
 		reply->phase = phase;
-		if (was == PHASE_OPENING)
-			quota_release(key->scope);
+		track_release(key, forward, was);
 		/* From the SYN to the last step: a whole round trip, at either end's node. */
 		if (was == PHASE_ANSWERED && phase != PHASE_CLOSED && key->proto == IPPROTO_TCP)
 			reply->reply.handshake_us = age_ns / 1000 ?: 1;

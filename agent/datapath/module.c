@@ -11,6 +11,7 @@
 
 #define FLOWS_MIN 131072
 #define FLOWS_PER_CORE 32768
+#define TENTATIVE_SHARES 3 /* one sender's flood takes at most one of these */
 #define NEARLY_FULL_PERCENT 90
 #define SWEEPS_BEFORE_DEPUTY 6
 
@@ -57,8 +58,8 @@ static const struct config_key keys[] = {
 	{ "connections.podQuota", CONFIG_INT, "16384", "Unanswered flows that one pod may hold.",
 	  .min = 1, .max = INT32_MAX },
 	{ "connections.sharedQuota", CONFIG_INT, "32768",
-	  "Unanswered flows for each of the outside, the other nodes' pods and the host.", .min = 1,
-	  .max = INT32_MAX },
+	  "Unanswered flows for each of the outside, the other nodes' hosts and this host.",
+	  .min = 1, .max = INT32_MAX },
 	{},
 };
 
@@ -131,6 +132,8 @@ static int datapath_module_open(struct agent *agent)
 	if (error)
 		return error;
 	write_limits(agent->config, datapath_node(agent->datapath));
+	datapath_node(agent->datapath)->tentative_quota =
+		table_capacity(agent->datapath, TABLE_CONNS) / 2 / TENTATIVE_SHARES;
 
 	sweeper.timer = evtimer_new(agent->base, sweep, agent);
 	if (!sweeper.timer || evtimer_add(sweeper.timer, &(struct timeval){}))

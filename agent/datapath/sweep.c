@@ -14,16 +14,16 @@
 /* A reply entry goes with its forward entry. One that outstays it by this much has none. */
 #define ORPHAN_TICKS 30
 
-struct unanswered {
+struct tally {
 	UT_hash_handle hh;
-	uint32_t scope;
+	uint32_t account;
 	int32_t count;
 };
 
 struct sweep {
 	uint32_t bucket;
 	uint32_t entries;
-	struct unanswered *unanswered;
+	struct tally *tallies;
 	struct conn_key keys[SLICE_ENTRIES];
 	struct conn_value values[SLICE_ENTRIES];
 
@@ -36,12 +36,12 @@ struct sweep {
 
 void sweep_free(struct sweep *sweep)
 {
-	struct unanswered *item = sweep ? sweep->unanswered : NULL;
+	struct tally *item = sweep ? sweep->tallies : NULL;
 
 	if (sweep)
-		HASH_CLEAR(hh, sweep->unanswered);
+		HASH_CLEAR(hh, sweep->tallies);
 	while (item) {
-		struct unanswered *next = item->hh.next;
+		struct tally *next = item->hh.next;
 
 		free(item);
 		item = next;
@@ -58,20 +58,31 @@ static int run_program(struct datapath *datapath, struct sweep *sweep)
 	return bpf_prog_test_run_opts(object_program_fd(datapath, "weft_sweep"), &options);
 }
 
-static int count_unanswered(struct sweep *sweep, uint32_t scope)
+static int tally(struct sweep *sweep, uint32_t account)
 {
-	struct unanswered *item;
+	struct tally *item;
 
-	HASH_FIND(hh, sweep->unanswered, &scope, sizeof(scope), item);
+	HASH_FIND(hh, sweep->tallies, &account, sizeof(account), item);
 	if (!item) {
 		item = calloc(1, sizeof(*item));
 		if (!item)
 			return -ENOMEM;
-		item->scope = scope;
-		HASH_ADD(hh, sweep->unanswered, scope, sizeof(scope), item);
+		item->account = account;
+		HASH_ADD(hh, sweep->tallies, account, sizeof(account), item);
 	}
 	item->count++;
 	return 0;
+}
+
+static int count_against_quotas(struct sweep *sweep, const struct conn_key *key,
+				const struct conn_value *forward)
+{
+	uint32_t account = quota_account(key, forward->flags);
+	int error = forward->phase == PHASE_OPENING ? tally(sweep, account) : 0;
+
+	if (!error && forward->flags & CONN_TENTATIVE)
+		error = tally(sweep, account | ACCOUNT_TENTATIVE);
+	return error;
 }
 
 static int visit_entry(struct datapath *datapath, const struct conn_key *key,
@@ -85,9 +96,7 @@ static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 	sweep->entries++;
 	if (timeout < TIMEOUT_COUNT &&
 	    idle_ticks <= datapath->node->timeout_ticks[timeout] + (is_reply ? ORPHAN_TICKS : 0)) {
-		bool unanswered = !is_reply && conn->phase == PHASE_OPENING;
-
-		return unanswered ? count_unanswered(sweep, key->scope) : 0;
+		return is_reply ? 0 : count_against_quotas(sweep, key, conn);
 	}
 	sweep->input.keys[sweep->nominated++] = *key;
 	return sweep->nominated == SWEEP_KEYS_MAX ? run_program(datapath, sweep) : 0;
@@ -96,9 +105,9 @@ static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 static int settle_quota(const void *key, const void *value, void *context)
 {
 	struct datapath *datapath = context;
-	struct unanswered *item;
+	struct tally *item;
 
-	HASH_FIND(hh, datapath->sweep->unanswered, key, sizeof(item->scope), item);
+	HASH_FIND(hh, datapath->sweep->tallies, key, sizeof(item->account), item);
 	if (!item)
 		return table_delete(datapath, TABLE_QUOTAS, key);
 	datapath->tables[TABLE_QUOTAS].count++;

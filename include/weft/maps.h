@@ -53,13 +53,14 @@ struct node_state {
 	__u16 node_port_min; /* source NAT stays out of this range */
 	__u16 node_port_max;
 	__u32 pod_quota;    /* unanswered flows that one pod may hold */
-	__u32 shared_quota; /* the same for each of the outside, the tunnel and the host */
+	__u32 shared_quota; /* the same for each of the outside, other nodes and the host */
 	__u32 report_ticks; /* between reports on a long connection; 0 for none */
 	__u32 timeout_ticks[TIMEOUT_COUNT];
 	struct ip_addr addr[FAMILY_COUNT]; /* as other nodes know us; tunnels use the IPv4 one */
 	struct node_uplink uplink[UPLINKS_MAX];
-	__u32 handled_mark; /* a random skb->mark, so that no pod can set it */
-	__u32 reserved[57];
+	__u32 handled_mark;    /* a random skb->mark, so that no pod can set it */
+	__u32 tentative_quota; /* flows with CONN_TENTATIVE that a sender may hold; 0 for any */
+	__u32 reserved[56];
 };
 ASSERT_SIZE(node_state, 512);
 
@@ -199,7 +200,8 @@ struct affinity_value {
 	__u32 expires_seconds; /* CLOCK_MONOTONIC */
 };
 
-/* ---- weft_sockets: the frontend_key that a host UDP socket meant; written by the dataplane ---- */
+/* ---- weft_sockets: the frontend_key that a host UDP socket meant; written by the dataplane ----
+ */
 
 struct socket_key {
 	__u64 cookie;
@@ -295,6 +297,9 @@ enum conn_flag {
 	CONN_FROM_NODE = 1 << 2, /* this host opened it, so ingress policy does not apply */
 	CONN_NAT = 1 << 3,	 /* the tuple changes */
 	CONN_CAPTURE = 1 << 4,
+	CONN_TENTATIVE = 1 << 5, /* of a forward entry: it has never reached PHASE_OPEN */
+	CONN_FROM_REMOTE_POD = 1 << 6,
+	CONN_QUOTA_FLAGS = CONN_TENTATIVE | CONN_FROM_REMOTE_POD, /* left out of events */
 };
 
 enum conn_phase {
@@ -375,7 +380,22 @@ WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
 #define SWEEP_KEYS_OFFSET 16
 #define SWEEP_KEYS_MAX 64
 
-/* ---- weft_quotas: a scope's count of unanswered flows, as a __s32 ---- */
+/* ---- weft_quotas: a __s32 count for each account, which is a __u32 ---- */
+
+/* A sender's account counts its unanswered flows. With this bit, it counts its tentative ones. */
+#define ACCOUNT_TENTATIVE (1U << 31)
+
+/* Other nodes' pods are spread over a fixed number of accounts, so that the table cannot fill. */
+#define ACCOUNT_REMOTE_POD (1U << 30)
+#define REMOTE_POD_ACCOUNTS 1024
+
+WEFT_INLINE __u32 quota_account(const struct conn_key *key, __u8 forward_flags)
+{
+	if (forward_flags & CONN_FROM_REMOTE_POD)
+		return ACCOUNT_REMOTE_POD |
+		       backend_hash(&key->tuple.saddr, 0) % REMOTE_POD_ACCOUNTS;
+	return key->scope;
+}
 
 /* ---- weft_fragments: the ports of a datagram's first fragment; written by the dataplane ---- */
 

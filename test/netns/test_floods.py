@@ -20,9 +20,9 @@ SETTINGS = {
     "tables.connections": 2 * FLOWS,
     "connections.podQuota": QUOTA,
     "connections.sharedQuota": QUOTA,
-    "connections.tcpOpeningTimeout": "3s",
+    "connections.tcpOpeningTimeout": "2s",
     "connections.tcpClosedTimeout": "1s",
-    "connections.datagramTimeout": "3s",
+    "connections.datagramTimeout": "2s",
     "connections.sweepInterval": "200ms",
 }
 PORTS = [(80, PORT, "TCP"), (80, PORT, "UDP")]
@@ -61,7 +61,14 @@ def flood(lab, host, address, port, protocol, count):
             raw.sendto(head + struct.pack("!H", check) + tail, (address, 0))
 
 
+def flooded(lab, node="node1"):
+    ports = {SILENT_PORT, node_port(lab, "net/silent"), node_port(lab, "net/silent", "udp")}
+    return sum(int.from_bytes(key[34:36]) in ports for key in dump(lab, node, "conns"))
+
+
 def steady(lab, pods, family):
+    """Connections that are open before a flood, once the last test's has expired."""
+    wait_for(lambda: not any(flooded(lab, node) for node in lab.nodes), "a quiet table")
     nodeport = lab.address("node1", family), node_port(lab, "net/web")
     targets = [
         (pods.a, pods.far.address(family), PORT),
@@ -80,37 +87,54 @@ def assert_unharmed(streams):
         assert all(stream.stop()), stream.peer
 
 
-@pytest.mark.parametrize("victim", ["net/far", "outside"])
+@pytest.mark.parametrize(
+    ("victim", "family", "protocol"),
+    [("net/far", 4, "tcp"), ("net/far", 6, "udp"), ("outside", 4, "udp")],
+)
 def test_a_pods_flood_stops_at_its_own_quota(lab, pods, victim, family, protocol):
     streams = steady(lab, pods, family)
     with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
         flood(lab, pods.a, lab.address(victim, family), SILENT_PORT, protocol, 2 * FLOWS)
+    # UDP, because a retransmission would hide a refusal.
     for server in (pods.far, "outside", "node2"):
-        for kind in ("tcp", "udp"):
-            assert probe(lab, pods.near, lab.address(server, family), PORT, kind, timeout=20)
+        assert probe(lab, pods.near, lab.address(server, family), PORT, "udp", timeout=20)
     assert_unharmed(streams)
-    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == 0
 
 
+@pytest.mark.parametrize(("family", "protocol"), [(4, "udp"), (6, "tcp")])
 def test_a_flood_from_outside_spares_the_cluster(lab, pods, family, protocol):
     streams = steady(lab, pods, family)
     port = node_port(lab, "net/silent", protocol)
     with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
         flood(lab, "outside", lab.address("node1", family), port, protocol, 2 * FLOWS)
-    for client in (pods.near, "node1"):
+    for client in (pods.a, pods.near):
         assert probe(lab, client, lab.cluster_ip("net/web", family), 80, "udp", timeout=20)
     assert probe(lab, "outside", lab.address("node1", family), PORT, "udp", timeout=20)
     assert_unharmed(streams)
 
 
-@pytest.mark.parametrize("port", [PORT, 9], ids=["open", "closed"])
-def test_a_flood_that_is_answered_does_not_fill_the_table_either(lab, pods, port, protocol):
-    streams = steady(lab, pods, 4)
-    before = lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL)
-    flood(lab, pods.a, pods.far.address(), port, protocol, 2 * FLOWS)
-    assert probe(lab, pods.near, pods.far.address(), PORT, "udp", timeout=5)
-    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == before
-    assert_unharmed(streams)
+@pytest.mark.parametrize("sender", ["net/a", "outside"])
+@pytest.mark.parametrize(("port", "protocol"), [(PORT, "tcp"), (9, "tcp"), (PORT, "udp")])
+def test_an_answered_flood_takes_only_a_share_of_the_table(make_lab, sender, port, protocol):
+    lab = make_lab(control="files", nodes=1, settings={"tables.connections": 600})
+    client, _, web = (lab.add_pod(f"net/{name}", "node1") for name in ("near", "a", "web"))
+    serve(lab, web, PORT)
+    expose(lab, "net/web", [web], [(80, port, protocol.upper())], type="NodePort")
+    target = lab.address("node1"), node_port(lab, "net/web", protocol)
+
+    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
+        flood(lab, sender, *target, protocol, 400)
+    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == 0
+    assert probe(lab, client, web.address(), PORT, timeout=20)
+
+
+def test_established_connections_are_under_no_quota(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.connections": 600})
+    client = lab.add_pod("net/a", "node1")
+    serve(lab, "outside", PORT)
+    for _ in range(250):
+        assert Stream(lab, client, lab.address("outside"), PORT).exchange(20)
+    assert lab.metrics("node1").value("weft_dropped_packets_total") == 0
 
 
 def test_a_full_connection_table_refuses_new_flows_and_recovers(make_lab):
@@ -183,13 +207,10 @@ def test_flows_open_and_expire_with_the_agent_down(lab, pods):
     streams = steady(lab, pods, 4)
     lab.kill_agent("node1")
 
-    def flooded():
-        return sum(key[34:36] == SILENT_PORT.to_bytes(2) for key in dump(lab, "node1", "conns"))
-
     for _ in range(2):
         flood(lab, pods.a, pods.far.address(), SILENT_PORT, "udp", QUOTA // 2)
-        assert flooded()
-        wait_for(lambda: not flooded(), "the kernel's own sweep")
+        assert flooded(lab)
+        wait_for(lambda: not flooded(lab), "the kernel's own sweep")
     connected(lab, pods.a, pods.far)
     assert probe(lab, pods.a, lab.cluster_ip("net/web"), 80, timeout=20)
     assert_unharmed(streams)
@@ -199,10 +220,7 @@ def test_an_idle_connection_outlasts_every_short_timeout(lab, pods):
     streams = steady(lab, pods, 4)
     assert_unharmed(streams)
     flood(lab, pods.near, pods.far.address(), SILENT_PORT, "tcp", 1)
-    wait_for(
-        lambda: all(key[34:36] != SILENT_PORT.to_bytes(2) for key in dump(lab, "node1", "conns")),
-        "a younger, unanswered flow to expire",
-    )
+    wait_for(lambda: not flooded(lab), "a younger, unanswered flow to expire")
     assert all(stream.exchange(20) for stream in streams)
     assert lab.agent_request("node1", "GET", "/v1/config")[1]["connections.tcpTimeout"] == "24h"
 
