@@ -268,6 +268,7 @@ class Chaos:
         address, control = self.lab.address(node), plan.CONTROL[0]
         with self.fabric_drops(f"from {address} to {control}", f"from {control} to {address}"):
             self.churn(without=node)
+            time.sleep(self.random.random() * 3)
 
     def new_token(self):
         name, old = f"chaos{next(self.numbers)}", self.account
@@ -304,6 +305,7 @@ class Chaos:
 
     def reboot_node(self):
         self.pods = [pod for pod in self.pods if pod.node != "node3"]
+        # The Node object and its Leases stay; everything on the machine goes.
         for pod in self.lab.pods.on_node("node3"):
             self.lab.pods.forget(pod)
         self.lab._unplug("node3")
@@ -317,7 +319,7 @@ class Chaos:
         self.lab.run(node, "mount", "-o", "remount,size=2m", "/run")
         self.lab.run(node, "sh", "-c", "! cat /dev/zero > /run/weft/filler")
         refused = box.call("ADD")
-        assert "No space left" in refused.stdout
+        assert "No space left" in refused.stdout, refused.stdout
         self.churn(without=node)
         self.lab.restart_agent(node, self.settings)
         self.lab.path(node, "/run/weft/filler").unlink()
@@ -347,7 +349,7 @@ class Chaos:
         def exact(node):
             wanted = sorted(a for pod in self.lab.pods.on_node(node) for a in pod.addresses)
             held = sorted(a for item in endpoints(self.lab, node) for a in item["addresses"])
-            assert held == wanted
+            assert held == wanted, (node, held, wanted)
             assert sorted(ask(self.lab, node, "/v1/ipam")["allocated"]) == wanted
             return True
 

@@ -68,7 +68,11 @@ def disguises(lab, pods, target, packet):
         yield ether / IP(src=pods.a.address(), dst=peer) / packet
 
     if isinstance(packet, IP):
-        yield ether / IP(src=packet.src, dst=node, options=IPOption_LSRR(routers=[packet.dst])) / inner
+        yield (
+            ether
+            / IP(src=packet.src, dst=node, options=IPOption_LSRR(routers=[packet.dst]))
+            / inner
+        )
         yield ether / IP(src=packet.src, dst=packet.dst, options=b"\x01" * 8) / inner
         pieces = fragment(packet, 8)
         yield from (ether / piece for piece in [*pieces, *reversed(pieces)])
@@ -165,7 +169,9 @@ def test_a_pod_cannot_redirect_the_node_or_its_neighbours(lab, pods):
             for destination in ("ff02::1", lab.address("node1", 6), pods.near.address(6)):
                 header = ether / IPv6(src=source, dst=destination, hlim=255)
                 prefix = ICMPv6NDOptPrefixInfo(prefix="fd66::")
-                claim = ICMPv6ND_NA(tgt=pods.near.address(6)) / ICMPv6NDOptDstLLAddr(lladdr=FORGED_MAC)
+                claim = ICMPv6ND_NA(tgt=pods.near.address(6)) / ICMPv6NDOptDstLLAddr(
+                    lladdr=FORGED_MAC
+                )
                 frames += [header / ICMPv6ND_RA() / prefix, header / claim]
     send_all(lab, pods.a, frames)
 

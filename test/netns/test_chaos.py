@@ -34,16 +34,22 @@ def assert_tables_are_those_of_a_fresh_agent(lab, settings):
             problems(lab, node) for node in lab.nodes
         )
 
+    def collected():
+        """Unused sets and classes go within a few of the agent's one-second ticks."""
+        first = {node: meaning(lab, node) for node in lab.nodes}
+        time.sleep(4)
+        return all(meaning(lab, node) == first[node] for node in lab.nodes) and first
+
     # With the controllers gone, nothing changes between the two readings.
     lab.stop_daemon("control", "kube-controller-manager")
     lab.apply(service("churn/last"))
     wait_for(caught_up, "every watch to be working", 120)
+    survived = wait_for(collected, "the tables to stop changing", 120)
     for node in lab.nodes:
-        survived = meaning(lab, node)
         lab.stop_agent(node)
         shutil.rmtree(lab.path(node, PINS))
         lab.start_agent(node, settings)
-        assert meaning(lab, node) == survived, node
+        assert meaning(lab, node) == survived[node], node
 
 
 def test_nothing_is_lost_leaked_or_let_through(make_lab):
