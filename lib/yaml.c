@@ -55,10 +55,31 @@ static unsigned int event_line(const struct yaml_reader *reader)
 	return reader->source.line + reader->event.start_mark.line;
 }
 
+/* What libyaml's messages leave out: characters that are hard to see, on this line or the last. */
+static const char *find_hint(const struct yaml_source *source, unsigned int line)
+{
+	unsigned int at = source->line;
+	bool indenting = true;
+
+	for (const char *c = source->text; c < source->end && at <= line; at += *c++ == '\n') {
+		bool near = at + 1 >= line;
+
+		if (near && indenting && *c == '\t')
+			return "; indent with spaces, not tabs";
+		if (near && indenting && *c == '`')
+			return "; remove the Markdown fence";
+		if (near && *c == '\xc2' && c + 1 < source->end && c[1] == '\xa0')
+			return "; replace the no-break space (U+00A0) on this line or the one before";
+		indenting = *c == '\n' || (indenting && *c == ' ');
+	}
+	return "";
+}
+
 static int advance(struct yaml_reader *reader)
 {
 	const yaml_parser_t *parser = &reader->parser;
 	unsigned int line;
+	const char *hint;
 
 	yaml_event_delete(&reader->event);
 	if (yaml_parser_parse(&reader->parser, &reader->event))
@@ -71,8 +92,10 @@ static int advance(struct yaml_reader *reader)
 		       line_at(reader->source.text, parser->problem_offset);
 	else
 		line = reader->source.line + parser->problem_mark.line;
-	if (!parser->context)
-		return parse_fail(reader->source.error, -EINVAL, line, "%s", parser->problem);
+	hint = find_hint(&reader->source, line);
+	if (!parser->context || *hint)
+		return parse_fail(reader->source.error, -EINVAL, line, "%s%s", parser->problem,
+				  hint);
 	return parse_fail(reader->source.error, -EINVAL, line, "%s (%s, from line %zu)",
 			  parser->problem, parser->context,
 			  reader->source.line + parser->context_mark.line);
@@ -219,17 +242,15 @@ static int read_member(struct yaml_reader *reader, unsigned int depth, cJSON *ma
 {
 	bool plain = reader->event.type == YAML_SCALAR_EVENT &&
 		     reader->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
-	AUTO(cJSON_Delete) cJSON *unanchored = NULL;
+	AUTO(cJSON_Delete) cJSON *owned = NULL;
+	int err = read_node(reader, depth + 1, true, &owned);
+	const cJSON *key = owned;
 	cJSON *value = NULL;
-	cJSON *key = NULL;
-	int err = read_node(reader, depth + 1, true, &key);
 
 	if (err)
 		return err;
 	if (reader->anchors)
-		cJSON_AddItemToArray(reader->spare, key);
-	else
-		unanchored = key;
+		cJSON_AddItemToArray(reader->spare, take(owned));
 	if (!cJSON_IsString(key))
 		return parse_fail(reader->source.error, -EINVAL, yaml_line(key),
 				  "a key must be a string, not %s", json_type_name(key));

@@ -60,7 +60,7 @@ void address_index_remove(struct address_index *index, const struct kube_object 
 {
 	const struct ip_addr *addr;
 
-	for (size_t i = 0; (addr = address_at(object, i)); i++) {
+	for (size_t i = 0; index->addresses && (addr = address_at(object, i)); i++) {
 		struct address *address = find_address(index, addr);
 
 		for (size_t h = address ? address->count : 0; h-- > 0;) {

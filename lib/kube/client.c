@@ -281,7 +281,7 @@ int kube_get(struct kube_client *client, const char *path, cJSON **out, struct p
 	struct kube_request request = {
 		.path = path, .timeout_ms = GET_TIMEOUT_MS, .on_done = on_answer, .context = &answer
 	};
-	struct fetch *fetch;
+	struct fetch *fetch = NULL;
 	int err = kube_start(client, &request, &fetch, error);
 
 	while (!err && !answer.done) {

@@ -27,13 +27,14 @@ static unsigned int batches;
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
+	const struct kube_object *object = new ?: old;
 	size_t used = strlen(changes);
 
 	snprintf(changes + used, sizeof(changes) - used, "%c%s",
 		 !old  ? '+'
 		 : new ? '~'
 		       : '-',
-		 (new ?: old)->name);
+		 object ? object->name : "?");
 }
 
 static void on_batch(void *context)

@@ -80,7 +80,12 @@ static void faults_name_their_line(void **state)
 	static const char *const cases[][2] = {
 		{ "a: 1\nb: 2\na: 3", "3: key \"a\" was already set on line 1" },
 		{ "{\"a\": 1,\n\"a\": 2}", "2: key \"a\" was already set on line 1" },
-		{ "a:\n\tb: 1", "2: found character that cannot start any token" },
+		{ "a:\n\tb: 1",
+		  "2: found character that cannot start any token; indent with spaces" },
+		{ "```yaml\na: 1",
+		  "1: found character that cannot start any token; remove the Markdown" },
+		{ "a:\xc2\xa0x\nb: 1",
+		  "2: mapping values are not allowed in this context; replace the no-break" },
 		{ "a: 1\nb: *x", "2: alias *x has no anchor" },
 		{ "a: &x [*x]", "1: alias *x has no anchor" },
 		{ "a: &x 1\n---\nb: *x", "3: alias *x has no anchor" },
