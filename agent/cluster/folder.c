@@ -46,8 +46,11 @@ struct folder {
 	struct event *timer;
 	struct file *files;
 	struct parse_error fault; /* of the folder itself */
-	bool changed;		  /* since the store was last brought up to date */
-	bool stirred;		  /* since the scan began */
+	struct manifest removed;  /* since the store was last brought up to date */
+	struct manifest added;
+	bool changed;
+	bool can_replace; /* those two are all that the store lacks, and no name is in two places */
+	bool stirred;	  /* since the scan began */
 	bool started;
 };
 
@@ -117,18 +120,29 @@ static void read_events(struct folder *folder)
 	}
 }
 
+static void note_change(struct folder *folder, struct manifest *notes,
+			const struct manifest *objects)
+{
+	folder->changed = true;
+	for (size_t i = 0; folder->can_replace && i < objects->count; i++)
+		folder->can_replace = manifest_add(notes, objects->objects[i]) == 0;
+}
+
 static int set_content(struct folder *folder, struct file *file, const char *text, size_t size,
 		       struct parse_error *error)
 {
 	struct manifest manifest = {};
 	int err = manifest_parse(&manifest, text, size, error);
 
-	manifest_clear(err ? &manifest : &file->manifest);
-	if (!err) {
-		file->manifest = manifest;
-		folder->changed = true;
+	if (err) {
+		manifest_clear(&manifest);
+		return err;
 	}
-	return err;
+	note_change(folder, &folder->removed, &file->manifest);
+	note_change(folder, &folder->added, &manifest);
+	manifest_clear(&file->manifest);
+	file->manifest = manifest;
+	return 0;
 }
 
 static void restore_copy(struct folder *folder, struct file *file)
@@ -231,8 +245,8 @@ static bool drop_missing(struct folder *folder)
 			file->missing_ms = now;
 		if (!file->listed && now - file->missing_ms >= ABSENCE_MS) {
 			unlink(path_in(copy, folder->copies, file->name));
+			note_change(folder, &folder->removed, &file->manifest);
 			drop_file(folder, file);
-			folder->changed = true;
 			continue;
 		}
 		in_doubt |= !file->listed;
@@ -246,7 +260,7 @@ static int compare_files(const struct file *a, const struct file *b)
 	return strcmp(a->name, b->name);
 }
 
-static void apply(struct folder *folder)
+static int apply_all(struct folder *folder)
 {
 	size_t room = HASH_COUNT(folder->files) + 1;
 	AUTO(free) const struct manifest **all = calloc(room, sizeof(*all));
@@ -255,7 +269,20 @@ static void apply(struct folder *folder)
 	HASH_SORT(folder->files, compare_files);
 	for (struct file *file = folder->files; all && file; file = file->hh.next)
 		all[count++] = &file->manifest;
-	folder->changed = !all || manifest_apply(folder->store, all, count);
+	return all ? manifest_apply(folder->store, all, count) : -ENOMEM;
+}
+
+static void apply(struct folder *folder)
+{
+	int result = 0;
+
+	if (!folder->can_replace ||
+	    !manifest_replace(folder->store, &folder->removed, &folder->added))
+		result = apply_all(folder);
+	folder->can_replace = result == 0;
+	folder->changed = result < 0;
+	manifest_clear(&folder->removed);
+	manifest_clear(&folder->added);
 }
 
 static int visit_all(struct folder *folder, const char *path,

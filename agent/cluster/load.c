@@ -72,7 +72,7 @@ int store_load_paths(struct store *store, const char *const *paths, size_t count
 
 	for (size_t i = 0; !err && i < count; i++)
 		err = add_path(&manifest, paths[i], error);
-	if (!err && manifest_apply(store, all, ARRAY_SIZE(all)))
+	if (!err && manifest_apply(store, all, ARRAY_SIZE(all)) < 0)
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	return err;
 }

@@ -19,6 +19,21 @@ void manifest_clear(struct manifest *manifest)
 	*manifest = (struct manifest){};
 }
 
+int manifest_add(struct manifest *manifest, const struct kube_object *object)
+{
+	if (manifest->count == manifest->room) {
+		size_t room = manifest->room * 2 + 4;
+		void *objects = reallocarray(manifest->objects, room, sizeof(object));
+
+		if (!objects)
+			return -ENOMEM;
+		manifest->objects = objects;
+		manifest->room = room;
+	}
+	manifest->objects[manifest->count++] = kube_object_ref(object);
+	return 0;
+}
+
 static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSON *json,
 		      struct parse_error *error)
 {
@@ -27,16 +42,8 @@ static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSO
 
 	if (err || (kind == KUBE_LEASE && !labels_get(&object->labels, KUBE_LEASE_LABEL)))
 		return err;
-	if (manifest->count == manifest->room) {
-		size_t room = manifest->room * 2 + 4;
-		void *objects = reallocarray(manifest->objects, room, sizeof(object));
-
-		if (!objects)
-			return parse_fail(error, -ENOMEM, 0, "out of memory");
-		manifest->objects = objects;
-		manifest->room = room;
-	}
-	manifest->objects[manifest->count++] = take(object);
+	if (manifest_add(manifest, object))
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	return 0;
 }
 
@@ -215,59 +222,4 @@ int manifest_list_folder(const char *path, struct dirent ***out)
 	int count = scandir(path, out, is_manifest, compare_names);
 
 	return count < 0 ? -errno : count;
-}
-
-static bool is_settled(const struct store *store, enum kube_kind kind, const char *namespace,
-		       const char *name)
-{
-	const struct kube_object *stored = store_get(store, kind, namespace, name);
-
-	return stored && store_is_fresh(store, stored);
-}
-
-static int imply_namespace(struct store *store, const char *name)
-{
-	AUTO(kube_object_unref) const struct kube_object *object = NULL;
-	AUTO(cJSON_Delete) cJSON *json = NULL;
-
-	if (!*name || is_settled(store, KUBE_NAMESPACE, "", name))
-		return 0;
-	json = cJSON_CreateObject();
-	if (!cJSON_AddStringToObject(cJSON_AddObjectToObject(json, "metadata"), "name", name))
-		return -ENOMEM;
-	return kube_decode(&object, KUBE_NAMESPACE, json, DECODE_API, NULL)
-		       ?: store_put(store, object);
-}
-
-/* Backwards, so that an object that a later one replaces is never seen. */
-static int put_kind(struct store *store, const struct manifest *manifest, enum kube_kind kind)
-{
-	int err = 0;
-
-	for (size_t i = manifest->count; !err && i-- > 0;) {
-		const struct kube_object *object = manifest->objects[i];
-
-		if (object->kind == kind &&
-		    !is_settled(store, kind, object->namespace, object->name))
-			err = imply_namespace(store, object->namespace) ?: store_put(store, object);
-	}
-	return err;
-}
-
-int manifest_apply(struct store *store, const struct manifest *const *manifests, size_t count)
-{
-	int err = 0;
-
-	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
-		store_sweep_begin(store, kind);
-		for (size_t i = count; !err && i-- > 0;)
-			err = put_kind(store, manifests[i], kind);
-	}
-	if (!err) {
-		for (enum kube_kind kind = KUBE_KIND_COUNT; kind-- > 0;)
-			store_sweep_end(store, kind);
-		store_mark_synced(store, KUBE_ALL_KINDS);
-	}
-	store_flush(store);
-	return err;
 }

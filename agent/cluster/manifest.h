@@ -17,6 +17,8 @@ struct manifest {
 /* Appends every object of a kind that the agent uses. On failure some may have been appended. */
 int manifest_parse(struct manifest *manifest, const char *text, size_t size,
 		   struct parse_error *error);
+/* Takes its own reference. */
+int manifest_add(struct manifest *manifest, const struct kube_object *object);
 void manifest_clear(struct manifest *manifest);
 
 /* Reads a file of up to YAML_MAX_BYTES, with the reason for a failure in `error`. */
@@ -34,5 +36,12 @@ int manifest_list_folder(const char *path, struct dirent ***out);
 /*
  * Makes the store hold these objects, the Namespaces that they imply, and nothing else; then marks
  * it synced and flushes it. Of two objects with one name the later wins.
+ * Returns 1 if there were such, else 0 or a negative errno.
  */
 int manifest_apply(struct store *store, const struct manifest *const *manifests, size_t count);
+
+/*
+ * Exchanges some of the objects that were applied, none of which had a namesake, at a cost that
+ * does not depend on the others. If it returns false, manifest_apply() must finish the work.
+ */
+bool manifest_replace(struct store *store, const struct manifest *old, const struct manifest *new);

@@ -27,7 +27,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (manifest_parse(&manifest, (const char *)data, size, &error))
 		assert(*error.message);
-	if (store_new(&store) || manifest_apply(store, all, ARRAY_SIZE(all)))
+	if (store_new(&store) || manifest_apply(store, all, ARRAY_SIZE(all)) < 0)
 		abort();
 	ask(store, "shop/web");
 	ask(store, "svc/shop/web");

@@ -1,13 +1,14 @@
 """The agent against a real API server, behind a proxy that breaks things."""
 
 import itertools
+import json
 import threading
 
 import pytest
 
 from api_proxy import PORT, ApiProxy, response
 from traffic import backends, blocked, probe, reaches, serve
-from weftlab import manifests, wait_for
+from weftlab import manifests, plan, programs, wait_for
 
 pytestmark = pytest.mark.lab(nodes=1)
 
@@ -299,6 +300,24 @@ def test_a_balancers_404_is_not_taken_for_a_missing_crd(lab, proxy):
     wait_for(lambda: len(proxy.seen(lambda r: r.path == "/version")) > 1, "a second round")
     watches = status(lab)["modules"]["cluster"]["watches"]
     assert not any(watch["synced"] for watch in watches.values())
+
+
+@pytest.mark.parametrize(("cause", "runs"), [("nothing", 1), ("expiry", 2), ("refusal", 2)])
+def test_a_credential_plugin_runs_again_only_when_needed(lab, proxy, token, tmp_path, cause, runs):
+    expiry = "2001-01-01T00:00:00.5+02:00" if cause == "expiry" else "2999-01-01T00:00:00Z"
+    credential = json.dumps({"status": {"token": token, "expirationTimestamp": expiry}})
+    script = f"echo run >> {tmp_path}/runs; echo '{credential}'"
+    path = lab.control.write_kubeconfig(
+        "plugin", {"exec": {"command": "sh", "args": ["-c", script]}}
+    )
+    path.write_text(path.read_text().replace(f":{plan.API_PORT}", f":{PORT}"))
+    if cause == "refusal":
+        proxy.hook = lambda request: response(401) if len(proxy.requests) == 1 else None
+    (tmp_path / "kubectl-weft").symlink_to(programs.BUILD / "weft")
+    lab.run("outside", tmp_path / "kubectl-weft", "status", "--kubeconfig", path, check=False)
+    assert len(proxy.requests) == 2, "it looks for readers' pods, then for the agents'"
+    assert {request.headers["Authorization"] for request in proxy.requests} == {f"Bearer {token}"}
+    assert (tmp_path / "runs").read_text().count("run") == runs
 
 
 def definition(version):

@@ -184,6 +184,51 @@ static void a_missing_folder_keeps_its_content_until_it_is_back(void **state)
 	assert_int_equal(removals, 0);
 }
 
+static void write_random_file(unsigned int *seed)
+{
+	char name[] = "m/?.yaml";
+	char text[400] = "";
+
+	for (int count = rand_r(seed) % 3; count > 0; count--) {
+		char *end = text + strlen(text);
+
+		if (rand_r(seed) % 4)
+			snprintf(
+				end, 100,
+				"--- {kind: Pod, metadata: {namespace: s%d, name: p%d, uid: u%d}}\n",
+				rand_r(seed) % 3, rand_r(seed) % 3, rand_r(seed) % 3);
+		else
+			snprintf(end, 100,
+				 "--- {kind: Namespace, metadata: {name: s%d, uid: u%d}}\n",
+				 rand_r(seed) % 3, rand_r(seed) % 3);
+	}
+	name[2] = (char)('a' + rand_r(seed) % 3);
+	scratch_write(name, text);
+}
+
+static void after_random_edits_the_store_equals_a_fresh_load(void **state)
+{
+	const char *path = "m";
+	unsigned int seed = 1;
+
+	restart();
+	for (int step = 0; step < 500; step++) {
+		AUTO(store_free) struct store *fresh = NULL;
+
+		for (int count = rand_r(&seed) % 2; count >= 0; count--)
+			write_random_file(&seed);
+		folder_refresh(folder);
+		assert_int_equal(store_new(&fresh) ?: store_load_paths(fresh, &path, 1, NULL), 0);
+		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+			assert_int_equal(store_count(store, kind), store_count(fresh, kind));
+			for (const struct kube_object *o = store_first(fresh, kind); o;
+			     o = store_next(o))
+				assert_true(kube_object_equal(
+					o, store_get(store, kind, o->namespace, o->name)));
+		}
+	}
+}
+
 static void offline_a_workload_stands_for_a_pod(void **state)
 {
 	const char *paths[] = { "m", "-", "missing.yaml" };
@@ -218,6 +263,7 @@ int main(void)
 		TEST(the_later_file_wins_until_it_goes),
 		TEST(a_mounted_config_map_is_followed),
 		TEST(a_missing_folder_keeps_its_content_until_it_is_back),
+		TEST(after_random_edits_the_store_equals_a_fresh_load),
 		TEST(offline_a_workload_stands_for_a_pod),
 	};
 
