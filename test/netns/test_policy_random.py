@@ -6,6 +6,7 @@ WEFT_SEEDS=N runs more seeds.
 import collections
 import contextlib
 import dataclasses
+import ipaddress
 import json
 import os
 import random
@@ -21,12 +22,10 @@ import pytest
 import policy_oracle as oracle
 from policy_tools import PATIENT, alone, block, cluster_policy, explain, settle
 from traffic import TYPES, serve
-from weftlab import manifests, plan
-
-pytestmark = pytest.mark.lab(control="files", dual_stack=True)
+from weftlab import manifests
 
 WEFT = Path(__file__).parents[2] / "build/weft"
-SEEDS = range(1, 1 + int(os.environ.get("WEFT_SEEDS", "3")))
+SEEDS = range(1, 1 + int(os.environ.get("WEFT_SEEDS", "2")))
 ROUNDS, PROBES, OFFLINE_PROBES = 12, 150, 4
 NAMESPACES = ["red", "blue"]
 PORTS = [80, 81, 90]
@@ -85,7 +84,8 @@ class World:
         hosts = [*self.pods.values(), *self.lab.nodes, "outside"]
         one = alone(self.lab.address(self.random.choice(hosts), family))
         pod = alone(self.random.choice(list(self.pods.values())).address(family))
-        everything, pod_range = ("0.0.0.0/0", "::/0")[family == 6], plan.POD_RANGES[family == 6]
+        everything = ("0.0.0.0/0", "::/0")[family == 6]
+        pod_range = str(ipaddress.ip_network(pod).supernet(self.random.choice([1, 8, 16])))
         choices = [everything], [one], [everything, one], [everything, pod_range], [pod_range, pod]
         return block(*self.random.choice(choices))
 
@@ -289,8 +289,10 @@ def explained_offline(lab, probe):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_packets_explain_and_the_oracle_agree(lab, seed):
-    world, totals = World(lab, seed), collections.Counter()
+@pytest.mark.parametrize("ipam", ["overlay", "vnet"])
+def test_packets_explain_and_the_oracle_agree(make_lab, ipam, seed):
+    lab = make_lab(control="files", ipam=ipam, dual_stack=True)
+    world, totals = World(lab, f"{ipam} {seed}"), collections.Counter()
     for number in range(ROUNDS):
         world.edit()
         world.edit()
