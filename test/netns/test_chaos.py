@@ -7,17 +7,18 @@ import time
 from pathlib import Path
 
 from chaos import Chaos
-from overlay import problems
+from overlay import PORT, problems
 from service_helpers import listed, service
 from tables import PINS, meaning
+from traffic import probe
 from weftlab import wait_for
 
 SEED = int(os.environ.get("WEFT_SEED", "1"))
 FAULTS = int(os.environ.get("WEFT_FAULTS", "11"))
 
-# A run long enough to judge growth by, once its first half has filled the flow history.
+# A run long enough to judge growth by.
 SOAK = 100
-GROWTH_KIB = 1024
+GROWTH_KIB = 512
 GROWTH_DESCRIPTORS = 4
 
 
@@ -56,6 +57,10 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab):
     lab = make_lab(control="api", nodes=3, dual_stack=True, install=False)
     chaos = Chaos(lab, SEED)
     samples = []
+    if FAULTS >= SOAK:
+        # The flow history takes its memory as it fills, which would look like growth.
+        for _ in range(10000):
+            assert probe(lab, chaos.client, lab.address("node2"), PORT, "udp", timeout=60)
     for number, fault in enumerate(chaos.faults(FAULTS), 1):
         started = time.monotonic()
         print(f"seed {SEED}, fault {number}: {fault.__name__}", end="", flush=True)
@@ -68,8 +73,9 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab):
     print(f"{sum(len(stream.replies) for stream in chaos.streams)} exchanges, none lost")
     chaos.check_addresses()
     if FAULTS >= SOAK:
-        middle, end = samples[FAULTS // 2], samples[-1]
-        assert end[0] - middle[0] < GROWTH_KIB
-        assert end[1] - middle[1] <= GROWTH_DESCRIPTORS
+        kib, descriptors = zip(*samples, strict=True)
+        half = FAULTS // 2
+        assert max(kib[half:]) - max(kib[:half]) < GROWTH_KIB
+        assert max(descriptors[half:]) - max(descriptors[:half]) <= GROWTH_DESCRIPTORS
     chaos.stopping.set()
     assert_tables_are_those_of_a_fresh_agent(lab, chaos.settings)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from overlay import PORT, connected, populate
-from traffic import blocked
-from weftlab import manifests, programs
+from packaging_tools import deploy, deploy_web, fetch_from
+from weftlab import manifests, programs, wait_for
 from weftlab.kubelet import CHART
 
 pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet")]
@@ -26,19 +25,24 @@ def test_every_command_does_what_the_page_says(lab):
     def run(host, block):
         return lab.run(host, "sh", "-ec", block, env=env, timeout=600).stdout
 
-    pods = populate(lab)
-    lab.apply(manifests.network_policy("net/deny", policyTypes=["Ingress"]))
-    blocked(lab, pods.far, pods.a.address(), PORT)
+    def answered():
+        return bool(fetch_from(lab, "client", f"{web['status']['podIP']}:8080"))
+
+    web = deploy_web(lab, "node1")
+    deploy(lab, "client", "node2")
+    wait_for(answered, "an answer", 120)
+    lab.apply(manifests.network_policy("default/deny", policyTypes=["Ingress"]))
+    wait_for(lambda: not answered(), "the policy", 120)
 
     assert "node2" in run("control", cluster)
     on_node = run("node1", node)
     assert "No check failed" in on_node
     assert "DROPPED" in on_node
     assert lab.path("node1", "/run/weft-bundle.tar.gz").stat().st_size
-    assert "weft_from_uplink" in run("node1", kernel)
+    assert "weft_from_pod" in run("node1", kernel)
 
     run("control", switch)
-    connected(lab, pods.far, pods.a)
+    wait_for(answered, "policy to be off", 120)
     run("control", rollback)
-    blocked(lab, pods.far, pods.a.address(), PORT)
+    wait_for(lambda: not answered(), "policy to be back", 120)
     assert "successfully rolled out" in run("control", restart)
