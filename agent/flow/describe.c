@@ -46,9 +46,7 @@ static void describe_verdict(const struct flow_event *event, struct flow *flow)
 		flow->flags |= FLOW_REPLY;
 		arrived = !arrived && event->via != VIA_POD;
 	}
-	if (flow->flags & FLOW_INGRESS_DENIED && (dropped || !(flow->flags & FLOW_EGRESS_DENIED)))
-		flow->flags |= FLOW_INGRESS;
-	else if (arrived && !(flow->flags & FLOW_EGRESS_DENIED))
+	if (!(flow->flags & FLOW_EGRESS_DENIED) && (arrived || flow->flags & FLOW_INGRESS_DENIED))
 		flow->flags |= FLOW_INGRESS;
 }
 

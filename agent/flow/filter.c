@@ -59,9 +59,10 @@ static int read_name(struct term *term, const char *name, const char **value,
 	for (size_t i = 0; term_kinds[i].name; i++) {
 		if (!term_kinds[i].has_sides && term->sides != (SIDE_SOURCE | SIDE_DESTINATION))
 			continue;
-		term->kind = &term_kinds[i];
-		if (strcmp(term_kinds[i].name, bare) == 0)
+		if (strcmp(term_kinds[i].name, bare) == 0) {
+			term->kind = &term_kinds[i];
 			return 0;
+		}
 		nearest_offer(&nearest, term_kinds[i].name);
 	}
 	if (nearest.best)
@@ -122,9 +123,9 @@ int filter_add(struct filter *filter, const char *name, const char *value,
 		return parse_fail(error, -E2BIG, 0, "the limit is %d filters of %d characters each",
 				  FILTER_TERMS_MAX, FILTER_VALUE_MAX);
 	result = read_name(&term, name, &value, error);
-	if (!result)
+	if (term.kind)
 		result = read_value(&term, name, value, error);
-	if (result) {
+	if (result || !term.kind) {
 		term_destroy(&term);
 		return result;
 	}

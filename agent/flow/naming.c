@@ -382,7 +382,8 @@ void naming_learn(struct naming *naming, const struct flow_name *client,
 	AUTO(flow_name_unref) struct flow_name *name = NULL;
 	char domain[NS_MAXDNAME];
 
-	if (!answer->addr_count)
+	/* A name with a slash could pass for a pod's. */
+	if (!answer->addr_count || strchr(answer->text->name, '/'))
 		return;
 	snprintf(domain, sizeof(domain), "%.*s", (int)strlen(answer->text->name) - 1,
 		 answer->text->name);

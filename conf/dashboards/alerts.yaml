@@ -17,7 +17,9 @@ groups:
           summary: The agent on {{ $labels.instance }} is not ready.
           description: Run weft status on the node to see what it waits for.
       - alert: WeftWatchDown
-        expr: min by (job, instance) (weft_watch_up) == 0
+        expr: |
+          min by (job, instance) (weft_watch_up) == 0
+          or max by (job, instance) (weft_watch_age_seconds) > 180
         for: 5m
         labels: {severity: warning}
         annotations:

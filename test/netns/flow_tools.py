@@ -42,8 +42,9 @@ def wait_until_known(lab, *pods):
         for pod in pods:
             path = f"/v1/explain?from={pod.address()}&to={pod.address()}&port=1"
             wait_for(
-                lambda n=node, p=path, name=pod.name: name
-                in json.dumps(lab.agent_request(n, "GET", p)[1]),
+                lambda n=node, p=path, name=pod.name: (
+                    name in json.dumps(lab.agent_request(n, "GET", p)[1])
+                ),
                 f"{node} to know {pod.name}",
             )
 

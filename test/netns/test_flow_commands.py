@@ -89,7 +89,9 @@ def test_an_older_connection_counts_for_its_share_of_the_span():
 
 @pytest.mark.parametrize("order", [1, -1], ids=["in order", "with skewed clocks"])
 def test_a_connection_that_the_other_node_dropped_is_only_a_drop(order):
-    report = top(*[record(WEB, DB, 0, sent=(74, 0)), record(WEB, DB, 0, **DENIED, **REMOTE)][::order])
+    report = top(
+        *[record(WEB, DB, 0, sent=(74, 0)), record(WEB, DB, 0, **DENIED, **REMOTE)][::order]
+    )
     assert report["talkers"] == []
     assert [(row["packets"], row["deniedBy"]) for row in report["drops"]] == [(1, ["data/wall"])]
 
@@ -179,7 +181,8 @@ def test_the_map_answers_the_pointer_and_keeps_names_as_text(tmp_path):
         $("search").dispatchEvent(new Event("input"));
         seen.found = ids(".card.lit");
         $("only-denied").click();
-        return { ...seen, denied: ids(".card"), title: document.title, images: document.images.length,
+        return { ...seen, denied: ids(".card"), title: document.title,
+                 images: document.images.length,
                  fetched: performance.getEntriesByType("resource").length };
     """
     page = in_chromium(tmp_path, SMALL, script)

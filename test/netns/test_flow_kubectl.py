@@ -101,7 +101,9 @@ def test_following_leaves_no_process_behind(lab, cluster):
     laptop, client, web = cluster
     argv = ("weft", "flows", "-f", "--not", "--node-name", lab.name, "--last", "1", "--port", "7")
     call(lab, client, web)
-    follower = lab.spawn("control", *laptop.argv("reader", *argv), stdout=subprocess.PIPE, text=True)
+    follower = lab.spawn(
+        "control", *laptop.argv("reader", *argv), stdout=subprocess.PIPE, text=True
+    )
     assert all(follower.stdout.readline() for _ in lab.nodes) and relays(lab) == 2
     port = call(lab, client, web)
     lines = (line for line in follower.stdout if f":{port} " in line)
@@ -155,6 +157,9 @@ def test_a_node_that_does_not_answer_is_named(lab, cluster):
 
     done = laptop.kubectl("reader", "weft", "status", "-o", "json", check=False)
     nodes = json.loads(done.stdout)["nodes"]
-    assert [(node["node"], "error" in node) for node in nodes] == [("node1", False), ("node2", True)]
+    assert [(node["node"], "error" in node) for node in nodes] == [
+        ("node1", False),
+        ("node2", True),
+    ]
     done = laptop.kubectl("reader", "weft", "policy", "suggest", check=False)
     assert done.returncode == 1 and done.stdout == ""

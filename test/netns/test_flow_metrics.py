@@ -35,7 +35,9 @@ def pods(lab):
     web = lab.add_pod("store/web", "node2", labels={"app": "web"})
     serve(lab, web, 80)
     serve(lab, "outside", 80)
-    lab.apply(manifests.network_policy("store/web", podSelector={}, ingress=[{"ports": [{"port": 80}]}]))
+    lab.apply(
+        manifests.network_policy("store/web", podSelector={}, ingress=[{"ports": [{"port": 80}]}])
+    )
     blocked(lab, client, web.address(), 81)
     return client, web
 
@@ -154,7 +156,9 @@ def test_each_alert_fires_on_its_fault_alone(tmp_path):
                 {
                     "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
                     "eval_time": "25m",
-                    "exp_samples": [{"labels": f'{{alertname="{alert}",instance="bad"}}', "value": 1}],
+                    "exp_samples": [
+                        {"labels": f'{{alertname="{alert}",instance="bad"}}', "value": 1}
+                    ],
                 }
             ],
         }

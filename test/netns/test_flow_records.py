@@ -1,5 +1,6 @@
 """What the agents record of real traffic."""
 
+import contextlib
 import json
 import os
 import pty
@@ -293,11 +294,15 @@ def test_dns_errors_and_aliases(lab, shop, kind):
 
 def test_a_hostile_name_stays_text(lab, shop):
     client, web, _ = shop
-    name = b'\x1b[2J"</script>\n\xff.evil.test'
+    name = b'\x1b[2J"<script>\n\xff.evil.test'
     exchange_dns(lab, client, web, name, an=DNSRR(rrname="x.test", rdata=plan.OUTSIDE[0]))
     port = reaches(lab, client, plan.OUTSIDE[0], 8081).local_port
-    escaped = r"\027[2J\"</script>\010\255.evil.test"
-    assert wait_for_flow(lab, "node1", *from_port(port))["destination_names"] == [escaped]
+    exchange_dns(lab, client, web, "shop/db", an=DNSRR(rrname="x.test", rdata=plan.OUTSIDE[0]))
+    later = reaches(lab, client, plan.OUTSIDE[0], 8081).local_port
+    escaped = r"\027[2J\"<script>\010\255.evil.test"
+    for source in (port, later):
+        flow = wait_for_flow(lab, "node1", "--to-port", "8081", *from_port(source))
+        assert flow["destination_names"] == [escaped]
     for command in (("flows", "--all"), ("top",), ("policy", "suggest")):
         text = lab.run("node1", "weft", *command).stdout
         assert re.fullmatch(r"[ -~\n]+", text), command
@@ -313,10 +318,9 @@ def on_terminal(lab, node, *argv, until):
     seen = bytearray()
 
     def holds(text):
-        try:
-            seen.extend(os.read(ours, 1 << 16))
-        except OSError:
-            pass
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                seen.extend(chunk)
         return text in seen
 
     wait_for(lambda: holds(until.encode()), until)
