@@ -131,11 +131,9 @@ static const struct flow_name *end_of(const struct subject *subject, enum name_k
 static bool has_prefix(const struct term *term, const struct subject *subject, enum name_kind kind)
 {
 	const struct flow_name *name = end_of(subject, kind);
-	const char *namespace = term->scope;
+	const char *scope = term->scope ?: subject->names_namespaces ? "" : "default";
 
-	if (!namespace)
-	namespace = subject->names_namespaces ? "" : "default";
-	return name && (!*namespace || strcmp(namespace, name->namespace) == 0) &&
+	return name && (!*scope || strcmp(scope, name->namespace) == 0) &&
 	       strncmp(name->name, term->name, strlen(term->name)) == 0;
 }
 

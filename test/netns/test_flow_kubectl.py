@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from packaging_tools import deploy, pods, sandbox
+from packaging_tools import AGENTS, deploy, pods, sandbox
 from traffic import reaches, serve
 from weftlab import manifests, programs, wait_for
 
@@ -135,6 +135,10 @@ def test_a_reader_can_neither_change_a_node_nor_capture(lab, cluster):
     inside = ("-n", "weft-readers", "exec", reader["metadata"]["name"], "--", "weft")
     capture = ("capture", f"default/{client['metadata']['name']}")
     assert "has no /v1/captures" in laptop.kubectl("admin", *inside, *capture, check=False).stderr
+    agent = next(pod for pod in pods(lab, AGENTS) if pod["spec"]["nodeName"] == "node1")
+    inside = ("-n", "kube-system", "exec", agent["metadata"]["name"], "--", "weft")
+    allowed = laptop.kubectl("admin", *inside, *capture, "--for", "100ms", "-w", "/dev/null")
+    assert "packets captured" in allowed.stderr
     done = laptop.kubectl("reader", "weft", "endpoints", "--node", "node1", check=False)
     assert done.returncode == 1 and "forbidden" in done.stderr
 

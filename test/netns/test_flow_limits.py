@@ -1,5 +1,6 @@
 """Floods, slow readers, the export, and the readers' socket."""
 
+import itertools
 import json
 import os
 import socket
@@ -11,7 +12,12 @@ from flow_tools import flows, wait_for_flow
 from traffic import blocked, reaches, serve
 from weftlab import manifests, programs, wait_for
 
-SETTINGS = {"flows.historyMiB": 1, "connections.podQuota": 60000}
+SETTINGS = {
+    "flows.historyMiB": 1,
+    "connections.podQuota": 60000,
+    "connections.datagramTimeout": "10m",
+}
+SOURCE_PORTS = itertools.count(20000)
 pytestmark = pytest.mark.lab(control="files", nodes=1, settings=SETTINGS)
 
 
@@ -32,6 +38,7 @@ def status(lab):
 def flood(lab, source, target, ports):
     """One datagram, and so one event, for each port."""
     with lab.socket(source, 4, socket.SOCK_DGRAM) as sender:
+        sender.bind(("", next(SOURCE_PORTS)))
         for port in ports:
             sender.sendto(b"x", (target.address(), port))
 
@@ -50,12 +57,12 @@ def accounted(lines):
 def test_each_drop_is_either_recorded_or_shown_as_lost(lab, pods):
     client, _, vault = pods
     lab.restart_agent("node1", {"flows.historyMiB": 8})
-    before = lab.metrics("node1").value("weft_dropped_packets_total")
+    before = lab.metrics("node1").value("weft_dropped_packets_total", reason="POLICY_DENIED")
     flood(lab, client, vault, range(1, 20001))
-    done = lab.run("node1", "weft", "flows", "--all", "--verdict", "DROPPED")
+    done = lab.run("node1", "weft", "flows", "--all", "--to-pod", "bank/vault")
     metrics = lab.metrics("node1")
     lost = metrics.value("hubble_lost_events_total", source="perf_event_ring_buffer")
-    assert metrics.value("weft_dropped_packets_total") - before == 20000
+    assert metrics.value("weft_dropped_packets_total", reason="POLICY_DENIED") - before == 20000
     assert lost > 0 and len(done.stdout.splitlines()) + lost == 20000
     assert sum(int(line.split()[2]) for line in done.stderr.splitlines()) == lost
     assert status(lab)["lostInKernel"] == lost

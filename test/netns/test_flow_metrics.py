@@ -107,8 +107,12 @@ def test_alerts_read_real_series_and_a_healthy_cluster_raises_none(lab, pods, pr
 
     wait_for(quiet, "every rule to be evaluated")
     lab.stop_agent("node2")
-    [alert] = wait_for(lambda: ask(lab, "alerts")["alerts"], "an alert")
-    assert alert["labels"]["alertname"] == "WeftAgentDown"
+
+    def raised():
+        alerts = ask(lab, "alerts")["alerts"]
+        return [alert for alert in alerts if alert["labels"]["alertname"] == "WeftAgentDown"]
+
+    [alert] = wait_for(raised, "the alert")
     assert lab.address("node2") in alert["annotations"]["summary"]
 
 

@@ -1,6 +1,8 @@
 """What the agents record of real traffic."""
 
+import collections
 import contextlib
+import datetime
 import json
 import os
 import pty
@@ -103,6 +105,7 @@ def test_counts_equal_a_capture(lab, shop, family, path):
         "same node": (near.address(family), 8080),
         "outside": (lab.address("outside", family), 8080),
     }[path]
+    began = datetime.datetime.now(datetime.UTC).isoformat()
     capture = Capture(lab, client)
     transfer(lab, client, *target, 300_000)
     syn = capture.wait(lambda p: TCP in p and p[TCP].flags == "S")
@@ -111,7 +114,7 @@ def test_counts_equal_a_capture(lab, shop, family, path):
 
     for layer, port in ((TCP, syn[TCP].sport), (UDP, stream.socket.getsockname()[1])):
         filters = ("-t", "end", "--protocol", layer.__name__, f"-{family}", *from_port(port))
-        connection = wait_for_flow(lab, "node1", *filters)["connection"]
+        connection = wait_for_flow(lab, "node1", "--since", began, *filters)["connection"]
         expected = frames_by_direction(capture.packets(), layer, port)
         assert {key: connection[key] for key in expected} == expected
         assert expected["reply_bytes"] > (300_000 if layer is TCP else 0)
@@ -133,7 +136,7 @@ def test_a_long_connection_is_reported_while_it_lasts(lab, shop):
 
     stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     stream.socket.close()
-    end = wait_for_flow(lab, "node1", "-t", "end", *filters[2:])
+    end = wait_for_flow(lab, "node1", "-t", "end", "--tcp-flags", "RST", *filters[2:])
     assert (end["connection"]["end"], end["l4"]["TCP"]["flags"]) == ("RESET", {"RST": True})
 
 
@@ -228,7 +231,9 @@ def test_names_are_those_of_the_time(lab, shop):
     wait_for(heir_is_named, "the address to have its new name")
     stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     stream.socket.close()
-    end = wait_for_flow(lab, "node1", "-t", "end", "--protocol", "tcp", *from_port(port))
+    end = wait_for_flow(
+        lab, "node1", "-t", "end", "-n", "past", "--tcp-flags", "RST", *from_port(port)
+    )
     assert name_of(end["destination"]) == "past/server"
     assert end["destination_service"]["name"] == "server"
     assert "k8s:stage=before" in end["source"]["labels"]
@@ -397,12 +402,14 @@ def test_capture_has_every_packet_that_the_pod_sees(lab, shop, tmp_path, family)
 
     def traffic(packets):
         ours = [p for p in packets if (IP in p or IPv6 in p) and (TCP in p or UDP in p)]
-        return sorted(bytes(p) for p in ours if {80, 8080} & {p.sport, p.dport})
+        return collections.Counter(bytes(p) for p in ours if {80, 8080} & {p.sport, p.dport})
 
-    wait_for(
-        lambda: traffic(rdpcap(str(tmp_path / "client.pcap"))) == traffic(inside.packets()),
-        "the captures to be equal",
-    )
+    def complete():
+        written, seen = traffic(rdpcap(str(tmp_path / "client.pcap"))), traffic(inside.packets())
+        # It began first, so it may also hold a late acknowledgement or two.
+        return seen <= written and written.total() - seen.total() < 5
+
+    wait_for(complete, "the captures to agree")
     assert sum(map(len, traffic(inside.packets()))) > 600_000
     process.send_signal(signal.SIGINT)
     assert process.wait(10) == 0 and "0 lost" in process.stderr.read()

@@ -100,7 +100,7 @@ static void print_peer(const struct peer *peers, const struct allowance *allowan
 	if (*name)
 		printf(" # %.*s", (int)strspn(name, COMMENT_CHARACTERS), name);
 	fputs("\n        - ", stdout);
-	if (!peer_is_pods(peer)) {
+	if (!peer->name || !peer_is_pods(peer)) {
 		printf("ipBlock: {cidr: \"%s/%d\"}\n", addr_text(&peer->addr),
 		       addr_is_v4(&peer->addr) ? 32 : 128);
 		return;

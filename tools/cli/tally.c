@@ -1,5 +1,6 @@
 #include "tools/cli/tally.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <math.h>
 #include <netinet/in.h>
@@ -340,6 +341,7 @@ static void prune_parties(struct tally *tally)
 			party->index = tally->party_count++;
 			continue;
 		}
+		assert(tally->parties);
 		HASH_DEL(tally->parties, party);
 		flow_name_unref(party->name);
 		free(party);
@@ -360,12 +362,14 @@ static void prune(struct tally *tally, uint64_t limit_ns)
 			connection->edge = NULL;
 			continue;
 		}
+		assert(tally->connections);
 		HASH_DEL(tally->connections, connection);
 		free(connection);
 	}
 	HASH_ITER(hh, tally->edges, edge, next_edge) {
 		if (edge->used_ns >= limit_ns)
 			continue;
+		assert(tally->edges);
 		HASH_DEL(tally->edges, edge);
 		flow_name_unref(edge->service);
 		flow_name_unref(edge->policies);
