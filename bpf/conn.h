@@ -51,8 +51,7 @@ WEFT_INLINE bool conn_is_expired(const struct node_state *node, __u8 proto, __u8
 WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct headers *head,
 				 __u32 tick, __u32 generation)
 {
-	if (conn->seen_tick != tick || conn->generation != generation ||
-	    head->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST))
+	if (conn->seen_tick != tick || conn->generation != generation || moves_tcp_state(head))
 		return false;
 	if (conn->flags & CONN_REPLY)
 		return conn->phase != PHASE_OPENING;
@@ -61,7 +60,7 @@ WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct hea
 
 WEFT_INLINE bool conn_knows_sender(const struct conn_value *conn, __be32 outer_source)
 {
-	return conn->via != VIA_TUNNEL && conn->peer == outer_source;
+	return conn->via != VIA_TUNNEL && outer_source && conn->peer == outer_source;
 }
 
 WEFT_INLINE void conn_count(struct conn_value *conn, __u32 bytes)

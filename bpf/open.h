@@ -55,6 +55,9 @@ WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
 {
 	int why = weft_plan_source();
 
+	if (pkt->head.key.scope == SCOPE_TUNNEL &&
+	    (why || pkt->plan.reply.peer != pkt->outer_source))
+		return DROP_TUNNEL_SOURCE_MISMATCH;
 	if (why)
 		return why;
 	if (may_be_frontend(pkt)) {

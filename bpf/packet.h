@@ -125,6 +125,11 @@ WEFT_INLINE bool is_syn(const struct headers *head)
 	return (head->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
 
+WEFT_INLINE bool moves_tcp_state(const struct headers *head)
+{
+	return head->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
+}
+
 WEFT_INLINE bool is_midstream(const struct headers *head)
 {
 	return head->key.proto == IPPROTO_TCP && !is_syn(head);

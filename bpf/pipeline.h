@@ -49,7 +49,7 @@ WEFT_INLINE struct conn_value *way_known(struct packet *pkt, const bool tunnelle
 {
 	struct conn_value *conn;
 
-	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR))
+	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR) || moves_tcp_state(&pkt->head))
 		return NULL;
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn || !conn_is_current(conn, &pkt->head, pkt->tick, pkt->generation) ||
@@ -85,10 +85,11 @@ STAGE weft_way_prepare(struct __sk_buff *skb)
 	pkt->overtaken = false;
 	pkt->egress = 0;
 	pkt->ingress = 0;
-	if (pkt->head.key.scope == SCOPE_TUNNEL && !tunnel_source_fits(pkt))
-		return DROP_TUNNEL_SOURCE_MISMATCH;
 	if (stack_forged_source(skb, pkt))
 		return DROP_INVALID_SOURCE_IP;
+	/* Other packets are checked by their entry if they have one, or else when it is made. */
+	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR) && !tunnel_source_fits(pkt))
+		return DROP_TUNNEL_SOURCE_MISMATCH;
 	return pkt->head.traits & TRAIT_FRAGMENT ? fragment_match(pkt) : 0;
 }
 

@@ -44,6 +44,14 @@ WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, const struct no
 	return kind != ROUTE_LOCAL && !belongs_in_tunnel(kind, node) && !endpoint_find(saddr);
 }
 
+/* True also for a packet that did not come through the tunnel. */
+WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
+{
+	return pkt->head.key.scope != SCOPE_TUNNEL ||
+	       (pkt->outer_source &&
+		route_find(&pkt->head.key.tuple.saddr).tunnel == pkt->outer_source);
+}
+
 /* Checks that the source belongs where the flow came from, and sets the way back. */
 STAGE weft_plan_source(void)
 {

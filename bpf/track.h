@@ -262,6 +262,9 @@ STAGE weft_track(struct __sk_buff *skb)
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn)
 		return OUTCOME_ABSENT;
+	if ((conn->generation != pkt->generation || !conn_knows_sender(conn, pkt->outer_source)) &&
+	    !tunnel_source_fits(pkt))
+		return DROP_TUNNEL_SOURCE_MISMATCH;
 	twin = conn_twin(&twin_key, &pkt->head.key, conn);
 	if (!twin || track_is_over(node, pkt, conn, twin))
 		return weft_track_end();

@@ -138,9 +138,3 @@ WEFT_INLINE __be32 tunnel_device_sender(struct __sk_buff *skb)
 		return 0;
 	return bpf_htonl(key.remote_ipv4);
 }
-
-WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
-{
-	return pkt->outer_source &&
-	       route_find(&pkt->head.key.tuple.saddr).tunnel == pkt->outer_source;
-}

@@ -49,7 +49,7 @@ static const struct config_key keys[] = {
 	TIMEOUT_KEY("tcpOpeningTimeout", "60s", "How long an unfinished TCP handshake is kept."),
 	TIMEOUT_KEY("tcpTimeout", "24h", "How long an idle TCP connection is kept."),
 	TIMEOUT_KEY("tcpClosingTimeout", "1h", "The same once one side has closed."),
-	TIMEOUT_KEY("tcpClosedTimeout", "10s", "The same after both sides closed, or a reset."),
+	TIMEOUT_KEY("tcpClosedTimeout", "5s", "The same after both sides closed, or a reset."),
 	TIMEOUT_KEY("datagramTimeout", "30s",
 		    "How long an idle flow of another protocol is kept after one exchange."),
 	TIMEOUT_KEY("datagramStreamTimeout", "120s", "The same once it has lasted two seconds."),
