@@ -24,7 +24,10 @@ data:
     . {
       errors
       ready
-      kubernetes cluster.local
+      kubernetes cluster.local in-addr.arpa ip6.arpa {
+        pods insecure
+        ttl 5
+      }
       forward . /etc/resolv.conf
     }
 ---

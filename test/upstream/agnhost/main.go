@@ -1,4 +1,4 @@
-// Command agnhost is the part of Kubernetes' test program that the two suites call.
+// Command agnhost is the part of Kubernetes' test program that the suites call.
 // Under the name "worker" it runs cyclonus's batches of probes.
 package main
 
@@ -8,10 +8,12 @@ import (
 
 	"github.com/spf13/cobra"
 	"k8s.io/kubernetes/test/images/agnhost/connect"
+	"k8s.io/kubernetes/test/images/agnhost/dns"
 	"k8s.io/kubernetes/test/images/agnhost/netexec"
 	"k8s.io/kubernetes/test/images/agnhost/pause"
 	"k8s.io/kubernetes/test/images/agnhost/porter"
 	servehostname "k8s.io/kubernetes/test/images/agnhost/serve-hostname"
+	testwebserver "k8s.io/kubernetes/test/images/agnhost/test-webserver"
 )
 
 func main() {
@@ -24,7 +26,8 @@ func main() {
 	}
 	root := &cobra.Command{Use: "agnhost"}
 	root.AddCommand(connect.CmdConnect, netexec.CmdNetexec, pause.CmdPause, porter.CmdPorter,
-		servehostname.CmdServeHostname)
+		servehostname.CmdServeHostname, testwebserver.CmdTestWebserver, dns.CmdDNSSuffix,
+		dns.CmdDNSServerList)
 	if root.Execute() != nil {
 		os.Exit(1)
 	}
