@@ -123,7 +123,8 @@ spec:
   tls: [{hosts: [ingress.test], secretName: web}]
   rules:
     - host: ingress.test
-      http: {paths: [{path: /, pathType: Prefix, backend: {service: {name: web, port: {number: 80}}}}]}
+      http:
+        paths: [{path: /, pathType: Prefix, backend: {service: {name: web, port: {number: 80}}}}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: IngressClass
@@ -138,7 +139,8 @@ spec:
   tls: [{hosts: [nginx.test], secretName: web}]
   rules:
     - host: nginx.test
-      http: {paths: [{path: /, pathType: Prefix, backend: {service: {name: web, port: {number: 80}}}}]}
+      http:
+        paths: [{path: /, pathType: Prefix, backend: {service: {name: web, port: {number: 80}}}}]
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway

@@ -29,7 +29,11 @@ def describe(takes: str) -> dict[str, Any]:
     if bounds := re.fullmatch(r"a whole number from (-?\d+) to (\d+)", takes):
         return {"type": "integer", "minimum": int(bounds[1]), "maximum": int(bounds[2])}
     if takes.startswith("a duration"):
-        return {"type": ["string", "integer"], "maximum": 0, "pattern": "^(0|([0-9.]+(ms|[smhd]))+)$"}
+        return {
+            "type": ["string", "integer"],
+            "maximum": 0,
+            "pattern": "^(0|([0-9.]+(ms|[smhd]))+)$",
+        }
     return {"enum": re.split(", | or ", takes)}
 
 
