@@ -131,7 +131,7 @@ STAGE weft_port_try(struct __sk_buff *skb, __u32 attempt)
 	struct packet *pkt = packet_state();
 	struct tuple *out;
 	struct plan *plan;
-	long error;
+	int error; /* not long: before Linux 6.4, map helpers do not extend its sign */
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;

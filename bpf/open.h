@@ -147,7 +147,7 @@ STAGE weft_open_insert(struct __sk_buff *skb)
 	__s32 *unanswered, *tentative;
 	struct plan *plan;
 	__u32 account;
-	long error;
+	int error; /* not long: before Linux 6.4, map helpers do not extend its sign */
 	int why;
 
 	if (!pkt || !node)
