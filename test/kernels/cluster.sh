@@ -72,8 +72,7 @@ add_host() {
 start_agent() {
 	unit=agent on "$1" setpriv --bounding-set -all,+bpf,+net_admin,+net_raw,+perfmon weftd \
 		--manifests /tmp/manifests --set nodeName="$1" --set podCIDRs=10.244.0.0/16,fd00:244::/56 \
-		--set connections.datagramTimeout=1h --set connections.datagramStreamTimeout=1h "${@:2}" \
-		>>"/tmp/$1.log" 2>&1 &
+		"${@:2}" >>"/tmp/$1.log" 2>&1 &
 }
 
 kill_agent() {

@@ -1,6 +1,5 @@
 """The other ways to install: kustomize, from a tarball, and over another network plugin."""
 
-import json
 import subprocess
 import time
 
@@ -73,6 +72,9 @@ def test_moving_in_from_the_reference_plugins_and_out_again(make_lab):
             lab, "client", "web"
         )
 
+    def unmanaged():
+        return {pod["name"].split("-")[0] for pod in lab.weft("node2", "endpoints")["unmanaged"]}
+
     def restart_pods():
         lab.kubectl("delete", "pods", "--all", "--now")
         lab.kubectl("-n", "kube-system", "delete", "pods", "-l", "k8s-app=kube-dns", "--now")
@@ -83,11 +85,11 @@ def test_moving_in_from_the_reference_plugins_and_out_again(make_lab):
     for node in lab.nodes:
         lab.run(node, "ip", "link", "delete", TUNNEL)
     lab.kubelets.install()
-    assert "default/web" in json.dumps(lab.weft("node2", "status"))
+    assert "web" in unmanaged()
     restart_pods()
     print(f"moving in: {time.monotonic() - start:.0f} s")
-    assert "default/web" not in json.dumps(lab.weft("node2", "status"))
-    assert "web" in json.dumps(lab.weft("node2", "endpoints"))
+    wait_for(lambda: not unmanaged(), "the old pods to be forgotten")
+    assert lab.weft("node2", "endpoints")["endpoints"]
 
     start = time.monotonic()
     lab.kubelets.install("--set", "uninstall=true")
