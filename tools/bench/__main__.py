@@ -48,7 +48,6 @@ def parse_arguments() -> argparse.Namespace:
     option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}")
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
-    option("--vnet", action="store_true", help="also measure Weft with --ipam vnet")
     option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
     add_settings(parser)
     args = parser.parse_args()
@@ -79,7 +78,7 @@ def main() -> int:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     require_root()
-    session = Session(args.rounds, args.duration_ms, args.vnet, args.all_peers, dict(args.settings))
+    session = Session(args.rounds, args.duration_ms, args.all_peers, dict(args.settings))
     machine = report.machine()
     sections: list[Section] = []
     failed: list[str] = []

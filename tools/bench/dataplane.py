@@ -78,7 +78,7 @@ def _best(rates: Rates, peers: list[Variant]) -> list[float]:
 
 
 def compare(workload: str, session: Session, clusters: Clusters) -> Section:
-    weft = [WEFT_OVERLAY, WEFT_VNET] if session.vnet else [WEFT_OVERLAY]
+    weft = [WEFT_OVERLAY, WEFT_VNET]
     title, unit, scale = WORKLOADS[workload]
     running = clusters.get([HOST, *weft, *ROUTED_PEERS, *TUNNELLED_PEERS])
     routes = {name: (cluster, cluster.across) for name, cluster in running.items()}
@@ -154,10 +154,14 @@ def node_port(session: Session, clusters: Clusters) -> Section:
     """The fabric sends, and drops what the node passes on, so the node is most of the cost."""
     xdp = Variant("Weft, overlay, XDP", "weft", xdp=True)
     peers = [*ROUTED_PEERS, *TUNNELLED_PEERS]
-    running = clusters.get([WEFT_OVERLAY, xdp, *peers])
+    running = clusters.get([WEFT_OVERLAY, WEFT_VNET, xdp, *peers])
     port = fabric.port_name("node1")
     for lab in (cluster.lab for cluster in running.values()):
         (lab.directory / "frames").write_bytes(b"".join(_frames(lab)))
+        # The fabric will not answer ARP either.
+        known = f"dev eth0 lladdr {plan.GATEWAY_MAC} nud permanent"
+        neighbours = lab.address("node2"), plan.GATEWAY[0]
+        lab.configure("node1", [f"neighbour replace {address} {known}" for address in neighbours])
         lab.configure(fabric.HOST, [f"rule add priority 1 iif {port} blackhole"])
     if "xdp" not in running[xdp.name].lab.ip("node1", "link show eth0")[0]:
         raise LabError("Weft did not attach its XDP program")
@@ -172,7 +176,7 @@ def node_port(session: Session, clusters: Clusters) -> Section:
     section = Section("node-port", "NodePort to a remote backend, 64-byte packets")
     for name, samples in rates.items():
         section.add(name, "per CPU-second", samples)
-    for name, target in ((WEFT_OVERLAY.name, 1.5), (xdp.name, 2.5)):
+    for name, target in ((WEFT_OVERLAY.name, 1.5), (WEFT_VNET.name, 1.5), (xdp.name, 2.5)):
         ratios = paired(rates[name], _best(rates, peers))
         section.add(f"{name} / best kube-proxy", "times", ratios, target)
     return section

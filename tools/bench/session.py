@@ -26,7 +26,6 @@ def say(message: str) -> None:
 class Session:
     rounds: int
     duration_ms: int
-    vnet: bool
     all_peers: bool
     settings: dict[str, str]
     shuffler: random.Random = field(default_factory=lambda: random.Random(1))
