@@ -5,6 +5,7 @@
 #include <linux/pkt_cls.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/utsname.h>
 
 #include "weft/link.h"
 
@@ -42,6 +43,14 @@ static const struct door {
 	[XDP_FROM_N2] = { { .program = "weft_xdp" }, rig_uplink_mac, rig_router_mac, "n2" },
 	[XDP_FROM_N3] = { { .program = "weft_xdp" }, rig_uplink_mac, rig_router_mac, "n3" },
 };
+
+bool entrance_exists(enum entrance from)
+{
+	struct utsname kernel;
+
+	assert_int_equal(uname(&kernel), 0);
+	return !doors[from].run.forwarded || strverscmp(kernel.release, "5.16") >= 0;
+}
 
 static bool from_host(enum entrance from)
 {
@@ -222,6 +231,10 @@ void step_run(const struct step *step)
 
 	if (step->from == CHANGE) {
 		step->change();
+		return;
+	}
+	if (!entrance_exists(step->from)) {
+		print_message("this kernel cannot run: %s, forwarded\n", step->in);
 		return;
 	}
 	current_packet = step->in;

@@ -83,6 +83,9 @@ struct script {
 		.name = (name_), .steps = { __VA_ARGS__ }, .only_v4 = true \
 	}
 
+/* False for a forwarded packet on Linux 5.15, whose test runs cannot name an ingress link. */
+bool entrance_exists(enum entrance from);
+
 /* Checks the verdict, every byte, the drop counters and the drop's report. */
 void step_run(const struct step *step);
 

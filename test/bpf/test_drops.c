@@ -333,6 +333,8 @@ static void no_malformed_packet_gets_to_or_from_an_isolated_pod(void)
 		char packet[128];
 		int action;
 
+		if (!entrance_exists(paths[path].from))
+			continue;
 		snprintf(packet, sizeof(packet), "%.*s%s%.*s%s%s", (int)(first - seed), seed,
 			 paths[path].source, (int)(second - first - 2), first + 2,
 			 paths[path].destination, second + 2);
