@@ -61,7 +61,10 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 		pinned = conn->ifindex;
 
 	result = fib_find(skb, &fib, conn, node, pinned);
-	if (result == BPF_FIB_LKUP_RET_SUCCESS) {
+	/* For IPv6 the link is only a hint, and giving it keeps rules by source from matching. */
+	if (pinned && fib.ifindex != pinned)
+		result = fib_find(skb, &fib, conn, node, 0);
+	if (result == BPF_FIB_LKUP_RET_SUCCESS && (!pinned || fib.ifindex == pinned)) {
 		conn->ifindex = fib.ifindex;
 		mac_copy(conn->mac, fib.dmac);
 	} else if (!pinned) {

@@ -146,6 +146,7 @@ int route_delete(struct netlink *netlink, const struct route_info *route);
 struct rule_info {
 	struct ip_prefix from;
 	struct ip_prefix to;
+	char input[IF_NAMESIZE]; /* iif; empty for any */
 	uint32_t priority;
 	uint32_t table;
 	uint32_t longer_than; /* suppress_prefixlength; 0 for none */

@@ -19,6 +19,7 @@ static int parse_rule(const struct nlmsghdr *message, void *item)
 {
 	const struct fib_rule_hdr *header = mnl_nlmsg_get_payload(message);
 	const struct nlattr *table[FRA_MAX + 1];
+	struct rule_info *rule = item;
 	uint32_t suppress;
 
 	if (message->nlmsg_type != RTM_NEWRULE ||
@@ -28,7 +29,7 @@ static int parse_rule(const struct nlmsghdr *message, void *item)
 		return -ENOMSG;
 	netlink_attributes(message, sizeof(*header), table, FRA_MAX);
 	suppress = attribute_u32(table[FRA_SUPPRESS_PREFIXLEN]);
-	*(struct rule_info *)item = (struct rule_info){
+	*rule = (struct rule_info){
 		.from = attribute_prefix(table[FRA_SRC], header->family, header->src_len),
 		.to = attribute_prefix(table[FRA_DST], header->family, header->dst_len),
 		.priority = attribute_u32(table[FRA_PRIORITY]),
@@ -36,6 +37,7 @@ static int parse_rule(const struct nlmsghdr *message, void *item)
 		.longer_than = suppress == UINT32_MAX ? 0 : suppress,
 		.protocol = table[FRA_PROTOCOL] ? mnl_attr_get_u8(table[FRA_PROTOCOL]) : 0,
 	};
+	attribute_text(table[FRA_IIFNAME], rule->input, sizeof(rule->input));
 	return 0;
 }
 
@@ -68,6 +70,8 @@ static int send_rule(struct netlink *netlink, uint16_t type, uint16_t flags,
 		mnl_attr_put(message, FRA_SRC, addr_size(from), addr_bytes(from));
 	if (header->dst_len)
 		mnl_attr_put(message, FRA_DST, addr_size(to), addr_bytes(to));
+	if (rule->input[0])
+		mnl_attr_put_strz(message, FRA_IIFNAME, rule->input);
 	if (rule->longer_than)
 		mnl_attr_put_u32(message, FRA_SUPPRESS_PREFIXLEN, rule->longer_than);
 	mnl_attr_put_u32(message, FRA_PRIORITY, rule->priority);

@@ -1,11 +1,17 @@
 #include "agent/vnet/steering.h"
 
 #include <arpa/inet.h>
+#include <string.h>
 
 #include "agent/vnet/imds.h"
 
 enum priority {
-	PRIORITY_LOCAL_PODS = 1190,
+	/*
+	 * For IPv6, bpf_fib_lookup() ignores suppress_prefixlength, and the next rule would give it
+	 * the default route. The dataplane asks as if a packet had come by the primary NIC.
+	 */
+	PRIORITY_DATAPLANE = 1190,
+	PRIORITY_LOCAL_PODS,
 	PRIORITY_FROM_SUBNET,
 	PRIORITY_TO_SUBNET,
 };
@@ -17,7 +23,7 @@ enum priority {
 /* The source of Azure's router advertisements. */
 #define IPV6_GATEWAY "fe80::1234:5678:9abc"
 
-#define PLAN_MAX (3 * FAMILY_COUNT * UPLINKS_MAX)
+#define PLAN_MAX (4 * FAMILY_COUNT * UPLINKS_MAX)
 
 struct plan {
 	struct netlink *netlink;
@@ -84,16 +90,20 @@ static void plan_route(struct plan *plan, size_t owner, struct ip_prefix dst, si
 static void plan_rule(struct plan *plan, enum priority priority, struct ip_prefix subnet,
 		      uint32_t table)
 {
+	bool by_source = priority == PRIORITY_DATAPLANE || priority == PRIORITY_FROM_SUBNET;
 	struct ip_prefix any = everything(prefix_family(&subnet));
+	struct rule_info *rule = &plan->rules[plan->rule_count++];
 
-	plan->rules[plan->rule_count++] = (struct rule_info){
-		.from = priority == PRIORITY_FROM_SUBNET ? subnet : any,
-		.to = priority == PRIORITY_FROM_SUBNET ? any : subnet,
+	*rule = (struct rule_info){
+		.from = by_source ? subnet : any,
+		.to = by_source ? any : subnet,
 		.priority = priority,
 		.table = table,
 		.longer_than = priority == PRIORITY_LOCAL_PODS ? prefix_length(&subnet) : 0,
 		.protocol = RTPROT_KERNEL,
 	};
+	if (priority == PRIORITY_DATAPLANE)
+		memcpy(rule->input, plan->steering->nics[0].name, sizeof(rule->input));
 }
 
 static void plan_family(struct plan *plan, enum family family)
@@ -111,6 +121,8 @@ static void plan_family(struct plan *plan, enum family family)
 		plan_route(plan, i, everything(family), i);
 		if (family == FAMILY_V4)
 			plan_route(plan, i, prefix_of_addr(&imds), 0);
+		else
+			plan_rule(plan, PRIORITY_DATAPLANE, subnet, table_of(plan, i));
 		plan_rule(plan, PRIORITY_LOCAL_PODS, subnet, RT_TABLE_MAIN);
 		plan_rule(plan, PRIORITY_FROM_SUBNET, subnet, table_of(plan, i));
 		if (has_primary)
@@ -143,7 +155,7 @@ static int inspect_rule(const struct rule_info *rule, void *context)
 {
 	struct plan *plan = context;
 
-	if (rule->protocol != RTPROT_KERNEL || rule->priority < PRIORITY_LOCAL_PODS ||
+	if (rule->protocol != RTPROT_KERNEL || rule->priority < PRIORITY_DATAPLANE ||
 	    rule->priority > PRIORITY_TO_SUBNET)
 		return 0;
 	for (size_t i = 0; i < plan->rule_count; i++) {
@@ -151,6 +163,8 @@ static int inspect_rule(const struct rule_info *rule, void *context)
 
 		if (wanted->priority == rule->priority && wanted->table == rule->table &&
 		    wanted->longer_than == rule->longer_than &&
+		    strcmp(wanted->input, rule->input) == 0 &&
+
 		    prefix_equal(&wanted->from, &rule->from) &&
 		    prefix_equal(&wanted->to, &rule->to)) {
 			plan->rule_present[i] = true;

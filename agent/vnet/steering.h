@@ -17,6 +17,7 @@
 
 struct steered_nic {
 	int ifindex;
+	char name[IF_NAMESIZE];
 	struct ip_prefix subnet[FAMILY_COUNT]; /* all zeroes for a family that it lacks */
 };
 

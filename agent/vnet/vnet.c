@@ -120,6 +120,7 @@ static void note_nic(struct vnet *vnet, struct vnet_nic nic, struct steering *st
 	const struct ip_addr *v6 = &nic.uplink->addr[FAMILY_V6];
 
 	steered->ifindex = nic.uplink->ifindex;
+	memcpy(steered->name, nic.uplink->name, sizeof(steered->name));
 	steered->subnet[FAMILY_V4] = nic.listed->subnet;
 	if (!addr_is_unset(v6))
 		steered->subnet[FAMILY_V6] = prefix_make(v6, IPV6_SUBNET_LENGTH);

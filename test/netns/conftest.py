@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from weftlab import Lab, Options
+from weftlab import Lab, Options, plan
 
 pytest.register_assert_rewrite("traffic")
 
@@ -24,9 +24,17 @@ def _name():
     return f"{name}-{next(_numbers)}" if any(lab.name == name for lab in _running) else name
 
 
+def _in_address_mode(options):
+    """$WEFT_IPAM=vnet changes the default. `outside` stays beyond the pods' own addresses."""
+    if os.environ.get("WEFT_IPAM", "overlay") == "overlay" or "ipam" in options:
+        return options
+    settings = {"vnet.ranges": plan.NODE_SUBNET[0], **options.get("settings", {})}
+    return {"vnet_addresses": 100, **options, "ipam": os.environ["WEFT_IPAM"], "settings": settings}
+
+
 @contextlib.contextmanager
 def _lab(**options):
-    lab = Lab(Options(**options), _name())
+    lab = Lab(Options(**_in_address_mode(options)), _name())
     if os.environ.get("WEFT_KEEP"):
         lab.down()
     lab.up()

@@ -19,7 +19,7 @@ from policy_tools import (
     settle,
 )
 from traffic import Capture, ping, probe, send_raw, serve, transfer
-from weftlab import manifests, plan
+from weftlab import manifests
 from weftlab.manifests import network_policy
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
@@ -238,11 +238,12 @@ def test_reversed_fragments_arrive_only_on_an_allowed_port(lab, shop, family, se
 
 
 def test_a_pod_range_block_admits_pods_of_every_node(lab, shop, family):
-    rule = {"from": [block(plan.POD_RANGES[family == 6], alone(shop.db.address(family)))]}
+    rule = {"from": [block(lab.options.pod_ranges[family == 6], alone(shop.db.address(family)))]}
     enforce(lab, network_policy("shop/in", **pods(app="web"), ingress=[rule]))
     web = shop.web.address(family)
+    stranger = "node2" if lab.options.ipam == "overlay" else "outside"
     check(
         lab,
         allowed=[(shop.near, web, 8080), (shop.far, web, 8080)],
-        denied=[(shop.db, web, 8080), ("node2", web, 8080)],
+        denied=[(shop.db, web, 8080), (stranger, web, 8080)],
     )

@@ -96,7 +96,7 @@ def test_an_outside_client_learns_the_tunnels_mtu(lab, pods, family):
     size = 1500 - (28 if family == 4 else 48)
     wait_for(lambda: stream.exchange(1, size), "a full-size datagram to come back")
     option = (socket.IPPROTO_IP, IP_MTU) if family == 4 else (socket.IPPROTO_IPV6, IPV6_MTU)
-    assert stream.socket.getsockopt(*option) == 1450
+    assert stream.socket.getsockopt(*option) == (1450 if lab.options.ipam == "overlay" else 1500)
 
 
 def test_a_backends_refusal_comes_back_from_the_frontend(lab, pods, family):

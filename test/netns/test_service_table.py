@@ -211,7 +211,7 @@ def wrong_rows(lab, setup):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_client_reaches_every_backend(make_lab, setup):
-    lab = make_lab(dual_stack=True, **SETUPS[setup])
+    lab = make_lab(dual_stack=True, **{"ipam": "overlay", **SETUPS[setup]})
     for node in lab.nodes:
         lab.sysctl(node, {"ipv4/icmp_ratemask": 0, "ipv6/icmp/ratemask": 0})
 

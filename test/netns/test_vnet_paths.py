@@ -89,7 +89,9 @@ def test_imds_answers_a_pod_even_if_a_range_covers_it(lab, pods):
 
 def test_a_packet_for_an_unused_address_is_dropped_not_bounced(lab, pods, family):
     def drops():
-        return lab.metrics("node2").value("weft_dropped_packets_total", reason="STALE_OR_UNROUTABLE_IP")
+        return lab.metrics("node2").value(
+            "weft_dropped_packets_total", reason="STALE_OR_UNROUTABLE_IP"
+        )
 
     layer = IP if family == 4 else IPv6
     unused, before = plan.vnet_pod_addresses("node2", family, 6)[-1], drops()

@@ -29,7 +29,7 @@ def label(lab, node, value):
 
 
 def rules(lab, node, family):
-    return [rule for rule in lab.ip(node, f"-{family} rule") if 1190 <= rule["priority"] <= 1192]
+    return [rule for rule in lab.ip(node, f"-{family} rule") if 1190 <= rule["priority"] <= 1193]
 
 
 def second_address(node, family):
@@ -56,7 +56,9 @@ def pods(lab):
 
 def test_only_selected_nodes_use_the_pod_subnet(pods, family):
     subnets = [str(plan.subnet_of(pod.address(family))) for pod in pods]
-    pod_subnet, node_subnet = (plan.pick(s, family, "") for s in (plan.POD_SUBNET, plan.NODE_SUBNET))
+    pod_subnet, node_subnet = (
+        plan.pick(s, family, "") for s in (plan.POD_SUBNET, plan.NODE_SUBNET)
+    )
     assert subnets == [pod_subnet, pod_subnet, node_subnet]
 
 
@@ -95,8 +97,10 @@ def test_services_reach_the_pod_subnet(lab, pods, family, policy):
     for node in lab.nodes if policy == "Cluster" else ["node2"]:
         balancer.use(node)
         seen_as = lab.address(node if policy == "Cluster" else "outside", family)
-        for target in ((lab.address(node, family), lab.node_port(name)),
-                       (balancer.address(family), 80)):
+        for target in (
+            (lab.address(node, family), lab.node_port(name)),
+            (balancer.address(family), 80),
+        ):
             reply = reaches(lab, "outside", *target)
             assert (reply.backend, reply.source) == ("shop/web", seen_as)
 
@@ -138,15 +142,17 @@ def test_pods_keep_their_nic_when_the_label_goes(lab, pods, family):
 def test_the_steering_is_repaired_at_once(lab, pods, family, damage):
     def routes():
         tables = [rule["table"] for rule in before if rule["table"] != "main"]
-        return [r["dst"] for t in tables for r in lab.ip("node1", f"-{family} route show table {t}")]
+        return [
+            r["dst"] for t in tables for r in lab.ip("node1", f"-{family} route show table {t}")
+        ]
 
     lab.restart_agent("node1", {"repairInterval": "1h", "vnet.refreshInterval": "1h"})
     before = rules(lab, "node1", family)
     routes_before = routes()
-    assert [rule["priority"] for rule in before] == [1190, 1191, 1192]
+    assert [rule["priority"] for rule in before[-3:]] == [1191, 1192, 1193]
     lines = {
         "rules": [f"rule del priority {rule['priority']}" for rule in before],
-        "routes": [f"route del default table {rule['table']}" for rule in before[1:]],
+        "routes": [f"route del default table {rule['table']}" for rule in before[-2:]],
         "flap": ["link set eth1 down", "link set eth1 up"],
     }
     lab.sysctl("node1", {"ipv6/conf/eth1/keep_addr_on_down": 1})

@@ -76,6 +76,11 @@ static const struct plan_case cases[] = {
 	  .node_ports = "10.0.0.0/31" },
 	{ "without an overlay nothing is tunnelled", PEER, "10.0.0.2", "node ports", .vnet = true },
 	{ "and blocks mean nothing", PEER, "10.244.2.0/24", "absent", .vnet = true },
+	{ "the VNet's ranges are native", SELF, "10.0.0.0/8", "native", .vnet = true },
+	{ "a NIC's spare address is unassigned", SELF, "10.0.0.7", "unassigned", .vnet = true },
+	{ "but not the host's own", SELF, "10.0.0.1", "local ports", .vnet = true },
+	{ "IMDS is masqueraded whatever is native", SELF, "169.254.169.254", "outside",
+	  .native = "169.254.169.254", .vnet = true },
 	{ "before the Nodes are read, an earlier agent's routes stay", NULL, "10.244.5.0/24",
 	  .expected = "pods 10.0.0.5" },
 	{ "but not an address that the host has lost", NULL, "10.0.0.9", .expected = "absent" },
@@ -112,6 +117,8 @@ static void check_case(const struct plan_case *test)
 	struct ip_addr local[] = { prefix_of("10.0.0.1").addr, prefix_of("127.0.0.1").addr };
 	struct ip_prefix range = prefix_of("10.244.0.0/16"), wanted = prefix_of(test->prefix);
 	struct ip_prefix native = prefix_of(test->native), ports = prefix_of(test->node_ports);
+	struct ip_addr nic[] = { local[0], prefix_of("10.0.0.7").addr };
+	struct ip_prefix vnet = prefix_of("10.0.0.0/8");
 	struct route_entry held[] = {
 		{ prefix_of("10.0.0.9"), { .kind = ROUTE_LOCAL } },
 		{ prefix_of("10.244.5.0/24"),
@@ -129,6 +136,10 @@ static void check_case(const struct plan_case *test)
 		.pod_range_count = 1,
 		.native = &native,
 		.native_count = test->native != NULL,
+		.vnet_ranges = &vnet,
+		.vnet_range_count = test->vnet,
+		.nic_addrs = nic,
+		.nic_addr_count = test->vnet ? ARRAY_SIZE(nic) : 0,
 		.node_port_ranges = &ports,
 		.node_port_range_count = test->node_ports != NULL,
 		.refused = note_refusal,
