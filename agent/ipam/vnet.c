@@ -129,7 +129,7 @@ static bool supply_family(struct stock *stock, const struct kube_node *node, enu
 	size_t count;
 
 	if (!node && networks->count) {
-		report(supply, family, "NodeNotFound",
+		report(supply, family, "NodeMissing",
 		       "Set nodeName to the name that the kubelet registers.",
 		       "the cluster has no Node named %s", stock->agent->node_name);
 		return false;
