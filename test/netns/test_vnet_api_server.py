@@ -4,7 +4,6 @@ import base64
 import http.server
 import json
 import select
-import socket
 import socketserver
 import ssl
 import threading
@@ -14,7 +13,6 @@ import pytest
 from weftlab import LabError, manifests, plan, wait_for
 
 PORT = 8443
-TUNNEL_PORT = 8131
 
 
 class Webhook(http.server.BaseHTTPRequestHandler):
@@ -59,17 +57,19 @@ class Tunnel(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def listen(lab, host, address, handler, context=None):
-    server = socketserver.ThreadingTCPServer(address, handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket, server.lab, server.daemon_threads = lab.socket(host), lab, True
-    server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    server.socket.bind(address)
-    server.server_activate()
-    if context:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
+def start(server):
+    server.daemon_threads = True
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     return server
+
+
+def serve_webhook(lab, pod, context):
+    server = socketserver.ThreadingTCPServer(None, Webhook, bind_and_activate=False)
+    server.socket.close()
+    server.socket = context.wrap_socket(lab.socket(pod), server_side=True)
+    server.socket.bind(("", PORT))
+    server.server_activate()
+    return start(server)
 
 
 def install_webhook(lab, pod):
@@ -91,7 +91,7 @@ def install_webhook(lab, pod):
     }
     path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
     lab.api.request("POST", path, {"metadata": {"name": "guard"}, "webhooks": [webhook]})
-    return listen(lab, pod, ("0.0.0.0", PORT), Webhook, context)
+    return serve_webhook(lab, pod, context)
 
 
 def wait_for_call_by(lab, caller):
@@ -109,7 +109,7 @@ def wait_for_call_by(lab, caller):
 
 
 def egress_flag(folder):
-    transport = {"tcp": {"url": f"http://127.0.0.1:{TUNNEL_PORT}"}}
+    transport = {"uds": {"udsName": str(folder / "tunnel")}}
     connection = {"proxyProtocol": "HTTPConnect", "transport": transport}
     config = {
         "apiVersion": "apiserver.k8s.io/v1beta1",
@@ -126,7 +126,8 @@ def test_the_api_server_and_pods_reach_each_other(make_lab, tmp_path, ipam):
     flag = "--enable-aggregator-routing" if direct else egress_flag(tmp_path)
     lab = make_lab(control="api", ipam=ipam, api_server_flags=[flag])
     pod = lab.add_pod("hooks/guard", "node2", labels={"app": "guard"})
-    tunnel = listen(lab, "control", ("127.0.0.1", TUNNEL_PORT), Tunnel)
+    tunnel = start(socketserver.ThreadingUnixStreamServer(str(tmp_path / "tunnel"), Tunnel))
+    tunnel.lab = lab
     webhook = install_webhook(lab, pod)
     try:
         wait_for_call_by(lab, "control" if direct else "node1")

@@ -180,12 +180,13 @@ def test_an_agent_restarts_without_imds(lab, imds, pod):
     assert reaches(lab, lab.add_pod("shop/new", "node1"), pod.address(), PORT)
 
 
-def test_a_new_node_waits_for_imds(lab, imds):
+def test_a_new_node_waits_for_imds(lab, imds, pod):
     imds.answer(500)
     lab.stop_agent("node1")
     lab.path("node1", "/run/weft/imds.json").write_text('{"version": 2}')
     lab.start_agent("node1", FAST, wait=False)
-    wait_for(lambda: "status 500" in lab.agent_log("node1").rpartition("ignoring")[2], "the log")
+    wait_for(lambda: "status 500" in lab.run("node1", "weft", "status", check=False).stdout, "why")
+    assert blocks(lab) == [pod.address()]
     imds.answer(200, imds.listing(ADDRESSES))
     wait_for(lambda: blocks(lab) == ADDRESSES, "the pool")
 
