@@ -69,7 +69,7 @@ def _pod_network(lab: Lab) -> Cluster:
         routes.append(Route(lab, client.name, lab.cluster_ip(name), 80, pid))
     port = {"port": 80, "targetPort": SERVER_PORT, "protocol": "UDP", "nodePort": NODE_PORT}
     lab.apply(manifests.service("bench/packets", {"name": "node2"}, [port], type="NodePort"))
-    return Cluster(lab, *routes)
+    return Cluster(lab, across=routes[0], within=routes[1])
 
 
 def _enforce_policy(lab: Lab) -> None:

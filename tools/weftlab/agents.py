@@ -52,7 +52,10 @@ class Agents:
         if self.cluster.options.control == "kubelet":
             raise LabError("in this lab the kubelets run the agents: use `kubectl`")
         self._defer_restore(node)
-        if {**self.cluster.options.settings, **(settings or {})}.get("xdp") not in (None, "off"):
+        if (settings or {}).get("xdp", self.cluster.options.settings.get("xdp")) not in (
+            None,
+            "off",
+        ):
             self.cluster.fabric.prepare_for_xdp(node)
         self.cluster.start_daemon(node, UNIT, *self.command(node, settings))
         if settings:
