@@ -6,166 +6,65 @@
 
 #include <errno.h>
 #include <event2/event.h>
-#include <fcntl.h>
-#include <libgen.h>
 #include <limits.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "agent/flow/filter.h"
-#include "lib/file.h"
+#include "agent/flow/sink.h"
 #include "lib/log.h"
 
-#define RETRY_MS 1000
 #define CLOSE_MS 500
+#define STALL_MS 2000
 
 struct exporter {
 	struct flows *flows;
 	struct filter *filter;
+	struct sink *sink;
 	struct event *turn;
-	const char *path; /* NULL for standard output */
-	int64_t max_size;
-	int backups;
-
-	int fd;
-	struct stat file; /* st_size follows what is written */
-	uint64_t checked_ms;
-	int error;
+	struct event *room; /* in the sink's queue */
+	const char *target;
+	const char *cause; /* of the problem; NULL if there is none */
 	char problem[PATH_MAX + 128];
+	uint64_t stalled_ms; /* since when the queue has been full; 0 if it is not */
 
 	uint64_t cursor;
 	uint64_t unreported; /* records missed since the last line */
-	uint64_t written;
-	char *line; /* ends with its newline, and no NUL */
+	char *line;	     /* ends with its newline, and no NUL */
 	size_t line_size;
-	size_t line_sent;
 };
 
-static void set_error(struct exporter *exporter, int error)
+static void update_problem(struct exporter *exporter)
 {
-	const char *target = exporter->path ? exporter->path : "standard output";
+	int error = sink_error(exporter->sink);
+	const char *cause = error ? strerror(-error) : NULL;
 
-	if (error == exporter->error)
+	if (!cause && exporter->stalled_ms && monotonic_ms() - exporter->stalled_ms > STALL_MS)
+		cause = "a write does not finish";
+	if (cause == exporter->cause)
 		return;
-	exporter->error = error;
-	if (!error) {
-		log_info("exporting flows to %s again", target);
+	exporter->cause = cause;
+	if (!cause) {
+		log_info("exporting flows to %s again", exporter->target);
 		return;
 	}
 	snprintf(exporter->problem, sizeof(exporter->problem), "cannot export flows to %s: %s",
-		 target, strerror(-error));
+		 exporter->target, cause);
 	log_warn("%s", exporter->problem);
 }
 
-static void close_file(struct exporter *exporter)
-{
-	auto_close(&exporter->fd);
-	exporter->fd = -1;
-	exporter->line_sent = 0;
-}
-
-static int open_file(struct exporter *exporter)
-{
-	char directory[PATH_MAX];
-
-	if (exporter->path) {
-		snprintf(directory, sizeof(directory), "%s", exporter->path);
-		file_make_dirs(dirname(directory), 0755);
-		exporter->fd = open(exporter->path,
-				    O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC, 0640);
-	} else {
-		exporter->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-	}
-	return exporter->fd < 0 || fstat(exporter->fd, &exporter->file) ? -errno : 0;
-}
-
-static bool is_rotated(const struct exporter *exporter)
-{
-	return exporter->path && S_ISREG(exporter->file.st_mode);
-}
-
-/* Once a second: tries again after a failure, and follows a file that was moved or truncated. */
-static bool check_file(struct exporter *exporter)
-{
-	struct stat now;
-	int error;
-
-	if (exporter->checked_ms && monotonic_ms() - exporter->checked_ms < RETRY_MS)
-		return exporter->fd >= 0;
-	exporter->checked_ms = monotonic_ms();
-	if (exporter->fd >= 0 && is_rotated(exporter)) {
-		if (stat(exporter->path, &now) == 0 && now.st_ino == exporter->file.st_ino)
-			exporter->file = now;
-		else
-			close_file(exporter);
-	}
-	if (exporter->fd < 0 && (error = open_file(exporter)))
-		set_error(exporter, error);
-	return exporter->fd >= 0;
-}
-
-static int rotate(struct exporter *exporter)
-{
-	char older[PATH_MAX + 16], newer[PATH_MAX + 16];
-
-	for (int i = exporter->backups; i > 0; i--) {
-		snprintf(older, sizeof(older), "%s.%d", exporter->path, i);
-		snprintf(newer, sizeof(newer), "%s.%d", exporter->path, i - 1);
-		if (rename(i > 1 ? newer : exporter->path, older) && errno != ENOENT)
-			return -errno;
-	}
-	if (!exporter->backups && unlink(exporter->path) && errno != ENOENT)
-		return -errno;
-	close_file(exporter);
-	return open_file(exporter);
-}
-
-/*
- * Standard output's blocking mode is shared with other processes, so it is left as it is. A pipe
- * that polls as writable takes PIPE_BUF bytes without blocking.
- */
-static int write_some(struct exporter *exporter)
-{
-	struct pollfd writable = { .fd = exporter->fd, .events = POLLOUT };
-	size_t size = exporter->line_size - exporter->line_sent;
-	ssize_t done;
-
-	if (!S_ISREG(exporter->file.st_mode)) {
-		if (poll(&writable, 1, 0) <= 0)
-			return -EAGAIN;
-		size = size < PIPE_BUF ? size : PIPE_BUF;
-	}
-	done = write(exporter->fd, exporter->line + exporter->line_sent, size);
-	if (done < 0)
-		return errno == EINTR ? -EAGAIN : -errno;
-	exporter->line_sent += done;
-	return 0;
-}
-
-/* Returns whether the line is out. A file is never left with half of one. */
+/* Returns whether the line is dealt with. */
 static bool write_line(struct exporter *exporter)
 {
-	int error = 0;
+	int error = sink_send(exporter->sink, exporter->line, exporter->line_size);
 
-	if (is_rotated(exporter) && exporter->file.st_size &&
-	    exporter->file.st_size + (int64_t)exporter->line_size > exporter->max_size)
-		error = rotate(exporter);
-	while (!error && exporter->line_sent < exporter->line_size)
-		error = write_some(exporter);
-	if (error == -EAGAIN)
-		return false;
-	if (error && exporter->line_sent && is_rotated(exporter) &&
-	    ftruncate(exporter->fd, exporter->file.st_size))
-		error = -errno;
-	set_error(exporter, error);
-	if (error) {
-		close_file(exporter);
+	if (error == -EAGAIN) {
+		exporter->stalled_ms = exporter->stalled_ms ?: monotonic_ms();
 		return false;
 	}
-	exporter->file.st_size += exporter->line_size;
-	exporter->written++;
+	exporter->stalled_ms = 0;
+	exporter->flows->lost_by_export += error != 0;
 	free(take(exporter->line));
 	return true;
 }
@@ -180,7 +79,6 @@ static void set_line(struct exporter *exporter, cJSON *json)
 	}
 	exporter->line_size = strlen(exporter->line) + 1;
 	exporter->line[exporter->line_size - 1] = '\n';
-	exporter->line_sent = 0;
 }
 
 static void count_forgotten(struct exporter *exporter)
@@ -200,8 +98,6 @@ static bool export_slice(struct exporter *exporter)
 	const struct flows *flows = exporter->flows;
 
 	count_forgotten(exporter);
-	if (!check_file(exporter))
-		return false;
 	for (size_t scanned = 0, written = 0; scanned < SLICE_SCANNED && written < SLICE_WRITTEN;
 	     scanned++) {
 		const struct flow *flow = history_get(&flows->history, exporter->cursor);
@@ -229,8 +125,9 @@ static void on_turn(evutil_socket_t fd, short what, void *context)
 
 	if (export_slice(exporter))
 		exporter_wake(exporter);
-	else if (exporter->line && exporter->fd >= 0)
-		evtimer_add(exporter->turn, &(struct timeval){ .tv_usec = 5000 });
+	else if (exporter->line)
+		event_add(exporter->room, NULL);
+	update_problem(exporter);
 }
 
 void exporter_wake(struct exporter *exporter)
@@ -254,6 +151,8 @@ static int add_filters(struct exporter *exporter, const struct config *config)
 		if (filter_add(exporter->filter, name, value ? value : "", &error))
 			return fail(-EINVAL, "flows.export.filters: %s", error.message);
 	}
+	if (filter_needs_node(exporter->filter))
+		return fail(-EINVAL, "flows.export.filters: node-label is only for weft flows");
 	return 0;
 }
 
@@ -261,6 +160,11 @@ int exporter_open(struct exporter **out, struct flows *flows)
 {
 	const struct config *config = flows->agent->config;
 	const char *path = config_string(config, "flows.export.path");
+	const struct sink_options options = {
+		.path = strcmp(path, "-") == 0 ? NULL : path,
+		.max_size = config_int(config, "flows.export.maxSizeMiB") << 20,
+		.backups = config_int(config, "flows.export.maxBackups"),
+	};
 	AUTO(exporter_close) struct exporter *exporter = NULL;
 	int error;
 
@@ -273,10 +177,7 @@ int exporter_open(struct exporter **out, struct flows *flows)
 		.flows = flows,
 		.filter = filter_new(),
 		.turn = evtimer_new(flows->agent->base, on_turn, exporter),
-		.path = strcmp(path, "-") == 0 ? NULL : path,
-		.max_size = config_int(config, "flows.export.maxSizeMiB") << 20,
-		.backups = config_int(config, "flows.export.maxBackups"),
-		.fd = -1,
+		.target = options.path ?: "standard output",
 	};
 	if (!exporter->filter || !exporter->turn)
 		return fail_errno(-ENOMEM, "cannot export flows");
@@ -284,21 +185,35 @@ int exporter_open(struct exporter **out, struct flows *flows)
 	if (error)
 		return error;
 
-	/* A file that cannot be opened is no reason to keep a node off the network. */
-	check_file(exporter);
+	error = sink_open(&exporter->sink, &options);
+	if (error)
+		return fail_errno(error, "cannot export flows");
+	exporter->room =
+		event_new(flows->agent->base, sink_fd(exporter->sink), EV_WRITE, on_turn, exporter);
+	if (!exporter->room)
+		return fail_errno(-ENOMEM, "cannot export flows");
 	*out = take(exporter);
 	return 0;
 }
 
-void exporter_close(struct exporter *exporter)
+static void finish(struct exporter *exporter)
 {
+	struct pollfd room = { .fd = sink_fd(exporter->sink), .events = POLLOUT };
 	uint64_t deadline_ms = monotonic_ms() + CLOSE_MS;
 
+	while (monotonic_ms() < deadline_ms && (export_slice(exporter) || exporter->line))
+		poll(&room, 1, CLOSE_MS / 10);
+}
+
+void exporter_close(struct exporter *exporter)
+{
 	if (!exporter)
 		return;
-	while (exporter->fd >= 0 && monotonic_ms() < deadline_ms && export_slice(exporter))
-		;
-	close_file(exporter);
+	if (exporter->room) {
+		finish(exporter);
+		event_free(exporter->room);
+	}
+	sink_close(exporter->sink);
 	if (exporter->turn)
 		event_free(exporter->turn);
 	filter_free(exporter->filter);
@@ -308,10 +223,10 @@ void exporter_close(struct exporter *exporter)
 
 uint64_t exporter_written(const struct exporter *exporter)
 {
-	return exporter->written;
+	return sink_written(exporter->sink);
 }
 
 const char *exporter_problem(const struct exporter *exporter)
 {
-	return exporter->error ? exporter->problem : NULL;
+	return exporter->cause ? exporter->problem : NULL;
 }

@@ -12,6 +12,7 @@ struct filter {
 	size_t count;
 	uint64_t groups;
 	bool names_namespaces;
+	struct flow_name *node_labels;
 };
 
 struct filter *filter_new(void)
@@ -28,8 +29,11 @@ static void term_destroy(struct term *term)
 
 void filter_free(struct filter *filter)
 {
-	for (size_t i = 0; filter && i < filter->count; i++)
+	if (!filter)
+		return;
+	for (size_t i = 0; i < filter->count; i++)
 		term_destroy(&filter->terms[i]);
+	flow_name_unref(filter->node_labels);
 	free(filter);
 }
 
@@ -158,6 +162,7 @@ bool filter_matches(const struct filter *filter, const struct flow *flow, const 
 {
 	struct subject subject = { .flow = flow,
 				   .node = node,
+				   .node_labels = filter->node_labels,
 				   .names_namespaces = filter->names_namespaces };
 	uint64_t met = 0;
 
@@ -174,10 +179,34 @@ bool filter_matches(const struct filter *filter, const struct flow *flow, const 
 	return met == filter->groups;
 }
 
-void filter_each(const struct filter *filter,
-		 void (*visit)(const char *name, const char *value, void *context), void *context)
+bool filter_needs_node(const struct filter *filter)
 {
 	for (size_t i = 0; i < filter->count; i++)
-		if (!filter->terms[i].negated)
-			visit(filter->terms[i].kind->name, filter->terms[i].value, context);
+		if (strcmp(filter->terms[i].kind->name, "node-label") == 0)
+			return true;
+	return false;
+}
+
+void filter_set_node(struct filter *filter, struct flow_name *labels)
+{
+	flow_name_unref(filter->node_labels);
+	filter->node_labels = labels;
+}
+
+const struct term *filter_term(const struct filter *filter, size_t index)
+{
+	return index < filter->count ? &filter->terms[index] : NULL;
+}
+
+bool filter_term_occurs(const struct filter *filter, size_t index, const struct flow *flow,
+			const char *node, const struct flow_name *node_labels)
+{
+	struct term term = filter->terms[index];
+	struct subject subject = { .flow = flow,
+				   .node = node,
+				   .node_labels = node_labels,
+				   .names_namespaces = filter->names_namespaces };
+
+	term.sides = SIDE_SOURCE | SIDE_DESTINATION;
+	return term_matches(&term, &subject);
 }

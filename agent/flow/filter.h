@@ -32,6 +32,7 @@
 	X("traffic-direction", 0, "DIRECTION", "ingress or egress")                          \
 	X("policy", 0, "[NS/]NAME", "allowed or denied by this policy")                      \
 	X("node-name", 0, "PATTERN", "seen on these nodes")                                  \
+	X("node-label", 0, "SELECTOR", "seen on nodes with these labels")                    \
 	X("snat-ip", 0, "ADDRESS|CIDR", "with the source translated to these addresses")     \
 	X("ip-version", 0, "4|6", "this address family")                                     \
 	X("ipv4", '4', NULL, "IPv4")                                                         \
@@ -51,6 +52,15 @@ int filter_add(struct filter *filter, const char *name, const char *value,
 /* Records of lost events always pass: nobody knows what they were. */
 bool filter_matches(const struct filter *filter, const struct flow *flow, const char *node);
 
-/* Calls back for each term that is not negated, with its name less any from- or to-. */
-void filter_each(const struct filter *filter,
-		 void (*visit)(const char *name, const char *value, void *context), void *context);
+/* Whether it tests the node's labels, which records do not hold. */
+bool filter_needs_node(const struct filter *filter);
+
+/* Gives it those labels, as a pod's. Takes over the reference. */
+void filter_set_node(struct filter *filter, struct flow_name *labels);
+
+/* In the order that they were added; NULL past the last. */
+const struct term *filter_term(const struct filter *filter, size_t index);
+
+/* Whether what that term names is in the record, at either end, and negated or not. */
+bool filter_term_occurs(const struct filter *filter, size_t index, const struct flow *flow,
+			const char *node, const struct flow_name *node_labels);

@@ -6,14 +6,14 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/cluster/store.h"
+#include "agent/flow/doubt.h"
 #include "agent/flow/query.h"
-#include "lib/text.h"
 
 #define HEARTBEAT_MS 250
 
 enum reader_phase {
 	READER_COLLECTING, /* what happened before the request is still in the kernel's ring */
+	READER_CHECKING,   /* the filter's names */
 	READER_SEEKING,	   /* backwards, for the start of `last` */
 	READER_SENDING,
 	READER_ENDED,
@@ -25,6 +25,7 @@ struct reader {
 	struct event *turn;
 	struct query query;
 	struct parse_error error;
+	struct doubt_search doubts;
 	enum reader_phase phase;
 	bool blocked; /* until the client has taken all that was written */
 	uint64_t asked_ns;
@@ -68,29 +69,6 @@ static void send_text(struct reader *reader, const char *key, const char *text)
 	send_line(reader, line);
 }
 
-static void doubt_namespace(const char *name, const char *value, void *context)
-{
-	struct reader *reader = context;
-	const struct store *store = reader->flows->agent->store;
-	char namespace[128], text[400];
-	struct nearest nearest = { .word = namespace };
-	size_t size = strcspn(value, "/");
-
-	if (strcmp(name, "namespace") != 0 &&
-	    (!value[size] || (strcmp(name, "pod") != 0 && strcmp(name, "service") != 0)))
-		return;
-	snprintf(namespace, sizeof(namespace), "%.*s", (int)size, value);
-	if (!size || store_namespace(store, namespace))
-		return;
-	for (const struct kube_object *object = store_first(store, KUBE_NAMESPACE); object;
-	     object = store_next(object))
-		nearest_offer(&nearest, object->name);
-	snprintf(text, sizeof(text), "there is no namespace \"%s\"%s%s%s", namespace,
-		 nearest.best ? "; did you mean " : "", nearest.best ? nearest.best : "",
-		 nearest.best ? "?" : "");
-	send_text(reader, "notice", text);
-}
-
 static void begin_sending(struct reader *reader)
 {
 	const struct history *history = &reader->flows->history;
@@ -106,18 +84,30 @@ static void begin_sending(struct reader *reader)
 			 reader->flows->origin.node, flow_time_format(time, oldest->time_ns));
 		send_text(reader, "notice", text);
 	}
-	filter_each(reader->query.filter, doubt_namespace, reader);
 }
 
 static void collect(struct reader *reader)
 {
 	struct flows *flows = reader->flows;
-	const struct query *query = &reader->query;
 
 	if (!flows_collect(flows) && flows->floor_ns < reader->asked_ns)
 		return;
 	flows_note_losses(flows);
 	reader->cursor = reader->end = flows->history.next;
+	filter_set_node(reader->query.filter, flows_node_labels(flows));
+	reader->phase = READER_CHECKING;
+}
+
+static void check_names(struct reader *reader)
+{
+	const struct flows *flows = reader->flows;
+	const struct query *query = &reader->query;
+	cJSON *finding;
+
+	if (doubt_step(&reader->doubts, flows, query->filter, &finding)) {
+		send_line(reader, finding);
+		return;
+	}
 	if (query->last >= 0) {
 		reader->phase = READER_SEEKING;
 		return;
@@ -228,6 +218,8 @@ static void on_turn(evutil_socket_t fd, short what, void *context)
 
 	if (reader->phase == READER_COLLECTING)
 		collect(reader);
+	if (reader->phase == READER_CHECKING)
+		check_names(reader);
 	if (reader->phase == READER_SEEKING)
 		seek(reader);
 	if (reader->phase != READER_SENDING || send_slice(reader))

@@ -286,6 +286,11 @@ static bool match_node(const struct term *term, const struct subject *subject)
 	return fnmatch(term->value, subject->node, FNM_CASEFOLD) == 0;
 }
 
+static bool match_node_label(const struct term *term, const struct subject *subject)
+{
+	return subject->node_labels && label_query_matches(term->labels, subject->node_labels);
+}
+
 static bool match_snat(const struct term *term, const struct subject *subject)
 {
 	const struct flow *flow = subject->flow;
@@ -321,6 +326,8 @@ const struct term_kind term_kinds[] = {
 	{ "traffic-direction", false, match_direction, .words = directions },
 	{ "policy", false, match_policy, parse_namespaced, "[NAMESPACE/]NAME in lower case", NULL },
 	{ "node-name", false, match_node, parse_pattern, "a name, in which * matches anything",
+	  NULL },
+	{ "node-label", false, match_node_label, parse_labels, "a selector such as agentpool=web",
 	  NULL },
 	{ "snat-ip", false, match_snat, parse_prefix, "an address or a CIDR", NULL },
 	{ "ip-version", false, match_version, .words = versions },

@@ -25,6 +25,7 @@ struct term {
 struct subject {
 	const struct flow *flow;
 	const char *node;
+	const struct flow_name *node_labels; /* NULL if unknown */
 	enum flow_slot side;
 	bool names_namespaces; /* the filter does, so a bare name is not in "default" */
 };

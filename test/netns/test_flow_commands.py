@@ -37,6 +37,9 @@ DENIED = {
         ("--last 5 --first 5", "only one of"),
         ("--not", "must be followed by a filter"),
         ("--not --last 5", "must be followed by a filter"),
+        ("--node-label a=b", "needs an agent"),
+        ("-o json --field-mask source.podname", "did you mean pod_name?"),
+        ("--field-mask time", "needs -o json"),
         ("--color purple", "expected auto"),
     ],
 )
@@ -57,6 +60,16 @@ def test_files_are_read_as_people_save_them(tmp_path):
 
     path.write_text(lines[0] + "\n{\n")
     assert f"{path}:2: " in subprocess.run(argv, capture_output=True, text=True).stderr
+
+
+def test_a_field_mask_keeps_only_its_fields():
+    mask = "verdict,source.pod_name,source.namespace,l4.UDP.source_port,IP,IP.source"
+    done = offline("flows", "-o", "json", "--field-mask", mask, lines=[record(WEB, DB)])
+    assert json.loads(done.stdout)["flow"] == {
+        "verdict": "FORWARDED",
+        "source": {"pod_name": "web-0", "namespace": "shop"},
+        "IP": {"source": "10.0.0.1", "destination": "10.0.0.2"},
+    }
 
 
 def top(*lines):

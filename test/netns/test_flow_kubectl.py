@@ -91,6 +91,9 @@ def test_flows_come_from_every_node_in_order_of_time(lab, cluster):
     assert (edge["source"], edge["destination"]) == ("default/client", "default/web")
     assert edge["connections"] == 4
 
+    typo = laptop.kubectl("reader", "weft", "flows", "--pod", "cleint", check=False)
+    assert typo.returncode == 2 and typo.stderr.count('no pod "cleint"') == 1
+
 
 def relays(lab):
     text = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout

@@ -35,6 +35,10 @@ def status(lab):
     return lab.weft("node1", "status")["modules"]["flows"]
 
 
+def problems(lab):
+    return str(lab.weft("node1", "status")["problems"])
+
+
 def flood(lab, source, target, ports):
     """One datagram, and so one event, for each port."""
     with lab.socket(source, 4, socket.SOCK_DGRAM) as sender:
@@ -137,19 +141,61 @@ def test_an_export_that_is_stuck_counts_what_it_loses(lab, pods, tmp_path):
     client, web, _ = pods
     os.mkfifo(tmp_path / "pipe")
     lab.restart_agent("node1", {"flows.export.path": str(tmp_path / "pipe")})
-    [problem] = json.loads(lab.run("node1", "weft", "status", "-o", "json").stdout)["problems"]
-    assert "cannot export flows to" in problem["message"]
+    wait_for(lambda: "cannot export flows to" in problems(lab), "the complaint")
 
     with open(tmp_path / "pipe") as pipe:
         flood_without_loss(lab, client, web, 6000)
         reaches(lab, lab.add_pod("shop/late", "node1"), web.address(), 80)
         wait_for(lambda: status(lab)["lostByExport"], "losses")
+        wait_for(lambda: "a write does not finish" in problems(lab), "the complaint")
         lines = []
         while '"late"' not in (text := pipe.readline()):
             lines.append(json.loads(text))
         lost = accounted(line for line in lines if "lost_events" in line)
         assert lost == lab.metrics("node1").value("hubble_lost_events_total", source="export") > 0
         assert accounted(lines) >= 6000
+
+
+# Stands in for a disk that hangs: write() on a file named hung.log waits until hung.log.go exists.
+HANGING_DISK = """
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t write(int fd, const void *data, size_t size)
+{
+    char link[64], path[4096] = "";
+    sprintf(link, "/proc/self/fd/%d", fd);
+    if (readlink(link, path, 4000) > 0 && strstr(path, "hung.log"))
+        for (strcat(path, ".go"); access(path, F_OK); usleep(50000));
+    return syscall(SYS_write, fd, data, size);
+}
+"""
+
+
+def test_a_disk_that_hangs_holds_up_no_pod(lab, pods, tmp_path):
+    client, web, _ = pods
+    shim, path = tmp_path / "disk.so", tmp_path / "hung.log"
+    compile_shim = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim]
+    subprocess.run(compile_shim, input=HANGING_DISK, text=True, check=True)
+    lab.stop_agent("node1")
+    argv = (*lab.agents.command("node1"), "--set", f"flows.export.path={path}")
+    agent = lab.spawn("node1", "env", f"LD_PRELOAD={shim}", *argv)
+    try:
+        lab.run("node1", "weft", "status", "--wait", "60s")
+        flood(lab, client, web, range(1000, 1500))
+        wait_for(lambda: "a write does not finish" in problems(lab), "the complaint")
+        reaches(lab, lab.add_pod("shop/late", "node1"), web.address(), 80)
+        assert path.read_text() == ""
+
+        (tmp_path / "hung.log.go").touch()
+        wait_for(lambda: '"late"' in path.read_text(), "the lines to be written")
+        assert status(lab)["lostByExport"] == 0
+    finally:
+        (tmp_path / "hung.log.go").touch()
+        agent.terminate()
+        agent.wait(30)
 
 
 def test_the_export_can_go_to_standard_output(lab, pods):

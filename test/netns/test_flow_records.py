@@ -374,9 +374,64 @@ def test_following_shows_new_flows_and_ranges_bound_them(lab, shop):
     assert ports("--until", "1h") == ports("--for", "100ms") == []
 
 
-def test_an_unknown_namespace_is_pointed_out(lab, shop):
-    done = lab.run("node1", "weft", "flows", "-n", "shpo")
-    assert done.stdout == "" and 'no namespace "shpo"; did you mean shop?' in done.stderr
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("-n shpo", 'no namespace "shpo"; did you mean shop?'),
+        ("--from-pod shop/cleint", 'no pod "shop/cleint"; did you mean shop/client?'),
+        ("--pod client", 'no pod "client"; did you mean shop/client?'),
+        ("--to-service shop/wbe", 'no Service "shop/wbe"; did you mean shop/web?'),
+        ("--workload Deployment/wbe", 'no workload "Deployment/wbe"; did you mean web?'),
+        ("--label app=wbe", 'no pod with the labels "app=wbe"'),
+        ("--policy shop/none", 'no policy "shop/none"'),
+        ("--node-name mode1", 'no node "mode1"; did you mean node1?'),
+        ("--node-label pool=none", 'no node with the labels "pool=none"'),
+    ],
+)
+def test_a_name_that_nothing_has_is_an_error(lab, shop, arguments, complaint):
+    done = lab.run("node1", "weft", "flows", *arguments.split(), check=False)
+    assert (done.returncode, done.stdout) == (2, "") and complaint in done.stderr
+
+
+def test_an_empty_answer_about_real_names_is_no_error(lab, shop):
+    idle = lab.add_pod("idle/one", "node2", labels={"app": "idle"})
+    lab.apply(manifests.network_policy("idle/closed", podSelector={}))
+    lab.apply(manifests.service("idle/one", {"app": "idle"}, [80]))
+    names = ["-n", "idle", "--pod", "on", "--service", "one", "-l", "app=idle"]
+    names += ["--policy", "closed", "--node-name", "node2", "--to-label", "reserved:host"]
+    wait_until_known(lab, idle)
+    run = lambda: lab.run("node1", "weft", "flows", *names, check=False)  # noqa: E731
+    wait_for(lambda: run().returncode == 0, "the names to be known")
+    done = run()
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+def test_a_deleted_pod_can_be_asked_for(lab, shop):
+    gone = lab.add_pod("shop/gone", "node1")
+    reaches(lab, gone, shop[2].address(), 8080)
+    wait_for_flow(lab, "node1", "--from-pod", gone.name)
+    lab.delete_pod(gone)
+    asked = ("weft", "flows", "--pod", gone.name)
+    wait_for(lambda: lab.run("node2", *asked, check=False).returncode == 2, "node2 to forget it")
+    assert gone.name in lab.run("node1", *asked).stdout
+    assert lab.run("node1", *asked, "--verdict", "AUDIT").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "arguments", ["-n shop -n shpo", "--not -n shpo --port 1", "-n shpo --for 1s"]
+)
+def test_a_name_that_cannot_have_emptied_the_answer_gets_a_warning(lab, shop, arguments):
+    assert 'no namespace "shpo"' in lab.run("node1", "weft", "flows", *arguments.split()).stderr
+
+
+def test_nodes_are_picked_by_label(lab, shop):
+    lab.patch("Node", "node1", {"metadata": {"labels": {"pool": "front"}}})
+    wait_for_flow(lab, "node1", "--node-label", "pool=front")
+    assert flows(lab, "node2", "--node-label", "pool=front") == []
+    assert flows(lab, "node2", "--not", "--node-label", "pool=front")
+
+
+def test_the_agent_refuses_an_unknown_filter(lab, shop):
     status, body = lab.agent_request("node1", "GET", "/v1/flows?verdikt=DROPPED")
     assert status == 400 and "did you mean verdict?" in body["error"]
 

@@ -28,6 +28,12 @@ struct run {
 	bool keeps_tail;
 
 	char *notices[NOTICES_MAX];
+
+	/* By term of the filter: what an agent said of a name that it does not know. */
+	char *doubts[FILTER_TERMS_MAX];
+	uint64_t remembered; /* terms that some agent's history has */
+	uint64_t negated;
+	bool matched;
 };
 
 static volatile sig_atomic_t interrupted;
@@ -113,6 +119,9 @@ static int read_options(struct run *run)
 		return cli_usage_error(cli, "--not must be followed by a filter");
 	if (query_check(&run->query, &error))
 		return cli_usage_error(cli, "%s", error.message);
+	if (cli_flag(cli, "input-file") && filter_needs_node(run->query.filter))
+		return cli_usage_error(cli,
+				       "--node-label needs an agent: files hold no such labels");
 	if (cli_flag(cli, "input-file"))
 		return run->query.follow
 			       ? cli_usage_error(
@@ -140,7 +149,6 @@ static void note_loss(struct run *run, const cJSON *line)
 			   : "the reader fell behind");
 }
 
-/* Every agent has the same doubts about a filter. */
 static void note_once(struct run *run, const char *notice)
 {
 	for (size_t i = 0; i < NOTICES_MAX; i++) {
@@ -152,6 +160,42 @@ static void note_once(struct run *run, const char *notice)
 			return;
 		}
 	}
+}
+
+static void note_doubt(struct run *run, const cJSON *line)
+{
+	double number = json_number(line, "term", -1);
+	size_t term;
+
+	if (!(number >= 0 && number < FILTER_TERMS_MAX))
+		return;
+	term = (size_t)number;
+	run->remembered |= (uint64_t)json_bool(line, "remembered", false) << term;
+	run->negated |= (uint64_t)json_bool(line, "negated", false) << term;
+	if (!run->doubts[term] && json_get(line, "unknown"))
+		run->doubts[term] = strdup(json_string(line, "unknown", ""));
+}
+
+/*
+ * A name that no agent knows is an error if it may be why the answer is empty. While following it
+ * is only a warning, since the pod may be about to start.
+ */
+static int settle_doubts(struct run *run)
+{
+	bool empty = !run->matched && !run->query.follow && !run->feed->incomplete;
+	int result = 0;
+
+	for (size_t term = 0; term < FILTER_TERMS_MAX; term++) {
+		AUTO(free) char *doubt = take(run->doubts[term]);
+
+		if (!doubt || run->remembered >> term & 1)
+			continue;
+		if (empty && !(run->negated >> term & 1))
+			result = fail(CLI_USAGE, "%s", doubt);
+		else
+			log_warn("%s", doubt);
+	}
+	return result;
 }
 
 static int keep_in_tail(struct run *run, const cJSON *line)
@@ -186,6 +230,7 @@ static int on_flow(struct run *run, const cJSON *line, bool unfiltered)
 	if (flow_from_json(&record.flow, json) < 0)
 		return -EBADMSG;
 	if (!unfiltered || query_matches(&run->query, &record.flow, record.node)) {
+		run->matched = true;
 		if (run->keeps_tail)
 			result = keep_in_tail(run, line);
 		else if (run->query.first)
@@ -195,6 +240,12 @@ static int on_flow(struct run *run, const cJSON *line, bool unfiltered)
 	}
 	flow_release(&record.flow);
 	return result;
+}
+
+static int on_time(struct run *run, uint64_t time_ns)
+{
+	settle_doubts(run);
+	return run->feed->on_time ? run->feed->on_time(time_ns, run->feed->context) : 0;
 }
 
 static int on_agent_line(const cJSON *line, void *context)
@@ -214,11 +265,12 @@ static int on_agent_line(const cJSON *line, void *context)
 		note_loss(run, line);
 	else if (json_get(line, "notice"))
 		note_once(run, json_string(line, "notice", ""));
+	else if (json_get(line, "term"))
+		note_doubt(run, line);
 	else if (json_get(line, "end"))
 		run->ended = true;
-	else if (run->feed->on_time &&
-		 flow_time_parse(json_string(line, "time", ""), &time_ns) == 0)
-		return run->feed->on_time(time_ns, run->feed->context);
+	else if (flow_time_parse(json_string(line, "time", ""), &time_ns) == 0)
+		return on_time(run, time_ns);
 	return 0;
 }
 
@@ -309,6 +361,8 @@ static int read_source(struct run *run)
 			result =
 				fail(-ECONNRESET, "the agent stopped before the end of its answer");
 	}
+	if (!result || result == FEED_DONE)
+		result = settle_doubts(run) ?: result;
 	if (result == -EINTR)
 		result = 0;
 	return !result && run->keeps_tail ? deliver_tail(run) : result;
@@ -325,6 +379,8 @@ int feed_run(struct cli *cli, struct feed *feed)
 		free(run.tail[i]);
 	for (size_t i = 0; i < NOTICES_MAX; i++)
 		free(run.notices[i]);
+	for (size_t i = 0; i < FILTER_TERMS_MAX; i++)
+		free(run.doubts[i]);
 	free(run.tail);
 	free(run.path);
 	query_destroy(&run.query);

@@ -10,6 +10,7 @@
 #include "lib/log.h"
 #include "lib/text.h"
 #include "tools/cli/feed.h"
+#include "tools/cli/mask.h"
 
 #define CELL_SIZE 1024
 #define COLUMN_WIDTH_MAX 60
@@ -35,6 +36,7 @@ struct line {
 
 struct printer {
 	bool json, colour, numeric, nodes, full_time, live;
+	const char *fields; /* of --field-mask, or NULL */
 	size_t widths[COLUMNS];
 	struct line *held;
 	size_t held_count;
@@ -204,19 +206,25 @@ static int on_time(uint64_t time_ns, void *context)
 	return flush(printer);
 }
 
+static int print_json(struct printer *printer, const cJSON *line)
+{
+	AUTO(cJSON_Delete)
+	cJSON *masked = printer->fields ? mask_apply(printer->fields, line) : NULL;
+	AUTO(free) char *text = cJSON_PrintUnformatted(printer->fields ? masked : line);
+
+	if (!text)
+		return fail(-ENOMEM, "out of memory");
+	puts(text);
+	return printer->live ? flush(printer) : 0;
+}
+
 static int on_record(const struct feed_record *record, void *context)
 {
 	struct printer *printer = context;
 	struct line *line = &printer->held[printer->held_count];
 
-	if (printer->json) {
-		AUTO(free) char *text = cJSON_PrintUnformatted(record->line);
-
-		if (!text)
-			return fail(-ENOMEM, "out of memory");
-		puts(text);
-		return printer->live ? flush(printer) : 0;
-	}
+	if (printer->json)
+		return print_json(printer, record->line);
 	fill_line(line, printer, record);
 	for (size_t i = 0; i < DETAIL; i++) {
 		size_t width = text_width(line->cells[i]);
@@ -256,6 +264,7 @@ static int flows_run(struct cli *cli)
 		.json = cli->json || strcmp(cli->output, "jsonpb") == 0,
 		.numeric = cli_flag(cli, "numeric"),
 		.nodes = cli_flag(cli, "print-node-name") || cli->cluster,
+		.fields = cli_value(cli, "field-mask"),
 		.live = reads_a_pipe(cli),
 		.widths = { [VERDICT] = strlen("FORWARDED") },
 		.held = held,
@@ -268,6 +277,9 @@ static int flows_run(struct cli *cli)
 	int result = read_choice(cli, "color", colours, &colour)
 			     ?: read_choice(cli, "time-format", times, &time);
 
+	if (!result && printer.fields)
+		result = printer.json ? mask_check(cli, printer.fields)
+				      : cli_usage_error(cli, "--field-mask needs -o json");
 	if (result)
 		return result;
 	if (!held)
@@ -283,6 +295,7 @@ static const struct cli_option options[] = {
 	{ "print-node-name", 0, NULL, "Show the node that saw each flow" },
 	{ "print-policy-names", 0, NULL, "Accepted for Hubble's sake: policies are always shown" },
 	{ "time-format", 0, "FORMAT", "StampMilli (local time) or RFC3339Nano" },
+	{ "field-mask", 0, "FIELDS", "With -o json, only these fields: time,source.pod_name" },
 	{ "color", 0, "WHEN", "auto, always or never" },
 	{},
 };

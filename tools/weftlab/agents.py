@@ -127,8 +127,11 @@ class Agents:
         return json.loads(done.stdout)
 
     def flows(self, node: str, *filters: Argument) -> list[Any]:
-        output = self.cluster.run(node, "weft", "flows", *filters, "-o", "json").stdout
-        return [json.loads(line) for line in output.splitlines()]
+        """A name that the agent has yet to hear of gives no records, so that tests can wait."""
+        done = self.cluster.run(node, "weft", "flows", *filters, "-o", "json", check=False)
+        if done.returncode and "there is no " not in done.stderr:
+            raise LabError(f"weft flows on {node}: exit status {done.returncode}\n{done.stderr}")
+        return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def exchange(
