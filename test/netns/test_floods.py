@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from overlay import PORT, connected, dropped, populate, problems
+from policy_tools import enforce
 from sandboxes import Sandbox, output
 from service_helpers import expose, node_port
 from tables import dump
@@ -140,21 +141,16 @@ def test_established_connections_are_under_no_quota(make_lab):
 def test_a_full_connection_table_refuses_new_flows_and_recovers(make_lab):
     lab = make_lab(control="files", settings={**SETTINGS, "tables.connections": 64})
     pods = populate(lab)
-    lab.apply(manifests.network_policy("net/closed", podSelector={"matchLabels": {"shut": "y"}}))
+    enforce(lab, manifests.network_policy("net/closed", podSelector={"matchLabels": {"shut": "y"}}))
     shut = lab.add_pod("net/shut", "node1", {"shut": "y"})
     server = serve(lab, shut, PORT)
 
-    held = []
+    held = [Stream(lab, pod, lab.address("node1"), PORT) for pod in (pods.a, pods.near) * 16]
+    assert all(stream.exchange(30) for stream in held)
     with dropped(lab, "node1", FULL):
-        for client in (pods.a, pods.near) * 32:
-            stream = Stream(lab, client, lab.address("node1"), PORT)
-            if stream.exchange(0.05):
-                held.append(stream)
-            else:
-                stream.close()
+        assert not probe(lab, pods.a, lab.address("node1"), PORT, "udp", timeout=0.2)
     wait_for(lambda: "connections table holds" in problems(lab, "node1"), "a report")
     assert not probe(lab, pods.a, shut.address(), PORT, "udp", timeout=0.2)
-    assert held
     assert all(stream.exchange(20) for stream in held)
     assert probe(lab, "outside", lab.address("node1"), PORT, timeout=20)
 
@@ -207,9 +203,12 @@ def test_flows_open_and_expire_with_the_agent_down(lab, pods):
     streams = steady(lab, pods, 4)
     lab.kill_agent("node1")
 
-    for _ in range(2):
+    def opened():
         flood(lab, pods.a, pods.far.address(), SILENT_PORT, "udp", QUOTA // 2)
-        assert flooded(lab)
+        return flooded(lab)
+
+    for _ in range(2):
+        wait_for(opened, "new flows")
         wait_for(lambda: not flooded(lab), "the kernel's own sweep")
     connected(lab, pods.a, pods.far)
     assert probe(lab, pods.a, lab.cluster_ip("net/web"), 80, timeout=20)

@@ -1,17 +1,17 @@
 """What other software removes from a node is put back, and counted. So is the XDP switch."""
 
-import json
-
 import pytest
 
 from overlay import PORT, connected, populate, problems, repaired, uplink_down
+from policy_tools import enforce
+from policy_tools import pods as selecting
+from service_helpers import expose
+from tables import PINS, dump
 from traffic import Stream, reaches, serve
 from weftlab import manifests, wait_for
 
 # So long that only a notification can explain a repair.
 pytestmark = pytest.mark.lab(control="files", dual_stack=True, settings={"repairInterval": "1h"})
-
-PINS = "/sys/fs/bpf/weft"
 
 
 @pytest.fixture(scope="module")
@@ -116,35 +116,30 @@ def test_another_owners_filter_is_left_alone(lab, pods):
     assert "pref 9000" in lab.run("node1", "tc", "filter", "show", "dev", "eth0", "ingress").stdout
 
 
-def dump(lab, table):
-    text = lab.run("node1", "bpftool", "-j", "map", "dump", "pinned", f"{PINS}/{table}").stdout
-    return {tuple(entry["key"]): entry["value"] for entry in json.loads(text)}
-
-
 @pytest.mark.parametrize(
-    "table", ["weft_routes", "weft_endpoints", "weft_frontends", "weft_backends", "weft_rules"]
+    "table", ["routes", "endpoints", "frontends", "backends", "peers", "rules"]
 )
-def test_a_deleted_or_altered_entry_is_restored(lab, pods, table):
-    lab.patch("Pod", "net/near", {"metadata": {"labels": {"app": "near"}}})
-    lab.apply(manifests.service("net/near", {"app": "near"}, [(80, PORT)]))
-    rule = {"from": [{"podSelector": {}}], "ports": [{"port": PORT}]}
-    selector = {"matchLabels": {"app": "near"}}
-    lab.apply(manifests.network_policy("net/near", podSelector=selector, ingress=[rule]))
-    lab.restart_agent("node1", {"repairInterval": "200ms"})
-    reaches(lab, pods.a, lab.cluster_ip("net/near"), 80)
+def test_a_deleted_or_altered_entry_is_restored(make_lab, table):
+    lab = make_lab(control="files", nodes=1, settings={"repairInterval": "200ms"})
+    client, web = (lab.add_pod(f"net/{name}", "node1", {"app": name}) for name in ("client", "web"))
+    serve(lab, web, PORT)
+    rule = {"from": [selecting(app="client")], "ports": [{"port": PORT}]}
+    enforce(lab, manifests.network_policy("net/web", **selecting(app="web"), ingress=[rule]))
+    expose(lab, "net/web", [web], [(80, PORT, "TCP")])
 
+    # A backend set comes back under a new id, so keys may differ.
+    def values():
+        return sorted(dump(lab, "node1", table).values())
+
+    before = values()
     for verb in ("delete", "update"):
-        before = dump(lab, table)
-        key, value = max(before.items())
-        rest = ["value", hex(int(value[0], 16) ^ 1), *value[1:]] if verb == "update" else []
+        key, value = max(dump(lab, "node1", table).items())
+        rest = ["value", value[0] ^ 1, *value[1:]] if verb == "update" else []
         with repaired(lab, "node1", "table"):
-            lab.run(
-                "node1", "bpftool", "map", verb, "pinned", f"{PINS}/{table}", "key", *key, *rest
-            )
-        # A backend set comes back under a new id, so keys may differ.
-        values = sorted(before.values())
-        wait_for(lambda values=values: sorted(dump(lab, table).values()) == values, "the entry")
-        reaches(lab, pods.a, lab.cluster_ip("net/near"), 80)
+            pin = f"{PINS}/weft_{table}"
+            lab.run("node1", "bpftool", "map", verb, "pinned", pin, "key", *key, *rest)
+        wait_for(lambda: values() == before, "the entry")
+        reaches(lab, client, lab.cluster_ip("net/web"), 80)
 
 
 def test_a_missing_conflist_is_written_again(lab, pods):
