@@ -5,11 +5,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/if_link.h>
+#include <linux/pkt_sched.h>
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include "agent/datapath/internal.h"
+#include "lib/netlink.h"
 
 #define FILTER_HANDLE 0x7765
 #define FILTER_PRIORITY 7
@@ -22,6 +24,24 @@ static const char *const tc_programs[][ARRAY_SIZE(directions)] = {
 	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_to_tunnel" },
 };
 
+/* The older ingress qdisc takes clsact's place, and would put both programs on its one hook. */
+static int require_clsact(int ifindex)
+{
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	int error = netlink_open(&netlink, NETLINK_ROUTE);
+	struct nlmsghdr *message;
+	struct tcmsg *header;
+
+	if (error)
+		return error;
+	message = netlink_begin(netlink, RTM_GETQDISC, 0, sizeof(*header));
+	header = mnl_nlmsg_get_payload(message);
+	header->tcm_ifindex = ifindex;
+	header->tcm_parent = TC_H_CLSACT;
+	mnl_attr_put_strz(message, TCA_KIND, "clsact");
+	return netlink_send(netlink, NULL, NULL) == -EINVAL ? -EBUSY : 0;
+}
+
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex)
 {
 	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
@@ -29,7 +49,7 @@ int datapath_attach(struct datapath *datapath, enum attach_point point, int ifin
 	int error = bpf_tc_hook_create(&hook);
 
 	if (error == -EEXIST)
-		error = 0;
+		error = require_clsact(ifindex);
 	for (size_t i = 0; !error && i < ARRAY_SIZE(directions); i++) {
 		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
 			    .priority = FILTER_PRIORITY, .flags = BPF_TC_F_REPLACE,
@@ -59,6 +79,19 @@ bool datapath_is_attached(struct datapath *datapath, enum attach_point point, in
 		if (bpf_tc_query(&hook, &filter) ||
 		    filter.prog_id !=
 			    program_id(object_program_fd(datapath, tc_programs[point][i])))
+			return false;
+	}
+	return true;
+}
+
+bool datapath_has_filters(int ifindex)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
+		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
+			    .priority = FILTER_PRIORITY);
+
+		if (bpf_tc_query(&hook, &filter))
 			return false;
 	}
 	return true;

@@ -16,7 +16,9 @@ def dump(lab, node, table):
     def raw(words):
         return bytes(int(word, 16) for word in words)
 
-    return {raw(entry["key"]): raw(entry["value"]) for entry in json.loads(text)}
+    # An entry that goes while it is being read has an error in place of its value.
+    entries = [entry for entry in json.loads(text) if isinstance(entry["value"], list)]
+    return {raw(entry["key"]): raw(entry["value"]) for entry in entries}
 
 
 def _services(tables):

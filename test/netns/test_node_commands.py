@@ -175,6 +175,29 @@ def test_doctor_finds_forwarding_off_and_the_agent_down(lab):
     assert set(failures(lab)) == {"forwarding", "agent"}
 
 
+def test_doctor_sees_missing_programs_with_the_agent_down(lab, pods):
+    lab.stop_agent("node1")
+    lab.run("node1", "tc", "filter", "del", "dev", pods.a.veth, "egress")
+    assert failures(lab)["attachments"] == f"{pods.a.veth} lacks Weft's programs"
+
+
+def test_doctor_finds_an_uplink_that_cannot_take_the_programs(make_lab):
+    lab = make_lab(control="files", nodes=1, install=False)
+    lab.run("node1", "tc", "qdisc", "add", "dev", "eth0", "ingress")
+    lab.start_agent("node1", wait=False)
+    wait_for(lambda: "cannot attach programs to eth0" in failures(lab).get("uplinks", ""), "it")
+    assert lab.run("node1", "tc", "filter", "show", "dev", "eth0", "ingress").stdout == ""
+
+    lab.run("node1", "tc", "qdisc", "del", "dev", "eth0", "ingress")
+    wait_for(lambda: not failures(lab), "the agent to recover")
+
+
+def test_doctor_finds_a_full_table(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.endpoints": 1})
+    lab.add_pod("net/only", "node1")
+    assert "endpoints table holds 1 of 1" in failures(lab)["datapath"]
+
+
 def test_preflight_loads_programs_and_changes_nothing(make_lab):
     lab = make_lab(control="files", nodes=1, install=False)
 
@@ -192,7 +215,7 @@ def test_preflight_loads_programs_and_changes_nothing(make_lab):
     assert "CAP_BPF" in done.stdout
 
 
-def test_a_bundle_has_the_nodes_state_and_no_credential(make_lab, tmp_path):
+def test_a_bundle_has_no_credential_and_doctor_sees_dead_watches(make_lab, tmp_path):
     lab = make_lab(control="api", nodes=1)
     lab.add_pod("shop/web", "node1")
     token = lab.kubectl("create", "token", "default", "-n", "shop").strip()
@@ -215,3 +238,6 @@ def test_a_bundle_has_the_nodes_state_and_no_credential(make_lab, tmp_path):
         assert token.rpartition(".")[2].encode() not in content, name
         assert not name.endswith(".json") or "error" not in json.loads(content), name
     assert "File exists" in run(lab, "weft", "doctor", "--bundle", path).stderr
+
+    lab.control.stop_api_server()
+    wait_for(lambda: "cluster" in failures(lab), "doctor to notice the dead watches", 120)

@@ -20,6 +20,7 @@ def test_every_command_does_what_the_page_says(lab):
     cluster, node, kernel, switch, rollback, restart = blocks
     folders = [str(Path(programs.find(name)).parent) for name in ("kubectl", "helm")]
     env = {**lab.control.client_environment(), "CHART": str(CHART)}
+    env["VERSION"] = (RUNBOOK.parents[1] / "VERSION").read_text().strip()
     env["PATH"] = os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin"])
 
     def run(host, block):

@@ -80,11 +80,16 @@ static void add_agent_files(gzFile archive, const struct cli *cli)
 		struct http_request request = { .socket_path = cli->socket_path,
 						.target = agent_files[i].target,
 						.timeout_ms = CALL_TIMEOUT_MS };
+		int err = http_call(&request, &reply);
 
-		/* The report says why an agent does not answer. */
-		if (http_call(&request, &reply))
+		/* The report says why an agent does not answer at all. */
+		if (err && !i)
 			return;
-		add_file(archive, agent_files[i].name, reply->body, reply->size);
+		if (err)
+			add_file(archive, agent_files[i].name, strerror(-err),
+				 strlen(strerror(-err)));
+		else
+			add_file(archive, agent_files[i].name, reply->body, reply->size);
 	}
 }
 

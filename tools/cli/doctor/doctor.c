@@ -106,13 +106,12 @@ static void check_node(struct cli *cli, cJSON *findings)
 
 	check_host(findings, config);
 	if (err) {
-		finding_failed(
-			findings, "agent",
-			err == -EACCES
-				? "Run this as root."
-				: "Traffic keeps flowing, but no pod can start and no change "
-				  "takes effect. Read the log of the node's weft pod.",
-			"%s", log_last_error());
+		const char *remedy = "No pod can start and no change takes effect. Read the log of "
+				     "the node's weft pod.";
+
+		finding_failed(findings, "agent", err == -EACCES ? "Run this as root." : remedy,
+			       "%s", log_last_error());
+		check_attachments(findings);
 		return;
 	}
 	check_readiness(findings, status);

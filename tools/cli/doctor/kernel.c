@@ -1,4 +1,5 @@
 /* Checks of the kernel and its settings, which need no agent. */
+#include <bpf/libbpf.h>
 #include <errno.h>
 #include <linux/magic.h>
 #include <string.h>
@@ -6,9 +7,12 @@
 #include <sys/vfs.h>
 
 #include "agent/datapath/datapath.h"
+#include "lib/addr.h"
 #include "lib/file.h"
 #include "lib/log.h"
+#include "lib/netlink.h"
 #include "tools/cli/doctor/doctor.h"
+#include "weft/link.h"
 
 #define KERNEL_FLOOR "5.15"
 #define BPFFS "/sys/fs/bpf"
@@ -78,4 +82,54 @@ void check_host(cJSON *findings, const cJSON *config)
 	check_forwarding(findings, "IPv4", "/proc/sys/net/ipv4/ip_forward");
 	if (ipv6)
 		check_forwarding(findings, "IPv6", "/proc/sys/net/ipv6/conf/all/forwarding");
+}
+
+struct link_check {
+	cJSON *findings;
+	int uplink;
+	size_t count, bare;
+};
+
+static int find_default_route(const struct route_info *route, void *context)
+{
+	struct link_check *check = context;
+
+	if (!check->uplink && route->table == RT_TABLE_MAIN && !prefix_length(&route->dst))
+		check->uplink = route->ifindex;
+	return 0;
+}
+
+static int check_link(const struct link_info *link, void *context)
+{
+	static const uint8_t ours[MAC_SIZE] = GATEWAY_MAC;
+	struct link_check *check = context;
+
+	if (link->ifindex != check->uplink && memcmp(link->mac, ours, MAC_SIZE) != 0)
+		return 0;
+	check->count++;
+	if (datapath_has_filters(link->ifindex))
+		return 0;
+	check->bare++;
+	finding_failed(check->findings, "attachments", "Start the agent, which attaches them.",
+		       "%s lacks Weft's programs", link->name);
+	return 0;
+}
+
+void check_attachments(cJSON *findings)
+{
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	struct link_check check = { .findings = findings };
+	int err = netlink_open(&netlink, NETLINK_ROUTE);
+
+	/* libbpf would print the kernel's complaint about each missing filter. */
+	libbpf_set_print(NULL);
+	if (!err)
+		err = route_each(netlink, find_default_route, &check);
+	if (!err)
+		err = link_each(netlink, check_link, &check);
+	if (err)
+		finding_skipped(findings, "attachments", "cannot list links: %s", strerror(-err));
+	else if (!check.bare)
+		finding_ok(findings, "attachments", "all %zu links have Weft's programs",
+			   check.count);
 }
