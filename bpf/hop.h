@@ -21,6 +21,10 @@ WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 	} else {
 		fib->family = AF_INET6;
 		*(struct ip_addr *)fib->ipv6_src = conn->out.saddr;
+		/* The kernel would refuse a load balancer's probe, which source NAT comes to later.
+		 */
+		if (is_link_local(&conn->out.saddr))
+			*(struct ip_addr *)fib->ipv6_src = node->addr[FAMILY_V6];
 		*(struct ip_addr *)fib->ipv6_dst = conn->out.daddr;
 	}
 	return bpf_fib_lookup(skb, fib, sizeof(*fib), pinned ? BPF_FIB_LOOKUP_OUTPUT : 0);

@@ -80,7 +80,10 @@ def test_source_translation_and_nodes_are_shown(lab, shop):
     assert (flow["IP"]["source"], name_of(flow["destination"])) == (plan.OUTSIDE[0], web.name)
 
     reply = reaches(lab, "node1", web.address(), 8080)
-    for node, label in (("node1", "reserved:host"), ("node2", "reserved:remote-node")):
+    labels = {"node1": "reserved:host", "node2": "reserved:remote-node"}
+    if lab.options.ipam == "vnet":
+        del labels["node1"]  # To its own node, this is the host's traffic to the VNet.
+    for node, label in labels.items():
         source = wait_for_flow(lab, node, "--to-pod", web.name, *from_port(reply.local_port))
         assert (source["source"]["labels"], source["source"]["node_name"]) == ([label], "node1")
 

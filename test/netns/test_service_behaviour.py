@@ -301,6 +301,10 @@ def test_a_host_socket_outside_the_cgroup_still_reaches_services(lab, pods, name
 def test_a_host_without_a_default_route_reaches_cluster_ips(lab, pods, name, family):
     expose(lab, name, [pods["b1"]])
     (route,) = lab.ip("node1", f"-{family} route show default")
+    if lab.options.ipam == "vnet":
+        to_backend = f"{pods['b1'].address(family)} via {route['gateway']} dev eth0"
+        lab.configure("node1", [f"route add {to_backend}"])
+        lab.defer(lambda: lab.configure("node1", [f"route del {to_backend}"]))
     lab.configure("node1", ["route del default"], family)
     lab.defer(
         lambda: lab.configure("node1", [f"route add default via {route['gateway']} dev eth0"])

@@ -117,6 +117,14 @@ def test_a_service_keeps_a_pods_address_and_serves_node_ports(lab, pods, family,
     assert (reply.backend, reply.source) == (web.name, node)
 
 
+def test_the_load_balancers_probes_reach_a_backend_on_another_node(lab, pods):
+    """Those for IPv6 come from a link-local address."""
+    spec = {"type": "LoadBalancer", "ipFamilyPolicy": "PreferDualStack"}
+    lab.apply(manifests.service("shop/probed", {"app": "web"}, [(80, PORT)], **spec))
+    balancer = lab.load_balancer("shop/probed")
+    wait_for(lambda: balancer.probe() == lab.nodes, "the probes to pass")
+
+
 def test_policy_tells_pods_from_their_neighbours_in_the_subnet(lab, pods, family):
     client, web = pods
     rule = {"from": [{"podSelector": {"matchLabels": {"app": "client"}}}]}

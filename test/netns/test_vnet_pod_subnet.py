@@ -2,7 +2,7 @@
 
 import pytest
 
-from traffic import Stream, http_get, reaches, resolve, serve, transfer
+from traffic import Stream, blocked, http_get, reaches, resolve, serve, transfer
 from weftlab import manifests, plan, wait_for
 
 LABEL = {"example.com/pods": "apps"}
@@ -70,6 +70,22 @@ def test_everyone_sees_own_addresses(lab, pods, family, protocol):
             reply = reaches(lab, source, lab.address(target, family), PORT, protocol)
             assert (reply.backend, reply.source) == (str(target), lab.address(source, family))
     transfer(lab, client, others[0].address(family), PORT, 1 << 20)
+
+
+def test_the_pod_subnets_nsg_blocks_pods_but_not_their_node(lab, pods, family):
+    """An NSG acts on the NICs of its subnet, whatever address a packet has."""
+    ports = '{ "node1-eth1", "node2-eth1" }'
+    denials = "\n".join(f"{side} {ports} tcp dport {PORT} drop" for side in ("iifname", "oifname"))
+    table = (
+        f"table inet pods {{\nchain nsg {{\ntype filter hook forward priority 0\n{denials}\n}}\n}}"
+    )
+    lab.run("fabric", "nft", "-f", "-", input=table + "\n")
+    lab.defer(lambda: lab.run("fabric", "nft", "delete table inet pods"))
+    for source, target in ((pods[0], "outside"), (pods[0], "internet"), ("outside", pods[0])):
+        blocked(lab, source, lab.address(target, family), PORT)
+        assert reaches(lab, source, lab.address(target, family), PORT, "udp")
+    for source, target in (("node1", "outside"), ("node1", "internet"), ("outside", "node1")):
+        assert reaches(lab, source, lab.address(target, family), PORT)
 
 
 def test_the_host_answers_by_the_nic_that_was_asked(lab, pods, family):
