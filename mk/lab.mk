@@ -4,7 +4,7 @@
 PYTHON ?= /usr/bin/python3
 CORES := $(shell nproc)
 LAB_ENV := WEFT_BUILD=$(BUILD) PYTHONPATH=tools
-PYTEST = $(LAB_ENV) WEFT_NO_BUILD=1 $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
+PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
 TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
 TEST_GROUPS := build lab kubernetes kube-proxy kubelet test
@@ -24,7 +24,7 @@ test:
 	@+$(parallel_make) all $(BUILD)/weft-load $(UNIT_TESTS) $(BPF_TESTS)
 	@$(MAKE) --no-print-directory test-unit test-bpf test-netns
 
-test-netns: all $(BUILD)/weft-load
+test-netns: all image lab-images
 	$(PYTEST) -m 'not slow'
 
 test-slow:
