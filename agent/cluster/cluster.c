@@ -36,11 +36,6 @@ static const struct config_key keys[] = {
 	{},
 };
 
-bool cluster_has_api(const struct cluster *cluster)
-{
-	return cluster && cluster->client;
-}
-
 const char *cluster_namespace(const struct cluster *cluster)
 {
 	return cluster->namespace;
@@ -121,6 +116,9 @@ static int cluster_open(struct agent *agent)
 	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot make the store");
 	cluster->agent = agent;
+	cluster->base = agent->base;
+	cluster->component = "weftd";
+	cluster->node_name = agent->node_name;
 	cluster->namespace = *namespace ? namespace : NAMESPACE_DEFAULT;
 	update_readiness(cluster);
 

@@ -44,6 +44,8 @@ void decode_node(struct decoder *d, struct kube_object *object)
 			node->internal_ip[addr_family(&address->addr)] = address->addr;
 	}
 	read_pod_cidrs(d, spec, node);
+	node->provider_id = decode_string(d, spec, "providerID");
+	node->boot_id = decode_intern(d, json_string(d->root, "status.nodeInfo.bootID", ""));
 	node->zone =
 		decode_intern(d, labels_get(&object->labels, "topology.kubernetes.io/zone") ?: "");
 	cJSON_ArrayForEach(taint, taints) {

@@ -1,11 +1,14 @@
-/* What the files of the cluster module share. */
+/* What the files of the cluster module share, with each other and with weft-azure. */
 #pragma once
 
 #include "agent/cluster/cluster.h"
 #include "agent/cluster/watch.h"
 
 struct cluster {
-	struct agent *agent;
+	struct agent *agent; /* NULL in weft-azure, which uses the requests and Events alone */
+	struct event_base *base;
+	const char *component;
+	const char *node_name;
 	const char *namespace;
 
 	struct folder *folder; /* or all of the rest */

@@ -64,7 +64,9 @@ struct kube_node {
 	size_t address_count;
 	const struct ip_prefix *pod_cidrs;
 	size_t pod_cidr_count;
-	const char *zone;   /* topology.kubernetes.io/zone */
+	const char *zone; /* topology.kubernetes.io/zone */
+	const char *provider_id;
+	const char *boot_id;
 	bool to_be_deleted; /* has the ToBeDeletedByClusterAutoscaler taint */
 };
 

@@ -10,7 +10,6 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/agent.h"
 #include "agent/cluster/internal.h"
 #include "lib/log.h"
 #include "lib/text.h"
@@ -139,10 +138,11 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 }
 
 /* The kubelet gives a Node's name as its uid, and `kubectl describe` looks for that. */
-static cJSON *make_subject(const char *node, const struct kube_object *object,
+static cJSON *make_subject(const struct cluster *cluster, const struct kube_object *object,
 			   enum kube_event_type type, const char *reason, const char *message)
 {
 	const struct kube_kind_info *kind = &kube_kinds[object ? object->kind : KUBE_NODE];
+	const char *node = cluster->node_name;
 	AUTO(cJSON_Delete) cJSON *event = cJSON_CreateObject();
 	cJSON *involved = cJSON_AddObjectToObject(event, "involvedObject");
 	cJSON *source = cJSON_AddObjectToObject(event, "source");
@@ -153,7 +153,7 @@ static cJSON *make_subject(const char *node, const struct kube_object *object,
 	    cJSON_AddStringToObject(involved, "uid", object ? object->uid : node) &&
 	    (!object || !kind->namespaced ||
 	     cJSON_AddStringToObject(involved, "namespace", object->namespace)) &&
-	    cJSON_AddStringToObject(source, "component", "weftd") &&
+	    cJSON_AddStringToObject(source, "component", cluster->component) &&
 	    cJSON_AddStringToObject(source, "host", node) &&
 	    cJSON_AddStringToObject(event, "type", type == KUBE_WARNING ? "Warning" : "Normal") &&
 	    cJSON_AddStringToObject(event, "reason", reason) &&
@@ -208,7 +208,7 @@ void cluster_event(struct cluster *cluster, const struct kube_object *object,
 	vsnprintf(text, sizeof(text), format, arguments);
 	va_end(arguments);
 
-	subject = make_subject(cluster->agent->node_name, object, type, reason,
+	subject = make_subject(cluster, object, type, reason,
 			       text_escape(message, sizeof(message), text));
 	record = subject ? take_record(recorder, subject) : NULL;
 	if (!record)
@@ -227,7 +227,7 @@ int recorder_open(struct cluster *cluster)
 		return -ENOMEM;
 	cluster->recorder = recorder;
 	recorder->cluster = cluster;
-	recorder->timer = evtimer_new(cluster->agent->base, on_timer, recorder);
+	recorder->timer = evtimer_new(cluster->base, on_timer, recorder);
 	return recorder->timer ? 0 : -ENOMEM;
 }
 

@@ -6,7 +6,6 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/agent.h"
 #include "agent/cluster/decode.h"
 #include "agent/cluster/internal.h"
 
@@ -28,6 +27,11 @@ struct request {
 	struct parse_error why;
 	struct request *prev, *next;
 };
+
+bool cluster_has_api(const struct cluster *cluster)
+{
+	return cluster && cluster->client;
+}
 
 static void request_free(struct request *request)
 {
@@ -140,7 +144,7 @@ int request_send(struct cluster *cluster, const char *method, const char *path, 
 	request->context = context;
 	request->path = strdup(path);
 	request->body = body ? cJSON_PrintUnformatted(body) : NULL;
-	request->timer = evtimer_new(cluster->agent->base, on_timer, request);
+	request->timer = evtimer_new(cluster->base, on_timer, request);
 	if (!request->path || (body && !request->body) || !request->timer) {
 		request_free(request);
 		return -ENOMEM;

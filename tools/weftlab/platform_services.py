@@ -9,6 +9,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,9 @@ def imds(connection: socket.socket, lab: Path) -> None:
     elif request.startswith("get /metadata/instance/network?"):
         nics = [json.loads(path.read_text()) for path in sorted(hosts[0].glob("*.nic"))]
         respond(connection, "200 OK", json.dumps({"interface": list(map(describe_nic, nics))}))
+    elif request.startswith("get /metadata/identity/oauth2/token?") and "&resource=" in request:
+        token = {"access_token": f"managed.{time.time() + 3600}", "expires_in": "3600"}
+        respond(connection, "200 OK", json.dumps(token))
     else:
         respond(connection, "404 Not Found", '{"error": "Not found"}')
 

@@ -1,0 +1,210 @@
+/* Reading and growing a NIC's list of ipconfigs. */
+#include "controller/nic.h"
+
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/addr.h"
+
+#define CONFIGS "properties.ipConfigurations"
+#define NAME_PREFIX "weft-"
+#define PROVIDERS "/subscriptions/?*/resourceGroups/?*/providers/"
+#define ID_MAX 1024
+
+enum resource_type resource_type_of(const char *id)
+{
+	static const char *const patterns[] = {
+		[RESOURCE_INSTANCE] =
+			PROVIDERS "Microsoft.Compute/virtualMachineScaleSets/?*/virtualMachines/?*",
+		[RESOURCE_VM] = PROVIDERS "Microsoft.Compute/virtualMachines/?*",
+		[RESOURCE_NIC] = PROVIDERS "Microsoft.Network/networkInterfaces/?*",
+	};
+
+	if (strlen(id) > ID_MAX || strpbrk(id, "?#%\\ \t\r\n") || strstr(id, "/."))
+		return RESOURCE_OTHER;
+	for (enum resource_type type = RESOURCE_INSTANCE; type <= RESOURCE_NIC; type++) {
+		if (fnmatch(patterns[type], id, FNM_PATHNAME | FNM_CASEFOLD) == 0)
+			return type;
+	}
+	return RESOURCE_OTHER;
+}
+
+static cJSON *configs_of(const cJSON *nic)
+{
+	const cJSON *configs = json_get(nic, CONFIGS);
+
+	return cJSON_IsArray(configs) ? (cJSON *)configs : NULL;
+}
+
+static const cJSON *primary_config(const cJSON *nic)
+{
+	const cJSON *configs = configs_of(nic);
+	const cJSON *config;
+
+	cJSON_ArrayForEach(config, configs) {
+		if (json_bool(config, "properties.primary", false))
+			return config;
+	}
+	return configs ? configs->child : NULL;
+}
+
+bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone)
+{
+	const char *subnet = json_string(primary_config(nic), "properties.subnet.id", "");
+
+	if (*subnet_id)
+		return strcasecmp(subnet, subnet_id) == 0;
+	return alone || json_bool(nic, "properties.primary", false);
+}
+
+static unsigned int count_of(const cJSON *nic, enum family family)
+{
+	const cJSON *configs = configs_of(nic);
+	unsigned int count = 0;
+	const cJSON *config;
+
+	cJSON_ArrayForEach(config, configs) {
+		const char *version =
+			json_string(config, "properties.privateIPAddressVersion", "IPv4");
+
+		count += strcasecmp(version, family_name(family)) == 0;
+	}
+	return count;
+}
+
+unsigned int nic_secondaries(const cJSON *nic, enum family family)
+{
+	unsigned int count = count_of(nic, family);
+
+	return count ? count - 1 : 0;
+}
+
+unsigned int nic_size(const cJSON *nic)
+{
+	return cJSON_GetArraySize(configs_of(nic));
+}
+
+static bool has_name(const cJSON *configs, const char *name)
+{
+	const cJSON *config;
+
+	cJSON_ArrayForEach(config, configs) {
+		if (strcasecmp(json_string(config, "name", ""), name) == 0)
+			return true;
+	}
+	return false;
+}
+
+static bool copy_member(cJSON *to, const cJSON *from, const char *path)
+{
+	const cJSON *value = json_get(from, path);
+
+	return !value ||
+	       (to && cJSON_AddItemToObject(to, value->string, cJSON_Duplicate(value, true)));
+}
+
+/* Azure wants every ipconfig of a NIC in the same subnet and application security groups. */
+static bool add_config(cJSON *nic, enum family family, bool standalone, unsigned int *number)
+{
+	const cJSON *primary = primary_config(nic);
+	cJSON *config = cJSON_CreateObject();
+	cJSON *properties;
+	char name[32];
+
+	do {
+		snprintf(name, sizeof(name), NAME_PREFIX "%u", ++*number);
+	} while (has_name(configs_of(nic), name));
+
+	return cJSON_AddItemToArray(configs_of(nic), config) &&
+	       cJSON_AddStringToObject(config, "name", name) &&
+	       (properties = cJSON_AddObjectToObject(config, "properties")) &&
+	       cJSON_AddFalseToObject(properties, "primary") &&
+	       cJSON_AddStringToObject(properties, "privateIPAddressVersion",
+				       family_name(family)) &&
+	       (!standalone ||
+		cJSON_AddStringToObject(properties, "privateIPAllocationMethod", "Dynamic")) &&
+	       copy_member(properties, primary, "properties.subnet") &&
+	       copy_member(properties, primary, "properties.applicationSecurityGroups");
+}
+
+static int set_group(cJSON *nic, const char *id, bool *changed)
+{
+	cJSON *properties = (cJSON *)json_get(nic, "properties");
+	cJSON *group;
+
+	if (!*id || strcasecmp(json_string(properties, "networkSecurityGroup.id", ""), id) == 0)
+		return 0;
+	*changed = true;
+	cJSON_DeleteItemFromObjectCaseSensitive(properties, "networkSecurityGroup");
+	group = cJSON_AddObjectToObject(properties, "networkSecurityGroup");
+	return cJSON_AddStringToObject(group, "id", id) ? 0 : -ENOMEM;
+}
+
+/* Whole batches, and only for a family that the host itself has. */
+static unsigned int shortfall(const cJSON *nic, const struct nic_goal *goal, enum family family)
+{
+	unsigned int have = nic_secondaries(nic, family);
+	unsigned int target = (goal->need + goal->batch - 1) / goal->batch * goal->batch;
+
+	if (!(goal->families & 1u << family) || have >= goal->need || !count_of(nic, family))
+		return 0;
+	return target - have < goal->step_max ? target - have : goal->step_max;
+}
+
+int nic_grow(cJSON *nic, const struct nic_goal *goal, struct nic_change *out)
+{
+	unsigned int wanted[FAMILY_COUNT] = { shortfall(nic, goal, FAMILY_V4),
+					      shortfall(nic, goal, FAMILY_V6) };
+	unsigned int given[FAMILY_COUNT] = {};
+	unsigned int number = 0;
+
+	*out = (struct nic_change){};
+	if (!*json_string(primary_config(nic), "properties.subnet.id", ""))
+		return -EINVAL;
+
+	/* By turns, since a pod needs one of each and the families share the limit. */
+	for (enum family family = 0;
+	     nic_size(nic) < NIC_ADDRESSES_MAX && out->added < wanted[0] + wanted[1];
+	     family = !family) {
+		if (given[family] == wanted[family])
+			continue;
+		if (!add_config(nic, family, goal->standalone, &number))
+			return -ENOMEM;
+		out->added++;
+		if (++given[family] > out->step)
+			out->step = given[family];
+	}
+	out->at_limit = !out->added && wanted[0] + wanted[1];
+	return set_group(nic, goal->security_group_id, &out->regrouped);
+}
+
+unsigned int nic_take_back(cJSON *nic, unsigned int count)
+{
+	cJSON *configs = configs_of(nic);
+	unsigned int taken = 0;
+
+	for (int i = cJSON_GetArraySize(configs); taken < count && i-- > 1;) {
+		const char *name = json_string(cJSON_GetArrayItem(configs, i), "name", "");
+
+		if (strncmp(name, NAME_PREFIX, strlen(NAME_PREFIX)) == 0) {
+			cJSON_DeleteItemFromArray(configs, i);
+			taken++;
+		}
+	}
+	return taken;
+}
+
+/* As the cloud controller does. The image reference in the rest needs rights that nobody has. */
+cJSON *instance_update(const cJSON *instance)
+{
+	AUTO(cJSON_Delete) cJSON *update = cJSON_CreateObject();
+	cJSON *properties = cJSON_AddObjectToObject(update, "properties");
+
+	if (copy_member(update, instance, "location") &&
+	    copy_member(properties, instance, "properties.hardwareProfile") &&
+	    copy_member(properties, instance, "properties.networkProfileConfiguration"))
+		return take(update);
+	return NULL;
+}
