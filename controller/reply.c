@@ -56,7 +56,7 @@ enum arm_fault reply_fault(int status, const cJSON *body, struct parse_error *wh
 		fault = ARM_DENIED;
 	error = find_known(error, &fault) ?: error;
 
-	if (cJSON_IsString(error))
+	if (error && cJSON_IsString(error))
 		parse_fail(why, 0, 0, "%.60s: %s", error->valuestring,
 			   json_string(body, "error_description", ""));
 	else if (*json_string(error, "code", ""))

@@ -6,7 +6,7 @@ installed = $(DESTDIR)$(PREFIX)
 
 .PHONY: install dist push chart cross-arm64 compile
 install: all
-	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd
+	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd $(BUILD)/weft-azure
 	ln -sf weft "$(installed)/bin/kubectl-weft"
 	install -D -t "$(installed)/lib/weft" $(BUILD)/weft-cni
 	install -D -m 644 -t "$(installed)/lib/weft/$(PLUGIN_LIB_DIR)" $(PLUGIN_LIB_COPIES)
@@ -34,7 +34,7 @@ chart: $(BUILD)/weftd
 	"$$(tools/setup path helm)" template weft conf/helm/weft --namespace kube-system --skip-tests \
 		--set image.repository=weft >conf/kustomize/base/weft.yaml
 
-compile: $(call objects,$(call sources,lib agent plugin tools/cli))
+compile: $(call objects,$(call sources,lib agent plugin controller tools/cli))
 
 # Compiles without linking, which would need every library for arm64 too. Their headers are the
 # same on both 64-bit architectures.

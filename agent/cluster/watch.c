@@ -21,6 +21,8 @@
 #define WATCH_SECONDS 600
 /* A watch that lasted this long, or brought an event, shows that the server is well. */
 #define HEALTHY_WATCH_MS 1000
+#define SPREAD_PODS_PER_S 2500
+#define SPREAD_MAX_S 60
 #define REPEAT_LOG_MS 60000
 
 static char *path_of(const struct kube_kind_info *info, const char *api_version,
@@ -201,6 +203,17 @@ static void on_list_done(void *context, const struct fetch_result *result)
 	}
 }
 
+/* A server that restarts makes every agent list again, and a large list of pods costs it seconds.
+ */
+static unsigned int spread_s(const struct watch *watch)
+{
+	size_t most = store_count(watch->mirror.store, KUBE_POD) / SPREAD_PODS_PER_S;
+
+	if (watch->mirror.kind != KUBE_POD)
+		return 0;
+	return arc4random_uniform((most < SPREAD_MAX_S ? most : SPREAD_MAX_S) + 1);
+}
+
 static void on_watch_done(void *context, const struct fetch_result *result)
 {
 	struct watch *watch = context;
@@ -227,7 +240,7 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 		/* The waits of an outage are over. Lists that expire at once still slow down. */
 		if (monotonic_ms() - watch->listed_ms > BACKOFF_MAX_MS)
 			watch->backoff_ms = 0;
-		back_off(watch, 0);
+		back_off(watch, spread_s(watch));
 	} else if (!kube_errno(result)) {
 		back_off(watch, 0);
 	} else {

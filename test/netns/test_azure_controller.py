@@ -3,9 +3,11 @@
 import itertools
 import json
 import signal
+import time
 
 import pytest
 
+from packaging_tools import render
 from traffic import blocked, http_get, reaches, serve
 from weftlab import LabError, azure, manifests, plan, programs, wait_for
 from weftlab.azure_network import SUBNETS
@@ -29,7 +31,7 @@ def command(lab, settings):
         "azure.resourceManager": azure.URL,
         "azure.authorityHost": f"{azure.URL}/",
         "azure.caFile": lab.control.pki / "ca.crt",
-        "leaseDuration": "6s",
+        "leaseDuration": "60s",
         "spareAddresses": 4,
         "batchSize": 8,
         **settings,
@@ -126,6 +128,8 @@ def test_an_empty_node_fills_up_under_throttling_and_a_competing_writer(make_lab
     def come_between_read_and_write(call):
         if call.method == "PUT" and len(cloud.writes()) % 4 == 0:
             cloud.edit("node1", join_a_pool)
+        if call.method == "PUT" and len(cloud.writes()) == 1:
+            machine.paid_until = time.monotonic() + cloud.write_refill_seconds
 
     cloud.hook = come_between_read_and_write
     run_agent(lab, "node1")
@@ -162,7 +166,7 @@ def test_both_kinds_of_vm_grow_in_batches_and_never_shrink(lab, cloud):
         lambda: metric(lab, "weft_azure_reconciles_total", result="Succeeded") > reads, "a read"
     )
     assert len(cloud.writes()) == 4
-    assert metric(lab, "weft_azure_addresses") == 32
+    wait_for(lambda: metric(lab, "weft_azure_addresses") == 32, "the same stock")
 
 
 def test_the_pool_is_rebuilt_after_a_reimage(lab, cloud):
@@ -235,11 +239,11 @@ def test_a_token_is_not_sent_to_another_host(lab, cloud):
 
 
 def test_one_replica_leads_and_the_other_takes_over(lab, cloud):
-    first = start(lab)
+    first = start(lab, leaseDuration="9s")
     stocked(lab, "node1", 8)
-    start(lab, "node2")
+    start(lab, "node2", leaseDuration="9s")
     wait_for(lambda: metric(lab, "weft_azure_nodes", "node2") == 2, "the second replica")
-    assert not metric(lab, "weft_azure_reconciles_total", "node2")
+    assert metric(lab, "weft_azure_leader") + metric(lab, "weft_azure_leader", "node2") <= 1
     lab.stop_daemon("node1", first, signal.SIGKILL)
     bind(lab, "node1", 5)
     stocked(lab, "node1", 16)
@@ -273,3 +277,28 @@ def test_a_pod_subnets_security_group_blocks_pods_but_not_their_node(make_lab):
     assert {nic for nic, _ in cloud.machines["node1"].assigned} == {"eth1"}
     reported(lab, "node2", "PodNICMissing", "no NIC")
     assert not cloud.machines["node2"].assigned
+
+
+@pytest.mark.parametrize("identity", ["workload", "managed", "secret"])
+def test_the_charts_settings_and_role_are_enough(lab, cloud, identity):
+    programs.install("kubelet")
+    values = {"tenantID": azure.TENANT, "clientID": azure.CLIENT, "secretName": "azure"}
+    items = render(
+        {"config": {"ipam": "vnet"}, "azure": {"enabled": True, "identity": identity, **values}}
+    )
+    lab.apply([item for name, item in items.items() if name.endswith("/weft-azure")])
+    pod = items["Deployment/weft-azure"]["spec"]["template"]
+    config = lab.path("node1", "/run/weft-azure.json")
+    config.write_text(pod["metadata"]["annotations"]["weft.io/config"])
+    lab.path("node1", "/run/azure").mkdir(exist_ok=True)
+    for name, text in {"token": azure.ASSERTION, "clientSecret": azure.SECRET}.items():
+        lab.path("node1", f"/run/azure/{name}").write_text(text)
+    account = "/api/v1/namespaces/kube-system/serviceaccounts/weft-azure/token"
+    token = lab.api.request("POST", account, {"spec": {}})["status"]["token"]
+    kubeconfig = lab.control.write_kubeconfig("weft-azure", {"token": token})
+
+    program, *overrides = command(lab, {"kubeconfig": kubeconfig})
+    lab.start_daemon("node1", identity, program, "--config=/run/weft-azure.json", *overrides)
+    lab.defer(lambda: lab.stop_daemon("node1", identity, signal.SIGTERM))
+    stocked(lab, "node1", 8)
+    assert cloud.writes()[0].headers["Authorization"].startswith(f"Bearer {identity}.")

@@ -165,7 +165,12 @@ def test_the_image_is_small_and_holds_no_program_but_wefts():
             files = [member for member in root if member.isfile()]
     assert sum(member.size for member in files) <= 28_000_000
     runnable = {member.name for member in files if member.mode & 0o100 and ".so" not in member.name}
-    assert runnable == {"./usr/bin/weft", "./usr/bin/weftd", "./usr/lib/weft/weft-cni"}
+    assert runnable == {
+        "./usr/bin/weft",
+        "./usr/bin/weftd",
+        "./usr/bin/weft-azure",
+        "./usr/lib/weft/weft-cni",
+    }
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ class Azure:
                 self.end_headers()
                 self.wfile.write(data)
 
-            do_GET = do_PUT = do_POST = answer  # noqa: N815
+            do_GET = do_PUT = do_POST = answer
 
         server: Any = None
         with contextlib.suppress(OSError), self.tls.wrap_socket(plain, server_side=True) as stream:

@@ -16,7 +16,7 @@ SUBNETS = {
 ADDRESSES_MAX = 256
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """A code and a message."""
 
 

@@ -53,6 +53,30 @@ readers:
   # As in a RoleBinding: [{kind: Group, name: developers}].
   subjects: []
 
+# weft-azure, which adds VNet addresses to the nodes' NICs. See docs/weft-azure.md.
+azure:
+  enabled: false
+  # workload, managed or secret.
+  identity: workload
+  tenantID: ""
+  clientID: ""
+  # With identity: secret, a Secret whose key clientSecret holds it.
+  secretName: ""
+  # public, usgovernment or china.
+  cloud: public
+  # Of the workload identity's federated credential.
+  audience: api://AzureADTokenExchange
+  spareAddresses: 16
+  batchSize: 16
+  # Any other setting, as `weft-azure --print-config` lists them.
+  config: {}
+  # Each needs a node of its own.
+  replicas: 2
+  metricsPort: 9761
+  nodeSelector: {kubernetes.io/os: linux}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
 podMonitor:
   enabled: false
   # Azure's managed Prometheus reads azmonitoring.coreos.com/v1.
