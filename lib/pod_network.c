@@ -108,7 +108,7 @@ int pod_networks_parse(struct pod_networks *out, const cJSON *list, struct parse
 		return parse_fail(error, -EINVAL, 0, "expected a list, not %s",
 				  json_type_name(list));
 	cJSON_ArrayForEach(item, list) {
-		struct pod_network network = {};
+		struct pod_network network = { .name = "" };
 
 		if (networks.count == POD_NETWORKS_MAX)
 			return parse_fail(error, -EINVAL, 0, "at most %d networks can be listed",
