@@ -5,9 +5,10 @@
 
 /*
  * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
- * to a pod or a frontend, and those of the host that chose a port that source NAT is using.
+ * to a pod or a frontend, and those of the host that chose a port that source NAT or a frontend
+ * uses.
  */
-STAGE weft_uplink_wants(void)
+STAGE weft_uplink_wants(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -33,6 +34,10 @@ STAGE weft_uplink_wants(void)
 		return true;
 	if (pkt->hook == HOOK_FROM_UPLINK)
 		return false;
+	/* Without an entry, the answer would be taken for a call to the frontend. */
+	if (key->proto == IPPROTO_UDP && !skb->ingress_ifindex &&
+	    frontend_find(&frontend, &key->tuple.saddr, key->tuple.sport, key->proto, false))
+		return true;
 	tuple_reverse(&reply.tuple, &key->tuple);
 	reply.proto = key->proto;
 	reply.scope = SCOPE_UPLINK;
@@ -183,7 +188,7 @@ STAGE weft_open(struct __sk_buff *skb)
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	if (on_uplink(pkt) && !weft_uplink_wants())
+	if (on_uplink(pkt) && !weft_uplink_wants(skb))
 		return OUTCOME_PASS;
 	plan_from_packet(skb, pkt);
 	pkt->egress = 0;

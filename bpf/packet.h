@@ -20,6 +20,7 @@ enum trait {
 	TRAIT_ICMP_ERROR = 1 << 4,
 	TRAIT_ECHO_REQUEST = 1 << 5,
 	TRAIT_ECHO_REPLY = 1 << 6,
+	TRAIT_SCTP_INIT = 1 << 7,
 };
 
 #define TRAIT_FRAGMENT (TRAIT_FIRST_FRAGMENT | TRAIT_LATER_FRAGMENT)
@@ -123,6 +124,12 @@ WEFT_INLINE bool budget_spend(struct packet *pkt, const enum budget budget, cons
 WEFT_INLINE bool is_syn(const struct headers *head)
 {
 	return (head->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
+}
+
+/* Whatever entry has its ports, this packet asks for a new connection. */
+WEFT_INLINE bool starts_afresh(const struct headers *head)
+{
+	return is_syn(head) || head->traits & TRAIT_SCTP_INIT;
 }
 
 WEFT_INLINE bool moves_tcp_state(const struct headers *head)

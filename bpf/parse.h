@@ -240,6 +240,9 @@ WEFT_INLINE int parse_transport(struct __sk_buff *skb, struct headers *head, boo
 	}
 	head->key.tuple.sport = l4.udp.source;
 	head->key.tuple.dport = l4.udp.dest;
+	/* Only an INIT has a verification tag of zero. */
+	if (head->key.proto == IPPROTO_SCTP && !l4.udp.len && !l4.udp.check)
+		head->traits |= TRAIT_SCTP_INIT;
 	if (head->key.proto != IPPROTO_TCP || quoted)
 		return 0;
 	if (bpf_skb_load_bytes(skb, head->l4_off, &l4, sizeof(l4.tcp)) ||

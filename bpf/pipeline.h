@@ -49,7 +49,8 @@ WEFT_INLINE struct conn_value *way_known(struct packet *pkt, const bool tunnelle
 {
 	struct conn_value *conn;
 
-	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR) || moves_tcp_state(&pkt->head))
+	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR | TRAIT_SCTP_INIT) ||
+	    moves_tcp_state(&pkt->head))
 		return NULL;
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn || !conn_is_current(conn, &pkt->head, pkt->tick, pkt->generation) ||

@@ -74,7 +74,7 @@ WEFT_INLINE bool track_is_choosing(const struct packet *pkt, const struct conn_v
 	if (pkt->conn.flags & CONN_REPLY ||
 	    (key->scope == SCOPE_HOST && !(forward->flags & CONN_SERVICE)))
 		return false;
-	return is_syn(&pkt->head) || key->proto == IPPROTO_UDP ||
+	return starts_afresh(&pkt->head) || key->proto == IPPROTO_UDP ||
 	       (key->proto == IPPROTO_SCTP && forward->phase == PHASE_OPENING);
 }
 
@@ -111,7 +111,7 @@ STAGE weft_track_review(struct __sk_buff *skb)
 	conn_copy_way(&plan->forward, forward);
 	why = weft_review(skb, track_is_choosing(pkt, forward));
 	if (why)
-		return is_syn(&pkt->head) ? OUTCOME_ABSENT : why;
+		return starts_afresh(&pkt->head) ? OUTCOME_ABSENT : why;
 
 	conn->peer = planned->peer;
 	conn->flags = (conn->flags & ~CONN_CAPTURE) | (planned->flags & CONN_CAPTURE);
@@ -269,7 +269,7 @@ STAGE weft_track(struct __sk_buff *skb)
 	if (!twin || track_is_over(node, pkt, conn, twin))
 		return weft_track_end();
 
-	reviewed = conn->generation != pkt->generation || is_syn(&pkt->head);
+	reviewed = conn->generation != pkt->generation || starts_afresh(&pkt->head);
 	if (reviewed) {
 		int why;
 

@@ -222,6 +222,7 @@ static void build_header(struct transport *l4, const struct recipe *recipe)
 		l4->check_off = has_word(recipe, "nosum") ? 0 : 6;
 	} else if (!l4->proto) {
 		l4->proto = strcmp(recipe->proto, "sctp") ? IPPROTO_GRE : IPPROTO_SCTP;
+		put16(l4->bytes + 6, number_of(recipe, "tag=", 0));
 		l4->size = 12;
 	}
 }

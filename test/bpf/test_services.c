@@ -60,6 +60,11 @@ static void sctp_to_c(void)
 	rig_service("svc", 9, IPPROTO_SCTP, "c:9", PLAIN);
 }
 
+static void sctp_to_d(void)
+{
+	rig_service("svc", 9, IPPROTO_SCTP, "d:9", PLAIN);
+}
+
 static void generation_moves(void)
 {
 	datapath_advance(rig);
@@ -165,6 +170,18 @@ static const struct script scripts[] = {
 	SCRIPT("SCTP changes address",
 	       THEN(sctp_to_c),
 	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_N2, "sctp a:5 > c:9")),
+	SCRIPT("an SCTP association outlives its backend's removal, and a new one on its ports does not",
+	       THEN(sctp_to_c),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_N2, "sctp a:5 > c:9"),
+	       SEND(FROM_DEVICE, "sctp c:9 > a:5 tag=7", GONE),
+	       THEN(sctp_to_d),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9 tag=8", TO_N2, "sctp a:5 > c:9 tag=8"),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_N2, "sctp a:5 > d:9")),
+	SCRIPT("the answer to a host's datagram is no call to the NodePort that it was sent from",
+	       THEN(by_b),
+	       SEND(HOST_TO_WIRE, "udp n1:30080 > y:123", UNTOUCHED),
+	       SEND(FROM_WIRE, "udp y:123 > n1:30080", UNTOUCHED),
+	       SEND_AS(FROM_WIRE, "udp x:40000 > n1:30080", TO_B, "udp n1:40000 > b:8080")),
 	SCRIPT("ICMP errors and fragments pass through a Service",
 	       THEN(by_b),
 	       SEND_AS(FROM_WIRE, "udp x:40000 > lb:80 first", TO_B, "udp n1:40000 > b:8080 first"),
