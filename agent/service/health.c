@@ -1,12 +1,15 @@
 #include "agent/service/health.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <string.h>
 #include <utlist.h>
 
 #include "agent/api/listener.h"
 #include "agent/cluster/cluster.h"
 #include "lib/addr.h"
+#include "lib/file.h"
+#include "lib/intern.h"
 #include "lib/json.h"
 #include "lib/log.h"
 #include "lib/text.h"
@@ -19,6 +22,10 @@
 
 #define HTTP_UNAVAILABLE 503
 #define TIME_TEXT_SIZE 32
+
+#define SAVED_NAME "health.json"
+#define SAVED_VERSION 1
+#define SAVED_SIZE_MAX (16 << 20)
 
 int health_address_port(const char *address)
 {
@@ -62,11 +69,22 @@ static void add_time(cJSON *body, const char *name, time_t when)
 	cJSON_AddStringToObject(body, name, text);
 }
 
+static bool node_is_leaving(const struct health *health)
+{
+	const struct kube_node *node = store_node(health->agent->store, health->agent->node_name);
+
+	return node ? node->to_be_deleted || node->meta.deleting : health->was_leaving;
+}
+
+static uint32_t local_endpoints(const struct health_port *port)
+{
+	return port->owner ? port->owner->local_endpoints : port->recalled_endpoints;
+}
+
 static void answer_node(const char *path, struct listener_reply *reply, void *context)
 {
 	struct health *health = context;
-	const struct kube_node *node = store_node(health->agent->store, health->agent->node_name);
-	bool eligible = !node || !(node->to_be_deleted || node->meta.deleting);
+	bool eligible = !node_is_leaving(health);
 	bool liveness = !strcmp(path, "/livez");
 	AUTO(cJSON_Delete) cJSON *body = NULL;
 
@@ -86,19 +104,20 @@ static void answer_node(const char *path, struct listener_reply *reply, void *co
 
 static void answer_service(const char *path, struct listener_reply *reply, void *context)
 {
-	const struct owner *owner = ((struct health_port *)context)->owner;
+	const struct health_port *port = context;
+	uint32_t count = local_endpoints(port);
 	AUTO(cJSON_Delete) cJSON *body = cJSON_CreateObject();
 	cJSON *service = cJSON_AddObjectToObject(body, "service");
 	char weight[16];
 
-	cJSON_AddStringToObject(service, "namespace", owner->key.namespace);
-	cJSON_AddStringToObject(service, "name", owner->key.name);
-	cJSON_AddNumberToObject(body, "localEndpoints", owner->local_endpoints);
+	cJSON_AddStringToObject(service, "namespace", port->namespace);
+	cJSON_AddStringToObject(service, "name", port->name);
+	cJSON_AddNumberToObject(body, "localEndpoints", count);
 	cJSON_AddBoolToObject(body, "serviceProxyHealthy", true);
 
-	snprintf(weight, sizeof(weight), "%u", owner->local_endpoints);
+	snprintf(weight, sizeof(weight), "%u", count);
 	evhttp_add_header(reply->headers, "X-Load-Balancing-Endpoint-Weight", weight);
-	reply_json(reply, owner->local_endpoints, body);
+	reply_json(reply, count, body);
 }
 
 static bool beside_kube_proxy(const struct health *health)
@@ -111,7 +130,39 @@ static void port_free(struct health *health, struct health_port *port)
 	DL_DELETE(health->ports, port);
 	health->unbound_count -= !port->listener;
 	listener_close(port->listener);
+	intern_unref(port->namespace);
+	intern_unref(port->name);
 	free(port);
+}
+
+static struct health_port *port_new(struct health *health, const char *namespace, const char *name,
+				    uint16_t number)
+{
+	struct health_port *port = calloc(1, sizeof(*port));
+
+	if (port) {
+		port->namespace = intern(namespace);
+		port->name = intern(name);
+		port->number = number;
+		port->first_try_ms = monotonic_ms();
+		DL_APPEND(health->ports, port);
+		health->unbound_count++;
+		if (port->namespace && port->name)
+			return port;
+		port_free(health, port);
+	}
+	log_error("no memory for the healthCheckNodePort of %s/%s", namespace, name);
+	return NULL;
+}
+
+static struct health_port *find_recalled(const struct health *health, const struct owner *owner)
+{
+	for (struct health_port *port = health->ports; port; port = port->next) {
+		if (!port->owner && port->number == owner->health_port &&
+		    port->namespace == owner->key.namespace && port->name == owner->key.name)
+			return port;
+	}
+	return NULL;
 }
 
 void health_follow(struct health *health, const struct owner *owner, uint16_t old_port)
@@ -125,16 +176,106 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 	if (!owner->health_port)
 		return;
 
-	port = calloc(1, sizeof(*port));
-	if (!port) {
-		log_error("no memory for the healthCheckNodePort of %s/%s", owner->key.namespace,
-			  owner->key.name);
+	port = find_recalled(health, owner);
+	if (!port)
+		port = port_new(health, owner->key.namespace, owner->key.name, owner->health_port);
+	if (port)
+		port->owner = owner;
+}
+
+static const char *saved_path(const struct health *health, char path[PATH_MAX])
+{
+	snprintf(path, PATH_MAX, "%s/" SAVED_NAME, health->agent->run_dir);
+	return path;
+}
+
+static void recall_port(struct health *health, const cJSON *item)
+{
+	double number = json_number(item, "port", 0);
+	double count = json_number(item, "localEndpoints", -1);
+	struct health_port *port;
+
+	if (number < 1 || number > UINT16_MAX || count < 0 || count > UINT32_MAX)
+		return;
+	port = port_new(health, json_string(item, "namespace", ""), json_string(item, "name", ""),
+			(uint16_t)number);
+	if (port)
+		port->recalled_endpoints = (uint32_t)count;
+}
+
+void health_recall(struct health *health)
+{
+	AUTO(cJSON_Delete) cJSON *json = NULL;
+	AUTO(free) char *text = NULL;
+	char path[PATH_MAX];
+	const cJSON *item;
+	size_t size;
+	int error = file_read(saved_path(health, path), SAVED_SIZE_MAX, &text, &size);
+
+	if (error == -ENOENT)
+		return;
+	if (error || json_parse(&json, text, size, NULL) ||
+	    json_number(json, "version", 0) != SAVED_VERSION) {
+		log_warn("cannot read %s; health checks wait until the Services are read", path);
 		return;
 	}
-	port->owner = owner;
-	port->first_try_ms = monotonic_ms();
-	DL_APPEND(health->ports, port);
-	health->unbound_count++;
+	health->was_leaving = json_bool(json, "nodeLeaving", false);
+	cJSON_ArrayForEach(item, json_get(json, "ports"))
+		recall_port(health, item);
+}
+
+void health_forget(struct health *health)
+{
+	struct health_port *port, *next;
+
+	DL_FOREACH_SAFE(health->ports, port, next)
+		if (!port->owner)
+			port_free(health, port);
+	health->was_leaving = false;
+}
+
+static char *saved_text(const struct health *health)
+{
+	AUTO(cJSON_Delete) cJSON *json = cJSON_CreateObject();
+	cJSON *ports;
+
+	cJSON_AddNumberToObject(json, "version", SAVED_VERSION);
+	cJSON_AddBoolToObject(json, "nodeLeaving", node_is_leaving(health));
+	ports = cJSON_AddArrayToObject(json, "ports");
+	for (const struct health_port *port = ports ? health->ports : NULL; port;
+	     port = port->next) {
+		cJSON *item = cJSON_CreateObject();
+
+		cJSON_AddStringToObject(item, "namespace", port->namespace);
+		cJSON_AddStringToObject(item, "name", port->name);
+		cJSON_AddNumberToObject(item, "port", port->number);
+		cJSON_AddNumberToObject(item, "localEndpoints", local_endpoints(port));
+		cJSON_AddItemToArray(ports, item);
+	}
+	return cJSON_PrintUnformatted(json);
+}
+
+int health_save(struct health *health)
+{
+	AUTO(free) char *text = saved_text(health);
+	char path[PATH_MAX];
+	int error;
+
+	if (text && health->saved && !strcmp(text, health->saved))
+		return 0;
+	free(take(health->saved));
+	saved_path(health, path);
+	error = text ? file_write_atomic(path, text, strlen(text), 0600) : -ENOMEM;
+	if (error && error != health->save_error)
+		log_errno(error, "cannot write %s", path);
+	health->save_error = error;
+
+	/* No answer is better than one that is known to be out of date. */
+	if (error)
+		unlink(path);
+	else
+		health->saved = take(text);
+	return error;
 }
 
 static void bind_node_port(struct health *health)
@@ -157,16 +298,15 @@ static void bind_node_port(struct health *health)
 
 static void report_port(const struct health *health, const struct health_port *port)
 {
-	const struct owner *owner = port->owner;
 	struct agent *agent = health->agent;
 	const struct kube_object *service =
-		store_get(agent->store, KUBE_SERVICE, owner->key.namespace, owner->key.name);
+		store_get(agent->store, KUBE_SERVICE, port->namespace, port->name);
 
-	log_warn("Service %s/%s: cannot listen on healthCheckNodePort %u: %s", owner->key.namespace,
-		 owner->key.name, owner->health_port, strerror(-port->error));
+	log_warn("Service %s/%s: cannot listen on healthCheckNodePort %u: %s", port->namespace,
+		 port->name, port->number, strerror(-port->error));
 	cluster_event(agent->cluster, service, KUBE_WARNING, "HealthCheckPortUnavailable",
 		      "Node %s cannot listen on healthCheckNodePort %u: %s", agent->node_name,
-		      owner->health_port, strerror(-port->error));
+		      port->number, strerror(-port->error));
 }
 
 static void bind_service_port(struct health *health, struct health_port *port, uint64_t now_ms)
@@ -177,7 +317,7 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 	if (beside_kube_proxy(health) && waited_ms < KUBE_PROXY_HEAD_START_MS)
 		return;
 
-	snprintf(address, sizeof(address), ":%u", port->owner->health_port);
+	snprintf(address, sizeof(address), ":%u", port->number);
 	port->error =
 		listener_open(&port->listener, health->agent->base, address, answer_service, port);
 	if (!port->error) {
@@ -185,7 +325,7 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 		port->reported = false;
 	} else if (beside_kube_proxy(health) && port->error == -EADDRINUSE) {
 		port->reported = false;
-	} else if (!port->reported && waited_ms >= REPORT_AFTER_MS) {
+	} else if (port->owner && !port->reported && waited_ms >= REPORT_AFTER_MS) {
 		port->reported = true;
 		report_port(health, port);
 	}
@@ -227,8 +367,8 @@ void health_status(const struct health *health, struct status *status)
 			status_problem(status,
 				       "Stop the process that holds the port: `ss -ltnp` names it.",
 				       "Service %s/%s: cannot listen on healthCheckNodePort %u: %s",
-				       port->owner->key.namespace, port->owner->key.name,
-				       port->owner->health_port, strerror(-port->error));
+				       port->namespace, port->name, port->number,
+				       strerror(-port->error));
 	}
 }
 
@@ -237,4 +377,5 @@ void health_clear(struct health *health)
 	while (health->ports)
 		port_free(health, health->ports);
 	listener_close(take(health->listener));
+	free(take(health->saved));
 }

@@ -1,6 +1,7 @@
 /*
  * The ports that load balancers probe, with kube-proxy's answers. A port that another process
- * holds is left to it, and taken over within HEALTH_RETRY_MS of becoming free.
+ * holds is left to it, and taken over within HEALTH_RETRY_MS of becoming free. The answers are
+ * kept in a file, so that the next agent can give them until it has read the Services itself.
  */
 #pragma once
 
@@ -11,7 +12,11 @@
 
 struct health_port {
 	struct health_port *prev, *next;
-	const struct owner *owner;
+	const struct owner *owner; /* NULL while the answer is an earlier agent's */
+	const char *namespace;	   /* interned, like the name */
+	const char *name;
+	uint32_t recalled_endpoints;
+	uint16_t number;
 	struct listener *listener;
 	uint64_t first_try_ms;
 	int error; /* of the last try */
@@ -26,7 +31,10 @@ struct health {
 	int error; /* of the last try; -EADDRINUSE is taken for kube-proxy */
 	struct health_port *ports;
 	size_t unbound_count;
-	time_t updated; /* when the tables last changed */
+	time_t updated;	  /* when the tables last changed */
+	bool was_leaving; /* what an earlier agent knew of the Node */
+	char *saved;	  /* the file's text, or NULL if that is unknown */
+	int save_error;
 };
 
 /* The port of an address as listener_open() takes it, 0 for "", or -EINVAL. */
@@ -37,6 +45,13 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 
 /* Listens on the ports that it does not hold yet. Call it only while the tables can serve. */
 void health_bind(struct health *health);
+
+/* Takes up an earlier agent's answers, until health_follow() or health_forget() replaces them. */
+void health_recall(struct health *health);
+void health_forget(struct health *health);
+
+/* Writes the answers down if they have changed. Logs. */
+int health_save(struct health *health);
 
 void health_status(const struct health *health, struct status *status);
 void health_clear(struct health *health);

@@ -36,6 +36,7 @@ struct services {
 	uint64_t sockets_aborted;
 	int sockets_error;
 	bool sockets_due;
+	bool save_due;
 	bool serving; /* the tables are an earlier agent's, or up to date */
 };
 
@@ -86,6 +87,7 @@ static void commit(struct services *services)
 {
 	services->sockets_due |= service_tables_commit(services->tables);
 	services->health.updated = time(NULL);
+	services->save_due = true;
 	schedule(services->tidy, SERVICE_SET_GRACE_MS);
 }
 
@@ -106,6 +108,7 @@ static void run(struct services *services)
 
 	if (proxy->synced && !was_synced) {
 		services->serving = true;
+		health_forget(&services->health);
 		agent_ready(services->agent, CONDITION);
 	}
 	if (proxy->synced && !proxy->marked)
@@ -147,12 +150,19 @@ static void on_retry(void *context)
 	run(services);
 }
 
+static void save_health(struct services *services)
+{
+	if (services->save_due && services->proxy && services->proxy->synced)
+		services->save_due = health_save(&services->health);
+}
+
 static void on_health_timer(void *context)
 {
 	struct services *services = context;
 
 	if (services->serving)
 		health_bind(&services->health);
+	save_health(services);
 }
 
 static const char *owner_kind(const struct owner *owner)
@@ -262,6 +272,7 @@ static void on_change(void *context, const struct kube_object *old, const struct
 		proxy_mark(services->proxy, new);
 	} else if (!strcmp(object->name, services->agent->node_name)) {
 		follow_node(services);
+		services->save_due = true;
 	}
 }
 
@@ -369,6 +380,8 @@ static int services_open(struct agent *agent)
 	if (error)
 		return fail_errno(error, "cannot read the Service tables");
 	services->serving = table_count(agent->datapath, TABLE_FRONTENDS);
+	if (services->serving)
+		health_recall(&services->health);
 
 	error = proxy_new(&services->proxy, agent->store, services->tables,
 			  &(struct proxy_hooks){ on_problem, on_health_port, services });
@@ -396,6 +409,7 @@ static void services_close(struct agent *agent)
 		event_free(services->work);
 	if (services->tidy)
 		event_free(services->tidy);
+	save_health(services);
 	health_clear(&services->health);
 	proxy_free(services->proxy);
 	service_tables_close(services->tables);

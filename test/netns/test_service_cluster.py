@@ -242,6 +242,43 @@ def test_a_restart_removes_nothing_until_the_slices_are_read(lab, pods):
     assert probe(lab, pods["client"], *doomed, timeout=0.4).outcome == TIMEOUT
 
 
+def test_an_agent_that_starts_in_an_outage_gives_the_last_answers(lab, pods):
+    def taint(taints):
+        lab.patch("Node", "node1", {"spec": {"taints": taints}})
+
+    def answers():
+        return [health(lab, node, port) for port in ports]
+
+    homes = {"shop/kept": "a1", "shop/away": "b1", "shop/dropped": "a1"}
+    for name, pod in homes.items():
+        expose(lab, name, [pods[pod]], type="LoadBalancer", externalTrafficPolicy="Local")
+    node, ports = lab.address("node1"), [health_port(lab, name) for name in homes]
+    lab.defer(lambda: taint(None))
+    taint([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}])
+    wait_for(lambda: health(lab, node)[0] == 503, "/healthz to fail")
+    before = answers()
+    assert [code for code, _ in before] == [200, 503, 200]
+
+    lab.stop_agent("node1")
+    lab.apply(slices(lab, "shop/away", [pods["a1"]]))
+    lab.delete(service("shop/dropped"))
+    taint(None)
+    rule = "type filter hook output priority 0\ntcp dport 6443 reject with tcp reset"
+    lab.run("node1", "nft", "-f", "-", input=f"table ip cut {{\nchain out {{\n{rule}\n}}\n}}\n")
+    try:
+        for _ in ("after a clean stop", "after a crash in the same outage"):
+            lab.start_agent("node1", wait=False)
+            wait_for(lambda: answers() == before, "the last answers")
+            assert health(lab, node)[0] == 503
+            lab.kill_agent("node1")
+    finally:
+        lab.run("node1", "nft", "delete table ip cut")
+
+    lab.start_agent("node1")
+    assert [code for code, _ in answers()] == [200, 200, None]
+    assert health(lab, node)[0] == 200
+
+
 def test_an_api_outage_fails_no_probe_and_loses_no_removal(lab, pods):
     """node1 sleeps through a change, and wakes to a server that has forgotten its versions."""
     name = "shop/primary"
@@ -264,9 +301,12 @@ def test_an_api_outage_fails_no_probe_and_loses_no_removal(lab, pods):
         assert health(lab, node2, port)[0] == 200
         assert probe(*call, timeout=10).backend == "shop/a1"
 
-        lab.stop_agent("node2")
+        saved = lab.path("node2", "/run/weft/health.json")
+        wait_for(lambda: f'{port},"localEndpoints":1' in saved.read_text(), "the saved answer")
+        lab.kill_agent("node2")
         lab.start_agent("node2", wait=False)
         wait_for(lambda: health(lab, node2)[0] == 200, "/healthz after a restart")
+        assert health(lab, node2, port)[0] == 200
     finally:
         lab.control.start_api_server()
 
