@@ -5,12 +5,16 @@
 
 #include "weft/link.h"
 
+/* kube-proxy in IPVS mode binds every Service's address there, and leaves them when it goes. */
+#define IPVS_LINK "kube-ipvs0"
+
 struct scan {
 	struct netlink *netlink;
 	const struct survey_hints *hints;
 	struct survey survey;
 	struct address_info *addresses;
 	size_t address_count;
+	int ipvs_ifindex;
 };
 
 static void auto_scan_clear(struct scan *scan)
@@ -68,6 +72,8 @@ static int keep_address(const struct address_info *address, void *context)
 	struct scan *scan = context;
 	struct address_info *list;
 
+	if (address->ifindex == scan->ipvs_ifindex)
+		return 0;
 	/* Until duplicate detection has passed it, an address can neither send nor receive. */
 	if ((!addr_is_v4(addr) && addr_is_link_local(addr)) ||
 	    address->flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED))
@@ -83,8 +89,12 @@ static int keep_address(const struct address_info *address, void *context)
 static int list_addresses(struct scan *scan)
 {
 	struct survey *survey = &scan->survey;
-	int err = address_each(scan->netlink, keep_address, scan);
+	struct link_info ipvs;
+	int err;
 
+	if (link_find(scan->netlink, IPVS_LINK, &ipvs) == 0)
+		scan->ipvs_ifindex = ipvs.ifindex;
+	err = address_each(scan->netlink, keep_address, scan);
 	if (err)
 		return err;
 	survey->addrs = calloc(scan->address_count + 1, sizeof(*survey->addrs));

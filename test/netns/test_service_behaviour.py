@@ -284,18 +284,23 @@ def test_a_dual_stack_host_socket_reaches_an_ipv4_service(lab, pods, name, kind)
 
 
 def test_a_host_socket_outside_the_cgroup_still_reaches_services(lab, pods, name, family, protocol):
+    """As an NFS client does, it keeps a privileged port and comes back to a new server."""
     kind = socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
     expose(lab, name, [])
-    for backend in (pods["a1"], pods["b1"]):
+    serve(lab, "outside", TARGET)
+    for port, backend in enumerate((pods["a1"], pods["b1"], "outside"), 700):
         lab.apply(slices(lab, name, [backend]))
         wait_for_backends(lab, name, [backend])
         with lab.netns("node1"):
             client = socket.socket(socket.AF_INET if family == 4 else socket.AF_INET6, kind)
         with client:
             client.settimeout(10)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            client.bind(("", port + family * 10))
             client.connect((lab.cluster_ip(name, family), PORT))
             client.send(b"x")
-            assert client.recv(1000).split()[0].decode() == str(backend)
+            server, _, source_port = client.recv(1000).decode().split()[:3]
+            assert (server, int(source_port)) == (str(backend), client.getsockname()[1])
 
 
 def test_a_host_without_a_default_route_reaches_cluster_ips(lab, pods, name, family):
@@ -473,6 +478,20 @@ def test_a_cluster_ip_that_the_host_holds_is_delivered_there(lab, pods, name, fa
 
     for client in clients:
         reaches(lab, client, address, PORT, protocol, backend=pods["b1"])
+
+
+def test_the_addresses_that_ipvs_binds_are_still_translated(lab, pods, name):
+    """Like NodeLocal DNSCache's link, it is down. The cache shows that the agent has looked."""
+    for link in ("kube-ipvs0", "nodelocaldns"):
+        expose(lab, f"{name}-{link}", [pods["b1"]])
+        address = lab.cluster_ip(f"{name}-{link}")
+        lab.configure("node1", [f"link add {link} type veth", f"address add {address} dev {link}"])
+        lab.defer(lambda link=link: lab.configure("node1", [f"link del {link}"]))
+    serve(lab, "node1", PORT, name="host")
+    for client in (pods["client"], "node1"):
+        reaches(lab, client, address, PORT, backend="host")
+        reply = probe(lab, client, lab.cluster_ip(f"{name}-kube-ipvs0"), PORT, timeout=10)
+        assert reply.backend == "shop/b1"
 
 
 def test_a_pod_can_opt_out_of_translation(lab, pods, name):
