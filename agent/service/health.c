@@ -222,6 +222,7 @@ void health_recall(struct health *health)
 	health->was_leaving = json_bool(json, "nodeLeaving", false);
 	cJSON_ArrayForEach(item, json_get(json, "ports"))
 		recall_port(health, item);
+	health->saved = take(text);
 }
 
 void health_forget(struct health *health)
