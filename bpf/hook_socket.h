@@ -8,9 +8,6 @@
 
 #define SOCKET_PROCEED 1
 
-/* The frontend that a TCP socket meant. It lives and dies with the socket. */
-TABLE(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
-
 struct socket_call {
 	__u64 cookie;
 	struct frontend_key named; /* the peer, as the hook found it */

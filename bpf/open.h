@@ -128,8 +128,34 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 		bpf_skb_load_bytes(skb, ETH_ALEN, reply->mac, ETH_ALEN);
 }
 
-WEFT_INLINE void open_report(const struct node_state *node, struct packet *pkt)
+/* The frontend that the socket hooks replaced with this packet's destination, or NULL. */
+WEFT_INLINE const struct frontend_key *frontend_dialled(struct __sk_buff *skb,
+							const struct conn_key *key)
 {
+	const struct connected_value *connected;
+	struct bpf_sock *socket = skb->sk;
+	struct socket_key sender = {};
+
+	if (!socket || !(socket = bpf_sk_fullsock(socket)))
+		return NULL;
+	if (key->proto == IPPROTO_TCP)
+		return bpf_sk_storage_get(&weft_tcp_peers, socket, NULL, 0);
+	if (key->proto != IPPROTO_UDP)
+		return NULL;
+	sender.cookie = bpf_get_socket_cookie(skb);
+	sender.backend = key->tuple.daddr;
+	sender.port = key->tuple.dport;
+	connected = bpf_map_lookup_elem(&weft_connected, &sender.cookie);
+	if (connected && connected->port == sender.port &&
+	    addr_equal(&connected->backend, &sender.backend))
+		return &connected->meant;
+	return bpf_map_lookup_elem(&weft_sockets, &sender);
+}
+
+WEFT_INLINE void open_report(struct __sk_buff *skb, const struct node_state *node,
+			     struct packet *pkt)
+{
+	const struct frontend_key *dialled = NULL;
 	struct counters *counters = counters_get();
 	struct flow_event *event = &pkt->event.flow;
 
@@ -141,7 +167,14 @@ WEFT_INLINE void open_report(const struct node_state *node, struct packet *pkt)
 			    &pkt->plan.reply);
 	event_add_headers(event, &pkt->head);
 	event->time_ns = event->start_ns;
-	report_send(event, sizeof(*event));
+	if ((event->flags & (CONN_FROM_NODE | CONN_SERVICE)) == CONN_FROM_NODE)
+		dialled = frontend_dialled(skb, &pkt->plan.key);
+	if (!dialled) {
+		report_send(event, sizeof(*event));
+		return;
+	}
+	((struct dialled_event *)event)->frontend = *dialled;
+	report_send(event, sizeof(struct dialled_event));
 }
 
 /* OUTCOME_AGAIN means that another CPU has just opened the same flow. */
@@ -177,7 +210,7 @@ STAGE weft_open_insert(struct __sk_buff *skb)
 		__sync_fetch_and_add(unanswered, 1);
 	if (tentative)
 		__sync_fetch_and_add(tentative, 1);
-	open_report(node, pkt);
+	open_report(skb, node, pkt);
 	return 0;
 }
 

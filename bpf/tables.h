@@ -32,6 +32,9 @@ TABLE(weft_quotas, HASH, __u32, __s32, 4096, SPARSE);
 TABLE(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
 TABLE(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
 
+/* The frontend that a TCP socket meant. It lives and dies with the socket. */
+TABLE(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
+
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 20);

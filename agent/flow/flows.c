@@ -64,8 +64,10 @@ static void record(struct flows *flows, struct flow *flow)
 static void on_event(const struct flow_event *event, size_t size, void *context)
 {
 	struct flows *flows = context;
+	struct flow_event scratch;
 	struct flow flow;
 
+	event = dialled_restore(&flows->dialled, event, size, &scratch);
 	if (!describe_event(flows->naming, event, size, &flow))
 		return;
 	record(flows, &flow);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "agent/agent.h"
+#include "agent/flow/dialled.h"
 #include "agent/flow/history.h"
 
 /* Records that are looked at, and records that are written out, in one turn of the loop. */
@@ -27,6 +28,8 @@ struct flows {
 	uint64_t lost_in_kernel;
 	uint64_t lost_by_readers;
 	uint64_t lost_by_export;
+
+	struct dialled dialled;
 };
 
 /* Moves waiting events into the history. Returns whether none is left. */

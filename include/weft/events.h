@@ -51,6 +51,12 @@ struct flow_event {
 };
 ASSERT_SIZE(flow_event, 144);
 
+/* The start of a host's connection whose socket was given a backend in place of this frontend. */
+struct dialled_event {
+	struct flow_event flow;
+	struct frontend_key frontend;
+};
+
 #define DNS_PAYLOAD_MAX 1232
 
 /* A pod's packet to or from port 53. The record ends with the payload; TCP's has its length. */

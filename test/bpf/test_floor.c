@@ -27,6 +27,7 @@ static const int tc_helpers[] = {
 	HELPER(skb_get_tunnel_key), HELPER(skb_set_tunnel_key), HELPER(redirect),
 	HELPER(redirect_peer),	    HELPER(redirect_neigh),	HELPER(fib_lookup),
 	HELPER(skc_lookup_tcp),	    HELPER(sk_lookup_udp),	HELPER(sk_release),
+	HELPER(sk_fullsock),	    HELPER(sk_storage_get),	HELPER(get_socket_cookie),
 };
 
 static const int socket_helpers[] = {

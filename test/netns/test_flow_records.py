@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import pty
@@ -86,6 +87,36 @@ def test_source_translation_and_nodes_are_shown(lab, shop):
     for node, label in labels.items():
         source = wait_for_flow(lab, node, "--to-pod", web.name, *from_port(reply.local_port))
         assert (source["source"]["labels"], source["source"]["node_name"]) == ([label], "node1")
+
+
+@pytest.mark.parametrize("way", ["tcp", "connected udp", "udp"])
+def test_the_nodes_own_connection_names_its_service(lab, shop, family, way):
+    _, web, _ = shop
+    service = lab.cluster_ip("shop/web", family)
+    kind = socket.SOCK_STREAM if way == "tcp" else socket.SOCK_DGRAM
+
+    def dial(node, address, port):
+        reaches(lab, node, address, port)
+        with lab.socket(node, family, kind) as caller:
+            caller.settimeout(30)
+            if way == "udp":
+                caller.sendto(b"x", (address, port))
+            else:
+                caller.connect((address, port))
+                caller.send(b"x")
+            own_port = from_port(caller.getsockname()[1])
+        return (node, "--from-identity", "host", "--protocol", way[-3:], *own_port)
+
+    asked = [dial(node, service, 80) for node in lab.nodes]
+    direct = wait_for_flow(lab, *dial("node1", web.address(family), 8080), "-t", "start")
+    assert "destination_service" not in direct
+    events = ["start", "end"] if (way, family) == ("tcp", 4) else ["start"]
+    for filters, event in itertools.product(asked, events):
+        flow = wait_for_flow(lab, *filters, "-t", event)
+        assert flow["destination_service"] == {"name": "web", "namespace": "shop"}
+        assert name_of(flow["destination"]) == web.name
+        assert flow["translation"]["original_destination"] == service
+        assert flow["translation"]["original_destination_port"] == 80
 
 
 def frames_by_direction(packets, layer, port):
