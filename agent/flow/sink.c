@@ -51,7 +51,8 @@ static int open_file(struct sink *sink)
 	char directory[PATH_MAX];
 
 	if (*sink->path) {
-		file_make_dirs(dirname(strcpy(directory, sink->path)), 0755);
+		memcpy(directory, sink->path, sizeof(directory));
+		file_make_dirs(dirname(directory), 0755);
 		sink->fd = open(sink->path, O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC,
 				0640);
 	} else {
