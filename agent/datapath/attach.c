@@ -202,14 +202,23 @@ static int read_netns_cookie(__u64 *cookie)
 	return fd < 0 || getsockopt(fd, SOL_SOCKET, SO_NETNS_COOKIE, cookie, &size) ? -errno : 0;
 }
 
+/* The hooks that undo a translation come first, so that no reply misses them. */
+static const char *const socket_programs[] = {
+	"weft_release",	 "weft_recvmsg4", "weft_recvmsg6", "weft_peername4", "weft_peername6",
+	"weft_sendmsg4", "weft_sendmsg6", "weft_connect4", "weft_connect6",
+};
+
+int datapath_detach_sockets(struct datapath *datapath)
+{
+	int error = 0;
+
+	for (size_t i = ARRAY_SIZE(socket_programs); !error && i--;)
+		error = remove_link(datapath, socket_programs[i]);
+	return error;
+}
+
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
 {
-	/* The hooks that undo a translation come first, so that no reply misses them. */
-	static const char *const programs[] = {
-		"weft_release",	  "weft_recvmsg4",  "weft_recvmsg6",
-		"weft_peername4", "weft_peername6", "weft_sendmsg4",
-		"weft_sendmsg6",  "weft_connect4",  "weft_connect6",
-	};
 	AUTO(close) int cgroup = open(cgroup_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	struct stat status;
 	int error;
@@ -217,9 +226,9 @@ int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
 	if (cgroup < 0 || fstat(cgroup, &status))
 		return -errno;
 	error = read_netns_cookie(&datapath->node->host_netns_cookie);
-	for (size_t i = 0; !error && i < ARRAY_SIZE(programs); i++) {
+	for (size_t i = 0; !error && i < ARRAY_SIZE(socket_programs); i++) {
 		const struct bpf_program *program =
-			bpf_object__find_program_by_name(datapath->object, programs[i]);
+			bpf_object__find_program_by_name(datapath->object, socket_programs[i]);
 		struct link_request request = {
 			.program_fd = bpf_program__fd(program),
 			.target = cgroup,
@@ -227,7 +236,7 @@ int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
 			.type = bpf_program__expected_attach_type(program),
 		};
 
-		snprintf(request.name, sizeof(request.name), "%s", programs[i]);
+		snprintf(request.name, sizeof(request.name), "%s", socket_programs[i]);
 		error = ensure_link(datapath, &request);
 	}
 	return error;

@@ -92,6 +92,7 @@ int datapath_detach(int ifindex);
 
 /* Attaches the host's Service hooks to a cgroup2 directory, for the caller's network namespace. */
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);
+int datapath_detach_sockets(struct datapath *datapath);
 
 /* Rises whenever a cgroup or XDP attachment has to be made, and not merely updated. */
 unsigned int datapath_links_made(const struct datapath *datapath);

@@ -218,8 +218,13 @@ static void on_host_changed(void *context)
 static int attach_sockets(struct agent *agent)
 {
 	const char *dir = config_string(agent->config, "services.cgroupDir");
-	int error = dir[0] ? datapath_attach_sockets(agent->datapath, dir) : 0;
+	int error;
 
+	if (!dir[0]) {
+		error = datapath_detach_sockets(agent->datapath);
+		return error ? fail_errno(error, "cannot remove the host's Service hooks") : 0;
+	}
+	error = datapath_attach_sockets(agent->datapath, dir);
 	return error ? fail_errno(error,
 				  "cannot attach the host's Service hooks to %s "
 				  "(services.cgroupDir must name a cgroup2 folder)",

@@ -303,6 +303,14 @@ def test_a_host_socket_outside_the_cgroup_still_reaches_services(lab, pods, name
             assert (server, int(source_port)) == (str(backend), client.getsockname()[1])
 
 
+def test_emptying_the_cgroup_setting_removes_the_socket_hooks(lab, pods, name):
+    expose(lab, name, [pods["b1"]])
+    lab.restart_agent("node1", {"services.cgroupDir": ""})
+    stream = Stream(lab, "node1", lab.cluster_ip(name), PORT)
+    assert stream.exchange(10).backend == "shop/b1"
+    assert f"{lab.cluster_ip(name)}:{PORT}" in lab.run("node1", "ss", "-Htn").stdout
+
+
 def test_a_host_without_a_default_route_reaches_cluster_ips(lab, pods, name, family):
     expose(lab, name, [pods["b1"]])
     (route,) = lab.ip("node1", f"-{family} route show default")
