@@ -24,6 +24,10 @@ STAGE weft_uplink_wants(struct __sk_buff *skb)
 	/* To be dropped: the host and the VNet would pass it back and forth. */
 	if (!node->tunnel_ifindex && route_find(&key->tuple.daddr).kind == ROUTE_UNASSIGNED)
 		return true;
+	/* To be dropped: kube-proxy can lead a pod there through the stack. */
+	if (pkt->hook == HOOK_TO_UPLINK && skb->ingress_ifindex &&
+	    platform_blocks(&key->tuple, key->proto, node->flags & NODE_BLOCK_IMDS))
+		return true;
 	if (is_midstream(&pkt->head))
 		return false;
 	/* To be dropped: IPv6 has no reverse-path filter to keep a forged pod from the host. */

@@ -10,22 +10,26 @@
 #define IMDS_ADDR 0xa9fea9fe /* 169.254.169.254 */
 
 /* The host's own firewall does this on AKS, but redirected packets never meet it. */
-WEFT_INLINE int platform_check(const struct plan *plan, const struct node_state *node)
+WEFT_INLINE int platform_blocks(const struct tuple *out, __u8 proto, bool no_imds)
 {
-	const struct tuple *out = &plan->forward.out;
 	__be32 daddr = out->daddr.word[3];
 
-	if (!addr_is_v4(&out->daddr) || plan->forward.flags & CONN_FROM_NODE)
+	if (!addr_is_v4(&out->daddr))
 		return 0;
-	if (daddr == bpf_htonl(WIRESERVER_ADDR) && plan->key.proto == IPPROTO_TCP &&
+	if (daddr == bpf_htonl(WIRESERVER_ADDR) && proto == IPPROTO_TCP &&
 	    (out->dport == bpf_htons(WIRESERVER_PORT) ||
 	     out->dport == bpf_htons(WIRESERVER_AGENT_PORT)))
 		return DROP_WIRESERVER_BLOCKED;
-	if (daddr == bpf_htonl(IMDS_ADDR) &&
-	    (scope_is_pod(plan->key.scope) ? plan->client.flags & ENDPOINT_NO_IMDS
-					   : node->flags & NODE_BLOCK_IMDS))
-		return DROP_IMDS_BLOCKED;
-	return 0;
+	return daddr == bpf_htonl(IMDS_ADDR) && no_imds ? DROP_IMDS_BLOCKED : 0;
+}
+
+WEFT_INLINE int platform_check(const struct plan *plan, const struct node_state *node)
+{
+	if (plan->forward.flags & CONN_FROM_NODE)
+		return 0;
+	return platform_blocks(&plan->forward.out, plan->key.proto,
+			       scope_is_pod(plan->key.scope) ? plan->client.flags & ENDPOINT_NO_IMDS
+							     : node->flags & NODE_BLOCK_IMDS);
 }
 
 WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)

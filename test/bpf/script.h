@@ -15,6 +15,7 @@ enum entrance {
 	HOST_TO_WIRE,
 	HOST_TO_TUNNEL,
 	FORWARDED_TO_A, /* by the host's stack */
+	FORWARDED_TO_WIRE,
 	FORWARDED_TO_TUNNEL,
 	XDP_FROM_WIRE,
 	XDP_FROM_N2,
