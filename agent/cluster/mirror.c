@@ -31,6 +31,25 @@ static bool is_ahead(const struct mirror *mirror, const struct kube_object *stor
 	return stored && stored->version > version && stored->version > mirror->version;
 }
 
+/* Part of a list, over older objects, may leave a pod with no policy though it always had one. */
+static int put_or_hold(struct mirror *mirror, const struct kube_object *object)
+{
+	if (mirror->splitter.is_list &&
+	    (mirror->kind == KUBE_POLICY || mirror->kind == KUBE_CLUSTER_POLICY))
+		return manifest_add(&mirror->held, object);
+	return store_put(mirror->store, object);
+}
+
+static int release_held(struct mirror *mirror)
+{
+	int err = 0;
+
+	for (size_t i = 0; !err && i < mirror->held.count; i++)
+		err = store_put(mirror->store, mirror->held.objects[i]);
+	manifest_clear(&mirror->held);
+	return err;
+}
+
 static int take_object(void *context, const cJSON *json)
 {
 	AUTO(kube_object_unref) const struct kube_object *object = NULL;
@@ -49,7 +68,7 @@ static int take_object(void *context, const cJSON *json)
 		log_warn("ignoring an object that cannot be read: %s", error.message);
 		return 0;
 	}
-	if (err || store_put(mirror->store, object))
+	if (err || put_or_hold(mirror, object))
 		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
 	return 0;
 }
@@ -108,6 +127,7 @@ static void begin_stream(struct mirror *mirror, bool is_list)
 
 void mirror_begin_list(struct mirror *mirror)
 {
+	manifest_clear(&mirror->held);
 	store_sweep_begin(mirror->store, mirror->kind);
 }
 
@@ -159,6 +179,8 @@ int mirror_end_page(struct mirror *mirror, char **next_page)
 	if (*token)
 		return *next_page ? 0 : parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
 
+	if (release_held(mirror))
+		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
 	for (stored = store_first(mirror->store, mirror->kind); stored;
 	     stored = store_next(stored)) {
 		if (is_ahead(mirror, stored, version))
@@ -196,5 +218,6 @@ int mirror_offer(struct mirror *mirror, const struct kube_object *object)
 
 void mirror_clear(struct mirror *mirror)
 {
+	manifest_clear(&mirror->held);
 	splitter_clear(&mirror->splitter);
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "agent/cluster/manifest.h"
 #include "agent/cluster/store.h"
 #include "lib/kube/splitter.h"
 
@@ -17,6 +18,7 @@ struct mirror {
 	uint64_t unreadable;
 
 	struct splitter splitter;
+	struct manifest held;	  /* the policies of a list that has not ended */
 	struct parse_error error; /* why the last call failed */
 	int status;		  /* with -EREMOTEIO: the code of a watch's ERROR event */
 	unsigned int retry_after_s;

@@ -251,9 +251,14 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	}
 }
 
+/* Leases decide who owns addresses. Old policies would undo what the previous agent enforced. */
+#define NEVER_STALE                                                                     \
+	(KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY) | \
+	 KUBE_BIT(KUBE_NAMESPACE))
+
 /*
- * The first list may come from any server's cache, which is far cheaper for it. Later ones must
- * not be older than what the store holds. Leases decide who owns addresses, and are few.
+ * The first list of any other kind may come from any server's cache, which is far cheaper for it.
+ * Later ones must not be older than what the store holds.
  */
 static void write_query(const struct watch *watch, const char *page, FILE *out)
 {
@@ -266,7 +271,7 @@ static void write_query(const struct watch *watch, const char *page, FILE *out)
 			version, jitter(WATCH_SECONDS));
 	else if (*page)
 		fprintf(out, "?limit=" PAGE_LIMIT "&continue=%s", page);
-	else if (watch->needs_latest || watch->mirror.kind == KUBE_LEASE)
+	else if (watch->needs_latest || KUBE_BIT(watch->mirror.kind) & NEVER_STALE)
 		fputs("?limit=" PAGE_LIMIT, out);
 	else if (version)
 		fprintf(out, "?resourceVersion=%" PRIu64 "&resourceVersionMatch=NotOlderThan",

@@ -133,6 +133,10 @@ def test_a_restart_behind_slow_paged_lists_loses_no_request(lab, proxy, pods):
     assert set(backends(lab, client, web, 80, count=60)) == names
     wait_for(lambda: not probe(lab, client, old, 80, timeout=0.3), "the old Service to go")
 
+    # A server's cache may be older than what the previous agent enforced.
+    lists = proxy.seen(lambda r: r.lists("networkpolicies") or r.lists("namespaces"))
+    assert lists and not any("resourceVersion" in request.query for request in lists)
+
 
 def test_removals_during_an_outage_survive_an_expired_version(lab, proxy, pods):
     client, first, second, third = pods

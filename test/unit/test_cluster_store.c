@@ -253,6 +253,29 @@ static void nothing_is_removed_or_synced_before_the_last_page(void **state)
 	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
 }
 
+static void policies_of_a_list_take_effect_together(void **state)
+{
+#define POLICIES(token, items)                                                             \
+	"{'kind':'NetworkPolicyList','metadata':{'resourceVersion':'9','continue':'" token \
+	"'},'items':[" items "]}"
+	char *next = NULL;
+
+	mirror.kind = KUBE_POLICY;
+	assert_int_equal(list(POLICIES("", POD("a", 4) "," POD("gone", 4))), 0);
+	mirror_begin_list(&mirror);
+	assert_int_equal(page(POLICIES("t", POD("abandoned", 5)), &next), 0);
+	free(next);
+	mirror_begin_list(&mirror);
+	assert_int_equal(page(POLICIES("t", POD("a", 7)), &next), 0);
+	free(next);
+	assert_int_equal(store_get(store, KUBE_POLICY, "n", "a")->version, 4);
+
+	assert_int_equal(page(POLICIES("", POD("b", 6)), &next), 0);
+	assert_int_equal(store_get(store, KUBE_POLICY, "n", "a")->version, 7);
+	assert_non_null(store_get(store, KUBE_POLICY, "n", "b"));
+	assert_int_equal(store_count(store, KUBE_POLICY), 2);
+}
+
 static void a_reply_that_is_not_a_whole_list_removes_nothing(void **state)
 {
 	static const char *const replies[] = {
@@ -351,6 +374,7 @@ int main(void)
 		TEST(a_relabelled_slice_moves_to_its_new_service),
 		TEST(a_list_reads_the_same_however_it_is_cut),
 		TEST(nothing_is_removed_or_synced_before_the_last_page),
+		TEST(policies_of_a_list_take_effect_together),
 		TEST(a_reply_that_is_not_a_whole_list_removes_nothing),
 		TEST(one_bad_object_keeps_its_last_version_and_stops_no_other),
 		TEST(bookmarks_advance_the_version_and_errors_end_the_watch),
