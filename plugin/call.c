@@ -85,7 +85,8 @@ int call_read_config(struct call *call, const char *text, size_t size)
 
 	if (json_parse(&call->config, text, size, &error))
 		return call_fail(call, CNI_UNDECODABLE,
-				 "cannot decode the network configuration: %s", error.message);
+				 "cannot decode the network configuration, at line %u: %s",
+				 error.line ?: 1, error.message);
 	if (!cJSON_IsObject(call->config))
 		return call_fail(call, CNI_UNDECODABLE,
 				 "the network configuration is %s, not a JSON object",

@@ -92,12 +92,13 @@ def test_ipv6_works_in_a_namespace_that_starts_without_it(lab, box):
     [
         ("", 6, "JSON"),
         ('{"cniVersion": "1.0.0",', 6, "JSON"),
+        ('{\n"cniVersion": "1.0.0",\n// a comment\n}', 6, "line 3"),
         ("[]", 6, "not a JSON object"),
         ("[" * 100_000, 6, "nested"),
         ('{"cniVersion": 1}', 6, "cniVersion"),
         (" " * (5 << 20), 7, "4 MiB"),
     ],
-    ids=["empty", "cut short", "list", "deep", "numeric version", "huge"],
+    ids=["empty", "cut short", "comment", "list", "deep", "numeric version", "huge"],
 )
 def test_bad_json_is_named(lab, box, text, code, word):
     assert_error(lab.cni("node1", "ADD", box.container_id, box.netns, config=text), code, word)
