@@ -19,6 +19,8 @@
 /* The kernel destroys a namespace, and so frees its address, some time after its last user. */
 #define FULL_POOL_PATIENCE_MS 2000
 
+#define UUID_LENGTH 36
+
 #define RETRY_PERIOD_US 100000
 #define RECLAIM_PERIOD_MS 500
 
@@ -80,8 +82,10 @@ static int establish(struct pending_add *add, uint32_t mtu, struct sandbox **out
 {
 	struct endpoints *endpoints = add->endpoints;
 	struct sandbox *sandbox;
-	int err = record_save(endpoints->record_dir, &add->endpoint, false);
+	int err;
 
+	endpoint_note_pod(&add->endpoint, pods_find(endpoints, &add->endpoint));
+	err = record_save(endpoints->record_dir, &add->endpoint, false);
 	if (err) {
 		snprintf(add->why, WHY_SIZE, "cannot write a record in %.400s: %s",
 			 endpoints->record_dir, strerror(-err));
@@ -213,6 +217,15 @@ static void fetch(struct pending_add *add, enum kube_kind kind, const char *name
 		cannot_fetch(add, strerror(-err));
 }
 
+/* The API server's UIDs are UUIDs. A static pod's is a hash, and its Pod may be yet to come. */
+static bool pod_was_deleted(const struct pending_add *add)
+{
+	const char *uid = add->endpoint.pod_uid;
+
+	return add->asked & KUBE_BIT(KUBE_POD) && strlen(uid) == UUID_LENGTH && uid[8] == '-' &&
+	       !pods_find(add->endpoints, &add->endpoint);
+}
+
 static void advance(struct pending_add *add)
 {
 	const struct agent *agent = add->endpoints->agent;
@@ -224,6 +237,14 @@ static void advance(struct pending_add *add)
 	if (!store_synced(agent->store, KUBE_ALL_KINDS)) {
 		snprintf(add->why, WHY_SIZE, "the agent has not read the cluster's objects yet");
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+		return;
+	}
+	if (pod_was_deleted(add)) {
+		snprintf(
+			add->why, WHY_SIZE,
+			"the pod's policy is unknown, because the API server has no Pod with UID %s",
+			endpoint->pod_uid);
+		refuse(add, ADD_TRY_AGAIN);
 		return;
 	}
 	if (can_ask && endpoint->pod_name[0] && !(add->asked & KUBE_BIT(KUBE_POD)) &&

@@ -12,6 +12,7 @@
 #include "weft/maps.h"
 
 struct endpoints;
+struct kube_pod;
 
 /* From the runtime's portMappings capability. */
 struct port_mapping {
@@ -35,6 +36,10 @@ struct endpoint {
 	struct port_mapping *ports;
 	size_t port_count;
 	int64_t created; /* Unix time, in seconds */
+
+	/* Its Pod as of the last change of labels or ports, even once deleted. May be NULL. */
+	const struct kube_pod *last_pod;
+	bool rebuilt; /* from the kernel, because its record was unusable */
 };
 
 /* Each gives NULL if there is none. Of a pod's several sandboxes, the newest is found. */

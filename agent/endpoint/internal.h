@@ -167,7 +167,7 @@ uint16_t pods_flags(const struct kube_pod *pod);
 /* Raises Events for what the Pod asks of its network and will not get. */
 void pods_warn(const struct endpoints *endpoints, const struct kube_pod *pod);
 
-/* Keeps the flags of a Pod's sandboxes in step with it. */
+/* Keeps the flags and records of a Pod's sandboxes in step with it. */
 void pods_follow(struct endpoints *endpoints, const struct kube_pod *pod);
 
 /* The context of pods_standing(), which is a struct addr_judge's function. */

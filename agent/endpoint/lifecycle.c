@@ -33,6 +33,8 @@ static struct policy_sandbox describe(struct sandbox *sandbox)
 		.namespace = sandbox->endpoint.pod_namespace,
 		.name = sandbox->endpoint.pod_name,
 		.uid = sandbox->endpoint.pod_uid,
+		.last_pod = sandbox->endpoint.last_pod,
+		.forgotten = sandbox->endpoint.rebuilt,
 		.rebind = rebind,
 		.owner = sandbox,
 	};

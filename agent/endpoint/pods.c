@@ -4,6 +4,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
+#include "lib/log.h"
 
 #define SERVICE_TRANSLATION_KEY "weft.io/service-translation"
 
@@ -59,11 +60,19 @@ void pods_warn(const struct endpoints *endpoints, const struct kube_pod *pod)
 
 void pods_follow(struct endpoints *endpoints, const struct kube_pod *pod)
 {
-	const struct endpoint *endpoint = NULL;
+	for (struct sandbox *each = endpoints->sandboxes; each; each = each->next) {
+		struct endpoint *endpoint = &each->endpoint;
+		int err = 0;
 
-	while ((endpoint = endpoint_next(endpoints, endpoint))) {
-		if (has_name(endpoint, pod) && has_uid(endpoint, pod))
-			endpoint_set_flags(endpoints, endpoint, POD_FLAGS, pods_flags(pod));
+		if (each->state == SANDBOX_DISCONNECTED || !has_name(endpoint, pod) ||
+		    !has_uid(endpoint, pod))
+			continue;
+		endpoint_set_flags(endpoints, endpoint, POD_FLAGS, pods_flags(pod));
+		if (endpoint_note_pod(endpoint, pod))
+			err = record_save(endpoints->record_dir, endpoint, false);
+		if (err)
+			log_warn("cannot record the labels of %s in %s: %s", sandbox_name(endpoint),
+				 endpoints->record_dir, strerror(-err));
 	}
 }
 

@@ -6,12 +6,14 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "agent/cluster/decode.h"
 #include "lib/addr.h"
 #include "lib/file.h"
 #include "lib/mac.h"
 #include "weft/cni.h"
 
-#define RECORD_SIZE_MAX (1 << 20)
+/* Well above the largest Pod that the API server stores. */
+#define RECORD_SIZE_MAX (8 << 20)
 #define NAME_LENGTH_MAX 255
 
 /* The members of struct endpoint that are text. */
@@ -42,7 +44,22 @@ void endpoint_clear(struct endpoint *endpoint)
 	for (size_t i = 0; i < ARRAY_SIZE(names); i++)
 		free(*name_at(endpoint, i));
 	free(endpoint->ports);
+	if (endpoint->last_pod)
+		kube_object_unref(&endpoint->last_pod->meta);
 	*endpoint = (struct endpoint){};
+}
+
+bool endpoint_note_pod(struct endpoint *endpoint, const struct kube_pod *pod)
+{
+	const struct kube_pod *last = endpoint->last_pod;
+
+	if (!pod || (last && last->meta.labels.items == pod->meta.labels.items &&
+		     last->ports == pod->ports))
+		return false;
+	endpoint->last_pod = kube_as_pod(kube_object_ref(&pod->meta));
+	if (last)
+		kube_object_unref(&last->meta);
+	return true;
 }
 
 static int read_names(struct endpoint *endpoint, const cJSON *json, struct parse_error *error)
@@ -208,6 +225,38 @@ cJSON *endpoint_to_json(const struct endpoint *endpoint)
 	return ok ? take(json) : NULL;
 }
 
+static bool write_named_port(cJSON *list, const struct kube_pod_port *port)
+{
+	cJSON *item = cJSON_CreateObject();
+
+	return cJSON_AddItemToArray(list, item) &&
+	       cJSON_AddStringToObject(item, "name", port->name) &&
+	       cJSON_AddNumberToObject(item, "containerPort", port->port) &&
+	       cJSON_AddStringToObject(item, "protocol", proto_text(port->protocol));
+}
+
+/* In the API's own form, so that the same decoder reads it back. */
+static bool write_pod(cJSON *json, const struct kube_pod *pod)
+{
+	cJSON *object = cJSON_AddObjectToObject(json, "pod");
+	cJSON *metadata = cJSON_AddObjectToObject(object, "metadata");
+	cJSON *labels = cJSON_AddObjectToObject(metadata, "labels");
+	cJSON *spec = cJSON_AddObjectToObject(object, "spec");
+	cJSON *containers = cJSON_AddArrayToObject(spec, "containers");
+	cJSON *container = containers ? cJSON_CreateObject() : NULL;
+	cJSON *ports = cJSON_AddArrayToObject(container, "ports");
+	bool ok = cJSON_AddItemToArray(containers, container) && labels && ports &&
+		  cJSON_AddStringToObject(metadata, "namespace", pod->meta.namespace) &&
+		  cJSON_AddStringToObject(metadata, "name", pod->meta.name);
+
+	for (size_t i = 0; ok && i < pod->meta.labels.count; i++)
+		ok = cJSON_AddStringToObject(labels, pod->meta.labels.items[i].key,
+					     pod->meta.labels.items[i].value);
+	for (size_t i = 0; ok && i < pod->port_count; i++)
+		ok = write_named_port(ports, &pod->ports[i]);
+	return ok;
+}
+
 static int record_path(char out[PATH_MAX], const char *dir, const char *host_interface)
 {
 	int length = snprintf(out, PATH_MAX, "%s/%s.json", dir, host_interface);
@@ -225,6 +274,7 @@ int record_save(const char *dir, const struct endpoint *endpoint, bool disconnec
 	if (err)
 		return err;
 	if (cJSON_AddNumberToObject(json, "version", RECORD_VERSION) &&
+	    (!endpoint->last_pod || write_pod(json, endpoint->last_pod)) &&
 	    cJSON_AddBoolToObject(json, "disconnected", disconnected))
 		text = cJSON_PrintUnformatted(json);
 	if (!text)
@@ -239,6 +289,7 @@ int record_save(const char *dir, const struct endpoint *endpoint, bool disconnec
 int record_load(const char *dir, const char *host_interface, struct endpoint *out,
 		bool *disconnected, struct parse_error *error)
 {
+	AUTO(kube_object_unref) const struct kube_object *pod = NULL;
 	AUTO(cJSON_Delete) cJSON *json = NULL;
 	AUTO(free) char *text = NULL;
 	char path[PATH_MAX];
@@ -259,10 +310,15 @@ int record_load(const char *dir, const char *host_interface, struct endpoint *ou
 	    !cJSON_GetArraySize(json_get(json, "addresses")))
 		return parse_fail(error, -EINVAL, 0, "it is about another link, or has no address");
 
-	err = endpoint_from_json(out, json, error);
+	if (json_get(json, "pod"))
+		err = kube_decode(&pod, KUBE_POD, json_get(json, "pod"), DECODE_API, error);
 	if (!err)
-		*disconnected = json_bool(json, "disconnected", false);
-	return err;
+		err = endpoint_from_json(out, json, error);
+	if (err)
+		return err;
+	endpoint_note_pod(out, kube_as_pod(pod));
+	*disconnected = json_bool(json, "disconnected", false);
+	return 0;
 }
 
 void record_delete(const char *dir, const char *host_interface)

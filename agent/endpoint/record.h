@@ -22,7 +22,10 @@ static inline void auto_endpoint_clear(struct endpoint *endpoint)
 int endpoint_from_json(struct endpoint *out, const cJSON *json, struct parse_error *error);
 cJSON *endpoint_to_json(const struct endpoint *endpoint);
 
-/* A record is the file HOST_INTERFACE.json. */
+/* Makes a Pod its last_pod, unless that has the same labels and ports. Returns whether it did. */
+bool endpoint_note_pod(struct endpoint *endpoint, const struct kube_pod *pod);
+
+/* A record is the file HOST_INTERFACE.json. It also holds what policy reads of last_pod. */
 int record_save(const char *dir, const struct endpoint *endpoint, bool disconnected);
 int record_load(const char *dir, const char *host_interface, struct endpoint *out,
 		bool *disconnected, struct parse_error *error);

@@ -71,6 +71,7 @@ static int identify(struct endpoints *endpoints, const struct link_info *link, s
 	err = rebuild(endpoints, link, out);
 	if (err)
 		return err;
+	out->rebuilt = true;
 	log_warn("recovered %s from the kernel, because its record in %s is unusable: %s",
 		 sandbox_name(out), endpoints->record_dir, error.message);
 

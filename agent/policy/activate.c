@@ -194,6 +194,8 @@ void garbage_collect(struct policies *policies)
 		if (!set->active || set->users || set->idle_epoch >= policies->epoch)
 			continue;
 		set_erase(policies, set);
+		if (set->original)
+			bridge_release(policies, set);
 		set_stop_asking(policies, set);
 		set_free(policies, set);
 	}

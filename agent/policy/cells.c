@@ -115,6 +115,14 @@ void class_erase(struct policies *policies, const struct peer_class *class)
 	cells_apply(policies, NULL, class, CELL_ERASE, NULL);
 }
 
+static struct peer_class *class_by_id(const struct policies *policies, uint32_t id)
+{
+	struct peer_class *class;
+
+	HASH_FIND(by_id, policies->classes_by_id, &id, sizeof(id), class);
+	return class;
+}
+
 struct peer_class *class_new(struct policies *policies, uint32_t id, const struct answers *answers)
 {
 	size_t size = answers->count * sizeof(*answers->items);
@@ -126,7 +134,11 @@ struct peer_class *class_new(struct policies *policies, uint32_t id, const struc
 	for (size_t i = 0; i < answers->count; i++) {
 		class->answers[i] = answers->items[i];
 		class->answers[i].atom->references++;
+		if (class->answers[i].atom == policies->previous)
+			class->previous = class_by_id(policies, class->answers[i].value);
 	}
+	if (class->previous)
+		class->previous->users++;
 	if (size)
 		HASH_ADD_KEYPTR(hh, policies->classes, class->answers, size, class);
 	HASH_ADD(by_id, policies->classes_by_id, id, sizeof(id), class);
@@ -135,6 +147,10 @@ struct peer_class *class_new(struct policies *policies, uint32_t id, const struc
 
 void class_free(struct policies *policies, struct peer_class *class)
 {
+	if (class->previous) {
+		class->previous->users--;
+		class->previous->idle_epoch = policies->epoch;
+	}
 	if (class->count)
 		HASH_DELETE(hh, policies->classes, class);
 	HASH_DELETE(by_id, policies->classes_by_id, class);
@@ -151,14 +167,9 @@ static uint32_t choose_id(const struct policies *policies, const struct answers 
 		digest = digest_number(digest, answers->items[i].atom->digest);
 		digest = digest_number(digest, answers->items[i].value);
 	}
-	for (;; digest = digest_number(digest, 0)) {
-		uint32_t id = digest;
-		const struct peer_class *taken;
-
-		HASH_FIND(by_id, policies->classes_by_id, &id, sizeof(id), taken);
-		if (!taken)
-			return id;
-	}
+	while (class_by_id(policies, (uint32_t)digest))
+		digest = digest_number(digest, 0);
+	return (uint32_t)digest;
 }
 
 int class_for(struct policies *policies, const struct answers *answers, struct peer_class **out)
@@ -205,9 +216,8 @@ int rules_read(struct policies *policies)
 static void compile_cell_of(struct policies *policies, const struct rule_key *key)
 {
 	const struct rule_set *set = set_by_id(policies, key->set);
-	const struct peer_class *class;
+	const struct peer_class *class = class_by_id(policies, key->peer_class);
 
-	HASH_FIND(by_id, policies->classes_by_id, &key->peer_class, sizeof(key->peer_class), class);
 	policies->cell.count = 0;
 	if (set && set->active && class)
 		cell_compile(set, class, &policies->cell);

@@ -357,16 +357,12 @@ static void copy_old_cell(const struct rule_set *set, const struct peer_class *c
 	}
 }
 
-void cell_compile(const struct rule_set *set, const struct peer_class *class, struct entries *out)
+static void compile_rules(const struct rule_set *set, const struct peer_class *class,
+			  struct entries *out)
 {
 	struct compiler compiler = { set, class, class->id == CLASS_QUARANTINE, .out = out };
 	bool matters = class->id <= CLASS_QUARANTINE;
 
-	out->count = 0;
-	if (set->inherited) {
-		copy_old_cell(set, class, out);
-		return;
-	}
 	for (size_t i = 0; i < class->count; i++) {
 		const struct atom *atom = class->answers[i].atom;
 
@@ -385,4 +381,20 @@ void cell_compile(const struct rule_set *set, const struct peer_class *class, st
 	emit_cell(&compiler);
 	free(compiler.clauses.items);
 	free(compiler.spans.items);
+}
+
+void cell_compile(const struct rule_set *set, const struct peer_class *class, struct entries *out)
+{
+	out->count = 0;
+	if (set->inherited) {
+		copy_old_cell(set, class, out);
+	} else if (!set->original) {
+		compile_rules(set, class, out);
+	} else {
+		compile_rules(set->original, class->previous ?: class, out);
+		for (size_t i = 0; i < out->count; i++) {
+			out->items[i].key.set = set->id;
+			out->items[i].key.peer_class = class->id;
+		}
+	}
 }

@@ -14,6 +14,41 @@ struct party member_party(const struct policies *policies, const struct policy_m
 	return party_of_pod(policies->store, member->sandbox.namespace, member->pod);
 }
 
+/* Whether the labels that chose its policies have gone with their objects. */
+static bool lost_its_labels(const struct policies *policies, const struct policy_member *member)
+{
+	const struct policy_sandbox *sandbox = &member->sandbox;
+
+	if (!member->pod)
+		return sandbox->forgotten;
+	return !store_namespace(policies->store, sandbox->namespace) &&
+	       member->pod != store_pod(policies->store, sandbox->namespace, sandbox->name);
+}
+
+struct rule_set *member_wants(struct policies *policies, const struct policy_member *member,
+			      enum direction direction)
+{
+	struct party party = member_party(policies, member);
+
+	if (member->set[direction] && lost_its_labels(policies, member))
+		return member->set[direction];
+	return set_for(policies, &party, direction);
+}
+
+int member_bind_copy(struct policies *policies, struct policy_member *member,
+		     enum direction direction, uint32_t id)
+{
+	struct policy_binding binding = member->binding;
+	int error;
+
+	*(direction == INGRESS ? &binding.ingress_set : &binding.egress_set) = id;
+	error = member->sandbox.rebind(member->sandbox.owner, &binding);
+	policies->changed = true;
+	if (!error)
+		member->binding = binding;
+	return error;
+}
+
 static void member_use(struct policies *policies, struct policy_member *member,
 		       enum direction direction, struct rule_set *set)
 {
@@ -32,14 +67,13 @@ static void member_use(struct policies *policies, struct policy_member *member,
 static void member_update(struct policies *policies, struct policy_member *member)
 {
 	const struct policy_sandbox *sandbox = &member->sandbox;
-	struct party party = member_party(policies, member);
 	struct rule_set *sets[DIRECTION_COUNT];
 	struct policy_binding binding = {};
 
 	member->dirty = false;
 	member->failure = (struct failure){};
 	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
-		struct rule_set *set = set_for(policies, &party, direction);
+		struct rule_set *set = member_wants(policies, member, direction);
 
 		if (set && set_activate(policies, set)) {
 			member->failure = set->failure;
@@ -76,6 +110,7 @@ static size_t run_pass(struct policies *policies)
 	struct holder *holder;
 	size_t left = 0, stuck;
 
+	bridges_enter(policies);
 	holders_settle(policies, SETTLE_TRY);
 	DL_FOREACH(policies->members, member) {
 		if (!member->dirty)
@@ -83,6 +118,7 @@ static size_t run_pass(struct policies *policies)
 		member_update(policies, member);
 		left += member->failure.error != 0;
 	}
+	bridges_leave(policies);
 	/* A set that failed was kept so that the other pods that want it would not try again. */
 	HASH_ITER(hh, policies->sets, set, next) {
 		if (!set->active)
@@ -99,12 +135,12 @@ static void queue_failures(struct policies *policies)
 	holders_touch_stuck(policies);
 }
 
-/* Collects garbage now instead of at a tick. Freed sets let classes merge, hence two rounds. */
+/* Collects garbage now instead of at a tick. A bridge holds a set, and a set its classes. */
 static bool reclaim(struct policies *policies)
 {
 	int rounds = 0;
 
-	for (; rounds < 2 && garbage_exists(policies); rounds++) {
+	for (; rounds < 3 && garbage_exists(policies); rounds++) {
 		policies->tables.quiesce(policies->tables.self);
 		policies->epoch++;
 		garbage_collect(policies);
@@ -190,6 +226,8 @@ static struct policy_member *member_new(struct policies *policies,
 	member->sandbox.namespace = must(intern(sandbox->namespace ?: ""));
 	member->sandbox.name = must(intern(sandbox->name ?: ""));
 	member->sandbox.uid = must(intern(sandbox->uid ?: ""));
+	if (sandbox->last_pod)
+		member->pod = kube_as_pod(kube_object_ref(&take(member->sandbox.last_pod)->meta));
 	member->dirty = true;
 	DL_APPEND(policies->members, member);
 	member_refresh(policies, member);
@@ -358,6 +396,7 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 	policies->tables = *tables;
 	policies->unknown = atom_get(policies, &(struct atom_key){ .kind = ATOM_UNKNOWN });
 	policies->inherited = atom_get(policies, &(struct atom_key){ .kind = ATOM_INHERITED });
+	policies->previous = atom_get(policies, &(struct atom_key){ .kind = ATOM_PREVIOUS });
 	policies->quarantine = class_new(policies, CLASS_QUARANTINE, &(struct answers){});
 	policies->any = class_new(policies, CLASS_ANY, &(struct answers){});
 
@@ -379,11 +418,15 @@ void policies_free(struct policies *policies)
 	namespaces_clear(policies);
 	while (policies->sets_by_id)
 		set_free(policies, policies->sets_by_id);
+	for (struct peer_class *class = policies->classes; class; class = class->hh.next)
+		class->previous = NULL;
 	while (policies->classes_by_id)
 		class_free(policies, policies->classes_by_id);
 	atom_put(policies, policies->unknown);
 	atom_put(policies, policies->inherited);
+	atom_put(policies, policies->previous);
 	decisions_clear(&policies->decisions);
+	free(policies->movers.items);
 	free(policies->any_namespace.atoms.items);
 	free(policies->old_rules.items);
 	free(policies->sources.items);

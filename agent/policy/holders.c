@@ -121,10 +121,9 @@ static void party_answer(struct policies *policies, const struct party *party)
 	}
 }
 
-/* Fills policies->answers, and returns whether the holder needs an entry. */
-static bool holder_answer(struct policies *policies, const struct holder *holder)
+bool holder_answer(struct policies *policies, const struct holder *holder)
 {
-	bool needed = holder->has_old_class && policies->inherited->users;
+	bool needed = holder->previous || (holder->has_old_class && policies->inherited->users);
 	bool anonymous = true;
 
 	policies->answers.count = 0;
@@ -143,6 +142,8 @@ static bool holder_answer(struct policies *policies, const struct holder *holder
 	if (!needed)
 		return false;
 	regions_answer(policies, holder, anonymous);
+	if (holder->previous)
+		vector_push(&policies->answers, { policies->previous, holder->previous->id });
 	vector_sort_unique(&policies->answers, answer_compare);
 	return true;
 }

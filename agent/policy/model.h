@@ -14,7 +14,7 @@
  *   3. Once no packet can hold the old set's id, its cells go, and classes merge again.
  *
  * If a table fills in 1 or 2, the pod stays bound to its old set, which goes on following its
- * peers.
+ * peers. If its peers' labels change along with its rules, it crosses a bridge: see bridge.c.
  */
 #pragma once
 
@@ -33,6 +33,7 @@ enum atom_kind {
 	ATOM_PORT,	/* what is its port of this name? */
 	ATOM_UNKNOWN,	/* might it be a pod that we know too little about? */
 	ATOM_INHERITED, /* what class did the previous agent give it? */
+	ATOM_PREVIOUS,	/* what class had it before this pass? Only bridges read this. */
 };
 
 /* The pointers are interned, or NULL. */
@@ -50,6 +51,7 @@ struct atom {
 	uint32_t references; /* by sets and classes */
 	uint32_t users;	     /* active sets; an atom with none is not asked */
 	bool fresh;	     /* no set that asks it is bound yet */
+	bool moves;	     /* some address changes its answer in this pass */
 	bool has_pods, has_nodes, has_networks;
 };
 
@@ -65,7 +67,7 @@ struct namespace_entry {
 
 struct answer {
 	struct atom *atom;
-	uint64_t value; /* PORT_ANSWER(), or the previous agent's class */
+	uint64_t value; /* PORT_ANSWER(), or the id of an earlier class */
 };
 
 #define PORT_ANSWER(protocol, port) ((uint64_t)(protocol) << 16 | (port))
@@ -74,7 +76,8 @@ struct peer_class {
 	UT_hash_handle hh, by_id;
 	uint32_t id;
 	uint32_t users;
-	uint64_t idle_epoch; /* when it last lost a user */
+	uint64_t idle_epoch;	     /* when it last lost a user */
+	struct peer_class *previous; /* its answer to ATOM_PREVIOUS, of which it is a user */
 	size_t count;
 	struct answer answers[]; /* those that are not "no", in answer_compare() order */
 };
@@ -123,6 +126,9 @@ struct rule_set {
 	/* A set that the previous agent wrote, and whose policies are gone, is only its cells. */
 	bool inherited;
 	struct entries old_cells; /* sorted */
+
+	/* A bridge has no rules of its own, and is a user of its original. */
+	struct rule_set *bridge, *original;
 };
 
 enum claim_kind {
@@ -152,6 +158,7 @@ struct holder {
 	struct holder *prev, *next;
 	struct ip_prefix prefix;
 	struct peer_class *class;     /* NULL without an entry of ours */
+	struct peer_class *previous;  /* its class before this pass, while pods are on bridges */
 	struct policy_member *member; /* the local sandbox at this address */
 	struct claims *claims;	      /* NULL unless it is a region */
 	uint32_t old_class;
@@ -182,8 +189,8 @@ struct policies {
 
 	struct policy_member *members;
 	struct atom *atoms;
-	struct atom *unknown, *inherited; /* always present */
-	uint64_t atoms_version;		  /* moves when one starts or stops being asked */
+	struct atom *unknown, *inherited, *previous; /* always present */
+	uint64_t atoms_version; /* moves when one starts or stops being asked */
 	struct namespace_entry *namespaces, any_namespace;
 	struct rule_set *sets, *sets_by_id;
 	struct peer_class *classes, *classes_by_id;
@@ -192,6 +199,7 @@ struct policies {
 
 	struct holder *addresses, *regions;
 	struct holder *dirty, *stuck;
+	VECTOR(, struct holder *) movers; /* those with a previous class */
 	uint32_t regions_of_length[ADDR_BITS + 1];
 	struct failure failure;	     /* the latest */
 	struct failure peer_failure; /* why some are stuck */
@@ -238,8 +246,12 @@ const struct atoms *atoms_for(struct policies *policies, const struct party *par
 /* The set that a pod needs, active or not, with no new user. NULL if no policy applies. */
 struct rule_set *set_for(struct policies *policies, const struct party *subject,
 			 enum direction direction);
+struct rule_set *set_new_bare(struct policies *policies, uint32_t id);
 struct rule_set *set_inherit(struct policies *policies, uint32_t id);
 struct rule_set *set_by_id(const struct policies *policies, uint32_t id);
+
+/* An id for a copy of a set, which neither a present set nor the previous agent's rules have. */
+uint32_t set_spare_id(const struct policies *policies, uint32_t original);
 bool set_asks(const struct rule_set *set, const struct atom *atom);
 void set_free(struct policies *policies, struct rule_set *set);
 
@@ -294,6 +306,9 @@ struct holder *region_touch(struct policies *policies, const struct ip_prefix *p
 void holder_touch(struct policies *policies, struct holder *holder);
 void holders_touch_stuck(struct policies *policies);
 
+/* Fills policies->answers, and returns whether the holder needs an entry. */
+bool holder_answer(struct policies *policies, const struct holder *holder);
+
 /* Gives every queued holder its class. */
 int holders_settle(struct policies *policies, enum settle_mode mode);
 void holders_clear(struct policies *policies);
@@ -312,6 +327,13 @@ int set_activate(struct policies *policies, struct rule_set *set);
 void garbage_collect(struct policies *policies);
 bool garbage_exists(const struct policies *policies);
 
+/* ---- bridge.c ---- */
+
+/* These enclose a pass. In between, every dirty member must be bound anew. */
+void bridges_enter(struct policies *policies);
+void bridges_leave(struct policies *policies);
+void bridge_release(struct policies *policies, const struct rule_set *bridge);
+
 /* ---- takeover.c ---- */
 
 /* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
@@ -321,6 +343,14 @@ bool takeover_can_sweep(const struct policies *policies);
 /* ---- engine.c ---- */
 
 struct party member_party(const struct policies *policies, const struct policy_member *member);
+
+/* The set that it should be bound to, as set_for() gives it. */
+struct rule_set *member_wants(struct policies *policies, const struct policy_member *member,
+			      enum direction direction);
+
+/* Binds it to a copy of its set, and leaves member->set as it is. */
+int member_bind_copy(struct policies *policies, struct policy_member *member,
+		     enum direction direction, uint32_t id);
 
 /* ---- changes.c ---- */
 

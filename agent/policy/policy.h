@@ -4,11 +4,13 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "weft/maps.h"
 
+struct kube_pod;
 struct policies;
 
 /* ---- Local pods ---- */
@@ -35,6 +37,10 @@ struct policy_sandbox {
 	const char *name;
 	const char *uid;
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
+
+	/* What an earlier agent last saw of its Pod, which may have been deleted since; or NULL. */
+	const struct kube_pod *last_pod;
+	bool forgotten; /* that is unknown, so without a Pod it keeps the sets that it has */
 
 	/*
 	 * Writes a new binding to weft_endpoints before it returns. Never called for a member

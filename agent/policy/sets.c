@@ -225,24 +225,49 @@ struct rule_set *set_for(struct policies *policies, const struct party *subject,
 	return set;
 }
 
-struct rule_set *set_inherit(struct policies *policies, uint32_t id)
+static bool id_is_taken(const struct policies *policies, uint32_t id)
+{
+	for (size_t i = 0; i < policies->old_rules.count; i++) {
+		if (policies->old_rules.items[i].key.set == id)
+			return true;
+	}
+	return id == RULE_SET_NONE || set_by_id(policies, id);
+}
+
+uint32_t set_spare_id(const struct policies *policies, uint32_t original)
+{
+	uint64_t digest = digest_number(digest_text(DIGEST_START, "copy"), original);
+
+	while (id_is_taken(policies, (uint32_t)digest))
+		digest = digest_number(digest, 0);
+	return (uint32_t)digest;
+}
+
+struct rule_set *set_new_bare(struct policies *policies, uint32_t id)
 {
 	struct rule_set *set = must(calloc(1, sizeof(*set)));
 
 	set->id = id;
+	HASH_ADD(by_id, policies->sets_by_id, id, sizeof(set->id), set);
+	return set;
+}
+
+struct rule_set *set_inherit(struct policies *policies, uint32_t id)
+{
+	struct rule_set *set = set_new_bare(policies, id);
+
 	set->inherited = true;
 	add_atom(policies, set, &policies->inherited->key);
 	for (size_t i = 0; i < policies->old_rules.count; i++) {
 		if (policies->old_rules.items[i].key.set == id)
 			vector_push(&set->old_cells, policies->old_rules.items[i]);
 	}
-	HASH_ADD(by_id, policies->sets_by_id, id, sizeof(set->id), set);
 	return set;
 }
 
 void set_free(struct policies *policies, struct rule_set *set)
 {
-	if (!set->inherited)
+	if (set->parts.count)
 		HASH_DELETE(hh, policies->sets, set);
 	HASH_DELETE(by_id, policies->sets_by_id, set);
 	for (size_t i = 0; i < set->rules.count; i++)

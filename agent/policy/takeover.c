@@ -35,6 +35,61 @@ static int read_region(const void *key, const void *value, void *context)
 	return 0;
 }
 
+static uint32_t bound_id(const struct policy_member *member, enum direction direction)
+{
+	return direction == INGRESS ? member->binding.ingress_set : member->binding.egress_set;
+}
+
+/* Copies a set's old rules under another id, in the table and in old_rules. */
+static int copy_old_rules(struct policies *policies, uint32_t from, uint32_t to)
+{
+	struct entries *rules = &policies->old_rules;
+	int error = 0;
+
+	for (size_t i = 0, count = rules->count; i < count && !error; i++) {
+		struct entry entry = rules->items[i];
+
+		if (entry.key.set != from)
+			continue;
+		entry.key.set = to;
+		error = policies->tables.put(policies->tables.self, TABLE_RULES, &entry.key,
+					     entry.decision);
+		if (!error)
+			vector_push(rules, entry);
+	}
+	vector_sort(rules, entry_compare);
+	return error;
+}
+
+static bool is_leaving(struct policies *policies, const struct policy_member *member,
+		       enum direction direction, const struct rule_set *set)
+{
+	return bound_id(member, direction) == set->id &&
+	       member_wants(policies, member, direction) != set;
+}
+
+/*
+ * A recognized set follows its peers' new labels at once, which must not meet the old rules of a
+ * pod that is about to leave it. Such pods get a copy, to be inherited.
+ */
+static void part_from_set(struct policies *policies, struct policy_member *first,
+			  enum direction direction)
+{
+	const struct rule_set *set = set_by_id(policies, bound_id(first, direction));
+	uint32_t copy;
+
+	if (!set || !set->atoms.count || !is_leaving(policies, first, direction, set))
+		return;
+	copy = set_spare_id(policies, set->id);
+	if (copy_old_rules(policies, set->id, copy))
+		return;
+	for (struct policy_member *member = first; member; member = member->next) {
+		if (is_leaving(policies, member, direction, set))
+			member_bind_copy(policies, member, direction, copy);
+	}
+	policies->tables.quiesce(policies->tables.self);
+}
+
 static void adopt(struct policies *policies, struct policy_member *member, enum direction direction,
 		  uint32_t id)
 {
@@ -75,13 +130,14 @@ int takeover_begin(struct policies *policies)
 
 	/* Every wanted set first: one pod may be bound to the set that another now needs. */
 	DL_FOREACH(policies->members, member) {
-		struct party party;
-
 		member_refresh(policies, member);
 		member_touch(policies, member);
-		party = member_party(policies, member);
-		set_for(policies, &party, INGRESS);
-		set_for(policies, &party, EGRESS);
+		member_wants(policies, member, INGRESS);
+		member_wants(policies, member, EGRESS);
+	}
+	DL_FOREACH(policies->members, member) {
+		part_from_set(policies, member, INGRESS);
+		part_from_set(policies, member, EGRESS);
 	}
 	DL_FOREACH(policies->members, member) {
 		adopt(policies, member, INGRESS, member->binding.ingress_set);

@@ -143,6 +143,11 @@ def test_a_sandbox_has_the_labels_of_its_own_pod_only(lab):
         Sandbox(lab, pod=pod, uid=uid).add()
         assert not endpoints(lab)[-1]["egressPolicy"]
 
+    # A UID of the API server's that it no longer has is a deleted Pod's, which must not run free.
+    deleted = "0b5c1f0e-6f0e-4a53-9d0a-3f6f2f1d7c11"
+    for pod in ("shop/gone", "shop/first"):
+        assert_error(Sandbox(lab, pod=pod, uid=deleted).call("ADD"), 11, "no Pod with UID", deleted)
+
 
 def test_a_pod_that_asks_for_a_bandwidth_limit_gets_an_event(lab):
     lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "1M"})

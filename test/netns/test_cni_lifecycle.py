@@ -225,6 +225,32 @@ def test_pods_keep_their_addresses_and_policy_across_a_crash(lab, damage):
     assert leftovers(lab) == {}
 
 
+@pytest.mark.parametrize("damage", [damage_nothing, lose_records, lose_kernel_state])
+def test_a_sandbox_whose_pod_was_deleted_keeps_its_policy_across_a_crash(lab, damage):
+    wait_until_empty(lab)
+    serve(lab, "outside", 7001, 7002)
+    lab.apply([only_port(7001), pod_object("shop/doomed", labels={"app": "lax"})])
+    box = Sandbox(lab, pod="shop/doomed").add()
+    doomed = pod_object("shop/doomed", labels={"app": "strict"})
+    doomed["spec"]["containers"][0]["ports"] = [
+        {"name": "dns", "containerPort": 53, "protocol": "UDP"}
+    ]
+    lab.apply(doomed)
+    wait_for(lambda: endpoints(lab)[0]["egressPolicy"], "the new label")
+
+    lab.kill_agent("node1")
+    lab.delete(doomed)
+    damage(lab)
+    lab.start_agent("node1")
+    wait_for(lambda: endpoints(lab)[0]["state"] == "connected", "the sandbox")
+    reaches(lab, box, lab.address("outside"), 7001)
+    assert probe(lab, box, lab.address("outside"), 7002, timeout=0.3).outcome == TIMEOUT
+    if damage is not lose_records:
+        lab.apply(only_port(7002))
+        reaches(lab, box, lab.address("outside"), 7002)
+    box.delete()
+
+
 def test_a_pod_that_cannot_be_identified_after_a_crash_is_not_freed_of_its_policy(lab):
     wait_until_empty(lab)
     name = "shop/" + "n" * 253

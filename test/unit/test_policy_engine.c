@@ -208,6 +208,70 @@ static void deleting_a_pod_object_does_not_free_its_sandbox(void **state)
 	assert_out(rig, "192.0.2.1", 80, ISOLATED);
 }
 
+static void a_forgotten_sandbox_without_a_pod_keeps_its_sets(void **state)
+{
+	struct rig *rig = *state;
+
+	put_policy(rig, "name: web", "podSelector: {matchLabels: {app: web}}, " ALLOW_CLIENTS);
+	rig_delete(rig, KUBE_POD, "shop", "web");
+	rig->pods[0].sandbox.forgotten = true;
+	restart(rig);
+	rig_rest(rig);
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+}
+
+/* Cuts the pods of namespaces with this label off from each other. */
+static void put_stage_policy(struct rig *rig, const char *stage)
+{
+	rig_apply(
+		rig,
+		"apiVersion: policy.networking.k8s.io/v1alpha2\nkind: ClusterNetworkPolicy\n"
+		"metadata: {name: %s}\n"
+		"spec: {tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {stage: %s}}},"
+		"ingress: [{action: Deny, from: [{namespaces: {matchLabels: {stage: %s}}}]}]}",
+		stage, stage, stage);
+}
+
+static void a_sandbox_that_outlives_its_namespace_keeps_its_sets(void **state)
+{
+	struct rig *rig = *state;
+
+	put_namespace(rig, "shop", "labels: {stage: test}");
+	put_stage_policy(rig, "test");
+	rig_delete(rig, KUBE_POD, "shop", "web");
+	rig_delete(rig, KUBE_NAMESPACE, "", "shop");
+	assert_in(rig, "10.244.2.9", 80, DENY);
+}
+
+static void assert_client_is_denied(struct rig *rig, enum table table, const void *key)
+{
+	assert_in(rig, "10.244.2.1", 80, DENY);
+}
+
+static void relabelling_a_namespace_never_passes_what_both_labels_deny(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+
+	put_namespace(rig, "shop", "labels: {stage: test}");
+	put_namespace(rig, "other", "labels: {stage: live}");
+	put_stage_policy(rig, "test");
+	put_stage_policy(rig, "live");
+	assert_int_equal(rig_join(rig, 1, "other", "web", NULL, error), 0);
+	rig->written = assert_client_is_denied;
+	put_namespace(rig, "shop", "labels: {stage: live}");
+	rig_rest(rig);
+
+	/* The next agent recognizes the set that shop/web must leave, since other/web stays. */
+	rig_stop(rig);
+	put_namespace(rig, "shop", "labels: {stage: test}");
+	rig_start(rig);
+	rig_rest(rig);
+	assert_int_not_equal(rig_set(rig, 0, INGRESS), rig_set(rig, 1, INGRESS));
+	assert_int_equal(stats_of(rig).sets, 2);
+}
+
 static void an_unknown_pod_matches_what_denies_and_nothing_that_allows(void **state)
 {
 	struct rig *rig = *state;
@@ -395,6 +459,9 @@ int main(void)
 		TEST(a_local_sandbox_outranks_a_stale_status),
 		TEST(a_sandbox_takes_no_labels_from_a_namesake),
 		TEST(deleting_a_pod_object_does_not_free_its_sandbox),
+		TEST(a_forgotten_sandbox_without_a_pod_keeps_its_sets),
+		TEST(a_sandbox_that_outlives_its_namespace_keeps_its_sets),
+		TEST(relabelling_a_namespace_never_passes_what_both_labels_deny),
 		TEST(an_unknown_pod_matches_what_denies_and_nothing_that_allows),
 		TEST(a_block_of_one_family_never_matches_the_other),
 		TEST(a_dry_run_changes_no_outcome),

@@ -17,6 +17,7 @@
 #undef fail
 #include <cmocka.h>
 
+#define SEEDS 6
 #define STEPS 60
 #define REMOTE_PODS 4
 
@@ -161,22 +162,8 @@ static void check_tables(struct world *world, bool exact)
 	}
 }
 
-/* One edit can change both a pod's policies and its peer's labels, if they share a namespace. */
-static bool changes_both_ends(const struct world *world, size_t side, size_t peer,
-			      const char *relabelled)
-{
-	const struct rig_pod *pod = &world->rig->pods[side / DIRECTION_COUNT];
-	bool stale;
-	const char *namespace = end_of(world, &world->peers[peer], &stale).party.namespace;
-
-	return addr_equal(&pod->sandbox.addr[addr_family(&world->peers[peer])],
-			  &world->peers[peer]) ||
-	       (relabelled && namespace && strcmp(relabelled, namespace) == 0 &&
-		strcmp(relabelled, pod->namespace) == 0);
-}
-
 /* Starts the next transition, and if `check` is set judges the one that has ended. */
-static void end_transition(struct world *world, bool check, const char *relabelled)
+static void end_transition(struct world *world, bool check)
 {
 	struct verdicts after = {};
 
@@ -184,7 +171,7 @@ static void end_transition(struct world *world, bool check, const char *relabell
 		for (size_t peer = 0; peer < PEERS; peer++) {
 			observe(world, side, peer, rig_class(world->rig, &world->peers[peer]),
 				&after);
-			if (!check || changes_both_ends(world, side, peer, relabelled))
+			if (!check)
 				continue;
 			for (size_t i = 0; i < ARRAY_SIZE(traffic); i++) {
 				if (world->between.of[side][peer][i] &
@@ -272,13 +259,19 @@ static void edit_local_pod(struct world *world, int slot)
 		rig_leave(rig, slot);
 	else if (rig_join(rig, slot, namespace, name, NULL, error))
 		assert_non_null(strstr(error, "does not fit"));
-	end_transition(world, false, NULL);
+	end_transition(world, false);
 }
 
-/* Returns the namespace that it relabelled, if any. */
-static const char *edit(struct world *world)
+static void edit_namespace(struct rig *rig)
 {
-	const char *namespace = dice_namespaces[dice(DICE_NAMESPACES)];
+	struct draft draft;
+
+	dice_namespace(draft_open(&draft), dice_namespaces[dice(DICE_NAMESPACES)]);
+	draft_apply(&draft, rig);
+}
+
+static void edit(struct world *world)
+{
 	unsigned int choice = dice(12);
 	struct rig *rig = world->rig;
 	struct draft draft;
@@ -293,11 +286,8 @@ static const char *edit(struct world *world)
 		dice_node(draft_open(&draft), dice(2));
 		draft_apply(&draft, rig);
 	} else {
-		dice_namespace(draft_open(&draft), namespace);
-		draft_apply(&draft, rig);
-		return namespace;
+		edit_namespace(rig);
 	}
-	return NULL;
 }
 
 /* The last namespace starts without an object, as when its pods are seen first. */
@@ -323,7 +313,7 @@ static void world_start(struct world *world, unsigned int seed)
 		edit_local_pod(world, slot);
 		edit_remote_pod(world->rig);
 	}
-	end_transition(world, false, NULL);
+	end_transition(world, false);
 }
 
 /* At rest, a restart writes nothing; and once the pods have gone, so has every entry. */
@@ -354,10 +344,9 @@ static void world_finish(struct world *world)
 	rig_free(rig);
 }
 
-static void run_seeds(void (*step)(struct world *world))
+static void run_seeds(void (*step)(struct world *world), int64_t seeds)
 {
 	struct world world = {};
-	int64_t seeds = 6;
 
 	text_parse_int(getenv("WEFT_SEEDS") ?: "", 1, INT32_MAX, &seeds);
 	for (unsigned int seed = 1; seed <= seeds; seed++) {
@@ -373,17 +362,41 @@ static void run_seeds(void (*step)(struct world *world))
 
 static void edit_step(struct world *world)
 {
-	const char *relabelled = edit(world);
-
+	edit(world);
 	for (unsigned int ticks = dice(3); ticks; ticks--)
 		policies_tick(world->rig->policies);
 	check_tables(world, true);
-	end_transition(world, true, relabelled);
+	end_transition(world, true);
 }
 
 static void every_write_of_an_edit_gives_the_old_verdict_or_the_new(void **state)
 {
-	run_seeds(edit_step);
+	run_seeds(edit_step, SEEDS);
+}
+
+/* As after a lost watch, several changes arrive together. */
+static void batch_step(struct world *world)
+{
+	struct rig *rig = world->rig;
+	struct draft draft;
+	FILE *out = draft_open(&draft);
+
+	dice_cluster_policy(out, dice(DICE_POLICIES));
+	fputs("\n---\n", out);
+	dice_policy(out, dice_namespaces[dice(2)], dice(DICE_POLICIES));
+	fputs("\n---\n", out);
+	dice_namespace(out, dice_namespaces[dice(DICE_NAMESPACES)]);
+	fputs("\n---\n", out);
+	dice_pod(out, dice_namespaces[0], "r0", "10.244.2.1", "fd00:244:0:2::1");
+	draft_apply(&draft, rig);
+	check_tables(world, true);
+	end_transition(world, true);
+	edit_step(world);
+}
+
+static void every_write_of_a_batch_gives_the_old_verdict_or_the_new(void **state)
+{
+	run_seeds(batch_step, SEEDS / 3);
 }
 
 /* The agent dies part of the way through an update, or is down for several. */
@@ -401,6 +414,7 @@ static void restart_step(struct world *world)
 		rig_stop(rig);
 	} else {
 		rig_stop(rig);
+		edit_namespace(rig);
 		for (unsigned int edits = dice(4); edits; edits--)
 			edit_policy(rig);
 	}
@@ -411,12 +425,12 @@ static void restart_step(struct world *world)
 	}
 	rig_start(rig);
 	check_tables(world, true);
-	end_transition(world, true, NULL);
+	end_transition(world, true);
 }
 
 static void every_write_of_a_restart_gives_the_old_verdict_or_the_new(void **state)
 {
-	run_seeds(restart_step);
+	run_seeds(restart_step, SEEDS);
 }
 
 static void overflow_step(struct world *world)
@@ -440,13 +454,14 @@ static void overflow_step(struct world *world)
 
 static void full_tables_never_widen_access_and_recover(void **state)
 {
-	run_seeds(overflow_step);
+	run_seeds(overflow_step, SEEDS);
 }
 
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
+		cmocka_unit_test(every_write_of_a_batch_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_restart_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(full_tables_never_widen_access_and_recover),
 	};
