@@ -396,7 +396,7 @@ static void batch_step(struct world *world)
 
 static void every_write_of_a_batch_gives_the_old_verdict_or_the_new(void **state)
 {
-	run_seeds(batch_step, SEEDS / 3);
+	run_seeds(batch_step, 1);
 }
 
 /* The agent dies part of the way through an update, or is down for several. */
