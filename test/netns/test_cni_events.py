@@ -10,18 +10,18 @@ pytestmark = pytest.mark.lab(control="api", nodes=1)
 def warning(lab, reason):
     """The kind and name of what it is about, and its message."""
     path = f"/api/v1/events?fieldSelector=reason={reason}"
-    (event,) = wait_for(lambda: lab.api.request("GET", path)["items"], f"the {reason} Event")
+    (event,) = wait_for(lambda: lab.api.request("GET", path)["items"], reason, timeout=120)
     assert event["type"] == "Warning"
     return event["involvedObject"]["kind"], event["involvedObject"]["name"], event["message"]
 
 
+@pytest.mark.slow
 def test_a_pod_of_an_earlier_cni(lab):
+    """The agent counts them twice a minute."""
     spec = {"nodeName": "node1", "containers": [{"name": "app", "image": "app"}]}
     status = {"phase": "Running", "podIP": "10.9.0.5", "podIPs": [{"ip": "10.9.0.5"}]}
     lab.add_pod("shop/ours", "node1")
-    lab.stop_agent("node1")
     lab.apply(manifests.new("Pod", "shop/old", spec=spec, status=status))
-    lab.start_agent("node1")
     kind, name, message = warning(lab, "UnmanagedPods")
     assert (kind, name) == ("Node", "node1")
     assert "shop/old" in message
