@@ -13,7 +13,8 @@ $(BUILD)/upstream/agnhost: $(UPSTREAM_SOURCES)
 $(BUILD)/images/agnhost.tar: $(BUILD)/upstream/agnhost $(IMAGE_TOOLS)
 	tools/setup kubelet upstream
 	tools/image/lab-image $@ '/agnhost pause' $< $(<D)/worker /bin/bash /usr/bin/curl \
-		/usr/bin/dig /usr/bin/getent /bin/nc
+		/usr/bin/dig /usr/bin/getent /bin/nc \
+		"$$($(upstream_go) list -f '{{.Dir}}' k8s.io/kubernetes/test/images/agnhost/porter)"/localhost.*
 
 $(BUILD)/upstream/libcni: $(UPSTREAM_SOURCES)
 	$(upstream_go) test -c -o $(abspath $@) ./libcni

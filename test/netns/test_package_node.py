@@ -79,8 +79,19 @@ def test_the_newest_supervisor_runs_and_the_old_one_resumes_if_it_fails(lab, tmp
     script = f"""trap 'echo stop $0 >>{log}; exit' TERM; echo start $0 >>{log}
         until [ $0 = new -a -e {failure} ]; do sleep 0.05; done; exit 3"""
 
-    def start(name):
-        command = ("weft", "supervise", "--run-dir", tmp_path, "--", "sh", "-c", script, name)
+    def start(name, *options):
+        command = (
+            "weft",
+            "supervise",
+            "--run-dir",
+            tmp_path,
+            *options,
+            "--",
+            "sh",
+            "-c",
+            script,
+            name,
+        )
         return lab.spawn("node1", *command, stderr=subprocess.DEVNULL)
 
     def log_reads(*lines):
@@ -93,9 +104,13 @@ def test_the_newest_supervisor_runs_and_the_old_one_resumes_if_it_fails(lab, tmp
     failure.touch()
     assert new.wait(30) == 3
     log_reads("start old", "stop old", "start new", "start old")
+
+    log.write_text("")
+    assert start("unready", "--ready-within=5").wait(60) == 1
+    wait_for(lambda: log.read_text().endswith("start old\n"), "the old agent to resume")
     old.terminate()
     assert old.wait(30) == 0
-    log_reads("start old", "stop old", "start new", "start old", "stop old")
+    assert log.read_text().endswith("start old\nstop old\n")
 
 
 @pytest.mark.parametrize(

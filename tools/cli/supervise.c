@@ -3,7 +3,8 @@
  *
  * Supervisors on a node share one file. Each locks the byte at its own start time, and only the
  * newest runs its agent, while it holds byte 0. So the old agent works until the new image has
- * been pulled, and works again if the new one exits. Locks die with their holders.
+ * been pulled, and works again if the new one exits or never gets ready. Locks die with their
+ * holders.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 
 #include "agent/agent.h"
 #include "lib/file.h"
+#include "lib/json.h"
 #include "lib/log.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/node_files.h"
@@ -22,8 +24,13 @@
 #define POLL_RUNNING_MS 500
 #define POLL_WAITING_MS 50
 #define STOP_GRACE_MS 5000
+#define READY_DEFAULT_S 180
+#define READY_MAX_S 86400
 
 struct supervisor {
+	struct cli *cli;
+	uint64_t ready_by_ms; /* 0 once it has been checked */
+	bool gave_up;
 	int fd;
 	off_t rank;
 	char **argv;
@@ -45,6 +52,29 @@ static bool has_successor(const struct supervisor *self)
 	struct flock lock = { .l_type = F_WRLCK, .l_start = self->rank + 1 };
 
 	return !fcntl(self->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+static bool has_predecessor(const struct supervisor *self)
+{
+	struct flock lock = { .l_type = F_WRLCK,
+			      .l_start = TURN_BYTE + 1,
+			      .l_len = self->rank - TURN_BYTE - 1 };
+
+	return !fcntl(self->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+static void check_readiness(struct supervisor *self)
+{
+	AUTO(cJSON_Delete) cJSON *status = NULL;
+
+	if (!self->ready_by_ms || monotonic_ms() < self->ready_by_ms)
+		return;
+	self->ready_by_ms = 0;
+	if (!has_predecessor(self) ||
+	    (!cli_get(self->cli, "/v1/status", &status) && json_bool(status, "ready", false)))
+		return;
+	log_error("the agent is not ready in time; handing the node back to the older one");
+	self->ending = self->gave_up = true;
 }
 
 static int start_child(struct supervisor *self)
@@ -96,6 +126,7 @@ static int supervise(struct supervisor *self)
 			lock_byte(self->fd, TURN_BYTE, F_UNLCK);
 		}
 		if (self->child) {
+			check_readiness(self);
 			if (self->ending || self->kill_at_ms || has_successor(self))
 				stop_child(self);
 		} else if (self->ending) {
@@ -114,8 +145,14 @@ static int supervise_run(struct cli *cli)
 	AUTO(free) char **argv = calloc(cli->arg_count + 1, sizeof(*argv));
 	AUTO(close) int fd = -1;
 	struct supervisor self = { .rank = (off_t)clock_ns(CLOCK_BOOTTIME), .argv = argv };
-	int err = argv ? file_make_dirs(run_dir, 0700) : -ENOMEM;
+	int64_t ready_s = READY_DEFAULT_S;
+	int err;
 
+	if (cli_int(cli, "ready-within", 1, READY_MAX_S, &ready_s))
+		return CLI_USAGE;
+	self.cli = cli;
+	self.ready_by_ms = monotonic_ms() + (uint64_t)ready_s * 1000;
+	err = argv ? file_make_dirs(run_dir, 0700) : -ENOMEM;
 	if (!err) {
 		self.fd = fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
 		err = fd < 0 ? -errno : lock_byte(fd, self.rank, F_WRLCK);
@@ -131,11 +168,14 @@ static int supervise_run(struct cli *cli)
 	sigaddset(&self.signals, SIGCHLD);
 	sigprocmask(SIG_BLOCK, &self.signals, NULL);
 	log_set_format(LOG_FORMAT_TEXT);
-	return supervise(&self);
+	err = supervise(&self);
+	return self.gave_up ? CLI_FAILED : err;
 }
 
 static const struct cli_option options[] = {
 	{ "run-dir", 0, "DIR", "The agent's runDir (default " RUN_DIR_DEFAULT ")" },
+	{ "ready-within", 0, "SECONDS",
+	  "Then give way to an older agent if unready (default 180)" },
 	{},
 };
 

@@ -83,7 +83,8 @@ func useRawSCTP(connect, porter *cobra.Command) {
 		timeout, _ := command.Flags().GetDuration("timeout")
 		exitOn(probe(args[0], timeout))
 	}
-	porter.Run = func(*cobra.Command, []string) {
+	serveOther := porter.Run
+	porter.Run = func(command *cobra.Command, args []string) {
 		for _, variable := range os.Environ() {
 			name, _, _ := strings.Cut(variable, "=")
 			if text, found := strings.CutPrefix(name, "SERVE_SCTP_PORT_"); found {
@@ -92,7 +93,7 @@ func useRawSCTP(connect, porter *cobra.Command) {
 				exitOn(serve(uint16(port)))
 			}
 		}
-		exitOn(errors.New("no SERVE_SCTP_PORT_ variable"))
+		serveOther(command, args)
 	}
 }
 

@@ -103,3 +103,11 @@ resource "azurerm_role_assignment" "pull" {
   principal_id         = azurerm_kubernetes_cluster.this.kubelet_identity[0].object_id
   principal_type       = "ServicePrincipal"
 }
+
+resource "terraform_data" "first_pod_cidr" {
+  input = var.pod_cidr
+
+  lifecycle {
+    ignore_changes = [input]
+  }
+}

@@ -14,6 +14,11 @@ output "pod_cidr" {
   description = "The range to give Weft. It is known once the nodes may pull the image."
   value       = module.ranges.ranges.pod_cidr
   depends_on  = [azurerm_kubernetes_cluster.this, azurerm_role_assignment.pull]
+
+  precondition {
+    condition     = terraform_data.first_pod_cidr.input == var.pod_cidr
+    error_message = "pod_cidr cannot change: running pods have their addresses from ${terraform_data.first_pod_cidr.input}."
+  }
 }
 
 output "node_resource_group_id" {
