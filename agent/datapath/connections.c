@@ -41,7 +41,7 @@ static void add_end(cJSON *object, const char *name, const struct ip_addr *addr,
 static cJSON *describe(const struct conn_key *key, const struct conn_value *forward,
 		       const struct conn_value *reply)
 {
-	uint64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+	uint64_t age_ms = (clock_ns(CLOCK_MONOTONIC) - forward->forward.start_ns) / 1000000;
 	cJSON *object = cJSON_CreateObject();
 
 	cJSON_AddStringToObject(object, "protocol", proto_text(key->proto));
@@ -54,8 +54,7 @@ static cJSON *describe(const struct conn_key *key, const struct conn_value *forw
 	cJSON_AddStringToObject(object, "to", via_names[forward->via % ARRAY_SIZE(via_names)]);
 	cJSON_AddStringToObject(object, "state",
 				phase_names[forward->phase % ARRAY_SIZE(phase_names)]);
-	cJSON_AddNumberToObject(object, "ageSeconds",
-				(double)((now_ns - forward->forward.start_ns) / 1000000) / 1000);
+	cJSON_AddNumberToObject(object, "ageSeconds", (double)age_ms / 1000);
 	cJSON_AddNumberToObject(object, "packets", forward->packets);
 	cJSON_AddNumberToObject(object, "bytes", forward->bytes);
 	cJSON_AddNumberToObject(object, "replyPackets", reply->packets);

@@ -23,12 +23,18 @@ static const struct {
 	const char *map;
 	bool by_dataplane;
 } tables[TABLE_COUNT] = {
-	[TABLE_ENDPOINTS] = { "weft_endpoints" },   [TABLE_ROUTES] = { "weft_routes" },
-	[TABLE_FRONTENDS] = { "weft_frontends" },   [TABLE_BACKENDS] = { "weft_backends" },
-	[TABLE_SOURCES] = { "weft_sources" },	    [TABLE_AFFINITY] = { "weft_affinity", true },
-	[TABLE_SOCKETS] = { "weft_sockets", true }, [TABLE_PEERS] = { "weft_peers" },
-	[TABLE_PREFIXES] = { "weft_prefixes" },	    [TABLE_RULES] = { "weft_rules" },
-	[TABLE_CONNS] = { "weft_conns", true },	    [TABLE_QUOTAS] = { "weft_quotas", true },
+	[TABLE_ENDPOINTS] = { "weft_endpoints", false },
+	[TABLE_ROUTES] = { "weft_routes", false },
+	[TABLE_FRONTENDS] = { "weft_frontends", false },
+	[TABLE_BACKENDS] = { "weft_backends", false },
+	[TABLE_SOURCES] = { "weft_sources", false },
+	[TABLE_AFFINITY] = { "weft_affinity", true },
+	[TABLE_SOCKETS] = { "weft_sockets", true },
+	[TABLE_PEERS] = { "weft_peers", false },
+	[TABLE_PREFIXES] = { "weft_prefixes", false },
+	[TABLE_RULES] = { "weft_rules", false },
+	[TABLE_CONNS] = { "weft_conns", true },
+	[TABLE_QUOTAS] = { "weft_quotas", true },
 };
 
 const char *table_map_name(enum table table)

@@ -325,7 +325,8 @@ void frame_wrap(struct frame *frame, const char *from, const char *to, uint16_t 
 {
 	static const uint8_t macs[] = { 0xee, 0x77, 0x65, 0x66, 0x74, 0x01,
 					0xee, 0x77, 0x65, 0x66, 0x74, 0x02 };
-	struct recipe recipe = { .tuple = { host_in(from, FAMILY_V4), host_in(to, FAMILY_V4) } };
+	struct recipe recipe = { .tuple = { host_in(from, FAMILY_V4), host_in(to, FAMILY_V4), 0,
+					    0 } };
 	struct transport l4 = { .proto = IPPROTO_UDP, .size = 16 + frame->size };
 	uint8_t *udp = frame->bytes + ETHERNET_SIZE + 20;
 

@@ -248,7 +248,10 @@ static int run(struct cli *cli, char **words)
 		return cli_usage_error(cli, "the command comes first, then options such as %s",
 				       *words);
 
-	status = find_command(cli, &words) ?: parse_words(cli, words);
+	status = find_command(cli, &words);
+	if (!cli->command)
+		return status;
+	status = parse_words(cli, words);
 	if (status)
 		return status;
 	if (help || cli_flag(cli, "help")) {
