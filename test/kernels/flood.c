@@ -1,4 +1,4 @@
-/* flood ADDRESS: opens 65,536 established flows, as two pings with every identifier. */
+/* flood ADDRESS: opens 65,536 answered flows, as pings with every identifier. */
 #include <netdb.h>
 #include <netinet/icmp6.h>
 #include <netinet/ip_icmp.h>
@@ -17,8 +17,7 @@ int main(int argc, char **argv)
 	}
 	is_v4 = peer->ai_family == AF_INET;
 	fd = socket(peer->ai_family, SOCK_RAW, is_v4 ? IPPROTO_ICMP : IPPROTO_ICMPV6);
-	for (unsigned int count = 0; count < 2 * (UINT16_MAX + 1); count++) {
-		unsigned int id = count / 2;
+	for (unsigned int id = 0; id <= UINT16_MAX; id++) {
 		struct icmphdr ping = { .type = is_v4 ? ICMP_ECHO : ICMP6_ECHO_REQUEST };
 		unsigned int sum = (ICMP_ECHO << 8) + id;
 
