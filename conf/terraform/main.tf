@@ -15,6 +15,12 @@ module "network" {
 locals {
   network_ids = merge(var.existing_network == null ? {} : var.existing_network.ids, module.network[*].ids...)
   vnet_cidrs  = var.existing_network != null ? var.existing_network.cidrs : [var.network == null ? "10.224.0.0/12" : var.network.cidr]
+
+  # The last is the subnet that AKS makes.
+  nodes_cidr = try(var.existing_network.nodes_cidr, module.network[0].cidrs.nodes, "10.224.0.0/16")
+
+  # By range, since pools may share a subnet and Azure refuses the same grant twice.
+  pod_subnet_ids = { for cidr, ids in { for network in var.pod_networks : network.subnet => network.subnetID... } : cidr => ids[0] }
 }
 
 module "cluster" {
@@ -24,6 +30,7 @@ module "cluster" {
   location              = var.location
   tags                  = var.tags
   network_ids           = local.network_ids
+  pod_subnet_ids        = local.pod_subnet_ids
   vnet_cidrs            = local.vnet_cidrs
   pod_cidr              = var.pod_cidr
   service_cidr          = var.service_cidr
@@ -35,13 +42,28 @@ module "cluster" {
   registry_ids          = var.registry_ids
 }
 
+module "identity" {
+  source                 = "./modules/identity"
+  count                  = var.ipam == "vnet" ? 1 : 0
+  name                   = var.name
+  resource_group_name    = var.resource_group_name
+  location               = var.location
+  tags                   = var.tags
+  oidc_issuer_url        = module.cluster.oidc_issuer_url
+  node_resource_group_id = module.cluster.node_resource_group_id
+  subnet_ids             = merge(local.pod_subnet_ids, { for part, id in local.network_ids : part => id if part == "nodes_subnet" })
+}
+
 module "release" {
-  source   = "./modules/release"
-  pod_cidr = module.cluster.pod_cidr
-  image    = var.image
-  chart    = var.chart
-  ingress  = var.ingress
-  values   = var.values
+  source         = "./modules/release"
+  ipam           = var.ipam
+  pod_cidr       = var.ipam == "vnet" ? local.nodes_cidr : module.cluster.pod_cidr
+  pod_networks   = var.pod_networks
+  azure_identity = one(module.identity[*].identity)
+  image          = var.image
+  chart          = var.chart
+  ingress        = var.ingress
+  values         = var.values
 }
 
 resource "azurerm_kubernetes_cluster_node_pool" "this" {

@@ -35,8 +35,8 @@ variable "network" {
 }
 
 variable "existing_network" {
-  description = "A VNet's IPv4 ranges, and the ids of nodes_subnet and, if used, vnet, api_server_subnet and route_table."
-  type        = object({ cidrs = list(string), ids = map(string) })
+  description = "A VNet's IPv4 ranges, and the ids of nodes_subnet and, if used, vnet, api_server_subnet and route_table. ipam = vnet also needs nodes_cidr."
+  type        = object({ cidrs = list(string), ids = map(string), nodes_cidr = optional(string) })
   default     = null
 
   validation {
@@ -45,8 +45,35 @@ variable "existing_network" {
   }
 }
 
+variable "ipam" {
+  description = "Where pods' addresses come from: overlay or vnet. See docs/azure.md."
+  type        = string
+  default     = "overlay"
+  nullable    = false
+
+  validation {
+    condition     = contains(["overlay", "vnet"], var.ipam)
+    error_message = "ipam must be overlay or vnet."
+  }
+  validation {
+    condition     = var.ipam != "vnet" || var.existing_network == null || can(cidrnetmask(var.existing_network.nodes_cidr))
+    error_message = "With ipam = \"vnet\", existing_network needs nodes_cidr: the IPv4 range of nodes_subnet."
+  }
+}
+
+variable "pod_networks" {
+  description = "Pod subnets, as modules/pod-subnet-pool outputs them."
+  type        = list(object({ name = string, nodeSelector = map(string), subnet = string, subnetID = string }))
+  default     = []
+
+  validation {
+    condition     = length(var.pod_networks) == 0 || var.ipam == "vnet"
+    error_message = "pod_networks needs ipam = \"vnet\"."
+  }
+}
+
 variable "pod_cidr" {
-  description = "The pod range, for both AKS and Weft. It cannot change later."
+  description = "The overlay's range, for both AKS and Weft. With ipam = vnet only AKS gets it. It cannot change later."
   type        = string
   default     = "10.244.0.0/16"
 }

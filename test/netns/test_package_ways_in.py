@@ -1,4 +1,4 @@
-"""The other ways to install: kustomize, from a tarball, and over another network plugin."""
+"""The other ways to install: kustomize, from a tarball or git, and over another network plugin."""
 
 import subprocess
 import time
@@ -39,13 +39,24 @@ def test_kustomize_takes_nodes_from_not_ready_to_passing_the_charts_tests(make_l
         lab.kubectl("-n", "kube-system", "wait", f"pod/{name}", *succeeded)
 
 
-def test_the_tarball_installs_elsewhere_and_connects_pods(make_lab, tmp_path):
-    subprocess.run(["make", "-s", "-C", programs.ROOT, f"BUILD={tmp_path}", "dist"], check=True)
-    subprocess.run(["tar", "-xf", f"weft-{VERSION}.tar.gz"], cwd=tmp_path, check=True)
-    source, prefix = tmp_path / f"weft-{VERSION}", tmp_path / "staged/usr"
+def tarball(folder):
+    subprocess.run(["make", "-s", "-C", programs.ROOT, f"BUILD={folder}", "dist"], check=True)
+    subprocess.run(["tar", "-xf", f"weft-{VERSION}.tar.gz"], cwd=folder, check=True)
+    return folder / f"weft-{VERSION}"
+
+
+def git_url(folder):
+    clone = ("git", "clone", "--quiet", "--depth=1", programs.ROOT.as_uri(), folder / "weft")
+    subprocess.run(clone, check=True)
+    return folder / "weft"
+
+
+@pytest.mark.parametrize("get_source", [tarball, git_url])
+def test_the_source_installs_elsewhere_and_connects_pods(make_lab, tmp_path, get_source):
+    source, prefix = get_source(tmp_path), tmp_path / "staged/usr"
     install = ("install", f"DESTDIR={prefix.parent}", "PREFIX=/usr")
     subprocess.run(["make", "-s", "-C", source, *install], check=True)
-    subprocess.run(["rm", "-r", source], check=True)
+    subprocess.run(["rm", "-rf", source], check=True)
     for page, text in (("man1/weft.1", "weft uninstall"), ("man8/weftd.8", "--print-config")):
         man = ("man", "--warnings", "-E", "ascii", "-l", prefix / "share/man" / page)
         done = subprocess.run(man, capture_output=True, text=True, check=True)

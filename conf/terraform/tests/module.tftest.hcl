@@ -16,11 +16,21 @@ mock_provider "azurerm" {
     defaults = {
       id           = "/subscriptions/0/resourceGroups/g/providers/Microsoft.ManagedIdentity/userAssignedIdentities/i"
       principal_id = "00000000-0000-0000-0000-000000000001"
+      tenant_id    = "00000000-0000-0000-0000-00000000000a"
+      client_id    = "00000000-0000-0000-0000-00000000000b"
     }
+  }
+  mock_resource "azurerm_role_definition" {
+    defaults = { role_definition_resource_id = "/subscriptions/0/providers/Microsoft.Authorization/roleDefinitions/r" }
+  }
+  mock_data "azurerm_resources" {
+    defaults = { resources = [{ id = "/aks-vnet", name = "", type = "", location = "", resource_group_name = "", tags = {} }] }
   }
   mock_resource "azurerm_kubernetes_cluster" {
     defaults = {
-      id = "/subscriptions/0/resourceGroups/g/providers/Microsoft.ContainerService/managedClusters/c"
+      id                     = "/subscriptions/0/resourceGroups/g/providers/Microsoft.ContainerService/managedClusters/c"
+      node_resource_group_id = "/subscriptions/0/resourceGroups/nodes"
+      oidc_issuer_url        = "https://issuer.test/"
       kube_config = [{
         host = "https://api.test", cluster_ca_certificate = "Y2E=", client_certificate = "Y2VydA==", client_key = "a2V5", username = "", password = ""
       }]
@@ -174,4 +184,135 @@ run "a_range_that_covers_a_reserved_one_is_refused" {
   module { source = "./modules/ranges" }
   variables { ranges = { a = "172.16.0.0/12" } }
   expect_failures = [output.ranges]
+}
+
+run "the_overlay_has_no_identity_whatever_the_values_say" {
+  command = plan
+  variables { values = ["config: {ipam: vnet, policy: {reject: true}}"] }
+  assert {
+    condition     = output.azure_identity == null && yamldecode(reverse(output.values)[0]).config == { ipam = "overlay" }
+    error_message = "Expected the overlay, with no cloud credentials."
+  }
+}
+
+run "vnet_addresses_in_the_network_of_aks" {
+  command = plan
+  variables { ipam = "vnet" }
+  assert {
+    condition     = yamldecode(reverse(output.values)[0]) == { podCIDRs = ["10.224.0.0/16"], config = { ipam = "vnet" } }
+    error_message = "Expected the range of the subnet that AKS makes."
+  }
+}
+
+run "vnet_addresses_in_a_created_network" {
+  command = plan
+  variables {
+    ipam    = "vnet"
+    network = { subnets = { nodes = { cidr = "10.226.0.0/20" }, pods = { cidr = "10.228.0.0/20" } } }
+    pod_networks = [
+      for name in ["apps", "batch"] : {
+        name         = name
+        nodeSelector = { "kubernetes.azure.com/agentpool" = name }
+        subnet       = "10.228.0.0/20"
+        subnetID     = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/pods"
+      }
+    ]
+  }
+  assert {
+    condition     = yamldecode(reverse(output.values)[0]).podCIDRs == ["10.226.0.0/20"]
+    error_message = "Expected the range of the nodes' subnet."
+  }
+  assert {
+    condition     = keys(local.pod_subnet_ids) == ["10.228.0.0/20"] && length(output.aks_network_ids) == 0
+    error_message = "Expected one grant for the shared subnet, and no network from AKS."
+  }
+}
+
+run "vnet_addresses_in_an_existing_network" {
+  command = plan
+  variables {
+    ipam             = "vnet"
+    existing_network = { cidrs = ["10.8.0.0/16"], nodes_cidr = "10.8.16.0/20", ids = { nodes_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n" } }
+  }
+  assert {
+    condition     = yamldecode(reverse(output.values)[0]).podCIDRs == ["10.8.16.0/20"]
+    error_message = "Expected the range of the nodes' subnet."
+  }
+}
+
+run "vnet_addresses_need_the_range_of_an_existing_subnet" {
+  command = plan
+  variables {
+    ipam             = "vnet"
+    existing_network = { cidrs = ["10.8.0.0/16"], ids = { nodes_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n" } }
+  }
+  expect_failures = [var.ipam]
+}
+
+run "an_unknown_ipam_is_refused" {
+  command = plan
+  variables { ipam = "VNet" }
+  expect_failures = [var.ipam]
+}
+
+run "pod_networks_are_refused_in_the_overlay" {
+  command = plan
+  variables { pod_networks = [{ name = "a", nodeSelector = {}, subnet = "10.228.0.0/20", subnetID = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/p" }] }
+  expect_failures = [var.pod_networks]
+}
+
+run "the_identity_alone" {
+  command = plan
+  module { source = "./modules/identity" }
+  variables {
+    oidc_issuer_url        = "https://issuer.test/"
+    node_resource_group_id = "/subscriptions/0/resourceGroups/nodes"
+    subnet_ids             = { nodes = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n" }
+  }
+  assert {
+    condition     = azurerm_federated_identity_credential.this.issuer == "https://issuer.test/"
+    error_message = "The identity trusts another issuer."
+  }
+  assert {
+    condition     = [for grant in azurerm_role_assignment.this : grant.scope] == [var.node_resource_group_id, var.subnet_ids.nodes]
+    error_message = "Expected grants on the nodes and their subnet, and nowhere else."
+  }
+  assert {
+    condition = [for action in azurerm_role_definition.this.permissions[0].actions : action if !can(regex("/(read|join[A-Za-z]*/action)$", action))] == [
+      "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/write"
+    ]
+    error_message = "The role may change something other than instances."
+  }
+}
+
+# These come last, since they leave a state.
+run "the_network_of_aks_is_output" {
+  variables { ipam = "vnet" }
+  assert {
+    condition     = output.aks_network_ids == { vnet = "/aks-vnet", nodes_subnet = "/aks-vnet/subnets/aks-subnet" }
+    error_message = "The network that AKS made is not output."
+  }
+}
+
+run "a_cluster_is_made" {
+  module { source = "./modules/cluster" }
+  variables {
+    network_ids    = { nodes_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n" }
+    pod_subnet_ids = { pods = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/p" }
+  }
+  assert {
+    condition     = output.pod_cidr == "10.244.0.0/16" && keys(azurerm_role_assignment.network) == ["nodes_subnet", "pods"]
+    error_message = "Expected the default range, and grants on both subnets."
+  }
+}
+
+run "a_changed_pod_cidr_is_refused" {
+  command = plan
+  module { source = "./modules/cluster" }
+  variables {
+    network_ids    = { nodes_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n" }
+    pod_subnet_ids = { pods = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/p" }
+    pod_cidr       = "100.64.0.0/16"
+  }
+  expect_failures = [output.pod_cidr]
 }

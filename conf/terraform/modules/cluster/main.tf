@@ -23,7 +23,7 @@ resource "azurerm_user_assigned_identity" "cluster" {
 }
 
 resource "azurerm_role_assignment" "network" {
-  for_each             = local.network_ids
+  for_each             = merge(local.network_ids, var.pod_subnet_ids)
   scope                = each.value
   role_definition_name = "Network Contributor"
   principal_id         = azurerm_user_assigned_identity.cluster.principal_id
@@ -102,6 +102,12 @@ resource "azurerm_role_assignment" "pull" {
   role_definition_name = "AcrPull"
   principal_id         = azurerm_kubernetes_cluster.this.kubelet_identity[0].object_id
   principal_type       = "ServicePrincipal"
+}
+
+data "azurerm_resources" "aks_vnet" {
+  count               = length(var.network_ids) == 0 ? 1 : 0
+  resource_group_name = azurerm_kubernetes_cluster.this.node_resource_group
+  type                = "Microsoft.Network/virtualNetworks"
 }
 
 resource "terraform_data" "first_pod_cidr" {

@@ -21,6 +21,14 @@ output "pod_cidr" {
   }
 }
 
+output "aks_network_ids" {
+  description = "The ids of vnet and nodes_subnet if AKS made the network, and otherwise empty."
+  value = merge([
+    for vnet in flatten(data.azurerm_resources.aks_vnet[*].resources) :
+    { vnet = vnet.id, nodes_subnet = "${vnet.id}/subnets/aks-subnet" }
+  ]...)
+}
+
 output "node_resource_group_id" {
   description = "Where AKS keeps the nodes, and the VNet if it made one."
   value       = azurerm_kubernetes_cluster.this.node_resource_group_id

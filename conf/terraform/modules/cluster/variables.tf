@@ -94,3 +94,9 @@ variable "vnet_cidrs" {
   type        = list(string)
   default     = ["10.224.0.0/12"]
 }
+
+variable "pod_subnet_ids" {
+  description = "Subnets for the nodes' second NICs, under keys known at plan time."
+  type        = map(string)
+  default     = {}
+}

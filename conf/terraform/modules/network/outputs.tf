@@ -12,3 +12,8 @@ output "ids" {
     azurerm_subnet_route_table_association.egress,
   ]
 }
+
+output "cidrs" {
+  description = "The subnets' ranges, by name."
+  value       = module.ranges.ranges
+}

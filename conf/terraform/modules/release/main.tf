@@ -1,5 +1,8 @@
 locals {
   image = { for key, value in coalesce(var.image, { repository = null, tag = null, digest = null }) : key => value if value != null }
+
+  azure        = [for identity in var.azure_identity[*] : { enabled = true, tenantID = identity.tenant_id, clientID = identity.client_id }]
+  pod_networks = length(var.pod_networks) == 0 ? {} : { vnet = { podNetworks = var.pod_networks } }
 }
 
 resource "helm_release" "weft" {
@@ -10,11 +13,12 @@ resource "helm_release" "weft" {
   version    = try(var.chart.version, null)
   timeout    = var.timeout_seconds
 
-  # The pod range comes last, so that nothing can set it apart from the cluster's.
+  # The addresses come last, so that nothing can set them apart from the cluster's.
   values = concat(
     [yamlencode({ image = local.image, ingress = { enabled = var.ingress } })],
+    [for azure in local.azure : yamlencode({ azure = azure })],
     var.values,
-    [yamlencode({ podCIDRs = [var.pod_cidr] })],
+    [yamlencode({ podCIDRs = [var.pod_cidr], config = merge({ ipam = var.ipam }, local.pod_networks) })],
   )
 }
 

@@ -27,8 +27,37 @@ variable "values" {
   default     = []
 }
 
+variable "ipam" {
+  description = "Where pods' addresses come from: overlay or vnet. See docs/azure.md."
+  type        = string
+  default     = "overlay"
+  nullable    = false
+
+  validation {
+    condition     = contains(["overlay", "vnet"], var.ipam)
+    error_message = "ipam must be overlay or vnet."
+  }
+}
+
+variable "pod_networks" {
+  description = "Pod subnets, as modules/pod-subnet-pool outputs them."
+  type        = list(object({ name = string, nodeSelector = map(string), subnet = string, subnetID = string }))
+  default     = []
+
+  validation {
+    condition     = length(var.pod_networks) == 0 || var.ipam == "vnet"
+    error_message = "pod_networks needs ipam = \"vnet\"."
+  }
+}
+
+variable "azure_identity" {
+  description = "Runs weft-azure with this workload identity: see modules/identity."
+  type        = object({ tenant_id = string, client_id = string })
+  default     = null
+}
+
 variable "pod_cidr" {
-  description = "The cluster's pod range."
+  description = "The cluster's pod range. With ipam = vnet, the range of the nodes' subnet."
   type        = string
 }
 
