@@ -302,14 +302,19 @@ static void on_visited(void *context, const struct visit_result *result)
 		member->step_max = result->change.step / 2 ?: 1;
 		member->unassigned = result->wrote ? result->change.added : member->unassigned;
 		member->backoff_ms = result->change.step > 1 ? 0 : member->backoff_ms;
+	} else if (result->wrote || (result->counted && result->fault == ARM_FAILED)) {
+		/* The write may have taken effect, and then the last ipconfigs are real ones. */
+		member->unassigned = 0;
 	}
 
 	if (result->fault == ARM_OK) {
 		note_success(member, result);
 	} else {
 		back_off(member, wait_s);
-		if (result->fault != ARM_BUSY)
-			set_problem(member, result->fault, result->why.message);
+		/* Busy for a minute is a failure like any other. */
+		if (result->fault != ARM_BUSY || member->backoff_ms == RETRY_MAX_MS)
+			set_problem(member, result->fault == ARM_BUSY ? ARM_FAILED : result->fault,
+				    result->why.message);
 	}
 	/* Nothing but a fall in need, or the next resync, changes a full NIC's lot. */
 	if (result->fault == ARM_LIMIT)

@@ -166,7 +166,8 @@ static void stock(struct visit *visit, const cJSON *resource, cJSON *nic)
 	unsigned int taken = 0;
 	int err;
 
-	if (strcmp(state, "Updating") == 0 || strcmp(state, "Deleting") == 0) {
+	if (!visit->plan.dry_run &&
+	    (strcmp(state, "Updating") == 0 || strcmp(state, "Deleting") == 0)) {
 		finish(visit, ARM_BUSY, "another operation is under way");
 		return;
 	}

@@ -224,6 +224,37 @@ def test_a_full_subnet_gives_what_it_has_and_says_so(lab, cloud):
         assert len(machine.assigned) == int(note(lab, node, STOCK)) >= 4
 
 
+def test_another_failure_after_a_full_subnet_takes_no_address_back(lab, cloud):
+    cloud.network.room_per_machine = 4
+    machine, end, given = cloud.machines["node1"], cloud._end, set()
+
+    def end_badly_once(ended, operation):
+        with cloud.lock:
+            end(ended, operation)
+            if ended is machine and machine.assigned and not given:
+                given.update(machine.assigned)
+                for config in machine.nics["eth0"]["ipConfigurations"]:
+                    config["original"] = True
+                cloud.network.room_per_machine = 100
+                failure = {"status": "Failed", "error": {"code": "InternalExecutionError"}}
+                cloud.operations[operation], machine.state = failure, "Failed"
+
+    cloud._end = end_badly_once
+    start(lab)
+    wait_for(lambda: given, "the write that fits", PATIENCE)
+    bind(lab, "node1", 5)
+    wait_for(lambda: len(machine.assigned) > len(given), "more addresses", PATIENCE)
+    configs = machine.nics["eth0"]["ipConfigurations"]
+    assert {name for _, name in given} <= {it["name"] for it in configs if "original" in it}
+
+
+@pytest.mark.slow
+def test_a_nic_that_stays_busy_is_reported(lab, cloud):
+    cloud.machines["node1"].state = "Updating"
+    start(lab)
+    reported(lab, "node1", "AzureRequestFailed", "another operation is under way")
+
+
 def test_the_limit_of_a_nic_is_reported(lab, cloud):
     bind(lab, "node1", 1)
     start(lab, spareAddresses=255)

@@ -218,7 +218,7 @@ def test_a_pod_cannot_disturb_anothers_connection(lab, pods, server):
         assert not [p for p in theirs.packets() if len(p) > 1000]
 
 
-@pytest.mark.parametrize("name", ["weftd", "weft", "weft-cni"])
+@pytest.mark.parametrize("name", ["weftd", "weft", "weft-cni", "weft-azure"])
 def test_programs_are_built_hardened(lab, name):
     text = lab.run("node1", "readelf", "-W", "-l", "-d", "--dyn-syms", programs.BUILD / name).stdout
     assert re.search(r"Flags:.* NOW PIE", text)
