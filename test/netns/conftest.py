@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import resource
 
 import pytest
 
@@ -14,6 +15,12 @@ LOG_LINES = 40
 
 _running = []
 _numbers = itertools.count(1)
+
+
+def pytest_configure():
+    """Servers and clients run in this process, and some tests hold thousands of sockets."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def _name():

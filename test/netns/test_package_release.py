@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-import select
 import socket
 import ssl
 import subprocess
@@ -22,6 +21,7 @@ from traffic import Stream, http_get, probe, reaches, serve
 from weftlab import manifests, plan, programs, wait_for
 from weftlab.agents import exchange
 from weftlab.kubelet import CHART, IMAGES
+from weftlab.relay import join_sockets
 
 pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet", install=False)]
 
@@ -244,9 +244,7 @@ def start_slow_registry(lab):
         time.sleep(max(opens_at[address] - time.monotonic(), 0))
         with client, lab.socket("control") as server, contextlib.suppress(OSError):
             server.connect((plan.CONTROL[0], 5000))
-            other = {client: server, server: client}
-            while data := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
-                other[source].sendall(data)
+            join_sockets(client, server)
 
     def accept():
         with contextlib.suppress(OSError):

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import os
-import resource
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -287,8 +286,6 @@ def test_the_host_and_a_pod_can_use_one_source_port(lab, pods, family, protocol,
 
 def test_exhaustion_is_a_named_drop_and_closed_ports_are_reused(lab, pods):
     """The privileged ports are few enough to use up."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     serve(lab, "outside", TARGET + 2, protocols=["tcp"])
     call, reason = (lab.address("outside"), TARGET + 2), "NO_MAPPING_FOR_NAT_MASQUERADE"
     before, held = drops(lab, "node1", reason), []

@@ -3,7 +3,6 @@
 import base64
 import http.server
 import json
-import select
 import socketserver
 import ssl
 import threading
@@ -11,6 +10,7 @@ import threading
 import pytest
 
 from weftlab import LabError, manifests, plan, wait_for
+from weftlab.relay import join_sockets
 
 PORT = 8443
 
@@ -47,11 +47,7 @@ class Tunnel(http.server.BaseHTTPRequestHandler):
             far.connect((address, int(port)))
             self.send_response(200)
             self.end_headers()
-            other = {far: self.connection, self.connection: far}
-            while ready := select.select(list(other), [], [], 10)[0]:
-                if not (data := ready[0].recv(65536)):
-                    return
-                other[ready[0]].sendall(data)
+            join_sockets(far, self.connection)
 
     def log_message(self, *_):
         pass
