@@ -1,4 +1,5 @@
 /* flood ADDRESS: opens 65,536 answered flows, as pings with every identifier. */
+#include <errno.h>
 #include <netdb.h>
 #include <netinet/icmp6.h>
 #include <netinet/ip_icmp.h>
@@ -24,7 +25,9 @@ int main(int argc, char **argv)
 		/* The kernel replaces the checksum for IPv6. */
 		ping.un.echo.id = htons(id);
 		ping.checksum = htons(~(sum + (sum >> 16)));
-		if (sendto(fd, &ping, sizeof(ping), 0, peer->ai_addr, peer->ai_addrlen) < 0) {
+		/* A raw socket hears of a full queue or a drop, which a flood is meant to cause. */
+		if (sendto(fd, &ping, sizeof(ping), 0, peer->ai_addr, peer->ai_addrlen) < 0 &&
+		    errno != ENOBUFS) {
 			perror("flood");
 			return 1;
 		}
