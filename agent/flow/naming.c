@@ -204,13 +204,11 @@ static void on_pod(struct naming *naming, const struct kube_pod *old, const stru
 	for (size_t family = 0; family < FAMILY_COUNT; family++) {
 		const struct ip_addr *was = old ? &old->ip[family] : NULL;
 		const struct ip_addr *is = new ? &new->ip[family] : NULL;
-		const struct kube_pod *heir;
 
 		if (was && holds(old, was) && !(holds(new, was) && same_name(old, new)) &&
 		    !endpoint_by_addr(agent->endpoints, was)) {
-			heir = store_pod_by_addr(agent->store, was);
-			if (!heir || heir == new)
-				open_pod(naming, was, old);
+			/* Even if its heir was heard of first: its events may be unread. */
+			open_pod(naming, was, old);
 			close_holder(naming, was);
 		}
 		if (is && holds(new, is) && !holds(old, is) &&
