@@ -29,6 +29,12 @@ static const struct config_key keys[] = {
 	  .min = 2000,
 	  .max = 3600000,
 	  .help = "How long a list or a watch may stay silent before the agent connects again." },
+	{ .name = "remotePodsLinger",
+	  .type = CONFIG_DURATION,
+	  .fallback = "10m",
+	  .min = 1000,
+	  .max = 24 * 3600 * 1000,
+	  .help = "How long the agent goes on watching other nodes' pods once nothing needs them." },
 	{ .name = "namespace",
 	  .type = CONFIG_STRING,
 	  .help = "Where the Leases of address blocks are kept. Without it: the credentials' "
@@ -102,6 +108,9 @@ static int open_api(struct cluster *cluster)
 	err = recorder_open(cluster);
 	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
 		err = watch_start(&cluster->watches[kind], kind, &options);
+	if (!err)
+		err = scope_start(&cluster->scope, &cluster->watches[KUBE_POD], agent->node_name,
+				  config_duration_ms(agent->config, "remotePodsLinger"));
 	return err ? fail_errno(err, "cannot start the watches") : 0;
 }
 
@@ -138,6 +147,7 @@ static void cluster_close(struct agent *agent)
 	if (cluster) {
 		requests_close(cluster);
 		recorder_close(cluster);
+		scope_stop(&cluster->scope);
 		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 			watch_stop(&cluster->watches[kind]);
 		kube_client_close(cluster->client);
@@ -198,6 +208,38 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 			age_seconds(worst), worst->failure.message);
 }
 
+static const struct {
+	const char *name;
+	const char *phrase;
+} scopes[] = {
+	[POD_SCOPE_NODE] = { "node", " (of this node only)" },
+	[POD_SCOPE_WAITING] = { "waiting", " (of this node, with the others yet to be listed)" },
+	[POD_SCOPE_LISTING] = { "listing", " (with those of other nodes being listed)" },
+	[POD_SCOPE_CLUSTER] = { "cluster", "" },
+};
+
+static enum scope_state scope_of(const struct cluster *cluster)
+{
+	return cluster->folder ? POD_SCOPE_CLUSTER : cluster->scope.state;
+}
+
+static void report_scope(const struct cluster *cluster, cJSON *fields)
+{
+	static const char *const names[POD_NEED_COUNT] = {
+		[POD_NEED_FLOWS] = "flows",
+		[POD_NEED_POLICY] = "policy",
+		[POD_NEED_TAKEOVER] = "takeover",
+		[POD_NEED_EXPLAIN] = "explain",
+	};
+	cJSON *needs = cJSON_AddArrayToObject(fields, "remotePodsNeededBy");
+
+	cJSON_AddStringToObject(fields, "podScope", scopes[scope_of(cluster)].name);
+	for (enum pod_need need = 0; needs && need < POD_NEED_COUNT; need++) {
+		if (store_pod_needs(cluster->agent->store) & 1u << need)
+			cJSON_AddItemToArray(needs, cJSON_CreateString(names[need]));
+	}
+}
+
 static void cluster_status(struct agent *agent, struct status *status)
 {
 	const struct cluster *cluster = agent->cluster;
@@ -206,13 +248,14 @@ static void cluster_status(struct agent *agent, struct status *status)
 	cJSON *fields = status_fields(status);
 	cJSON *counts;
 
-	status_summary(status, "%zu nodes, %zu pods, %zu Services and %zu policies from %s",
+	status_summary(status, "%zu nodes, %zu pods%s, %zu Services and %zu policies from %s",
 		       store_count(agent->store, KUBE_NODE), store_count(agent->store, KUBE_POD),
-		       store_count(agent->store, KUBE_SERVICE),
+		       scopes[scope_of(cluster)].phrase, store_count(agent->store, KUBE_SERVICE),
 		       store_count(agent->store, KUBE_POLICY) +
 			       store_count(agent->store, KUBE_CLUSTER_POLICY),
 		       source);
 	cJSON_AddStringToObject(fields, cluster->client ? "apiServer" : "manifests", source);
+	report_scope(cluster, fields);
 	counts = cJSON_AddObjectToObject(fields, "objects");
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 		cJSON_AddNumberToObject(counts, kube_kinds[kind].resource,
@@ -272,6 +315,11 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 			      folder_each_fault(cluster->folder, NULL, NULL));
 		return;
 	}
+	metrics_family(metrics, "weft_watch_pod_scope", METRIC_GAUGE,
+		       "1 for the present scope of the watch of Pods.");
+	for (enum scope_state state = 0; state < ARRAY_SIZE(scopes); state++)
+		metrics_sample(metrics, LABELS("scope", scopes[state].name),
+			       state == scope_of(cluster));
 	for (size_t i = 0; i < ARRAY_SIZE(watch_families); i++) {
 		metrics_family(metrics, watch_families[i].name, watch_families[i].type,
 			       watch_families[i].help);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "agent/cluster/cluster.h"
+#include "agent/cluster/scope.h"
 #include "agent/cluster/watch.h"
 
 struct cluster {
@@ -14,6 +15,7 @@ struct cluster {
 	struct folder *folder; /* or all of the rest */
 	struct kube_client *client;
 	struct watch watches[KUBE_KIND_COUNT];
+	struct pod_scope scope;
 	struct request *requests;
 	size_t request_count;
 	struct recorder *recorder;

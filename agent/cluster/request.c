@@ -60,6 +60,10 @@ static void complete(struct request *request, int error, const struct kube_objec
 
 static bool is_watched(const struct cluster *cluster, const struct kube_object *object)
 {
+	const char *node = cluster->watches[KUBE_POD].node;
+
+	if (object->kind == KUBE_POD)
+		return !node || strcmp(kube_as_pod(object)->node, node) == 0;
 	return object->kind != KUBE_LEASE || (strcmp(object->namespace, cluster->namespace) == 0 &&
 					      labels_get(&object->labels, KUBE_LEASE_LABEL));
 }

@@ -54,6 +54,11 @@ struct store {
 	size_t subscriber_count;
 	unsigned int synced;
 	unsigned int due; /* kinds whose subscribers are owed an on_batch */
+
+	bool lacks_pods;
+	unsigned int pod_needs;
+	void (*on_pod_needs)(void *context);
+	void *pod_needs_context;
 };
 
 /* ---- Groups ---- */
@@ -272,6 +277,40 @@ void store_flush(struct store *store)
 		if (subscriber->kinds & due && subscriber->on_batch)
 			subscriber->on_batch(subscriber->context);
 	}
+}
+
+/* ---- Pods of other nodes ---- */
+
+void store_need_all_pods(struct store *store, enum pod_need need, bool needed)
+{
+	if (needed == !!(store->pod_needs & 1u << need))
+		return;
+	store->pod_needs ^= 1u << need;
+	if (store->on_pod_needs)
+		store->on_pod_needs(store->pod_needs_context);
+}
+
+unsigned int store_pod_needs(const struct store *store)
+{
+	return store->pod_needs;
+}
+
+void store_on_pod_needs(struct store *store, void (*changed)(void *context), void *context)
+{
+	store->on_pod_needs = changed;
+	store->pod_needs_context = context;
+}
+
+bool store_has_all_pods(const struct store *store)
+{
+	return !store->lacks_pods;
+}
+
+void store_set_all_pods(struct store *store, bool all)
+{
+	if (all != store_has_all_pods(store))
+		store->due |= KUBE_BIT(KUBE_POD);
+	store->lacks_pods = !all;
 }
 
 /* ---- The store itself ---- */

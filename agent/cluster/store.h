@@ -41,6 +41,25 @@ void store_unsubscribe(struct store *store, const void *context);
 /* Whether each of these kinds has been read in full once. It never turns false again. */
 bool store_synced(const struct store *store, unsigned int kinds);
 
+/* Why pods of other nodes may be needed. */
+enum pod_need {
+	POD_NEED_FLOWS,
+	POD_NEED_POLICY,
+	POD_NEED_TAKEOVER, /* of the previous agent's policy tables */
+	POD_NEED_EXPLAIN,
+	POD_NEED_COUNT,
+};
+
+/*
+ * A synced store has this node's pods. Whoever relies on the others declares a need, and waits for
+ * store_has_all_pods(), which comes with an on_batch for Pods and lasts while any need does.
+ */
+void store_need_all_pods(struct store *store, enum pod_need need, bool needed);
+bool store_has_all_pods(const struct store *store);
+
+/* A bit for each enum pod_need. */
+unsigned int store_pod_needs(const struct store *store);
+
 size_t store_count(const struct store *store, enum kube_kind kind);
 
 /* `namespace` is ignored for cluster-wide kinds. */
@@ -82,6 +101,9 @@ int store_put(struct store *store, const struct kube_object *object);
 void store_remove(struct store *store, enum kube_kind kind, const char *namespace,
 		  const char *name);
 void store_mark_synced(struct store *store, unsigned int kinds);
+/* A new store counts as having all pods. */
+void store_set_all_pods(struct store *store, bool all);
+void store_on_pod_needs(struct store *store, void (*changed)(void *context), void *context);
 /* Calls on_batch where it is due. */
 void store_flush(struct store *store);
 

@@ -22,7 +22,7 @@
 /* A watch that lasted this long, or brought an event, shows that the server is well. */
 #define HEALTHY_WATCH_MS 1000
 #define SPREAD_PODS_PER_S 2500
-#define SPREAD_MAX_S 60
+#define SPREAD_MAX_MS 60000
 #define REPEAT_LOG_MS 60000
 
 static char *path_of(const struct kube_kind_info *info, const char *api_version,
@@ -203,15 +203,20 @@ static void on_list_done(void *context, const struct fetch_result *result)
 	}
 }
 
+unsigned int watch_spread_ms(size_t pods)
+{
+	uint64_t most = (uint64_t)pods * 1000 / SPREAD_PODS_PER_S;
+
+	return arc4random_uniform((most < SPREAD_MAX_MS ? most : SPREAD_MAX_MS) + 1);
+}
+
 /* A server that restarts makes every agent list again, and a large list of pods costs it seconds.
  */
 static unsigned int spread_s(const struct watch *watch)
 {
-	size_t most = store_count(watch->mirror.store, KUBE_POD) / SPREAD_PODS_PER_S;
-
 	if (watch->mirror.kind != KUBE_POD)
 		return 0;
-	return arc4random_uniform((most < SPREAD_MAX_S ? most : SPREAD_MAX_S) + 1);
+	return watch_spread_ms(store_count(watch->mirror.store, KUBE_POD)) / 1000;
 }
 
 static void on_watch_done(void *context, const struct fetch_result *result)
@@ -289,14 +294,17 @@ static char *make_path(const struct watch *watch)
 	const char *namespace = watch->mirror.kind == KUBE_LEASE ? watch->options.namespace : NULL;
 	AUTO(free) char *collection = path_of(info, version, namespace, NULL);
 	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");
+	AUTO(free) char *node = text_url_encode(watch->node ?: "");
 	char *path = NULL;
 	size_t size;
-	FILE *out = page && collection ? open_memstream(&path, &size) : NULL;
+	FILE *out = page && node && collection ? open_memstream(&path, &size) : NULL;
 
 	if (!out)
 		return NULL;
 	fputs(collection, out);
 	write_query(watch, page, out);
+	if (*node)
+		fprintf(out, "&fieldSelector=spec.nodeName%%3D%s", node);
 	fclose(out);
 	return path;
 }
@@ -339,6 +347,25 @@ int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_opt
 		return -ENOMEM;
 	again_in(watch, 0);
 	return 0;
+}
+
+/* With no request under way a wait is, which the server may have asked for. */
+void watch_select_node(struct watch *watch, const char *node)
+{
+	watch->node = node;
+	watch->listing |= !node;
+	free(take(watch->next_page));
+	if (!watch->fetch)
+		return;
+	fetch_cancel(take(watch->fetch));
+	again_in(watch, 0);
+}
+
+uint64_t watch_open_for_ms(const struct watch *watch)
+{
+	if (watch->listing || !watch->fetch || !watch->opened_ms)
+		return 0;
+	return monotonic_ms() - watch->opened_ms;
 }
 
 void watch_stop(struct watch *watch)

@@ -25,6 +25,7 @@ struct watch {
 	bool absent;		    /* the server does not have the CRD */
 	struct parse_error failure; /* "" while all is well */
 
+	const char *node; /* whose pods alone are asked for, or NULL */
 	struct event *timer;
 	struct fetch *fetch;
 	char *next_page;
@@ -44,6 +45,18 @@ struct watch {
 /* `watch` starts as zeroes. The first request is made from the loop. */
 int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options);
 void watch_stop(struct watch *watch);
+
+/*
+ * Confines a watch of Pods to one node, and leaves the other pods in the store. NULL lifts that,
+ * which takes a list. Not for the store's subscribers, which may run within the watch's request.
+ */
+void watch_select_node(struct watch *watch, const char *node);
+
+/* How long the present watch request has been answered; 0 during a list or a wait. */
+uint64_t watch_open_for_ms(const struct watch *watch);
+
+/* A random wait before a list of so many pods that every agent may want at the same moment. */
+unsigned int watch_spread_ms(size_t pods);
 
 /* A kind's collection, or an object in it. Unused names are NULL. The caller frees the path. */
 char *kube_path(enum kube_kind kind, const char *namespace, const char *name);

@@ -11,6 +11,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
+#include "agent/policy/policy.h"
 #include "lib/log.h"
 
 /* The longest wait for a block or a sync. */
@@ -21,7 +22,6 @@
 
 #define UUID_LENGTH 36
 
-#define RETRY_PERIOD_US 100000
 #define RECLAIM_PERIOD_MS 500
 
 struct pending_add {
@@ -130,12 +130,10 @@ static int allocate(struct pending_add *add)
 
 static void wait_or_refuse(struct pending_add *add, uint64_t patience_ms, enum add_result result)
 {
-	const struct timeval period = { .tv_usec = RETRY_PERIOD_US };
-
 	if (clock_ns(CLOCK_MONOTONIC) - add->started_ns >= patience_ms * 1000000)
 		refuse(add, result);
-	else if (!evtimer_pending(add->endpoints->advance, NULL))
-		evtimer_add(add->endpoints->advance, &period);
+	else
+		endpoints_retry_soon(add->endpoints);
 }
 
 /* A plugin that retries after the agent's restart, or a new pair under a name whose DEL was lost.
@@ -226,6 +224,16 @@ static bool pod_was_deleted(const struct pending_add *add)
 	       !pods_find(add->endpoints, &add->endpoint);
 }
 
+/* Asked first, since each attempt that took an address would move it to the end of the queue. */
+static bool policy_is_ready(struct pending_add *add)
+{
+	const struct policy_sandbox sandbox = { .namespace = add->endpoint.pod_namespace,
+						.name = add->endpoint.pod_name,
+						.uid = add->endpoint.pod_uid };
+
+	return policy_may_join(add->endpoints->agent->policies, &sandbox, add->why) == 0;
+}
+
 static void advance(struct pending_add *add)
 {
 	const struct agent *agent = add->endpoints->agent;
@@ -253,6 +261,8 @@ static void advance(struct pending_add *add)
 	else if (can_ask && !(add->asked & KUBE_BIT(KUBE_NAMESPACE)) &&
 		 !store_namespace(agent->store, endpoint->pod_namespace))
 		fetch(add, KUBE_NAMESPACE, endpoint->pod_namespace);
+	else if (!policy_is_ready(add))
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 	else
 		commit(add);
 }

@@ -152,6 +152,11 @@ void add_handle(struct api_request *request, void *context);
 /* Takes each waiting ADD as far as it can go. */
 void add_advance(struct endpoints *endpoints);
 
+/* ---- module.c ---- */
+
+/* Has the waiting ADDs and sandboxes tried again in a moment. */
+void endpoints_retry_soon(struct endpoints *endpoints);
+
 /* ---- pods.c: what Pod objects say about sandboxes and addresses ---- */
 
 struct kube_pod;

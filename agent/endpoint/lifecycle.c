@@ -172,7 +172,9 @@ void sandboxes_connect_waiting(struct endpoints *endpoints)
 	DL_FOREACH(endpoints->sandboxes, sandbox) {
 		int err = sandbox->state == SANDBOX_WAITING ? sandbox_connect(sandbox, 0, why) : 0;
 
-		if (err && err != -EAGAIN)
+		if (err == -EAGAIN)
+			endpoints_retry_soon(endpoints);
+		else if (err)
 			log_error("cannot connect %s again: %s", sandbox_name(&sandbox->endpoint),
 				  why);
 	}

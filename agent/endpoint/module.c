@@ -15,6 +15,8 @@
 /* Long enough that a rebooted node's pods mostly have new sandboxes before the first report. */
 #define UNMANAGED_PERIOD_MS 30000
 
+#define RETRY_PERIOD_US 100000
+
 static struct sandbox *requested_sandbox(struct endpoints *endpoints, struct api_request *request)
 {
 	return sandbox_by_name(endpoints, json_string(api_body(request), "hostInterface", ""));
@@ -79,6 +81,12 @@ static void schedule(void *context)
 	struct endpoints *endpoints = context;
 
 	event_active(endpoints->advance, 0, 0);
+}
+
+void endpoints_retry_soon(struct endpoints *endpoints)
+{
+	if (!evtimer_pending(endpoints->advance, NULL))
+		evtimer_add(endpoints->advance, &(struct timeval){ .tv_usec = RETRY_PERIOD_US });
 }
 
 static void on_readiness(bool ready, void *context)

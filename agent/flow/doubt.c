@@ -10,6 +10,7 @@
 
 #define LABELS_MAX 64
 #define SUGGESTIONS_TRIED 5000
+#define PARTIAL_NOTE " on any node that was asked, and flows.nameRemotePods is off"
 
 static const struct checked_kind {
 	const char *term;
@@ -97,13 +98,21 @@ static void suggest(struct suggestion *suggestion, const struct term *term,
 		suggestion->namespace = is_scoped ? name->namespace : "";
 }
 
-static bool is_in_cluster(const struct store *store, const struct filter *filter, size_t index,
+/* Whether this node can speak only for its own part of what a term may name. */
+static bool is_partial(const struct flows *flows, const struct term *term)
+{
+	return !flows->names_remote_pods && find_kind(term)->kinds == KUBE_BIT(KUBE_POD);
+}
+
+static bool is_in_cluster(const struct flows *flows, const struct filter *filter, size_t index,
 			  struct suggestion *suggestion)
 {
 	const struct term *term = filter_term(filter, index);
 	AUTO(free) struct flow_name *name = blank_name();
 	const struct flow flow = { .names = { name, name, name, name } };
+	const struct store *store = flows->agent->store;
 	unsigned int kinds = find_kind(term)->kinds;
+	bool partial = is_partial(flows, term);
 
 	if (!name || !store_synced(store, kinds))
 		return true;
@@ -112,6 +121,8 @@ static bool is_in_cluster(const struct store *store, const struct filter *filter
 			kinds & KUBE_BIT(kind) ? store_first(store, kind) : NULL;
 
 		for (; object; object = store_next(object)) {
+			if (partial && strcmp(kube_as_pod(object)->node, flows->origin.node) != 0)
+				continue;
 			describe_object(name, object);
 			if (filter_term_occurs(filter, index, &flow, object->name, name))
 				return true;
@@ -122,25 +133,35 @@ static bool is_in_cluster(const struct store *store, const struct filter *filter
 	return false;
 }
 
-static cJSON *report_unknown(const struct store *store, const struct filter *filter, size_t index)
+static cJSON *report_unknown(const struct flows *flows, const struct filter *filter, size_t index)
 {
 	const struct term *term = filter_term(filter, index);
 	struct suggestion found = { .nearest.word = term->name };
-	char hint[600] = "", text[800];
+	char hint[600] = "", text[900];
 	cJSON *line;
 
-	if (is_in_cluster(store, filter, index, &found))
+	if (is_in_cluster(flows, filter, index, &found))
 		return NULL;
 	if (found.nearest.best)
 		snprintf(hint, sizeof(hint), "; did you mean %s%s%s?", found.namespace,
 			 *found.namespace ? "/" : "", found.nearest.best);
-	snprintf(text, sizeof(text), "there is no %s \"%.100s\"%s", find_kind(term)->noun,
-		 term->value, hint);
+	snprintf(text, sizeof(text), "there is no %s \"%.100s\"%s%s", find_kind(term)->noun,
+		 term->value, is_partial(flows, term) ? PARTIAL_NOTE : "", hint);
 	line = cJSON_CreateObject();
 	cJSON_AddNumberToObject(line, "term", (double)index);
 	cJSON_AddStringToObject(line, "unknown", text);
 	if (term->negated)
 		cJSON_AddTrueToObject(line, "negated");
+	return line;
+}
+
+/* This overrules other nodes' doubts. */
+static cJSON *report_known(size_t index)
+{
+	cJSON *line = cJSON_CreateObject();
+
+	cJSON_AddNumberToObject(line, "term", (double)index);
+	cJSON_AddTrueToObject(line, "remembered");
 	return line;
 }
 
@@ -152,13 +173,11 @@ static bool search_history(struct doubt_search *search, const struct flows *flow
 		const struct flow *flow = history_get(&flows->history, --search->cursor);
 
 		if (!flow) {
-			*out = report_unknown(flows->agent->store, filter, search->term);
+			*out = report_unknown(flows, filter, search->term);
 			return true;
 		}
 		if (filter_term_occurs(filter, search->term, flow, flows->origin.node, NULL)) {
-			*out = cJSON_CreateObject();
-			cJSON_AddNumberToObject(*out, "term", (double)search->term);
-			cJSON_AddTrueToObject(*out, "remembered");
+			*out = report_known(search->term);
 			return true;
 		}
 	}
@@ -176,8 +195,9 @@ bool doubt_step(struct doubt_search *search, const struct flows *flows, const st
 	if (search->in_history) {
 		search->in_history = !search_history(search, flows, filter, out);
 	} else if (find_kind(term)) {
-		search->in_history =
-			!is_in_cluster(flows->agent->store, filter, search->term, NULL);
+		search->in_history = !is_in_cluster(flows, filter, search->term, NULL);
+		if (!search->in_history && is_partial(flows, term))
+			*out = report_known(search->term);
 		search->cursor = flows->history.next;
 	}
 	search->term += !search->in_history;

@@ -31,6 +31,8 @@ static const struct config_key keys[] = {
 	  .help = "Record connections. Dropped packets are recorded either way." },
 	{ "flows.dns", CONFIG_BOOL, "true",
 	  .help = "Record pods' DNS messages, and name outside addresses from the answers." },
+	{ "flows.nameRemotePods", CONFIG_BOOL, "true",
+	  .help = "Name other nodes' pods in flows, for which every agent watches every Pod. Without it, an agent watches them only while a policy of its own pods needs them." },
 	{ "flows.historyMiB", CONFIG_INT, "2",
 	  .help = "Memory for recent flows. Each MiB holds about 4,000 records.", .min = 1,
 	  .max = 1024 },
@@ -161,6 +163,8 @@ static int flows_open(struct agent *agent)
 		return fail_errno(-ENOMEM, "cannot record flows");
 	flows->agent = agent;
 	flows->origin.node = agent->node_name;
+	flows->names_remote_pods = config_bool(agent->config, "flows.nameRemotePods");
+	store_need_all_pods(agent->store, POD_NEED_FLOWS, flows->names_remote_pods);
 	flows->opened_ns = read_clocks(flows);
 	if (getrandom(&flows->origin.instance, sizeof(uint64_t), GRND_NONBLOCK) < 0)
 		flows->origin.instance = flows->opened_ns + flows->offset_ns;
@@ -171,7 +175,8 @@ static int flows_open(struct agent *agent)
 
 	flows->stats = stats_new(config_enum(agent->config, "flows.metricsContext"));
 	flows->timer = evtimer_new(agent->base, on_timer, flows);
-	if (!flows->stats || !flows->timer || naming_open(&flows->naming, agent) ||
+	if (!flows->stats || !flows->timer ||
+	    naming_open(&flows->naming, agent, flows->names_remote_pods) ||
 	    history_init(&flows->history, config_int(agent->config, "flows.historyMiB") << 20))
 		return fail_errno(-ENOMEM, "cannot record flows");
 

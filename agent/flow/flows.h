@@ -18,6 +18,7 @@ struct flows {
 	struct exporter *exporter;
 	struct reader *readers;
 	struct event *timer;
+	bool names_remote_pods;
 
 	uint64_t opened_ns;
 	uint64_t checked_ns; /* when the kernel's losses were last read */

@@ -25,6 +25,7 @@
 
 struct naming {
 	struct agent *agent;
+	bool remote_pods;
 	struct endpoint_observer observer;
 	struct timeline holders;
 	struct timeline services; /* qualified by port and protocol; NodePorts have no address */
@@ -114,6 +115,11 @@ static void open_node(struct naming *naming, const struct ip_addr *addr, const c
 		   &(struct name_spec){ .kind = local ? NAME_HOST : NAME_NODE, .name = node });
 }
 
+static bool is_named(const struct naming *naming, const struct kube_pod *pod)
+{
+	return pod && (naming->remote_pods || strcmp(pod->node, naming->agent->node_name) == 0);
+}
+
 /* Returns whether anyone holds the address now. */
 static bool open_holder(struct naming *naming, const struct ip_addr *addr)
 {
@@ -124,7 +130,7 @@ static bool open_holder(struct naming *naming, const struct ip_addr *addr)
 
 	if ((endpoint = endpoint_by_addr(agent->endpoints, addr)))
 		open_endpoint(naming, addr, endpoint);
-	else if ((pod = store_pod_by_addr(agent->store, addr)))
+	else if (is_named(naming, pod = store_pod_by_addr(agent->store, addr)))
 		open_pod(naming, addr, pod);
 	else if ((node = store_node_by_addr(agent->store, addr)))
 		open_node(naming, addr, node->meta.name);
@@ -201,6 +207,7 @@ static void on_pod(struct naming *naming, const struct kube_pod *old, const stru
 	const struct agent *agent = naming->agent;
 
 	on_local_pod(naming, old, new);
+	old = is_named(naming, old) ? old : NULL;
 	for (size_t family = 0; family < FAMILY_COUNT; family++) {
 		const struct ip_addr *was = old ? &old->ip[family] : NULL;
 		const struct ip_addr *is = new ? &new->ip[family] : NULL;
@@ -407,7 +414,7 @@ struct flow_name *naming_domain(struct naming *naming, const struct flow_name *c
 			     time_ns);
 }
 
-int naming_open(struct naming **out, struct agent *agent)
+int naming_open(struct naming **out, struct agent *agent, bool remote_pods)
 {
 	AUTO(naming_close) struct naming *naming = calloc(1, sizeof(*naming));
 	const struct store_subscriber subscriber = {
@@ -420,6 +427,7 @@ int naming_open(struct naming **out, struct agent *agent)
 	if (!naming)
 		return -ENOMEM;
 	naming->agent = agent;
+	naming->remote_pods = remote_pods;
 	naming->observer = (struct endpoint_observer){ .changed = on_endpoint, .context = naming };
 	endpoint_subscribe(agent->endpoints, &naming->observer);
 	error = store_subscribe(agent->store, &subscriber);

@@ -9,7 +9,8 @@
 
 struct naming;
 
-int naming_open(struct naming **out, struct agent *agent);
+/* Without `remote_pods` those stay unnamed even while policy has them watched. */
+int naming_open(struct naming **out, struct agent *agent, bool remote_pods);
 void naming_close(struct naming *naming);
 DEFINE_AUTO(struct naming *, naming_close)
 

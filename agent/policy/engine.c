@@ -63,19 +63,22 @@ static void member_use(struct policies *policies, struct policy_member *member,
 	member->set[direction] = set;
 }
 
-/* A direction whose new set does not fit keeps its old one. */
+/* A direction whose new set does not fit, or has to wait for pods, keeps its old one. */
 static void member_update(struct policies *policies, struct policy_member *member)
 {
 	const struct policy_sandbox *sandbox = &member->sandbox;
 	struct rule_set *sets[DIRECTION_COUNT];
 	struct policy_binding binding = {};
 
-	member->dirty = false;
+	member->dirty = member->waiting = false;
 	member->failure = (struct failure){};
 	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
 		struct rule_set *set = member_wants(policies, member, direction);
 
-		if (set && set_activate(policies, set)) {
+		if (set_lacks_pods(policies, set)) {
+			member->waiting = true;
+			set = member->set[direction];
+		} else if (set && set_activate(policies, set)) {
 			member->failure = set->failure;
 			set = member->set[direction];
 		}
@@ -106,7 +109,6 @@ static void member_update(struct policies *policies, struct policy_member *membe
 static size_t run_pass(struct policies *policies)
 {
 	struct policy_member *member;
-	struct rule_set *set, *next;
 	struct holder *holder;
 	size_t left = 0, stuck;
 
@@ -120,10 +122,7 @@ static size_t run_pass(struct policies *policies)
 	}
 	bridges_leave(policies);
 	/* A set that failed was kept so that the other pods that want it would not try again. */
-	HASH_ITER(hh, policies->sets, set, next) {
-		if (!set->active)
-			set_free(policies, set);
-	}
+	sets_free_inactive(policies);
 	DL_COUNT(policies->stuck, holder, stuck);
 	return left + stuck;
 }
@@ -166,10 +165,12 @@ static void update(struct policies *policies)
 	size_t left;
 
 	if (!policies->started) {
-		if (!store_synced(policies->store, POLICY_KINDS) || takeover_begin(policies))
+		if (!store_synced(policies->store, POLICY_KINDS) ||
+		    remote_delays_takeover(policies) || takeover_begin(policies))
 			return;
 		policies->started = true;
 	}
+	remote_wake_members(policies);
 	left = run_pass(policies);
 	if (policies->refusals != refusals) {
 		make_room(policies, left);
@@ -183,6 +184,7 @@ static void update(struct policies *policies)
 	if (policies->changed)
 		policies->tables.advance(policies->tables.self);
 	policies->changed = false;
+	remote_declare(policies);
 }
 
 static void on_batch(void *context)
@@ -217,8 +219,9 @@ static void describe(const struct policies *policies, const struct failure *fail
 		 tables->capacity(tables->self, failure->table));
 }
 
-static struct policy_member *member_new(struct policies *policies,
-					const struct policy_sandbox *sandbox)
+/* Not yet one of policies->members. */
+static struct policy_member *candidate_new(const struct policies *policies,
+					   const struct policy_sandbox *sandbox)
 {
 	struct policy_member *member = must(calloc(1, sizeof(*member)));
 
@@ -228,9 +231,27 @@ static struct policy_member *member_new(struct policies *policies,
 	member->sandbox.uid = must(intern(sandbox->uid ?: ""));
 	if (sandbox->last_pod)
 		member->pod = kube_as_pod(kube_object_ref(&take(member->sandbox.last_pod)->meta));
+	member_refresh(policies, member);
+	return member;
+}
+
+static void candidate_free(struct policy_member *member)
+{
+	if (member->pod)
+		kube_object_unref(&member->pod->meta);
+	intern_unref(member->sandbox.namespace);
+	intern_unref(member->sandbox.name);
+	intern_unref(member->sandbox.uid);
+	free(member);
+}
+
+static struct policy_member *member_new(struct policies *policies,
+					const struct policy_sandbox *sandbox)
+{
+	struct policy_member *member = candidate_new(policies, sandbox);
+
 	member->dirty = true;
 	DL_APPEND(policies->members, member);
-	member_refresh(policies, member);
 	for (int family = 0; family < FAMILY_COUNT; family++) {
 		struct holder *holder;
 
@@ -257,12 +278,7 @@ static void member_free(struct policies *policies, struct policy_member *member)
 	member_use(policies, member, INGRESS, NULL);
 	member_use(policies, member, EGRESS, NULL);
 	DL_DELETE(policies->members, member);
-	if (member->pod)
-		kube_object_unref(&member->pod->meta);
-	intern_unref(member->sandbox.namespace);
-	intern_unref(member->sandbox.name);
-	intern_unref(member->sandbox.uid);
-	free(member);
+	candidate_free(member);
 }
 
 static struct failure join_failure(const struct policies *policies,
@@ -277,12 +293,11 @@ static struct failure join_failure(const struct policies *policies,
 	return member->failure;
 }
 
-int policy_join(struct policies *policies, const struct policy_sandbox *sandbox,
-		struct policy_member **out, struct policy_binding *binding,
-		char error[POLICY_ERROR_MAX])
+int policy_may_join(struct policies *policies, const struct policy_sandbox *sandbox,
+		    char error[POLICY_ERROR_MAX])
 {
-	struct policy_member *member;
-	struct failure failure;
+	struct policy_member *candidate;
+	bool delayed;
 
 	if (!policies->started)
 		update(policies);
@@ -290,6 +305,28 @@ int policy_join(struct policies *policies, const struct policy_sandbox *sandbox,
 		snprintf(error, POLICY_ERROR_MAX, "the cluster's policies have not been read yet");
 		return -EAGAIN;
 	}
+	if (store_has_all_pods(policies->store))
+		return 0;
+
+	candidate = candidate_new(policies, sandbox);
+	delayed = remote_delays_join(policies, candidate);
+	candidate_free(candidate);
+	if (!delayed)
+		return 0;
+	snprintf(error, POLICY_ERROR_MAX,
+		 "the pod's policy selects pods of other nodes, which have not been read yet");
+	return -EAGAIN;
+}
+
+int policy_join(struct policies *policies, const struct policy_sandbox *sandbox,
+		struct policy_member **out, struct policy_binding *binding,
+		char error[POLICY_ERROR_MAX])
+{
+	struct policy_member *member;
+	struct failure failure;
+
+	if (policy_may_join(policies, sandbox, error))
+		return -EAGAIN;
 
 	member = member_new(policies, sandbox);
 	member->joining = true;
@@ -346,6 +383,7 @@ void policies_stats(const struct policies *policies, struct policy_stats *out)
 	for (const struct policy_member *member = policies->members; member;
 	     member = member->next) {
 		out->members++;
+		out->waiting_members += member->waiting;
 		out->selected_members += member->set[INGRESS] || member->set[EGRESS];
 		if (!member->failure.error || out->stale_members++)
 			continue;

@@ -31,7 +31,8 @@ unsigned int policies_repair(struct policies *policies);
 struct policy_stats {
 	bool synced;
 	size_t members, selected_members, sets, classes;
-	size_t stale_members; /* on their last good rules */
+	size_t stale_members;	/* on their last good rules */
+	size_t waiting_members; /* on their old rules, until the store has other nodes' pods */
 	size_t stuck_peers;
 	const char *stale_namespace, *stale_name; /* one of the stale members */
 	char problem[POLICY_ERROR_MAX];		  /* "" unless some are stale or stuck */

@@ -15,6 +15,9 @@
  *
  * If a table fills in 1 or 2, the pod stays bound to its old set, which goes on following its
  * peers. If its peers' labels change along with its rules, it crosses a bridge: see bridge.c.
+ *
+ * A set that asks about pods is active only while the store has those of every node. Until it does,
+ * a pod that wants such a set stays on its old one, and a new pod cannot join.
  */
 #pragma once
 
@@ -121,7 +124,8 @@ struct rule_set {
 	VECTOR(, struct set_rule) rules;
 	struct atoms atoms;			  /* sorted by address */
 	VECTOR(, struct kube_pod_port) own_ports; /* those that its ingress rules name */
-	uint32_t isolation;			  /* the decision; 0 if no NetworkPolicy applies */
+	bool asks_about_pods;
+	uint32_t isolation; /* the decision; 0 if no NetworkPolicy applies */
 
 	/* A set that the previous agent wrote, and whose policies are gone, is only its cells. */
 	bool inherited;
@@ -177,6 +181,7 @@ struct policy_member {
 	struct failure failure; /* why its binding is out of date */
 	bool dirty;
 	bool joining;
+	bool waiting; /* for other nodes' pods, and on an old set until then */
 };
 
 struct policies {
@@ -206,6 +211,8 @@ struct policies {
 	uint64_t refusals;
 	uint64_t rule_writes;
 	uint64_t ticks;
+	uint64_t
+		refused_until; /* the tick up to which a pod that could not join counts as a need */
 
 	/* The previous agent's rules are left alone until they can be swept all at once. */
 	bool unswept;
@@ -254,6 +261,9 @@ struct rule_set *set_by_id(const struct policies *policies, uint32_t id);
 uint32_t set_spare_id(const struct policies *policies, uint32_t original);
 bool set_asks(const struct rule_set *set, const struct atom *atom);
 void set_free(struct policies *policies, struct rule_set *set);
+
+/* Frees those that set_for() has made and nobody has activated. */
+void sets_free_inactive(struct policies *policies);
 
 /* ---- compile.c ---- */
 
@@ -339,6 +349,18 @@ void bridge_release(struct policies *policies, const struct rule_set *bridge);
 /* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
 int takeover_begin(struct policies *policies);
 bool takeover_can_sweep(const struct policies *policies);
+
+/* ---- remote.c: the need for other nodes' pods ---- */
+
+bool set_lacks_pods(const struct policies *policies, const struct rule_set *set);
+
+/* Each of these declares a need if its answer is yes. */
+bool remote_delays_takeover(struct policies *policies);
+bool remote_delays_join(struct policies *policies, const struct policy_member *member);
+
+/* These enclose an update: they queue the members that can stop waiting, and declare the need. */
+void remote_wake_members(struct policies *policies);
+void remote_declare(struct policies *policies);
 
 /* ---- engine.c ---- */
 

@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "agent/agent.h"
-#include "agent/api/api.h"
 #include "agent/api/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/node/host.h"
-#include "agent/policy/explain.h"
+#include "agent/policy/engine.h"
+#include "agent/policy/explain_api.h"
 #include "agent/vnet/vnet.h"
 
 #define TICK_MS 1000
@@ -46,6 +46,7 @@ static const struct config_key keys[] = {
 static struct reporter {
 	struct agent *agent;
 	struct policy_settings settings;
+	struct explainer explainer;
 	bool synced;
 	uint64_t next_repair_ms;
 	char problem[POLICY_ERROR_MAX]; /* the last that was logged */
@@ -132,6 +133,8 @@ static void on_batch(void *context)
 	if (reporter.synced)
 		return;
 	policies_stats(agent->policies, &stats);
+	if (store_pod_needs(agent->store) & 1u << POD_NEED_TAKEOVER)
+		agent_not_ready(agent, CONDITION, "other nodes' pods have not been read yet");
 	if (!stats.synced)
 		return;
 	reporter.synced = true;
@@ -161,36 +164,6 @@ static void tick(void *context)
 	log_error("%s; the last good rules stay in force", stats.problem);
 	cluster_event(agent->cluster, NULL, KUBE_WARNING, "PolicyNotApplied",
 		      "%s; the last good rules stay in force", stats.problem);
-}
-
-static void handle_explain(struct api_request *request, void *context)
-{
-	struct agent *agent = context;
-	struct explain_query query = {
-		.store = agent->store,
-		.settings = &reporter.settings,
-		.policies = agent->policies,
-		.from = api_query(request, "from") ?: "",
-		.to = api_query(request, "to") ?: "",
-		.port = api_query(request, "port") ?: "",
-		.ipv6 = strcmp(api_query(request, "ipv6") ?: "", "true") == 0,
-	};
-	struct parse_error problem;
-	cJSON *reply;
-	int error;
-
-	cluster_refresh(agent->cluster);
-	if (!store_synced(agent->store,
-			  POLICY_KINDS | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))) {
-		api_reply_error(request, API_UNAVAILABLE, "the cluster has not been read yet");
-		return;
-	}
-	error = explain(&query, &reply, &problem);
-	if (error)
-		api_reply_error(request, error == -ENOENT ? API_NOT_FOUND : API_BAD_REQUEST, "%s",
-				problem.message);
-	else
-		api_reply(request, API_OK, reply);
 }
 
 static void repair(int ifindex, void *context)
@@ -250,7 +223,7 @@ static int policy_open(struct agent *agent)
 	if (!error)
 		error = agent_every(agent, TICK_MS, tick, agent);
 	if (!error)
-		error = api_route(agent->api, API_GET, "/v1/explain", handle_explain, agent);
+		error = explainer_open(&reporter.explainer, agent, settings);
 	if (!error)
 		error = host_observe(agent->host, &observer, agent);
 	return error ? fail_errno(error, "starting network policy") : 0;
@@ -258,6 +231,7 @@ static int policy_open(struct agent *agent)
 
 static void policy_close(struct agent *agent)
 {
+	explainer_close(&reporter.explainer);
 	store_unsubscribe(agent->store, &reporter);
 	policies_free(take(agent->policies));
 }
@@ -279,6 +253,7 @@ static void policy_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(fields, "peerClasses", stats.classes);
 	cJSON_AddNumberToObject(fields, "rules", table_count(agent->datapath, TABLE_RULES));
 	cJSON_AddNumberToObject(fields, "stalePods", stats.stale_members);
+	cJSON_AddNumberToObject(fields, "waitingPods", stats.waiting_members);
 	cJSON_AddNumberToObject(fields, "stalePeers", stats.stuck_peers);
 	cJSON_AddBoolToObject(fields, "auditAll", reporter.settings.audit_all);
 
@@ -291,6 +266,11 @@ static void policy_status(struct agent *agent, struct status *status)
 		status_problem(status, "Raise the limit, or simplify the policies.",
 			       "%s: %zu peers may be refused although a rule allows them",
 			       stats.problem, stats.stuck_peers);
+	if (stats.waiting_members)
+		status_problem(
+			status, "If this lasts for minutes, see why the watch of pods is failing.",
+			"%zu pods keep their old rules until other nodes' pods have been read",
+			stats.waiting_members);
 	if (reporter.settings.audit_all)
 		status_problem(status, "Unset policy.auditAll once the emergency is over.",
 			       "only the Admin tier of network policy is enforced");
@@ -308,6 +288,10 @@ static void policy_metrics(struct agent *agent, struct metrics *metrics)
 	metrics_gauge(metrics, "weft_policy_stale_pods",
 		      "Local pods that keep their last good rules, as newer ones do not fit.",
 		      stats.stale_members);
+	metrics_gauge(
+		metrics, "weft_policy_waiting_pods",
+		"Local pods that keep their old rules until other nodes' pods have been read.",
+		stats.waiting_members);
 	metrics_gauge(metrics, "weft_policy_stale_peers",
 		      "Addresses and blocks whose class does not fit.", stats.stuck_peers);
 	metrics_gauge(metrics, "weft_policy_audit_all", "1 while policy.auditAll is set.",

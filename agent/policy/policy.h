@@ -54,10 +54,17 @@ struct policy_sandbox {
 #define POLICY_ERROR_MAX 256
 
 /*
+ * -EAGAIN until the store has synced, and has other nodes' pods if the sandbox's policies ask about
+ * pods. Asking starts the watch of those. It needs no addresses and writes nothing for the sandbox.
+ */
+int policy_may_join(struct policies *policies, const struct policy_sandbox *sandbox,
+		    char error[POLICY_ERROR_MAX]);
+
+/*
  * For ADD, once the Pod and its Namespace are in the store or known not to exist. On return the
  * rules are in the kernel and other local pods know the addresses: write *binding to
  * weft_endpoints before returning to the event loop. On failure nothing is kept and error says
- * why: -EAGAIN until the store has synced, -ENOSPC if a table is too small.
+ * why: -EAGAIN as from policy_may_join(), -ENOSPC if a table is too small.
  */
 int policy_join(struct policies *policies, const struct policy_sandbox *sandbox,
 		struct policy_member **out, struct policy_binding *binding,

@@ -102,6 +102,7 @@ static void add_rule_atoms(struct policies *policies, struct rule_set *set,
 			 &(struct atom_key){ .kind = ATOM_PORT, .name = rule->ports[i].name });
 		asks_about_pods = true;
 	}
+	set->asks_about_pods |= asks_about_pods;
 	if (asks_about_pods && rule->action != KUBE_ACCEPT)
 		add_atom(policies, set, &policies->unknown->key);
 }
@@ -284,4 +285,14 @@ void set_free(struct policies *policies, struct rule_set *set)
 	free(set->own_ports.items);
 	free(set->old_cells.items);
 	free(set);
+}
+
+void sets_free_inactive(struct policies *policies)
+{
+	struct rule_set *set, *next;
+
+	HASH_ITER(hh, policies->sets, set, next) {
+		if (!set->active)
+			set_free(policies, set);
+	}
 }

@@ -1,5 +1,8 @@
 """What the policy tests share."""
 
+import contextlib
+import socket
+import threading
 from urllib.parse import urlencode
 
 from traffic import TIMEOUT, probe, probe_all
@@ -69,3 +72,56 @@ def check(lab, allowed=(), denied=()):
     replies = probe_all(lab, list(denied), timeout=0.3)
     for target, reply in zip(denied, replies, strict=True):
         assert reply.outcome == TIMEOUT, tuple(map(str, target))
+
+
+class Hail:
+    """Numbered datagrams, each of a new flow, so that every one consults the tables."""
+
+    def __init__(self, lab, source, target, port):
+        self.listener = lab.socket(target, 4, socket.SOCK_DGRAM)
+        self.listener.bind(("", port))
+        self.sender = lab.socket(source, 4, socket.SOCK_DGRAM)
+        self.listener.setblocking(False)
+        self.to = target.address(), port
+        self.sent = self.received = 0
+
+    def step(self):
+        self.sender.sendto(b"x", self.to)
+        self.sent += 1
+        self.drain()
+
+    def drain(self):
+        with contextlib.suppress(BlockingIOError):
+            while self.listener.recv(8):
+                self.received += 1
+        return self.received
+
+
+@contextlib.contextmanager
+def hailing(lab, target, sources):
+    """A flow that is denied has no entry, and one that is allowed is judged again at each write."""
+    hails = [Hail(lab, source, target, 9000 + index) for index, source in enumerate(sources)]
+    done = threading.Event()
+
+    def run():
+        while not done.wait(0.0002):
+            for hail in hails:
+                hail.step()
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield hails
+    finally:
+        done.set()
+        thread.join()
+    for hail in hails:
+        lab.defer(hail.listener.close)
+        lab.defer(hail.sender.close)
+
+
+def assert_only_the_first_arrives(hails):
+    friend, *others = hails
+    assert friend.sent > 50
+    wait_for(lambda: friend.drain() == friend.sent, "every allowed datagram", 5)
+    assert [hail.drain() for hail in others] == [0, 0]

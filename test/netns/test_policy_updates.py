@@ -1,20 +1,19 @@
 """Policy while it changes: edits, revocation, restarts, and tables that are too small."""
 
-import contextlib
 import json
-import socket
-import threading
 import types
 
 import pytest
 
 from policy_tools import (
     PATIENT,
+    assert_only_the_first_arrives,
     block,
     check,
     cluster_policy,
     enforce,
     explain,
+    hailing,
     pods,
     policy_status,
     settle,
@@ -41,52 +40,6 @@ def web_admits(*rules):
     return network_policy("shop/web", **pods(app="web"), ingress=list(rules))
 
 
-class Hail:
-    """Numbered datagrams, each of a new flow, so that every one consults the tables."""
-
-    def __init__(self, lab, source, target, port):
-        self.listener = lab.socket(target, 4, socket.SOCK_DGRAM)
-        self.listener.bind(("", port))
-        self.sender = lab.socket(source, 4, socket.SOCK_DGRAM)
-        self.listener.setblocking(False)
-        self.to = target.address(), port
-        self.sent = self.received = 0
-
-    def step(self):
-        self.sender.sendto(b"x", self.to)
-        self.sent += 1
-        self.drain()
-
-    def drain(self):
-        with contextlib.suppress(BlockingIOError):
-            while self.listener.recv(8):
-                self.received += 1
-        return self.received
-
-
-@contextlib.contextmanager
-def hailing(lab, target, sources):
-    """A flow that is denied has no entry, and one that is allowed is judged again at each write."""
-    hails = [Hail(lab, source, target, 9000 + index) for index, source in enumerate(sources)]
-    done = threading.Event()
-
-    def run():
-        while not done.wait(0.0002):
-            for hail in hails:
-                hail.step()
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    try:
-        yield hails
-    finally:
-        done.set()
-        thread.join()
-    for hail in hails:
-        lab.defer(hail.listener.close)
-        lab.defer(hail.sender.close)
-
-
 def versions(lab, shop):
     """Each lets `friend` in, and keeps `stranger` and `neighbour` out, in a way of its own."""
     ports = [{"port": 9000, "endPort": 9002, "protocol": "UDP"}]
@@ -98,13 +51,6 @@ def versions(lab, shop):
         web_admits({"from": [pods(team="friend")], "ports": ports}),
         web_admits({"from": [block(f"{shop.friend.address()}/32")]}, filler),
     ]
-
-
-def assert_only_the_first_arrives(hails):
-    friend, *others = hails
-    assert friend.sent > 50
-    wait_for(lambda: friend.drain() == friend.sent, "every allowed datagram", 5)
-    assert [hail.drain() for hail in others] == [0, 0]
 
 
 def test_an_update_neither_leaks_nor_loses_a_packet(lab, shop):

@@ -237,6 +237,8 @@ void rig_leave(struct rig *rig, int slot)
 void rig_stop(struct rig *rig)
 {
 	policies_free(take(rig->policies));
+	for (enum pod_need need = 0; need < POD_NEED_COUNT; need++)
+		store_need_all_pods(rig->store, need, false);
 	rig->dies_at = 0;
 	rig->unannounced = 0;
 }

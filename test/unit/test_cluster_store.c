@@ -7,7 +7,7 @@
 
 #include "agent/cluster/decode.h"
 #include "agent/cluster/load.h"
-#include "agent/cluster/mirror.h"
+#include "agent/cluster/watch.h"
 #include "lib/addr.h"
 #include "lib/intern.h"
 
@@ -365,6 +365,27 @@ static void a_list_from_a_restored_backup_is_followed(void **state)
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
+static void lists_are_spread_over_a_second_for_each_2500_pods_and_a_minute_at_most(void **state)
+{
+	static const struct {
+		size_t pods;
+		unsigned int most_ms;
+	} cases[] = { { 60, 24 }, { 15000, 6000 }, { 150000, 60000 }, { 1000000, 60000 } };
+
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		unsigned int quarters[4] = {};
+
+		for (int agent = 0; agent < 5000; agent++) {
+			unsigned int wait_ms = watch_spread_ms(cases[i].pods);
+
+			assert_true(wait_ms <= cases[i].most_ms);
+			quarters[wait_ms * 4 / (cases[i].most_ms + 1)]++;
+		}
+		for (size_t quarter = 0; quarter < ARRAY_SIZE(quarters); quarter++)
+			assert_true(quarters[quarter] > 900);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -382,6 +403,7 @@ int main(void)
 		TEST(a_reply_ahead_of_the_watch_is_not_undone),
 		TEST(a_late_reply_does_not_bring_an_object_back),
 		TEST(a_list_from_a_restored_backup_is_followed),
+		TEST(lists_are_spread_over_a_second_for_each_2500_pods_and_a_minute_at_most),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

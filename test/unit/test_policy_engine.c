@@ -447,6 +447,105 @@ static void repair_undoes_what_others_wrote(void **state)
 	assert_int_equal(policies_repair(rig->policies), 0);
 }
 
+static void narrow(struct rig *rig)
+{
+	store_set_all_pods(rig->store, false);
+	rig_delete(rig, KUBE_POD, "shop", "client");
+}
+
+static void widen(struct rig *rig)
+{
+	put_pod(rig, "client", "labels: {app: client}", "10.244.2.1");
+	store_set_all_pods(rig->store, true);
+	store_flush(rig->store);
+}
+
+static void only_rules_about_pods_on_a_local_pod_need_other_nodes_pods(void **state)
+{
+	static const struct {
+		const char *spec;
+		bool needs;
+	} cases[] = {
+		{ "policyTypes: [Ingress, Egress]", false },
+		{ "ingress: [{from: [{ipBlock: {cidr: 10.244.0.0/16}}]}]", false },
+		{ "ingress: [{ports: [{port: http}]}]", false },
+		{ "podSelector: {matchLabels: {app: client}}, " ALLOW_CLIENTS, false },
+		{ ALLOW_CLIENTS, true },
+		{ "egress: [{to: [{namespaceSelector: {}}]}]", true },
+		{ "egress: [{ports: [{port: http}]}]", true },
+	};
+	struct rig *rig = *state;
+
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		put_policy(rig, "name: web", cases[i].spec);
+		assert_int_equal(store_pod_needs(rig->store), cases[i].needs << POD_NEED_POLICY);
+		rig_delete(rig, KUBE_POLICY, "shop", "web");
+		rig_rest(rig);
+		assert_int_equal(store_pod_needs(rig->store), 0);
+	}
+}
+
+static void rules_about_pods_wait_for_all_of_them(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+	unsigned int writes;
+
+	narrow(rig);
+	put_policy(rig, "name: web", "ingress: [{from: [{ipBlock: {cidr: 10.244.2.0/24}}]}]");
+	writes = rig->writes;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	put_pod(rig, "other", "", "");
+	assert_int_equal(rig_join(rig, 1, "shop", "other", NULL, error), -EAGAIN);
+	rig_rest(rig);
+	assert_int_equal(rig->writes, writes);
+	assert_int_equal(stats_of(rig).waiting_members, 1);
+	assert_int_equal(store_pod_needs(rig->store), 1u << POD_NEED_POLICY);
+
+	widen(rig);
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	assert_in(rig, "10.244.2.2", 80, ISOLATED);
+	assert_int_equal(stats_of(rig).waiting_members, 0);
+	join(rig, 1, "other", NULL);
+}
+
+static void a_pod_that_cannot_join_asks_for_the_pods_for_a_while(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+
+	narrow(rig);
+	put_policy(rig, "name: db", "podSelector: {matchLabels: {app: db}}, " ALLOW_CLIENTS);
+	put_pod(rig, "db", "labels: {app: db}", "");
+	assert_int_equal(store_pod_needs(rig->store), 0);
+	assert_int_equal(rig_join(rig, 1, "shop", "db", NULL, error), -EAGAIN);
+	policies_tick(rig->policies);
+	assert_int_equal(store_pod_needs(rig->store), 1u << POD_NEED_POLICY);
+	rig_rest(rig);
+	assert_int_equal(store_pod_needs(rig->store), 0);
+}
+
+static void old_rules_about_pods_are_not_taken_over_without_them(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int writes;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	rig_stop(rig);
+	narrow(rig);
+	put_policy(rig, "name: web", "ingress: [{from: [{ipBlock: {cidr: 10.244.2.0/24}}]}]");
+	writes = rig->writes;
+	rig_start(rig);
+	rig_rest(rig);
+	assert_int_equal(rig->writes, writes);
+	assert_int_equal(store_pod_needs(rig->store), 1u << POD_NEED_TAKEOVER);
+
+	widen(rig);
+	assert_in(rig, "10.244.2.2", 80, ALLOW);
+	rig_rest(rig);
+	assert_int_equal(store_pod_needs(rig->store), 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -472,6 +571,10 @@ int main(void)
 		TEST(a_peer_whose_new_class_does_not_fit_loses_its_old_one),
 		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
 		TEST(repair_undoes_what_others_wrote),
+		TEST(only_rules_about_pods_on_a_local_pod_need_other_nodes_pods),
+		TEST(rules_about_pods_wait_for_all_of_them),
+		TEST(a_pod_that_cannot_join_asks_for_the_pods_for_a_while),
+		TEST(old_rules_about_pods_are_not_taken_over_without_them),
 	};
 
 	return cmocka_run_group_tests_name("policy engine", tests, NULL, NULL);

@@ -433,6 +433,91 @@ static void every_write_of_a_restart_gives_the_old_verdict_or_the_new(void **sta
 	run_seeds(restart_step, SEEDS);
 }
 
+/* As a watch of one node does. The caller owns a reference to each pod that was there. */
+static void hide_remote_pods(struct rig *rig, const struct kube_object *hidden[REMOTE_PODS])
+{
+	store_set_all_pods(rig->store, false);
+	for (unsigned int i = 0; i < REMOTE_PODS; i++) {
+		const char *namespace = dice_namespaces[i % DICE_NAMESPACES];
+		const char name[] = { 'r', '0' + i, 0 };
+		const struct kube_object *pod = store_get(rig->store, KUBE_POD, namespace, name);
+
+		hidden[i] = pod ? kube_object_ref(pod) : NULL;
+		rig_delete(rig, KUBE_POD, namespace, name);
+	}
+}
+
+static void list_remote_pods(struct rig *rig, const struct kube_object *hidden[REMOTE_PODS])
+{
+	for (unsigned int i = 0; i < REMOTE_PODS; i++) {
+		if (hidden[i])
+			assert_int_equal(store_put(rig->store, hidden[i]), 0);
+		kube_object_unref(hidden[i]);
+		store_flush(rig->store);
+		policies_tick(rig->policies);
+	}
+}
+
+/* An agent that did not ask for the pods must have been right without them. */
+static void widen(struct world *world, const struct kube_object *hidden[REMOTE_PODS])
+{
+	struct rig *rig = world->rig;
+	bool asked;
+
+	rig_rest(rig);
+	asked = store_pod_needs(rig->store);
+	list_remote_pods(rig, hidden);
+	if (!asked)
+		check_tables(world, true);
+	store_set_all_pods(rig->store, true);
+	store_flush(rig->store);
+	check_tables(world, true);
+	end_transition(world, true);
+}
+
+static void delete_policies(struct world *world)
+{
+	for (enum kube_kind kind = KUBE_POLICY; kind <= KUBE_CLUSTER_POLICY; kind++) {
+		for (const struct kube_object *policy;
+		     (policy = store_first(world->rig->store, kind));)
+			rig_delete(world->rig, kind, policy->namespace, policy->name);
+	}
+	rig_rest(world->rig);
+	assert_int_equal(store_pod_needs(world->rig->store), 0);
+	end_transition(world, false);
+}
+
+/* The watch narrows whenever it may, and a new agent always starts with its own node's pods. */
+static void scope_step(struct world *world)
+{
+	const struct kube_object *hidden[REMOTE_PODS];
+	struct rig *rig = world->rig;
+	bool restarts;
+
+	if (!dice(4))
+		delete_policies(world);
+	else
+		edit_step(world);
+	restarts = store_pod_needs(rig->store) || !dice(3);
+	if (restarts)
+		rig_stop(rig);
+	hide_remote_pods(rig, hidden);
+	if (dice(4))
+		edit_policy(rig);
+	else
+		edit_namespace(rig);
+	if (!restarts && !dice(3))
+		rig_stop(rig);
+	if (!rig->policies)
+		rig_start(rig);
+	widen(world, hidden);
+}
+
+static void every_write_of_a_change_of_scope_gives_the_old_verdict_or_the_new(void **state)
+{
+	run_seeds(scope_step, 2);
+}
+
 static void overflow_step(struct world *world)
 {
 	struct rig *rig = world->rig;
@@ -463,6 +548,7 @@ int main(void)
 		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_batch_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_restart_gives_the_old_verdict_or_the_new),
+		cmocka_unit_test(every_write_of_a_change_of_scope_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(full_tables_never_widen_access_and_recover),
 	};
 

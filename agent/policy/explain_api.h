@@ -1,0 +1,17 @@
+/* The agent's route for `weft explain`. An answer waits until the store has every node's pods. */
+#pragma once
+
+#include "agent/agent.h"
+#include "agent/policy/select.h"
+
+struct explainer {
+	struct agent *agent;
+	const struct policy_settings *settings;
+	struct question *questions; /* that wait */
+	struct event *timer;
+};
+
+/* `explainer` starts as zeroes, and is closed after the API. */
+int explainer_open(struct explainer *explainer, struct agent *agent,
+		   const struct policy_settings *settings);
+void explainer_close(struct explainer *explainer);
