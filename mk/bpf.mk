@@ -1,11 +1,12 @@
-# The dataplane's object, and the skeleton that embeds it in the loader.
+# BPF objects, and the skeletons that embed them in their loaders.
 
-SKELETONS := $(BUILD)/gen/weft.skel.h
+SKELETONS := $(BUILD)/gen/weft.skel.h $(BUILD)/gen/flood.skel.h
 BPF_CFLAGS := -target bpf -mcpu=v3 -std=gnu11 -O2 -g $(WARNINGS) -Iinclude \
 	-idirafter /usr/include/$(shell $(CC) -dumpmachine) \
 	-fdebug-prefix-map=$(CURDIR)=.
 
-$(BUILD)/bpf/%.bpf.o: bpf/%.bpf.c
+vpath %.bpf.c bpf tools/bench
+$(BUILD)/bpf/%.bpf.o: %.bpf.c
 	@mkdir -p $(@D)
 	$(CLANG) $(BPF_CFLAGS) -MMD -MP -c $< -o $@
 	$(LLVM_STRIP) -g $@
@@ -14,4 +15,4 @@ $(BUILD)/gen/%.skel.h: $(BUILD)/bpf/%.bpf.o
 	@mkdir -p $(@D)
 	$(BPFTOOL) gen skeleton $< name $*_bpf > $@
 
-$(BUILD)/obj/agent/datapath/object.o $(BUILD)/san/agent/datapath/object.o: $(SKELETONS)
+$(BUILD)/obj/agent/datapath/object.o $(BUILD)/san/agent/datapath/object.o: $(BUILD)/gen/weft.skel.h

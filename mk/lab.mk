@@ -13,6 +13,10 @@ parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAK
 $(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
+$(BUILD)/obj/tools/bench/flood.o: $(BUILD)/gen/flood.skel.h
+$(BUILD)/weft-flood: $(call objects,tools/bench/flood.c) $(LIB_ARCHIVE)
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -lbpf -o $@
+
 .PHONY: demo test test-netns test-slow bench
 demo:
 	@$(LAB_ENV) tools/demo
@@ -21,7 +25,7 @@ test:
 	@tools/preflight
 	@tools/setup $(TEST_GROUPS)
 	@echo building
-	@+$(parallel_make) all $(BUILD)/weft-load $(UNIT_TESTS) $(BPF_TESTS)
+	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood $(UNIT_TESTS) $(BPF_TESTS)
 	@$(MAKE) --no-print-directory test-unit test-bpf test-netns
 
 test-netns: all image lab-images
@@ -36,5 +40,5 @@ test-slow:
 bench:
 	@tools/preflight
 	@tools/setup build lab kubernetes kube-proxy
-	@+$(parallel_make) all $(BUILD)/weft-load
+	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)

@@ -14,7 +14,7 @@ from weftlab import LabError, programs
 from weftlab.cli import add_settings
 from weftlab.lab import require_root
 
-from . import api_load, api_scale, dataplane, large_cluster, report, small_cluster
+from . import api_load, api_scale, dataplane, large_cluster, node_port, report, small_cluster
 from .clusters import Clusters
 from .results import Section
 from .session import Session, say
@@ -23,7 +23,7 @@ from .session import Session, say
 TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
     **{name: functools.partial(dataplane.compare, name) for name in dataplane.WORKLOADS},
     "many-services": dataplane.many_services,
-    "node-port": dataplane.node_port,
+    "node-port": node_port.run,
     "programs": dataplane.programs,
 }
 CONTROL: dict[str, Callable[[Session], Section]] = {

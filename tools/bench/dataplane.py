@@ -4,17 +4,14 @@ import ctypes
 import functools
 import json
 import os
-import socket
 import statistics
-import struct
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
-from weftlab import Lab, LabError, fabric, plan
+from weftlab import Lab, LabError
 
 from .clusters import (
     HOST,
-    NODE_PORT,
     ROUTED_PEERS,
     TUNNELLED_PEERS,
     WEFT_OVERLAY,
@@ -25,7 +22,7 @@ from .clusters import (
 )
 from .report import OF_HOST, OF_LOOPBACK
 from .results import Section, paired
-from .session import LOAD, Session, bpf_objects, on_one_core, say
+from .session import Session, bpf_objects, say
 
 Sample = dict[str, int]
 Trials = Mapping[str, tuple[Cluster, Callable[[], Sample]]]
@@ -46,10 +43,9 @@ TARGETS = {
 
 # By then the agents have swept away, and reported, every closed connection.
 SWEPT_S = 15
-FLOWS = 256
 
 
-def _rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
+def work_rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
     """Work per CPU-second, where a cluster's agents count too.
 
     They are charged what they use at rest for as long as a sample runs, and everything above that
@@ -73,7 +69,7 @@ def _rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
     return rates
 
 
-def _best(rates: Rates, peers: list[Variant]) -> list[float]:
+def best(rates: Rates, peers: list[Variant]) -> list[float]:
     return max((rates[peer.name] for peer in peers), key=statistics.median)
 
 
@@ -90,7 +86,7 @@ def compare(workload: str, session: Session, clusters: Clusters) -> Section:
         name: (cluster, functools.partial(route.run, workload, session.duration_ms))
         for name, (cluster, route) in routes.items()
     }
-    rates = _rates(session, trials, SWEPT_S if workload == "connections" else 1)
+    rates = work_rates(session, trials, SWEPT_S if workload == "connections" else 1)
 
     section = Section(workload, f"{title}, through a ClusterIP")
     for name, samples in rates.items():
@@ -102,9 +98,9 @@ def compare(workload: str, session: Session, clusters: Clusters) -> Section:
                 name, share, paired(samples, rates[base]), TARGETS.get(name, {}).get(workload)
             )
     for variant in weft:
-        ratios = paired(rates[variant.name], _best(rates, ROUTED_PEERS))
+        ratios = paired(rates[variant.name], best(rates, ROUTED_PEERS))
         section.add(f"{variant.name} / best kube-proxy, plain routes", "times", ratios, 1.15)
-    ratios = paired(rates[WEFT_OVERLAY.name], _best(rates, TUNNELLED_PEERS))
+    ratios = paired(rates[WEFT_OVERLAY.name], best(rates, TUNNELLED_PEERS))
     section.add(f"{WEFT_OVERLAY.name} / best kube-proxy, kernel VXLAN", "times", ratios, 1.4)
     return section
 
@@ -116,69 +112,11 @@ def many_services(session: Session, clusters: Clusters) -> Section:
         name: (cluster, functools.partial(cluster.across.run, "connections", session.duration_ms))
         for name, cluster in clusters.get([few, many]).items()
     }
-    rates = _rates(session, trials)
+    rates = work_rates(session, trials)
     section = Section("many-services", "New connections as Services and policies grow")
     for name, samples in rates.items():
         section.add(name, "per CPU-second", samples)
     section.add("many / few", "times", paired(rates[many.name], rates[few.name]), 0.95)
-    return section
-
-
-def _frames(lab: Lab) -> Iterator[bytes]:
-    """Small UDP packets from `outside` to node1's NodePort, one for each flow."""
-    macs = bytes.fromhex((fabric.mac_address("node1") + plan.GATEWAY_MAC).replace(":", ""))
-    ends = socket.inet_aton(lab.address("outside")) + socket.inet_aton(lab.address("node1"))
-    for flow in range(FLOWS):
-        header = struct.pack("!BBHHHBB", 0x45, 0, 50, 0, 0, 64, socket.IPPROTO_UDP)
-        checksum = -sum(struct.unpack("!9H", header + ends)) % 0xFFFF
-        udp = struct.pack("!4H", 20000 + flow, NODE_PORT, 30, 0) + bytes(22)
-        yield macs + b"\x08\x00" + header + checksum.to_bytes(2, "big") + ends + udp
-
-
-def _flood(lab: Lab, duration_ms: int) -> Sample:
-    port = fabric.port_name("node1")
-
-    def forwarded() -> int:
-        return int(lab.ip(fabric.HOST, "-s link show", port)[0]["stats64"]["rx"]["packets"])
-
-    before = forwarded()
-    argv = (LOAD, "frames", port, lab.directory / "frames", duration_ms)
-    sample: Sample = json.loads(lab.run(fabric.HOST, *on_one_core(), *argv).stdout)
-    sent, count = sample["work"] + sample["warmUp"], forwarded() - before
-    if count < 0.99 * sent:
-        raise LabError(f"lab {lab.name} forwarded only {count} of {sent} packets")
-    return sample
-
-
-def node_port(session: Session, clusters: Clusters) -> Section:
-    """The fabric sends, and drops what the node passes on, so the node is most of the cost."""
-    xdp = Variant("Weft, overlay, XDP", "weft", xdp=True)
-    peers = [*ROUTED_PEERS, *TUNNELLED_PEERS]
-    running = clusters.get([WEFT_OVERLAY, WEFT_VNET, xdp, *peers])
-    port = fabric.port_name("node1")
-    for lab in (cluster.lab for cluster in running.values()):
-        (lab.directory / "frames").write_bytes(b"".join(_frames(lab)))
-        # The fabric will not answer ARP either.
-        known = f"dev eth0 lladdr {plan.GATEWAY_MAC} nud permanent"
-        neighbours = lab.address("node2"), plan.GATEWAY[0]
-        lab.configure("node1", [f"neighbour replace {address} {known}" for address in neighbours])
-        lab.configure(fabric.HOST, [f"rule add priority 1 iif {port} blackhole"])
-    if "xdp" not in running[xdp.name].lab.ip("node1", "link show eth0")[0]:
-        raise LabError("Weft did not attach its XDP program")
-    trials = {
-        name: (cluster, functools.partial(_flood, cluster.lab, session.duration_ms))
-        for name, cluster in running.items()
-    }
-    rates = _rates(session, trials)
-    for lab in (cluster.lab for cluster in running.values()):
-        lab.configure(fabric.HOST, ["rule del priority 1"])
-
-    section = Section("node-port", "NodePort to a remote backend, 64-byte packets")
-    for name, samples in rates.items():
-        section.add(name, "per CPU-second", samples)
-    for name, target in ((WEFT_OVERLAY.name, 1.5), (WEFT_VNET.name, 1.5), (xdp.name, 2.5)):
-        ratios = paired(rates[name], _best(rates, peers))
-        section.add(f"{name} / best kube-proxy", "times", ratios, target)
     return section
 
 

@@ -7,8 +7,6 @@
 #include <arpa/inet.h>
 #include <err.h>
 #include <errno.h>
-#include <linux/if_packet.h>
-#include <net/if.h>
 #include <netinet/tcp.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -24,8 +22,6 @@
 #define STALL_US 10000000
 #define AWAIT_ATTEMPT_US 4000
 #define AWAIT_PAUSE_US 200
-#define FRAME_SIZE 64
-#define FRAMES 256
 
 enum request {
 	REQUEST_ECHO = 'E',
@@ -134,7 +130,6 @@ static char call_once(const struct sockaddr_in *peer, long timeout_us)
 struct load {
 	struct sockaddr_in peer;
 	int fd;
-	struct mmsghdr *frames;
 
 	/* Returns the units of work done, or 0 after a failure. */
 	uint64_t (*step)(const struct load *load);
@@ -155,13 +150,6 @@ static uint64_t step_stream(const struct load *load)
 	return send_all(load->fd, REQUEST_SINK, WRITE_SIZE) ? WRITE_SIZE : 0;
 }
 
-static uint64_t step_frames(const struct load *load)
-{
-	int sent = sendmmsg(load->fd, load->frames, FRAMES, 0);
-
-	return sent < 0 ? 0 : sent;
-}
-
 static uint64_t run_for(const struct load *load, uint64_t duration_ns)
 {
 	uint64_t end = clock_ns(CLOCK_MONOTONIC) + duration_ns, work = 0;
@@ -180,8 +168,6 @@ static uint64_t cpu_ns(pid_t server)
 {
 	clockid_t clock;
 
-	if (!server)
-		return clock_ns(CLOCK_PROCESS_CPUTIME_ID);
 	if (clock_getcpuclockid(server, &clock))
 		errx(1, "no process %d", server);
 	return clock_ns(CLOCK_PROCESS_CPUTIME_ID) + clock_ns(clock);
@@ -221,29 +207,6 @@ static void stream(char **args)
 	run_client(args, step_stream);
 }
 
-static void frames(char **args)
-{
-	static char data[FRAMES][FRAME_SIZE];
-	static struct iovec parts[FRAMES];
-	static struct mmsghdr messages[FRAMES];
-	struct sockaddr_ll link = { .sll_family = AF_PACKET,
-				    .sll_ifindex = if_nametoindex(args[0]) };
-	struct load load = { .frames = messages, .step = step_frames };
-	AUTO(close) int fd = socket(AF_PACKET, SOCK_RAW, 0);
-	FILE *file = fopen(args[1], "re");
-
-	if (!file || fread(data, FRAME_SIZE, FRAMES, file) != FRAMES || fclose(file))
-		errx(1, "%s: expected %d frames of %d bytes", args[1], FRAMES, FRAME_SIZE);
-	if (fd < 0 || !link.sll_ifindex || bind(fd, (struct sockaddr *)&link, sizeof(link)))
-		err(1, "packet socket on %s", args[0]);
-	for (size_t i = 0; i < FRAMES; i++) {
-		parts[i] = (struct iovec){ data[i], FRAME_SIZE };
-		messages[i].msg_hdr = (struct msghdr){ .msg_iov = &parts[i], .msg_iovlen = 1 };
-	}
-	load.fd = fd;
-	measure(&load, args[2], 0);
-}
-
 static void await(char **args)
 {
 	struct sockaddr_in peer = endpoint(args[0], args[1]);
@@ -269,7 +232,6 @@ static const struct command {
 	{ "requests", 4, requests, "ADDRESS PORT MS SERVER_PID: 64 bytes each way, one at a time" },
 	{ "connections", 4, connections, "ADDRESS PORT MS SERVER_PID: connect, request, close" },
 	{ "stream", 4, stream, "ADDRESS PORT MS SERVER_PID: writes of 128 KiB" },
-	{ "frames", 3, frames, "LINK FILE MS: send the file's frames over and over" },
 	{ "await", 4, await,
 	  "ADDRESS PORT TAG SECONDS: print the time at which TAG first answers" },
 };
