@@ -5,9 +5,12 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 
 #include "lib/text.h"
+
+#define NOMINAL_SIZE_MAX (1u << 20)
 
 static int read_all(int fd, size_t limit, char **out, size_t *size)
 {
@@ -50,10 +53,14 @@ static int read_all(int fd, size_t limit, char **out, size_t *size)
 int file_read(const char *path, size_t limit, char **out, size_t *size)
 {
 	AUTO(close) int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+	struct stat status;
 
 	/* Only the open must not wait: a pipe that has a writer is read to its end. */
-	if (fd < 0 || fcntl(fd, F_SETFL, 0))
+	if (fd < 0 || fcntl(fd, F_SETFL, 0) || fstat(fd, &status))
 		return -errno;
+	/* A file of /sys claims the size of a page, however short it is. */
+	if (S_ISREG(status.st_mode) && (size_t)status.st_size > MAX(limit, NOMINAL_SIZE_MAX))
+		return -EFBIG;
 	return read_all(fd, limit, out, size);
 }
 
