@@ -19,6 +19,7 @@
 
 struct datapath *rig;
 int rig_ifindex[LINK_COUNT];
+static int injector = -1; /* kept open, since closing a packet socket is slow */
 
 const uint8_t rig_uplink_mac[6] = { 2, 0, 0, 0, 0, 0x11 };
 const uint8_t rig_router_mac[6] = { 0x12, 0x34, 0x56, 0x78, 0x9a, 0xbc };
@@ -87,6 +88,8 @@ int rig_open(void **state)
 	rig_ip(network);
 	for (enum rig_link link = 0; link < LINK_COUNT; link++)
 		rig_ifindex[link] = if_nametoindex(link_names[link]);
+	injector = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0);
+	assert_return_code(injector, errno);
 	assert_int_equal(datapath_open(&rig, &options), 0);
 	assert_int_equal(datapath_attach(rig, ATTACH_TUNNEL, rig_ifindex[LINK_TUNNEL]), 0);
 	return 0;
@@ -95,6 +98,7 @@ int rig_open(void **state)
 int rig_close(void **state)
 {
 	datapath_close(take(rig));
+	close(injector);
 	return 0;
 }
 
@@ -282,9 +286,8 @@ void rig_inject(const struct frame *frame)
 {
 	struct sockaddr_ll to = { .sll_family = AF_PACKET,
 				  .sll_ifindex = rig_ifindex[LINK_FABRIC] };
-	AUTO(close) int fd = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0);
 
-	assert_int_equal(sendto(fd, frame->bytes, frame->size, 0, (void *)&to, sizeof(to)),
+	assert_int_equal(sendto(injector, frame->bytes, frame->size, 0, (void *)&to, sizeof(to)),
 			 frame->size);
 }
 
@@ -317,6 +320,20 @@ uint32_t rig_conn_entries(void)
 
 	assert_int_equal(table_each(rig, TABLE_CONNS, count_entry, &count), 0);
 	return count;
+}
+
+static int add_packets(const void *key, const void *value, void *context)
+{
+	*(uint64_t *)context += ((const struct conn_value *)value)->packets;
+	return 0;
+}
+
+uint64_t rig_conn_packets(void)
+{
+	uint64_t packets = 0;
+
+	assert_int_equal(table_each(rig, TABLE_CONNS, add_packets, &packets), 0);
+	return packets;
 }
 
 void rig_sweep(void)

@@ -24,7 +24,7 @@ static const struct door {
 	[FROM_WIRE] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, NULL },
 	[FROM_N2] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, "n2" },
 	[FROM_N3] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, "n3" },
-	[FROM_DEVICE] = { {}, rig_uplink_mac, rig_router_mac, "n2" },
+	[FROM_DEVICE] = { { .program = "weft_from_tunnel" }, rig_uplink_mac, rig_router_mac, "n2" },
 	[HOST_TO_A] = { { "weft_to_pod", .link = LINK_A }, rig_a_mac, gateway_mac, NULL },
 	[HOST_TO_WIRE] = { { .program = "weft_to_uplink" }, rig_router_mac, rig_uplink_mac, NULL },
 	[HOST_TO_TUNNEL] = { { "weft_to_tunnel", .link = LINK_TUNNEL },
@@ -54,6 +54,11 @@ bool entrance_exists(enum entrance from)
 
 	assert_int_equal(uname(&kernel), 0);
 	return !doors[from].run.forwarded || strverscmp(kernel.release, "5.16") >= 0;
+}
+
+const char *entrance_program(enum entrance from)
+{
+	return doors[from].run.program;
 }
 
 static bool from_host(enum entrance from)
@@ -211,7 +216,7 @@ static void check_drop(const struct step *step, const struct counters *before)
 	struct counters after = rig_counters();
 	struct dns_event event;
 
-	while (step->from == FROM_DEVICE && monotonic_ms() < deadline &&
+	while (step->from == FROM_DEVICE && step->drop && monotonic_ms() < deadline &&
 	       after.drop_packets[step->drop] == before->drop_packets[step->drop])
 		after = rig_counters();
 	for (enum drop why = 1; why < DROP_COUNT; why++)
@@ -225,10 +230,20 @@ static void check_drop(const struct step *step, const struct counters *before)
 	assert_int_equal(event.flow.reason, step->drop);
 }
 
+/* An injected packet that is not dropped shows only in its connection's count. */
+static void await_packet(uint64_t packets_before)
+{
+	uint64_t deadline = monotonic_ms() + INJECTION_WAIT_MS;
+
+	while (rig_conn_packets() == packets_before)
+		assert_true(monotonic_ms() < deadline);
+}
+
 static const char *current_packet;
 
 void step_run(const struct step *step)
 {
+	uint64_t packets_before = rig_conn_packets();
 	struct counters before = rig_counters();
 	struct frame actual, expected;
 	int action;
@@ -244,6 +259,8 @@ void step_run(const struct step *step)
 	current_packet = step->in;
 	frame_build(&actual, step->in, 64);
 	action = step_send_frame(step->from, &actual, step->gso_size);
+	if (step->from == FROM_DEVICE && !step->drop)
+		await_packet(packets_before);
 	check_drop(step, &before);
 	assert_int_equal(action, expected_action(step));
 	if (step->to != GONE) {

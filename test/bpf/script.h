@@ -10,7 +10,7 @@ enum entrance {
 	FROM_WIRE,
 	FROM_N2,     /* tunnelled, at the uplink's hook */
 	FROM_N3,     /* the same from another node */
-	FROM_DEVICE, /* tunnelled by n2, through the kernel's device; only drops can be seen */
+	FROM_DEVICE, /* tunnelled by n2, through the kernel's device; only counts can be seen */
 	HOST_TO_A,
 	HOST_TO_WIRE,
 	HOST_TO_TUNNEL,
@@ -86,6 +86,8 @@ struct script {
 
 /* False for a forwarded packet on Linux 5.15, whose test runs cannot name an ingress link. */
 bool entrance_exists(enum entrance from);
+
+const char *entrance_program(enum entrance from);
 
 /* Checks the verdict, every byte, the drop counters and the drop's report. */
 void step_run(const struct step *step);

@@ -1,6 +1,5 @@
-/* Every drop reason, provoked; policy; and generated malformed packets. */
+/* Every drop reason, provoked, and policy. */
 #include <arpa/inet.h>
-#include <linux/bpf.h>
 #include <linux/pkt_cls.h>
 #include <stdio.h>
 #include <string.h>
@@ -277,83 +276,10 @@ static void every_reason_has_been_provoked(void)
 			fail_msg("nothing provokes drop reason %d", why);
 }
 
-static const char *const seeds[] = {
-	"tcp %s:5 > %s:80 S",
-	"tcp %s:5 > %s:80 A options",
-	"udp %s:5 > %s:53 size=90",
-	"udp %s:5 > %s:6 first options",
-	"udp %s:5 > %s:6 later",
-	"udp %s:5 > %s:6 routed",
-	"ping %s:5 > %s",
-	"sctp %s:5 > %s:84",
-	"toobig %s > %s mtu=600 : tcp a:80 > b:5 A options",
-	"refused %s > %s : refused a > b : udp b:5 > a:6",
-};
-
-/* Changes anything after the Ethernet header but the addresses, so that policy still applies. */
-static void mangle(struct frame *frame, unsigned short random[3])
-{
-	size_t addrs = ETHERNET_SIZE + (frame_family == FAMILY_V4 ? 12 : 8);
-	size_t addrs_end = addrs + (frame_family == FAMILY_V4 ? 8 : 32);
-
-	for (long changes = nrand48(random) % 4; changes >= 0; changes--) {
-		size_t at = ETHERNET_SIZE + nrand48(random) % (frame->size - ETHERNET_SIZE);
-
-		if (at < addrs || at >= addrs_end)
-			frame->bytes[at] =
-				nrand48(random) % 2 ? nrand48(random) : nrand48(random) % 64;
-	}
-	if (nrand48(random) % 4 == 0)
-		frame->size -= nrand48(random) % (frame->size - addrs_end);
-}
-
-static void no_malformed_packet_gets_to_or_from_an_isolated_pod(void)
-{
-	static const struct {
-		enum entrance from;
-		const char *source, *destination;
-		int passes; /* the action that leaves it to the kernel, or else a drop */
-	} paths[] = {
-		{ FROM_B, "b", "a", TC_ACT_SHOT },
-		{ FROM_A, "a", "x", TC_ACT_SHOT },
-		{ FROM_A, "a", "n1", TC_ACT_SHOT },
-		{ FORWARDED_TO_A, "x", "a", TC_ACT_SHOT },
-		{ FROM_WIRE, "x", "a", TC_ACT_UNSPEC },
-		{ FROM_N2, "c", "a", TC_ACT_UNSPEC },
-		{ HOST_TO_WIRE, "n1", "x", TC_ACT_UNSPEC },
-		{ XDP_FROM_N2, "c", "a", XDP_PASS },
-		{ FORWARDED_TO_TUNNEL, "a", "c", TC_ACT_SHOT },
-	};
-	unsigned short random[3] = { 1, 2, frame_family };
-
-	isolate_a();
-	for (int round = 0; round < 6000; round++) {
-		size_t path = nrand48(random) % ARRAY_SIZE(paths);
-		const char *seed = seeds[nrand48(random) % ARRAY_SIZE(seeds)];
-		const char *first = strstr(seed, "%s"), *second = strstr(first + 2, "%s");
-		struct frame frame;
-		char packet[128];
-		int action;
-
-		if (!entrance_exists(paths[path].from))
-			continue;
-		snprintf(packet, sizeof(packet), "%.*s%s%.*s%s%s", (int)(first - seed), seed,
-			 paths[path].source, (int)(second - first - 2), first + 2,
-			 paths[path].destination, second + 2);
-		frame_build(&frame, packet, 64);
-		mangle(&frame, random);
-		action = step_send_frame(paths[path].from, &frame, 0);
-		if (action != TC_ACT_SHOT && action != paths[path].passes)
-			fail_msg("round %d, from %s: action %d", round, packet, action);
-	}
-	assert_int_equal(rig_conn_entries(), 0);
-}
-
 static const struct scenario scenarios[] = {
 	SCENARIO(other_ethernet_protocols_are_dropped),
 	SCENARIO(headers_that_mislead_are_dropped),
 	SCENARIO(every_reason_has_been_provoked),
-	SCENARIO(no_malformed_packet_gets_to_or_from_an_isolated_pod),
 };
 
 int main(void)

@@ -1,0 +1,117 @@
+/* The tables that the dataplane fills for itself and that no setting sizes, overfilled. */
+#include <arpa/inet.h>
+#include <linux/pkt_cls.h>
+#include <sched.h>
+#include <stdio.h>
+
+#include "agent/datapath/internal.h"
+#include "test/bpf/script.h"
+
+#define SET_IN 1
+
+/* Eviction is only roughly in order of age. */
+#define OVERFILL 3
+
+static uint32_t capacity_of(const char *name)
+{
+	return bpf_map__max_entries(bpf_object__find_map_by_name(rig->object, name));
+}
+
+static void a_admits_port_6(void)
+{
+	rig_endpoint("a", LINK_A, SET_IN, RULE_SET_NONE, 0);
+	rig_rule(SET_IN, "b", IPPROTO_UDP, 6, DECISION(VERDICT_ALLOW, 7));
+}
+
+static void fragments_overflow(void)
+{
+	for (uint32_t id = 100; id < 100 + OVERFILL * capacity_of("weft_fragments"); id++) {
+		struct frame frame;
+		size_t at;
+
+		frame_build(&frame, "udp b:9 > c:9 first", 64);
+		at = frame_family == FAMILY_V4 ? ETHERNET_SIZE + 4 : frame.l4_off - 2;
+		frame.bytes[at] = id >> 8;
+		frame.bytes[at + 1] = id;
+		assert_int_equal(step_send_frame(FROM_B, &frame, 0), TC_ACT_REDIRECT);
+	}
+}
+
+static void path_mtus_overflow(void)
+{
+	for (uint32_t i = 0; i < OVERFILL * capacity_of("weft_path_mtu"); i++) {
+		char node[32], packet[128];
+		struct frame frame;
+
+		snprintf(node, sizeof(node), "10.226.%u.%u", i >> 8, i & 0xff);
+		snprintf(packet, sizeof(packet),
+			 "toobig router > n1 mtu=600 : udp n1:40000 > %s:8472", node);
+		rig_route(node, ROUTE_NODE, node);
+		assert_int_equal(step_send(FROM_WIRE, packet, &frame), TC_ACT_UNSPEC);
+	}
+}
+
+static void tick_passes(void)
+{
+	rig_age(1);
+}
+
+/* As if that many pods had come and gone since the last sweep. */
+static void accounts_overflow(void)
+{
+	for (uint32_t i = 0; i < table_capacity(rig, TABLE_QUOTAS); i++)
+		assert_int_equal(
+			table_put(rig, TABLE_QUOTAS, &(uint32_t){ 1000 + i }, &(int32_t){ 1 }), 0);
+}
+
+static void one_unanswered_flow_each(void)
+{
+	datapath_node(rig)->pod_quota = 1;
+}
+
+/* clang-format off */
+static const struct script scripts[] = {
+	SCRIPT("a fragment whose first was evicted is a named drop, and the next datagram passes",
+	       SEND_AS(FROM_A, "udp a:5000 > x:6 first", TO_WIRE, "udp n1:5000 > x:6 first"),
+	       THEN(fragments_overflow),
+	       DROP(FROM_A, "udp a:5000 > x:6 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND),
+	       SEND_AS(FROM_WIRE, "udp x:6 > n1:5000 first", TO_A, "udp x:6 > a:5000 first"),
+	       SEND_AS(FROM_WIRE, "udp x:6 > n1:5000 later", TO_A, "udp x:6 > a:5000 later")),
+	SCRIPT("evicting a denied datagram admits none of it",
+	       THEN(a_admits_port_6),
+	       DROP(FROM_B, "udp b:5 > a:7 first", POLICY_DENIED),
+	       THEN(fragments_overflow),
+	       DROP(FROM_B, "udp b:5 > a:7 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND),
+	       DROP(FROM_B, "udp b:5 > a:7 first", POLICY_DENIED),
+	       SEND(FROM_B, "udp b:5 > a:6 first", TO_A),
+	       SEND(FROM_B, "udp b:5 > a:6 later", TO_A)),
+	SCRIPT_V4("an evicted path MTU is learned again",
+	       SEND(FROM_WIRE, "toobig router > n1 mtu=1400 : udp n1:40000 > n2:8472", UNTOUCHED),
+	       THEN(path_mtus_overflow),
+	       SEND(FROM_A, "udp a:5 > c:6 size=1450", TO_N2),
+	       SEND(FROM_WIRE, "toobig router > n1 mtu=1400 : udp n1:40000 > n2:8472", UNTOUCHED),
+	       THEN(tick_passes),
+	       ANSWER(FROM_A, "udp a:5 > c:6 size=1450", PACKET_TOO_BIG,
+		      "toobig c > a mtu=1350 : udp a:5 > c:6 size=1450")),
+	SCRIPT("a sender without room for its account is under policy, and has a quota after a sweep",
+	       THEN(a_admits_port_6), THEN(one_unanswered_flow_each), THEN(accounts_overflow),
+	       SEND(FROM_B, "udp b:1 > a:6", TO_A),
+	       SEND(FROM_B, "udp b:2 > a:6", TO_A),
+	       DROP(FROM_B, "udp b:2 > a:7", POLICY_DENIED),
+	       THEN(rig_sweep),
+	       SEND(FROM_B, "udp b:3 > a:6", TO_A),
+	       DROP(FROM_B, "udp b:4 > a:6", CONNECTION_QUOTA_EXCEEDED)),
+};
+/* clang-format on */
+
+int main(void)
+{
+	cpu_set_t here;
+
+	/* A CPU's newest entries are out of reach of the others' evictions. */
+	CPU_ZERO(&here);
+	CPU_SET(sched_getcpu(), &here);
+	if (sched_setaffinity(0, sizeof(here), &here))
+		return 1;
+	return scripts_main("full tables", scripts, ARRAY_SIZE(scripts), NULL, 0);
+}
