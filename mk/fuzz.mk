@@ -7,7 +7,11 @@ FUZZ_CFLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
 	-Wno-missing-field-initializers
 fuzzed = $(patsubst %.c,$(FUZZ_DIR)/obj/%.o,$(filter-out %/main.c,$(1)))
 
-$(FUZZ_DIR)/obj/%.o: %.c
+.PHONY: fuzz-setup
+fuzz-setup:
+	@tools/setup build fuzz
+
+$(FUZZ_DIR)/obj/%.o: %.c | fuzz-setup
 	@mkdir -p $(@D)
 	$(CLANG) $(BASE_CFLAGS) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
 
