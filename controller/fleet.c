@@ -1,28 +1,14 @@
-/*
- * A node needs an address for each pod that is bound to it, and some to spare. Its NIC is visited
- * when that need outgrows what was last seen there, when the node reboots or is made again, and
- * now and then in case something else took addresses away.
- */
+/* Which nodes there are and how many pods each has, and whose turn it is for a visit. */
 #include "controller/fleet.h"
 
 #include <errno.h>
 #include <string.h>
-#include <uthash.h>
 
 #include "agent/api/metrics.h"
-#include "controller/visit.h"
+#include "controller/member.h"
 #include "lib/log.h"
-#include "lib/pod_network.h"
-#include "lib/text.h"
 
-#define STOCK_KEY "weft.io/addresses"
-#define STOCK_ERROR_KEY "weft.io/address-error"
-#define PROVIDER_PREFIX "azure://"
 #define VISITS_MAX 32
-#define RETRY_MIN_MS 1000
-#define RETRY_MAX_MS 60000
-#define RETRY_AFTER_MAX_S 3600
-#define REPUBLISH_MS 1000
 
 const struct config_key fleet_keys[] = {
 	{ "podCIDRs", CONFIG_PREFIXES, "10.224.0.0/16",
@@ -38,68 +24,9 @@ const struct config_key fleet_keys[] = {
 	{},
 };
 
-static const struct {
-	const char *reason; /* of the Event, and the metrics' label */
-	const char *summary;
-} faults[ARM_FAULT_COUNT] = {
-	[ARM_OK] = { "Succeeded", "" },
-	[ARM_BUSY] = { "Busy", "" },
-	[ARM_DENIED] = { "AzureAccessDenied", "Azure denied access to the NIC" },
-	[ARM_SUBNET_FULL] = { "SubnetFull", "the subnet is full" },
-	[ARM_LIMIT] = { "AddressLimitReached", "the NIC is full" },
-	[ARM_NO_NIC] = { "PodNICMissing", "the node has no NIC for its pods" },
-	[ARM_FAILED] = { "AzureRequestFailed", "a request to Azure failed" },
-};
-
-struct member {
-	struct fleet *fleet;
-	const struct kube_node *node;
-	const struct kube_node *visited; /* keeps the visit's strings */
-	const struct pod_network *network;
-	struct visit *visit;
-	unsigned int pods;
-
-	bool known; /* the next two are */
-	unsigned int secondaries;
-	unsigned int capacity;
-	unsigned int step_max;
-	unsigned int unassigned;
-	enum arm_fault fault;
-	char problem[320];
-
-	uint64_t due_ms;
-	uint64_t not_before_ms;
-	uint64_t published_ms;
-	unsigned int backoff_ms;
-	bool surveyed;
-	UT_hash_handle hh;
-};
-
-struct fleet {
-	struct fleet_options options;
-	struct pod_networks networks;
-	struct nic_goal goal;
-	unsigned int spare;
-	uint64_t resync_ms;
-	struct member *members;
-	unsigned int visiting;
-	uint64_t paused_until_ms;
-	uint64_t visits[ARM_FAULT_COUNT];
-	uint64_t writes;
-	bool cannot_publish;
-};
-
-static const char *resource_id(const struct kube_node *node)
-{
-	size_t length = strlen(PROVIDER_PREFIX);
-
-	return strncmp(node->provider_id, PROVIDER_PREFIX, length) ? ""
-								   : node->provider_id + length;
-}
-
 static bool is_ours(const struct kube_node *node)
 {
-	enum resource_type type = resource_type_of(resource_id(node));
+	enum resource_type type = resource_type_of(node_resource_id(node));
 	const char *os = labels_get(&node->meta.labels, "kubernetes.io/os") ?: "linux";
 
 	return (type == RESOURCE_INSTANCE || type == RESOURCE_VM) && strcmp(os, "linux") == 0;
@@ -118,28 +45,9 @@ static struct member *find_member(const struct fleet *fleet, const char *name)
 	return member;
 }
 
-static void end_visit(struct member *member)
-{
-	if (!member->visit)
-		return;
-	visit_free(take(member->visit));
-	kube_object_unref(&take(member->visited)->meta);
-	member->fleet->visiting--;
-}
-
-static void start_over(struct member *member)
-{
-	end_visit(member);
-	member->known = false;
-	member->due_ms = member->backoff_ms = member->unassigned = 0;
-	member->step_max = NIC_ADDRESSES_MAX;
-	member->fault = ARM_OK;
-	member->problem[0] = '\0';
-}
-
 static void drop_member(struct fleet *fleet, struct member *member)
 {
-	end_visit(member);
+	member_end_visit(member);
 	HASH_DEL(fleet->members, member);
 	kube_object_unref(&member->node->meta);
 	free(member);
@@ -160,7 +68,7 @@ static void add_member(struct fleet *fleet, const struct kube_node *node,
 	member->network = network;
 	for (; pod; pod = store_next_pod_on(pod))
 		member->pods += kube_pod_holds_addresses(pod);
-	start_over(member);
+	member_start_over(member);
 	HASH_ADD_KEYPTR(hh, fleet->members, node->meta.name, strlen(node->meta.name), member);
 }
 
@@ -184,7 +92,7 @@ static void on_node(struct fleet *fleet, const char *name, const struct kube_nod
 	old = member->node;
 	if (old->meta.uid != node->meta.uid || old->boot_id != node->boot_id ||
 	    old->provider_id != node->provider_id || member->network != network)
-		start_over(member);
+		member_start_over(member);
 	member->network = network;
 	member->node = kube_as_node(kube_object_ref(&node->meta));
 	kube_object_unref(&old->meta);
@@ -208,197 +116,6 @@ static void on_change(void *context, const struct kube_object *old, const struct
 	count_pod(context, kube_as_pod(new), 1);
 }
 
-/* ---- Results ---- */
-
-static void set_problem(struct member *member, enum arm_fault fault, const char *why)
-{
-	const struct fleet_options *options = &member->fleet->options;
-	const char *name = member->node->meta.name;
-
-	/* Azure's messages carry times and request ids, so only another kind of fault is news. */
-	if (fault == member->fault)
-		return;
-	member->fault = fault;
-	member->problem[0] = '\0';
-	if (fault == ARM_OK) {
-		log_info("node %s has no problem now", name);
-		return;
-	}
-	snprintf(member->problem, sizeof(member->problem), "%s: %s", faults[fault].summary,
-		 text_escape((char[sizeof(struct parse_error)]){ 0 }, sizeof(struct parse_error),
-			     why));
-	log_warn("cannot add addresses to node %s: %s", name, member->problem);
-	if (!options->dry_run)
-		cluster_event(options->cluster, &member->node->meta, KUBE_WARNING,
-			      faults[fault].reason, "Cannot add pod addresses: %s",
-			      member->problem);
-}
-
-static void back_off(struct member *member, unsigned int retry_after_s)
-{
-	unsigned int doubled = member->backoff_ms * 2 ?: RETRY_MIN_MS;
-
-	member->backoff_ms = doubled < RETRY_MAX_MS ? doubled : RETRY_MAX_MS;
-	member->due_ms = 0;
-	member->not_before_ms = monotonic_ms() + member->backoff_ms / 2 +
-				arc4random_uniform(member->backoff_ms / 2) +
-				retry_after_s * 1000ULL;
-}
-
-static void print_plan(const struct member *member, const struct visit_result *result)
-{
-	printf("%s: %u pods, %u addresses", member->node->meta.name, member->pods,
-	       result->secondaries);
-	if (result->change.added)
-		printf("; would add %u", result->change.added);
-	if (result->change.regrouped)
-		printf("; would set the security group");
-	putchar('\n');
-}
-
-static void note_success(struct member *member, const struct visit_result *result)
-{
-	uint64_t resync_ms = member->fleet->resync_ms;
-
-	member->unassigned = 0;
-	if (result->wrote) {
-		/* It is read again to learn what is there, but not in a loop if nothing stuck. */
-		log_info("added %u addresses to node %s", result->change.added,
-			 member->node->meta.name);
-		back_off(member, 0);
-		if (member->backoff_ms == RETRY_MIN_MS)
-			member->not_before_ms = 0;
-		return;
-	}
-	member->backoff_ms = 0;
-	member->step_max = NIC_ADDRESSES_MAX;
-	member->due_ms = monotonic_ms() + resync_ms - arc4random_uniform(resync_ms / 4);
-	set_problem(member, ARM_OK, "");
-	if (member->fleet->options.dry_run)
-		print_plan(member, result);
-}
-
-static void on_visited(void *context, const struct visit_result *result)
-{
-	struct member *member = context;
-	struct fleet *fleet = member->fleet;
-	unsigned int wait_s = result->retry_after_s < RETRY_AFTER_MAX_S ? result->retry_after_s
-									: RETRY_AFTER_MAX_S;
-
-	fleet->visits[result->fault]++;
-	fleet->writes += result->wrote;
-	member->surveyed = result->fault != ARM_BUSY;
-	if (result->counted) {
-		if (result->secondaries > member->secondaries)
-			member->backoff_ms = 0;
-		member->known = true;
-		member->secondaries = result->secondaries;
-		member->capacity = result->pods;
-	}
-	if (result->throttles_all)
-		fleet->paused_until_ms = monotonic_ms() + wait_s * 1000ULL;
-	if (result->fault == ARM_SUBNET_FULL) {
-		/* Fewer may still fit. */
-		member->step_max = result->change.step / 2 ?: 1;
-		member->unassigned = result->wrote ? result->change.added : member->unassigned;
-		member->backoff_ms = result->change.step > 1 ? 0 : member->backoff_ms;
-	} else if (result->wrote || (result->counted && result->fault == ARM_FAILED)) {
-		/* The write may have taken effect, and then the last ipconfigs are real ones. */
-		member->unassigned = 0;
-	}
-
-	if (result->fault == ARM_OK) {
-		note_success(member, result);
-	} else {
-		back_off(member, wait_s);
-		/* Busy for a minute is a failure like any other. */
-		if (result->fault != ARM_BUSY || member->backoff_ms == RETRY_MAX_MS)
-			set_problem(member, result->fault == ARM_BUSY ? ARM_FAILED : result->fault,
-				    result->why.message);
-	}
-	/* Nothing but a fall in need, or the next resync, changes a full NIC's lot. */
-	if (result->fault == ARM_LIMIT)
-		member->due_ms = monotonic_ms() + fleet->resync_ms;
-	end_visit(member);
-}
-
-static void on_published(void *context, const struct cluster_reply *reply)
-{
-	struct fleet *fleet = context;
-
-	if (reply->error && !fleet->cannot_publish)
-		log_warn("cannot annotate a Node: %s; trying again", reply->message);
-	fleet->cannot_publish = reply->error;
-}
-
-/* The count tells the agent to read IMDS again, and the error goes into a failed ADD. */
-static void publish(struct member *member, uint64_t now)
-{
-	const struct labels *shown = &member->node->meta.annotations;
-	AUTO(cJSON_Delete) cJSON *patch = NULL;
-	AUTO(free) char *path = NULL;
-	cJSON *annotations;
-	char count[12];
-
-	snprintf(count, sizeof(count), "%u", member->secondaries);
-	if ((!member->known && !member->fault) || now - member->published_ms < REPUBLISH_MS ||
-	    ((!member->known || strcmp(labels_get(shown, STOCK_KEY) ?: "", count) == 0) &&
-	     strcmp(labels_get(shown, STOCK_ERROR_KEY) ?: "", member->problem) == 0))
-		return;
-
-	member->published_ms = now;
-	patch = cJSON_CreateObject();
-	annotations =
-		cJSON_AddObjectToObject(cJSON_AddObjectToObject(patch, "metadata"), "annotations");
-	if (member->known)
-		cJSON_AddStringToObject(annotations, STOCK_KEY, count);
-	if (member->fault)
-		cJSON_AddStringToObject(annotations, STOCK_ERROR_KEY, member->problem);
-	else
-		cJSON_AddNullToObject(annotations, STOCK_ERROR_KEY);
-	path = kube_path(KUBE_NODE, NULL, member->node->meta.name);
-	request_send(member->fleet->options.cluster, "PATCH", path, patch, KUBE_NODE, on_published,
-		     member->fleet);
-}
-
-/* ---- Visits ---- */
-
-static bool is_short(const struct member *member)
-{
-	return !member->known || member->capacity < member->pods + member->fleet->spare;
-}
-
-static bool wants_visit(const struct member *member, uint64_t now)
-{
-	if (member->visit || now < member->not_before_ms)
-		return false;
-	if (member->fleet->options.dry_run)
-		return !member->surveyed;
-	return now >= member->due_ms || is_short(member) != (member->fault == ARM_LIMIT);
-}
-
-static void visit(struct member *member)
-{
-	const struct pod_network *network = member->network;
-	struct fleet *fleet = member->fleet;
-	struct visit_plan plan = { .resource_id = resource_id(member->node),
-				   .subnet_id = network ? network->subnet_id : "",
-				   .goal = fleet->goal,
-				   .unassigned = member->unassigned,
-				   .may_write_until_ms = fleet->options.may_write_until_ms,
-				   .dry_run = fleet->options.dry_run,
-				   .on_done = on_visited,
-				   .context = member };
-
-	plan.goal.need = member->pods + fleet->spare;
-	plan.goal.step_max = member->step_max;
-	plan.goal.security_group_id = network ? network->security_group_id : "";
-	if (visit_start(&member->visit, fleet->options.cluster->base, fleet->options.arm, &plan))
-		return;
-	member->visited = kube_as_node(kube_object_ref(&member->node->meta));
-	fleet->visiting++;
-}
-
 void fleet_tend(struct fleet *fleet)
 {
 	const char *no_token = arm_token_failure(fleet->options.arm);
@@ -409,25 +126,25 @@ void fleet_tend(struct fleet *fleet)
 	/* Nodes that are short of addresses go before routine reads. */
 	for (int round = 0; round < 2 && ready && now >= fleet->paused_until_ms; round++) {
 		for (member = fleet->members; member; member = member->hh.next) {
-			if (fleet->visiting < VISITS_MAX && wants_visit(member, now) &&
-			    (round || is_short(member)))
-				visit(member);
+			if (fleet->visiting < VISITS_MAX && member_wants_visit(member, now) &&
+			    (round || member_is_short(member)))
+				member_visit(member);
 		}
 	}
 	for (member = fleet->members; member; member = member->hh.next) {
-		if (!ready && *no_token && is_short(member)) {
-			set_problem(member, ARM_DENIED, no_token);
+		if (!ready && *no_token && member_is_short(member)) {
+			member_set_problem(member, ARM_DENIED, no_token);
 			member->surveyed = true;
 		}
 		if (!fleet->options.dry_run && fleet->options.cluster->request_count < VISITS_MAX)
-			publish(member, now);
+			member_publish(member, now);
 	}
 }
 
 void fleet_forget(struct fleet *fleet)
 {
 	for (struct member *member = fleet->members; member; member = member->hh.next)
-		start_over(member);
+		member_start_over(member);
 }
 
 bool fleet_surveyed(const struct fleet *fleet, size_t *failures)
@@ -459,11 +176,11 @@ void fleet_metrics(const struct fleet *fleet, struct metrics *metrics)
 	metrics_family(metrics, "weft_azure_failing_nodes", METRIC_GAUGE,
 		       "Nodes whose stock cannot grow.");
 	for (enum arm_fault fault = ARM_DENIED; fault < ARM_FAULT_COUNT; fault++)
-		metrics_sample(metrics, LABELS("reason", faults[fault].reason), nodes[fault]);
+		metrics_sample(metrics, LABELS("reason", fault_reason(fault)), nodes[fault]);
 	metrics_family(metrics, "weft_azure_reconciles_total", METRIC_COUNTER,
 		       "Attempts to read a NIC and bring it up to need.");
 	for (enum arm_fault fault = 0; fault < ARM_FAULT_COUNT; fault++)
-		metrics_sample(metrics, LABELS("result", faults[fault].reason),
+		metrics_sample(metrics, LABELS("result", fault_reason(fault)),
 			       fleet->visits[fault]);
 }
 
