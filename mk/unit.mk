@@ -6,7 +6,9 @@ sanitized = $(patsubst %.c,$(BUILD)/san/%.o,$(1))
 
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
 BPF_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/bpf/test_*.c))
-TEST_HELPERS := $(filter-out test/unit/test_% test/bpf/test_%,$(call sources,test/unit test/bpf))
+TABLE_MODEL := test/unit/table_model.c
+TEST_HELPERS := $(filter-out test/unit/test_% test/bpf/test_% $(TABLE_MODEL), \
+	$(call sources,test/unit test/bpf))
 TESTED_SOURCES := $(filter-out %/main.c,$(LIB_SOURCES) $(AGENT_SOURCES) $(CLI_SOURCES) \
 	$(call sources,plugin controller))
 
@@ -16,9 +18,12 @@ $(BUILD)/san/%.o: %.c
 
 $(BUILD)/san/libtested.a: $(call sanitized,$(TEST_HELPERS) $(TESTED_SOURCES))
 
+# It replaces functions of the agent, so only the test that wants it may see it.
+$(BUILD)/test/unit/test_service_proxy: $(call sanitized,$(TABLE_MODEL))
+
 $(UNIT_TESTS) $(BPF_TESTS): $(BUILD)/%: $(BUILD)/san/%.o $(BUILD)/san/libtested.a
 	@mkdir -p $(@D)
-	$(CC) $(SANITIZE) $^ -Wl,--as-needed $(LIBS) -lcmocka -o $@
+	$(CC) $(SANITIZE) $(filter %.o,$^) $(filter %.a,$^) -Wl,--as-needed $(LIBS) -lcmocka -o $@
 
 run_each = @status=0; for t in $(1); do $$t || status=1; done; exit $$status
 

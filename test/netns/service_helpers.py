@@ -1,5 +1,9 @@
 """What the Service tests share."""
 
+import contextlib
+import itertools
+
+from traffic import serve
 from weftlab import manifests, plan, wait_for
 
 PORT = 80
@@ -9,6 +13,24 @@ BOTH = [(PORT, TARGET, "TCP"), (PORT, TARGET, "UDP")]
 READY = {"ready": True}
 DRAINING = {"ready": False, "serving": True, "terminating": True}
 STOPPED = {"ready": False, "serving": False, "terminating": True}
+
+_numbers = itertools.count(1)
+
+
+@contextlib.contextmanager
+def client_and_servers(lab):
+    """Four servers, a1 and a2 on node1 and b1 and b2 on node2, and a client on node1."""
+    made = {"client": lab.add_pod("shop/client", "node1")}
+    with lab.scope():
+        for name, node in {"a1": "node1", "a2": "node1", "b1": "node2", "b2": "node2"}.items():
+            made[name] = lab.add_pod(f"shop/{name}", node)
+            serve(lab, made[name], TARGET)
+        yield made
+
+
+def new_name():
+    """No two tests share a Service's name, so none can take the last one's for its own."""
+    return f"shop/web{next(_numbers)}"
 
 
 def service(name, ports=BOTH, selector=None, **spec):
