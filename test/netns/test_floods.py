@@ -1,4 +1,4 @@
-"""Floods, full tables, and time passing with no agent. Limits and clocks are shortened."""
+"""Floods, a full connection table, and time without an agent. Limits and clocks are shortened."""
 
 import socket
 import struct
@@ -7,7 +7,6 @@ import pytest
 
 from overlay import PORT, connected, dropped, populate, problems
 from policy_tools import enforce
-from sandboxes import Sandbox, output
 from service_helpers import expose, node_port
 from tables import dump
 from traffic import TIMEOUT, Stream, probe, reaches, serve
@@ -159,44 +158,6 @@ def test_a_full_connection_table_refuses_new_flows_and_recovers(make_lab):
     connected(lab, pods.a, pods.far)
     wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
     assert server.seen == []
-
-
-def test_a_full_endpoint_table_fails_add_and_recovers(make_lab):
-    lab = make_lab(control="files", nodes=1, dual_stack=True, settings={"tables.endpoints": 3})
-    first, second = Sandbox(lab).add(), Sandbox(lab)
-    refused = second.call("ADD")
-    assert refused.returncode
-    assert "endpoints" in refused.stdout
-    assert len(dump(lab, "node1", "endpoints")) == 2
-    assert output(first.check()) is None
-    first.delete()
-    second.add()
-
-
-def test_a_full_affinity_table_still_serves(make_lab):
-    lab = make_lab(control="files", nodes=1, settings={"tables.affinity": 2})
-    web = lab.add_pod("net/web", "node1")
-    serve(lab, web, PORT)
-    expose(lab, "net/web", [web], PORTS, sessionAffinity="ClientIP")
-    for number in range(5):
-        reaches(lab, lab.add_pod(f"net/c{number}", "node1"), lab.cluster_ip("net/web"), 80)
-    assert 0 < len(dump(lab, "node1", "affinity")) <= 2
-
-
-def test_source_ranges_that_do_not_fit_admit_nobody_else(make_lab):
-    lab = make_lab(control="files", nodes=1, settings={"tables.sources": 2})
-    web = lab.add_pod("net/web", "node1")
-    serve(lab, web, PORT)
-    ranges = [f"192.168.{number}.0/24" for number in range(5)]
-    expose(lab, "net/web", [web], PORTS, type="LoadBalancer", loadBalancerSourceRanges=ranges[:1])
-    balancer = lab.load_balancer("net/web")
-    balancer.use("node1")
-    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ranges}})
-    wait_for(lambda: "tables.sources" in str(lab.weft("node1", "status")["problems"]), "a report")
-    assert not probe(lab, "outside", balancer.address(), 80, timeout=0.3)
-
-    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ["10.225.0.0/16"]}})
-    reaches(lab, "outside", balancer.address(), 80)
 
 
 def test_flows_open_and_expire_with_the_agent_down(lab, pods):

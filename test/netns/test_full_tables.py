@@ -1,0 +1,130 @@
+"""The tables of endpoints, Services and host sockets, overfilled."""
+
+import contextlib
+import json
+import socket
+
+import pytest
+
+from overlay import PORT, problems
+from sandboxes import Sandbox, output
+from service_helpers import expose, service, slices
+from tables import PINS, dump
+from traffic import Stream, probe, reaches, serve
+from weftlab import wait_for
+
+PORTS = [(80, PORT, "TCP"), (80, PORT, "UDP")]
+
+
+def test_a_full_endpoint_table_fails_add_and_recovers(make_lab):
+    lab = make_lab(control="files", nodes=1, dual_stack=True, settings={"tables.endpoints": 3})
+    first, second = Sandbox(lab).add(), Sandbox(lab)
+    refused = second.call("ADD")
+    assert refused.returncode
+    assert "endpoints" in refused.stdout
+    assert len(dump(lab, "node1", "endpoints")) == 2
+    assert output(first.check()) is None
+    first.delete()
+    second.add()
+
+
+def test_a_full_affinity_table_still_serves(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.affinity": 2})
+    web = lab.add_pod("net/web", "node1")
+    serve(lab, web, PORT)
+    expose(lab, "net/web", [web], PORTS, sessionAffinity="ClientIP")
+    for number in range(5):
+        reaches(lab, lab.add_pod(f"net/c{number}", "node1"), lab.cluster_ip("net/web"), 80)
+    assert 0 < len(dump(lab, "node1", "affinity")) <= 2
+
+
+def test_source_ranges_that_do_not_fit_admit_nobody_else(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.sources": 2})
+    web = lab.add_pod("net/web", "node1")
+    serve(lab, web, PORT)
+    ranges = [f"192.168.{number}.0/24" for number in range(5)]
+    expose(lab, "net/web", [web], PORTS, type="LoadBalancer", loadBalancerSourceRanges=ranges[:1])
+    balancer = lab.load_balancer("net/web")
+    balancer.use("node1")
+    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ranges}})
+    wait_for(lambda: "tables.sources" in str(lab.weft("node1", "status")["problems"]), "a report")
+    assert not probe(lab, "outside", balancer.address(), 80, timeout=0.3)
+
+    lab.patch("Service", "net/web", {"spec": {"loadBalancerSourceRanges": ["10.225.0.0/16"]}})
+    reaches(lab, "outside", balancer.address(), 80)
+
+
+def test_a_full_frontend_table_is_reported_and_recovers(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.frontends": 16})
+    client, web = lab.add_pod("net/client", "node1"), lab.add_pod("net/web", "node1")
+    serve(lab, web, PORT)
+    expose(lab, "net/first", [web], PORTS)
+    wide = [(port, PORT) for port in range(100, 130)]
+    lab.apply([service("net/wide", wide), *slices(lab, "net/wide", [web], wide)])
+    wait_for(lambda: "tables.frontends is full" in problems(lab, "node1"), "a report")
+    assert probe(lab, client, lab.cluster_ip("net/first"), 80, timeout=20)
+
+    lab.apply([service("net/late", PORTS), *slices(lab, "net/late", [web], PORTS)])
+    wait_for(lambda: "net/late" in problems(lab, "node1"), "a report")
+    assert not probe(lab, client, lab.cluster_ip("net/late"), 80, timeout=0.3)
+    lab.delete(service("net/wide"))
+    reaches(lab, client, lab.cluster_ip("net/late"), 80)
+    wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
+
+
+@pytest.fixture(scope="module")
+def host(module_lab):
+    """A node whose socket table is small, a Service's address, and its only backend."""
+    lab = module_lab(control="files", nodes=1, settings={"tables.sockets": 256})
+    with lab.scope():
+        web = lab.add_pod("net/web", "node1")
+        serve(lab, web, PORT)
+        expose(lab, "net/web", [web], PORTS)
+        yield lab, (lab.cluster_ip("net/web"), 80), web
+
+
+def test_an_evicted_socket_is_restored_by_its_next_datagram(host):
+    lab, frontend, web = host
+
+    def call(client):
+        client.settimeout(20)
+        client.sendto(b"x", frontend)
+        return client.recvfrom(1000)[1]
+
+    with lab.socket("node1", 4, socket.SOCK_DGRAM) as first:
+        first.settimeout(20)
+        first.sendto(b"x", frontend)
+        (key,) = dump(lab, "node1", "sockets")
+
+        def evicted():
+            for _ in range(300):
+                with lab.socket("node1", 4, socket.SOCK_DGRAM) as passing:
+                    assert call(passing) == frontend
+            return key not in dump(lab, "node1", "sockets")
+
+        wait_for(evicted, "the first socket's entry to go")
+        assert first.recvfrom(1000)[1] == (web.address(), PORT)
+        assert call(first) == frontend
+
+
+def test_connected_sockets_beyond_their_table_are_translated_as_packets(host):
+    lab, frontend, _ = host
+    shown = lab.run("node1", "bpftool", "-j", "map", "show", "pinned", f"{PINS}/weft_connected")
+    capacity = json.loads(shown.stdout)["max_entries"]
+
+    def is_left_to_tc():
+        with Stream(lab, "node1", *frontend, "udp") as stream:
+            assert stream.exchange(20).backend == "net/web"
+            assert stream.socket.getpeername() == frontend
+            own = f":{stream.socket.getsockname()[1]}"
+            return frontend[0] in lab.run("node1", "ss", "-Hun", "sport", "=", own).stdout
+
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(Stream(lab, "node1", *frontend, "udp"))
+        assert first.exchange(20)
+        for _ in range(capacity):
+            stack.enter_context(lab.socket("node1", 4, socket.SOCK_DGRAM)).connect(frontend)
+        assert is_left_to_tc()
+        assert first.exchange(20)
+        assert first.socket.getpeername() == frontend
+    assert not is_left_to_tc()
