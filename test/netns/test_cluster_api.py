@@ -7,6 +7,9 @@ import threading
 import pytest
 
 from api_proxy import PORT, ApiProxy, response
+from policy_tools import check
+from sandboxes import pod_object
+from tables import meaning
 from traffic import backends, blocked, probe, reaches, serve
 from weftlab import manifests, plan, programs, wait_for
 
@@ -169,9 +172,49 @@ def test_removals_during_an_outage_survive_an_expired_version(lab, proxy, pods):
     assert relist.query["resourceVersionMatch"] == "NotOlderThan"
 
     wait_for(lambda: not problems(lab), "every watch to recover", 90)
-    recovered = lab.weft(NODE, "services"), status(lab)["modules"]["cluster"]["objects"]
+    reaches(lab, client, third.address(), 80)
+
+    def state():
+        tables = meaning(lab, NODE)
+        objects = status(lab)["modules"]["cluster"]["objects"]
+        return lab.weft(NODE, "services"), objects, tables["services"], tables["pods"]
+
+    recovered = state()
     use(lab, proxy.address)
-    assert recovered == (lab.weft(NODE, "services"), status(lab)["modules"]["cluster"]["objects"])
+    assert recovered == state()
+
+
+def test_a_pod_may_be_heard_of_before_its_namespace(lab, proxy, pods):
+    """`outside` plays a pod of another node, since ADD would fetch the Namespace of a local one."""
+    _, easy, picky, wrong = pods
+    call = lab.address("outside"), 80
+    serve(lab, "outside", 80)
+
+    def may_call(app, **labels):
+        rule = {"to": [{"namespaceSelector": {"matchLabels": labels} if labels else {}}]}
+        subject = {"matchLabels": {"app": app}}
+        return manifests.network_policy(f"shop/{app}", podSelector=subject, egress=[rule])
+
+    def hold_namespaces(request):
+        if request.watches("namespaces"):
+            released.wait()
+
+    released = threading.Event()
+    lab.defer(released.set)
+    proxy.hook = hold_namespaces
+    lab.apply([may_call("a"), may_call("b", team="late"), may_call("c", team="other")])
+    use(lab, proxy.address)
+    check(lab, denied=[(easy, *call)])
+
+    lab.apply(manifests.new("Namespace", "late", {"team": "late"}))
+    lab.apply(pod_object("late/web", "elsewhere", address=call[0]))
+    reaches(lab, easy, *call)
+    check(lab, denied=[(picky, *call)])
+
+    released.set()
+    reaches(lab, picky, *call)
+    use(lab, proxy.address)
+    check(lab, allowed=[(easy, *call), (picky, *call)], denied=[(wrong, *call)])
 
 
 def test_a_silent_connection_is_replaced_and_the_name_is_looked_up_again(lab, proxy, pods):

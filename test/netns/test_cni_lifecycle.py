@@ -167,6 +167,13 @@ def test_an_earlier_cnis_pod_keeps_its_address_and_is_reported(small):
     assert small.metrics("node1").value("weft_unmanaged_pods") == 1
     assert "kube-system/legacy" in problems(small)
 
+    small.restart_agent("node1", {"mtu": 1400})
+    (inner,) = small.ip(legacy, "link show eth0")
+    (outer,) = (
+        link for link in small.ip("node1", "link") if link["ifindex"] == inner["link_index"]
+    )
+    assert (inner["mtu"], outer["mtu"]) == (1500, 1500)
+
 
 def test_a_burst_of_250_adds_and_dels_has_no_failure(lab):
     wait_until_empty(lab)
