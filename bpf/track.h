@@ -128,9 +128,19 @@ STAGE weft_track_review(struct __sk_buff *skb)
 	return 0;
 }
 
-WEFT_INLINE __u8 tcp_phase(struct conn_value *conn, const struct conn_value *twin, __u8 flags)
+/* A frame of Ethernet's least size may end in padding. */
+WEFT_INLINE bool wants_an_ack(const struct __sk_buff *skb, const struct headers *head)
 {
+	return head->tcp_flags & TCP_FIN ||
+	       (skb->len > head->payload_off && frame_size(skb, head) > ETH_ZLEN);
+}
+
+WEFT_INLINE __u8 tcp_phase(const struct __sk_buff *skb, const struct headers *head,
+			   struct conn_value *conn, const struct conn_value *twin)
+{
+	bool resent = conn->sent & SENT_FIN && wants_an_ack(skb, head);
 	bool is_reply = conn->flags & CONN_REPLY;
+	__u8 flags = head->tcp_flags;
 	__u8 phase = conn->phase;
 
 	/* Sequence numbers are not tracked, so a sender that carries on disproves its reset. */
@@ -141,8 +151,11 @@ WEFT_INLINE __u8 tcp_phase(struct conn_value *conn, const struct conn_value *twi
 	if (flags & TCP_FIN)
 		conn->sent |= SENT_FIN;
 
-	if ((conn->sent | twin->sent) & SENT_RST || conn->sent & twin->sent & SENT_FIN)
+	if ((conn->sent | twin->sent) & SENT_RST)
 		return PHASE_CLOSED;
+	/* Retransmissions soon come further apart than a closed connection is kept. */
+	if (conn->sent & twin->sent & SENT_FIN)
+		return resent || phase == PHASE_RESENDING ? PHASE_RESENDING : PHASE_CLOSED;
 	/* One side alone cannot move a connection out of its quota and its short timeout. */
 	if (phase == PHASE_OPENING)
 		return is_reply ? PHASE_ANSWERED : phase;
@@ -186,9 +199,10 @@ WEFT_INLINE void track_release(const struct conn_key *key, struct conn_value *fo
 }
 
 /* Counts the packet, and moves the phase and the clocks of both entries. */
-WEFT_INLINE void track_advance(const struct node_state *node, struct packet *pkt,
-			       const struct conn_key *key, struct conn_value *forward,
-			       struct conn_value *reply, const bool is_reply)
+WEFT_INLINE void track_advance(const struct __sk_buff *skb, const struct node_state *node,
+			       struct packet *pkt, const struct conn_key *key,
+			       struct conn_value *forward, struct conn_value *reply,
+			       const bool is_reply)
 {
 	struct conn_value *conn = is_reply ? reply : forward;
 	__u32 last_tick = conn_last_tick(forward, reply);
@@ -198,7 +212,7 @@ WEFT_INLINE void track_advance(const struct node_state *node, struct packet *pkt
 	__u8 phase;
 
 	if (key->proto == IPPROTO_TCP)
-		phase = tcp_phase(conn, is_reply ? forward : reply, pkt->head.tcp_flags);
+		phase = tcp_phase(skb, &pkt->head, conn, is_reply ? forward : reply);
 	else
 		phase = datagram_phase(conn, age_ns);
 	if (phase != conn->phase) {
@@ -282,8 +296,8 @@ STAGE weft_track(struct __sk_buff *skb)
 	track_hop(skb, pkt, conn, reviewed);
 	conn_count(conn, frame_size(skb, &pkt->head));
 	if (conn->flags & CONN_REPLY)
-		track_advance(node, pkt, &twin_key, twin, conn, true);
+		track_advance(skb, node, pkt, &twin_key, twin, conn, true);
 	else
-		track_advance(node, pkt, &pkt->head.key, conn, twin, false);
+		track_advance(skb, node, pkt, &pkt->head.key, conn, twin, false);
 	return 0;
 }

@@ -19,8 +19,9 @@ struct listing {
 };
 
 static const char *const phase_names[] = {
-	[PHASE_OPENING] = "unanswered", [PHASE_ANSWERED] = "answered", [PHASE_OPEN] = "open",
-	[PHASE_CLOSING] = "closing",	[PHASE_CLOSED] = "closed",
+	[PHASE_OPENING] = "unanswered", [PHASE_ANSWERED] = "answered",
+	[PHASE_OPEN] = "open",		[PHASE_CLOSING] = "closing",
+	[PHASE_CLOSED] = "closed",	[PHASE_RESENDING] = "closing",
 };
 
 static const char *const via_names[] = {

@@ -46,7 +46,9 @@ static const struct config_key keys[] = {
 	TABLE_KEY("peers", "Addresses that policy selectors match. 0 means 131,072."),
 	TABLE_KEY("prefixes", "Address ranges that policies name. 0 means 65,536."),
 	TABLE_KEY("rules", "Compiled policy rules. 0 means 1,048,576."),
-	TIMEOUT_KEY("tcpOpeningTimeout", "60s", "How long an unfinished TCP handshake is kept."),
+	TIMEOUT_KEY(
+		"tcpOpeningTimeout", "60s",
+		"How long an unfinished TCP handshake, or a close that lost a packet, is kept."),
 	TIMEOUT_KEY("tcpTimeout", "24h", "How long an idle TCP connection is kept."),
 	TIMEOUT_KEY("tcpClosingTimeout", "1h", "The same once one side has closed."),
 	TIMEOUT_KEY("tcpClosedTimeout", "5s", "The same after both sides closed, or a reset."),

@@ -306,8 +306,9 @@ enum conn_phase {
 	PHASE_OPENING,	/* no reply yet */
 	PHASE_ANSWERED, /* TCP: the handshake's last step is missing. Others: one short exchange. */
 	PHASE_OPEN,
-	PHASE_CLOSING, /* one FIN */
-	PHASE_CLOSED,  /* both FINs, or a reset */
+	PHASE_CLOSING,	 /* one FIN */
+	PHASE_CLOSED,	 /* both FINs, or a reset */
+	PHASE_RESENDING, /* both FINs, but something was lost and the sender is backing off */
 };
 
 enum conn_sent {
@@ -372,8 +373,9 @@ WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
 {
 	if (!tcp)
 		return phase == PHASE_OPEN ? TIMEOUT_DATAGRAM_OPEN : TIMEOUT_DATAGRAM;
-	return phase <= PHASE_ANSWERED ? TIMEOUT_TCP_OPENING
-				       : TIMEOUT_TCP_OPEN + phase - PHASE_OPEN;
+	if (phase <= PHASE_ANSWERED || phase == PHASE_RESENDING)
+		return TIMEOUT_TCP_OPENING;
+	return TIMEOUT_TCP_OPEN + phase - PHASE_OPEN;
 }
 
 /* The input of the sweep program. */

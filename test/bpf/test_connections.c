@@ -112,6 +112,35 @@ static void each_phase_has_its_own_timeout(void)
 	expires_by(TIMEOUT_DATAGRAM_OPEN);
 }
 
+static void close_both_ways(void)
+{
+	shake_hands();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
+	rig_age(1);
+}
+
+static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
+{
+	close_both_ways();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A size=1000");
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	assert_int_equal(expires_by(TIMEOUT_TCP_OPENING).reason, END_FIN);
+
+	close_both_ways();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	expires_by(TIMEOUT_TCP_OPENING);
+
+	close_both_ways();
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	expires_by(TIMEOUT_TCP_CLOSED);
+
+	close_both_ways();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
+	send_packet(FROM_A, "tcp a:5 > c:6 R");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
 static void a_sender_that_carries_on_disproves_its_reset(void)
 {
 	shake_hands();
@@ -233,6 +262,7 @@ static void entries_expire_with_no_agent_to_sweep(void)
 static const struct scenario scenarios[] = {
 	SCENARIO(a_connection_is_reported_at_its_start_and_end_with_exact_counts),
 	SCENARIO(each_phase_has_its_own_timeout),
+	SCENARIO(a_close_that_lost_a_packet_outlasts_the_back_off),
 	SCENARIO(a_sender_that_carries_on_disproves_its_reset),
 	SCENARIO(an_unanswered_flow_cannot_talk_itself_open),
 	SCENARIO(traffic_one_way_keeps_both_entries),
