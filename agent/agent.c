@@ -208,6 +208,7 @@ void agent_stop(struct agent *agent, int error)
 {
 	if (!agent->private->result)
 		agent->private->result = error;
+	agent->private->stopped = true;
 	event_base_loopbreak(agent->base);
 }
 
@@ -335,6 +336,9 @@ int agent_open(struct agent **out, struct config *config)
 		return err;
 
 	agent->private->opened = true;
+	for (const struct module *module = modules; module; module = module->next)
+		if (module->start)
+			module->start(agent);
 	event_active(agent->private->readiness_check, EV_TIMEOUT, 0);
 	*out = take(agent);
 	return 0;
@@ -342,7 +346,7 @@ int agent_open(struct agent **out, struct config *config)
 
 int agent_run(struct agent *agent)
 {
-	if (!agent->private->result && event_base_dispatch(agent->base) < 0)
+	if (!agent->private->stopped && event_base_dispatch(agent->base) < 0)
 		return fail(-EIO, "the event loop failed");
 	return agent->private->result;
 }

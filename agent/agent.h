@@ -50,13 +50,16 @@ struct agent {
 	struct services *services;
 	struct flows *flows;
 
+	/* Set by a module of the first stage, if its events may run in agent_run_beside(). */
+	bool has_early_work;
+
 	struct agent_private *private;
 };
 
 /* Modules open in this order, by name within a stage, and close in reverse. */
 enum stage {
-	STAGE_DATAPATH,
 	STAGE_CLUSTER,
+	STAGE_DATAPATH,
 	STAGE_NODE,
 	STAGE_IPAM,
 	STAGE_POLICY,
@@ -72,8 +75,11 @@ struct module {
 	enum stage stage;
 	const struct config_key *keys;
 
-	/* Runs before the loop does. A failure, which it must log, stops the agent. */
+	/* Runs before the agent serves anyone. A failure, which it must log, stops the agent. */
 	int (*open)(struct agent *agent);
+
+	/* Runs once every module has opened. */
+	void (*start)(struct agent *agent);
 
 	/* Also called after its own open failed. Leaves the kernel's state alone. */
 	void (*close)(struct agent *agent);
@@ -129,6 +135,12 @@ int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *co
 /* ---- Timers, which the agent owns and frees before the modules close ---- */
 
 int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *context), void *context);
+
+/*
+ * For the datapath's open: returns what `work` does. If there is early work, the loop runs that in
+ * the meantime, and `work` has a thread of its own, where it may log but use nothing else shared.
+ */
+int agent_run_beside(struct agent *agent, int (*work)(void *context), void *context);
 
 /* Ends the loop. The process exits with 1 unless error is 0. */
 void agent_stop(struct agent *agent, int error);

@@ -13,6 +13,7 @@ struct condition {
 struct agent_private {
 	struct module *last_opened; /* or the one whose open failed */
 	bool opened;
+	bool stopped;
 	int result;
 	int lock_fd;
 	uint64_t started_ms;

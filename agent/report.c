@@ -135,7 +135,7 @@ static void write_metrics(struct agent *agent, struct evbuffer *out)
 	write_process_metrics(agent, &metrics);
 
 	for (const struct module *module = module_first(); module; module = module->next)
-		if (module->metrics)
+		if (module->metrics && agent->private->opened)
 			module->metrics(agent, &metrics);
 }
 

@@ -1,6 +1,7 @@
 #include "lib/log.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,6 +21,9 @@ static char last_error[LOG_MESSAGE_MAX];
 /* A ring of bytes; recent_total counts all that were ever written to it. */
 static char recent[RECENT_BYTES];
 static size_t recent_total;
+
+/* At start-up two threads write. Nothing reads until the second has ended. */
+static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
 
 void log_set_level(enum log_level level)
 {
@@ -82,6 +86,7 @@ static void emit(enum log_level level, const char *text)
 	size_t length;
 
 	text_escape(message, sizeof(message), text);
+	pthread_mutex_lock(&writing);
 	if (level == LOG_LEVEL_ERROR)
 		memcpy(last_error, message, strlen(message) + 1);
 
@@ -89,6 +94,7 @@ static void emit(enum log_level level, const char *text)
 	for (size_t i = 0; i < length; i++)
 		recent[recent_total++ % RECENT_BYTES] = line[i];
 	(void)file_write_all(STDERR_FILENO, line, length);
+	pthread_mutex_unlock(&writing);
 }
 
 void log_write(enum log_level level, const char *format, ...)

@@ -325,6 +325,14 @@ int api_open(struct api **out, struct event_base *base, const char *socket_path)
 	return 0;
 }
 
+void api_pause(struct api *api, bool paused)
+{
+	if (paused)
+		evconnlistener_disable(api->socket);
+	else
+		evconnlistener_enable(api->socket);
+}
+
 static const struct route *find_route(const struct api *api, enum api_method method,
 				      const char *path)
 {

@@ -56,6 +56,9 @@ int api_route(struct api *api, enum api_method method, const char *path,
  */
 int api_share(struct api *to, const struct api *from, enum api_method method, const char *path);
 
+/* For start-up, before any request: clients wait in the socket's backlog while it is paused. */
+void api_pause(struct api *api, bool paused);
+
 /* Open requests get their gone callbacks. The agent does this before it closes the modules. */
 void api_close(struct api *api);
 DEFINE_AUTO(struct api *, api_close)

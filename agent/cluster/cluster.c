@@ -91,6 +91,7 @@ static int open_api(struct cluster *cluster)
 		.base = agent->base,
 		.store = agent->store,
 		.silence_ms = config_duration_ms(agent->config, "apiSilenceTimeout"),
+		.paused = true,
 		.on_failure = update_readiness,
 		.context = cluster,
 	};
@@ -105,6 +106,7 @@ static int open_api(struct cluster *cluster)
 	options.client = cluster->client;
 	options.namespace = cluster->namespace;
 
+	agent->has_early_work = true;
 	err = recorder_open(cluster);
 	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
 		err = watch_start(&cluster->watches[kind], kind, &options);
@@ -138,6 +140,13 @@ static int cluster_open(struct agent *agent)
 		return fail(-EINVAL,
 			    "manifests cannot be set together with kubeconfig or apiServer");
 	return folder_open(&cluster->folder, agent->base, agent->store, manifests, agent->run_dir);
+}
+
+/* Subscribers are not told of objects that were there before them, so the store fills only now. */
+static void cluster_start(struct agent *agent)
+{
+	for (enum kube_kind kind = 0; agent->cluster->client && kind < KUBE_KIND_COUNT; kind++)
+		watch_resume(&agent->cluster->watches[kind]);
 }
 
 static void cluster_close(struct agent *agent)
@@ -328,5 +337,5 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 	}
 }
 
-MODULE(cluster, .stage = STAGE_CLUSTER, .keys = keys, .open = cluster_open, .close = cluster_close,
-       .status = cluster_status, .metrics = cluster_metrics);
+MODULE(cluster, .stage = STAGE_CLUSTER, .keys = keys, .open = cluster_open, .start = cluster_start,
+       .close = cluster_close, .status = cluster_status, .metrics = cluster_metrics);

@@ -1,6 +1,7 @@
 /*
  * The agent's link to its cluster, which fills the store from the API server or from a manifest
- * folder. The module sets agent->store and agent->cluster, and does no I/O until the loop runs.
+ * folder. The module sets agent->store and agent->cluster, and leaves the store empty until
+ * every module has opened.
  */
 #pragma once
 

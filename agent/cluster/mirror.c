@@ -32,10 +32,14 @@ static bool is_ahead(const struct mirror *mirror, const struct kube_object *stor
 }
 
 /* Part of a list, over older objects, may leave a pod with no policy though it always had one. */
+static bool takes_whole_lists(const struct mirror *mirror)
+{
+	return mirror->kind == KUBE_POLICY || mirror->kind == KUBE_CLUSTER_POLICY;
+}
+
 static int put_or_hold(struct mirror *mirror, const struct kube_object *object)
 {
-	if (mirror->splitter.is_list &&
-	    (mirror->kind == KUBE_POLICY || mirror->kind == KUBE_CLUSTER_POLICY))
+	if (mirror->splitter.is_list && (mirror->paused || takes_whole_lists(mirror)))
 		return manifest_add(&mirror->held, object);
 	return store_put(mirror->store, object);
 }
@@ -128,6 +132,7 @@ static void begin_stream(struct mirror *mirror, bool is_list)
 void mirror_begin_list(struct mirror *mirror)
 {
 	manifest_clear(&mirror->held);
+	mirror->held_version = 0;
 	store_sweep_begin(mirror->store, mirror->kind);
 }
 
@@ -157,10 +162,22 @@ static void end_list(struct mirror *mirror, uint64_t version)
 	store_flush(mirror->store);
 }
 
+static int commit_list(struct mirror *mirror, uint64_t version)
+{
+	if (release_held(mirror))
+		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
+	for (const struct kube_object *stored = store_first(mirror->store, mirror->kind); stored;
+	     stored = store_next(stored)) {
+		if (is_ahead(mirror, stored, version))
+			store_set_fresh(mirror->store, stored, true);
+	}
+	end_list(mirror, version);
+	return 0;
+}
+
 int mirror_end_page(struct mirror *mirror, char **next_page)
 {
 	AUTO(cJSON_Delete) cJSON *list = NULL;
-	const struct kube_object *stored;
 	const char *token;
 	uint64_t version;
 	char kind[40];
@@ -179,14 +196,20 @@ int mirror_end_page(struct mirror *mirror, char **next_page)
 	if (*token)
 		return *next_page ? 0 : parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
 
-	if (release_held(mirror))
+	if (!mirror->paused)
+		return commit_list(mirror, version);
+	mirror->held_version = version;
+	return 0;
+}
+
+int mirror_resume(struct mirror *mirror)
+{
+	mirror->paused = false;
+	if (mirror->held_version)
+		return commit_list(mirror, mirror->held_version);
+	if (!takes_whole_lists(mirror) && release_held(mirror))
 		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
-	for (stored = store_first(mirror->store, mirror->kind); stored;
-	     stored = store_next(stored)) {
-		if (is_ahead(mirror, stored, version))
-			store_set_fresh(mirror->store, stored, true);
-	}
-	end_list(mirror, version);
+	store_flush(mirror->store);
 	return 0;
 }
 

@@ -18,7 +18,9 @@ struct mirror {
 	uint64_t unreadable;
 
 	struct splitter splitter;
-	struct manifest held;	  /* the policies of a list that has not ended */
+	bool paused;		  /* a first list is decoded, but kept out of the store */
+	uint64_t held_version;	  /* of a list that ended while paused, else 0 */
+	struct manifest held;	  /* from such a list, or the policies of one that has not ended */
 	struct parse_error error; /* why the last call failed */
 	int status;		  /* with -EREMOTEIO: the code of a watch's ERROR event */
 	unsigned int retry_after_s;
@@ -35,6 +37,9 @@ int mirror_feed(struct mirror *mirror, const char *data, size_t size);
  * removes what the list did not have, and marks the kind as synced.
  */
 int mirror_end_page(struct mirror *mirror, char **next_page);
+
+/* Ends the pause, and gives the store what it has missed. A list may be under way. */
+int mirror_resume(struct mirror *mirror);
 
 /* The server does not serve this kind, so there are none. */
 void mirror_set_empty(struct mirror *mirror);

@@ -137,7 +137,8 @@ static void page_done(struct watch *watch)
 		set_absent(watch, false);
 		is_current(watch);
 	}
-	again_in(watch, 0);
+	if (watch->listing || !watch->mirror.paused)
+		again_in(watch, 0);
 }
 
 static void on_version(void *context, const struct fetch_result *result)
@@ -340,13 +341,27 @@ int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_opt
 	watch->options = *options;
 	watch->mirror.store = options->store;
 	watch->mirror.kind = kind;
+	watch->mirror.paused = options->paused;
 	watch->listing = true;
 	watch->heard_ms = monotonic_ms();
 	watch->timer = evtimer_new(options->base, on_timer, watch);
 	if (!watch->timer)
 		return -ENOMEM;
-	again_in(watch, 0);
+	/* These are not read ahead: they are small, and a pod may be waiting for its policy. */
+	if (!options->paused || !(KUBE_BIT(kind) & NEVER_STALE))
+		again_in(watch, 0);
 	return 0;
+}
+
+void watch_resume(struct watch *watch)
+{
+	if (mirror_resume(&watch->mirror)) {
+		fetch_cancel(take(watch->fetch));
+		watch->listing = true;
+		failed(watch, &watch->mirror.error, 0);
+	} else if (!watch->fetch && !evtimer_pending(watch->timer, NULL)) {
+		again_in(watch, 0);
+	}
 }
 
 /* With no request under way a wait is, which the server may have asked for. */

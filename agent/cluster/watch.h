@@ -10,6 +10,8 @@ struct watch_options {
 	struct store *store;
 	const char *namespace; /* of Leases */
 	unsigned int silence_ms;
+	bool paused; /* until watch_resume(), at most a first list is read, and the store is left
+			alone */
 	void (*on_failure)(void *context);
 	void *context;
 };
@@ -44,6 +46,7 @@ struct watch {
 
 /* `watch` starts as zeroes. The first request is made from the loop. */
 int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options);
+void watch_resume(struct watch *watch);
 void watch_stop(struct watch *watch);
 
 /*

@@ -124,13 +124,19 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 	evtimer_add(sweeper.timer, &wait);
 }
 
-static int datapath_module_open(struct agent *agent)
+static int load(void *context)
 {
+	struct agent *agent = context;
 	struct datapath_options options = { .pin_dir = config_string(agent->config, "pinDir") };
-	int error;
 
 	read_capacities(agent->config, options.capacity);
-	error = datapath_open(&agent->datapath, &options);
+	return datapath_open(&agent->datapath, &options);
+}
+
+static int datapath_module_open(struct agent *agent)
+{
+	int error = agent_run_beside(agent, load, agent);
+
 	if (error)
 		return error;
 	write_limits(agent->config, datapath_node(agent->datapath));

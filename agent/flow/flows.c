@@ -164,7 +164,6 @@ static int flows_open(struct agent *agent)
 	flows->agent = agent;
 	flows->origin.node = agent->node_name;
 	flows->names_remote_pods = config_bool(agent->config, "flows.nameRemotePods");
-	store_need_all_pods(agent->store, POD_NEED_FLOWS, flows->names_remote_pods);
 	flows->opened_ns = read_clocks(flows);
 	if (getrandom(&flows->origin.instance, sizeof(uint64_t), GRND_NONBLOCK) < 0)
 		flows->origin.instance = flows->opened_ns + flows->offset_ns;
@@ -275,5 +274,14 @@ static void flows_metrics(struct agent *agent, struct metrics *metrics)
 			flows->exporter ? (double)exporter_written(flows->exporter) : 0);
 }
 
+/* The first list of Pods is asked for long before the module itself opens. */
+static int declare_needs(struct agent *agent)
+{
+	store_need_all_pods(agent->store, POD_NEED_FLOWS,
+			    config_bool(agent->config, "flows.nameRemotePods"));
+	return 0;
+}
+
+MODULE(flow_needs, .stage = STAGE_CLUSTER, .open = declare_needs);
 MODULE(flows, .stage = STAGE_FLOW, .keys = keys, .open = flows_open, .close = flows_close,
        .status = flows_status, .metrics = flows_metrics);

@@ -253,6 +253,40 @@ static void nothing_is_removed_or_synced_before_the_last_page(void **state)
 	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
 }
 
+static void a_list_that_is_read_ahead_reaches_the_store_when_the_pause_ends(void **state)
+{
+	mirror.paused = true;
+	assert_int_equal(list(LIST(9, POD("a", 4) "," POD("b", 5))), 0);
+	assert_changes("");
+	assert_false(store_synced(store, KUBE_BIT(KUBE_POD)));
+
+	assert_int_equal(mirror_resume(&mirror), 0);
+	assert_changes("+a+b");
+	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
+	assert_int_equal(mirror.version, 9);
+}
+
+static void a_pause_may_end_in_the_middle_of_a_list(void **state)
+{
+	char *next = NULL;
+
+	mirror.paused = true;
+	assert_int_equal(list(LIST(8, POD("superseded", 3))), 0);
+	mirror_begin_list(&mirror);
+	assert_int_equal(page("{'kind':'PodList','metadata':{'resourceVersion':'9','continue':'t'},"
+			      "'items':[" POD("a", 4) "]}",
+			      &next),
+			 0);
+	free(next);
+	assert_int_equal(mirror_resume(&mirror), 0);
+	assert_changes("+a");
+	assert_false(store_synced(store, KUBE_BIT(KUBE_POD)));
+
+	assert_int_equal(page(LIST(9, POD("b", 5)), &next), 0);
+	assert_changes("+b");
+	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
+}
+
 static void policies_of_a_list_take_effect_together(void **state)
 {
 #define POLICIES(token, items)                                                             \
@@ -395,6 +429,8 @@ int main(void)
 		TEST(a_relabelled_slice_moves_to_its_new_service),
 		TEST(a_list_reads_the_same_however_it_is_cut),
 		TEST(nothing_is_removed_or_synced_before_the_last_page),
+		TEST(a_list_that_is_read_ahead_reaches_the_store_when_the_pause_ends),
+		TEST(a_pause_may_end_in_the_middle_of_a_list),
 		TEST(policies_of_a_list_take_effect_together),
 		TEST(a_reply_that_is_not_a_whole_list_removes_nothing),
 		TEST(one_bad_object_keeps_its_last_version_and_stops_no_other),
