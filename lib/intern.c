@@ -26,6 +26,8 @@ static struct value **buckets;
 static size_t bucket_count;
 static size_t value_count;
 
+static const char empty[] = "";
+
 static struct value *value_of(const void *data)
 {
 	return (struct value *)((char *)data - offsetof(struct value, data));
@@ -117,9 +119,13 @@ static struct value *add(const void *data, size_t size, uint32_t hash, uint32_t 
 const char *intern(const char *text)
 {
 	size_t size = strlen(text) + 1;
-	uint32_t hash = hash_of(text, size);
-	struct value *value = find(text, size, hash, STRING);
+	struct value *value;
+	uint32_t hash;
 
+	if (!*text)
+		return empty;
+	hash = hash_of(text, size);
+	value = find(text, size, hash, STRING);
 	if (value)
 		return intern_ref(value->data);
 	value = add(text, size, hash, STRING);
@@ -129,8 +135,11 @@ const char *intern(const char *text)
 const char *intern_find(const char *text)
 {
 	size_t size = strlen(text) + 1;
-	struct value *value = find(text, size, hash_of(text, size), STRING);
+	struct value *value;
 
+	if (!*text)
+		return empty;
+	value = find(text, size, hash_of(text, size), STRING);
 	return value ? value->data : NULL;
 }
 
@@ -153,7 +162,7 @@ const void *intern_block(const void *data, size_t size, const void *const *held,
 
 const void *intern_ref(const void *data)
 {
-	if (data)
+	if (data && data != empty)
 		value_of(data)->references++;
 	return data;
 }
@@ -163,7 +172,7 @@ void intern_unref(const void *data)
 	struct value **link;
 	struct value *value;
 
-	if (!data)
+	if (!data || data == empty)
 		return;
 	value = value_of(data);
 	if (--value->references)

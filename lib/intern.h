@@ -6,7 +6,7 @@
 
 #include <stddef.h>
 
-/* Returns a new reference, or NULL when memory runs out. */
+/* Returns a new reference, or NULL when memory runs out. The empty string lasts without one. */
 const char *intern(const char *text);
 
 /* The interned copy of `text` if there is one, else NULL. Takes no reference. */

@@ -3,11 +3,12 @@
 
 #include <errno.h>
 #include <string.h>
-#include <uthash.h>
+
+#include "weft/maps.h"
 
 /* Nearly always one holder, but an address can be published again before it is withdrawn. */
 struct address {
-	UT_hash_handle hh;
+	struct hash_node node;
 	struct ip_addr addr;
 	size_t count;
 	const struct kube_object *holders[];
@@ -27,12 +28,28 @@ static const struct ip_addr *address_at(const struct kube_object *object, size_t
 	return service && n < FAMILY_COUNT ? &service->cluster_ip[n] : NULL;
 }
 
+static uint32_t node_hash(const struct hash_node *node)
+{
+	return backend_hash(&hash_entry(node, struct address, node)->addr, 0);
+}
+
+void address_index_init(struct address_index *index)
+{
+	*index = (struct address_index){ .addresses.hash = node_hash };
+}
+
+void address_index_clear(struct address_index *index)
+{
+	hash_index_clear(&index->addresses, NULL);
+}
+
 static struct address *find_address(const struct address_index *index, const struct ip_addr *addr)
 {
-	struct address *address;
+	struct hash_node *node = hash_index_chain(&index->addresses, backend_hash(addr, 0));
 
-	HASH_FIND(hh, index->addresses, addr, sizeof(*addr), address);
-	return address;
+	while (node && !addr_equal(&hash_entry(node, struct address, node)->addr, addr))
+		node = node->next;
+	return node ? hash_entry(node, struct address, node) : NULL;
 }
 
 static int add_holder(struct address_index *index, const struct ip_addr *addr,
@@ -46,13 +63,13 @@ static int add_holder(struct address_index *index, const struct ip_addr *addr,
 		return -ENOMEM;
 	if (old) {
 		memcpy(address->holders, old->holders, count * sizeof(object));
-		HASH_DEL(index->addresses, old);
+		hash_index_remove(&index->addresses, &old->node);
 		free(old);
 	}
 	address->addr = *addr;
 	address->holders[count] = object;
 	address->count = count + 1;
-	HASH_ADD(hh, index->addresses, addr, sizeof(*addr), address);
+	hash_index_add(&index->addresses, &address->node);
 	return 0;
 }
 
@@ -60,7 +77,7 @@ void address_index_remove(struct address_index *index, const struct kube_object 
 {
 	const struct ip_addr *addr;
 
-	for (size_t i = 0; index->addresses && (addr = address_at(object, i)); i++) {
+	for (size_t i = 0; (addr = address_at(object, i)); i++) {
 		struct address *address = find_address(index, addr);
 
 		for (size_t h = address ? address->count : 0; h-- > 0;) {
@@ -68,7 +85,7 @@ void address_index_remove(struct address_index *index, const struct kube_object 
 				address->holders[h] = address->holders[--address->count];
 		}
 		if (address && !address->count) {
-			HASH_DEL(index->addresses, address);
+			hash_index_remove(&index->addresses, &address->node);
 			free(address);
 		}
 	}

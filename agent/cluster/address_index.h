@@ -2,11 +2,16 @@
 #pragma once
 
 #include "agent/cluster/objects.h"
+#include "lib/hash_index.h"
 
-/* All zeroes is an empty one. */
 struct address_index {
-	struct address *addresses;
+	struct hash_index addresses;
 };
+
+void address_index_init(struct address_index *index);
+
+/* For one whose objects have all been removed. */
+void address_index_clear(struct address_index *index);
 
 /* All of the object's addresses, or none and -ENOMEM. */
 int address_index_add(struct address_index *index, const struct kube_object *object);

@@ -76,7 +76,7 @@ static const void *hold(struct decoder *d, const void *interned)
 
 const char *decode_intern(struct decoder *d, const char *text)
 {
-	return hold(d, intern(text)) ?: "";
+	return (*text ? hold(d, intern(text)) : NULL) ?: intern("");
 }
 
 static void release(struct decoder *d, size_t mark)

@@ -6,10 +6,11 @@
 
 #include <errno.h>
 #include <string.h>
-#include <uthash.h>
+#include <utlist.h>
 
 #include "agent/cluster/address_index.h"
 #include "lib/intern.h"
+#include "weft/maps.h"
 
 #define SUBSCRIBERS_MAX 32
 
@@ -25,25 +26,26 @@ struct key {
 };
 
 struct store_entry {
-	struct key key;
-	struct kube_object *object;
+	struct hash_node node;
+	struct kube_object *object; /* whose names are its key */
+	struct store_entry *prev, *next;
 	struct {
 		struct store_entry *next;
 		struct store_entry *previous;
 	} link[GROUPING_COUNT];
 	unsigned int sweep;
-	UT_hash_handle hh;
 };
 
 struct group {
+	struct hash_node node;
 	struct key key;
 	struct store_entry *first;
-	UT_hash_handle hh;
 };
 
 struct table {
-	struct store_entry *entries;
-	struct group *groups[GROUPING_COUNT];
+	struct store_entry *entries; /* oldest first */
+	struct hash_index names;
+	struct hash_index groups[GROUPING_COUNT];
 	struct address_index addresses;
 	unsigned int sweep;
 };
@@ -61,7 +63,22 @@ struct store {
 	void *pod_needs_context;
 };
 
+static uint32_t key_hash(struct key key)
+{
+	return hash_mix((uint32_t)(uintptr_t)key.namespace, (uint32_t)(uintptr_t)key.name);
+}
+
+static bool key_equal(struct key a, struct key b)
+{
+	return a.namespace == b.namespace && a.name == b.name;
+}
+
 /* ---- Groups ---- */
+
+static uint32_t group_hash(const struct hash_node *node)
+{
+	return key_hash(hash_entry(node, struct group, node)->key);
+}
 
 static struct key group_key(const struct kube_object *object, enum grouping by)
 {
@@ -76,10 +93,11 @@ static struct key group_key(const struct kube_object *object, enum grouping by)
 
 static struct group *find_group(const struct table *table, enum grouping by, struct key key)
 {
-	struct group *group;
+	struct hash_node *node = hash_index_chain(&table->groups[by], key_hash(key));
 
-	HASH_FIND(hh, table->groups[by], &key, sizeof(key), group);
-	return group;
+	while (node && !key_equal(hash_entry(node, struct group, node)->key, key))
+		node = node->next;
+	return node ? hash_entry(node, struct group, node) : NULL;
 }
 
 static int make_groups(struct table *table, const struct kube_object *object)
@@ -94,7 +112,7 @@ static int make_groups(struct table *table, const struct kube_object *object)
 		if (!group)
 			return -ENOMEM;
 		group->key = key;
-		HASH_ADD(hh, table->groups[by], key, sizeof(key), group);
+		hash_index_add(&table->groups[by], &group->node);
 	}
 	return 0;
 }
@@ -109,7 +127,7 @@ static void leave_group(struct table *table, struct group *group, enum grouping 
 	if (next)
 		next->link[by].previous = previous;
 	if (!group->first) {
-		HASH_DEL(table->groups[by], group);
+		hash_index_remove(&table->groups[by], &group->node);
 		free(group);
 	}
 }
@@ -152,12 +170,25 @@ static const void *next_in_group(const struct kube_object *object, enum grouping
 
 /* ---- Changes ---- */
 
+static struct key entry_key(const struct hash_node *node)
+{
+	const struct kube_object *object = hash_entry(node, struct store_entry, node)->object;
+
+	return (struct key){ object->namespace, object->name };
+}
+
+static uint32_t entry_hash(const struct hash_node *node)
+{
+	return key_hash(entry_key(node));
+}
+
 static struct store_entry *find_entry(const struct table *table, struct key key)
 {
-	struct store_entry *entry;
+	struct hash_node *node = hash_index_chain(&table->names, key_hash(key));
 
-	HASH_FIND(hh, table->entries, &key, sizeof(key), entry);
-	return entry;
+	while (node && !key_equal(entry_key(node), key))
+		node = node->next;
+	return node ? hash_entry(node, struct store_entry, node) : NULL;
 }
 
 static void notify(struct store *store, enum kube_kind kind, const struct kube_object *old,
@@ -188,8 +219,13 @@ static void replace(struct store *store, enum kube_kind kind, struct store_entry
 		entry->object = (struct kube_object *)kube_object_ref(object);
 		entry->object->entry = entry;
 	} else {
-		HASH_DEL(table->entries, entry);
+		hash_index_remove(&table->names, &entry->node);
+		DL_DELETE(table->entries, entry);
 		free(entry);
+	}
+	if (object && !old) {
+		hash_index_add(&table->names, &entry->node);
+		DL_APPEND(table->entries, entry);
 	}
 	notify(store, kind, old, object);
 	kube_object_unref(old);
@@ -217,9 +253,7 @@ int store_put(struct store *store, const struct kube_object *object)
 		return -ENOMEM;
 	if (!entry) {
 		entry = take(added);
-		entry->key = key;
 		entry->sweep = table->sweep;
-		HASH_ADD(hh, table->entries, key, sizeof(key), entry);
 	}
 	replace(store, object->kind, entry, object);
 	return 0;
@@ -253,7 +287,7 @@ void store_sweep_end(struct store *store, enum kube_kind kind)
 	struct store_entry *entry;
 	struct store_entry *next;
 
-	HASH_ITER(hh, store->tables[kind].entries, entry, next) {
+	DL_FOREACH_SAFE(store->tables[kind].entries, entry, next) {
 		if (!store_is_fresh(store, entry->object))
 			replace(store, kind, entry, NULL);
 	}
@@ -321,6 +355,13 @@ int store_new(struct store **out)
 
 	if (!store)
 		return -ENOMEM;
+	for (struct table *table = store->tables; table < store->tables + KUBE_KIND_COUNT;
+	     table++) {
+		table->names.hash = entry_hash;
+		for (enum grouping by = 0; by < GROUPING_COUNT; by++)
+			table->groups[by].hash = group_hash;
+		address_index_init(&table->addresses);
+	}
 	*out = store;
 	return 0;
 }
@@ -331,8 +372,14 @@ void store_free(struct store *store)
 		return;
 	store->subscriber_count = 0;
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		struct table *table = &store->tables[kind];
+
 		store_sweep_begin(store, kind);
 		store_sweep_end(store, kind);
+		hash_index_clear(&table->names, NULL);
+		for (enum grouping by = 0; by < GROUPING_COUNT; by++)
+			hash_index_clear(&table->groups[by], NULL);
+		address_index_clear(&table->addresses);
 	}
 	free(store);
 }
@@ -365,7 +412,7 @@ bool store_synced(const struct store *store, unsigned int kinds)
 
 size_t store_count(const struct store *store, enum kube_kind kind)
 {
-	return HASH_COUNT(store->tables[kind].entries);
+	return store->tables[kind].names.count;
 }
 
 /* ---- Lookups. A name that is not interned becomes NULL, under which nothing is filed. ---- */
@@ -426,7 +473,7 @@ const struct kube_object *store_first(const struct store *store, enum kube_kind 
 
 const struct kube_object *store_next(const struct kube_object *object)
 {
-	const struct store_entry *next = object->entry ? object->entry->hh.next : NULL;
+	const struct store_entry *next = object->entry ? object->entry->next : NULL;
 
 	return next ? next->object : NULL;
 }
