@@ -1,0 +1,31 @@
+/* The Service module's state, which services.c keeps and report.c shows. */
+#pragma once
+
+#include "agent/agent.h"
+#include "agent/api/metrics.h"
+#include "agent/service/health.h"
+#include "agent/service/proxy.h"
+
+struct services {
+	struct agent *agent;
+	struct service_tables *tables;
+	struct proxy *proxy;
+	struct health health;
+	struct endpoint_observer observer;
+	struct event *work;
+	struct event *tidy;
+	struct histogram update_seconds;
+	uint64_t sockets_aborted;
+	int sockets_error;
+	bool sockets_due;
+	bool save_due;
+	bool serving; /* the tables are an earlier agent's, or up to date */
+};
+
+static inline const char *owner_kind(const struct owner *owner)
+{
+	return owner->key.endpoint ? "Pod" : "Service";
+}
+
+void services_status(struct agent *agent, struct status *status);
+void services_metrics(struct agent *agent, struct metrics *metrics);
