@@ -1,5 +1,6 @@
 """The agent against a real API server, behind a proxy that breaks things."""
 
+import contextlib
 import itertools
 import json
 import threading
@@ -10,7 +11,7 @@ from api_proxy import PORT, ApiProxy, response
 from policy_tools import check
 from sandboxes import pod_object
 from tables import meaning
-from traffic import backends, blocked, probe, reaches, serve
+from traffic import backends, blocked, http_get, probe, reaches, serve
 from weftlab import manifests, plan, programs, wait_for
 
 pytestmark = pytest.mark.lab(nodes=1)
@@ -422,3 +423,14 @@ def test_a_crd_is_picked_up_and_an_unreadable_policy_fails_closed(lab, pods, ver
     lab.api.delete([definition(version)])
     reaches(lab, client, server.address(), 80)
     wait_for(lambda: not served(), "the CRD to be missed")
+
+
+def test_an_agent_that_reads_lists_while_it_loads_can_be_scraped_and_stopped(lab):
+    def scrape():
+        with contextlib.suppress(OSError):
+            return http_get(lab, NODE, "127.0.0.1", 9760, "/metrics")
+        return None
+
+    lab.restart_agent(NODE, wait=False)
+    assert "weft_ready" in str(wait_for(scrape, "the first metrics"))
+    assert lab.stop_agent(NODE) == 0
