@@ -36,6 +36,8 @@ size_t json_scan(struct json_scanner *scanner, const char *text, size_t size)
 	while (used < size) {
 		char c = text[used++];
 
+		while (at.in_string && !at.escaped && c != '"' && c != '\\' && used < size)
+			c = text[used++];
 		if (at.escaped) {
 			at.escaped = false;
 		} else if (at.in_string) {

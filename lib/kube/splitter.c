@@ -7,6 +7,9 @@
 
 #define ITEMS_OPENING "\"items\":["
 
+/* Its first quote cannot be an escaped one, and so this is never part of a string. */
+#define MANAGED_FIELDS ",\"managedFields\":["
+
 static int append(struct splitter_text *text, const char *data, size_t size, size_t limit,
 		  struct parse_error *error)
 {
@@ -50,6 +53,21 @@ static int feed_envelope(struct splitter *splitter, char c, struct parse_error *
 	return err;
 }
 
+/* Nothing reads them, and they are often half of an object's values. */
+static void cut_managed_fields(struct splitter_text *text)
+{
+	char *start = memmem(text->data, text->size, MANAGED_FIELDS, strlen(MANAGED_FIELDS));
+	const char *end = text->data + text->size, *rest;
+	struct json_scanner scanner = { .depth = 1 };
+
+	if (!start)
+		return;
+	rest = start + strlen(MANAGED_FIELDS);
+	rest += json_scan(&scanner, rest, end - rest);
+	memmove(start, rest, end - rest);
+	text->size -= rest - start;
+}
+
 /* Returns how much it took, or a negative errno. */
 static ssize_t feed_object(struct splitter *splitter, const char *data, size_t size,
 			   struct parse_error *error)
@@ -57,15 +75,13 @@ static ssize_t feed_object(struct splitter *splitter, const char *data, size_t s
 	size_t used = json_scan(&splitter->object_scanner, data, size);
 	struct splitter_text *text = &splitter->object;
 	AUTO(cJSON_Delete) cJSON *object = NULL;
-	int err = 0;
+	int err = append(text, data, used, SPLITTER_OBJECT_MAX, error);
 
-	if (splitter->object_scanner.depth || text->size)
-		err = append(text, data, used, SPLITTER_OBJECT_MAX, error);
 	if (err || splitter->object_scanner.depth)
 		return err ?: (ssize_t)used;
 
-	err = text->size ? json_parse(&object, text->data, text->size, error)
-			 : json_parse(&object, data, used, error);
+	cut_managed_fields(text);
+	err = json_parse(&object, text->data, text->size, error);
 	clear_text(text);
 	err = err ?: splitter->on_object(splitter->context, object);
 	return err ?: (ssize_t)used;

@@ -1,6 +1,6 @@
 /*
  * Cuts a list or a watch stream into its objects as it arrives, so that no tree is ever larger
- * than one object.
+ * than one object. An object's managedFields may be left out.
  */
 #pragma once
 
@@ -27,7 +27,7 @@ struct splitter {
 	struct json_scanner envelope_scanner;
 	struct json_scanner object_scanner;
 	struct splitter_text envelope; /* a list without its items */
-	struct splitter_text object;   /* one that came in several pieces */
+	struct splitter_text object;   /* the one that is arriving */
 };
 
 /* `error` is left alone when it is on_object that failed. */

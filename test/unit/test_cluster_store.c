@@ -287,6 +287,21 @@ static void a_pause_may_end_in_the_middle_of_a_list(void **state)
 	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
 }
 
+static void skipping_managed_fields_spares_text_that_looks_like_them(void **state)
+{
+	const struct kube_pod *pod;
+
+	assert_int_equal(
+		list(LIST(9, "{'metadata':{'labels':{'a':',\\'managedFields\\':[]'},'name':'a',"
+			     "'managedFields':[{'f':{'k:{\\']\\'}':[]}},{}],'namespace':'n'},"
+			     "'spec':{'nodeName':'here'}}")),
+		0);
+	pod = store_pod(store, "n", "a");
+	assert_non_null(pod);
+	assert_string_equal(labels_get(&pod->meta.labels, "a"), ",\"managedFields\":[]");
+	assert_string_equal(pod->node, "here");
+}
+
 static void policies_of_a_list_take_effect_together(void **state)
 {
 #define POLICIES(token, items)                                                             \
@@ -431,6 +446,7 @@ int main(void)
 		TEST(nothing_is_removed_or_synced_before_the_last_page),
 		TEST(a_list_that_is_read_ahead_reaches_the_store_when_the_pause_ends),
 		TEST(a_pause_may_end_in_the_middle_of_a_list),
+		TEST(skipping_managed_fields_spares_text_that_looks_like_them),
 		TEST(policies_of_a_list_take_effect_together),
 		TEST(a_reply_that_is_not_a_whole_list_removes_nothing),
 		TEST(one_bad_object_keeps_its_last_version_and_stops_no_other),
