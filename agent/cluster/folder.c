@@ -49,7 +49,7 @@ struct folder {
 	struct manifest removed;  /* since the store was last brought up to date */
 	struct manifest added;
 	bool changed;
-	bool can_replace; /* those two are all that the store lacks, and no name is in two places */
+	bool can_replace; /* those two are all that the store lacks */
 	bool stirred;	  /* since the scan began */
 	bool started;
 };

@@ -36,12 +36,11 @@ int manifest_list_folder(const char *path, struct dirent ***out);
 /*
  * Makes the store hold these objects, the Namespaces that they imply, and nothing else; then marks
  * it synced and flushes it. Of two objects with one name the later wins.
- * Returns 1 if there were such, else 0 or a negative errno.
  */
 int manifest_apply(struct store *store, const struct manifest *const *manifests, size_t count);
 
 /*
- * Exchanges some of the objects that were applied, none of which had a namesake, at a cost that
- * does not depend on the others. If it returns false, manifest_apply() must finish the work.
+ * Exchanges some of the objects that were applied, at a cost that does not depend on the others.
+ * If it returns false, as when one of them has a namesake, manifest_apply() must finish the work.
  */
 bool manifest_replace(struct store *store, const struct manifest *old, const struct manifest *new);

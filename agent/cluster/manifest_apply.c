@@ -34,13 +34,17 @@ static int put_kind(struct store *store, const struct manifest *manifest, enum k
 
 	for (size_t i = manifest->count; !err && i-- > 0;) {
 		const struct kube_object *object = manifest->objects[i];
+		bool repeated;
 
 		if (object->kind != kind)
 			continue;
-		if (is_settled(store, kind, object->namespace, object->name))
-			*repeats = true;
-		else
+		repeated = is_settled(store, kind, object->namespace, object->name);
+		*repeats |= repeated;
+		if (!repeated)
 			err = imply_namespace(store, object->namespace) ?: store_put(store, object);
+		if (!err)
+			store_set_repeated(store_get(store, kind, object->namespace, object->name),
+					   repeated);
 	}
 	return err;
 }
@@ -61,7 +65,7 @@ int manifest_apply(struct store *store, const struct manifest *const *manifests,
 		store_mark_synced(store, KUBE_ALL_KINDS);
 	}
 	store_flush(store);
-	return err ?: repeats;
+	return err;
 }
 
 static bool is_in_use(const struct store *store, const char *namespace)
@@ -98,6 +102,8 @@ bool manifest_replace(struct store *store, const struct manifest *old, const str
 		const struct kube_object *object = old->objects[i];
 
 		object = store_get(store, object->kind, object->namespace, object->name);
+		if (object && store_is_repeated(object))
+			return false;
 		if (object)
 			store_set_fresh(store, object, false);
 	}

@@ -34,6 +34,7 @@ struct store_entry {
 		struct store_entry *previous;
 	} link[GROUPING_COUNT];
 	unsigned int sweep;
+	bool repeated;
 };
 
 struct group {
@@ -280,6 +281,16 @@ void store_set_fresh(struct store *store, const struct kube_object *stored, bool
 bool store_is_fresh(const struct store *store, const struct kube_object *stored)
 {
 	return stored->entry->sweep == store->tables[stored->kind].sweep;
+}
+
+void store_set_repeated(const struct kube_object *stored, bool repeated)
+{
+	stored->entry->repeated = repeated;
+}
+
+bool store_is_repeated(const struct kube_object *stored)
+{
+	return stored->entry->repeated;
 }
 
 void store_sweep_end(struct store *store, enum kube_kind kind)

@@ -115,3 +115,7 @@ void store_sweep_begin(struct store *store, enum kube_kind kind);
 void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh);
 bool store_is_fresh(const struct store *store, const struct kube_object *stored);
 void store_sweep_end(struct store *store, enum kube_kind kind);
+
+/* A mark on a name that its source has more than once. It outlasts the object's versions. */
+void store_set_repeated(const struct kube_object *stored, bool repeated);
+bool store_is_repeated(const struct kube_object *stored);

@@ -159,6 +159,20 @@ static void the_later_file_wins_until_it_goes(void **state)
 	assert_int_equal(removals, 0);
 }
 
+/* A pass over all objects would put back the one that is taken out here. */
+static void a_repeated_name_does_not_make_other_changes_visit_every_object(void **state)
+{
+	scratch_write("m/a.yaml", POD("twice", "n1") "---\n" POD("witness", "n1"));
+	scratch_write("m/b.yaml", POD("twice", "n2"));
+	scratch_write("m/c.yaml", POD("changing", "n1"));
+	restart();
+	store_remove(store, KUBE_POD, "default", "witness");
+	scratch_write("m/c.yaml", POD("changing", "n2"));
+	folder_refresh(folder);
+	assert_true(is_on("changing", "n2"));
+	assert_false(is_on("witness", "n1"));
+}
+
 static void a_mounted_config_map_is_followed(void **state)
 {
 	assert_false(mkdir("m/..1", 0700) || mkdir("m/..2", 0700) || symlink("..1", "m/..data") ||
@@ -261,6 +275,7 @@ int main(void)
 		TEST(a_file_is_not_read_while_it_is_being_written),
 		TEST(a_renamed_file_loses_nothing_and_a_deleted_one_goes),
 		TEST(the_later_file_wins_until_it_goes),
+		TEST(a_repeated_name_does_not_make_other_changes_visit_every_object),
 		TEST(a_mounted_config_map_is_followed),
 		TEST(a_missing_folder_keeps_its_content_until_it_is_back),
 		TEST(after_random_edits_the_store_equals_a_fresh_load),
