@@ -3,6 +3,7 @@
 # agent, under the chart's capabilities and memory, and the real plugin. Source it.
 
 declare -A holder v4 v6
+settings=() # of every agent
 v4=([node1]=10.224.1.4 [node2]=10.224.2.4 [outside]=10.224.3.4 [service]=10.96.0.20
 	[balancer]=10.227.0.4)
 v6=([node1]=fd00:224:1::4 [node2]=fd00:224:2::4 [outside]=fd00:224:3::4 [service]=fd00:96::20
@@ -48,31 +49,47 @@ add_netns() {
 	unshare --net="/tmp/netns/$1" ip link set lo up
 }
 
-add_host() {
-	local host=$1 gateway4=${v4[$1]%4}1 gateway6=${v6[$1]%4}1
-	add_netns "$host"
-	ip link add "$host" type veth peer name eth0 netns "/tmp/netns/$host"
+# add_nic HOST NIC PORT: PORT is the router's end, and the name of the NIC's addresses.
+add_nic() {
+	ip link add "$3" type veth peer name "$2" netns "/tmp/netns/$1"
 	# XDP needs finished checksums, as on a wire.
-	ethtool -K "$host" tx off gro on >/dev/null
+	ethtool -K "$3" tx off gro on >/dev/null
 	ip -batch - <<-END
-		link set $host up
-		address add $gateway4/24 dev $host
-		address add $gateway6/64 dev $host nodad
+		link set $3 up
+		address add ${v4[$3]%4}1/24 dev $3
+		address add ${v6[$3]%4}1/64 dev $3 nodad
 	END
-	on "$host" ip -batch - <<-END
-		link set eth0 up
-		address add ${v4[$host]}/24 dev eth0
-		address add ${v6[$host]}/64 dev eth0 nodad
-		route add default via $gateway4
-		route add default via $gateway6
+	on "$1" ip -batch - <<-END
+		link set $2 up
+		address add ${v4[$3]}/24 dev $2
+		address add ${v6[$3]}/64 dev $2 nodad
 	END
+}
+
+add_host() {
+	add_netns "$1"
+	add_nic "$1" eth0 "$1"
+	on "$1" ip -batch - <<-END
+		route add default via ${v4[$1]%4}1
+		route add default via ${v6[$1]%4}1
+	END
+}
+
+add_network() {
+	local host
+	mkdir -p /opt /tmp/netns /tmp/manifests
+	echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding >/dev/null
+	echo '{apiVersion: v1, kind: Namespace, metadata: {name: default}}' >/tmp/manifests/default.yaml
+	for host in node1 node2 outside; do add_host $host; done
+	ip route add "${v4[balancer]}" via "${v4[node1]}"
+	ip route add "${v6[balancer]}" via "${v6[node1]}"
 }
 
 # start_agent NODE [OPTION...]
 start_agent() {
 	unit=agent on "$1" setpriv --bounding-set -all,+bpf,+net_admin,+net_raw,+perfmon weftd \
-		--manifests /tmp/manifests --set nodeName="$1" --set podCIDRs=10.244.0.0/16,fd00:244::/56 \
-		"${@:2}" >>"/tmp/$1.log" 2>&1 &
+		--manifests /tmp/manifests --set nodeName="$1" "${settings[@]}" "${@:2}" \
+		>>"/tmp/$1.log" 2>&1 &
 }
 
 kill_agent() {
@@ -83,7 +100,7 @@ kill_agent() {
 add_node() {
 	local node=$1 number=${1#node}
 	cat >"/tmp/manifests/$node.yaml" <<-END
-		{apiVersion: v1, kind: Node, metadata: {name: $node},
+		{apiVersion: v1, kind: Node, metadata: {name: $node, labels: {name: $node}},
 		 spec: {podCIDRs: [10.244.$number.0/24, "fd00:244:0:$number::/64"]},
 		 status: {addresses: [{type: InternalIP, address: ${v4[$node]}},
 		                      {type: InternalIP, address: "${v6[$node]}"}]}}
@@ -131,7 +148,7 @@ cni() {
 add_pod() {
 	write_pod "$1" "$2"
 	check "ADD $1 on $2" cni ADD "$1" "$2"
-	v4[$1]=$(grep -oE '10\.244\.[0-9.]+' /tmp/output | head -n 1)
-	v6[$1]=$(grep -oE 'fd00:244:[0-9a-f:]+' /tmp/output | head -n 1)
+	v4[$1]=$(grep -oE '10\.[0-9.]+/' /tmp/output | head -n 1 | tr -d /)
+	v6[$1]=$(grep -oE 'fd00:[0-9a-f:]+/' /tmp/output | head -n 1 | tr -d /)
 	write_pod "$1" "$2" "phase: Running, podIPs: [{ip: ${v4[$1]}}, {ip: \"${v6[$1]}\"}]"
 }

@@ -1,7 +1,5 @@
-#!/bin/bash
-# Runs in the guest, and sends real traffic down each of the dataplane's paths.
-set -euo pipefail
-[ -e /moved ] || { echo "this runs only in the guest of test/kernels/run" >&2 && exit 2; }
+# shellcheck shell=bash
+# A workload, and the checks that hold for it in both address modes. Source it.
 # shellcheck source=test/kernels/cluster.sh
 . /cluster.sh
 
@@ -41,6 +39,19 @@ serve() {
 	on "$1" socat -t 30 TCP6-LISTEN:8081,fork EXEC:cat &
 }
 
+# Pods client and other on node1, and web on node2 behind a Service and a hostPort.
+deploy() {
+	local pod node host
+	for pod in client other web; do add_netns $pod; done
+	for node in node1 node2; do add_node $node; done
+	for node in node1 node2; do check "the agent on $node is ready" on $node weft status; done
+	add_pod client node1
+	add_pod other node1
+	ports='{"hostPort": 9090, "containerPort": 8080, "protocol": "tcp"}' add_pod web node2
+	write_service true
+	for host in client web node2 outside; do serve $host; done
+}
+
 # The address of a host in $family, as socat writes it.
 address() {
 	if [ "$family" = 4 ]; then echo "${v4[$1]}"; else echo "[${v6[$1]}]"; fi
@@ -77,10 +88,6 @@ has_flow() {
 	[ -n "$(on "$1" weft flows -o json --verdict "$2" --from-pod "$3")" ]
 }
 
-has_host_socket() {
-	if on node1 grep -q ':1F90 01 ' /proc/net/udp; then [ "$1" = yes ]; else [ "$1" = no ]; fi
-}
-
 check_paths() {
 	local protocol name=IPv$family
 	check "$name: pod to pod on a node" answers other TCP client 8080 client other
@@ -104,18 +111,6 @@ check_paths() {
 		check "$name: outside to NodePort" answers outside $protocol node1 30080 web node1
 	done
 	check "IPv$family SCTP: pod to ClusterIP" answers client SCTP service 8080 web client
-}
-
-check_lost_backend() {
-	family=4
-	on node1 socat -u EXEC:'sleep 1h' "UDP:${v4[service]}:80" &
-	check "a node's UDP socket connects to the backend" has_host_socket yes
-	write_service false
-	check "the socket is disconnected when the backend goes" has_host_socket no
-	for family in 4 6; do
-		check "IPv$family: no backend refuses" fails client TCP service 80 refused
-	done
-	write_service true
 }
 
 # check_policy WHEN MESSAGE
@@ -157,42 +152,3 @@ check_xdp() {
 		check "IPv$family: load balancer by XDP" answers outside TCP balancer 80 web node1
 	done
 }
-
-# A sender may take a third of the table, so four overfill it. Its entries are charged to the agent.
-check_flood() {
-	local agent=/sys/fs/cgroup/node1/agent
-	kill_agent node1
-	start_agent node1 --set connections.datagramTimeout=1h
-	check "the agent restarts with flows that last" on node1 weft status
-	on other flood "${v4[client]}"
-	on client flood "${v6[other]}"
-	on node1 flood "${v4[other]}"
-	on web flood "${v4[other]}"
-	check "the flood fills the table" on node1 sh -c \
-		'weft relay /v1/metrics | grep "^weft_dropped_packets.*CT_MAP_INSERTION_FAILED.* [1-9]"'
-	check "the agent outlives the flood" on node1 weft relay /v1/status
-	check "nothing is killed for memory" grep -x 'oom 0' $agent/memory.events
-	echo "the agent and its tables use $(($(<$agent/memory.current) >> 20))M of $(</agent-memory)"
-}
-
-mkdir -p /opt /tmp/netns /tmp/manifests
-echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding >/dev/null
-echo '{apiVersion: v1, kind: Namespace, metadata: {name: default}}' >/tmp/manifests/default.yaml
-for host in node1 node2 outside; do add_host $host; done
-ip route add "${v4[balancer]}" via "${v4[node1]}"
-ip route add "${v6[balancer]}" via "${v6[node1]}"
-for pod in client other web; do add_netns $pod; done
-for node in node1 node2; do add_node $node; done
-for node in node1 node2; do check "the agent on $node is ready" on $node weft status; done
-add_pod client node1
-add_pod other node1
-ports='{"hostPort": 9090, "containerPort": 8080, "protocol": "tcp"}' add_pod web node2
-write_service true
-for host in client web node2 outside; do serve $host; done
-
-for family in 4 6; do check_paths; done
-check_lost_backend
-check_policies
-check_xdp
-check_flood
-check "DEL web" cni DEL web node2
