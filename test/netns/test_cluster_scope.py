@@ -18,8 +18,9 @@ from policy_tools import (
     pods,
     policy_status,
 )
+from tables import PINS
 from traffic import blocked, reaches, serve
-from weftlab import manifests, wait_for
+from weftlab import LabError, manifests, wait_for
 from weftlab.manifests import network_policy
 
 NODE = "node1"
@@ -191,6 +192,36 @@ def test_explain_widens_the_watch_after_a_wait_that_grows_with_the_cluster(lab, 
     assert wait_ms <= 1200
     assert wide(gate, "lists")[0].time >= asked + (wait_ms - 1) / 1000
     becomes(lab, "node", 2)
+
+
+@pytest.mark.slow
+def test_add_and_explain_say_to_try_again_while_the_list_hangs(lab, shop, gate):
+    lab.apply(admits("db", pods(app="friend")))
+    wait_for(lambda: policy_status(lab)["networkPolicies"] == 1, "the policy")
+    question = ["weft", "explain", "--from", "shop/friend", "--to", "shop/web", "--port", "80"]
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(lab.run, NODE, *question, check=False)
+        with pytest.raises(LabError, match="pods of other nodes, which have not been read yet"):
+            lab.add_pod("shop/db", NODE, {"app": "db"})
+    assert asking.result().returncode == 2
+    assert "ask again" in asking.result().stderr
+
+    # Once nothing asks, the agent gives up the list and follows its own pods again.
+    becomes(lab, "node")
+    lab.apply(manifests.new("Pod", "shop/near", spec=lab.get("Pod", "shop/web")["spec"]))
+    becomes(lab, "node", 3)
+
+
+@pytest.mark.slow
+def test_a_pod_whose_tables_were_lost_comes_back_under_its_policy(lab, shop, gate):
+    lab.kill_agent(NODE)
+    lab.apply(admits("web", pods(app="friend")))
+    lab.run(NODE, "rm", "-r", PINS)
+    lab.start_agent(NODE, gate.settings, wait=False)
+    wait_for(lambda: wide(gate, "lists"), "a list of all pods")
+    gate.open()
+    reaches(lab, shop.friend, shop.web.address(), 8080)
+    check(lab, denied=[(shop.stranger, shop.web.address(), 8080)])
 
 
 def test_flows_name_other_nodes_pods_only_if_that_is_asked_for(lab, shop):
