@@ -85,9 +85,11 @@ WEFT_INLINE __s32 *quota_find(__u32 account)
 	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &account);
 	__s32 zero = 0;
 
-	if (!used && !bpf_map_update_elem(&weft_quotas, &account, &zero, BPF_NOEXIST))
-		used = bpf_map_lookup_elem(&weft_quotas, &account);
-	return used;
+	if (used)
+		return used;
+	/* This also fails when another CPU has just made the entry. */
+	bpf_map_update_elem(&weft_quotas, &account, &zero, BPF_NOEXIST);
+	return bpf_map_lookup_elem(&weft_quotas, &account);
 }
 
 WEFT_INLINE bool quota_is_spent(const struct node_state *node, const struct plan *plan,
