@@ -21,12 +21,22 @@ def start(config: dict[str, Any], environment: dict[str, str]) -> int:
     return pid
 
 
-def time_batch(config: dict[str, Any], calls: list[dict[str, str]]) -> float:
+def time_batch(config: dict[str, Any], calls: list[dict[str, str]]) -> list[float]:
+    """For each call, the time from the batch's start to its exit."""
     began = time.monotonic_ns()
-    statuses = [os.waitpid(pid, 0)[1] for pid in [start(config, call) for call in calls]]
-    if failures := sum(map(bool, statuses)):
+    waiting = list(calls)
+    times: list[float] = []
+    failures = 0
+    while len(times) < len(calls):
+        if waiting:
+            start(config, waiting.pop(0))
+        pid, status = os.waitpid(-1, os.WNOHANG if waiting else 0)
+        if pid:
+            times.append((time.monotonic_ns() - began) / 1e6)
+            failures += bool(status)
+    if failures:
         sys.exit(f"\n{failures} of {len(calls)} calls failed")
-    return (time.monotonic_ns() - began) / 1e6
+    return times
 
 
 def main() -> None:
@@ -34,7 +44,7 @@ def main() -> None:
     batches = [job["calls"]] if job["together"] else [[call] for call in job["calls"]]
     times = []
     for batch in batches:
-        times.append(time_batch(job["config"], batch))
+        times += time_batch(job["config"], batch)
         # What a call leaves running, such as a link's deletion, must not be charged to the next.
         time.sleep(0.05)
     print(json.dumps(times))

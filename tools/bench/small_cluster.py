@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import resource
+import statistics
 import sys
 from pathlib import Path
 
@@ -71,8 +72,10 @@ def _time_calls(section: Section, session: Session, labs: dict[str, Lab]) -> Non
     burst = {name: functools.partial(it.call, "ADD", BURST, True) for name, it in sandboxes.items()}
     times = {name: samples[0] for name, samples in session.shuffled_rounds(burst, 1).items()}
     for name, samples in times.items():
-        section.add(f"{BURST} ADDs at once, {name}", "ms", samples)
-    ratios = paired(times["Weft"], times[PEER])
+        percentiles = statistics.quantiles(samples, n=100)
+        for part, ms in (("p50", percentiles[49]), ("p99", percentiles[98]), ("all", max(samples))):
+            section.add(f"{BURST} ADDs at once, {name}, {part}", "ms", [ms])
+    ratios = [max(times["Weft"]) / max(times[PEER])]
     section.add(f"{BURST} ADDs at once, Weft / {PEER}", "times", ratios, at_most=1)
 
 
