@@ -9,7 +9,6 @@
 #define IP_DF 0x4000
 #define IP_MF 0x2000
 #define IP_OFFSET 0x1fff
-#define IP6_MF 0x0001
 #define IP6_OFFSET 0xfff8
 #define EXTENSION_HEADERS_MAX 6
 #define TCP_FLAGS_OFFSET 13

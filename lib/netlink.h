@@ -84,10 +84,6 @@ struct nlmsghdr *link_begin(struct netlink *netlink, int ifindex);
 int link_set_up(struct netlink *netlink, int ifindex, bool up);
 int link_set_mtu(struct netlink *netlink, int ifindex, uint32_t mtu);
 
-/* One of a link's net.ipv4.conf settings, by its IPV4_DEVCONF_* number from <linux/ip.h>. */
-int link_set_inet_conf(struct netlink *netlink, int ifindex, int option, uint32_t value);
-int link_get_inet_conf(struct netlink *netlink, int ifindex, int option, uint32_t *value);
-
 /* Call before the link is up: it gets no link-local address, and so sends no DAD or RS. */
 int link_skip_link_local(struct netlink *netlink, int ifindex);
 
@@ -107,9 +103,8 @@ int address_parse(const struct nlmsghdr *message, struct address_info *out);
 int address_each(struct netlink *netlink,
 		 int (*visit)(const struct address_info *address, void *context), void *context);
 
-/* Adding replaces, and deleting succeeds if the thing is absent: also for routes and neighbours. */
+/* Adding replaces: also for routes and neighbours. Deleting an absent route succeeds. */
 int address_add(struct netlink *netlink, const struct address_info *address);
-int address_delete(struct netlink *netlink, const struct address_info *address);
 
 /* ---- Routes ---- */
 
@@ -176,4 +171,3 @@ int neighbour_each(struct netlink *netlink,
 int neighbour_get(struct netlink *netlink, int ifindex, const struct ip_addr *addr,
 		  struct neighbour_info *out);
 int neighbour_add(struct netlink *netlink, const struct neighbour_info *neighbour);
-int neighbour_delete(struct netlink *netlink, const struct neighbour_info *neighbour);

@@ -105,12 +105,6 @@ int address_add(struct netlink *netlink, const struct address_info *address)
 	return netlink_send(netlink, NULL, NULL);
 }
 
-int address_delete(struct netlink *netlink, const struct address_info *address)
-{
-	begin_address(netlink, RTM_DELADDR, 0, address);
-	return send_deletion(netlink);
-}
-
 static void read_first_hop(const struct nlattr *multipath, struct route_info *route)
 {
 	const struct rtnexthop *hop = mnl_attr_get_payload(multipath);
@@ -316,10 +310,4 @@ int neighbour_add(struct netlink *netlink, const struct neighbour_info *neighbou
 	mnl_attr_put(message, NDA_LLADDR, MAC_SIZE, neighbour->mac);
 	mnl_attr_put_u8(message, NDA_PROTOCOL, RTPROT_WEFT);
 	return netlink_send(netlink, NULL, NULL);
-}
-
-int neighbour_delete(struct netlink *netlink, const struct neighbour_info *neighbour)
-{
-	begin_neighbour(netlink, RTM_DELNEIGH, 0, neighbour);
-	return send_deletion(netlink);
 }

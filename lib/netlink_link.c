@@ -101,60 +101,6 @@ int link_set_mtu(struct netlink *netlink, int ifindex, uint32_t mtu)
 	return netlink_send(netlink, NULL, NULL);
 }
 
-int link_set_inet_conf(struct netlink *netlink, int ifindex, int option, uint32_t value)
-{
-	struct nlmsghdr *message = link_begin(netlink, ifindex);
-	struct nlattr *families = mnl_attr_nest_start(message, IFLA_AF_SPEC);
-	struct nlattr *family = mnl_attr_nest_start(message, AF_INET);
-	struct nlattr *conf = mnl_attr_nest_start(message, IFLA_INET_CONF);
-
-	mnl_attr_put_u32(message, (uint16_t)option, value);
-	mnl_attr_nest_end(message, conf);
-	mnl_attr_nest_end(message, family);
-	mnl_attr_nest_end(message, families);
-	return netlink_send(netlink, NULL, NULL);
-}
-
-struct conf_query {
-	size_t option;
-	uint32_t value;
-};
-
-/* The kernel takes the settings as attributes, but reports them as an array. */
-static int read_inet_conf(const struct nlmsghdr *message, void *context)
-{
-	struct conf_query *query = context;
-	const struct nlattr *table[IFLA_MAX + 1];
-	const struct nlattr *families[AF_INET + 1];
-	const struct nlattr *inet[IFLA_INET_CONF + 1];
-
-	netlink_attributes(message, sizeof(struct ifinfomsg), table, IFLA_MAX);
-	if (!table[IFLA_AF_SPEC])
-		return -EAFNOSUPPORT;
-	netlink_nested(table[IFLA_AF_SPEC], families, AF_INET);
-	if (!families[AF_INET])
-		return -EAFNOSUPPORT;
-	netlink_nested(families[AF_INET], inet, IFLA_INET_CONF);
-	if (!inet[IFLA_INET_CONF] || !query->option ||
-	    query->option > mnl_attr_get_payload_len(inet[IFLA_INET_CONF]) / sizeof(uint32_t))
-		return -ENOPROTOOPT;
-	query->value =
-		((const uint32_t *)mnl_attr_get_payload(inet[IFLA_INET_CONF]))[query->option - 1];
-	return 0;
-}
-
-int link_get_inet_conf(struct netlink *netlink, int ifindex, int option, uint32_t *value)
-{
-	struct conf_query query = { .option = (size_t)option };
-	int err;
-
-	begin(netlink, RTM_GETLINK, 0, ifindex);
-	err = netlink_send(netlink, read_inet_conf, &query);
-	if (!err)
-		*value = query.value;
-	return err;
-}
-
 int link_skip_link_local(struct netlink *netlink, int ifindex)
 {
 	struct nlmsghdr *message = link_begin(netlink, ifindex);

@@ -157,8 +157,6 @@ int flow_word_index(const char *const *words, const char *word);
 /* "UNKNOWN" past the end of the list. */
 const char *flow_word(const char *const *words, unsigned int index);
 
-const char *flow_drop_meaning(unsigned int reason);
-
 #define FLOW_SUMMARY_SIZE 512
 
 /* For people: "TCP Flags: SYN", "DNS Query example.com. A". Returns out. */

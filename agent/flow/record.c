@@ -25,14 +25,6 @@ const char *const flow_tcp_flags[] = {
 const char *const flow_drops[] = { "DROP_REASON_UNKNOWN", DROP_REASONS(X) NULL };
 #undef X
 
-const char *flow_drop_meaning(unsigned int reason)
-{
-#define X(name, number, meaning) meaning,
-	static const char *const meanings[] = { "unknown", DROP_REASONS(X) };
-#undef X
-	return meanings[reason < DROP_COUNT ? reason : DROP_NONE];
-}
-
 int flow_word_index(const char *const *words, const char *word)
 {
 	for (int i = 0; words[i]; i++)
