@@ -49,7 +49,7 @@ def work_rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
     """Work per CPU-second, where a cluster's agents count too.
 
     They are charged what they use at rest for as long as a sample runs, and everything above that
-    from the first round until they have settled, shared out by work done.
+    from the first round until they have settled, shared out by work done and agents involved.
     """
     at_rest = {name: cluster.agents_at_rest for name, (cluster, _) in trials.items()}
     before = {name: cluster.agents_cpu_ns() for name, (cluster, _) in trials.items()}
@@ -59,11 +59,17 @@ def work_rates(session: Session, trials: Trials, settle_s: float = 1) -> Rates:
     elapsed = time.monotonic_ns() - began
     rates = {}
     for name, (cluster, _) in trials.items():
-        sharers = [other for other in trials if trials[other][0] is cluster]
-        work = sum(entry["work"] + entry["warmUp"] for key in sharers for entry in samples[key])
+        # Work on one node involves one of the two agents.
+        shares = {
+            key: 0.5 if key.endswith(ONE_NODE) else 1 for key in trials if trials[key][0] is cluster
+        }
+        work = sum(
+            shares[key] * (it["work"] + it["warmUp"]) for key in shares for it in samples[key]
+        )
         extra_ns = max(cluster.agents_cpu_ns() - before[name] - at_rest[name] * elapsed, 0)
+        resting, busy_ns = shares[name] * at_rest[name], shares[name] * extra_ns / work
         rates[name] = [
-            1e9 / (entry["cpuNs"] * (1 + at_rest[name]) / entry["work"] + extra_ns / work)
+            1e9 / (entry["cpuNs"] * (1 + resting) / entry["work"] + busy_ns)
             for entry in samples[name]
         ]
     return rates

@@ -105,8 +105,10 @@ def write_file(lab: Lab, name: str, items: list[Object]) -> None:
     write_json(lab.manifest_folder / f"{name}.json", content, scratch=lab.directory)
 
 
-def write_files(lab: Lab, stem: str, items: Iterable[Object]) -> None:
+def write_files(
+    lab: Lab, stem: str, items: Iterable[Object], per_file: int = OBJECTS_PER_FILE
+) -> None:
     """Puts objects in the manifest folder, many to a file."""
     remaining = iter(items)
-    for number, batch in enumerate(iter(lambda: list(islice(remaining, OBJECTS_PER_FILE)), [])):
+    for number, batch in enumerate(iter(lambda: list(islice(remaining, per_file)), [])):
         write_file(lab, f"{stem}{number}", batch)

@@ -38,7 +38,9 @@ def _measure(lab: Lab, nodes: int) -> dict[str, list[float]]:
     for tag, (host, _) in BACKENDS.items():
         start_server(lab, host, PORT, tag)
     lab.patch("Node", NODE, {"spec": {"podCIDR": OWN_BLOCK, "podCIDRs": [OWN_BLOCK]}})
-    fleet.write_files(lab, "cluster", fleet.large_cluster(nodes))
+    # A change costs a stat() of every file, so both sizes have as many.
+    per_file = fleet.OBJECTS_PER_FILE * nodes // SIZES[-1]
+    fleet.write_files(lab, "cluster", fleet.large_cluster(nodes), per_file)
     fleet.write_file(lab, "service", [fleet.service(SERVICE, SERVICE_NUMBER, PORT)])
     fleet.write_file(lab, "slice", [_slice("a")])
     began = time.monotonic()
