@@ -1,13 +1,10 @@
-/* Start-up's one use of a second thread: the kernel verifies programs while the loop reads lists.
- */
+/* At start-up, the kernel verifies programs in another thread while the loop reads lists. */
 #include <event2/event.h>
-#include <malloc.h>
-#include <pthread.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
+#include "lib/thread.h"
 
 struct job {
 	int (*work)(void *context);
@@ -30,20 +27,6 @@ static void on_done(evutil_socket_t fd, short what, void *base)
 	event_base_loopbreak(base);
 }
 
-/* A signal would interrupt the verifier. With one arena, the loop reuses what the job has freed. */
-static int start_thread(pthread_t *thread, struct job *job)
-{
-	sigset_t all, before;
-	int error;
-
-	mallopt(M_ARENA_MAX, 1);
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	error = pthread_create(thread, NULL, run_job, job);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	return -error;
-}
-
 int agent_run_beside(struct agent *agent, int (*work)(void *context), void *context)
 {
 	AUTO(close) int fd = agent->has_early_work ? eventfd(0, EFD_CLOEXEC) : -1;
@@ -52,7 +35,7 @@ int agent_run_beside(struct agent *agent, int (*work)(void *context), void *cont
 	struct job job = { work, context, .done_fd = fd };
 	pthread_t thread;
 
-	if (done && event_add(done, NULL) == 0 && start_thread(&thread, &job) == 0) {
+	if (done && event_add(done, NULL) == 0 && thread_start(&thread, run_job, &job) == 0) {
 		api_pause(agent->api, true);
 		event_base_dispatch(agent->base);
 		api_pause(agent->api, false);

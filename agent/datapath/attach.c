@@ -16,13 +16,8 @@
 #define FILTER_HANDLE 0x7765
 #define FILTER_PRIORITY 7
 
-static const enum bpf_tc_attach_point directions[] = { BPF_TC_INGRESS, BPF_TC_EGRESS };
-
-static const char *const tc_programs[][ARRAY_SIZE(directions)] = {
-	[ATTACH_POD] = { "weft_from_pod", "weft_to_pod" },
-	[ATTACH_UPLINK] = { "weft_from_uplink", "weft_to_uplink" },
-	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_to_tunnel" },
-};
+static const enum bpf_tc_attach_point directions[PIPELINE_DIRECTIONS] = { BPF_TC_INGRESS,
+									  BPF_TC_EGRESS };
 
 /* The older ingress qdisc takes clsact's place, and would put both programs on its one hook. */
 static int require_clsact(int ifindex)
@@ -53,7 +48,7 @@ int datapath_attach(struct datapath *datapath, enum attach_point point, int ifin
 	for (size_t i = 0; !error && i < ARRAY_SIZE(directions); i++) {
 		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
 			    .priority = FILTER_PRIORITY, .flags = BPF_TC_F_REPLACE,
-			    .prog_fd = object_program_fd(datapath, tc_programs[point][i]));
+			    .prog_fd = object_program_fd(datapath, pipeline_names[point][i]));
 
 		hook.attach_point = directions[i];
 		error = bpf_tc_attach(&hook, &filter);
@@ -78,7 +73,7 @@ bool datapath_is_attached(struct datapath *datapath, enum attach_point point, in
 
 		if (bpf_tc_query(&hook, &filter) ||
 		    filter.prog_id !=
-			    program_id(object_program_fd(datapath, tc_programs[point][i])))
+			    program_id(object_program_fd(datapath, pipeline_names[point][i])))
 			return false;
 	}
 	return true;

@@ -27,6 +27,8 @@ int datapath_open(struct datapath **out, const struct datapath_options *options)
 	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
 	int error;
 
+	if (datapath)
+		memset(datapath->pipeline_fds, -1, sizeof(datapath->pipeline_fds));
 	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
 		return fail_errno(-ENOMEM, "cannot open the dataplane");
 	error = object_load(datapath, options);
@@ -54,6 +56,9 @@ void datapath_close(struct datapath *datapath)
 	tables_close(datapath);
 	if (datapath->node)
 		munmap(datapath->node, sizeof(*datapath->node));
+	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
+		for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++)
+			auto_close(&datapath->pipeline_fds[point][i]);
 	bpf_object__close(datapath->object);
 	free(datapath->pin_dir);
 	free(datapath);

@@ -31,6 +31,7 @@ enum table {
 struct datapath_options {
 	const char *pin_dir; /* NULL loads a private dataplane that ends with the process */
 	uint32_t capacity[TABLE_COUNT]; /* 0 for the default */
+	bool two_threads;		/* for loading */
 };
 
 int datapath_open(struct datapath **out, const struct datapath_options *options);
@@ -79,6 +80,7 @@ enum attach_point {
 	ATTACH_POD,
 	ATTACH_UPLINK,
 	ATTACH_TUNNEL,
+	ATTACH_POINT_COUNT,
 };
 
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex);

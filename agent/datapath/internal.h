@@ -7,6 +7,8 @@
 
 #include "agent/datapath/datapath.h"
 
+#define PIPELINE_DIRECTIONS 2 /* ingress, then egress */
+
 struct trie_key;
 struct sweep;
 
@@ -22,6 +24,7 @@ struct table_state {
 
 struct datapath {
 	struct bpf_object *object;
+	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless loaded apart */
 	char *pin_dir; /* NULL for a private dataplane */
 	struct node_state *node;
 	struct table_state tables[TABLE_COUNT];
@@ -48,6 +51,12 @@ int object_load(struct datapath *datapath, const struct datapath_options *option
 /* Each gives a negative errno for a name that the object lacks. */
 int object_map_fd(const struct datapath *datapath, const char *name);
 int object_program_fd(const struct datapath *datapath, const char *name);
+
+extern const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS];
+
+/* One leaves the tc hooks' programs out of the object's load, and the other loads them after it. */
+void pipelines_defer(struct datapath *datapath);
+int pipelines_load(struct datapath *datapath);
 
 /* The map of a table: "weft_rules". */
 const char *table_map_name(enum table table);

@@ -127,7 +127,8 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 static int load(void *context)
 {
 	struct agent *agent = context;
-	struct datapath_options options = { .pin_dir = config_string(agent->config, "pinDir") };
+	struct datapath_options options = { .pin_dir = config_string(agent->config, "pinDir"),
+					    .two_threads = true };
 
 	read_capacities(agent->config, options.capacity);
 	return datapath_open(&agent->datapath, &options);

@@ -63,6 +63,11 @@ int object_program_fd(const struct datapath *datapath, const char *name)
 	const struct bpf_program *program =
 		bpf_object__find_program_by_name(datapath->object, name);
 
+	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
+		for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++)
+			if (datapath->pipeline_fds[point][i] >= 0 &&
+			    strcmp(name, pipeline_names[point][i]) == 0)
+				return datapath->pipeline_fds[point][i];
 	return program ? bpf_program__fd(program) : -ENOENT;
 }
 
@@ -233,8 +238,12 @@ int object_load(struct datapath *datapath, const struct datapath_options *option
 	if (error)
 		return error;
 
+	if (options->two_threads)
+		pipelines_defer(datapath);
 	loading = true;
 	error = bpf_object__load(datapath->object);
+	if (!error && options->two_threads)
+		error = pipelines_load(datapath);
 	loading = false;
 	if (error)
 		return fail_errno(error, "cannot load the BPF programs, which need Linux 5.15 or "
