@@ -22,10 +22,11 @@ from .clusters import (
 )
 from .dataplane import Sample, best, work_rates
 from .results import Section, paired
-from .session import Session, on_one_core
+from .session import Session, on_one_core, say
 
 FLOOD = programs.BUILD / "weft-flood"
 FLOWS = 256
+ATTEMPTS = 3
 SENDER = "the sender alone"
 TARGETS = {
     WEFT_OVERLAY: 1.5,
@@ -49,10 +50,13 @@ def _frames(lab: Lab) -> Iterator[bytes]:
 def _flood(lab: Lab, duration_ms: int, sink: str) -> Sample:
     links = ("flood0", "flood1", fabric.port_name("node1"))
     argv = (FLOOD, lab.directory / "frames", duration_ms, *links, sink)
-    sample: Sample = json.loads(lab.run(fabric.HOST, *on_one_core(), *argv).stdout)
-    if sample["returned"] < 0.99 * (sent := sample["work"] + sample["warmUp"]):
-        raise LabError(f"lab {lab.name} forwarded only {sample['returned']} of {sent} packets")
-    return sample
+    # A sample that lost packets would look cheap, so it is taken again.
+    for _ in range(ATTEMPTS):
+        sample: Sample = json.loads(lab.run(fabric.HOST, *on_one_core(), *argv).stdout)
+        if sample["returned"] >= 0.99 * (sent := sample["work"] + sample["warmUp"]):
+            return sample
+        say(f"lab {lab.name} forwarded only {sample['returned']} of {sent} packets")
+    raise LabError(f"lab {lab.name} keeps losing packets")
 
 
 @contextlib.contextmanager
