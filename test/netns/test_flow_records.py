@@ -107,8 +107,14 @@ def test_the_nodes_own_connection_names_its_service(lab, shop, family, way):
             own_port = from_port(caller.getsockname()[1])
         return (node, "--from-identity", "host", "--protocol", way[-3:], *own_port)
 
-    asked = [dial(node, service, 80) for node in lab.nodes]
-    direct = wait_for_flow(lab, *dial("node1", web.address(family), 8080), "-t", "start")
+    nodes = list(lab.nodes)
+    if lab.options.ipam == "vnet":
+        # What a host sends by its uplink has no entry, so only the pod's node sees it.
+        _, _, _, *ports = dial(nodes.pop(0), service, 80)
+        remote = wait_for_flow(lab, "node2", *ports, "-t", "start")
+        assert name_of(remote["destination"]) == web.name
+    asked = [dial(node, service, 80) for node in nodes]
+    direct = wait_for_flow(lab, *dial(nodes[0], web.address(family), 8080), "-t", "start")
     assert "destination_service" not in direct
     events = ["start", "end"] if (way, family) == ("tcp", 4) else ["start"]
     for filters, event in itertools.product(asked, events):
