@@ -349,6 +349,31 @@ def test_a_bad_upgrade_shows_its_cause_and_the_old_agent_carries_on(lab, release
     finish_rollout(lab)
 
 
+def test_an_agent_that_never_gets_ready_does_not_cost_the_old_one_its_pod(lab, release):
+    """A DaemonSet deletes an old pod that turns unready, and both pods probe the same port."""
+
+    def agents():
+        return {pod["metadata"]["name"]: pod for pod in tools.pods(lab, AGENTS)}
+
+    def hands_back():
+        pods = agents()
+        for name in old:
+            if name not in pods or "deletionTimestamp" in pods[name]["metadata"]:
+                pytest.fail(f"the old pod {name} was deleted")
+        statuses = (pods[name]["status"].get("containerStatuses", []) for name in pods.keys() - old)
+        return any(status["restartCount"] for each in statuses for status in each)
+
+    old = set(agents())
+    nowhere = f"apiServer={plan.CONTROL[0]}:1"
+    lab.kubelets.helm("upgrade", "weft", CHART, "--reuse-values", "--set", nowhere)
+    wait_for(hands_back, "the new agent to give up", 300)
+    lab.kubelets.helm("rollback", "weft")
+    finish_rollout(lab)
+    assert set(agents()) == old
+    for node in lab.nodes:
+        tools.deploy(lab, f"after-{node}", node)
+
+
 def test_helm_uninstall_leaves_traffic_flowing(lab, release):
     lab.kubelets.helm("uninstall", "weft")
     wait_for(lambda: not tools.pods(lab, AGENTS), "the agents to go", 120)

@@ -162,12 +162,17 @@ spec:
             timeoutSeconds: 5
             periodSeconds: 10
             failureThreshold: 6
+          # During an upgrade, two pods probe the port of whichever agent runs. The delay outlasts
+          # the old agent's stop. The threshold outlasts a failed takeover, since a DaemonSet
+          # deletes an old pod as soon as it is unready.
           readinessProbe:
             httpGet:
               port: 9760
               path: /readyz
             timeoutSeconds: 5
+            initialDelaySeconds: 7
             periodSeconds: 2
+            failureThreshold: 450
           resources: {"requests":{"cpu":"50m","memory":"192Mi"}}
           securityContext:
             runAsUser: 0

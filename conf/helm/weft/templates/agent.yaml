@@ -75,9 +75,14 @@ spec:
             {{- include "weft.probe" (list . "/livez") | nindent 12 }}
             periodSeconds: 10
             failureThreshold: 6
+          # During an upgrade, two pods probe the port of whichever agent runs. The delay outlasts
+          # the old agent's stop. The threshold outlasts a failed takeover, since a DaemonSet
+          # deletes an old pod as soon as it is unready.
           readinessProbe:
             {{- include "weft.probe" (list . "/readyz") | nindent 12 }}
+            initialDelaySeconds: 7
             periodSeconds: 2
+            failureThreshold: 450
           resources: {{ toJson .Values.agent.resources }}
           securityContext:
             runAsUser: 0
