@@ -2,6 +2,5 @@
 
 #include <pthread.h>
 
-/* The thread gets no signals, which would interrupt the kernel's verifier, and no heap of its own.
- */
+/* It gets no heap of its own, and no signals: those are the loop's, and interrupt the verifier. */
 int thread_start(pthread_t *thread, void *(*run)(void *context), void *context);

@@ -211,8 +211,7 @@ unsigned int watch_spread_ms(size_t pods)
 	return arc4random_uniform((most < SPREAD_MAX_MS ? most : SPREAD_MAX_MS) + 1);
 }
 
-/* A server that restarts makes every agent list again, and a large list of pods costs it seconds.
- */
+/* A server that restarts makes every agent list again, and a list of pods costs it seconds. */
 static unsigned int spread_s(const struct watch *watch)
 {
 	if (watch->mirror.kind != KUBE_POD)

@@ -64,16 +64,21 @@ static uint32_t program_id(int fd)
 	return bpf_obj_get_info_by_fd(fd, &info, &size) ? 0 : info.id;
 }
 
+/* The id of the program in Weft's filter, or 0 if there is none. */
+static uint32_t filter_program_id(int ifindex, enum bpf_tc_attach_point direction)
+{
+	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = direction);
+	LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE, .priority = FILTER_PRIORITY);
+
+	return bpf_tc_query(&hook, &filter) ? 0 : filter.prog_id;
+}
+
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
-		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
-			    .priority = FILTER_PRIORITY);
+		uint32_t id = filter_program_id(ifindex, directions[i]);
 
-		if (bpf_tc_query(&hook, &filter) ||
-		    filter.prog_id !=
-			    program_id(object_program_fd(datapath, pipeline_names[point][i])))
+		if (!id || id != program_id(object_program_fd(datapath, pipeline_names[point][i])))
 			return false;
 	}
 	return true;
@@ -81,15 +86,8 @@ bool datapath_is_attached(struct datapath *datapath, enum attach_point point, in
 
 bool datapath_has_filters(int ifindex)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
-		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
-			    .priority = FILTER_PRIORITY);
-
-		if (bpf_tc_query(&hook, &filter))
-			return false;
-	}
-	return true;
+	return filter_program_id(ifindex, BPF_TC_INGRESS) &&
+	       filter_program_id(ifindex, BPF_TC_EGRESS);
 }
 
 int datapath_detach(int ifindex)

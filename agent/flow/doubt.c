@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "agent/cluster/store.h"
+#include "agent/flow/naming.h"
 #include "agent/flow/terms.h"
 #include "lib/text.h"
 
-#define LABELS_MAX 64
 #define SUGGESTIONS_TRIED 5000
 #define PARTIAL_NOTE " on any node that was asked, and flows.nameRemotePods is off"
 
@@ -54,7 +54,7 @@ static void describe_object(struct flow_name *name, const struct kube_object *ob
 		name->item_count = POLICY_ITEMS;
 		return;
 	}
-	for (size_t i = 0; i < object->labels.count && i < LABELS_MAX; i++) {
+	for (size_t i = 0; i < object->labels.count && i < NAMING_LABELS_MAX; i++) {
 		name->items[name->item_count++] = object->labels.items[i].key;
 		name->items[name->item_count++] = object->labels.items[i].value;
 	}
@@ -62,7 +62,7 @@ static void describe_object(struct flow_name *name, const struct kube_object *ob
 
 static struct flow_name *blank_name(void)
 {
-	return calloc(1, sizeof(struct flow_name) + sizeof(char *) * 2 * LABELS_MAX);
+	return calloc(1, sizeof(struct flow_name) + sizeof(char *) * 2 * NAMING_LABELS_MAX);
 }
 
 struct flow_name *flows_node_labels(const struct flows *flows)

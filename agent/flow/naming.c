@@ -18,7 +18,6 @@
 
 #define DECISION_SLOTS 256
 #define POLICIES_MAX 32
-#define LABELS_MAX 64
 
 /* How far the API server's clock may be ahead of this node's. */
 #define CLOCK_SKEW_S 30
@@ -54,7 +53,7 @@ static uint64_t earliest_ns(int64_t created_s)
 
 static void open_pod(struct naming *naming, const struct ip_addr *addr, const struct kube_pod *pod)
 {
-	const char *items[2 * LABELS_MAX];
+	const char *items[2 * NAMING_LABELS_MAX];
 	struct name_spec spec = {
 		.kind = NAME_POD,
 		.namespace = pod->meta.namespace,
@@ -65,7 +64,7 @@ static void open_pod(struct naming *naming, const struct ip_addr *addr, const st
 	};
 	AUTO(flow_name_unref) struct flow_name *name = NULL;
 
-	for (size_t i = 0; i < pod->meta.labels.count && i < LABELS_MAX; i++) {
+	for (size_t i = 0; i < pod->meta.labels.count && i < NAMING_LABELS_MAX; i++) {
 		items[spec.item_count++] = pod->meta.labels.items[i].key;
 		items[spec.item_count++] = pod->meta.labels.items[i].value;
 	}

@@ -7,6 +7,9 @@
 #include "agent/agent.h"
 #include "agent/flow/dns.h"
 
+/* A name holds an object's first labels. */
+#define NAMING_LABELS_MAX 64
+
 struct naming;
 
 /* Without `remote_pods` those stay unnamed even while policy has them watched. */

@@ -9,8 +9,6 @@
 #include <libgen.h>
 #include <limits.h>
 #include <poll.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -19,6 +17,7 @@
 #include <sys/stat.h>
 
 #include "lib/file.h"
+#include "lib/thread.h"
 
 #define RETRY_MS 1000
 #define CLOSE_MS 500
@@ -165,7 +164,6 @@ static void sink_free(struct sink *sink)
 int sink_open(struct sink **out, const struct sink_options *options)
 {
 	const char *path = options->path ?: "";
-	sigset_t all, before;
 	struct sink *sink;
 	int error;
 
@@ -178,17 +176,13 @@ int sink_open(struct sink **out, const struct sink_options *options)
 	sink->max_size = options->max_size;
 	sink->backups = options->backups;
 	sink->fd = sink->queue[0] = sink->queue[1] = -1;
-	error = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sink->queue) ? errno : 0;
-
-	/* Signals are for the agent's loop. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	if (!error)
-		error = pthread_create(&sink->thread, NULL, run, sink);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sink->queue))
+		error = -errno;
+	else
+		error = thread_start(&sink->thread, run, sink);
 	if (error) {
 		sink_free(sink);
-		return -error;
+		return error;
 	}
 	*out = sink;
 	return 0;
