@@ -34,7 +34,7 @@ test-netns: all image lab-images
 test-slow:
 	@tools/preflight
 	@tools/setup $(TEST_GROUPS) deploy
-	@+$(parallel_make) all $(BUILD)/weft-load
+	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
 	$(PYTEST) -m slow
 
 bench:
