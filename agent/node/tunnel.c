@@ -35,6 +35,7 @@ struct tunnel {
 	int ifindex;
 	uint32_t mtu;
 	struct tunnel_routes installed;
+	bool lacks_source; /* a route went in without the source that it should have */
 
 	char problem[512];
 };
@@ -217,6 +218,12 @@ static int add_route(struct tunnel *tunnel, struct tunnel_route *wanted)
 	int err = route_add(tunnel->netlink, &wanted->route);
 	char action[PREFIX_TEXT_SIZE + 16];
 
+	/* The host may have lost the source since it was surveyed. */
+	if (err == -EINVAL && !addr_is_unset(&wanted->route.source)) {
+		wanted->route.source = (struct ip_addr){};
+		tunnel->lacks_source = true;
+		err = route_add(tunnel->netlink, &wanted->route);
+	}
 	if (err) {
 		snprintf(action, sizeof(action), "route %s to", prefix_text(&wanted->route.dst));
 		return refuse(tunnel, err, action);
@@ -238,6 +245,7 @@ static int check_routes(struct tunnel *tunnel)
 		return refuse(tunnel, err, "check the routes of");
 	}
 
+	tunnel->lacks_source = false;
 	for (size_t i = 0; i < check.wanted.count; i++)
 		if (!check.wanted.items[i].present)
 			err = add_route(tunnel, &check.wanted.items[i]) ?: err;
@@ -265,7 +273,7 @@ static void retry(void *context)
 {
 	struct tunnel *tunnel = context;
 
-	if (tunnel->problem[0])
+	if (tunnel->problem[0] || tunnel->lacks_source)
 		check(tunnel);
 }
 

@@ -1,5 +1,8 @@
 """What other software removes from a node is put back, and counted. So is the XDP switch."""
 
+import os
+import subprocess
+
 import pytest
 
 from overlay import PORT, connected, populate, problems, repaired, uplink_down
@@ -70,6 +73,30 @@ def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
     assert_whole(lab, pods)
     wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
     assert lab.agent_pid("node1") == pid
+    assert "no longer ready" not in lab.agent_log("node1")[logged:]
+
+
+@pytest.mark.slow
+def test_a_source_that_goes_during_a_repair_costs_no_readiness_and_comes_back(lab, pods):
+    address, logged = lab.address("node1", 6), len(lab.agent_log("node1"))
+    flush = "ip -6 route flush proto 119"
+    change = f"ip -6 address {{}} {address}/64 dev eth0 noprefixroute".format
+
+    def has_source():
+        return address in [it.get("prefsrc") for it in lab.ip("node1", "-6 route show dev weft0")]
+
+    # Slow netlink requests widen the gap between the agent's survey and its repair.
+    delay = ("-e", "trace=sendto", "-e", "inject=sendto:delay_enter=8000")
+    tracer = subprocess.Popen(["strace", "-qqo", os.devnull, *delay, f"-p{lab.agent_pid('node1')}"])
+    try:
+        for pause_ms in range(20, 400, 10):
+            steps = (flush, f"sleep {pause_ms / 1000}", flush, change("del"), "sleep 0.1")
+            lab.run("node1", "sh", "-ec", "; ".join((*steps, change("add"))))
+            wait_for(has_source, "the route to have its source again")
+        assert tracer.poll() is None
+    finally:
+        tracer.terminate()
+        tracer.wait()
     assert "no longer ready" not in lab.agent_log("node1")[logged:]
 
 
