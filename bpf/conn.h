@@ -63,7 +63,7 @@ WEFT_INLINE bool conn_knows_sender(const struct conn_value *conn, __be32 outer_s
 	return conn->via != VIA_TUNNEL && outer_source && conn->peer == outer_source;
 }
 
-WEFT_INLINE void conn_count(struct conn_value *conn, __u32 bytes)
+WEFT_INLINE void conn_count(struct conn_value *conn, const struct headers *head, __u32 bytes)
 {
 	__sync_fetch_and_add(&conn->packets, 1);
 	__sync_fetch_and_add(&conn->bytes, bytes);

@@ -12,8 +12,7 @@ WEFT_INLINE bool is_martian(const struct ip_addr *addr)
 }
 
 /* Every packet from a pod is checked: a known one by its key, whose scope is this link. */
-SEC("tc")
-int weft_from_pod(struct __sk_buff *skb)
+WEFT_INLINE int from_pod(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -48,8 +47,7 @@ int weft_from_pod(struct __sk_buff *skb)
 }
 
 /* Sees only what the host's stack sends or forwards: other traffic goes straight to the peer. */
-SEC("tc")
-int weft_to_pod(struct __sk_buff *skb)
+WEFT_INLINE int to_pod(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();

@@ -4,8 +4,7 @@
 #include "neighbour.h"
 #include "pipeline.h"
 
-SEC("tc")
-int weft_from_tunnel(struct __sk_buff *skb)
+WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -21,8 +20,7 @@ int weft_from_tunnel(struct __sk_buff *skb)
 	return why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
 }
 
-SEC("tc")
-int weft_to_tunnel(struct __sk_buff *skb)
+WEFT_INLINE int to_tunnel(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();

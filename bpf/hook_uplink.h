@@ -42,8 +42,7 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 						       forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
-SEC("tc")
-int weft_from_uplink(struct __sk_buff *skb)
+WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -61,8 +60,7 @@ int weft_from_uplink(struct __sk_buff *skb)
 	return pipeline(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
-SEC("tc")
-int weft_to_uplink(struct __sk_buff *skb)
+WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt;

@@ -132,7 +132,7 @@ int weft_xdp(struct xdp_md *ctx)
 		counters->drop_bytes[DROP_PACKET_REWRITE_FAILED] += size + ETH_HLEN;
 		return XDP_DROP;
 	}
-	conn_count(conn, size + ETH_HLEN);
+	conn_count(conn, &head, size + ETH_HLEN);
 	counters->xdp_packets++;
 	return XDP_TX;
 }

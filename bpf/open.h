@@ -2,56 +2,9 @@
 #pragma once
 
 #include "nat.h"
-
-/*
- * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
- * to a pod or a frontend, and those of the host that chose a port that source NAT or a frontend
- * uses.
- */
-STAGE weft_uplink_wants(struct __sk_buff *skb)
-{
-	const struct node_state *node = node_get();
-	struct packet *pkt = packet_state();
-	struct frontend_value frontend;
-	const struct conn_key *key;
-	struct conn_key reply;
-
-	if (!pkt || !node)
-		return false;
-	key = &pkt->head.key;
-	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
-		return true;
-	/* To be dropped: the host and the VNet would pass it back and forth. */
-	if (!node->tunnel_ifindex && route_find(&key->tuple.daddr).kind == ROUTE_UNASSIGNED)
-		return true;
-	/* To be dropped: kube-proxy can lead a pod there through the stack. */
-	if (pkt->hook == HOOK_TO_UPLINK && skb->ingress_ifindex &&
-	    platform_blocks(&key->tuple, key->proto, node->flags & NODE_BLOCK_IMDS))
-		return true;
-	if (is_midstream(&pkt->head))
-		return false;
-	/* To be dropped: IPv6 has no reverse-path filter to keep a forged pod from the host. */
-	if (pkt->hook == HOOK_FROM_UPLINK && pkt->head.traits & TRAIT_V6 &&
-	    belongs_in_tunnel(route_find(&key->tuple.saddr).kind, node))
-		return true;
-	if (frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto, false))
-		return true;
-	if (pkt->hook == HOOK_FROM_UPLINK)
-		return false;
-	/* Without an entry, the answer would be taken for a call to the frontend. */
-	if (key->proto == IPPROTO_UDP && !skb->ingress_ifindex &&
-	    frontend_find(&frontend, &key->tuple.saddr, key->tuple.sport, key->proto, false))
-		return true;
-	tuple_reverse(&reply.tuple, &key->tuple);
-	reply.proto = key->proto;
-	reply.scope = SCOPE_UPLINK;
-	return bpf_map_lookup_elem(&weft_conns, &reply) != NULL;
-}
-
-WEFT_INLINE bool on_uplink(const struct packet *pkt)
-{
-	return pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_TO_UPLINK;
-}
+#include "port.h"
+#include "socket_frontend.h"
+#include "uplink_filter.h"
 
 WEFT_INLINE bool may_be_frontend(const struct packet *pkt)
 {
@@ -134,30 +87,6 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 		bpf_skb_load_bytes(skb, ETH_ALEN, reply->mac, ETH_ALEN);
 }
 
-/* The frontend that the socket hooks replaced with this packet's destination, or NULL. */
-WEFT_INLINE const struct frontend_key *frontend_dialled(struct __sk_buff *skb,
-							const struct conn_key *key)
-{
-	const struct connected_value *connected;
-	struct bpf_sock *socket = skb->sk;
-	struct socket_key sender = {};
-
-	if (!socket || !(socket = bpf_sk_fullsock(socket)))
-		return NULL;
-	if (key->proto == IPPROTO_TCP)
-		return bpf_sk_storage_get(&weft_tcp_peers, socket, NULL, 0);
-	if (key->proto != IPPROTO_UDP)
-		return NULL;
-	sender.cookie = bpf_get_socket_cookie(skb);
-	sender.backend = key->tuple.daddr;
-	sender.port = key->tuple.dport;
-	connected = bpf_map_lookup_elem(&weft_connected, &sender.cookie);
-	if (connected && connected->port == sender.port &&
-	    addr_equal(&connected->backend, &sender.backend))
-		return &connected->meant;
-	return bpf_map_lookup_elem(&weft_sockets, &sender);
-}
-
 WEFT_INLINE void open_report(struct __sk_buff *skb, const struct node_state *node,
 			     struct packet *pkt)
 {
@@ -197,6 +126,8 @@ STAGE weft_open_insert(struct __sk_buff *skb)
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
+	if (plan->key.scope == SCOPE_TUNNEL && plan->source_kind == ROUTE_PODS)
+		plan->forward.flags |= CONN_FROM_REMOTE_POD;
 	account = quota_account(&plan->key, plan->forward.flags);
 	unanswered = quota_find(account);
 	tentative = quota_find(account | ACCOUNT_TENTATIVE);

@@ -38,6 +38,9 @@ struct icmp_header {
 struct headers {
 	struct conn_key key;
 	__u32 fragment_id;
+	__be32 tcp_seq;
+	__be32 tcp_ack;
+	__u16 ip_size; /* as the IP header gives it */
 	__u16 l3_off;
 	__u16 l4_off;
 	__u16 payload_off;
@@ -58,6 +61,7 @@ struct plan {
 	struct endpoint_value server;
 	__u32 frontend_flags;
 	__u8 route_kind;
+	__u8 source_kind; /* enum route_kind, of a flow from an uplink or the tunnel */
 };
 
 #define QUOTE_MAX 128

@@ -47,6 +47,7 @@ WEFT_INLINE void parse_ipv4_fields(struct headers *head, const struct iphdr *ip)
 	head->key.tuple.daddr = addr_from_v4(ip->daddr);
 	head->key.proto = ip->protocol;
 	head->ttl = ip->ttl;
+	head->ip_size = bpf_ntohs(ip->tot_len);
 	head->traits = ip->frag_off & bpf_htons(IP_DF) ? TRAIT_DONT_FRAGMENT : 0;
 }
 
@@ -57,6 +58,7 @@ WEFT_INLINE bool parse_ipv6_fields(struct headers *head, const struct ipv6hdr *i
 	head->key.tuple.daddr = *(const struct ip_addr *)&ip->daddr;
 	head->key.proto = ip->nexthdr;
 	head->ttl = ip->hop_limit;
+	head->ip_size = sizeof(*ip) + bpf_ntohs(ip->payload_len);
 	head->traits = TRAIT_V6 | TRAIT_DONT_FRAGMENT;
 	return ip->version == 6 && !addr_is_v4(&head->key.tuple.saddr) &&
 	       !addr_is_v4(&head->key.tuple.daddr);
@@ -81,6 +83,8 @@ WEFT_INLINE bool parse_plain_ports(struct headers *head, const void *l4, const v
 	if (proto != IPPROTO_TCP || l4 + sizeof(*tcp) > end || tcp->doff < sizeof(*tcp) / 4)
 		return false;
 	head->tcp_flags = ((const __u8 *)l4)[TCP_FLAGS_OFFSET];
+	head->tcp_seq = tcp->seq;
+	head->tcp_ack = tcp->ack_seq;
 	head->payload_off = l4_off + tcp->doff * 4;
 	return true;
 }
@@ -248,6 +252,8 @@ WEFT_INLINE int parse_transport(struct __sk_buff *skb, struct headers *head, boo
 	    l4.tcp.doff < sizeof(l4.tcp) / 4)
 		return DROP_INVALID_PACKET_DROPPED;
 	head->tcp_flags = l4.bytes[TCP_FLAGS_OFFSET];
+	head->tcp_seq = l4.tcp.seq;
+	head->tcp_ack = l4.tcp.ack_seq;
 	head->payload_off = head->l4_off + l4.tcp.doff * 4;
 	return 0;
 }

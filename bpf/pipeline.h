@@ -62,7 +62,7 @@ WEFT_INLINE struct conn_value *way_known(struct packet *pkt, const bool tunnelle
 WEFT_INLINE void way_take(const struct __sk_buff *skb, struct packet *pkt, struct conn_value *conn)
 {
 	conn_copy_way(&pkt->conn, conn);
-	conn_count(conn, frame_size(skb, &pkt->head));
+	conn_count(conn, &pkt->head, frame_size(skb, &pkt->head));
 }
 
 /* The stack forwards whatever it is given, and IPv6 has no reverse-path filter. */

@@ -37,10 +37,9 @@ WEFT_INLINE bool belongs_in_tunnel(enum route_kind kind, const struct node_state
 	return node->tunnel_ifindex && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
 }
 
-WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, const struct node_state *node)
+WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, enum route_kind kind,
+				    const struct node_state *node)
 {
-	enum route_kind kind = route_find(saddr).kind;
-
 	return kind != ROUTE_LOCAL && !belongs_in_tunnel(kind, node) && !endpoint_find(saddr);
 }
 
@@ -73,13 +72,14 @@ STAGE weft_plan_source(void)
 		return 0;
 	case SCOPE_UPLINK:
 		plan->reply.via = VIA_UPLINK;
-		return source_fits_uplink(saddr, node) ? 0 : DROP_INVALID_SOURCE_IP;
+		plan->source_kind = route_find(saddr).kind;
+		return source_fits_uplink(saddr, plan->source_kind, node) ? 0
+									  : DROP_INVALID_SOURCE_IP;
 	case SCOPE_TUNNEL:
 		plan->reply.via = VIA_TUNNEL;
 		route = route_find(saddr);
 		plan->reply.peer = route.tunnel;
-		if (route.kind == ROUTE_PODS)
-			plan->forward.flags |= CONN_FROM_REMOTE_POD;
+		plan->source_kind = route.kind;
 		return plan->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
 	}
 	pod = endpoint_find(saddr);

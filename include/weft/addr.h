@@ -7,6 +7,8 @@
 
 #define WEFT_INLINE static inline __attribute__((always_inline))
 
+#define ASSERT_SIZE(type, size) _Static_assert(sizeof(struct type) == (size), #type)
+
 enum family {
 	FAMILY_V4,
 	FAMILY_V6,

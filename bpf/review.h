@@ -1,0 +1,48 @@
+/* Asking the tables again about a connection that was opened before they changed. */
+#pragma once
+
+#include "plan.h"
+
+WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *out)
+{
+	return addr_equal(&out->saddr, &plan->key.tuple.saddr) ||
+	       addr_equal(&out->saddr, &plan->key.tuple.daddr) ||
+	       route_find(&out->saddr).kind == ROUTE_LOCAL;
+}
+
+/*
+ * Asks the tables about the connection whose key and forward entry are in the plan. OUTCOME_ABSENT
+ * means that it leads nowhere now. A drop leaves it in place, so that both directions stop, and
+ * go on if the tables allow it again. Only if `choosing` must its backend still be in the Service.
+ */
+STAGE weft_review(struct __sk_buff *skb, int choosing)
+{
+	struct packet *pkt = packet_state();
+	struct conn_value *forward;
+	struct plan *plan;
+	__u32 ifindex;
+	__u8 via;
+	int why;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	forward = &plan->forward;
+	via = forward->via;
+	ifindex = forward->ifindex;
+	forward->flags &= ~CONN_CAPTURE;
+
+	why = weft_plan_source();
+	if (why)
+		return scope_is_pod(plan->key.scope) ? OUTCOME_ABSENT : why;
+	if (!nat_address_holds(plan, &forward->out) || (choosing && !weft_plan_service_holds()))
+		return OUTCOME_ABSENT;
+	if (via != VIA_UPLINK)
+		forward->ifindex = 0;
+	why = weft_plan_route(skb);
+	if (why)
+		return via == VIA_POD ? OUTCOME_ABSENT : why;
+	if (forward->via != via || (via == VIA_POD && forward->ifindex != ifindex))
+		return OUTCOME_ABSENT;
+	return weft_plan_policy();
+}

@@ -1,0 +1,58 @@
+/* What the dataplane knows about its own node. */
+#pragma once
+
+#include "weft/addr.h"
+
+/* The dataplane's clock is CLOCK_MONOTONIC in units of 2^30 ns, a little over a second. */
+#define TICK_SHIFT 30
+
+/* ---- weft_node: one value, which the agent maps into its memory ---- */
+
+#define UPLINKS_MAX 4
+
+struct node_uplink {
+	__u32 ifindex; /* 0 for an unused slot */
+	__u16 mtu;
+	__u8 mac[6];
+	struct ip_addr addr[FAMILY_COUNT]; /* what traffic that leaves here is masqueraded to */
+};
+
+enum node_flag {
+	NODE_REJECT_DENIED = 1 << 0, /* answer a policy drop with a reset or an ICMP error */
+	NODE_BLOCK_IMDS = 1 << 1,    /* no Service leads an outside client to IMDS */
+	NODE_REPORT_FLOWS = 1 << 2,
+	NODE_REPORT_DNS = 1 << 3,
+};
+
+enum conn_timeout {
+	TIMEOUT_TCP_OPENING,
+	TIMEOUT_TCP_OPEN,
+	TIMEOUT_TCP_CLOSING,
+	TIMEOUT_TCP_CLOSED,
+	TIMEOUT_DATAGRAM, /* unanswered, or one short exchange */
+	TIMEOUT_DATAGRAM_OPEN,
+	TIMEOUT_COUNT,
+};
+
+struct node_state {
+	__u32 version;	  /* MAPS_VERSION */
+	__u32 generation; /* moving it makes every connection consult the tables again */
+	__u64 host_netns_cookie;
+	__u32 flags;	      /* enum node_flag */
+	__u32 deputy_ticks;   /* with no sweep for this long, the dataplane sweeps by itself */
+	__u32 tunnel_ifindex; /* 0 without an overlay */
+	__be16 tunnel_port;
+	__u16 pod_mtu;
+	__u16 node_port_min; /* source NAT stays out of this range */
+	__u16 node_port_max;
+	__u32 pod_quota;    /* unanswered flows that one pod may hold */
+	__u32 shared_quota; /* the same for each of the outside, other nodes and the host */
+	__u32 report_ticks; /* between reports on a long connection; 0 for none */
+	__u32 timeout_ticks[TIMEOUT_COUNT];
+	struct ip_addr addr[FAMILY_COUNT]; /* as other nodes know us; tunnels use the IPv4 one */
+	struct node_uplink uplink[UPLINKS_MAX];
+	__u32 handled_mark;    /* a random skb->mark, so that no pod can set it */
+	__u32 tentative_quota; /* flows with CONN_TENTATIVE that a sender may hold; 0 for any */
+	__u32 reserved[56];
+};
+ASSERT_SIZE(node_state, 512);
