@@ -25,6 +25,12 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 			 TUNNEL_OVERHEAD) ||
 	    pkt->head.ttl <= 1)
 		return OUTCOME_PASS;
+	/*
+	 * No helper clears the marks that say a large packet is tunnelled. TCP takes such a packet
+	 * whole, but UDP must split it into its datagrams, and would look for the tunnel's header.
+	 */
+	if (pkt->head.key.proto == IPPROTO_UDP && skb->gso_size)
+		return OUTCOME_PASS;
 	pkt->head.key.scope = SCOPE_TUNNEL;
 	pkt->hook = HOOK_FROM_TUNNEL;
 

@@ -221,7 +221,7 @@ static const struct script scripts[] = {
 	       DROP(FORWARDED_TO_WIRE, "tcp n1:5 > 169.254.169.254:80 S", IMDS_BLOCKED),
 	       SEND_AS(FROM_B, "tcp b:5000 > 169.254.169.254:80 S", TO_WIRE, "tcp n1:5000 > 169.254.169.254:80 S")),
 	SCRIPT("the kernel will not shrink an aggregate of no known kind",
-	       { FROM_N2, "udp c:5 > a:6 size=1000", .drop = DROP_PACKET_REWRITE_FAILED, .gso_size = 500 }),
+	       { FROM_N2, "tcp c:5 > a:6 S size=1000", .drop = DROP_PACKET_REWRITE_FAILED, .gso_size = 500 }),
 	SCRIPT("an ICMP error about nothing",
 	       DROP(FROM_WIRE, "refused x > a : udp a:5 > x:6", UNRELATED_ICMP_ERROR)),
 };
