@@ -65,6 +65,13 @@ WEFT_INLINE bool mac_is_unset(const __u8 *mac)
 	return !(half[0] | half[1] | half[2]);
 }
 
+WEFT_INLINE bool mac_equal(const __u8 *a, const __u8 *b)
+{
+	const __u16 *left = (const __u16 *)a, *right = (const __u16 *)b;
+
+	return !((left[0] ^ right[0]) | (left[1] ^ right[1]) | (left[2] ^ right[2]));
+}
+
 /* Spelled out, since an array would be read from a map of constants. */
 #define MAC_SET(to, ...)                                                                    \
 	do {                                                                                \

@@ -63,12 +63,41 @@ WEFT_INLINE bool xdp_rewrite(void *l3, const void *end, const struct headers *he
 	return xdp_rewrite_transport(ip + 1, end, head, out, delta);
 }
 
-WEFT_INLINE bool xdp_can_send(const struct xdp_md *ctx, const struct node_state *node,
+/*
+ * Whether the packet came by this uplink's virtual function. With accelerated networking, hv_netvsc
+ * hands its program to the VF, where most packets then arrive. The VF comes and goes while the
+ * agent may be down, so it is known by the MAC that it shares with its uplink. If two uplinks have
+ * that MAC, as a VLAN and its parent do, tc does the work.
+ */
+STAGE weft_xdp_is_on_vf(struct xdp_md *ctx, __u32 ifindex)
+{
+	const struct ethhdr *eth = CONTEXT_POINTER(ctx, data);
+	const struct node_state *node = node_get();
+	bool found = false;
+
+	if (!node || (const void *)(eth + 1) > CONTEXT_POINTER(ctx, data_end) ||
+	    mac_is_unset(eth->h_dest))
+		return false;
+	for (int i = 0; i < UPLINKS_MAX; i++) {
+		const struct node_uplink *uplink = &node->uplink[i];
+
+		if (uplink->ifindex == ctx->ingress_ifindex)
+			return false;
+		if (!mac_equal(uplink->mac, eth->h_dest))
+			continue;
+		if (uplink->ifindex != ifindex)
+			return false;
+		found = true;
+	}
+	return found;
+}
+
+WEFT_INLINE bool xdp_can_send(struct xdp_md *ctx, const struct node_state *node,
 			      const struct headers *head, const struct conn_value *conn, __u32 size)
 {
 	return conn->flags & CONN_SERVICE && (conn->via == VIA_TUNNEL || conn->via == VIA_UPLINK) &&
-	       conn->ifindex == ctx->ingress_ifindex && !mac_is_unset(conn->mac) &&
-	       size <= conn->mtu && head->ttl > 1 &&
+	       !mac_is_unset(conn->mac) && size <= conn->mtu && head->ttl > 1 &&
+	       (conn->ifindex == ctx->ingress_ifindex || weft_xdp_is_on_vf(ctx, conn->ifindex)) &&
 	       conn_is_current(conn, head, tick_now(), node->generation);
 }
 

@@ -4,7 +4,7 @@ import pytest
 
 from service_helpers import PORT, TARGET, balance, expose, node_port, slices, wait_for_backends
 from traffic import Stream, reaches, serve, transfer
-from weftlab import wait_for
+from weftlab import fabric, wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True, settings={"xdp": "native"})
 
@@ -40,6 +40,46 @@ def test_xdp_carries_both_directions(lab, hosts, backend, family, protocol):
             return sources == {lab.address("node1", family)} and forwarded(lab) >= before + 40
 
         wait_for(both_ways, "XDP to forward every request and reply")
+
+
+def add_virtual_function(lab, node):
+    """Does what hv_netvsc does: the VF gets eth0's MAC and XDP program, and passes frames to eth0.
+
+    The fabric then sends everything by the VF, and takes what comes from it as the NIC's.
+    """
+    eth0, port = lab.ip(node, "link show eth0")[0], fabric.port_name(node)
+    add = f"link add vf-port up type veth peer name enP1s1 address {eth0['address']}"
+    lab.configure("fabric", [f"{add} netns {lab.holder(node)}"])
+    lab.defer(lambda: lab.configure("fabric", ["link del vf-port"]))
+    lab.sysctl(node, {"ipv6/conf/enP1s1/disable_ipv6": 1})
+    lab.configure(node, ["link set enP1s1 up"])
+    lab.run("fabric", "ethtool", "-K", "vf-port", "tx", "off", "gro", "on")
+    program = eth0["xdp"]["prog"]["id"]
+    lab.run(node, "bpftool", "net", "attach", "xdpdrv", "id", program, "dev", "enP1s1")
+
+    def divert(host, source, target, hook):
+        action = f"u32 match u32 0 0 action mirred {hook} redirect dev {target}"
+        lines = f"qdisc add dev {source} clsact\nfilter add dev {source} {hook} {action}\n"
+        lab.run(host, "tc", "-batch", "-", input=lines)
+
+    divert(node, "enP1s1", "eth0", "ingress")
+    divert("fabric", "vf-port", port, "ingress")
+    divert("fabric", port, "vf-port", "egress")
+    lab.defer(lambda: lab.run("fabric", "tc", "qdisc", "del", "dev", port, "clsact"))
+
+
+def test_xdp_carries_on_when_a_virtual_function_takes_over(lab, hosts, family):
+    name = f"fast/accelerated{family}"
+    expose(lab, name, [hosts["pod"]], type="NodePort")
+    stream = Stream(lab, "outside", lab.address("node1", family), node_port(lab, name))
+    assert stream.exchange(10)
+    add_virtual_function(lab, "node1")
+
+    def both_ways():
+        before = forwarded(lab)
+        return all(stream.exchange(10) for _ in range(20)) and forwarded(lab) >= before + 40
+
+    wait_for(both_ways, "XDP to forward every request and reply on the VF", 10)
 
 
 def test_full_size_packets_and_fragments_get_through(lab, hosts, family):
