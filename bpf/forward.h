@@ -4,11 +4,16 @@
  */
 #pragma once
 
+#include "hop.h"
 #include "report.h"
 #include "rewrite.h"
 #include "tunnel.h"
 
 #define IPV6_MTU_MIN 1280
+#define SCTP_HEADER_SIZE 12
+
+/* As a segment size, this says that each packet of the batch has a size of its own. */
+#define GSO_BY_FRAGS 0xffff
 
 WEFT_INLINE struct ethhdr *frame_of(struct __sk_buff *skb, const __u32 size)
 {
@@ -25,12 +30,21 @@ WEFT_INLINE int redirect_handled(struct __sk_buff *skb, const struct node_state 
 	return OUTCOME_REDIRECTED;
 }
 
-/* Of the largest IP packet that the wire will carry. */
+/*
+ * The size of the largest IP packet that the wire will carry. Of an SCTP batch only the mean is
+ * known. If that hides a packet that is too large, SCTP sends it again alone, and is told then.
+ */
 WEFT_INLINE __u32 wire_size(const struct __sk_buff *skb, const struct headers *head)
 {
 	__u32 segment = skb->gso_size;
+	__u32 chunks_off;
 
-	return (segment ? head->payload_off + segment : skb->len) - head->l3_off;
+	if (!segment)
+		return skb->len - head->l3_off;
+	if (segment != GSO_BY_FRAGS)
+		return head->payload_off + segment - head->l3_off;
+	chunks_off = head->l4_off + SCTP_HEADER_SIZE;
+	return chunks_off + (skb->len - chunks_off) / skb->gso_segs - head->l3_off;
 }
 
 WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
@@ -55,22 +69,48 @@ WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 	return OUTCOME_REDIRECTED;
 }
 
+/*
+ * Has the kernel resolve or confirm the neighbour. Without a next hop, bpf_redirect_neigh() looks
+ * up a route, and before Linux 6.1.157 and its siblings it then leaks the one that the packet had.
+ * A pod's packet has none, whereas each from the tunnel device has one that holds its tunnel key.
+ * OUTCOME_ABSENT means that the cached MAC must do.
+ */
+WEFT_INLINE int forward_to_neighbour(struct __sk_buff *skb, const struct conn_value *conn,
+				     const enum hook hook)
+{
+	if (hook != HOOK_FROM_POD) {
+		if (weft_hop_redirect(skb))
+			return OUTCOME_REDIRECTED;
+		if (!mac_is_unset(conn->mac))
+			return OUTCOME_ABSENT;
+		if (hook == HOOK_FROM_TUNNEL)
+			return DROP_FIB_LOOKUP_FAILED;
+	}
+	bpf_redirect_neigh(conn->ifindex, NULL, 0, 0);
+	return OUTCOME_REDIRECTED;
+}
+
 WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pkt,
-				  const struct node_state *node)
+				  const struct node_state *node, const enum hook hook)
 {
 	const struct node_uplink *uplink = uplink_find(node, pkt->conn.ifindex);
-	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
 	const struct conn_value *conn = &pkt->conn;
+	struct ethhdr *eth;
 
-	if (!uplink || !eth)
+	if (!uplink)
 		return DROP_FIB_LOOKUP_FAILED;
 	/* The queue that a veth recorded would put every flow on the NIC's first. */
 	skb->queue_mapping = 0;
 	skb->mark = node->handled_mark;
 	if (pkt->probe_neighbour || mac_is_unset(conn->mac)) {
-		bpf_redirect_neigh(conn->ifindex, NULL, 0, 0);
-		return OUTCOME_REDIRECTED;
+		int outcome = forward_to_neighbour(skb, conn, hook);
+
+		if (outcome != OUTCOME_ABSENT)
+			return outcome;
 	}
+	eth = frame_of(skb, ETH_HLEN);
+	if (!eth)
+		return DROP_PACKET_REWRITE_FAILED;
 	mac_copy(eth->h_dest, conn->mac);
 	mac_copy(eth->h_source, uplink->mac);
 	bpf_redirect(conn->ifindex, 0);
@@ -94,7 +134,7 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 		eth->h_proto = bpf_htons(ETH_P_IP);
 		tunnel_write((void *)(eth + 1), node, &pkt->conn, size,
 			     pkt->head.traits & TRAIT_V6);
-		return forward_to_uplink(skb, pkt, node);
+		return forward_to_uplink(skb, pkt, node, hook);
 	}
 	why = weft_tunnel_address(skb, pkt->conn.peer, !oversized);
 	if (why)
@@ -157,7 +197,7 @@ WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct 
 	case VIA_UPLINK:
 		if (hook == HOOK_TO_UPLINK && conn->ifindex == skb->ifindex)
 			return OUTCOME_PASS;
-		return forward_to_uplink(skb, pkt, node);
+		return forward_to_uplink(skb, pkt, node, hook);
 	default:
 		return forward_to_stack(skb, pkt, node, hook);
 	}

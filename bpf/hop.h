@@ -30,6 +30,16 @@ WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 	return bpf_fib_lookup(skb, fib, sizeof(*fib), pinned ? BPF_FIB_LOOKUP_OUTPUT : 0);
 }
 
+/* For IPv6 a pinned link is only a hint, and giving it keeps rules by source from matching. */
+WEFT_INLINE int fib_find_by(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
+			    const struct conn_value *conn, const struct node_state *node,
+			    __u32 pinned)
+{
+	int result = fib_find(skb, fib, conn, node, pinned);
+
+	return pinned && fib->ifindex != pinned ? fib_find(skb, fib, conn, node, 0) : result;
+}
+
 WEFT_INLINE __u16 tunnel_mtu(__be32 peer, __u16 link_mtu, __u32 tick)
 {
 	const struct path_mtu *path = bpf_map_lookup_elem(&weft_path_mtu, &peer);
@@ -64,10 +74,7 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 	if (conn->via == VIA_UPLINK && uplink_find(node, conn->ifindex))
 		pinned = conn->ifindex;
 
-	result = fib_find(skb, &fib, conn, node, pinned);
-	/* For IPv6 the link is only a hint, and giving it keeps rules by source from matching. */
-	if (pinned && fib.ifindex != pinned)
-		result = fib_find(skb, &fib, conn, node, 0);
+	result = fib_find_by(skb, &fib, conn, node, pinned);
 	if (result == BPF_FIB_LKUP_RET_SUCCESS && (!pinned || fib.ifindex == pinned)) {
 		conn->ifindex = fib.ifindex;
 		mac_copy(conn->mac, fib.dmac);
@@ -85,4 +92,26 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)
 					    : uplink->mtu;
 	return 0;
+}
+
+/* Redirects the packet to the next hop that its route names, and returns whether there is one. */
+STAGE weft_hop_redirect(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	struct bpf_redir_neigh hop;
+	struct bpf_fib_lookup fib;
+	int result;
+
+	if (!pkt || !node)
+		return false;
+	result = fib_find_by(skb, &fib, &pkt->conn, node, pkt->conn.ifindex);
+	if ((result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH) ||
+	    fib.ifindex != pkt->conn.ifindex)
+		return false;
+	/* The lookup has replaced the destination by the gateway, if the route has one. */
+	hop.nh_family = fib.family;
+	__builtin_memcpy(hop.ipv6_nh, fib.ipv6_dst, sizeof(hop.ipv6_nh));
+	bpf_redirect_neigh(fib.ifindex, &hop, sizeof(hop), 0);
+	return true;
 }

@@ -164,6 +164,25 @@ static void the_check_sees_what_is_too_new(void **state)
 		assert_non_null(too_new(BPF_PROG_TYPE_SCHED_CLS, decap, &decap[i]));
 }
 
+/* Without a next hop, the helper leaks the packet's tunnel key before Linux 6.1.157. */
+static void packets_from_the_tunnel_device_name_their_next_hop(void **state)
+{
+	const struct bpf_program *program =
+		bpf_object__find_program_by_name(rig->object, "weft_from_tunnel");
+	const struct bpf_insn *insns = bpf_program__insns(program);
+	size_t calls = 0;
+
+	for (size_t i = 0; i < bpf_program__insn_cnt(program); i++) {
+		if (insns[i].code != (BPF_JMP | BPF_CALL) || insns[i].src_reg ||
+		    insns[i].imm != HELPER(redirect_neigh))
+			continue;
+		assert_int_equal(constants_before(insns, &insns[i], BPF_REG_3),
+				 sizeof(struct bpf_redir_neigh));
+		calls++;
+	}
+	assert_true(calls > 0);
+}
+
 static void maps_are_old_enough_named_and_typed(void **state)
 {
 	struct bpf_map *map;
@@ -205,6 +224,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(programs_use_only_what_the_floor_has),
 		cmocka_unit_test(the_check_sees_what_is_too_new),
+		cmocka_unit_test(packets_from_the_tunnel_device_name_their_next_hop),
 		cmocka_unit_test(maps_are_old_enough_named_and_typed),
 		cmocka_unit_test(programs_are_named_and_verify_in_a_quarter_of_the_limit),
 	};

@@ -29,7 +29,8 @@ write_service() {
 	mv /tmp/draft /tmp/manifests/service.yaml
 }
 
-# Port 8080 answers a line with the server's name and the client's address. Port 8081 echoes.
+# Port 8080 answers a line with the server's name and the client's address. Port 8081 echoes, and
+# port 8082 stores what it gets.
 serve() {
 	local listener reply="SYSTEM:read -r line; echo $1 \$SOCAT_PEERADDR"
 	for listener in TCP@-LISTEN UDP@-RECVFROM SCTP@-LISTEN; do
@@ -37,6 +38,7 @@ serve() {
 		on "$1" socat -t 30 "${listener/@/6}:8080,fork,ipv6only=1" "$reply" 2>/dev/null &
 	done
 	on "$1" socat -t 30 TCP6-LISTEN:8081,fork EXEC:cat &
+	on "$1" socat -u SCTP6-LISTEN:8082,fork CREATE:/tmp/delivered &
 }
 
 # Pods client and other on node1, and web on node2 behind a Service and a hostPort.
@@ -80,6 +82,14 @@ echoes() {
 		cmp /tmp/echo /usr/bin/weftd
 }
 
+# delivers FROM TO: large SCTP messages, which the kernel sends in batches of packets.
+delivers() {
+	rm -f /tmp/delivered
+	on "$1" timeout 60 socat -u -b 32768 /usr/bin/weftd \
+		"SCTP:$(address "$2"):8082,connect-timeout=5" &&
+		timeout 60 sh -c 'until cmp -s /tmp/delivered /usr/bin/weftd; do sleep 0.3; done'
+}
+
 pings() {
 	on "$1" ping -c 1 -W 5 -s "$3" "$(address "$2" | tr -d '[]')"
 }
@@ -111,6 +121,16 @@ check_paths() {
 		check "$name: outside to NodePort" answers outside $protocol node1 30080 web node1
 	done
 	check "IPv$family SCTP: pod to ClusterIP" answers client SCTP service 8080 web client
+}
+
+# check_batches OFFLOADS: with them off, the sending node splits each batch itself.
+check_batches() {
+	on node1 ethtool -K eth0 tx "$1" >/dev/null
+	for family in 4 6; do
+		check "IPv$family: bulk SCTP across nodes, offloads $1" delivers client web
+		check "IPv$family: bulk SCTP from a node, offloads $1" delivers node1 web
+		check "IPv$family: bulk SCTP, masqueraded, offloads $1" delivers client outside
+	done
 }
 
 # check_policy WHEN MESSAGE
