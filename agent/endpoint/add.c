@@ -99,6 +99,7 @@ static int establish(struct pending_add *add, uint32_t mtu, struct sandbox **out
 	sandbox_index_addrs(sandbox);
 	err = sandbox_connect(sandbox, mtu, add->why);
 	if (err) {
+		wiring_disconnect(sandbox);
 		add->endpoint = sandbox->endpoint;
 		sandbox->endpoint = (struct endpoint){};
 		sandbox_unregister(sandbox);

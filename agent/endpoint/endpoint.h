@@ -39,7 +39,7 @@ struct endpoint {
 
 	/* Its Pod as of the last change of labels or ports, even once deleted. May be NULL. */
 	const struct kube_pod *last_pod;
-	bool rebuilt; /* from the kernel, because its record was unusable */
+	bool rebuilt; /* from the kernel, for want of a record; until its Pod is found */
 };
 
 /* Each gives NULL if there is none. Of a pod's several sandboxes, the newest is found. */
@@ -53,6 +53,12 @@ const struct endpoint *endpoint_by_pod(const struct endpoints *endpoints, const 
 const struct endpoint *endpoint_next(const struct endpoints *endpoints,
 				     const struct endpoint *previous);
 size_t endpoint_count(const struct endpoints *endpoints);
+
+/*
+ * False while an endpoint that lost its record waits for its Pod to say which host ports it has.
+ * If it has any, observers then hear ENDPOINT_ADDED for it.
+ */
+bool endpoint_ports_are_known(const struct endpoints *endpoints);
 
 /* Sets the enum endpoint_flag bits under mask to those of flags, for open connections too. */
 int endpoint_set_flags(struct endpoints *endpoints, const struct endpoint *endpoint, uint16_t mask,

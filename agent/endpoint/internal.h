@@ -15,7 +15,8 @@ enum sandbox_state {
 
 	/*
 	 * It was restored without its entries in weft_endpoints, so its rule sets are unknown. It
-	 * keeps its addresses, and its link is left as it is until policy can be applied.
+	 * keeps its addresses, and its link is left as it is until policy can be applied. The agent
+	 * is not ready meanwhile, so programs that still know the pod are not replaced.
 	 */
 	SANDBOX_WAITING,
 
@@ -28,6 +29,7 @@ struct sandbox {
 	enum sandbox_state state;
 	struct endpoints *owner;
 	struct policy_member *member;
+	int logged_error; /* why it last could not stop waiting */
 	struct sandbox *prev, *next;
 	UT_hash_handle by_ifindex;
 	struct sandbox_addr {
@@ -104,6 +106,8 @@ int wiring_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE]);
 /* Writes value to the sandbox's entries, and keeps it. The caller moves the generation. */
 int wiring_write_entries(struct sandbox *sandbox, const struct endpoint_value *value);
 
+void wiring_remove_entries(struct sandbox *sandbox);
+
 /* Removes the entries, and takes the link down, with its routes, if it is still there. */
 void wiring_disconnect(struct sandbox *sandbox);
 
@@ -121,7 +125,10 @@ int wiring_prune_entries(struct endpoints *endpoints);
 
 /* ---- lifecycle.c ---- */
 
-/* Applies policy and wires a registered sandbox that has addresses. On failure it has no policy. */
+/*
+ * Applies policy and wires a registered sandbox that has addresses. On failure it has no entries
+ * and no policy, and its link may be up.
+ */
 int sandbox_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE]);
 
 /* Hands a restored sandbox, whose value is what the kernel holds, back to policy. */
@@ -132,6 +139,8 @@ void sandbox_remove(struct sandbox *sandbox);
 
 /* Cuts off the sandboxes whose block another node has won. */
 void sandboxes_disconnect_lost(struct endpoints *endpoints);
+
+/* Connects the waiting sandboxes that can be, and keeps the agent unready while others wait. */
 void sandboxes_connect_waiting(struct endpoints *endpoints);
 
 /* Repairs a sandbox, or removes it if its link has gone. Returns wiring_repair()'s result. */
@@ -144,6 +153,18 @@ void sandboxes_reclaim(struct endpoints *endpoints);
 
 /* Takes up an earlier agent's sandboxes, and removes what is left of those that are gone. */
 int sandboxes_restore(struct endpoints *endpoints);
+
+/* ---- adopt.c: sandboxes whose records are lost ---- */
+
+/* Reads what the kernel knows of a link's sandbox. -ENOENT for an unfinished ADD. */
+int adopt_from_kernel(struct endpoints *endpoints, const struct link_info *link,
+		      struct endpoint *out);
+
+/* Once the store has a rebuilt sandbox's Pod, gives it its host ports, labels and a record. */
+void adopt_complete(struct sandbox *sandbox);
+
+/* Why a waiting sandbox cannot be connected safely, or NULL. The store must have synced. */
+const char *adopt_obstacle(const struct sandbox *sandbox);
 
 /* ---- add.c ---- */
 

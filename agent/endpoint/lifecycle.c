@@ -10,6 +10,8 @@
 #include "agent/policy/policy.h"
 #include "lib/log.h"
 
+#define CONDITION "endpoints"
+
 static struct endpoint_value bound(struct endpoint_value value,
 				   const struct policy_binding *binding)
 {
@@ -43,12 +45,6 @@ static struct policy_sandbox describe(struct sandbox *sandbox)
 	return described;
 }
 
-static void leave(struct sandbox *sandbox)
-{
-	wiring_disconnect(sandbox);
-	policy_leave(sandbox->owner->agent->policies, take(sandbox->member));
-}
-
 int sandbox_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE])
 {
 	struct endpoint *endpoint = &sandbox->endpoint;
@@ -65,7 +61,8 @@ int sandbox_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE])
 	endpoint->value = bound(endpoint->value, &binding);
 	err = wiring_connect(sandbox, mtu, why);
 	if (err) {
-		leave(sandbox);
+		wiring_remove_entries(sandbox);
+		policy_leave(sandbox->owner->agent->policies, take(sandbox->member));
 		return err;
 	}
 	sandbox->state = SANDBOX_CONNECTED;
@@ -108,7 +105,8 @@ int endpoint_set_flags(struct endpoints *endpoints, const struct endpoint *endpo
 
 static void disconnect(struct sandbox *sandbox)
 {
-	leave(sandbox);
+	wiring_disconnect(sandbox);
+	policy_leave(sandbox->owner->agent->policies, take(sandbox->member));
 	sandbox->state = SANDBOX_DISCONNECTED;
 	sandbox_unindex_addrs(sandbox);
 	sandbox_announce(sandbox, ENDPOINT_REMOVED);
@@ -120,6 +118,8 @@ void sandbox_remove(struct sandbox *sandbox)
 	struct endpoints *endpoints = sandbox->owner;
 
 	log_debug("removing the sandbox of %s", sandbox_name(&sandbox->endpoint));
+	if (sandbox->state == SANDBOX_WAITING)
+		endpoints_retry_soon(endpoints);
 	if (sandbox->state != SANDBOX_DISCONNECTED)
 		disconnect(sandbox);
 	record_delete(endpoints->record_dir, sandbox->endpoint.host_interface);
@@ -138,46 +138,85 @@ static const struct ip_addr *lost_addr(const struct sandbox *sandbox)
 	return NULL;
 }
 
+/* Disconnects a sandbox for good, and tells the operator why. */
+static void give_up(struct sandbox *sandbox, const char *reason, const char *cause)
+{
+	struct endpoints *endpoints = sandbox->owner;
+	const struct kube_pod *pod = pods_find(endpoints, &sandbox->endpoint);
+	char message[WHY_SIZE];
+
+	snprintf(message, sizeof(message), "%s was disconnected, because %.180s: delete the pod",
+		 sandbox_name(&sandbox->endpoint), cause);
+	log_error("%s", message);
+	cluster_event(endpoints->agent->cluster, pod ? &pod->meta : NULL, KUBE_WARNING, reason,
+		      "%s", message);
+	disconnect(sandbox);
+
+	/* Without the mark, the next agent finds the same loss for itself. */
+	record_save(endpoints->record_dir, &sandbox->endpoint, true);
+}
+
 void sandboxes_disconnect_lost(struct endpoints *endpoints)
 {
 	struct sandbox *sandbox;
 
 	DL_FOREACH(endpoints->sandboxes, sandbox) {
 		const struct ip_addr *addr = lost_addr(sandbox);
-		const struct kube_pod *pod;
-		char message[WHY_SIZE];
+		char cause[WHY_SIZE];
 
 		if (!addr || sandbox->state == SANDBOX_DISCONNECTED)
 			continue;
-		snprintf(message, sizeof(message),
-			 "%s was disconnected, because another node now holds the block of its "
-			 "address %s: delete the pod",
-			 sandbox_name(&sandbox->endpoint), addr_text(addr));
-		pod = pods_find(endpoints, &sandbox->endpoint);
-		log_error("%s", message);
-		cluster_event(endpoints->agent->cluster, pod ? &pod->meta : NULL, KUBE_WARNING,
-			      "AddressLost", "%s", message);
-		disconnect(sandbox);
-
-		/* Without the mark, the next agent finds the same loss for itself. */
-		record_save(endpoints->record_dir, &sandbox->endpoint, true);
+		snprintf(cause, sizeof(cause), "another node now holds the block of its address %s",
+			 addr_text(addr));
+		give_up(sandbox, "AddressLost", cause);
 	}
 }
 
+/* Returns 0 if the agent need wait no longer for this sandbox. */
+static int connect_waiting(struct sandbox *sandbox, char why[WHY_SIZE])
+{
+	const struct agent *agent = sandbox->owner->agent;
+	const char *obstacle;
+	int err;
+
+	if (!store_synced(agent->store, KUBE_ALL_KINDS)) {
+		snprintf(why, WHY_SIZE, "the cluster's objects have not been read yet");
+		return -EAGAIN;
+	}
+	adopt_complete(sandbox);
+	obstacle = adopt_obstacle(sandbox);
+	if (obstacle) {
+		give_up(sandbox, "PodNotAdopted", obstacle);
+		return 0;
+	}
+
+	err = sandbox_connect(sandbox, 0, why);
+	if (err && err != -EAGAIN && err != sandbox->logged_error) {
+		log_error("cannot connect %s again: %s", sandbox_name(&sandbox->endpoint), why);
+		sandbox->logged_error = err;
+	}
+	return err;
+}
+
+/* Only the wait for a sync is short. Other failures are tried again at each periodic check. */
 void sandboxes_connect_waiting(struct endpoints *endpoints)
 {
 	struct sandbox *sandbox;
+	bool waiting = false;
 	char why[WHY_SIZE];
 
 	DL_FOREACH(endpoints->sandboxes, sandbox) {
-		int err = sandbox->state == SANDBOX_WAITING ? sandbox_connect(sandbox, 0, why) : 0;
+		int err = sandbox->state == SANDBOX_WAITING ? connect_waiting(sandbox, why) : 0;
 
 		if (err == -EAGAIN)
 			endpoints_retry_soon(endpoints);
-		else if (err)
-			log_error("cannot connect %s again: %s", sandbox_name(&sandbox->endpoint),
-				  why);
+		if (err && !waiting)
+			agent_not_ready(endpoints->agent, CONDITION, "%s is not connected yet: %s",
+					sandbox_name(&sandbox->endpoint), why);
+		waiting |= err != 0;
 	}
+	if (!waiting)
+		agent_ready(endpoints->agent, CONDITION);
 }
 
 int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE])

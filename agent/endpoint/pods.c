@@ -67,8 +67,9 @@ void pods_follow(struct endpoints *endpoints, const struct kube_pod *pod)
 		if (each->state == SANDBOX_DISCONNECTED || !has_name(endpoint, pod) ||
 		    !has_uid(endpoint, pod))
 			continue;
+		adopt_complete(each);
 		endpoint_set_flags(endpoints, endpoint, POD_FLAGS, pods_flags(pod));
-		if (endpoint_note_pod(endpoint, pod))
+		if (!endpoint->rebuilt && endpoint_note_pod(endpoint, pod))
 			err = record_save(endpoints->record_dir, endpoint, false);
 		if (err)
 			log_warn("cannot record the labels of %s in %s: %s", sandbox_name(endpoint),

@@ -1,6 +1,6 @@
 /*
  * Start-up. The links say which sandboxes exist, the records say whose they are, and weft_endpoints
- * says what policy they are under. A sandbox survives the loss of either of the last two.
+ * says what policy they are under. A sandbox survives the loss of the last two: see adopt.c.
  */
 #include <dirent.h>
 #include <errno.h>
@@ -15,46 +15,6 @@
 
 DEFINE_AUTO(DIR *, closedir)
 
-static int collect_entry(const void *key, const void *value, void *context)
-{
-	const struct endpoint_value *entry = value;
-	struct endpoint *endpoint = context;
-
-	if (entry->ifindex == endpoint->value.ifindex) {
-		endpoint->addrs.addr[addr_family(key)] = *(const struct ip_addr *)key;
-		endpoint->value = *entry;
-	}
-	return 0;
-}
-
-static bool has_addrs(const struct endpoint *endpoint)
-{
-	return !addr_is_unset(&endpoint->addrs.addr[FAMILY_V4]) ||
-	       !addr_is_unset(&endpoint->addrs.addr[FAMILY_V6]);
-}
-
-/* What the kernel knows: enough for all but GC and host ports. -ENOENT for an unfinished ADD. */
-static int rebuild(struct endpoints *endpoints, const struct link_info *link, struct endpoint *out)
-{
-	AUTO(cJSON_Delete) cJSON *json = cJSON_CreateObject();
-	char alias[sizeof(link->alias)];
-	char *name = memcpy(alias, link->alias, sizeof(alias));
-	const char *namespace = strsep(&name, "/");
-	int err;
-
-	if (!cJSON_AddStringToObject(json, "namespace", name ? namespace : "") ||
-	    !cJSON_AddStringToObject(json, "name", name ? name : "") ||
-	    !cJSON_AddStringToObject(json, "hostInterface", link->name) ||
-	    !cJSON_AddNumberToObject(json, "ifindex", link->ifindex) ||
-	    !cJSON_AddStringToObject(json, "mac", mac_text(link->mac)))
-		return -ENOMEM;
-	err = endpoint_from_json(out, json, NULL);
-	if (err)
-		return err == -EINVAL ? -ENOENT : err;
-	err = table_each(endpoints->agent->datapath, TABLE_ENDPOINTS, collect_entry, out);
-	return err || has_addrs(out) ? err : -ENOENT;
-}
-
 static int identify(struct endpoints *endpoints, const struct link_info *link, struct endpoint *out,
 		    bool *disconnected)
 {
@@ -68,18 +28,11 @@ static int identify(struct endpoints *endpoints, const struct link_info *link, s
 
 	endpoint_clear(out);
 	*disconnected = false;
-	err = rebuild(endpoints, link, out);
-	if (err)
-		return err;
-	out->rebuilt = true;
-	log_warn("recovered %s from the kernel, because its record in %s is unusable: %s",
-		 sandbox_name(out), endpoints->record_dir, error.message);
-
-	/* A name too long for the alias is lost, and without it policy would let the pod go free.
-	 */
-	*disconnected = !out->pod_name[0] && (out->value.ingress_set != RULE_SET_NONE ||
-					      out->value.egress_set != RULE_SET_NONE);
-	return 0;
+	err = adopt_from_kernel(endpoints, link, out);
+	if (!err)
+		log_warn("recovered %s from the kernel, because its record in %s is unusable: %s",
+			 sandbox_name(out), endpoints->record_dir, error.message);
+	return err;
 }
 
 /* Whether weft_endpoints still has the sandbox. If so, its value is taken from there. */
@@ -102,6 +55,14 @@ static bool read_value(struct sandbox *sandbox)
 	return false;
 }
 
+/* A name too long for the alias is lost, and without it policy would let the pod go free. */
+static bool needs_its_name(const struct endpoint *endpoint)
+{
+	return endpoint->rebuilt && !endpoint->pod_name[0] &&
+	       (endpoint->value.ingress_set != RULE_SET_NONE ||
+		endpoint->value.egress_set != RULE_SET_NONE);
+}
+
 static int keep_disconnected(struct sandbox *sandbox)
 {
 	sandbox->state = SANDBOX_DISCONNECTED;
@@ -122,7 +83,8 @@ static int take_up(struct sandbox *sandbox)
 	if (err)
 		return err;
 	sandbox_index_addrs(sandbox);
-	if (!read_value(sandbox))
+	adopt_complete(sandbox);
+	if (!read_value(sandbox) || needs_its_name(&sandbox->endpoint))
 		return 0;
 
 	err = sandbox_resume(sandbox);
@@ -205,5 +167,6 @@ int sandboxes_restore(struct endpoints *endpoints)
 	DL_SORT(endpoints->sandboxes, compare_age);
 	if (endpoints->sandboxes)
 		log_info("restored %zu endpoints", endpoint_count(endpoints));
+	sandboxes_connect_waiting(endpoints);
 	return 0;
 }

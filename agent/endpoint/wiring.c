@@ -136,14 +136,11 @@ int wiring_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE])
 	return err ? explain(why, err, "add the host's route by", sandbox) : 0;
 }
 
-void wiring_disconnect(struct sandbox *sandbox)
+void wiring_remove_entries(struct sandbox *sandbox)
 {
 	struct endpoints *endpoints = sandbox->owner;
 	const struct ip_addr *addr = NULL;
-	struct link_info link;
 
-	if (!wiring_get_link(endpoints, &sandbox->endpoint, &link) && link.flags & IFF_UP)
-		link_set_up(endpoints->netlink, link.ifindex, false);
 	while ((addr = next_addr(sandbox, addr))) {
 		int err = table_delete(endpoints->agent->datapath, TABLE_ENDPOINTS, addr);
 
@@ -151,6 +148,16 @@ void wiring_disconnect(struct sandbox *sandbox)
 			log_errno(err, "cannot remove %s from weft_endpoints", addr_text(addr));
 	}
 	datapath_advance(endpoints->agent->datapath);
+}
+
+void wiring_disconnect(struct sandbox *sandbox)
+{
+	struct endpoints *endpoints = sandbox->owner;
+	struct link_info link;
+
+	if (!wiring_get_link(endpoints, &sandbox->endpoint, &link) && link.flags & IFF_UP)
+		link_set_up(endpoints->netlink, link.ifindex, false);
+	wiring_remove_entries(sandbox);
 }
 
 static int counted(struct sandbox *sandbox, enum repair what, int err)

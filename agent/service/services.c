@@ -82,6 +82,10 @@ static void run(struct services *services)
 	if ((proxy->pruned && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
 		return;
 
+	/* The first run ends by pruning, which would take an adopted pod's host ports. */
+	if (!endpoint_ports_are_known(services->agent->endpoints))
+		return;
+
 	if (proxy_run(proxy, OWNERS_PER_TURN))
 		schedule(services->work, 0);
 	commit(services);
