@@ -41,6 +41,7 @@ def test_uninstall_restores_a_node_that_had_nothing_set_up(make_lab):
     assert "drain the node" in lab.run("node1", "weft", "uninstall", check=False).stderr
     reaches(lab, client, web.address(), 8080)
 
+    lab.run("node1", "mkdir", "-p", "/sys/fs/bpf/weft/folder/inner")
     lab.run("node1", "/opt/weft/weft", "uninstall", "--disconnect-pods")
     wait_for_state(lab, "node1", before)
     lab.run("node1", "weft", "uninstall")
@@ -63,14 +64,28 @@ def test_uninstall_leaves_other_owners_filters_and_pins(make_lab):
     assert lab.path("node1", "/sys/fs/bpf/other").exists()
 
 
-@pytest.mark.parametrize("command", ["prepare-node", "uninstall"])
-def test_a_newer_record_is_refused_and_kept(lab, command):
+@pytest.mark.parametrize("command", ["prepare-node", "uninstall", "supervise -- true"])
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{"version": 3}', "is of version 3"),
+        ('{"version": 2, "mapsFormat": 99, "sysctls": {}}', "maps have format 99"),
+    ],
+)
+def test_a_node_that_a_later_release_runs_on_is_refused_and_kept(lab, command, text, problem):
     record = lab.path("node1", "/run/weft/prepared.json")
     record.parent.mkdir(exist_ok=True)
-    record.write_text('{"version": 2}')
-    done = lab.run("node1", "weft", command, check=False)
-    assert done.returncode == 1 and "not of version 1" in done.stderr
-    assert record.read_text() == '{"version": 2}'
+    record.write_text(text)
+    lab.defer(record.unlink)
+    done = lab.run("node1", "weft", *command.split(), check=False)
+    assert done.returncode == 1 and problem in done.stderr
+    assert record.read_text() == text
+
+
+def test_a_damaged_record_does_not_keep_the_agent_from_starting(lab, tmp_path):
+    (tmp_path / "prepared.json").write_text("{")
+    done = lab.run("node1", "weft", "supervise", "--run-dir", tmp_path, "--", "echo", "started")
+    assert done.stdout == "started\n"
 
 
 def test_the_newest_supervisor_runs_and_the_old_one_resumes_if_it_fails(lab, tmp_path):

@@ -7,15 +7,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/agent.h"
 #include "lib/file.h"
-#include "lib/json.h"
 #include "lib/log.h"
 
 #define PROGRAM_SIZE_MAX (256 << 20)
-#define CHANGES_PATH RUN_DIR_DEFAULT "/prepared.json"
-#define CHANGES_SIZE_MAX 65536
-#define CHANGES_VERSION 1
 
 DEFINE_AUTO(DIR *, closedir)
 
@@ -75,51 +70,6 @@ int remove_matching(const char *folder, const char *pattern, const char *keep)
 		    (!keep || strcmp(entry->d_name, keep) != 0))
 			err = remove_tree(path_join(folder, entry->d_name));
 	return err;
-}
-
-static int changes_new(cJSON **out)
-{
-	AUTO(cJSON_Delete) cJSON *changes = cJSON_CreateObject();
-
-	if (!cJSON_AddNumberToObject(changes, "version", CHANGES_VERSION) ||
-	    !cJSON_AddObjectToObject(changes, "sysctls"))
-		return fail(-ENOMEM, "out of memory");
-	*out = take(changes);
-	return 0;
-}
-
-int changes_load(const char *root, cJSON **out)
-{
-	const char *path = path_join(root, CHANGES_PATH);
-	AUTO(cJSON_Delete) cJSON *changes = NULL;
-	AUTO(free) char *text = NULL;
-	struct parse_error error;
-	size_t size;
-	int err = file_read(path, CHANGES_SIZE_MAX, &text, &size);
-
-	if (err == -ENOENT)
-		return changes_new(out);
-	if (err)
-		return fail_errno(err, "cannot read %s", path);
-	if (json_parse(&changes, text, size, &error))
-		return fail(-EINVAL, "%s is damaged: %s", path, error.message);
-	if (json_number(changes, "version", 0) != CHANGES_VERSION ||
-	    !cJSON_IsObject(json_get(changes, "sysctls")))
-		return fail(-EPROTO, "%s is not of version %d: use the release that wrote it", path,
-			    CHANGES_VERSION);
-	*out = take(changes);
-	return 0;
-}
-
-int changes_save(const char *root, const cJSON *changes)
-{
-	const char *path = path_join(root, CHANGES_PATH);
-	AUTO(free) char *text = cJSON_Print(changes);
-	int err = text ? file_make_dirs(path_join(root, RUN_DIR_DEFAULT), 0700) : -ENOMEM;
-
-	if (!err)
-		err = file_write_atomic(path, text, strlen(text), 0600);
-	return err ? fail_errno(err, "cannot write %s", path) : 0;
 }
 
 int sysctl_read(const char *name, long *out)

@@ -4,7 +4,6 @@
  */
 #pragma once
 
-#include <cjson/cJSON.h>
 #include <limits.h>
 #include <stdbool.h>
 
@@ -26,14 +25,6 @@ int remove_tree(const char *path);
 
 /* Removes the folder's entries that match a shell pattern, but for the one named keep, if any. */
 int remove_matching(const char *folder, const char *pattern, const char *keep);
-
-/*
- * The record of what was changed since the node booted:
- * {"version": 1, "mountedBpffs": true, "sysctls": {"net/ipv4/ip_forward": 0}}.
- * A node without one gets an empty record. Another version is refused.
- */
-int changes_load(const char *root, cJSON **out);
-int changes_save(const char *root, const cJSON *changes);
 
 int sysctl_read(const char *name, long *out);
 int sysctl_write(const char *name, long value);

@@ -14,9 +14,11 @@
 #include <sys/vfs.h>
 #include <zlib.h>
 
+#include "agent/agent.h"
 #include "lib/file.h"
 #include "lib/json.h"
 #include "lib/log.h"
+#include "lib/node_record.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/node_files.h"
 
@@ -37,7 +39,7 @@ static int mount_bpffs(const char *root, cJSON *changes)
 
 	if (!json_get(changes, "mountedBpffs") && !cJSON_AddTrueToObject(changes, "mountedBpffs"))
 		return fail(-ENOMEM, "out of memory");
-	err = changes_save(root, changes);
+	err = node_record_save(path_join(root, RUN_DIR_DEFAULT), changes);
 	if (!err && mount("bpf", path, "bpf", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=700"))
 		return fail_errno(-errno, "cannot mount the BPF file system on %s", path);
 	return err;
@@ -70,7 +72,7 @@ static int enable_sysctl(const char *root, cJSON *changes, const char *name,
 	if (!err && side_effect)
 		err = remember_sysctl(changes, side_effect);
 	if (!err)
-		err = changes_save(root, changes);
+		err = node_record_save(path_join(root, RUN_DIR_DEFAULT), changes);
 	return err ?: sysctl_write(name, 1);
 }
 
@@ -179,7 +181,7 @@ static int prepare_run(struct cli *cli)
 {
 	const char *root = cli_value(cli, "root") ?: "";
 	AUTO(cJSON_Delete) cJSON *changes = NULL;
-	int err = changes_load(root, &changes);
+	int err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
 
 	if (!err)
 		err = mount_bpffs(root, changes);

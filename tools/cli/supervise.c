@@ -4,7 +4,8 @@
  * Supervisors on a node share one file. Each locks the byte at its own start time, and only the
  * newest runs its agent, while it holds byte 0. So the old agent works until the new image has
  * been pulled, and works again if the new one exits or never gets ready. Locks die with their
- * holders.
+ * holders. A supervisor whose agent could not read the node's maps exits before it locks anything:
+ * if it waited instead, its pod would turn Ready by probing the running agent's port.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -16,10 +17,10 @@
 #include "lib/file.h"
 #include "lib/json.h"
 #include "lib/log.h"
+#include "lib/node_record.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/node_files.h"
 
-#define LOCK_NAME "supervisors-1.lock"
 #define TURN_BYTE 0
 #define POLL_RUNNING_MS 500
 #define POLL_WAITING_MS 50
@@ -138,10 +139,34 @@ static int supervise(struct supervisor *self)
 	}
 }
 
+/* A damaged record says nothing about the maps, and is no reason to go without an agent. */
+static bool node_has_moved_on(const char *run_dir)
+{
+	AUTO(cJSON_Delete) cJSON *record = NULL;
+
+	return node_record_load(run_dir, &record) == -EPROTO;
+}
+
+/* Returns a descriptor. The first release's name for the file is gone once the maps migrate. */
+static int open_lock(const char *run_dir)
+{
+	const char *first_path = path_join(run_dir, SUPERVISORS_LOCK_FORMAT_1);
+	const char *path = path_join(run_dir, SUPERVISORS_LOCK);
+	AUTO(close) int first = open(first_path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+	int fd;
+
+	if (first < 0 && errno != EISDIR)
+		return -errno;
+	if (first >= 0 && linkat(AT_FDCWD, first_path, AT_FDCWD, path, AT_SYMLINK_FOLLOW) &&
+	    errno != EEXIST)
+		return -errno;
+	fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+	return fd < 0 ? -errno : fd;
+}
+
 static int supervise_run(struct cli *cli)
 {
 	const char *run_dir = cli_value(cli, "run-dir") ?: RUN_DIR_DEFAULT;
-	const char *path = path_join(run_dir, LOCK_NAME);
 	AUTO(free) char **argv = calloc(cli->arg_count + 1, sizeof(*argv));
 	AUTO(close) int fd = -1;
 	struct supervisor self = { .rank = (off_t)clock_ns(CLOCK_BOOTTIME), .argv = argv };
@@ -150,15 +175,17 @@ static int supervise_run(struct cli *cli)
 
 	if (cli_int(cli, "ready-within", 1, READY_MAX_S, &ready_s))
 		return CLI_USAGE;
+	if (node_has_moved_on(run_dir))
+		return CLI_FAILED;
 	self.cli = cli;
 	self.ready_by_ms = monotonic_ms() + (uint64_t)ready_s * 1000;
 	err = argv ? file_make_dirs(run_dir, 0700) : -ENOMEM;
 	if (!err) {
-		self.fd = fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-		err = fd < 0 ? -errno : lock_byte(fd, self.rank, F_WRLCK);
+		self.fd = fd = open_lock(run_dir);
+		err = fd < 0 ? fd : lock_byte(fd, self.rank, F_WRLCK);
 	}
 	if (err)
-		return fail_errno(err, "cannot lock %s", path);
+		return fail_errno(err, "cannot lock %s/" SUPERVISORS_LOCK, run_dir);
 	for (size_t i = 0; i < cli->arg_count; i++)
 		argv[i] = cli->args[i];
 

@@ -20,6 +20,7 @@
 #include "lib/json.h"
 #include "lib/log.h"
 #include "lib/netlink.h"
+#include "lib/node_record.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/node_files.h"
 #include "weft/link.h"
@@ -179,7 +180,7 @@ static int uninstall(const char *root, bool disconnect_pods)
 		return fail(-EBUSY, "Weft connects %u pods here: drain the node, or give %s", pods,
 			    "--disconnect-pods");
 
-	err = changes_load(root, &changes);
+	err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
 	if (!err)
 		err = remove_tree(path_join(root, CONFLIST));
 	if (!err)
