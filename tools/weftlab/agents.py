@@ -5,7 +5,8 @@ import json
 import shutil
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from . import cni, programs
@@ -30,13 +31,18 @@ class Agents:
         self.cluster = cluster
         self.overridden: set[str] = set()
 
-    def install_plugin(self, node: str) -> None:
+    def install_plugin(self, node: str, build: Path = programs.BUILD) -> None:
+        """By rename, as `weft prepare-node` does, so that it can replace one that is running."""
         folder = self.cluster.path(node, cni.BIN)
-        for libraries in programs.BUILD.glob("weft-cni-lib-*"):
-            shutil.copytree(libraries, folder / libraries.name)
-        shutil.copy(programs.BUILD / "weft-cni", folder)
+        for libraries in build.glob("weft-cni-lib-*"):
+            if not (folder / libraries.name).exists():
+                shutil.copytree(libraries, folder / libraries.name)
+        shutil.copy(build / "weft-cni", folder / ".weft-cni")
+        (folder / ".weft-cni").replace(folder / "weft-cni")
 
-    def command(self, node: str, settings: Settings | None = None) -> list[Argument]:
+    def command(
+        self, node: str, settings: Settings | None = None, build: Path = programs.BUILD
+    ) -> list[Argument]:
         options = self.cluster.options
         values: dict[str, object] = {"nodeName": node, "ipam": options.ipam}
         values["podCIDRs"] = ",".join(options.pod_ranges)
@@ -46,9 +52,17 @@ class Agents:
             values["kubeconfig"] = str(self.cluster.control.kubeconfig)
         values = {**values, **options.settings, **(settings or {})}
         pairs = [f"{key}={_text(value)}" for key, value in values.items() if value is not None]
-        return [programs.BUILD / "weftd", *(word for pair in pairs for word in ("--set", pair))]
+        return [build / "weftd", *(word for pair in pairs for word in ("--set", pair))]
 
-    def start(self, node: str, settings: Settings | None = None, wait: bool = True) -> None:
+    def start(
+        self,
+        node: str,
+        settings: Settings | None = None,
+        wait: bool = True,
+        build: Path = programs.BUILD,
+        under: Sequence[Argument] = (),
+    ) -> None:
+        """Runs the agent of a build folder, as the last arguments of `under` if that is given."""
         if self.cluster.options.control == "kubelet":
             raise LabError("in this lab the kubelets run the agents: use `kubectl`")
         self._defer_restore(node)
@@ -57,8 +71,8 @@ class Agents:
             "off",
         ):
             self.cluster.fabric.prepare_for_xdp(node)
-        self.cluster.start_daemon(node, UNIT, *self.command(node, settings))
-        if settings:
+        self.cluster.start_daemon(node, UNIT, *under, *self.command(node, settings, build))
+        if settings or under or build != programs.BUILD:
             self.overridden.add(node)
         if wait:
             self.wait_until_ready(node)

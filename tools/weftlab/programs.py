@@ -10,6 +10,7 @@ from .errors import LabError
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("WEFT_BUILD", "build")
+PREVIOUS_RELEASE = BUILD / "previous-release"
 SETUP = ROOT / "tools/setup"
 
 
