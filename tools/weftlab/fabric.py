@@ -58,6 +58,8 @@ class Fabric:
                 "ipv4/ip_forward": 1,
                 "ipv4/conf/all/rp_filter": 1,
                 "ipv4/conf/all/proxy_arp": 1,
+                # This answers for the asker's own secondary addresses too.
+                "ipv4/conf/all/proxy_arp_pvlan": 1,
                 "ipv4/conf/all/send_redirects": 0,
                 "ipv4/conf/default/send_redirects": 0,
                 "ipv4/icmp_echo_ignore_all": 1,
