@@ -5,6 +5,7 @@
 #pragma once
 
 #include "hop.h"
+#include "loopback.h"
 #include "report.h"
 #include "rewrite.h"
 #include "tunnel.h"
@@ -60,6 +61,8 @@ WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 	eth->h_proto = bpf_htons(pkt->head.traits & TRAIT_V6 ? ETH_P_IPV6 : ETH_P_IP);
 	if (hook == HOOK_TO_POD && conn->ifindex == skb->ifindex)
 		return OUTCOME_PASS;
+	if (hook == HOOK_TO_UPLINK && loopback_exceeds_veth(skb, node))
+		return loopback_deliver(skb, node);
 
 	/* The veth itself would refuse a packet above the pod's MTU. */
 	if (hook >= HOOK_TO_POD ||
@@ -154,6 +157,8 @@ WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt
 	if (hook < HOOK_TO_POD && (!ifindex || ifindex == skb->ifindex))
 		return OUTCOME_PASS;
 	ifindex = ifindex ?: skb->ifindex;
+	if (ifindex == LOOPBACK_IFINDEX)
+		return loopback_deliver(skb, node);
 	uplink = uplink_find(node, ifindex);
 	eth = frame_of(skb, ETH_HLEN);
 	if (!uplink || !eth)

@@ -1,6 +1,7 @@
 /*
  * Services for the host's own sockets. A destination with no usable backend is left as it is:
- * the uplink's hook then refuses or drops the packet, as it would a pod's.
+ * the hook of the uplink or of loopback then refuses, drops or translates each packet, as it would
+ * a pod's. socket_move.h takes over when the backend of a connected UDP socket leaves.
  */
 #pragma once
 
@@ -103,11 +104,7 @@ WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct so
 	known = bpf_map_lookup_elem(&weft_sockets, chosen);
 	if (known && frontend_key_equal(known, &call->named))
 		return true;
-	/* No packet to the host's own address passes tc, so there the newest call wins. */
-	if (known && !addr_is_loopback(&call->named.addr) &&
-	    route_find(&call->named.addr).kind != ROUTE_LOCAL)
-		return false;
-	return !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
+	return !known && !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
 }
 
 /* A socket that now addresses a former backend directly expects that backend to reply. */
@@ -125,12 +122,32 @@ WEFT_INLINE void socket_forget(struct bpf_sock_addr *ctx, const struct socket_ca
 		bpf_map_delete_elem(&weft_connected, &call->cookie);
 }
 
+/*
+ * A connected socket may still name its peer in each call, and hears replies from that peer alone.
+ * Returns whether the destination is settled.
+ */
+WEFT_INLINE bool socket_send_connected(struct bpf_sock_addr *ctx, const struct socket_call *call,
+				       const bool v6)
+{
+	const struct connected_value *record;
+
+	if (ctx->sk->state != BPF_TCP_ESTABLISHED)
+		return false;
+	record = bpf_map_lookup_elem(&weft_connected, &call->cookie);
+	if (!record)
+		return true;
+	if (!frontend_key_equal(&record->meant, &call->named))
+		return false;
+	socket_set(ctx, &record->backend, record->port, v6);
+	return true;
+}
+
 WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const bool connecting)
 {
 	struct socket_call call;
 	struct socket_key chosen = {};
 
-	if (!socket_begin(&call, ctx, v6))
+	if (!socket_begin(&call, ctx, v6) || (!connecting && socket_send_connected(ctx, &call, v6)))
 		return SOCKET_PROCEED;
 	if (socket_choose(&call, &chosen)) {
 		socket_forget(ctx, &call, connecting);

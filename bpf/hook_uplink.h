@@ -53,6 +53,8 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 
+	if (on_loopback(skb))
+		return loopback_receive(skb);
 	if (!pkt || !node || was_handled(skb, node) || skb->pkt_type != PACKET_HOST ||
 	    skb->vlan_present)
 		return TC_ACT_UNSPEC;
@@ -71,14 +73,15 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 	const struct node_state *node = node_get();
 	struct packet *pkt;
 
-	if (!node || was_handled(skb, node))
+	if (!node || was_handled(skb, node) || loopback_ignores(skb))
 		return TC_ACT_UNSPEC;
 	pkt = packet_state();
 	if (!pkt)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_TO_UPLINK);
 	if (packet_parse(skb, pkt, SCOPE_HOST) ||
-	    (pkt->head.key.proto == IPPROTO_UDP && pkt->head.key.tuple.dport == node->tunnel_port))
+	    (pkt->head.key.proto == IPPROTO_UDP && node->tunnel_ifindex &&
+	     pkt->head.key.tuple.dport == node->tunnel_port))
 		return TC_ACT_UNSPEC;
 	return pipeline(skb, pkt, node, HOOK_TO_UPLINK);
 }

@@ -29,7 +29,8 @@ WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
 		if (why)
 			return why == OUTCOME_AGAIN ? DROP_STALE_OR_UNROUTABLE_IP : why;
 	}
-	return weft_plan_route(skb) ?: weft_plan_policy() ?: weft_plan_nat();
+	why = weft_socket_move(skb) ?: weft_plan_route(skb) ?: weft_plan_policy();
+	return why ?: weft_plan_nat() ?: weft_socket_source(skb);
 }
 
 /* The count to raise once the entries exist, or NULL if there can be none. */
@@ -81,7 +82,7 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 	reply->reply.last_ns = forward->forward.start_ns;
 
 	/* Replies leave by the same uplink, or reach the stack by it, to pass its source filter. */
-	if (on_uplink(pkt))
+	if (on_uplink(pkt) && !reply->ifindex)
 		reply->ifindex = skb->ifindex;
 	if (pkt->hook == HOOK_FROM_UPLINK)
 		bpf_skb_load_bytes(skb, ETH_ALEN, reply->mac, ETH_ALEN);
@@ -102,7 +103,7 @@ WEFT_INLINE void open_report(struct __sk_buff *skb, const struct node_state *nod
 			    &pkt->plan.reply);
 	event_add_headers(event, &pkt->head);
 	event->time_ns = event->start_ns;
-	if ((event->flags & (CONN_FROM_NODE | CONN_SERVICE)) == CONN_FROM_NODE)
+	if (event->flags & CONN_FROM_NODE)
 		dialled = frontend_dialled(skb, &pkt->plan.key);
 	if (!dialled) {
 		report_send(event, sizeof(*event));

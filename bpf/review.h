@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan.h"
+#include "socket_move.h"
 
 WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *out)
 {
@@ -35,7 +36,7 @@ STAGE weft_review(struct __sk_buff *skb, int choosing)
 	why = weft_plan_source();
 	if (why)
 		return scope_is_pod(plan->key.scope) ? OUTCOME_ABSENT : why;
-	if (!nat_address_holds(plan, &forward->out) || (choosing && !weft_plan_service_holds()))
+	if (!nat_address_holds(plan, &forward->out) || !backend_holds(skb, choosing))
 		return OUTCOME_ABSENT;
 	if (via != VIA_UPLINK)
 		forward->ifindex = 0;

@@ -1,12 +1,12 @@
 /* Which first packets on an uplink are Weft's to handle. */
 #pragma once
 
-#include "plan.h"
+#include "socket_move.h"
 
 /*
  * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
- * to a pod or a frontend, and those of the host that chose a port that source NAT or a frontend
- * uses.
+ * to a pod or a frontend, those of a socket whose backend has left, and those of the host that
+ * chose a port that source NAT or a frontend uses.
  */
 STAGE weft_uplink_wants(struct __sk_buff *skb)
 {
@@ -19,6 +19,17 @@ STAGE weft_uplink_wants(struct __sk_buff *skb)
 	if (!pkt || !node)
 		return false;
 	key = &pkt->head.key;
+	if (socket_connected(skb, key)) {
+		plan_from_packet(skb, pkt);
+		if (weft_socket_backend(skb) == SOCKET_BACKEND_LEFT)
+			return true;
+	}
+	/* A backend that the socket hooks chose may have the address and port of a frontend. */
+	if (on_loopback(skb))
+		return proto_has_ports(key->proto) && !is_midstream(&pkt->head) &&
+		       frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto,
+				     false) &&
+		       !frontend_dialled(skb, key);
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
 		return true;
 	/* To be dropped: the host and the VNet would pass it back and forth. */

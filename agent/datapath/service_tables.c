@@ -14,7 +14,6 @@ struct service_tables {
 	struct service_sets sources;
 	uint32_t digest; /* of weft_frontends */
 	bool changed;
-	bool udp_changed;
 };
 
 struct pruning {
@@ -65,7 +64,7 @@ int service_tables_open(struct service_tables **out, struct datapath *datapath)
 		return error;
 
 	/* The earlier agent may have died between a write and its commit. */
-	tables->changed = tables->udp_changed = table_count(datapath, TABLE_FRONTENDS);
+	tables->changed = table_count(datapath, TABLE_FRONTENDS);
 	*out = take(tables);
 	return 0;
 }
@@ -125,7 +124,6 @@ static void note_change(struct service_tables *tables, const struct frontend_key
 	tables->digest +=
 		(new ? frontend_digest(key, new) : 0) - (old ? frontend_digest(key, old) : 0);
 	tables->changed = true;
-	tables->udp_changed |= key->proto == IPPROTO_UDP;
 }
 
 /* Whatever it returns, the caller releases the sets in *value. */
@@ -248,14 +246,11 @@ int service_tables_prune(struct service_tables *tables,
 			  &(struct pruning){ tables, wanted, context });
 }
 
-bool service_tables_commit(struct service_tables *tables)
+void service_tables_commit(struct service_tables *tables)
 {
-	bool udp_changed = tables->udp_changed;
-
 	if (tables->changed)
 		datapath_advance(tables->datapath);
-	tables->changed = tables->udp_changed = false;
-	return udp_changed;
+	tables->changed = false;
 }
 
 bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)
@@ -263,23 +258,4 @@ bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)
 	bool waiting = service_sets_collect(&tables->backends, now_ms);
 
 	return service_sets_collect(&tables->sources, now_ms) || waiting;
-}
-
-bool service_tables_still_lead(const struct service_tables *tables,
-			       const struct connected_value *connected)
-{
-	struct backend_value backend = { connected->backend, connected->port, 0,
-					 backend_hash(&connected->backend, connected->port) };
-	struct frontend_key key = connected->meant;
-	struct frontend_content content;
-	int error = service_tables_get(tables, &key, &content);
-
-	if (error == -ENOENT) {
-		key.addr = addr_wildcard(addr_family(&key.addr));
-		error = service_tables_get(tables, &key, &content);
-	}
-	if (error)
-		return error != -ENOENT;
-	return content.inside.count && bsearch(&backend, content.inside.items, content.inside.count,
-					       sizeof(backend), backend_compare);
 }

@@ -15,9 +15,7 @@ struct services {
 	struct event *work;
 	struct event *tidy;
 	struct histogram update_seconds;
-	uint64_t sockets_aborted;
-	int sockets_error;
-	bool sockets_due;
+	int loopback_error; /* of attaching the programs to lo */
 	bool save_due;
 	bool serving; /* the tables are an earlier agent's, or up to date */
 };

@@ -61,12 +61,11 @@ void services_status(struct agent *agent, struct status *status)
 
 	status_owners(proxy, status);
 	health_status(&services->health, status);
-	if (services->sockets_error)
-		status_problem(
-			status,
-			"Use a kernel with CONFIG_INET_DIAG_DESTROY and the udp_diag module.",
-			"the host's connected UDP sockets stay on removed backends: %s",
-			strerror(-services->sockets_error));
+	if (services->loopback_error)
+		status_problem(status, "Check that lo has no ingress qdisc other than clsact.",
+			       "cannot attach programs to lo, so the host's connected UDP sockets "
+			       "cannot follow their Services: %s",
+			       strerror(-services->loopback_error));
 }
 
 void services_metrics(struct agent *agent, struct metrics *metrics)
@@ -79,9 +78,6 @@ void services_metrics(struct agent *agent, struct metrics *metrics)
 		metrics, "weft_services_not_programmed",
 		"Services, and pods with hostPorts, that the dataplane does not hold in full.",
 		(double)services->proxy->problem_count);
-	metrics_counter(metrics, "weft_service_sockets_aborted_total",
-			"UDP sockets of the host that were aborted because their backend left.",
-			(double)services->sockets_aborted);
 	metrics_family(metrics, "weft_service_update_duration_seconds", METRIC_HISTOGRAM,
 		       "Time to compile and write one batch of changed Services.");
 	metrics_histogram(metrics, NULL, &services->update_seconds);

@@ -9,7 +9,6 @@
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/datapath/service_sockets.h"
 #include "agent/node/host.h"
 #include "agent/service/internal.h"
 #include "agent/service/listing.h"
@@ -67,7 +66,7 @@ static void schedule(struct event *timer, int delay_ms)
 
 static void commit(struct services *services)
 {
-	services->sockets_due |= service_tables_commit(services->tables);
+	service_tables_commit(services->tables);
 	services->health.updated = time(NULL);
 	services->save_due = true;
 	schedule(services->tidy, SERVICE_SET_GRACE_MS);
@@ -106,26 +105,12 @@ static void on_work(evutil_socket_t fd, short what, void *context)
 	run(context);
 }
 
-static void abort_stale_sockets(struct services *services)
-{
-	int error = service_sockets_abort_stale(services->agent->datapath, services->tables,
-						&services->sockets_aborted);
-
-	if (error && error != services->sockets_error)
-		log_warn("cannot abort the host's UDP sockets to removed backends: %s",
-			 strerror(-error));
-	services->sockets_error = error;
-	services->sockets_due = error != 0;
-}
-
 static void on_tidy(evutil_socket_t fd, short what, void *context)
 {
 	struct services *services = context;
 
 	if (service_tables_collect(services->tables, monotonic_ms()))
 		schedule(services->tidy, SERVICE_SET_GRACE_MS);
-	if (services->sockets_due)
-		abort_stale_sockets(services);
 }
 
 static void on_retry(void *context)
@@ -222,6 +207,25 @@ static void repair_hooks(struct agent *agent)
 				  config_string(agent->config, "services.cgroupDir"));
 }
 
+/* The uplinks' programs also serve the host's calls to its own addresses. */
+static int attach_loopback(struct agent *agent)
+{
+	int error = datapath_attach(agent->datapath, ATTACH_UPLINK, LOOPBACK_IFINDEX);
+
+	return error ? fail_errno(error, "cannot attach programs to lo") : 0;
+}
+
+static void repair_loopback(struct services *services)
+{
+	struct agent *agent = services->agent;
+
+	if (datapath_is_attached(agent->datapath, ATTACH_UPLINK, LOOPBACK_IFINDEX))
+		return;
+	services->loopback_error = attach_loopback(agent);
+	if (!services->loopback_error)
+		host_count_repair(agent->host, REPAIR_FILTER, "lo");
+}
+
 static void repair_tables(struct services *services)
 {
 	enum table table;
@@ -241,6 +245,8 @@ static void on_disturbed(int ifindex, void *context)
 {
 	struct services *services = context;
 
+	if (!ifindex || (ifindex == LOOPBACK_IFINDEX && !services->loopback_error))
+		repair_loopback(services);
 	if (ifindex)
 		return;
 	repair_hooks(services->agent);
@@ -361,6 +367,8 @@ static int services_open(struct agent *agent)
 	error = set_node_port_range(agent) ?: attach_sockets(agent);
 	if (error)
 		return error;
+
+	services->loopback_error = attach_loopback(agent);
 
 	error = service_tables_open(&services->tables, agent->datapath);
 	if (error)

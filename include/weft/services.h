@@ -3,6 +3,9 @@
 
 #include "weft/addr.h"
 
+/* The host calls frontends at its own addresses by this link, whose index is fixed. */
+#define LOOPBACK_IFINDEX 1
+
 /* ---- weft_frontends ---- */
 
 /*

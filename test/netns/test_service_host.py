@@ -1,7 +1,6 @@
 """Services as the host sees them: its own sockets, and the addresses that it holds."""
 
 import contextlib
-import errno
 import socket
 import sys
 
@@ -17,7 +16,6 @@ from service_helpers import (
     wait_for_backends,
 )
 from traffic import Stream, probe, reaches, serve
-from weftlab import wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
@@ -27,7 +25,6 @@ for _ in range(20000):
     with socket.socket(type=socket.SOCK_DGRAM) as passing:
         passing.connect((sys.argv[1], 80))
 """
-PENDING_ERROR = socket.SOL_SOCKET, socket.SO_ERROR
 
 
 @pytest.fixture(scope="module")
@@ -41,37 +38,6 @@ def name():
     return new_name()
 
 
-@pytest.mark.parametrize("restart", [False, True], ids=["live", "across-a-restart"])
-def test_a_hosts_connected_udp_socket_is_told_when_its_backend_leaves(
-    lab, pods, name, family, restart
-):
-    expose(lab, name, [pods["b1"]])
-    expose(lab, f"{name}-calm", [pods["b1"]])
-    address = lab.cluster_ip(name, family)
-    stream = Stream(lab, "node1", address, PORT, "udp")
-    others = [
-        Stream(lab, "node1", lab.cluster_ip(f"{name}-calm", family), PORT, "udp"),
-        Stream(lab, "node1", pods["b1"].address(family), TARGET, "udp"),
-    ]
-    in_pod = Stream(lab, pods["client"], address, PORT, "udp")
-    assert all(each.exchange(10).backend == "shop/b1" for each in (stream, in_pod, *others))
-    assert stream.socket.getpeername()[:2] == (address, PORT)
-
-    if restart:
-        lab.kill_agent("node1")
-    lab.apply(slices(lab, name, [pods["b2"]]))
-    if restart:
-        lab.start_agent("node1")
-
-    error = wait_for(lambda: stream.socket.getsockopt(*PENDING_ERROR), "an error on the socket")
-    assert error == errno.ECONNABORTED
-    assert not stream.exchange(10)
-    stream.connected = False
-    assert stream.exchange(10).backend == in_pod.exchange(10).backend == "shop/b2"
-    assert all(other.exchange(10).backend == "shop/b1" for other in others)
-    assert lab.metrics("node1").value("weft_service_sockets_aborted_total") >= 1
-
-
 def test_idle_host_sockets_are_not_forgotten_among_many_others(lab, pods, name):
     """Half of them are IPv6 sockets with an IPv4 peer, as Java's are."""
     expose(lab, name, [pods["b1"]])
@@ -82,12 +48,14 @@ def test_idle_host_sockets_are_not_forgotten_among_many_others(lab, pods, name):
             for family, peer in [(4, address), (6, f"::ffff:{address}")] * 75:
                 idle.append(stack.enter_context(lab.socket("node1", family, socket.SOCK_DGRAM)))
                 idle[-1].connect((peer, PORT))
-                idle[-1].send(b"x")
             lab.run("node1", sys.executable, "-c", MANY_SOCKETS, address)
 
         lab.apply(slices(lab, name, [pods["b2"]]))
+        wait_for_backends(lab, name, [pods["b2"]])
         for each in idle:
-            wait_for(lambda each=each: each.getsockopt(*PENDING_ERROR), "an error on the socket")
+            each.settimeout(10)
+            each.send(b"x")
+            assert each.recv(1000).startswith(b"shop/b2 ")
 
 
 def test_an_unconnected_host_socket_hears_from_the_cluster_ip(lab, pods, name, family):
