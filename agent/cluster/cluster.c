@@ -235,10 +235,9 @@ static enum scope_state scope_of(const struct cluster *cluster)
 static void report_scope(const struct cluster *cluster, cJSON *fields)
 {
 	static const char *const names[POD_NEED_COUNT] = {
-		[POD_NEED_FLOWS] = "flows",
-		[POD_NEED_POLICY] = "policy",
-		[POD_NEED_TAKEOVER] = "takeover",
-		[POD_NEED_EXPLAIN] = "explain",
+		[POD_NEED_FLOWS] = "flows",	  [POD_NEED_POLICY] = "policy",
+		[POD_NEED_TAKEOVER] = "takeover", [POD_NEED_EXPLAIN] = "explain",
+		[POD_NEED_GATEWAYS] = "gateways",
 	};
 	cJSON *needs = cJSON_AddArrayToObject(fields, "remotePodsNeededBy");
 

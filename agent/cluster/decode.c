@@ -17,13 +17,14 @@ union any_object {
 	struct kube_policy policy;
 	struct kube_cluster_policy cluster_policy;
 	struct kube_lease lease;
+	struct kube_service_cidr service_cidr;
 };
 
 static void (*const decoders[KUBE_KIND_COUNT])(struct decoder *, struct kube_object *) = {
 	[KUBE_NODE] = decode_node,	 [KUBE_POD] = decode_pod,
 	[KUBE_SERVICE] = decode_service, [KUBE_SLICE] = decode_slice,
 	[KUBE_POLICY] = decode_policy,	 [KUBE_CLUSTER_POLICY] = decode_cluster_policy,
-	[KUBE_LEASE] = decode_lease,
+	[KUBE_LEASE] = decode_lease,	 [KUBE_SERVICE_CIDR] = decode_service_cidr,
 };
 
 uint64_t kube_parse_version(const char *text)

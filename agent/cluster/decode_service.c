@@ -1,4 +1,4 @@
-/* Services and EndpointSlices. */
+/* Services, EndpointSlices and ServiceCIDRs. */
 #include <string.h>
 
 #include "agent/cluster/decoder.h"
@@ -180,4 +180,12 @@ void decode_slice(struct decoder *d, struct kube_object *object)
 	slice->family = type;
 	slice->endpoints = decode_items(d, d->root, "endpoints", sizeof(*slice->endpoints),
 					read_endpoint, &slice->endpoint_count);
+}
+
+void decode_service_cidr(struct decoder *d, struct kube_object *object)
+{
+	struct kube_service_cidr *range = (struct kube_service_cidr *)object;
+
+	range->cidrs = decode_items(d, decode_mapping(d, d->root, "spec"), "cidrs",
+				    sizeof(*range->cidrs), decode_prefix_item, &range->cidr_count);
 }

@@ -97,6 +97,7 @@ void decode_node(struct decoder *d, struct kube_object *object);
 void decode_pod(struct decoder *d, struct kube_object *object);
 void decode_lease(struct decoder *d, struct kube_object *object);
 void decode_service(struct decoder *d, struct kube_object *object);
+void decode_service_cidr(struct decoder *d, struct kube_object *object);
 void decode_slice(struct decoder *d, struct kube_object *object);
 void decode_policy(struct decoder *d, struct kube_object *object);
 void decode_cluster_policy(struct decoder *d, struct kube_object *object);

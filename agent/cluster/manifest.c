@@ -110,7 +110,7 @@ static int add_named_kind(struct manifest *manifest, const cJSON *json, const ch
 			continue;
 		if (strcmp(name, info->name) != 0 ||
 		    (*api_version && strcmp(api_version, info->api_version) != 0 &&
-		     strcmp(api_version, info->next_api_version ?: "") != 0))
+		     strcmp(api_version, info->other_api_version ?: "") != 0))
 			return parse_fail(error, -EINVAL, yaml_line(json),
 					  "expected kind %s with apiVersion %s, not %s with %.60s",
 					  info->name, info->api_version, name,

@@ -20,6 +20,9 @@ const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
 				  false, "policy.networking.k8s.io/v1beta1" },
 	[KUBE_LEASE] = { "Lease", "coordination.k8s.io/v1", "leases", sizeof(struct kube_lease),
 			 true, NULL },
+	[KUBE_SERVICE_CIDR] = { "ServiceCIDR", "networking.k8s.io/v1", "servicecidrs",
+				sizeof(struct kube_service_cidr), false,
+				"networking.k8s.io/v1beta1" },
 };
 
 const struct kube_object *kube_object_ref(const struct kube_object *object)

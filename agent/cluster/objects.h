@@ -22,6 +22,7 @@ enum kube_kind {
 	KUBE_POLICY,
 	KUBE_CLUSTER_POLICY,
 	KUBE_LEASE,
+	KUBE_SERVICE_CIDR,
 	KUBE_KIND_COUNT,
 };
 
@@ -148,6 +149,12 @@ struct kube_service {
 	bool internal_local; /* internalTrafficPolicy */
 	bool other_proxy;    /* has the service.kubernetes.io/service-proxy-name label */
 	bool topology_auto;  /* an annotation asks for topology-aware routing */
+};
+
+struct kube_service_cidr {
+	struct kube_object meta;
+	const struct ip_prefix *cidrs;
+	size_t cidr_count;
 };
 
 /* Ports without a number are left out. */
@@ -284,6 +291,7 @@ KUBE_DEFINE_CAST(slice, KUBE_SLICE)
 KUBE_DEFINE_CAST(policy, KUBE_POLICY)
 KUBE_DEFINE_CAST(cluster_policy, KUBE_CLUSTER_POLICY)
 KUBE_DEFINE_CAST(lease, KUBE_LEASE)
+KUBE_DEFINE_CAST(service_cidr, KUBE_SERVICE_CIDR)
 
 /* Whether the addresses in a pod's status are its own: not the node's, and not given back. */
 static inline bool kube_pod_holds_addresses(const struct kube_pod *pod)
@@ -297,7 +305,8 @@ struct kube_kind_info {
 	const char *resource;	 /* "endpointslices" */
 	size_t size;
 	bool namespaced;
-	const char *next_api_version; /* a later one with the same fields, or NULL */
+	/* Set for a kind that a server may lack: another version with the same fields. */
+	const char *other_api_version;
 };
 
 extern const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT];

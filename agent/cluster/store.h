@@ -47,6 +47,7 @@ enum pod_need {
 	POD_NEED_POLICY,
 	POD_NEED_TAKEOVER, /* of the previous agent's policy tables */
 	POD_NEED_EXPLAIN,
+	POD_NEED_GATEWAYS,
 	POD_NEED_COUNT,
 };
 

@@ -158,7 +158,7 @@ static void on_version(void *context, const struct fetch_result *result)
 }
 
 /*
- * A CRD is absent when neither of its versions is served, both before and after the server has
+ * A kind is absent when neither of its versions is served, both before and after the server has
  * shown itself to be an API server. A balancer's own 404 must not make policies vanish.
  */
 static void not_served(struct watch *watch)
@@ -170,7 +170,7 @@ static void not_served(struct watch *watch)
 	struct parse_error why;
 
 	free(take(watch->next_page));
-	watch->next_version = !watch->next_version;
+	watch->other_version = !watch->other_version;
 	if (++watch->misses % 2) {
 		again_in(watch, 0);
 	} else if (watch->misses == 2) {
@@ -193,7 +193,8 @@ static void on_list_done(void *context, const struct fetch_result *result)
 	watch->fetch = NULL;
 	if (!kube_errno(result)) {
 		page_done(watch);
-	} else if (kube_errno(result) == -ENOENT && watch->mirror.kind == KUBE_CLUSTER_POLICY) {
+	} else if (kube_errno(result) == -ENOENT &&
+		   kube_kinds[watch->mirror.kind].other_api_version) {
 		not_served(watch);
 	} else {
 		/* 410: the version or the page is too old. 504: the version is too new. */
@@ -290,7 +291,7 @@ static void write_query(const struct watch *watch, const char *page, FILE *out)
 static char *make_path(const struct watch *watch)
 {
 	const struct kube_kind_info *info = &kube_kinds[watch->mirror.kind];
-	const char *version = watch->next_version ? info->next_api_version : info->api_version;
+	const char *version = watch->other_version ? info->other_api_version : info->api_version;
 	const char *namespace = watch->mirror.kind == KUBE_LEASE ? watch->options.namespace : NULL;
 	AUTO(free) char *collection = path_of(info, version, namespace, NULL);
 	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");

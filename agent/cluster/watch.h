@@ -37,7 +37,7 @@ struct watch {
 	uint64_t listed_ms;
 	uint64_t logged_ms;
 	unsigned int misses; /* lists in a row that found no CRD */
-	bool next_version;   /* of the API is the one in use */
+	bool other_version;  /* of the API is the one in use */
 	unsigned int backoff_ms;
 	int feed_error;
 	bool listing;
