@@ -47,6 +47,7 @@ struct agent {
 	struct ipam *ipam;
 	struct policies *policies;
 	struct endpoints *endpoints;
+	struct gateways *gateways;
 	struct services *services;
 	struct flows *flows;
 

@@ -179,6 +179,7 @@ WEFT_INLINE bool answer_build(struct __sk_buff *skb, struct packet *pkt,
 		return node->flags & NODE_REJECT_DENIED && answer_refusal(skb, pkt, true);
 	case DROP_SERVICE_BACKEND_NOT_FOUND:
 		return !(pkt->plan.frontend_flags & silence) && answer_refusal(skb, pkt, false);
+	case DROP_SERVICE_NOT_FOUND:
 	case DROP_CONNECTION_NOT_FOUND:
 		return answer_refusal(skb, pkt, false);
 	case DROP_TTL_EXCEEDED:

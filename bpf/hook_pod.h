@@ -11,6 +11,29 @@ WEFT_INLINE bool is_martian(const struct ip_addr *addr)
 	return addr_equal(addr, &wildcard) || addr_is_loopback(addr);
 }
 
+/*
+ * A gateway, or a router behind it, reports on a packet that it could not forward, as when a VPN
+ * has a smaller MTU. The error goes on as if that packet's destination had sent it, so it can only
+ * be about a connection on this pod's link. Its real source has been checked.
+ */
+STAGE weft_gateway_error(struct __sk_buff *skb)
+{
+	struct packet *pkt = packet_state();
+	struct ip_addr router;
+	int why;
+
+	if (!pkt || !gateway_find(&pkt->quoted.key.tuple.daddr))
+		return DROP_UNRELATED_ICMP_ERROR;
+	router = pkt->head.key.tuple.saddr;
+	pkt->head.key.tuple.saddr = pkt->quoted.key.tuple.daddr;
+	why = weft_related(skb);
+	pkt->head.key.tuple.saddr = router;
+	if (why)
+		return DROP_UNRELATED_ICMP_ERROR;
+	pkt->conn.flags |= CONN_NAT;
+	return 0;
+}
+
 /* Every packet from a pod is checked: a known one by its key, whose scope is this link. */
 WEFT_INLINE int from_pod(struct __sk_buff *skb)
 {
@@ -33,15 +56,18 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 	conn = pkt->head.icmp_type ? NULL : way_known(pkt, false);
 	if (conn) {
 		way_take(skb, pkt, conn);
+	} else if (is_multicast(&pkt->head.key.tuple.daddr) && !is_link_chatter(&pkt->head)) {
+		packet_clear_way(pkt);
+		why = DROP_MULTICAST_UNSUPPORTED;
 	} else if (stays_on_link(&pkt->head) && !proto_has_ports(pkt->head.key.proto)) {
 		return weft_neighbour_discovery(skb);
-	} else if (is_multicast(&pkt->head.key.tuple.daddr)) {
-		return TC_ACT_SHOT;
 	} else if (is_martian(&pkt->head.key.tuple.daddr)) {
 		packet_clear_way(pkt);
 		why = DROP_STALE_OR_UNROUTABLE_IP;
 	} else {
 		why = way_find(skb, pkt);
+		if (why == DROP_UNRELATED_ICMP_ERROR)
+			why = weft_gateway_error(skb);
 	}
 	return finish(skb, why ?: forward(skb, pkt, node, HOOK_FROM_POD));
 }

@@ -10,15 +10,17 @@ WEFT_INLINE bool nat_is_needed(const struct plan *plan, const struct node_state 
 
 	if (forward->via == VIA_STACK)
 		return false;
+	if (plan->client.ifindex && forward->via == VIA_UPLINK && plan->route_kind == ROUTE_OUTSIDE)
+		return true;
 	if (scope_is_pod(plan->key.scope))
-		return plan_is_hairpin(plan) ||
-		       (forward->via == VIA_UPLINK && plan->route_kind == ROUTE_OUTSIDE);
+		return plan_is_hairpin(plan);
 	if (plan_is_outside(plan))
 		return forward->flags & CONN_SERVICE &&
 		       (forward->via != VIA_POD || !(plan->frontend_flags & FRONTEND_KEEP_SOURCE));
 	/* Other nodes take only the sources that this one owns from its tunnel. */
 	if (forward->via == VIA_TUNNEL)
-		return !addr_equal(saddr, addr_like(node->addr, saddr)) && !endpoint_find(saddr);
+		return !plan->client.ifindex && !addr_equal(saddr, addr_like(node->addr, saddr)) &&
+		       !endpoint_find(saddr);
 	return forward->via == VIA_UPLINK && forward->flags & CONN_SERVICE &&
 	       !(forward->flags & CONN_FROM_NODE);
 }
@@ -33,6 +35,15 @@ WEFT_INLINE bool nat_address(struct ip_addr *out, const struct plan *plan,
 		pair = uplink->addr;
 	*out = *addr_like(pair, &plan->key.tuple.saddr);
 	return !addr_is_unset(out);
+}
+
+/* Unless the network carries a gateway's range, it sees the gateway's own address instead. */
+WEFT_INLINE void nat_to_gateway(struct plan *plan)
+{
+	const struct gateway_value *gateway = gateway_find(&plan->key.tuple.saddr);
+
+	if (gateway && !(gateway->flags & GATEWAY_ROUTED))
+		plan->forward.out.saddr = gateway->pod;
 }
 
 /* Whoever can send to a tunnel port from a node's address can forge that node's pods. */
@@ -57,10 +68,12 @@ STAGE weft_plan_nat(void)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
 	needed = nat_is_needed(plan, node);
-	if (reaches_tunnel_port(plan, node, needed))
+	if (reaches_tunnel_port(plan, node, needed || plan->via_host))
 		return DROP_TUNNEL_PORT_BLOCKED;
 	if (needed && !nat_address(&plan->forward.out.saddr, plan, node))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
+	if (!needed && plan->client.ifindex && plan->forward.via == VIA_UPLINK)
+		nat_to_gateway(plan);
 
 	/* From the host to itself: the frontend stands in, so that the reply comes back here. */
 	if (plan->key.scope == SCOPE_HOST && plan->forward.via == VIA_STACK &&

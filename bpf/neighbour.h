@@ -9,6 +9,9 @@
 #define ARP_ETHERNET 1
 #define ARP_REQUEST 1
 #define ARP_REPLY 2
+#define MLD_QUERY 130
+#define MLD_V2_REPORT 143
+#define ND_ROUTER_ADVERTISEMENT 134
 #define ND_HOP_LIMIT 255
 #define ND_ROUTER_SOLICITED_OVERRIDE 0xe000
 #define ND_OPTION_TARGET_MAC 2
@@ -60,6 +63,18 @@ WEFT_INLINE bool stays_on_link(const struct headers *head)
 		return head->icmp_type >= ICMP6_ROUTER_SOLICITATION &&
 		       head->icmp_type <= ICMP6_REDIRECT;
 	return head->icmp_type == ICMP4_REDIRECT;
+}
+
+/* What a pod's kernel multicasts unasked: group reports, solicitations and advertisements. */
+WEFT_INLINE bool is_link_chatter(const struct headers *head)
+{
+	__u8 type = head->icmp_type;
+
+	if (!(head->traits & TRAIT_V6))
+		return head->key.proto == IPPROTO_IGMP;
+	return type == MLD_V2_REPORT ||
+	       (type >= MLD_QUERY && type <= ICMP6_NEIGHBOUR_ADVERTISEMENT &&
+		type != ND_ROUTER_ADVERTISEMENT);
 }
 
 /* These two return tc's action. */

@@ -61,6 +61,7 @@ struct plan {
 	struct endpoint_value server;
 	__u32 frontend_flags;
 	__u8 route_kind;
+	bool via_host;	  /* the stack gets it only so that netfilter sees it */
 	__u8 source_kind; /* enum route_kind, of a flow from an uplink or the tunnel */
 };
 

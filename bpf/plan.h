@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "gateway.h"
 #include "hop.h"
 #include "policy.h"
 #include "service.h"
@@ -37,10 +38,16 @@ WEFT_INLINE bool belongs_in_tunnel(enum route_kind kind, const struct node_state
 	return node->tunnel_ifindex && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
 }
 
+/* Such a source reaches this node from a pod's link or from the tunnel, and never by an uplink. */
+WEFT_INLINE bool belongs_inside(enum route_kind kind, const struct node_state *node)
+{
+	return kind == ROUTE_GATEWAY || belongs_in_tunnel(kind, node);
+}
+
 WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, enum route_kind kind,
 				    const struct node_state *node)
 {
-	return kind != ROUTE_LOCAL && !belongs_in_tunnel(kind, node) && !endpoint_find(saddr);
+	return kind != ROUTE_LOCAL && !belongs_inside(kind, node) && !endpoint_find(saddr);
 }
 
 /* True also for a packet that did not come through the tunnel. */
@@ -69,6 +76,10 @@ STAGE weft_plan_source(void)
 	switch (plan->key.scope) {
 	case SCOPE_HOST:
 		plan->reply.via = VIA_STACK;
+		/* A pod's flow is still the pod's after the stack, which may have redirected it. */
+		pod = plan->forward.flags & CONN_FROM_NODE ? NULL : sender_find(saddr);
+		if (pod)
+			plan->client = *pod;
 		return 0;
 	case SCOPE_UPLINK:
 		plan->reply.via = VIA_UPLINK;
@@ -82,7 +93,7 @@ STAGE weft_plan_source(void)
 		plan->source_kind = route.kind;
 		return plan->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
 	}
-	pod = endpoint_find(saddr);
+	pod = sender_find(saddr);
 	if (!pod)
 		return DROP_INVALID_SOURCE_IP;
 	plan->client = *pod;
@@ -166,9 +177,38 @@ WEFT_INLINE enum conn_via route_via(const struct plan *plan, struct route_value 
 {
 	if (route.kind == ROUTE_LOCAL)
 		return VIA_STACK;
-	if (route.tunnel && (route.kind == ROUTE_PODS || scope_is_pod(plan->key.scope)))
+	if (route.tunnel && (route.kind == ROUTE_PODS || plan->client.ifindex))
 		return VIA_TUNNEL;
 	return VIA_UPLINK;
+}
+
+/*
+ * A connection that went straight to an uplink stays there when its range comes to be sent through
+ * the host, since netfilter never saw it begin. A new flow's way starts as VIA_STACK.
+ */
+WEFT_INLINE bool takes_host_stack(const struct plan *plan, struct route_value route)
+{
+	return route.flags & ROUTE_VIA_HOST && scope_is_pod(plan->key.scope) &&
+	       plan->forward.via == VIA_STACK;
+}
+
+WEFT_INLINE int route_to_pod(struct plan *plan, const struct endpoint_value *pod)
+{
+	plan->server = *pod;
+	plan->route_kind = ROUTE_PODS;
+	hop_to_pod(&plan->forward, &plan->server);
+	plan->forward.peer = plan->reply.peer;
+	return 0;
+}
+
+WEFT_INLINE int route_to_gateway(struct plan *plan)
+{
+	const struct endpoint_value *pod = gateway_endpoint(&plan->forward.out.daddr);
+
+	/* A gateway whose own link is down sends its range to its default route, which is here. */
+	if (!pod || (pod->ifindex == plan->client.ifindex && !(plan->forward.flags & CONN_SERVICE)))
+		return DROP_STALE_OR_UNROUTABLE_IP;
+	return route_to_pod(plan, pod);
 }
 
 /* Sets the way to the destination. */
@@ -191,19 +231,19 @@ STAGE weft_plan_route(struct __sk_buff *skb)
 		return why;
 
 	pod = endpoint_find(&forward->out.daddr);
-	if (pod) {
-		plan->server = *pod;
-		plan->route_kind = ROUTE_PODS;
-		hop_to_pod(forward, &plan->server);
-		forward->peer = plan->reply.peer;
-		return 0;
-	}
+	if (pod)
+		return route_to_pod(plan, pod);
 
 	route = route_find(&forward->out.daddr);
 	plan->route_kind = route.kind;
-	forward->via = route_via(plan, route);
+	if (route.kind == ROUTE_GATEWAY)
+		return route_to_gateway(plan);
+	plan->via_host = takes_host_stack(plan, route);
+	forward->via = plan->via_host ? VIA_STACK : route_via(plan, route);
 	if (route.kind == ROUTE_UNASSIGNED || addr_is_loopback(&forward->out.daddr))
 		return DROP_STALE_OR_UNROUTABLE_IP;
+	if (route.kind == ROUTE_SERVICES && !plan->via_host)
+		return DROP_SERVICE_NOT_FOUND;
 	forward->peer = forward->via == VIA_TUNNEL ? route.tunnel : plan->reply.peer;
 	if (forward->via == VIA_STACK)
 		return 0;
@@ -212,6 +252,11 @@ STAGE weft_plan_route(struct __sk_buff *skb)
 		return DROP_STALE_OR_UNROUTABLE_IP;
 	if (plan->reply.via != VIA_TUNNEL)
 		plan->reply.peer = forward->peer;
+	/* The stack has chosen this pod's uplink, perhaps by a mark that a lookup here would miss.
+	 */
+	if (pkt->hook == HOOK_TO_UPLINK && plan->client.ifindex && !forward->ifindex &&
+	    !(forward->flags & CONN_SERVICE))
+		forward->ifindex = skb->ifindex;
 
 	why = weft_hop_resolve(skb, true);
 	if (why != OUTCOME_PASS)

@@ -28,8 +28,8 @@ WEFT_INLINE int platform_check(const struct plan *plan, const struct node_state 
 	if (plan->forward.flags & CONN_FROM_NODE)
 		return 0;
 	return platform_blocks(&plan->forward.out, plan->key.proto,
-			       scope_is_pod(plan->key.scope) ? plan->client.flags & ENDPOINT_NO_IMDS
-							     : node->flags & NODE_BLOCK_IMDS);
+			       plan->client.ifindex ? plan->client.flags & ENDPOINT_NO_IMDS
+						    : node->flags & NODE_BLOCK_IMDS);
 }
 
 WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)

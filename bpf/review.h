@@ -6,9 +6,14 @@
 
 WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *out)
 {
-	return addr_equal(&out->saddr, &plan->key.tuple.saddr) ||
-	       addr_equal(&out->saddr, &plan->key.tuple.daddr) ||
-	       route_find(&out->saddr).kind == ROUTE_LOCAL;
+	const struct gateway_value *gateway;
+
+	if (addr_equal(&out->saddr, &plan->key.tuple.saddr) ||
+	    addr_equal(&out->saddr, &plan->key.tuple.daddr) ||
+	    route_find(&out->saddr).kind == ROUTE_LOCAL)
+		return true;
+	gateway = gateway_find(&plan->key.tuple.saddr);
+	return gateway && addr_equal(&out->saddr, &gateway->pod);
 }
 
 /*

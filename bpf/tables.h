@@ -18,6 +18,7 @@ TABLE(weft_node, ARRAY, __u32, struct node_state, 1, BPF_F_MMAPABLE);
 TABLE(weft_counters, PERCPU_ARRAY, __u32, struct counters, 1, 0);
 TABLE(weft_endpoints, HASH, struct ip_addr, struct endpoint_value, 4096, SPARSE);
 TABLE(weft_routes, LPM_TRIE, struct ip_prefix, struct route_value, 65536, SPARSE);
+TABLE(weft_gateways, LPM_TRIE, struct ip_prefix, struct gateway_value, 4096, SPARSE);
 TABLE(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
 TABLE(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);
 TABLE(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);

@@ -3,10 +3,31 @@
 
 #include "socket_move.h"
 
+/* The stack has forwarded this from a pod, so it has yet to be masqueraded. */
+WEFT_INLINE bool forwarded_from_pod(const struct __sk_buff *skb, const struct ip_addr *saddr)
+{
+	const struct endpoint_value *pod = sender_find(saddr);
+
+	return pod && pod->ifindex == skb->ingress_ifindex;
+}
+
+WEFT_INLINE bool destination_is_wanted(const struct packet *pkt, const struct node_state *node)
+{
+	enum route_kind kind = route_find(&pkt->head.key.tuple.daddr).kind;
+
+	/* To be dropped: the host and the VNet would pass it back and forth. */
+	if (kind == ROUTE_UNASSIGNED)
+		return !node->tunnel_ifindex;
+	if (pkt->hook == HOOK_FROM_UPLINK)
+		return kind == ROUTE_GATEWAY;
+	return kind == ROUTE_SERVICES && !is_midstream(&pkt->head);
+}
+
 /*
  * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
- * to a pod or a frontend, those of a socket whose backend has left, and those of the host that
- * chose a port that source NAT or a frontend uses.
+ * to a pod, a frontend or the Service range, those that the stack forwards from a pod, those of a
+ * socket whose backend has left, and those of the host that chose a port that source NAT or a
+ * frontend uses.
  */
 STAGE weft_uplink_wants(struct __sk_buff *skb)
 {
@@ -32,18 +53,19 @@ STAGE weft_uplink_wants(struct __sk_buff *skb)
 		       !frontend_dialled(skb, key);
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
 		return true;
-	/* To be dropped: the host and the VNet would pass it back and forth. */
-	if (!node->tunnel_ifindex && route_find(&key->tuple.daddr).kind == ROUTE_UNASSIGNED)
+	if ((!node->tunnel_ifindex || !is_midstream(&pkt->head)) &&
+	    destination_is_wanted(pkt, node))
 		return true;
-	/* To be dropped: kube-proxy can lead a pod there through the stack. */
+	/* The blocks also hold for a pod that kube-proxy has masqueraded in the stack. */
 	if (pkt->hook == HOOK_TO_UPLINK && skb->ingress_ifindex &&
-	    platform_blocks(&key->tuple, key->proto, node->flags & NODE_BLOCK_IMDS))
+	    (forwarded_from_pod(skb, &key->tuple.saddr) ||
+	     platform_blocks(&key->tuple, key->proto, node->flags & NODE_BLOCK_IMDS)))
 		return true;
 	if (is_midstream(&pkt->head))
 		return false;
 	/* To be dropped: IPv6 has no reverse-path filter to keep a forged pod from the host. */
 	if (pkt->hook == HOOK_FROM_UPLINK && pkt->head.traits & TRAIT_V6 &&
-	    belongs_in_tunnel(route_find(&key->tuple.saddr).kind, node))
+	    belongs_inside(route_find(&key->tuple.saddr).kind, node))
 		return true;
 	if (frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto, false))
 		return true;

@@ -25,6 +25,7 @@ static const struct {
 } tables[TABLE_COUNT] = {
 	[TABLE_ENDPOINTS] = { "weft_endpoints", false },
 	[TABLE_ROUTES] = { "weft_routes", false },
+	[TABLE_GATEWAYS] = { "weft_gateways", false },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },

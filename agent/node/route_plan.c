@@ -16,7 +16,10 @@ enum rank {
 	RANK_OWN_BLOCK,
 	RANK_BLOCK,
 	RANK_RANGE,
+	RANK_SERVICES,
+	RANK_GATEWAY,
 	RANK_NATIVE,
+	RANK_VIA_HOST,
 	RANK_OUTSIDE,
 };
 
@@ -31,6 +34,13 @@ struct planner {
 	struct candidate *candidates;
 	size_t count, capacity;
 	bool failed;
+};
+
+/* 169.254.0.0/16 and fe80::/10 */
+static const struct ip_prefix link_local[] = {
+	{ ADDR_V4_OFFSET_BITS + 16,
+	  { { 0, 0, __constant_htonl(0xffff), __constant_htonl(0xa9fe0000) } } },
+	{ 10, { { __constant_htonl(0xfe800000) } } },
 };
 
 static int compare_entries(const void *a, const void *b)
@@ -166,6 +176,12 @@ static bool covered_by(const struct ip_prefix *ranges, size_t count, const struc
 	return false;
 }
 
+/* In the trie, ::/0 would hold all of IPv4 too. */
+static bool holds_ipv4_in_trie(const struct ip_prefix *prefix)
+{
+	return prefix->bits < ADDR_V4_OFFSET_BITS && addr_is_unset(&prefix->addr);
+}
+
 static void offer_block(const struct kube_node *node, const struct ip_prefix *block, void *context)
 {
 	struct planner *planner = context;
@@ -189,6 +205,74 @@ static void offer_block(const struct kube_node *node, const struct ip_prefix *bl
 		offer(planner, *block, remote, RANK_BLOCK, node);
 }
 
+/* A range that holds the node's own address would cut the node off from its network. */
+static void offer_service_ranges(struct planner *planner, const struct kube_service_cidr *ranges)
+{
+	const struct route_inputs *inputs = planner->inputs;
+	const struct kube_node *self = store_node(inputs->store, inputs->node_name);
+
+	for (size_t i = 0; i < ranges->cidr_count; i++) {
+		const struct ip_prefix *range = &ranges->cidrs[i];
+
+		if (self && prefix_contains(range, &self->internal_ip[prefix_family(range)]))
+			refuse(planner, self, range, "holds its address, but is the ServiceCIDR ",
+			       ranges->meta.name);
+		else if (!holds_ipv4_in_trie(range))
+			offer(planner, *range, (struct route_value){ .kind = ROUTE_SERVICES },
+			      RANK_SERVICES, NULL);
+	}
+}
+
+static bool is_cluster_kind(enum route_kind kind)
+{
+	return kind != ROUTE_OUTSIDE && kind != ROUTE_NATIVE;
+}
+
+static bool may_go_via_host(const struct route_value *value)
+{
+	return !is_cluster_kind(value->kind) || value->kind == ROUTE_SERVICES;
+}
+
+/* A narrower entry of any kind would hide a part of the range in the trie. */
+static bool gateway_may_have(const struct planner *planner, const struct ip_prefix *range)
+{
+	const struct route_inputs *inputs = planner->inputs;
+
+	for (size_t i = 0; i < inputs->pod_range_count; i++)
+		if (prefix_overlaps(range, &inputs->pod_ranges[i]))
+			return false;
+	for (size_t i = 0; i < planner->count; i++) {
+		const struct route_entry *entry = &planner->candidates[i].entry;
+
+		if (prefix_overlaps(range, &entry->prefix) &&
+		    (is_cluster_kind(entry->value.kind) || entry->prefix.bits > range->bits))
+			return false;
+	}
+	return true;
+}
+
+/* A range with no way to its pod leads nowhere, so that its traffic does not leave unprotected. */
+static void offer_gateway(struct planner *planner, const struct gateway_range *range)
+{
+	const struct route_inputs *inputs = planner->inputs;
+	const struct kube_node *node =
+		range->pod ? store_node(inputs->store, range->pod->node) : NULL;
+	struct route_value value = { .kind = ROUTE_UNASSIGNED, .flags = ROUTE_BEHIND_POD };
+
+	if (!gateway_may_have(planner, &range->prefix))
+		return;
+	if (range->pod && strcmp(range->pod->node, inputs->node_name) == 0) {
+		value.kind = ROUTE_GATEWAY;
+	} else if (node && tunnel_of(inputs, node)) {
+		value.kind = ROUTE_PODS;
+		value.tunnel = tunnel_of(inputs, node);
+	} else if (node && range->routed) {
+		value.kind = ROUTE_NATIVE;
+	}
+	offer(planner, range->prefix, value, RANK_GATEWAY, NULL);
+}
+
+/* Gateways come last, since their ranges must stay clear of all the rest. */
 static void offer_cluster(struct planner *planner)
 {
 	const struct route_inputs *inputs = planner->inputs;
@@ -199,18 +283,26 @@ static void offer_cluster(struct planner *planner)
 			offer_node(planner, kube_as_node(object));
 	if (inputs->overlay)
 		node_blocks_each(inputs->store, offer_block, planner);
+	for (object = store_first(inputs->store, KUBE_SERVICE_CIDR); object;
+	     object = store_next(object))
+		offer_service_ranges(planner, kube_as_service_cidr(object));
+	for (size_t i = 0; inputs->gateways && i < inputs->gateways->count; i++)
+		offer_gateway(planner, &inputs->gateways->items[i]);
+}
+
+static void keep_ipv4_apart(struct planner *planner, const struct ip_prefix *prefix)
+{
+	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
+
+	if (holds_ipv4_in_trie(prefix))
+		offer(planner, prefix_make(&any_v4, 0),
+		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
 }
 
 static void offer_native(struct planner *planner, const struct ip_prefix *prefix)
 {
-	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
-
 	offer(planner, *prefix, (struct route_value){ .kind = ROUTE_NATIVE }, RANK_NATIVE, NULL);
-
-	/* In the trie, ::/0 would hold all of IPv4 too. */
-	if (prefix->bits < ADDR_V4_OFFSET_BITS && addr_is_unset(&prefix->addr))
-		offer(planner, prefix_make(&any_v4, 0),
-		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
+	keep_ipv4_apart(planner, prefix);
 }
 
 static void offer_vnet(struct planner *planner)
@@ -272,6 +364,42 @@ static void offer_held(struct planner *planner)
 			      NULL);
 }
 
+/* A range that goes through the host needs an entry for the flag, which changes nothing else. */
+static void offer_via_host(struct planner *planner, const struct ip_prefix *range)
+{
+	const struct candidate *within = NULL;
+
+	for (size_t i = 0; i < planner->count; i++) {
+		const struct candidate *each = &planner->candidates[i];
+
+		if (prefix_covers(&each->entry.prefix, range) &&
+		    (!within || each->entry.prefix.bits > within->entry.prefix.bits ||
+		     (each->entry.prefix.bits == within->entry.prefix.bits &&
+		      each->rank < within->rank)))
+			within = each;
+	}
+	if (within && !may_go_via_host(&within->entry.value))
+		return;
+	offer(planner, *range,
+	      (struct route_value){ .kind = within ? within->entry.value.kind : ROUTE_OUTSIDE },
+	      RANK_VIA_HOST, NULL);
+	keep_ipv4_apart(planner, range);
+}
+
+bool route_goes_via_host(const struct ip_prefix *range, const struct ip_prefix *extra, size_t count)
+{
+	return covered_by(link_local, ARRAY_SIZE(link_local), range) ||
+	       covered_by(extra, count, range);
+}
+
+static void flag_via_host(const struct route_inputs *inputs, struct route_entry *entry)
+{
+	entry->value.flags &= ~ROUTE_VIA_HOST;
+	if (may_go_via_host(&entry->value) &&
+	    route_goes_via_host(&entry->prefix, inputs->via_host, inputs->via_host_count))
+		entry->value.flags |= ROUTE_VIA_HOST;
+}
+
 /* A replacement takes over an address or a block while the Node that it replaces lingers. */
 static int compare_nodes(const struct kube_object *a, const struct kube_object *b)
 {
@@ -301,7 +429,8 @@ static void choose(const struct planner *planner, struct route_list *list)
 
 		if (!winner || !prefix_equal(&winner->entry.prefix, &candidate->entry.prefix)) {
 			winner = candidate;
-			list->entries[list->count++] = winner->entry;
+			list->entries[list->count] = winner->entry;
+			flag_via_host(planner->inputs, &list->entries[list->count++]);
 		} else if (candidate->node && candidate->node != winner->node) {
 			refuse(planner, candidate->node, &candidate->entry.prefix, "is held by ",
 			       winner->node ? winner->node->meta.name : "this host");
@@ -320,6 +449,10 @@ int route_plan(struct route_list *out, const struct route_inputs *inputs)
 		offer_cluster(&planner);
 	else
 		offer_held(&planner);
+	for (size_t i = 0; i < ARRAY_SIZE(link_local); i++)
+		offer_via_host(&planner, &link_local[i]);
+	for (size_t i = 0; i < inputs->via_host_count; i++)
+		offer_via_host(&planner, &inputs->via_host[i]);
 
 	if (!planner.failed)
 		list.entries = calloc(planner.count + 1, sizeof(*list.entries));

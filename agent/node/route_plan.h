@@ -2,6 +2,7 @@
 #pragma once
 
 #include "agent/cluster/store.h"
+#include "agent/node/gateway_ranges.h"
 #include "lib/addr.h"
 #include "weft/maps.h"
 
@@ -17,7 +18,7 @@ struct route_list {
 };
 
 struct route_inputs {
-	const struct store *store;     /* NULL until Nodes and Leases have been read in full */
+	const struct store *store;     /* NULL until the cluster has been read in full */
 	const struct route_list *held; /* until then, what an earlier agent left is kept */
 	const char *node_name;
 	bool overlay;
@@ -33,6 +34,9 @@ struct route_inputs {
 	size_t nic_addr_count;
 	const struct ip_prefix *node_port_ranges; /* none means every address */
 	size_t node_port_range_count;
+	const struct ip_prefix *via_host; /* besides the link-local ranges */
+	size_t via_host_count;
+	const struct gateway_ranges *gateways; /* may be NULL */
 
 	/* Hears why a node's address or block is left out. May be NULL. */
 	void (*refused)(const struct kube_node *node, const char *why, void *context);
@@ -41,6 +45,11 @@ struct route_inputs {
 
 /* Returns 0 or -ENOMEM. */
 int route_plan(struct route_list *out, const struct route_inputs *inputs);
+
+/* Whether pods' traffic to all of a range goes through the host's stack, given these extra ranges.
+ */
+bool route_goes_via_host(const struct ip_prefix *range, const struct ip_prefix *extra,
+			 size_t count);
 
 void route_list_clear(struct route_list *list);
 void route_list_sort(struct route_list *list);

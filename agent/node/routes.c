@@ -12,7 +12,7 @@
 #include "agent/vnet/vnet.h"
 #include "lib/log.h"
 
-#define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE))
+#define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SERVICE_CIDR))
 #define FAULTS_SHOWN 10
 
 struct routes {
@@ -21,12 +21,16 @@ struct routes {
 	int error;
 	bool complete;
 	bool stale;
+	bool awaits_gateways;
+	const struct gateway_ranges *gateways;
 	cJSON *faults; /* text by node name */
 };
 
 static const struct config_key keys[] = {
 	{ "masquerade.except", CONFIG_PREFIXES,
 	  .help = "Destinations outside the cluster that see a pod's own address instead of its node's. The network must route replies back to the pod range." },
+	{ "viaHost", CONFIG_PREFIXES,
+	  .help = "Destinations outside the cluster that pods reach through the host's stack, so that its netfilter rules apply. Link-local destinations always are." },
 	{ "nodePortAddresses", CONFIG_PREFIXES,
 	  .help = "Only node addresses in these ranges serve NodePorts. Empty means every address but loopback." },
 	{},
@@ -111,6 +115,7 @@ static int plan(struct routes *routes, struct route_list *out)
 		.held = &routes->wanted,
 		.node_name = agent->node_name,
 		.overlay = agent->ipam_mode == IPAM_OVERLAY,
+		.gateways = routes->gateways,
 		.refused = note_fault,
 		.context = faults,
 	};
@@ -120,6 +125,7 @@ static int plan(struct routes *routes, struct route_list *out)
 	in.local_count = host_addrs(agent->host, &in.local);
 	in.pod_range_count = config_prefixes(agent->config, "podCIDRs", &in.pod_ranges);
 	in.native_count = config_prefixes(agent->config, "masquerade.except", &in.native);
+	in.via_host_count = config_prefixes(agent->config, "viaHost", &in.via_host);
 	in.node_port_range_count =
 		config_prefixes(agent->config, "nodePortAddresses", &in.node_port_ranges);
 	if (agent->vnet) {
@@ -219,11 +225,25 @@ static void on_batch(void *context)
 {
 	struct routes *routes = context;
 
-	if (!store_synced(routes->agent->store, KINDS) || (routes->complete && !routes->stale))
+	if (!store_synced(routes->agent->store, KINDS) || routes->awaits_gateways ||
+	    (routes->complete && !routes->stale))
 		return;
 	routes->complete = true;
 	update(routes);
 	agent_ready(routes->agent, "nodes");
+}
+
+void routes_await_gateways(struct routes *routes)
+{
+	routes->awaits_gateways = true;
+}
+
+void routes_follow_gateways(struct routes *routes, const struct gateway_ranges *gateways)
+{
+	routes->gateways = gateways;
+	routes->awaits_gateways = false;
+	routes->stale = true;
+	on_batch(routes);
 }
 
 /* Routing such a range into the tunnel would take the node off the network. */
@@ -286,8 +306,11 @@ static void nodes_status(struct agent *agent, struct status *status)
 	size_t nodes = store_count(agent->store, KUBE_NODE), blocks = 0, shown = 0;
 	const cJSON *fault;
 
-	for (size_t i = 0; i < routes->wanted.count; i++)
-		blocks += routes->wanted.entries[i].value.kind == ROUTE_PODS;
+	for (size_t i = 0; i < routes->wanted.count; i++) {
+		const struct route_value *value = &routes->wanted.entries[i].value;
+
+		blocks += value->kind == ROUTE_PODS && !(value->flags & ROUTE_BEHIND_POD);
+	}
 
 	status_summary(status, "%zu in the cluster, %zu remote block%s routed", nodes, blocks,
 		       blocks == 1 ? "" : "s");

@@ -15,5 +15,11 @@ const char *routes_fault(const struct routes *routes, const char *node_name);
 /* Plans again, after the VNet's ranges or the NICs' addresses have changed. */
 void routes_follow_vnet(struct routes *routes);
 
+/* Keeps an earlier agent's routes until routes_follow_gateways() is called. */
+void routes_await_gateways(struct routes *routes);
+
+/* Plans again, after a range has been given to another pod. The ranges must last. */
+void routes_follow_gateways(struct routes *routes, const struct gateway_ranges *gateways);
+
 /* The handler of GET /v1/nodes. The context is the agent. */
 void nodes_list(struct api_request *request, void *context);

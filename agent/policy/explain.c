@@ -241,6 +241,22 @@ static const char *platform_block(const struct policy_settings *settings,
 	return NULL;
 }
 
+/* An address that a Service holds has been replaced by its backends already. */
+static bool is_unallocated(const struct store *store, const struct ip_addr *addr)
+{
+	const struct kube_object *object = store_first(store, KUBE_SERVICE_CIDR);
+
+	for (; object; object = store_next(object)) {
+		const struct kube_service_cidr *ranges = kube_as_service_cidr(object);
+
+		for (size_t i = 0; i < ranges->cidr_count; i++)
+			if (prefix_contains(&ranges->cidrs[i], addr))
+				return !store_node_by_addr(store, addr) &&
+				       !store_pod_by_addr(store, addr);
+	}
+	return false;
+}
+
 static bool admits_source(const struct itinerary *itinerary)
 {
 	const struct kube_service *service = itinerary->service;
@@ -290,6 +306,8 @@ static cJSON *follow(struct report *report, const struct target *to)
 	path.reason = admits_source(itinerary)
 			      ? platform_block(report->query->settings, &path.connection)
 			      : "DENIED_BY_LB_SRC_RANGE_CHECK";
+	if (!path.reason && is_unallocated(report->query->store, &to->end.addr))
+		path.reason = "SERVICE_NOT_FOUND";
 	judge(report, &path, EGRESS);
 	follow_source_nat(report, &path);
 	judge(report, &path, INGRESS);

@@ -32,10 +32,14 @@ enum route_kind {
 	ROUTE_PODS,	  /* another node's block */
 	ROUTE_UNASSIGNED, /* pod addresses that nobody is known to hold */
 	ROUTE_NATIVE,	  /* reached with the pod's own address */
+	ROUTE_SERVICES,	  /* a Service range: whatever is no frontend is refused */
+	ROUTE_GATEWAY,	  /* behind a local pod, which weft_gateways names */
 };
 
 enum route_flag {
 	ROUTE_NODE_PORTS = 1 << 0, /* this local or node address serves NodePorts */
+	ROUTE_VIA_HOST = 1 << 1, /* pods reach it through the host's stack, and so its netfilter */
+	ROUTE_BEHIND_POD = 1 << 2, /* a gateway's range, on any node; only the agent reads this */
 };
 
 struct route_value {
@@ -45,3 +49,15 @@ struct route_value {
 	__u16 pad;
 };
 ASSERT_SIZE(route_value, 8);
+
+/* ---- weft_gateways: trie of the struct ip_prefix ranges that local pods route for ---- */
+
+enum gateway_flag {
+	GATEWAY_ROUTED = 1 << 0, /* the network carries the range to and from this node */
+};
+
+struct gateway_value {
+	struct ip_addr pod; /* of the range's family */
+	__u32 flags;	    /* enum gateway_flag */
+};
+ASSERT_SIZE(gateway_value, 20);

@@ -260,7 +260,7 @@ int rig_run(struct rig_run *run, struct frame *frame)
 {
 	struct __sk_buff skb = {
 		.ifindex = rig_ifindex[run->link],
-		.ingress_ifindex = run->forwarded ? rig_ifindex[LINK_UPLINK] : 0,
+		.ingress_ifindex = run->forwarded ? rig_ifindex[run->came_by] : 0,
 		.gso_size = run->gso_size,
 		.mark = run->mark,
 	};

@@ -22,7 +22,8 @@ enum rig_link {
 struct rig_run {
 	const char *program;
 	enum rig_link link;
-	bool forwarded; /* by the host's stack, from the uplink */
+	bool forwarded;	       /* by the host's stack */
+	enum rig_link came_by; /* if it was forwarded */
 	uint32_t gso_size;
 	uint32_t mark; /* in and out */
 };

@@ -14,7 +14,8 @@ enum entrance {
 	HOST_TO_A,
 	HOST_TO_WIRE,
 	HOST_TO_TUNNEL,
-	FORWARDED_TO_A, /* by the host's stack */
+	FORWARDED_TO_A,	     /* by the host's stack */
+	A_FORWARDED_TO_WIRE, /* the same, from a's link and not the uplink */
 	FORWARDED_TO_WIRE,
 	FORWARDED_TO_TUNNEL,
 	XDP_FROM_WIRE,

@@ -96,6 +96,11 @@ static void flows_expire(void)
 	rig_sweep();
 }
 
+static void service_range(void)
+{
+	rig_route("svc2", ROUTE_SERVICES, NULL);
+}
+
 static void node_lacks_the_family(void)
 {
 	datapath_node(rig)->uplink[0].addr[frame_family] = (struct ip_addr){};
@@ -185,6 +190,15 @@ static const struct script scripts[] = {
 	       DROP(FROM_A, "sctp a:5 > svc:84", PORT_TRANSLATION_UNSUPPORTED),
 	       DROP(FROM_WIRE, "tcp x:5000 > lb:80 S", DENIED_BY_LB_SRC_RANGE_CHECK),
 	       SEND_AS(FROM_WIRE, "tcp y:5000 > lb:80 S", TO_B, "tcp n1:5000 > b:8080 S")),
+	SCRIPT("an unallocated address of the Service range is refused to pods and to the host",
+	       THEN(service_range),
+	       ANSWER(FROM_A, "tcp a:5 > svc2:80 S", SERVICE_NOT_FOUND, "tcp svc2:80 > a:5 RA seq=0 ack=1001"),
+	       ANSWER(FROM_A, "udp a:5 > svc2:53", SERVICE_NOT_FOUND, "refused svc2 > a : udp a:5 > svc2:53"),
+	       ANSWER(HOST_TO_WIRE, "tcp n1:5 > svc2:80 S", SERVICE_NOT_FOUND, "tcp svc2:80 > n1:5 RA seq=0 ack=1001")),
+	SCRIPT("multicast is counted",
+	       DROP(FROM_A, "gre a > everyone", MULTICAST_UNSUPPORTED)),
+	SCRIPT_V4("so is broadcast",
+	       DROP(FROM_A, "udp any:68 > 255.255.255.255:67", MULTICAST_UNSUPPORTED)),
 	SCRIPT("source NAT with no port or no address",
 	       SEND_AS(FROM_A, "gre a > x", TO_WIRE, "gre n1 > x"),
 	       DROP(FROM_B, "gre b > x", NO_MAPPING_FOR_NAT_MASQUERADE),

@@ -11,7 +11,7 @@ from api_proxy import PORT, ApiProxy, response
 from policy_tools import check
 from sandboxes import pod_object
 from tables import meaning
-from traffic import backends, blocked, http_get, probe, reaches, serve
+from traffic import REFUSED, backends, blocked, http_get, probe, reaches, serve
 from weftlab import manifests, plan, programs, wait_for
 
 pytestmark = pytest.mark.lab(nodes=1)
@@ -348,6 +348,16 @@ def test_a_balancers_404_is_not_taken_for_a_missing_crd(lab, proxy):
     wait_for(lambda: len(proxy.seen(lambda r: r.path == "/version")) > 1, "a second round")
     watches = status(lab)["modules"]["cluster"]["watches"]
     assert not any(watch["synced"] for watch in watches.values())
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_the_service_range_is_followed_where_the_server_has_it(lab, proxy, pods, served):
+    if not served:
+        proxy.hook = lambda request: request.resource == "servicecidrs" and response(404)
+    use(lab, proxy.address)
+    assert status(lab)["modules"]["cluster"]["watches"]["servicecidrs"]["served"] == served
+    reply = probe(lab, pods[0], "10.96.200.200", 80, timeout=20 if served else 0.3)
+    assert (reply.outcome == REFUSED) == served
 
 
 @pytest.mark.parametrize(("cause", "runs"), [("nothing", 1), ("expiry", 2), ("refusal", 2)])

@@ -1,4 +1,5 @@
 /* What weft_routes should hold, for a given host, settings and cluster. */
+#include <errno.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -6,6 +7,7 @@
 
 #include "agent/cluster/load.h"
 #include "agent/node/route_plan.h"
+#include "lib/yaml.h"
 
 #include <cmocka.h>
 
@@ -22,6 +24,18 @@
 
 #define SELF NODE("self", "2020", "10.244.1.0/24", INTERNAL("10.0.0.1"))
 #define PEER NODE("peer", "2020", "10.244.2.0/24", INTERNAL("10.0.0.2"))
+#define SERVICES(cidrs)                                                                                             \
+	"---\n{apiVersion: networking.k8s.io/v1, kind: ServiceCIDR, metadata: {name: extra}, spec: {cidrs: [" cidrs \
+	"]}}\n"
+#define POD(namespace, name, created, node, app)                                                                         \
+	"---\n{apiVersion: v1, kind: Pod, metadata: {namespace: " namespace ", name: " name                              \
+									    ", labels: {app: " app                       \
+									    "}, creationTimestamp: '" created            \
+									    "-01-01T00:00:00Z'}, spec: {nodeName: " node \
+									    "}, status: {podIP: 10.244.9.9}}\n"
+#define VPN_ON(node) POD("vpn", "old", "2020", node, "vpn")
+#define GATEWAY(fields) "[{namespace: vpn, podLabels: {app: vpn}, " fields "}]"
+#define OFFICE GATEWAY("ranges: [192.168.0.0/24]")
 
 struct plan_case {
 	const char *behaviour;
@@ -31,6 +45,8 @@ struct plan_case {
 	const char *refusal;
 	const char *native;
 	const char *node_ports;
+	const char *via_host;
+	const char *gateways;
 	bool vnet;
 };
 
@@ -79,12 +95,47 @@ static const struct plan_case cases[] = {
 	{ "the VNet's ranges are native", SELF, "10.0.0.0/8", "native", .vnet = true },
 	{ "a NIC's spare address is unassigned", SELF, "10.0.0.7", "unassigned", .vnet = true },
 	{ "but not the host's own", SELF, "10.0.0.1", "local ports", .vnet = true },
-	{ "IMDS is masqueraded whatever is native", SELF, "169.254.169.254", "outside",
+	{ "IMDS is masqueraded whatever is native", SELF, "169.254.169.254", "outside via-host",
 	  .native = "169.254.169.254", .vnet = true },
 	{ "before the Nodes are read, an earlier agent's routes stay", NULL, "10.244.5.0/24",
 	  .expected = "pods 10.0.0.5" },
 	{ "but not an address that the host has lost", NULL, "10.0.0.9", .expected = "absent" },
 	{ "and afterwards they go", SELF, "10.244.5.0/24", .expected = "absent" },
+	{ "a Service range is known", SELF SERVICES("10.96.0.0/16, 'fd00:96::/112'"),
+	  "fd00:96::/112", .expected = "services" },
+	{ "unless it holds the node's address", SELF SERVICES("10.0.0.0/16"), "10.0.0.0/16",
+	  "absent", .refusal = "is the ServiceCIDR extra" },
+	{ "link-local destinations go through the host", SELF, "169.254.0.0/16",
+	  .expected = "outside via-host" },
+	{ "in IPv6 too", SELF, "fe80::/10", .expected = "outside via-host" },
+	{ "an added range stays native", SELF, "10.9.0.0/16", "native via-host",
+	  .via_host = "10.9.0.0/16", .vnet = true },
+	{ "and takes in narrower ranges", SELF, "192.0.2.0/24", "native via-host",
+	  .native = "192.0.2.0/24", .via_host = "0.0.0.0/0" },
+	{ "but not the cluster's", PEER, "10.244.2.0/24", "pods 10.0.0.2",
+	  .via_host = "0.0.0.0/0" },
+	{ "nor a part of them", PEER, "10.244.2.0/25", "absent", .via_host = "10.244.2.0/25" },
+	{ "nor the other family", SELF, "0.0.0.0/0", "outside", .via_host = "::/0" },
+	{ "a local pod has its range", SELF VPN_ON("self"), "192.168.0.0/24", "gateway",
+	  .gateways = OFFICE },
+	{ "a peer's is tunnelled", PEER VPN_ON("peer"), "192.168.0.0/24", "pods 10.0.0.2",
+	  .gateways = OFFICE },
+	{ "the oldest pod has it",
+	  SELF PEER POD("vpn", "new", "2021", "self", "vpn") VPN_ON("peer"), "192.168.0.0/24",
+	  "pods 10.0.0.2", .gateways = OFFICE },
+	{ "no pod of another namespace or label does",
+	  SELF POD("shop", "a", "2020", "self", "vpn") POD("vpn", "b", "2020", "self", "web"),
+	  "192.168.0.0/24", "unassigned", .gateways = OFFICE },
+	{ "without an overlay a peer's is out of reach", PEER VPN_ON("peer"), "192.168.0.0/24",
+	  "unassigned", .gateways = OFFICE, .vnet = true },
+	{ "unless the network routes it", PEER VPN_ON("peer"), "192.168.0.0/24", "native",
+	  .gateways = GATEWAY("ranges: [192.168.0.0/24], routed: true"), .vnet = true },
+	{ "a gateway gets no pod's address", SELF VPN_ON("self"), "10.244.7.0/24", "absent",
+	  .gateways = GATEWAY("ranges: [10.244.7.0/24]"), .vnet = true },
+	{ "nor a node's", PEER VPN_ON("self"), "10.0.0.2/31", "absent",
+	  .gateways = GATEWAY("ranges: [10.0.0.2/31]") },
+	{ "nor a Service's", SELF SERVICES("10.96.0.0/16") VPN_ON("self"), "10.96.1.0/24", "absent",
+	  .gateways = GATEWAY("ranges: [10.96.1.0/24]") },
 };
 
 static struct ip_prefix prefix_of(const char *text)
@@ -103,13 +154,21 @@ static void note_refusal(const struct kube_node *node, const char *why, void *ou
 
 static void describe(char *out, size_t size, const struct route_entry *entry)
 {
-	static const char *const kinds[] = { "outside", "local",      "node",
-					     "pods",	"unassigned", "native" };
+	static const char *const kinds[] = { "outside",	   "local",  "node",	 "pods",
+					     "unassigned", "native", "services", "gateway" };
 	struct ip_addr tunnel = addr_from_v4(entry->value.tunnel);
 
-	snprintf(out, size, "%s%s%s%s", kinds[entry->value.kind], entry->value.tunnel ? " " : "",
+	snprintf(out, size, "%s%s%s%s%s", kinds[entry->value.kind], entry->value.tunnel ? " " : "",
 		 entry->value.tunnel ? addr_text(&tunnel) : "",
-		 entry->value.flags & ROUTE_NODE_PORTS ? " ports" : "");
+		 entry->value.flags & ROUTE_NODE_PORTS ? " ports" : "",
+		 entry->value.flags & ROUTE_VIA_HOST ? " via-host" : "");
+}
+
+static int parse_gateways(struct gateway_ranges *out, cJSON **json, const char *text,
+			  struct parse_error *error)
+{
+	assert_int_equal(yaml_parse(json, text, strlen(text), error), 0);
+	return gateway_ranges_parse(out, *json, error);
 }
 
 static void check_case(const struct plan_case *test)
@@ -119,6 +178,9 @@ static void check_case(const struct plan_case *test)
 	struct ip_prefix native = prefix_of(test->native), ports = prefix_of(test->node_ports);
 	struct ip_addr nic[] = { local[0], prefix_of("10.0.0.7").addr };
 	struct ip_prefix vnet = prefix_of("10.0.0.0/8");
+	struct ip_prefix via_host = prefix_of(test->via_host);
+	AUTO(cJSON_Delete) cJSON *setting = NULL;
+	struct gateway_ranges gateways = {};
 	struct route_entry held[] = {
 		{ prefix_of("10.0.0.9"), { .kind = ROUTE_LOCAL } },
 		{ prefix_of("10.244.5.0/24"),
@@ -142,6 +204,9 @@ static void check_case(const struct plan_case *test)
 		.nic_addr_count = test->vnet ? ARRAY_SIZE(nic) : 0,
 		.node_port_ranges = &ports,
 		.node_port_range_count = test->node_ports != NULL,
+		.via_host = &via_host,
+		.via_host_count = test->via_host != NULL,
+		.gateways = &gateways,
 		.refused = note_refusal,
 		.context = fmemopen(refusals, sizeof(refusals), "w"),
 	};
@@ -152,11 +217,14 @@ static void check_case(const struct plan_case *test)
 	if (test->manifests && store_load_text(store, test->manifests, &error))
 		fail_msg("%s: %s", test->behaviour, error.message);
 	inputs.store = test->manifests ? store : NULL;
+	assert_int_equal(parse_gateways(&gateways, &setting, test->gateways ?: "[]", &error), 0);
+	gateway_ranges_choose(&gateways, store);
 
 	assert_int_equal(route_plan(&list, &inputs), 0);
 	if (route_list_find(&list, &wanted))
 		describe(found, sizeof(found), route_list_find(&list, &wanted));
 	route_list_clear(&list);
+	gateway_ranges_clear(&gateways);
 	fclose(inputs.context);
 
 	if (strcmp(found, test->expected) != 0)
@@ -171,10 +239,38 @@ static void each_prefix_goes_to_its_rightful_holder(void **state)
 		check_case(&cases[i]);
 }
 
+static void a_bad_gateways_setting_is_refused(void **state)
+{
+	static const char *const bad[][2] = {
+		{ "{namespace: vpn}", "expected a list" },
+		{ "[vpn]", "entry 1: it is a string" },
+		{ "[{podLabels: {a: b}, ranges: []}]", "namespace must be a string" },
+		{ "[{namespace: vpn, podLabels: {}, ranges: []}]", "cannot be empty" },
+		{ "[{namespace: vpn, podLabels: {a: 1}, ranges: []}]", "the label a is a number" },
+		{ GATEWAY("range: [192.168.0.0/24]"), "unknown field \"range\"" },
+		{ GATEWAY("ranges: [office]"), "office is not a CIDR" },
+		{ GATEWAY("ranges: [0.0.0.0/0]"), "overlaps the unspecified address" },
+		{ GATEWAY("ranges: [169.254.169.254/32]"), "overlaps the link-local range" },
+		{ GATEWAY("ranges: ['::/0']"), "overlaps loopback" },
+		{ GATEWAY("ranges: [192.168.0.0/16, 192.168.1.0/24]"), "overlaps 192.168.0.0/16" },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(bad); i++) {
+		AUTO(cJSON_Delete) cJSON *json = NULL;
+		struct gateway_ranges ranges;
+		struct parse_error error;
+
+		assert_int_equal(parse_gateways(&ranges, &json, bad[i][0], &error), -EINVAL);
+		if (!strstr(error.message, bad[i][1]))
+			fail_msg("%s: %s", bad[i][0], error.message);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_prefix_goes_to_its_rightful_holder),
+		cmocka_unit_test(a_bad_gateways_setting_is_refused),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
