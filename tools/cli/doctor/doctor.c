@@ -116,6 +116,7 @@ static void check_node(struct cli *cli, cJSON *findings)
 	}
 	check_readiness(findings, status);
 	check_modules(findings, status);
+	check_firewall(findings, config);
 	check_peers(findings, status, nodes);
 }
 

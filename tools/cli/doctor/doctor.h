@@ -16,6 +16,9 @@ void check_programs_load(cJSON *findings);
 /* What a node that runs Weft needs. config is the agent's, or NULL if it did not answer. */
 void check_host(cJSON *findings, const cJSON *config);
 
+/* Names foreign netfilter rules that pods' traffic skips. config is the agent's. */
+void check_firewall(cJSON *findings, const cJSON *config);
+
 /* For when no agent can say: the default route's link, the tunnel device and pods' links. */
 void check_attachments(cJSON *findings);
 
