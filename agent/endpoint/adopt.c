@@ -30,8 +30,10 @@ static int collect_route(const struct route_info *route, void *context)
 	struct endpoint *endpoint = context;
 	struct ip_addr *addr = &endpoint->addrs.addr[prefix_family(&route->dst)];
 
+	/* A route with a next hop leads to a range behind a gateway, and not to the pod itself. */
 	if ((uint32_t)route->ifindex == endpoint->value.ifindex && route->protocol == RTPROT_WEFT &&
-	    prefix_equal(&route->dst, &host_route) && addr_is_unset(addr))
+	    prefix_equal(&route->dst, &host_route) && addr_is_unset(&route->gateway) &&
+	    addr_is_unset(addr))
 		*addr = route->dst.addr;
 	return 0;
 }
