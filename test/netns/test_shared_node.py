@@ -1,12 +1,15 @@
 """Other software's netfilter rules, pods that route for others, and what no pod can reach."""
 
 import ipaddress
+import shutil
 import socket
 
 import pytest
 
 from overlay import PORT, dropped, populate, problems, send
 from policy_tools import explain
+from sandboxes import RECORDS
+from tables import PINS
 from traffic import REFUSED, Capture, Stream, blocked, http_get, probe, reaches, serve, transfer
 from weftlab import manifests, plan, wait_for
 
@@ -256,3 +259,15 @@ def test_multicast_is_counted_and_a_pods_routine_chatter_is_not(lab):
         send(lab, pod, group, 5353, b"anyone?")
     wait_for(lambda: count() >= before + 2, "both drops")
     assert count() == before + 2
+
+
+def test_a_range_of_one_address_is_not_adopted_as_the_pods_own(lab):
+    single = {"gateways": [{**SETTINGS["gateways"][0], "ranges": ["10.1.2.3/32"]}]}
+    gateway = lab.add_pod("vpn/one", "node1", labels={"app": "vpn"})
+    lab.restart_agent("node1", single)
+    wait_for(lambda: lab.ip("node1", "route show 10.1.2.3"), "the host's route")
+    lab.kill_agent("node1")
+    shutil.rmtree(lab.path("node1", RECORDS))
+    lab.run("node1", "rm", f"{PINS}/weft_endpoints")
+    lab.start_agent("node1", single)
+    reaches(lab, gateway, lab.address("net/near"), PORT)
