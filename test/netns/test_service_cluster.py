@@ -19,7 +19,7 @@ from service_helpers import (
     slices,
     wait_for_backends,
 )
-from traffic import OK, TIMEOUT, Stream, backends, http_get, probe, reaches, serve
+from traffic import OK, REFUSED, Stream, backends, http_get, probe, reaches, serve
 from weftlab import manifests, wait_for
 
 HEALTH_PORT = 10256
@@ -239,7 +239,7 @@ def test_a_restart_removes_nothing_until_the_slices_are_read(lab, pods):
     lab.apply(role("*"))
     wait_for(synced, "the slices to be read", 90)
     assert all_serve()
-    assert probe(lab, pods["client"], *doomed, timeout=0.4).outcome == TIMEOUT
+    assert probe(lab, pods["client"], *doomed, timeout=10).outcome == REFUSED
 
 
 def test_an_agent_that_starts_in_an_outage_gives_the_last_answers(lab, pods):
