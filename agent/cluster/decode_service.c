@@ -1,7 +1,11 @@
 /* Services, EndpointSlices and ServiceCIDRs. */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "agent/cluster/decoder.h"
+#include "lib/text.h"
 
 #define AFFINITY_DEFAULT_S 10800
 #define AFFINITY_MAX_S 86400
@@ -25,6 +29,86 @@ static bool read_service_port(struct decoder *d, const cJSON *value, void *item)
 	return true;
 }
 
+static void warn(struct decoder *d, const char *field, const char *text, const char *effect)
+{
+	if (!d->warning[0])
+		snprintf(d->warning, sizeof(d->warning), "%s has \"%.60s\", %s", field, text,
+			 effect);
+}
+
+/* As in kube-proxy, a bad address costs the Service only that address. */
+static bool read_address(struct decoder *d, const cJSON *value, const char *field,
+			 struct ip_addr *out)
+{
+	if (decode_unchecked_addr(d, value, out))
+		return true;
+	warn(d, field, decode_text_of(d, value), "which is not an IP address and is left out");
+	return false;
+}
+
+static bool read_external_ip(struct decoder *d, const cJSON *value, void *item)
+{
+	return read_address(d, value, "externalIPs", item);
+}
+
+/*
+ * Reads a CIDR whose address is IPv4-mapped, as Go does. The length counts IPv6 bits, so from 96 on
+ * it is an IPv4 range. A shorter one masks away the mapping, and leaves an IPv6 range.
+ */
+static int parse_mapped_range(const char *text, struct ip_prefix *out)
+{
+	char head[PREFIX_TEXT_SIZE];
+	size_t size = strcspn(text, "/");
+	struct ip_addr addr;
+	int64_t length;
+
+	if (size >= sizeof(head) || !text[size])
+		return -EINVAL;
+	snprintf(head, sizeof(head), "%.*s", (int)size, text);
+	if (!strchr(head, ':') || addr_parse(head, &addr) || !addr_is_v4(&addr) ||
+	    text[size + 1] == '-' || text_parse_int(text + size + 1, 0, ADDR_BITS, &length))
+		return -EINVAL;
+
+	if (length >= ADDR_V4_OFFSET_BITS)
+		length -= ADDR_V4_OFFSET_BITS;
+	else
+		addr.word[2] &= ~htonl(1);
+	*out = prefix_make(&addr, (unsigned int)length);
+	return 0;
+}
+
+static bool read_source_range(struct decoder *d, const cJSON *value, void *item)
+{
+	const char *field = "loadBalancerSourceRanges";
+	const char *text = decode_text_of(d, value);
+	char buffer[PREFIX_TEXT_SIZE];
+	const char *tidy = decode_tidy_address(buffer, text);
+
+	if (parse_mapped_range(tidy, item) == 0) {
+		if (prefix_family(item) == FAMILY_V6)
+			warn(d, field, text,
+			     "which is shorter than /96 and so restricts only IPv6 clients");
+		return true;
+	}
+	if (d->from_file)
+		return decode_prefix_item(d, value, item);
+	if (prefix_parse(tidy, item) == 0)
+		return true;
+	warn(d, field, text, "which is not a CIDR and admits no client");
+	return false;
+}
+
+static void read_source_ranges(struct decoder *d, const cJSON *spec, struct kube_service *service)
+{
+	const cJSON *ranges = decode_array(d, spec, "loadBalancerSourceRanges");
+
+	service->source_ranges =
+		decode_items(d, spec, "loadBalancerSourceRanges", sizeof(struct ip_prefix),
+			     read_source_range, &service->source_range_count);
+	service->source_range_lost =
+		service->source_range_count != (size_t)cJSON_GetArraySize(ranges);
+}
+
 static bool read_ingress(struct decoder *d, const cJSON *value, void *item)
 {
 	struct kube_ingress *ingress = item;
@@ -32,7 +116,8 @@ static bool read_ingress(struct decoder *d, const cJSON *value, void *item)
 	if (!decode_is_mapping(d, value) || !*decode_text(d, value, "ip"))
 		return false;
 	ingress->proxy = decode_enum(d, value, "ipMode", WORDS("VIP", "Proxy"));
-	return decode_addr_item(d, decode_member(d, value, "ip"), &ingress->addr);
+	return read_address(d, decode_member(d, value, "ip"), "status.loadBalancer.ingress",
+			    &ingress->addr);
 }
 
 static void read_cluster_ip(struct decoder *d, const cJSON *value, struct kube_service *service)
@@ -85,13 +170,12 @@ void decode_service(struct decoder *d, struct kube_object *object)
 	service->ports = decode_items(d, spec, "ports", sizeof(*service->ports), read_service_port,
 				      &service->port_count);
 	service->external_ips = decode_items(d, spec, "externalIPs", sizeof(struct ip_addr),
-					     decode_addr_item, &service->external_ip_count);
+					     read_external_ip, &service->external_ip_count);
 	service->ingress =
 		decode_items(d, decode_mapping(d, status, "loadBalancer"), "ingress",
 			     sizeof(*service->ingress), read_ingress, &service->ingress_count);
-	service->source_ranges =
-		decode_items(d, spec, "loadBalancerSourceRanges", sizeof(struct ip_prefix),
-			     decode_prefix_item, &service->source_range_count);
+	read_source_ranges(d, spec, service);
+	service->warning = d->warning[0] ? decode_intern(d, d->warning) : NULL;
 
 	service->selector = decode_labels(d, spec, "selector");
 	service->traffic_distribution = decode_string(d, spec, "trafficDistribution");

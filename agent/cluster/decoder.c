@@ -249,22 +249,44 @@ uint8_t decode_protocol(struct decoder *d, const cJSON *mapping)
 	return numbers[decode_enum(d, mapping, "protocol", WORDS("TCP", "UDP", "SCTP"))];
 }
 
-/* Kubernetes reads 010.001.0.1 as decimal, and allows spaces around a source range. */
-static const char *tidy_address(char out[PREFIX_TEXT_SIZE], const char *text)
+/* The size of the white space character that `text` starts with, as Go counts them, or 0. */
+static size_t space_size(const char *text)
 {
-	const char *c = text + strspn(text, " \t");
+	static const char *const wide[] = {
+		"\xc2\x85", "\u00a0", "\u1680", "\u2000", "\u2001", "\u2002", "\u2003",
+		"\u2004",   "\u2005", "\u2006", "\u2007", "\u2008", "\u2009", "\u200a",
+		"\u2028",   "\u2029", "\u202f", "\u205f", "\u3000",
+	};
+
+	if (isascii((unsigned char)*text))
+		return isspace((unsigned char)*text) ? 1 : 0;
+	for (size_t i = 0; i < ARRAY_SIZE(wide); i++) {
+		if (strncmp(text, wide[i], strlen(wide[i])) == 0)
+			return strlen(wide[i]);
+	}
+	return 0;
+}
+
+static const char *skip_spaces(const char *text)
+{
+	while (space_size(text))
+		text += space_size(text);
+	return text;
+}
+
+const char *decode_tidy_address(char out[PREFIX_TEXT_SIZE], const char *text)
+{
+	const char *c = skip_spaces(text);
 	size_t length = 0;
 
-	for (; *c && length < PREFIX_TEXT_SIZE - 1; c++) {
+	for (; *c && !space_size(c) && length < PREFIX_TEXT_SIZE - 1; c++) {
 		bool starts_number = !length || strchr(".:/", out[length - 1]);
 
-		if (!(starts_number && *c == '0' && isdigit((unsigned char)c[1])))
+		if (!(starts_number && *c == '0' && isxdigit((unsigned char)c[1])))
 			out[length++] = *c;
 	}
-	while (length && isblank((unsigned char)out[length - 1]))
-		length--;
 	out[length] = '\0';
-	return *c ? text : out;
+	return *skip_spaces(c) ? text : out;
 }
 
 bool decode_string_item(struct decoder *d, const cJSON *value, void *item)
@@ -278,7 +300,7 @@ bool decode_addr_item(struct decoder *d, const cJSON *value, void *item)
 	const char *text = decode_text_of(d, value);
 	char tidy[PREFIX_TEXT_SIZE];
 
-	if (addr_parse(tidy_address(tidy, text), item) == 0)
+	if (addr_parse(decode_tidy_address(tidy, text), item) == 0)
 		return true;
 	decode_fail(d, value, "\"%.60s\" is not an IP address", text);
 	return false;
@@ -290,7 +312,7 @@ bool decode_unchecked_addr(struct decoder *d, const cJSON *value, struct ip_addr
 
 	if (d->from_file)
 		return decode_addr_item(d, value, out);
-	return addr_parse(tidy_address(tidy, decode_text_of(d, value)), out) == 0;
+	return addr_parse(decode_tidy_address(tidy, decode_text_of(d, value)), out) == 0;
 }
 
 bool decode_prefix_item(struct decoder *d, const cJSON *value, void *item)
@@ -298,7 +320,7 @@ bool decode_prefix_item(struct decoder *d, const cJSON *value, void *item)
 	const char *text = decode_text_of(d, value);
 	char tidy[PREFIX_TEXT_SIZE];
 
-	if (prefix_parse(tidy_address(tidy, text), item) == 0)
+	if (prefix_parse(decode_tidy_address(tidy, text), item) == 0)
 		return true;
 	decode_fail(d, value, "\"%.60s\" is not a CIDR such as 10.0.0.0/8", text);
 	return false;

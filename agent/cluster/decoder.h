@@ -8,6 +8,7 @@
 #pragma once
 
 #include "agent/cluster/decode.h"
+#include "lib/addr.h"
 
 #define WORDS(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
@@ -17,6 +18,7 @@ struct decoder {
 	bool out_of_memory;
 	bool deny_only; /* the policy's subject is in doubt, so its rules must not allow */
 	unsigned int faults;
+	char warning[200];	  /* the first about a value that did not stop the decoding */
 	struct parse_error error; /* the first */
 	const void **held;
 	size_t held_count;
@@ -64,6 +66,12 @@ typedef bool decode_item_fn(struct decoder *d, const cJSON *value, void *item);
 bool decode_string_item(struct decoder *d, const cJSON *value, void *item);
 bool decode_addr_item(struct decoder *d, const cJSON *value, void *item);
 bool decode_prefix_item(struct decoder *d, const cJSON *value, void *item);
+
+/*
+ * Kubernetes reads 010.001.0.1 as decimal, and allows white space around a source range. This
+ * returns an address or a CIDR without either, or else the text as it is.
+ */
+const char *decode_tidy_address(char out[PREFIX_TEXT_SIZE], const char *text);
 
 /* For fields that the API server does not validate: a bad address is a fault only in a file. */
 bool decode_unchecked_addr(struct decoder *d, const cJSON *value, struct ip_addr *out);

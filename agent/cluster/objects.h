@@ -140,10 +140,12 @@ struct kube_service {
 	size_t ingress_count;
 	const struct ip_prefix *source_ranges; /* loadBalancerSourceRanges */
 	size_t source_range_count;
+	const char *warning; /* about an address that is not used as it was written, or NULL */
 	struct labels selector;
 	const char *traffic_distribution;
 	uint32_t affinity_timeout_s; /* 0 unless sessionAffinity is ClientIP */
 	uint16_t health_check_node_port;
+	bool source_range_lost; /* one could not be read, so no family may be taken as open */
 	bool headless;
 	bool external_local; /* externalTrafficPolicy */
 	bool internal_local; /* internalTrafficPolicy */

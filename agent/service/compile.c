@@ -252,6 +252,17 @@ static bool addr_can_be_external(const struct ip_addr *addr)
 	return !addr_equal(addr, &wildcard) && !addr_is_loopback(addr) && !addr_is_link_local(addr);
 }
 
+static void add_external_addr(struct compiler *c, struct planned_frontend frontend,
+			      const struct ip_addr *addr, uint16_t port)
+{
+	if (addr_can_be_external(addr)) {
+		plan_add(c->plan, frontend, *addr, port);
+		return;
+	}
+	c->plan->refused_addr = *addr;
+	c->plan->has_refused_addr = true;
+}
+
 static void add_external(struct compiler *c, const struct kube_service_port *port,
 			 struct planned_frontend frontend)
 {
@@ -266,8 +277,8 @@ static void add_external(struct compiler *c, const struct kube_service_port *por
 	for (size_t i = 0; i < service->ingress_count; i++) {
 		const struct kube_ingress *ingress = &service->ingress[i];
 
-		if (ingress_is_ours(c, ingress) && addr_can_be_external(&ingress->addr))
-			plan_add(c->plan, frontend, ingress->addr, port->port);
+		if (ingress_is_ours(c, ingress))
+			add_external_addr(c, frontend, &ingress->addr, port->port);
 	}
 
 	frontend.kind = KIND_EXTERNAL_IP;
@@ -275,8 +286,8 @@ static void add_external(struct compiler *c, const struct kube_service_port *por
 	for (size_t i = 0; i < service->external_ip_count; i++) {
 		const struct ip_addr *addr = &service->external_ips[i];
 
-		if (addr_family(addr) == c->family && addr_can_be_external(addr))
-			plan_add(c->plan, frontend, *addr, port->port);
+		if (addr_family(addr) == c->family)
+			add_external_addr(c, frontend, addr, port->port);
 	}
 }
 
@@ -348,7 +359,9 @@ static int source_compare(const void *a, const void *b)
 static struct source_list compile_sources(const struct compiler *c)
 {
 	const struct kube_service *service = c->service;
-	struct ip_prefix *items = plan_alloc(c->plan, service->source_range_count, sizeof(*items));
+	struct ip_prefix *items =
+		plan_alloc(c->plan, service->source_range_count + 1, sizeof(*items));
+	struct ip_addr nobody = addr_wildcard(c->family);
 	size_t count = 0;
 
 	if (!items)
@@ -357,6 +370,9 @@ static struct source_list compile_sources(const struct compiler *c)
 		if (prefix_family(&service->source_ranges[i]) == c->family)
 			items[count++] = service->source_ranges[i];
 	}
+	/* An empty list would admit every client. */
+	if (!count && service->source_range_lost)
+		items[count++] = prefix_of_addr(&nobody);
 	return (struct source_list){ items,
 				     sort_unique(items, count, sizeof(*items), source_compare) };
 }
@@ -398,6 +414,7 @@ int service_compile(struct service_plan *plan, const struct store *store,
 
 	if (!service_is_proxied(service))
 		return 0;
+	plan->warning = service->warning;
 	if (service->type == KUBE_LOAD_BALANCER && service->external_local)
 		plan->health_port = service->health_check_node_port;
 

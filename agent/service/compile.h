@@ -40,6 +40,10 @@ struct service_plan {
 	uint32_t local_endpoints; /* ready ones on this node; counted only with a health port */
 	uint16_t unreachable_sctp_port; /* one whose targetPort differs, or 0 */
 
+	const char *warning;	     /* the Service's own string, or NULL */
+	struct ip_addr refused_addr; /* an external one that cannot be served */
+	bool has_refused_addr;
+
 	size_t capacity;
 	struct plan_block *blocks; /* hold the lists */
 	bool out_of_memory;

@@ -114,6 +114,13 @@ static void owner_update(struct proxy *proxy, struct owner *owner)
 	if (plan.unreachable_sctp_port)
 		outcome_note(&outcome, "SCTP port %u must equal its targetPort",
 			     plan.unreachable_sctp_port);
+	if (plan.warning)
+		outcome_note(&outcome, "%s", plan.warning);
+	if (plan.has_refused_addr)
+		outcome_note(
+			&outcome,
+			"its address %s is unspecified, loopback or link-local, and is left out",
+			addr_text(&plan.refused_addr));
 	if (!owner->gone && !owner->key.endpoint && !plan.count)
 		outcome_note(&outcome, "it has no clusterIP");
 	set_outcome(proxy, owner, &outcome);

@@ -380,3 +380,29 @@ def test_kube_proxy_can_be_removed_without_an_outage(make_lab, mode):
         for stream in streams:
             stream.advance()
             assert {(reply.outcome, reply.backend) for reply in stream.stop()} == {(OK, "shop/old")}
+
+
+def test_oddly_written_addresses_serve_and_guard_as_plain_ones_do(lab, pods):
+    name, web = "shop/odd", pods["b1"]
+    lab.add_host("stranger", ["10.225.1.50", "fd00:226:1::50"])
+    ranges = ["::ffff:10.225.0.9/120", "\u00a00fd00:0225::9/064\n"]
+    external = ["::ffff:192.0.2.010", "02001:0db8::0abcd"]
+    spec = {"type": "LoadBalancer", "loadBalancerSourceRanges": ranges, "externalIPs": external}
+    v4, v6 = slices(lab, name, [web])
+    v4["endpoints"][0]["addresses"] = [f"::ffff:0{web.address(4)}"]
+    lab.apply([service(name, **spec), v4, v6])
+    wait_for_backends(lab, name, [web])
+    balancer = balance(lab, name, "node1")
+
+    for family in lab.families:
+        reaches(lab, "outside", balancer.address(family), PORT, backend=web)
+        stranger = probe(lab, "stranger", balancer.address(family), PORT, timeout=0.4)
+        assert stranger.outcome == TIMEOUT
+    for address in ("192.0.2.10", "2001:db8::abcd"):
+        reaches(lab, "node1", address, PORT, backend=web)
+    assert not listed(lab, "node1", name).get("problem")
+
+    lab.patch("Service", name, {"spec": {"loadBalancerSourceRanges": ["::ffff:10.225.0.0/24"]}})
+    problem = wait_for(lambda: listed(lab, "node1", name).get("problem"), "a problem")
+    assert "restricts only IPv6 clients" in problem
+    reaches(lab, "stranger", balancer.address(4), PORT, backend=web)

@@ -87,6 +87,53 @@ static void a_load_balancer_keeps_every_field(void **state)
 	assert_int_equal(service->meta.annotations.count, 1);
 }
 
+static void source_ranges_are_read_as_kube_proxy_reads_them(void **state)
+{
+	static const struct {
+		const char *written, *meant;
+		bool warns;
+	} cases[] = {
+		{ "::ffff:10.1.2.3/112", "10.1.0.0/16", false },
+		{ "::FFFF:a01:203/128", "10.1.2.3/32", false },
+		{ "0:0:0:0:0:ffff:010.001.002.003/0120", "10.1.2.0/24", false },
+		{ "::ffff:0.0.0.0/96", "0.0.0.0/0", false },
+		{ "::ffff:10.1.0.0/95", "::fffe:0:0/95", true },
+		{ "::ffff:10.1.0.0/16", "::/16", true },
+		{ "0fd00:0abcd::00001/064", "fd00:abcd::/64", false },
+		{ "\\n\\t 10.1.2.3/8\\r\\n", "10.0.0.0/8", false },
+		{ "\u00a010.0.0.0/8\u2003\u3000", "10.0.0.0/8", false },
+		{ "10.0.0.0 /8", NULL, true },
+		{ "::ffff:10.0.0.0/129", NULL, true },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		const struct kube_service *service;
+		char text[200];
+
+		snprintf(text, sizeof(text), META "spec: {loadBalancerSourceRanges: [\"%s\"]}",
+			 cases[i].written);
+		service = decode_from(DECODE_API, KUBE_SERVICE, text);
+		assert_int_equal(service->source_range_lost, !cases[i].meant);
+		assert_int_equal(service->warning != NULL, cases[i].warns);
+		if (cases[i].meant)
+			assert_string_equal(prefix_text(service->source_ranges), cases[i].meant);
+	}
+}
+
+static void a_bad_external_address_costs_a_service_only_that_address(void **state)
+{
+	const struct kube_service *service = decode_from(
+		DECODE_API, KUBE_SERVICE,
+		META "spec: {clusterIP: '::ffff:10.96.0.5', externalIPs: [nonsense, '0fd00::1']}\n"
+		     "status: {loadBalancer: {ingress: [{ip: '10.1'}, {ip: '::ffff:020.0.0.1'}]}}");
+
+	assert_addr(&service->cluster_ip[FAMILY_V4], "10.96.0.5");
+	assert_true(service->external_ip_count == 1 && service->ingress_count == 1);
+	assert_addr(&service->external_ips[0], "fd00::1");
+	assert_addr(&service->ingress[0].addr, "20.0.0.1");
+	assert_non_null(strstr(service->warning, "externalIPs has \"nonsense\""));
+}
+
 static void an_endpoint_without_conditions_is_ready(void **state)
 {
 	const struct kube_slice *slice =
@@ -337,6 +384,8 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		TEST(a_service_gets_the_apis_defaults),
 		TEST(a_load_balancer_keeps_every_field),
+		TEST(source_ranges_are_read_as_kube_proxy_reads_them),
+		TEST(a_bad_external_address_costs_a_service_only_that_address),
 		TEST(an_endpoint_without_conditions_is_ready),
 		TEST(a_pod_has_its_sidecars_ports_and_its_workload),
 		TEST(a_node_has_its_first_internal_addresses),

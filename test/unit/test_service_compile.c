@@ -8,10 +8,12 @@
 
 #include <cmocka.h>
 
+#include "agent/cluster/decode.h"
 #include "agent/cluster/load.h"
 #include "agent/service/compile.h"
 #include "lib/addr.h"
 #include "lib/intern.h"
+#include "lib/yaml.h"
 
 #define SERVICE_WITH(meta, spec, status)                                             \
 	"---\n{apiVersion: v1, kind: Service, metadata: {namespace: x, name: s" meta \
@@ -140,7 +142,10 @@ static const struct compile_case {
 	  CLUSTER_IP "\n" REFUSAL },
 	{ "an outside address cannot capture the node's own ports",
 	  BALANCER("", "{ip: 0.0.0.0}, {ip: 127.0.0.1}, {ip: 169.254.169.254}"),
-	  CLUSTER_IP "\n" REFUSAL },
+	  CLUSTER_IP "\n" REFUSAL "refused 169.254.169.254\n" },
+	{ "a mapped source range guards a mapped address",
+	  BALANCER("loadBalancerSourceRanges: ['::ffff:10.2.0.9/112']", "{ip: '::ffff:10.8.0.1'}"),
+	  CLUSTER_IP "\nLoadBalancer 10.8.0.1:80/TCP from 10.2.0.0/16\n" REFUSAL },
 	{ "the health port answers at the load balancer's address too",
 	  BALANCER("externalTrafficPolicy: Local, healthCheckNodePort: 31000", "{ip: 10.8.0.1}")
 		  SLICE(AT(1, HERE DRAINING) AT(2, HERE) AT(3, THERE)),
@@ -212,6 +217,8 @@ static void assert_plan(const struct service_plan *plan, const char *expected)
 		fprintf(out, "health %u counts %u\n", plan->health_port, plan->local_endpoints);
 	if (plan->unreachable_sctp_port)
 		fprintf(out, "unreachable SCTP %u\n", plan->unreachable_sctp_port);
+	if (plan->has_refused_addr)
+		fprintf(out, "refused %s\n", addr_text(&plan->refused_addr));
 	fclose(out);
 	assert_string_equal(text, expected);
 }
@@ -238,6 +245,29 @@ static void run_case(void **state)
 
 	compile(&plan, test->manifests);
 	assert_plan(&plan, test->expected);
+}
+
+static void an_unreadable_source_range_opens_no_family(void **state)
+{
+	static const char text[] =
+		"{metadata: {name: s}, status: {loadBalancer: {ingress: [{ip: 10.8.0.1}]}}, spec: "
+		"{type: LoadBalancer, clusterIP: 10.96.0.5, ports: [{port: 80}],"
+		" loadBalancerSourceRanges: [10.0.0.0/33]}}";
+	AUTO(service_plan_clear) struct service_plan plan = {};
+	AUTO(store_free) struct store *store = NULL;
+	AUTO(cJSON_Delete) cJSON *json = NULL;
+	const struct kube_object *object;
+	struct parse_error error;
+
+	assert_int_equal(yaml_parse(&json, text, strlen(text), &error), 0);
+	assert_int_equal(kube_decode(&object, KUBE_SERVICE, json, DECODE_API, &error), 0);
+	assert_int_equal(store_new(&store), 0);
+	assert_int_equal(service_compile(&plan, store, (const struct kube_service *)object,
+					 &(struct service_node){}),
+			 0);
+	assert_plan(&plan, CLUSTER_IP "\nLoadBalancer 10.8.0.1:80/TCP from 0.0.0.0/32\n" REFUSAL);
+	assert_non_null(strstr(plan.warning, "10.0.0.0/33"));
+	kube_object_unref(object);
 }
 
 static void affinity_is_shared_by_the_frontends_of_one_port(void **state)
@@ -275,13 +305,14 @@ static void a_host_port_follows_its_host_ip(void **state)
 
 int main(void)
 {
-	struct CMUnitTest tests[2 + ARRAY_SIZE(cases)] = {
+	struct CMUnitTest tests[3 + ARRAY_SIZE(cases)] = {
 		cmocka_unit_test(affinity_is_shared_by_the_frontends_of_one_port),
 		cmocka_unit_test(a_host_port_follows_its_host_ip),
+		cmocka_unit_test(an_unreadable_source_range_opens_no_family),
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
-		tests[2 + i] = (struct CMUnitTest){ .name = cases[i].behaviour,
+		tests[3 + i] = (struct CMUnitTest){ .name = cases[i].behaviour,
 						    .test_func = run_case,
 						    .initial_state = (void *)&cases[i] };
 	return cmocka_run_group_tests_name("service compiler", tests, NULL, NULL);
