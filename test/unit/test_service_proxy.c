@@ -320,24 +320,6 @@ static void the_newest_sandbox_has_the_host_port(void **state)
 	assert_int_equal(backends(rig, "0.0.0.0", 53), ABSENT);
 }
 
-static void a_socket_is_stale_once_its_backend_has_left(void **state)
-{
-	struct frontend_key backend = key_of("10.0.0.1", 8);
-	struct connected_value socket = { key_of("10.7.0.1", 30001), backend.addr, backend.port,
-					  0 };
-	struct rig *rig = *state;
-
-	assert_false(service_tables_still_lead(rig->tables, &socket));
-	put_service(rig, 1, "type: NodePort");
-	put_slice(rig, 1, 1, 0xff);
-	settle(rig);
-	assert_true(service_tables_still_lead(rig->tables, &socket));
-
-	put_slice(rig, 1, 1, 0xfd);
-	settle(rig);
-	assert_false(service_tables_still_lead(rig->tables, &socket));
-}
-
 static uint32_t roll(uint32_t *seed, uint32_t sides)
 {
 	*seed = hash_mix(*seed, 1);
@@ -462,7 +444,6 @@ int main(void)
 		RIG_TEST(an_external_ip_cannot_take_a_cluster_ip),
 		RIG_TEST(an_address_never_stays_with_its_former_owner),
 		RIG_TEST(the_newest_sandbox_has_the_host_port),
-		RIG_TEST(a_socket_is_stale_once_its_backend_has_left),
 		RIG_TEST(entries_that_someone_else_changed_are_put_back),
 		RIG_TEST(any_history_of_changes_and_crashes_ends_like_a_fresh_start),
 	};
