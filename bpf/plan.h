@@ -149,8 +149,6 @@ STAGE weft_plan_service(void)
 		return why;
 	plan->forward.out.daddr = backend.addr;
 	plan->forward.out.dport = backend.port;
-	if (plan->key.proto == IPPROTO_SCTP && backend.port != plan->key.tuple.dport)
-		return DROP_PORT_TRANSLATION_UNSUPPORTED;
 	return 0;
 }
 

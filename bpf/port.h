@@ -101,8 +101,6 @@ WEFT_INLINE int port_claim(struct __sk_buff *skb, const struct headers *head)
 
 	if (why != OUTCOME_AGAIN)
 		return why;
-	if (head->key.proto == IPPROTO_SCTP)
-		return DROP_PORT_TRANSLATION_UNSUPPORTED;
 	if (!proto_has_ports(head->key.proto) && !(head->traits & TRAIT_ECHO_REQUEST))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
 	for (__u32 attempt = 1; attempt < PORT_TRIES; attempt++) {

@@ -5,10 +5,25 @@
 #pragma once
 
 #include "checksum.h"
+#include "crc32c.h"
 #include "parse.h"
 
 /* Adds to an IPv4 header's sum what one hop takes from its TTL. */
 #define DELTA_OF_HOP ((__u16)~bpf_htons(0x0100))
+
+struct sctp_header {
+	__u32 ports;
+	__be32 tag;
+	__le32 check;
+};
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+	       "SCTP's checksum is used as it is stored");
+
+/* Both ports, as they lie in a packet. */
+WEFT_INLINE __u32 ports_of(const struct tuple *tuple)
+{
+	return tuple->sport | (__u32)tuple->dport << 16;
+}
 
 WEFT_INLINE void rewrite_ipv4(struct iphdr *ip, const struct tuple *out, __u32 delta, bool hop)
 {
@@ -38,7 +53,38 @@ WEFT_INLINE long rewrite_ipv6(struct __sk_buff *skb, struct packet *pkt, bool na
 	return error;
 }
 
-/* SCTP's checksum covers no address, and its ports never change. */
+/*
+ * SCTP's checksum covers the ports and the payload, but no address. It is zero while it is left to
+ * the device, which then counts the field in, so it must stay zero.
+ */
+STAGE weft_rewrite_sctp(struct __sk_buff *skb)
+{
+	const struct packet *pkt = packet_state();
+	const struct headers *head;
+	struct sctp_header sctp;
+	__u32 ports;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	head = &pkt->head;
+	ports = ports_of(&pkt->conn.out);
+	if (head->traits & TRAIT_LATER_FRAGMENT || ports == ports_of(&head->key.tuple))
+		return 0;
+	/* The new checksum depends on the packet's size, which only the last fragment shows. */
+	if (head->traits & TRAIT_FIRST_FRAGMENT)
+		return DROP_PORT_TRANSLATION_UNSUPPORTED;
+	if (bpf_skb_load_bytes(skb, head->l4_off, &sctp, sizeof(sctp)))
+		return DROP_INVALID_PACKET_DROPPED;
+
+	if (sctp.check)
+		sctp.check ^= weft_crc_change(sctp.ports ^ ports,
+					      head->l3_off + head->ip_size - head->l4_off);
+	sctp.ports = ports;
+	if (bpf_skb_store_bytes(skb, head->l4_off, &sctp, sizeof(sctp), BPF_F_RECOMPUTE_CSUM))
+		return DROP_PACKET_REWRITE_FAILED;
+	return 0;
+}
+
 WEFT_INLINE long rewrite_transport(struct __sk_buff *skb, const struct packet *pkt, __u32 delta)
 {
 	const struct headers *head = &pkt->head;
@@ -92,5 +138,9 @@ WEFT_INLINE int rewrite(struct __sk_buff *skb, struct packet *pkt, bool hop)
 			return DROP_PACKET_REWRITE_FAILED;
 		rewrite_ipv4(ip, &pkt->conn.out, delta, hop);
 	}
-	return nat && rewrite_transport(skb, pkt, delta) ? DROP_PACKET_REWRITE_FAILED : 0;
+	if (!nat)
+		return 0;
+	if (pkt->head.key.proto == IPPROTO_SCTP)
+		return weft_rewrite_sctp(skb);
+	return rewrite_transport(skb, pkt, delta) ? DROP_PACKET_REWRITE_FAILED : 0;
 }

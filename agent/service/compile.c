@@ -230,14 +230,6 @@ static void count_local_endpoints(struct compiler *c)
 		c->plan->local_endpoints = count;
 }
 
-static void check_sctp(struct compiler *c, const struct kube_service_port *port)
-{
-	for (size_t i = 0; i < c->candidate_count; i++) {
-		if (c->candidates[i].port != port->port)
-			c->plan->unreachable_sctp_port = port->port;
-	}
-}
-
 static bool ingress_is_ours(const struct compiler *c, const struct kube_ingress *ingress)
 {
 	return c->service->type == KUBE_LOAD_BALANCER && !ingress->proxy &&
@@ -306,8 +298,6 @@ static void compile_port(struct compiler *c, const struct kube_service_port *por
 		local = pick_local(c);
 	if (c->plan->health_port)
 		count_local_endpoints(c);
-	if (port->protocol == IPPROTO_SCTP)
-		check_sctp(c, port);
 	if (service->affinity_timeout_s) {
 		content->affinity_seconds = service->affinity_timeout_s;
 		content->affinity_id =

@@ -38,7 +38,6 @@ struct service_plan {
 	size_t count;
 	uint16_t health_port;	  /* healthCheckNodePort, or 0 */
 	uint32_t local_endpoints; /* ready ones on this node; counted only with a health port */
-	uint16_t unreachable_sctp_port; /* one whose targetPort differs, or 0 */
 
 	const char *warning;	     /* the Service's own string, or NULL */
 	struct ip_addr refused_addr; /* an external one that cannot be served */

@@ -111,9 +111,6 @@ static void owner_update(struct proxy *proxy, struct owner *owner)
 	}
 
 	claims_apply(proxy, owner, &plan, &outcome);
-	if (plan.unreachable_sctp_port)
-		outcome_note(&outcome, "SCTP port %u must equal its targetPort",
-			     plan.unreachable_sctp_port);
 	if (plan.warning)
 		outcome_note(&outcome, "%s", plan.warning);
 	if (plan.has_refused_addr)

@@ -24,7 +24,7 @@
 	X(UNRELATED_ICMP_ERROR, 261, "an ICMP error about no known connection")                   \
 	X(CONNECTION_QUOTA_EXCEEDED, 262, "the sender has too many unfinished connections")       \
 	X(CONNECTION_NOT_FOUND, 263, "mid-stream TCP to a Service, with no known connection")     \
-	X(PORT_TRANSLATION_UNSUPPORTED, 264, "SCTP whose port would have to change")              \
+	X(PORT_TRANSLATION_UNSUPPORTED, 264, "Fragmented SCTP whose port has to change")          \
 	X(PACKET_REWRITE_FAILED, 265, "the kernel refused to change the packet")                  \
 	X(SERVICE_NOT_FOUND, 280, "no Service has this address of the Service range")             \
 	X(MULTICAST_UNSUPPORTED, 281, "pods have no multicast or broadcast")

@@ -159,6 +159,17 @@ static uint16_t transport_checksum(const struct tuple *tuple, uint8_t proto, con
 	return checksum(sum_bytes(sum, l4, size));
 }
 
+/* Bit by bit over the whole packet, and so independent of the dataplane's arithmetic. */
+static void put_sctp_checksum(uint8_t *l4, size_t size)
+{
+	uint32_t crc = UINT32_MAX;
+
+	for (size_t bit = 0; bit < 8 * size; bit++)
+		crc = crc >> 1 ^ ((crc ^ l4[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
+	for (size_t i = 0; i < sizeof(crc); i++)
+		l4[8 + i] = ~crc >> 8 * i;
+}
+
 struct transport {
 	uint8_t proto;
 	size_t size;
@@ -240,6 +251,8 @@ static void build_transport(struct transport *l4, const struct recipe *recipe)
 		l4->bytes[l4->size] = l4->size * 7;
 	if (l4->proto == IPPROTO_UDP)
 		put16(l4->bytes + 4, size);
+	if (l4->proto == IPPROTO_SCTP && !has_word(recipe, "nosum"))
+		put_sctp_checksum(l4->bytes, size);
 	if (l4->check_off) {
 		uint16_t check = transport_checksum(&recipe->tuple, l4->proto, l4->bytes, size);
 

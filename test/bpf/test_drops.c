@@ -187,7 +187,7 @@ static const struct script scripts[] = {
 	       THEN(services),
 	       ANSWER(FROM_A, "tcp a:5 > svc:82 S", SERVICE_BACKEND_NOT_FOUND, "tcp svc:82 > a:5 RA seq=0 ack=1001"),
 	       ANSWER(FROM_A, "tcp a:5 > svc:80 A size=200", CONNECTION_NOT_FOUND, "tcp svc:80 > a:5 R seq=2000"),
-	       DROP(FROM_A, "sctp a:5 > svc:84", PORT_TRANSLATION_UNSUPPORTED),
+	       DROP(FROM_A, "sctp a:5 > svc:84 first", PORT_TRANSLATION_UNSUPPORTED),
 	       DROP(FROM_WIRE, "tcp x:5000 > lb:80 S", DENIED_BY_LB_SRC_RANGE_CHECK),
 	       SEND_AS(FROM_WIRE, "tcp y:5000 > lb:80 S", TO_B, "tcp n1:5000 > b:8080 S")),
 	SCRIPT("an unallocated address of the Service range is refused to pods and to the host",

@@ -65,6 +65,12 @@ static void sctp_to_d(void)
 	rig_service("svc", 9, IPPROTO_SCTP, "d:9", PLAIN);
 }
 
+static void sctp_to_another_port(void)
+{
+	rig_service("svc", 9, IPPROTO_SCTP, "b:8080", PLAIN);
+	rig_service("lb", 9, IPPROTO_SCTP, "c:8080", PLAIN);
+}
+
 static void generation_moves(void)
 {
 	datapath_advance(rig);
@@ -170,6 +176,22 @@ static const struct script scripts[] = {
 	SCRIPT("SCTP changes address",
 	       THEN(sctp_to_c),
 	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_N2, "sctp a:5 > c:9")),
+	SCRIPT("SCTP changes port, with a right CRC at any size",
+	       THEN(sctp_to_another_port),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_B, "sctp a:5 > b:8080"),
+	       SEND_AS(FROM_B, "sctp b:8080 > a:5 tag=7 size=1063", TO_A, "sctp svc:9 > a:5 tag=7 size=1063"),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9 tag=8 size=2900", TO_B, "sctp a:5 > b:8080 tag=8 size=2900"),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9 tag=8 size=100 options", TO_B, "sctp a:5 > b:8080 tag=8 size=100 options"),
+	       SEND_AS(FROM_WIRE, "sctp x:5000 > lb:9 size=333", TO_N2, "sctp n1:5000 > c:8080 size=333"),
+	       SEND_AS(HOST_TO_WIRE, "sctp n1:6 > svc:9", TO_B, "sctp n1:6 > b:8080"),
+	       SEND_AS(FROM_B, "sctp b:8080 > n1:6 tag=7", TO_HOST, "sctp svc:9 > n1:6 tag=7")),
+	SCRIPT("an SCTP checksum that is left to the device stays zero",
+	       THEN(sctp_to_another_port),
+	       SEND_AS(FROM_A, "sctp a:5 > svc:9 size=200 nosum", TO_B, "sctp a:5 > b:8080 size=200 nosum")),
+	SCRIPT("two pods' SCTP from one port is masqueraded to two",
+	       SEND_AS(FROM_A, "sctp a:5000 > x:9", TO_WIRE, "sctp n1:5000 > x:9"),
+	       SEND_AS(FROM_B, "sctp b:5000 > x:9", TO_WIRE, "sctp n1:? > x:9"),
+	       SEND_AS(FROM_WIRE, "sctp x:9 > n1:$ tag=7", TO_B, "sctp x:9 > b:5000 tag=7")),
 	SCRIPT("an SCTP association outlives its backend's removal, and a new one on its ports does not",
 	       THEN(sctp_to_c),
 	       SEND_AS(FROM_A, "sctp a:5 > svc:9", TO_N2, "sctp a:5 > c:9"),

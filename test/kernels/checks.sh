@@ -12,7 +12,7 @@ write_service() {
 		        clusterIPs: [${v4[service]}, "${v6[service]}"],
 		        ports: [{name: tcp, port: 80, nodePort: 30080},
 		                {name: udp, port: 80, nodePort: 30080, protocol: UDP},
-		                {name: sctp, port: 8080, nodePort: 30080, protocol: SCTP}]},
+		                {name: sctp, port: 80, nodePort: 30080, protocol: SCTP}]},
 		 status: {loadBalancer: {ingress: [{ip: ${v4[balancer]}}, {ip: "${v6[balancer]}"}]}}}
 	END
 	for family in 4 6; do
@@ -114,13 +114,9 @@ check_paths() {
 		name="IPv$family $protocol"
 		check "$name: pod to pod across nodes" answers client $protocol web 8080 web client
 		check "$name: masquerade" answers client $protocol outside 8080 outside node1
-	done
-	for protocol in TCP UDP; do
-		name="IPv$family $protocol"
 		check "$name: pod to ClusterIP" answers client $protocol service 80 web client
 		check "$name: outside to NodePort" answers outside $protocol node1 30080 web node1
 	done
-	check "IPv$family SCTP: pod to ClusterIP" answers client SCTP service 8080 web client
 }
 
 # check_batches OFFLOADS: with them off, the sending node splits each batch itself.

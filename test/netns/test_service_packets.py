@@ -14,7 +14,7 @@ from scapy.layers.inet6 import IPv6, IPv6ExtHdrFragment, fragment6
 from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
 
 from service_helpers import PORT, TARGET, balance, expose, listed, node_port
-from traffic import OK, Capture, Stream, blocked, probe, reaches, send_raw, serve, transfer
+from traffic import OK, Stream, blocked, probe, reaches, send_raw, serve, transfer
 from weftlab import manifests, plan, wait_for
 
 NODE_PORTS = range(30000, 32768)
@@ -189,61 +189,63 @@ def test_overtaking_fragments_reach_only_a_pods_own_allowed_port(lab, pods, fami
 # ---- SCTP, which needs no socket of that kind ----
 
 
-def sctp_round_trip(lab, client, address, port, server, family):
-    """Returns the source that the server saw. Each packet must arrive with a right CRC."""
-    source_port, layer = next(_ports), IP if family == 4 else IPv6
+def sctp_round_trip(lab, client, address, port, server):
+    """Returns the source that the server saw. Each packet must reach a socket with a right CRC."""
+    family, source_port = plan.family_of(address), next(_ports)
 
-    def arrival(capture, chunk):
-        packet = capture.wait(lambda p: chunk in p and SCTP in p[layer].payload.layers()[:1])
-        arrived = bytes(packet[SCTP])
-        del packet[SCTP].chksum
-        assert bytes(packet[SCTP]) == arrived
-        return packet[layer]
+    def arrival(raw, chunk):
+        while True:
+            data, peer = raw.recvfrom(1 << 16)
+            data = data[20:] if family == 4 else data
+            if chunk in (packet := SCTP(data)):
+                del packet.chksum
+                assert bytes(packet) == data
+                return packet, peer[0]
 
     with contextlib.ExitStack() as stack:
-        # With a raw socket open, neither kernel answers that it lacks the protocol.
-        for host in (client, server):
+        at_client, at_server = (
             stack.enter_context(lab.socket(host, family, socket.SOCK_RAW, socket.IPPROTO_SCTP))
-        at_client, at_server = (stack.enter_context(Capture(lab, h)) for h in (client, server))
+            for host in (client, server)
+        )
+        at_client.settimeout(10)
+        at_server.settimeout(10)
+        at_server.bind((lab.address(server, family), 0))
 
         init = SCTP(sport=source_port, dport=port) / SCTPChunkInit(init_tag=7)
-        send_raw(lab, client, header(lab.address(client, family), address) / init)
-        request = arrival(at_server, SCTPChunkInit)
-        assert (request.dst, request.sport) == (server.address(family), source_port)
+        at_client.sendto(bytes(init), (address, 0))
+        request, source = arrival(at_server, SCTPChunkInit)
+        assert (request.sport, request.dport) == (source_port, TARGET)
 
-        ack = SCTP(sport=request.dport, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
-        send_raw(lab, server, header(request.dst, request.src) / ack)
-        reply = arrival(at_client, SCTPChunkInitAck)
-        assert (reply.src, reply.sport, reply.dport) == (address, port, source_port)
-    return request.src
+        ack = SCTP(sport=TARGET, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
+        at_server.sendto(bytes(ack), (source, 0))
+        reply, replier = arrival(at_client, SCTPChunkInitAck)
+        assert (replier, reply.sport, reply.dport) == (address, port, source_port)
+    return source
 
 
-@pytest.mark.parametrize("server", ["near", "far"])
-def test_sctp_is_translated_where_no_port_changes(lab, pods, family, server):
-    name, client, server = f"net/sctp-{server}-{family}", pods["client"], pods[server]
-    port = {"name": "s", "port": 31999, "nodePort": 31999, "targetPort": 31999, "protocol": "SCTP"}
-    ports = [(31999, 31999, "SCTP")]
-    expose(lab, name, [server], ports, type="LoadBalancer")
-    lab.patch("Service", name, {"spec": {"ports": [{**port, "name": "sctp-31999"}]}})
+@pytest.mark.parametrize("server", ["near", "far", "node1", "node2"])
+def test_sctp_reaches_another_port_from_every_client(lab, pods, server):
+    name, client, server = f"net/sctp-{server}", pods["client"], pods.get(server, server)
+    expose(lab, name, [server], [(PORT, TARGET, "SCTP")], type="LoadBalancer")
     balancer = balance(lab, name, "node1")
+    assert not listed(lab, "node1", name).get("problem")
 
-    call = 31999, server, family
-    node = lab.address("node1", family)
-    assert sctp_round_trip(lab, client, lab.cluster_ip(name, family), *call) == client.address(
-        family
-    )
-    assert sctp_round_trip(lab, "outside", balancer.address(family), *call) == node
-    assert sctp_round_trip(lab, "outside", node, *call) == node
+    for family in lab.families:
+        cluster_ip = lab.cluster_ip(name, family), PORT
+        at_node = lab.address("node1", family), node_port(lab, name, "sctp")
+        assert sctp_round_trip(lab, client, *cluster_ip, server) == client.address(family)
+        sctp_round_trip(lab, "outside", balancer.address(family), PORT, server)
+        sctp_round_trip(lab, "outside", *at_node, server)
+        sctp_round_trip(lab, "node1", *cluster_ip, server)
+        sctp_round_trip(lab, "node1", *at_node, server)
 
 
-def test_sctp_to_another_port_is_a_named_drop_and_is_reported(lab, pods):
-    name, client, reason = "net/sctp-moved", pods["client"], "PORT_TRANSLATION_UNSUPPORTED"
-    expose(lab, name, [pods["far"]], [(PORT, TARGET, "SCTP")])
-    before = drops(lab, "node1", reason)
-    init = SCTP(sport=next(_ports), dport=PORT) / SCTPChunkInit()
-    send_raw(lab, client, header(client.address(), lab.cluster_ip(name)) / init)
-    assert drops(lab, "node1", reason) == before + 1
-    assert listed(lab, "node1", name)["problem"] == "SCTP port 80 must equal its targetPort"
+def test_sctp_reaches_a_host_port_from_the_host(lab):
+    ports = [{"containerPort": TARGET, "hostPort": 7132, "protocol": "SCTP"}]
+    pod = lab.add_pod("net/sctp-ported", "node1", ports=ports)
+    for address in ("127.0.0.1", "::1", lab.address("node1", 4), lab.address("node1", 6)):
+        source = sctp_round_trip(lab, "node1", address, 7132, pod)
+        assert source == lab.address("node1", plan.family_of(address))
 
 
 # ---- Source NAT ----

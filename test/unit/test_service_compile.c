@@ -155,10 +155,10 @@ static const struct compile_case {
 		     "health 31000 counts 1\n" },
 	{ "affinity has the API's default timeout", SERVICE("sessionAffinity: ClientIP, " PORT),
 	  CLUSTER_IP " sticky 10800\n" REFUSAL },
-	{ "SCTP to another port is noticed",
+	{ "SCTP may lead to another port",
 	  SERVICE("ports: [{port: 80, protocol: SCTP}]")
 		  SLICE_OF("s1", "IPv4", "{port: 8, protocol: SCTP}", AT(1, "")),
-	  "ClusterIP 10.96.0.5:80/SCTP 10.0.0.1:8\n" REFUSAL "unreachable SCTP 80\n" },
+	  "ClusterIP 10.96.0.5:80/SCTP 10.0.0.1:8\n" REFUSAL },
 };
 
 static int address_order(const void *a, const void *b)
@@ -215,8 +215,6 @@ static void assert_plan(const struct service_plan *plan, const char *expected)
 		print_frontend(out, &plan->frontends[i]);
 	if (plan->health_port)
 		fprintf(out, "health %u counts %u\n", plan->health_port, plan->local_endpoints);
-	if (plan->unreachable_sctp_port)
-		fprintf(out, "unreachable SCTP %u\n", plan->unreachable_sctp_port);
 	if (plan->has_refused_addr)
 		fprintf(out, "refused %s\n", addr_text(&plan->refused_addr));
 	fclose(out);
