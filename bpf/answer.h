@@ -128,7 +128,7 @@ WEFT_INLINE bool answer_refusal(struct __sk_buff *skb, struct packet *pkt, bool 
 {
 	const struct headers *head = &pkt->head;
 
-	if (!budget_spend(pkt, BUDGET_REFUSALS, REFUSALS_PER_TICK))
+	if (!weft_budget_spend(BUDGET_REFUSALS, REFUSALS_PER_TICK))
 		return false;
 	if (head->key.proto == IPPROTO_TCP && head->l4_off == ETH_HLEN + ip_header_size(head))
 		return answer_with_reset(skb, pkt);
@@ -147,7 +147,7 @@ WEFT_INLINE bool answer_path_error(struct __sk_buff *skb, struct packet *pkt,
 	struct ip_addr *source = &pkt->conn.out.saddr;
 	__u32 mtu = pkt->conn.mtu;
 
-	if (!budget_spend(pkt, BUDGET_PATH_ERRORS, PATH_ERRORS_PER_TICK))
+	if (!weft_budget_spend(BUDGET_PATH_ERRORS, PATH_ERRORS_PER_TICK))
 		return false;
 	if (why == DROP_TTL_EXCEEDED) {
 		*source = *addr_like(node->addr, source);

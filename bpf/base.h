@@ -21,10 +21,11 @@
 
 /*
  * A global function, which the verifier checks once and not at each call. Before Linux 6.2 a
- * pointer argument cannot be a map key, so these take scalars and find the packet's state again.
+ * pointer argument cannot be a map key, so these copy it, or find the packet's state again.
  */
 #define STAGE __noinline int
 
+#define INT32_MAX 0x7fffffff
 #define AF_INET 2
 #define AF_INET6 10
 #define NS_PER_SECOND 1000000000ULL
@@ -50,6 +51,15 @@ enum outcome {
 WEFT_INLINE __u32 tick_now(void)
 {
 	return bpf_ktime_get_coarse_ns() >> TICK_SHIFT;
+}
+
+/* The smaller of two numbers below 2^63, with no branch for the verifier to explore. */
+WEFT_INLINE __u64 least(__u64 a, __u64 b)
+{
+	__u64 mask = (__s64)(b - a) >> 63;
+
+	barrier_var(mask);
+	return a ^ ((a ^ b) & mask);
 }
 
 WEFT_INLINE void mac_copy(void *to, const void *from)

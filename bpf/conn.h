@@ -5,31 +5,70 @@
  */
 #pragma once
 
+#include "queue.h"
 #include "report.h"
+#include "tcp.h"
+#include "usage.h"
 
-/* A reply entry this young may be waiting for its forward entry. */
-#define ORPHAN_GRACE_TICKS 2
+/* An entry this young may be waiting for its twin, or belongs to a stream that is in use. */
+#define YOUNG_TICKS 2
 
+/* Which flows a caller wants ended. An expired one ends in every case. */
 enum retire {
 	RETIRE_EXPIRED,
-	RETIRE_CLOSED, /* or expired */
+	RETIRE_CLOSED,
+	RETIRE_EVICTABLE,
+	RETIRE_ABANDONED, /* the pod that this entry leads to has gone */
 	RETIRE_ALWAYS,
 };
+
+WEFT_INLINE bool conn_is_twin(const struct conn_value *twin, const struct conn_key *key,
+			      const struct conn_value *conn)
+{
+	const struct tuple *in = &key->tuple;
+
+	return twin && (twin->flags ^ conn->flags) & CONN_REPLY && twin->out.sport == in->dport &&
+	       twin->out.dport == in->sport && addr_equal(&twin->out.saddr, &in->daddr) &&
+	       addr_equal(&twin->out.daddr, &in->saddr);
+}
 
 /* Also sets *twin_key. NULL if the other entry is gone, or is now another connection's. */
 WEFT_INLINE struct conn_value *conn_twin(struct conn_key *twin_key, const struct conn_key *key,
 					 const struct conn_value *conn)
 {
-	const struct tuple *in = &key->tuple;
 	struct conn_value *twin;
 
 	conn_twin_key(twin_key, key, conn);
 	twin = bpf_map_lookup_elem(&weft_conns, twin_key);
-	if (!twin || !((twin->flags ^ conn->flags) & CONN_REPLY) || twin->out.sport != in->dport ||
-	    twin->out.dport != in->sport || !addr_equal(&twin->out.saddr, &in->daddr) ||
-	    !addr_equal(&twin->out.daddr, &in->saddr))
-		return NULL;
-	return twin;
+	return conn_is_twin(twin, key, conn) ? twin : NULL;
+}
+
+/* Whether the twin of the entry at `key` belongs at `other`. */
+WEFT_INLINE bool conn_leads_to(const struct conn_value *conn, const struct conn_key *key,
+			       const struct conn_key *other)
+{
+	struct conn_key twin_key;
+
+	conn_twin_key(&twin_key, key, conn);
+	return twin_key.scope == other->scope && tuple_equal(&twin_key.tuple, &other->tuple);
+}
+
+WEFT_INLINE bool conn_is_young(const struct conn_value *conn, __u32 now)
+{
+	return (__s32)(now - conn->seen_tick) < YOUNG_TICKS;
+}
+
+/* Whether an entry that has no twin may be about to get one from another CPU. */
+WEFT_INLINE bool conn_is_being_opened(const struct conn_value *conn, __u32 now)
+{
+	return conn->phase <= PHASE_ANSWERED && !(conn->state & STATE_ENDED) &&
+	       conn_is_young(conn, now);
+}
+
+/* Whether another flow could leave this node with the same tuple. */
+WEFT_INLINE bool conn_can_clash(const struct conn_key *key, const struct conn_value *forward)
+{
+	return forward->flags & CONN_NAT || scope_is_pod(key->scope) || key->scope == SCOPE_HOST;
 }
 
 WEFT_INLINE __u32 conn_last_tick(const struct conn_value *conn, const struct conn_value *twin)
@@ -37,25 +76,31 @@ WEFT_INLINE __u32 conn_last_tick(const struct conn_value *conn, const struct con
 	return (__s32)(conn->seen_tick - twin->seen_tick) > 0 ? conn->seen_tick : twin->seen_tick;
 }
 
-WEFT_INLINE bool conn_is_expired(const struct node_state *node, __u8 proto, __u8 phase,
-				 __u32 last_tick, __u32 now)
+WEFT_INLINE bool conn_is_expired(const struct node_state *node, __u8 proto,
+				 const struct conn_value *conn, const struct conn_value *twin,
+				 __u32 now)
 {
-	__u64 timeout = conn_timeout(proto == IPPROTO_TCP, phase);
+	__u64 timeout = conn_timeout(proto == IPPROTO_TCP, conn->phase);
+	__s32 idle = now - conn_last_tick(conn, twin);
 
+	if ((conn->awaited | twin->awaited) & AWAITED_ACK &&
+	    idle > (__s32)node->timeout_ticks[TIMEOUT_TCP_UNACKNOWLEDGED])
+		return true;
 	barrier_var(timeout);
-	return timeout >= TIMEOUT_COUNT ||
-	       (__s32)(now - last_tick) > (__s32)node->timeout_ticks[timeout];
+	return timeout >= TIMEOUT_COUNT || idle > (__s32)node->timeout_ticks[timeout] ||
+	       conn->state & STATE_ENDED;
 }
 
 /* True if the entry alone says all that this packet needs. */
 WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct headers *head,
 				 __u32 tick, __u32 generation)
 {
-	if (conn->seen_tick != tick || conn->generation != generation || moves_tcp_state(head))
+	if (conn->seen_tick != tick || conn->generation != generation || conn->awaited ||
+	    moves_tcp_state(head))
 		return false;
-	if (conn->flags & CONN_REPLY)
-		return conn->phase != PHASE_OPENING;
-	return conn->phase != PHASE_ANSWERED || head->key.proto != IPPROTO_TCP;
+	if (head->key.proto == IPPROTO_TCP)
+		return conn->phase == PHASE_OPEN || conn->phase == PHASE_CLOSING;
+	return conn->phase != PHASE_OPENING || !(conn->flags & CONN_REPLY);
 }
 
 WEFT_INLINE bool conn_knows_sender(const struct conn_value *conn, __be32 outer_source)
@@ -63,24 +108,23 @@ WEFT_INLINE bool conn_knows_sender(const struct conn_value *conn, __be32 outer_s
 	return conn->via != VIA_TUNNEL && outer_source && conn->peer == outer_source;
 }
 
-WEFT_INLINE void conn_count(struct conn_value *conn, const struct headers *head, __u32 bytes)
+WEFT_INLINE void conn_add_packet(struct conn_value *conn, __u32 bytes)
 {
 	__sync_fetch_and_add(&conn->packets, 1);
 	__sync_fetch_and_add(&conn->bytes, bytes);
 }
 
+/* For a packet whose entry is current. Only TCP's numbers are ever read. */
+WEFT_INLINE void conn_count(struct conn_value *conn, const struct headers *head, __u32 bytes)
+{
+	conn->next_seq = tcp_data_end(head);
+	conn->ack = bpf_ntohl(head->tcp_ack);
+	conn_add_packet(conn, bytes);
+}
+
 WEFT_INLINE void conn_copy_way(struct conn_value *to, const struct conn_value *from)
 {
 	__builtin_memcpy(to, from, offsetof(struct conn_value, packets));
-}
-
-/* Races can leave a quota's count slightly off. The agent's sweep sets it right. */
-WEFT_INLINE void quota_release(__u32 account)
-{
-	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &account);
-
-	if (used)
-		__sync_fetch_and_add(used, -1);
 }
 
 WEFT_INLINE enum event_end conn_end_reason(const struct conn_value *forward,
@@ -98,77 +142,151 @@ WEFT_INLINE enum event_end conn_end_reason(const struct conn_value *forward,
 	return forward->phase == PHASE_OPENING ? END_UNANSWERED : END_IDLE;
 }
 
-struct conn_pair {
-	const struct conn_key *key;
-	const struct conn_value *forward;
-	const struct conn_key *reply_key;
-	const struct conn_value *reply;
-};
-
-WEFT_INLINE void conn_remove(const struct node_state *node, const struct conn_pair *pair,
-			     bool expired)
+/* Reserves and fills the report of a connection's end, if one is wanted and there is room. */
+WEFT_INLINE struct flow_event *conn_describe_end(const struct node_state *node,
+						 const struct conn_key *key,
+						 const struct conn_value *forward,
+						 const struct conn_value *reply, bool expired)
 {
-	__u32 account = quota_account(pair->key, pair->forward->flags);
-	bool unanswered = pair->forward->phase == PHASE_OPENING;
-	bool tentative = pair->forward->flags & CONN_TENTATIVE;
-	struct flow_event *event = NULL;
-	bool won;
+	struct flow_event *event;
+
+	if (!(node->flags & NODE_REPORT_FLOWS))
+		return NULL;
+	event = bpf_ringbuf_reserve(&weft_events, sizeof(*event), 0);
+	if (!event) {
+		report_lost();
+		return NULL;
+	}
+	event_describe_conn(event, EVENT_END, key, forward, reply);
+	event->reason = conn_end_reason(forward, reply, expired);
+	event->time_ns = reply->reply.last_ns;
+	return event;
+}
+
+/* Counts an eviction. A half-open connection keeps its tuple for as long as the server may. */
+STAGE weft_note_eviction(const struct conn_key *key, const struct conn_key *reply_key,
+			 const struct conn_value *reply)
+{
+	struct tuple_hold hold = { .kind = HOLD_IN_USE };
+	struct counters *counters = counters_get();
+	struct conn_usage *usage = usage_get();
+
+	if (!key || !reply_key || !reply || !counters || !usage)
+		return 0;
+	if (reply->phase == PHASE_CLOSED) {
+		counters->evictions[EVICTION_FINISHED]++;
+		return 0;
+	}
+	usage->last_evicted = key->tuple.saddr;
+	if (key->proto != IPPROTO_TCP && reply->phase != PHASE_OPENING) {
+		counters->evictions[EVICTION_ANSWERED]++;
+		return 0;
+	}
+	counters->evictions[EVICTION_UNANSWERED]++;
+	hold.expires_tick = (reply->reply.last_ns + half_open_ns(reply)) >> TICK_SHIFT;
+	if (reply->phase == PHASE_ANSWERED && reply->flags & CONN_NAT &&
+	    hold.expires_tick > tick_now()) {
+		hold.origin = hold_origin(key);
+		weft_hold_write(reply_key, &hold);
+	}
+	return 0;
+}
+
+/* Stops the flow's state from changing, and gives it. False if an eviction has come too late. */
+WEFT_INLINE bool conn_freeze(struct conn_value *forward, struct conn_value *reply, bool evicting,
+			     __u8 *state)
+{
+	struct conn_queue *queue = queue_get(forward->owner.sender);
+	bool allowed;
+
+	if (!queue)
+		return false;
+	bpf_spin_lock(&queue->lock);
+	*state = forward->state;
+	allowed = !evicting || !(*state & STATE_ESTABLISHED);
+	if (allowed) {
+		forward->state |= STATE_ENDED;
+		reply->state |= STATE_ENDED;
+	}
+	bpf_spin_unlock(&queue->lock);
+	return allowed;
+}
+
+WEFT_INLINE bool conn_remove(const struct node_state *node, const struct conn_key *key,
+			     struct conn_value *forward, const struct conn_key *reply_key,
+			     struct conn_value *reply, enum retire why)
+{
+	struct conn_owner owner = forward->owner;
+	struct flow_event *event;
+	__u8 state;
+
+	if (!conn_freeze(forward, reply, why == RETIRE_EVICTABLE, &state))
+		return false;
+	if (why == RETIRE_EVICTABLE)
+		weft_note_eviction(key, reply_key, reply);
 
 	/* Described first, because a deleted entry's memory is reused at once. */
-	if (node->flags & NODE_REPORT_FLOWS) {
-		event = bpf_ringbuf_reserve(&weft_events, sizeof(*event), 0);
-		if (!event)
-			report_lost();
+	event = conn_describe_end(node, key, forward, reply, why <= RETIRE_EVICTABLE);
+	if ((int)bpf_map_delete_elem(&weft_conns, key)) {
+		if (event)
+			bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
+		return true;
 	}
-	if (event) {
-		event_describe_conn(event, EVENT_END, pair->key, pair->forward, pair->reply);
-		event->reason = conn_end_reason(pair->forward, pair->reply, expired);
-		event->time_ns = pair->reply->reply.last_ns;
-	}
-
-	won = !bpf_map_delete_elem(&weft_conns, pair->key);
-	if (won) {
-		bpf_map_delete_elem(&weft_conns, pair->reply_key);
-		if (unanswered)
-			quota_release(account);
-		if (tentative)
-			quota_release(account | ACCOUNT_TENTATIVE);
-	}
-	if (!event)
-		return;
-	if (won)
+	bpf_map_delete_elem(&weft_conns, reply_key);
+	if (event)
 		bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
-	else
-		bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
+	weft_usage_add(&owner, state, -1);
+	return true;
+}
+
+WEFT_INLINE bool conn_may_end(const struct conn_value *conn, const struct conn_value *twin,
+			      enum retire when, __u32 now)
+{
+	const struct endpoint_value *pod;
+
+	switch (when) {
+	case RETIRE_CLOSED:
+		return conn->phase == PHASE_CLOSED;
+	case RETIRE_EVICTABLE:
+		/* A stream that found no room among the established is spared while it is in use.
+		 */
+		return conn->phase != PHASE_OPEN ||
+		       (!conn_is_young(conn, now) && !conn_is_young(twin, now));
+	case RETIRE_ABANDONED:
+		pod = endpoint_find(&conn->out.daddr);
+		return conn->via == VIA_POD && (!pod || pod->ifindex != conn->ifindex);
+	default:
+		return when == RETIRE_ALWAYS;
+	}
 }
 
 /* Ends the connection that has this key in either direction. Returns whether the key is free. */
-static __noinline int conn_retire(const struct conn_key *key, enum retire when)
+STAGE weft_retire(const struct conn_key *wanted, __u32 when)
 {
-	const struct conn_value *conn = bpf_map_lookup_elem(&weft_conns, key);
 	const struct node_state *node = node_get();
-	const struct conn_value *twin;
+	struct conn_value *conn, *twin;
+	struct conn_key key, twin_key;
 	__u32 now = tick_now();
-	struct conn_key twin_key;
-	bool expired;
 
-	if (!conn || !node)
+	if (!wanted || !node)
 		return true;
-	twin = conn_twin(&twin_key, key, conn);
+	key = *wanted;
+	conn = bpf_map_lookup_elem(&weft_conns, &key);
+	if (!conn)
+		return true;
+	twin = conn_twin(&twin_key, &key, conn);
 	if (!twin) {
-		if (when != RETIRE_ALWAYS && (__s32)(now - conn->seen_tick) < ORPHAN_GRACE_TICKS)
+		if (when != RETIRE_ALWAYS && conn_is_young(conn, now))
 			return false;
-		bpf_map_delete_elem(&weft_conns, key);
+		bpf_map_delete_elem(&weft_conns, &key);
 		return true;
 	}
 
-	expired = conn_is_expired(node, key->proto, conn->phase, conn_last_tick(conn, twin), now);
-	if (!expired && when != RETIRE_ALWAYS &&
-	    (when != RETIRE_CLOSED || conn->phase != PHASE_CLOSED))
+	if (conn_is_expired(node, key.proto, conn, twin, now))
+		when = RETIRE_EXPIRED;
+	else if (!conn_may_end(conn, twin, when, now))
 		return false;
 	if (conn->flags & CONN_REPLY)
-		conn_remove(node, &(struct conn_pair){ &twin_key, twin, key, conn }, expired);
-	else
-		conn_remove(node, &(struct conn_pair){ key, conn, &twin_key, twin }, expired);
-	return true;
+		return conn_remove(node, &twin_key, twin, &key, conn, when);
+	return conn_remove(node, &key, conn, &twin_key, twin, when);
 }

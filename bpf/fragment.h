@@ -6,6 +6,45 @@
 /* Short, because an IPv4 sender soon uses an id again. */
 #define FRAGMENT_TICKS 3
 
+/* A sender's further datagrams in a tick go to a second table, where they push out only their like.
+ */
+#define FRAGMENTS_PER_TICK 128
+
+WEFT_INLINE bool fragment_is_in_share(const struct packet *pkt)
+{
+	const struct conn_key *key = &pkt->head.key;
+	struct conn_usage *usage = usage_get();
+	__u32 *sent;
+
+	if (!usage)
+		return true;
+	sent = &usage->fragments[sender_of(key, route_find(&key->tuple.saddr).kind) % SENDERS];
+	if (*sent - (pkt->tick << 8) > 0xff)
+		*sent = pkt->tick << 8;
+	if ((*sent & 0xff) >= FRAGMENTS_PER_TICK)
+		return false;
+	++*sent;
+	return true;
+}
+
+/* If this fails, the rest of the datagram counts as having overtaken its first fragment. */
+STAGE weft_fragment_insert(const struct fragment_key *wanted, const struct fragment_value *first)
+{
+	const struct packet *pkt = packet_state();
+	struct fragment_value value;
+	struct fragment_key key;
+
+	if (!pkt || !wanted || !first)
+		return 0;
+	key = *wanted;
+	value = *first;
+	if (fragment_is_in_share(pkt))
+		bpf_map_update_elem(&weft_fragments, &key, &value, BPF_ANY);
+	else
+		bpf_map_update_elem(&weft_fragments2, &key, &value, BPF_ANY);
+	return 0;
+}
+
 /* OUTCOME_ABSENT means that this fragment overtook the first. */
 WEFT_INLINE int fragment_match(struct packet *pkt)
 {
@@ -16,25 +55,29 @@ WEFT_INLINE int fragment_match(struct packet *pkt)
 		.id = head->fragment_id,
 		.scope = head->key.scope,
 	};
-	const struct fragment_value *known = bpf_map_lookup_elem(&weft_fragments, &key);
+	struct fragment_value *known = bpf_map_lookup_elem(&weft_fragments, &key);
 	struct fragment_value value = { .seen_tick = pkt->tick };
+	bool recent;
 
-	if (known && pkt->tick - known->seen_tick > FRAGMENT_TICKS)
-		known = NULL;
+	if (!known)
+		known = bpf_map_lookup_elem(&weft_fragments2, &key);
+	recent = known && pkt->tick - known->seen_tick <= FRAGMENT_TICKS;
 	if (head->traits & TRAIT_FIRST_FRAGMENT) {
-		pkt->overtaken = known && !known->has_first;
+		pkt->overtaken = recent && !known->has_first;
 		value.sport = head->key.tuple.sport;
 		value.dport = head->key.tuple.dport;
 		value.proto = head->key.proto;
 		value.has_first = true;
-	} else if (known && known->has_first) {
+	} else if (recent && known->has_first) {
 		head->key.tuple.sport = known->sport;
 		head->key.tuple.dport = known->dport;
 		head->key.proto = known->proto;
 		return 0;
 	}
-	/* If this fails, the rest count as having overtaken the first. */
-	bpf_map_update_elem(&weft_fragments, &key, &value, BPF_ANY);
+	if (known)
+		*known = value;
+	else
+		weft_fragment_insert(&key, &value);
 	return value.has_first ? 0 : OUTCOME_ABSENT;
 }
 

@@ -1,10 +1,13 @@
 /* A flow's first packet: deciding about it, and making its two entries. */
 #pragma once
 
+#include "host_flows.h"
 #include "nat.h"
-#include "port.h"
 #include "socket_frontend.h"
 #include "uplink_filter.h"
+
+/* A full table is given this many chances to make room. */
+#define INSERT_TRIES 8
 
 WEFT_INLINE bool may_be_frontend(const struct packet *pkt)
 {
@@ -33,37 +36,17 @@ WEFT_INLINE int open_decide(struct __sk_buff *skb, struct packet *pkt)
 	return why ?: weft_plan_nat() ?: weft_socket_source(skb);
 }
 
-/* The count to raise once the entries exist, or NULL if there can be none. */
-WEFT_INLINE __s32 *quota_find(__u32 account)
+STAGE weft_open_fill(struct __sk_buff *skb)
 {
-	__s32 *used = bpf_map_lookup_elem(&weft_quotas, &account);
-	__s32 zero = 0;
+	struct packet *pkt = packet_state();
+	struct conn_value *forward, *reply;
 
-	if (used)
-		return used;
-	/* This also fails when another CPU has just made the entry. */
-	bpf_map_update_elem(&weft_quotas, &account, &zero, BPF_NOEXIST);
-	return bpf_map_lookup_elem(&weft_quotas, &account);
-}
-
-WEFT_INLINE bool quota_is_spent(const struct node_state *node, const struct plan *plan,
-				const __s32 *unanswered, const __s32 *tentative)
-{
-	bool is_pod = scope_is_pod(plan->key.scope) || plan->forward.flags & CONN_FROM_REMOTE_POD;
-
-	if (tentative && node->tentative_quota && *tentative >= (__s32)node->tentative_quota)
-		return true;
-	return unanswered && *unanswered >= (__s32)(is_pod ? node->pod_quota : node->shared_quota);
-}
-
-WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
-{
-	struct conn_value *forward = &pkt->plan.forward;
-	struct conn_value *reply = &pkt->plan.reply;
-
+	if (!pkt)
+		return 0;
+	forward = &pkt->plan.forward;
+	reply = &pkt->plan.reply;
 	forward->generation = pkt->generation;
 	forward->seen_tick = pkt->tick;
-	forward->flags |= CONN_TENTATIVE;
 	forward->packets = 1;
 	forward->bytes = frame_size(skb, &pkt->head);
 	forward->forward.start_ns = bpf_ktime_get_ns();
@@ -72,13 +55,19 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 	if (pkt->head.tcp_flags & TCP_RST) {
 		forward->sent = SENT_RST;
 		forward->phase = PHASE_CLOSED;
+	} else {
+		forward->sent = SENT_NUMBERS;
 	}
+	forward->next_seq = tcp_end(&pkt->head);
+	forward->ack = bpf_ntohl(pkt->head.tcp_ack);
+	owner_of(&forward->owner, &pkt->plan.key, forward, pkt->plan.source_kind);
 
 	tuple_reverse(&reply->out, &pkt->head.key.tuple);
 	reply->generation = pkt->generation;
 	reply->seen_tick = pkt->tick;
 	reply->flags |= CONN_REPLY | (forward->flags & (CONN_SERVICE | CONN_FROM_NODE));
 	reply->phase = forward->phase;
+	reply->owner = forward->owner;
 	reply->reply.last_ns = forward->forward.start_ns;
 
 	/* Replies leave by the same uplink, or reach the stack by it, to pass its source filter. */
@@ -86,6 +75,7 @@ WEFT_INLINE void open_fill(struct __sk_buff *skb, struct packet *pkt)
 		reply->ifindex = skb->ifindex;
 	if (pkt->hook == HOOK_FROM_UPLINK)
 		bpf_skb_load_bytes(skb, ETH_ALEN, reply->mac, ETH_ALEN);
+	return 0;
 }
 
 WEFT_INLINE void open_report(struct __sk_buff *skb, const struct node_state *node,
@@ -113,43 +103,98 @@ WEFT_INLINE void open_report(struct __sk_buff *skb, const struct node_state *nod
 	report_send(event, sizeof(struct dialled_event));
 }
 
+/*
+ * Another CPU has taken the forward key in the meantime. If it planned another translation,
+ * OUTCOME_AGAIN says to use its entries. If it planned the same, OUTCOME_PASS says to send the
+ * packet as planned.
+ *
+ * When both ends send their first packets at once, each CPU's reply entry has the other's forward
+ * key. The one whose key hashes lower then takes its own back, and gets 0.
+ */
+STAGE weft_open_settle_race(void)
+{
+	const struct packet *pkt = packet_state();
+	const struct conn_value *theirs, *mine;
+	const struct plan *plan;
+
+	if (!pkt)
+		return DROP_IMPOSSIBLE;
+	plan = &pkt->plan;
+	theirs = bpf_map_lookup_elem(&weft_conns, &plan->key);
+	if (!theirs || !conn_leads_to(theirs, &plan->key, &plan->reply_key)) {
+		bpf_map_delete_elem(&weft_conns, &plan->reply_key);
+		return OUTCOME_AGAIN;
+	}
+	mine = bpf_map_lookup_elem(&weft_conns, &plan->reply_key);
+	if (!mine || !(mine->flags & theirs->flags & CONN_REPLY) ||
+	    key_hash(&plan->key, 0) > key_hash(&plan->reply_key, 0))
+		return OUTCOME_PASS;
+	return (int)bpf_map_update_elem(&weft_conns, &plan->key, &plan->forward, BPF_ANY)
+		       ? OUTCOME_PASS
+		       : 0;
+}
+
 /* OUTCOME_AGAIN means that another CPU has just opened the same flow. */
 STAGE weft_open_insert(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	__s32 *unanswered, *tentative;
 	struct plan *plan;
-	__u32 account;
-	int error; /* not long: before Linux 6.4, map helpers do not extend its sign */
-	int why;
+	int why; /* not long: before Linux 6.4, map helpers do not extend the sign of an error */
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
-	if (plan->key.scope == SCOPE_TUNNEL && plan->source_kind == ROUTE_PODS)
-		plan->forward.flags |= CONN_FROM_REMOTE_POD;
-	account = quota_account(&plan->key, plan->forward.flags);
-	unanswered = quota_find(account);
-	tentative = quota_find(account | ACCOUNT_TENTATIVE);
-	if (quota_is_spent(node, plan, unanswered, tentative))
-		return DROP_CONNECTION_QUOTA_EXCEEDED;
-	open_fill(skb, pkt);
 	why = port_claim(skb, &pkt->head);
 	if (why)
 		return why;
 
-	error = bpf_map_update_elem(&weft_conns, &plan->key, &plan->forward, BPF_NOEXIST);
-	if (error) {
+	weft_queue_push(&plan->key, &plan->forward);
+	why = bpf_map_update_elem(&weft_conns, &plan->key, &plan->forward, BPF_NOEXIST);
+	if (why && why != -EEXIST) {
 		bpf_map_delete_elem(&weft_conns, &plan->reply_key);
-		return error == -EEXIST ? OUTCOME_AGAIN : DROP_CT_MAP_INSERTION_FAILED;
+		return DROP_CT_MAP_INSERTION_FAILED;
 	}
-	if (unanswered && plan->forward.phase == PHASE_OPENING)
-		__sync_fetch_and_add(unanswered, 1);
-	if (tentative)
-		__sync_fetch_and_add(tentative, 1);
+	if (why)
+		why = weft_open_settle_race();
+	if (why)
+		return why == OUTCOME_PASS ? 0 : why;
+	weft_usage_add(&plan->forward.owner, 0, 1);
 	open_report(skb, node, pkt);
 	return 0;
+}
+
+/* Only TCP is refused for its share. Other flows pass, and merely stay evictable. */
+WEFT_INLINE int open_admit(struct __sk_buff *skb, struct packet *pkt)
+{
+	const struct conn_owner *owner = &pkt->plan.forward.owner;
+	const struct conn_usage *usage = usage_get();
+	int why = DROP_CT_MAP_INSERTION_FAILED;
+
+	if (!usage)
+		return DROP_IMPOSSIBLE;
+	if (pkt->plan.key.proto == IPPROTO_TCP && !usage_admits(usage, owner, 1))
+		return usage_room(usage) > 0 ? DROP_CONNECTION_QUOTA_EXCEEDED : why;
+
+	for (int failed = 0; failed < INSERT_TRIES && why == DROP_CT_MAP_INSERTION_FAILED;
+	     failed++) {
+		weft_make_room(owner->sender, failed);
+		why = weft_open_insert(skb);
+	}
+	weft_queue_trim(owner->sender);
+	weft_queue_trim(QUEUE_ESTABLISHED);
+	return why;
+}
+
+WEFT_INLINE bool uplink_needs_entries(struct __sk_buff *skb, const struct packet *pkt)
+{
+	const struct headers *head = &pkt->head;
+
+	if (pkt->hook == HOOK_TO_UPLINK &&
+	    (!host_flow_has_socket(skb, head) || moves_tcp_state(head) || weft_old_format) &&
+	    weft_host_flow(skb))
+		return true;
+	return weft_uplink_wants(skb);
 }
 
 STAGE weft_open(struct __sk_buff *skb)
@@ -159,12 +204,16 @@ STAGE weft_open(struct __sk_buff *skb)
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	if (on_uplink(pkt) && !weft_uplink_wants(skb))
+	if (on_uplink(pkt) && !uplink_needs_entries(skb, pkt))
 		return OUTCOME_PASS;
 	plan_from_packet(skb, pkt);
 	pkt->egress = 0;
 	pkt->ingress = 0;
-	why = open_decide(skb, pkt) ?: weft_open_insert(skb);
+	why = open_decide(skb, pkt);
+	if (!why) {
+		weft_open_fill(skb);
+		why = open_admit(skb, pkt);
+	}
 	conn_copy_way(&pkt->conn, &pkt->plan.forward);
 	return why;
 }

@@ -67,7 +67,14 @@ struct plan {
 
 #define QUOTE_MAX 128
 
-/* Work that a flood could multiply is limited on each CPU, tick by tick. */
+/*
+ * Work that a flood could multiply is limited on each CPU, tick by tick. Past the limit, each group
+ * of senders still gets a little, so that a flood does not take the answers that others are due.
+ */
+#define BUDGET_GROUPS 64
+#define BUDGET_POD_GROUPS 48
+#define BUDGET_GROUP_SHARE 32
+
 enum budget {
 	BUDGET_DROP_REPORTS,
 	BUDGET_DNS_REPORTS,
@@ -97,6 +104,7 @@ struct packet {
 	/* This outlasts the packet. */
 	__u32 budget_tick;
 	__u32 spent[BUDGET_COUNT];
+	__u8 group_spent[BUDGET_COUNT][BUDGET_GROUPS] __attribute__((aligned(8)));
 };
 
 /* tc runs with bottom halves off, so no second packet can interrupt the first. */
@@ -117,13 +125,31 @@ WEFT_INLINE struct packet *packet_state(void)
 /* For the lookups of single-entry arrays, which cannot fail although the verifier thinks so. */
 #define DROP_IMPOSSIBLE DROP_PACKET_REWRITE_FAILED
 
-WEFT_INLINE bool budget_spend(struct packet *pkt, const enum budget budget, const __u32 limit)
+STAGE weft_budget_spend(__u32 budget, __u32 limit)
 {
+	struct packet *pkt = packet_state();
+	const struct conn_key *key;
+	__u8 *group_spent;
+	__u64 group;
+
+	if (!pkt)
+		return false;
 	if (pkt->budget_tick != pkt->tick) {
 		pkt->budget_tick = pkt->tick;
 		__builtin_memset(pkt->spent, 0, sizeof(pkt->spent));
+		__builtin_memset(pkt->group_spent, 0, sizeof(pkt->group_spent));
 	}
-	return pkt->spent[budget]++ < limit;
+	key = &pkt->head.key;
+	group = scope_is_pod(key->scope)
+			? key->scope % BUDGET_POD_GROUPS
+			: BUDGET_POD_GROUPS + backend_hash(&key->tuple.saddr, 0) %
+						      (BUDGET_GROUPS - BUDGET_POD_GROUPS);
+	barrier_var(group);
+	group_spent = &pkt->group_spent[budget % BUDGET_COUNT][group % BUDGET_GROUPS];
+	if (pkt->spent[budget % BUDGET_COUNT]++ >= limit && *group_spent >= BUDGET_GROUP_SHARE)
+		return false;
+	*group_spent += *group_spent < BUDGET_GROUP_SHARE;
+	return true;
 }
 
 WEFT_INLINE bool is_syn(const struct headers *head)

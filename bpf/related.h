@@ -116,10 +116,10 @@ WEFT_INLINE bool related_find(struct packet *pkt, const struct node_state *node)
 	tuple_reverse(&key->tuple, &pkt->quoted.key.tuple);
 	key->proto = pkt->quoted.key.proto;
 	key->scope = pkt->head.key.scope;
+	weft_adopt(key);
 	conn = bpf_map_lookup_elem(&weft_conns, key);
 	twin = conn ? conn_twin(&pkt->plan.reply_key, key, conn) : NULL;
-	if (!twin ||
-	    conn_is_expired(node, key->proto, conn->phase, conn_last_tick(conn, twin), pkt->tick))
+	if (!twin || conn_is_expired(node, key->proto, conn, twin, pkt->tick))
 		return false;
 	/* A pod speaks only for itself. */
 	if (scope_is_pod(key->scope) && !addr_equal(&pkt->head.key.tuple.saddr, &key->tuple.saddr))

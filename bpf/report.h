@@ -28,7 +28,7 @@ WEFT_INLINE void event_describe_conn(struct flow_event *event, enum event_type t
 {
 	event->type = type;
 	event->reason = 0;
-	event->flags = forward->flags & ~CONN_QUOTA_FLAGS;
+	event->flags = forward->flags;
 	event->via = forward->via;
 	event->tcp_flags = 0;
 	event->icmp_type = 0;
@@ -58,7 +58,7 @@ WEFT_INLINE void event_describe_packet(struct flow_event *event, enum event_type
 {
 	__builtin_memset(event, 0, sizeof(*event));
 	event->type = type;
-	event->flags = pkt->conn.flags & ~CONN_QUOTA_FLAGS;
+	event->flags = pkt->conn.flags;
 	event->via = pkt->conn.via;
 	event->time_ns = bpf_ktime_get_ns();
 	event->start_ns = event->time_ns;
@@ -80,7 +80,7 @@ WEFT_INLINE void report_drop(const struct __sk_buff *skb, struct packet *pkt, __
 		return;
 	counters->drop_packets[slot]++;
 	counters->drop_bytes[slot] += frame_size(skb, &pkt->head);
-	if (!budget_spend(pkt, BUDGET_DROP_REPORTS, DROP_REPORTS_PER_TICK)) {
+	if (!weft_budget_spend(BUDGET_DROP_REPORTS, DROP_REPORTS_PER_TICK)) {
 		counters->events_lost++;
 		return;
 	}
@@ -118,7 +118,7 @@ STAGE weft_report_dns(struct __sk_buff *skb)
 	    head->traits & TRAIT_LATER_FRAGMENT || skb->len <= head->payload_off ||
 	    (!scope_is_pod(head->key.scope) && pkt->conn.via != VIA_POD))
 		return 0;
-	if (!budget_spend(pkt, BUDGET_DNS_REPORTS, DNS_REPORTS_PER_TICK)) {
+	if (!weft_budget_spend(BUDGET_DNS_REPORTS, DNS_REPORTS_PER_TICK)) {
 		report_lost();
 		return 0;
 	}

@@ -123,6 +123,23 @@ WEFT_INLINE bool frontend_admits(const struct frontend_value *frontend,
 	return bpf_map_lookup_elem(&weft_sources, &key);
 }
 
+/* Outside clients, whose addresses can be forged, do not get the last eighth of the table. */
+WEFT_INLINE bool affinity_store(const struct affinity_key *key, const struct affinity_value *value,
+				bool known, bool outside)
+{
+	struct conn_usage *usage = usage_get();
+
+	if (!usage ||
+	    (!known && outside &&
+	     usage->affinities >= (__s32)(usage->affinity_capacity - usage->affinity_capacity / 8)))
+		return false;
+	if ((int)bpf_map_update_elem(&weft_affinity, key, value, BPF_ANY))
+		return false;
+	if (!known)
+		__sync_fetch_and_add(&usage->affinities, 1);
+	return true;
+}
+
 /*
  * Sets out's address and port. OUTCOME_AGAIN means that the agent has replaced the set since the
  * frontend was read.
@@ -133,6 +150,7 @@ WEFT_INLINE int service_choose(struct affinity_value *out, const struct frontend
 	struct backend_set set = client->outside ? frontend->outside : frontend->inside;
 	struct affinity_key key = { .client = client->addr, .id = frontend->affinity_id };
 	const struct backend_value *backend;
+	bool known = false;
 	__u32 now = 0;
 
 	if (!frontend_admits(frontend, &client->addr))
@@ -143,6 +161,7 @@ WEFT_INLINE int service_choose(struct affinity_value *out, const struct frontend
 	if (frontend->affinity_seconds) {
 		struct affinity_value *last = bpf_map_lookup_elem(&weft_affinity, &key);
 
+		known = last;
 		now = bpf_ktime_get_coarse_ns() / NS_PER_SECOND;
 		if (last && last->expires_seconds >= now &&
 		    backend_in_set(set, &last->addr, last->port)) {
@@ -159,7 +178,7 @@ WEFT_INLINE int service_choose(struct affinity_value *out, const struct frontend
 		return OUTCOME_AGAIN;
 	*out = (struct affinity_value){ backend->addr, backend->port, 0,
 					now + frontend->affinity_seconds };
-	if (!frontend->affinity_seconds || !bpf_map_update_elem(&weft_affinity, &key, out, BPF_ANY))
+	if (!frontend->affinity_seconds || affinity_store(&key, out, known, client->outside))
 		return 0;
 
 	/* With the table full, the client's address alone keeps it on one backend. */

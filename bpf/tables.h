@@ -29,8 +29,12 @@ TABLE(weft_peers, HASH, struct ip_addr, __u32, 131072, SPARSE);
 TABLE(weft_prefixes, LPM_TRIE, struct ip_prefix, __u32, 65536, SPARSE);
 TABLE(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);
 TABLE(weft_conns, HASH, struct conn_key, struct conn_value, 262144, SPARSE);
-TABLE(weft_quotas, HASH, __u32, __s32, 4096, SPARSE);
+TABLE(weft_usage, ARRAY, __u32, struct conn_usage, 1, BPF_F_MMAPABLE);
+TABLE(weft_queues, ARRAY, __u32, struct conn_queue, SENDERS, 0);
+TABLE(weft_tickets, HASH, struct ticket_page_key, struct ticket_page, 1, SPARSE);
+TABLE(weft_holds, HASH, __u32, struct hold_block, 1, SPARSE);
 TABLE(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
+TABLE(weft_fragments2, LRU_HASH, struct fragment_key, struct fragment_value, 1024, 0);
 TABLE(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
 
 /* The frontend that a TCP socket meant. It lives and dies with the socket. */
@@ -40,6 +44,19 @@ struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 20);
 } weft_events SEC(".maps");
+
+/* New values that are too large for the stack start as this. */
+static const union {
+	struct ticket_page page;
+	struct hold_block block;
+} zeroes;
+
+WEFT_INLINE struct conn_usage *usage_get(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&weft_usage, &zero);
+}
 
 WEFT_INLINE struct node_state *node_get(void)
 {

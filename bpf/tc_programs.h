@@ -5,11 +5,20 @@
 #include "hook_tunnel.h"
 #include "hook_uplink.h"
 
-#define TC_PROGRAM(hook)                       \
-	SEC("tc")                              \
-	int weft_##hook(struct __sk_buff *skb) \
-	{                                      \
-		return hook(skb);              \
+/* TC_ACT_OK keeps a packet from the filters behind, among which are the programs being replaced. */
+#define TC_PROGRAM(hook)                                                                          \
+	SEC("tc")                                                                                 \
+	int weft_##hook(struct __sk_buff *skb)                                                    \
+	{                                                                                         \
+		const struct node_state *node = node_get();                                       \
+		__u32 handover = node ? *(volatile const __u32 *)&node->handover : HANDOVER_NONE; \
+		int action;                                                                       \
+                                                                                                  \
+		if (handover == HANDOVER_STANDBY)                                                 \
+			return TC_ACT_UNSPEC;                                                     \
+		action = hook(skb);                                                               \
+		return action == TC_ACT_UNSPEC && handover == HANDOVER_EXCLUSIVE ? TC_ACT_OK      \
+										 : action;        \
 	}
 
 TC_PROGRAM(from_pod)

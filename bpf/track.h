@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "conn.h"
+#include "migrate.h"
 #include "review.h"
 
 /* A datagram flow that is still in use this long after its start gets the longer timeout. */
@@ -85,44 +85,6 @@ STAGE weft_track_review(struct __sk_buff *skb)
 	return 0;
 }
 
-/* A frame of Ethernet's least size may end in padding. */
-WEFT_INLINE bool wants_an_ack(const struct __sk_buff *skb, const struct headers *head)
-{
-	return head->tcp_flags & TCP_FIN ||
-	       (skb->len > head->payload_off && frame_size(skb, head) > ETH_ZLEN);
-}
-
-WEFT_INLINE __u8 tcp_phase(const struct __sk_buff *skb, const struct headers *head,
-			   struct conn_value *conn, const struct conn_value *twin)
-{
-	bool resent = conn->sent & SENT_FIN && wants_an_ack(skb, head);
-	bool is_reply = conn->flags & CONN_REPLY;
-	__u8 flags = head->tcp_flags;
-	__u8 phase = conn->phase;
-
-	/* Sequence numbers are not tracked, so a sender that carries on disproves its reset. */
-	if (flags & TCP_RST)
-		conn->sent |= SENT_RST;
-	else
-		conn->sent &= ~SENT_RST;
-	if (flags & TCP_FIN)
-		conn->sent |= SENT_FIN;
-
-	if ((conn->sent | twin->sent) & SENT_RST)
-		return PHASE_CLOSED;
-	/* Retransmissions soon come further apart than a closed connection is kept. */
-	if (conn->sent & twin->sent & SENT_FIN)
-		return resent || phase == PHASE_RESENDING ? PHASE_RESENDING : PHASE_CLOSED;
-	/* One side alone cannot move a connection out of its quota and its short timeout. */
-	if (phase == PHASE_OPENING)
-		return is_reply ? PHASE_ANSWERED : phase;
-	if (phase == PHASE_ANSWERED && (is_reply || (flags & (TCP_SYN | TCP_ACK)) != TCP_ACK))
-		return phase;
-	if (phase == PHASE_CLOSED && !twin->packets)
-		return phase;
-	return (conn->sent | twin->sent) & SENT_FIN ? PHASE_CLOSING : PHASE_OPEN;
-}
-
 WEFT_INLINE __u8 datagram_phase(const struct conn_value *conn, __u64 age_ns)
 {
 	if (conn->phase == PHASE_OPENING)
@@ -141,49 +103,107 @@ WEFT_INLINE bool report_is_due(const struct node_state *node, __u64 start_ns, __
 	return period && age > 0 && age / period > (before > 0 ? before / period : 0);
 }
 
-/* An answer alone, be it a SYN-ACK, a reset or one datagram, is what a flood gets too. */
-WEFT_INLINE void track_release(const struct conn_key *key, struct conn_value *forward, __u8 was)
+/*
+ * A handshake is admitted at its SYN. Its last step has twice the share, which stops only a client
+ * that began a great many at once.
+ */
+WEFT_INLINE int track_tcp(const struct packet *pkt, const struct conn_usage *usage,
+			  struct conn_value *conn, struct conn_value *twin)
 {
-	__u32 account = quota_account(key, forward->flags);
+	const struct headers *head = &pkt->head;
 
-	if (was == PHASE_OPENING)
-		quota_release(account);
-	if (forward->flags & CONN_TENTATIVE &&
-	    (forward->phase == PHASE_OPEN || forward->phase == PHASE_CLOSING)) {
-		forward->flags &= ~CONN_TENTATIVE;
-		quota_release(account | ACCOUNT_TENTATIVE);
+	if (head->traits & TRAIT_LATER_FRAGMENT)
+		return 0;
+	if (tcp_ends_handshake(head, conn, twin)) {
+		if (!usage_admits(usage, &conn->owner, 2))
+			return DROP_CONNECTION_QUOTA_EXCEEDED;
+		conn->state |= STATE_CONNECTED;
 	}
+	if (head->tcp_flags & TCP_RST)
+		tcp_note_reset(head, conn, twin);
+	else
+		tcp_note(head, conn, twin, pkt->tick);
+	conn->phase = tcp_phase(conn, twin);
+	conn->state = (conn->state & STATE_CONNECTED) |
+		      (tcp_is_established(conn->phase) ? STATE_ESTABLISHED : 0);
+	return 0;
 }
 
-/* Counts the packet, and moves the phase and the clocks of both entries. */
-WEFT_INLINE void track_advance(const struct __sk_buff *skb, const struct node_state *node,
-			       struct packet *pkt, const struct conn_key *key,
-			       struct conn_value *forward, struct conn_value *reply,
-			       const bool is_reply)
+WEFT_INLINE void track_datagram(const struct packet *pkt, const struct conn_usage *usage,
+				struct conn_value *conn, __u64 age_ns)
 {
-	struct conn_value *conn = is_reply ? reply : forward;
+	conn->awaited = 0;
+	conn->phase = datagram_phase(conn, age_ns);
+	if (conn->phase == PHASE_OPEN && !conn->state)
+		conn->state = usage_stream_state(usage, &conn->owner, pkt->head.key.proto);
+}
+
+/* Moves the phase and state of both entries, under a lock: each direction has its own CPU. */
+STAGE weft_track_state(struct conn_value *conn, struct conn_value *twin, __u64 age_ns)
+{
+	const struct conn_usage *usage = usage_get();
+	const struct packet *pkt = packet_state();
+	struct conn_queue *queue;
+	__u8 before, after;
+	int why = 0;
+
+	if (!conn || !twin || !pkt || !usage || !(queue = queue_get(conn->owner.sender)))
+		return DROP_IMPOSSIBLE;
+	bpf_spin_lock(&queue->lock);
+	before = conn->state;
+	if (!(before & STATE_ENDED)) {
+		if (pkt->head.key.proto == IPPROTO_TCP)
+			why = track_tcp(pkt, usage, conn, twin);
+		else
+			track_datagram(pkt, usage, conn, age_ns);
+		twin->phase = conn->phase;
+		twin->state = conn->state;
+		conn->seen_tick = pkt->tick;
+	}
+	barrier();
+	after = conn->state;
+	bpf_spin_unlock(&queue->lock);
+
+	if ((before ^ after) & STATE_ESTABLISHED) {
+		weft_usage_add(&conn->owner, before, -1);
+		weft_usage_add(&conn->owner, after, 1);
+	}
+	return why;
+}
+
+/* After the client's FIN, a server that closed first goes to TIME_WAIT with these numbers. */
+STAGE weft_track_time_wait(struct __sk_buff *skb, const struct conn_key *reply_key)
+{
+	const struct packet *pkt = packet_state();
+	struct tuple_hold hold = {};
+
+	if (!pkt)
+		return 0;
+	hold.origin = hold_origin(&pkt->head.key);
+	weft_tcp_describe(skb, &hold);
+	return weft_hold_write(reply_key, &hold);
+}
+
+/* Moves the state and the clocks of both entries. `key` is the forward entry's. */
+WEFT_INLINE int track_advance(const struct node_state *node, struct packet *pkt,
+			      const struct conn_key *key, struct conn_value *forward,
+			      struct conn_value *reply, const bool is_reply)
+{
 	__u32 last_tick = conn_last_tick(forward, reply);
 	__u64 now_ns = bpf_ktime_get_ns();
 	__u64 age_ns = now_ns - forward->forward.start_ns;
-	__u8 was = forward->phase;
-	__u8 phase;
+	int why = is_reply ? weft_track_state(reply, forward, age_ns)
+			   : weft_track_state(forward, reply, age_ns);
 
-	if (key->proto == IPPROTO_TCP)
-		phase = tcp_phase(skb, &pkt->head, conn, is_reply ? forward : reply);
-	else
-		phase = datagram_phase(conn, age_ns);
-	if (phase != conn->phase) {
-		forward->phase = phase;
-		reply->phase = phase;
-		track_release(key, forward, was);
-		/* From the SYN to the last step: a whole round trip, at either end's node. */
-		if (was == PHASE_ANSWERED && phase != PHASE_CLOSED && key->proto == IPPROTO_TCP)
-			reply->reply.handshake_us = age_ns / 1000 ?: 1;
-	}
-	conn->seen_tick = pkt->tick;
+	/* From the SYN to the last step: a whole round trip, at either end's node. */
+	if (!is_reply && forward->state & STATE_CONNECTED && !reply->reply.handshake_us)
+		reply->reply.handshake_us = age_ns / 1000 ?: 1;
+	if (forward->forward.queue == QUEUE_ESTABLISHED && !(forward->state & STATE_ESTABLISHED))
+		weft_queue_push(key, forward);
 	reply->reply.last_ns = now_ns;
 	if (report_is_due(node, forward->forward.start_ns, last_tick, pkt->tick))
 		track_report(node, pkt, key, forward, reply);
+	return why;
 }
 
 WEFT_INLINE void track_hop(struct __sk_buff *skb, struct packet *pkt, struct conn_value *conn,
@@ -206,8 +226,7 @@ WEFT_INLINE bool track_is_over(const struct node_state *node, const struct packe
 			       const struct conn_value *conn, const struct conn_value *twin)
 {
 	return (is_syn(&pkt->head) && conn->phase >= PHASE_CLOSING) ||
-	       conn_is_expired(node, pkt->head.key.proto, conn->phase, conn_last_tick(conn, twin),
-			       pkt->tick);
+	       conn_is_expired(node, pkt->head.key.proto, conn, twin, pkt->tick);
 }
 
 STAGE weft_track_end(void)
@@ -215,7 +234,7 @@ STAGE weft_track_end(void)
 	struct packet *pkt = packet_state();
 
 	if (pkt)
-		conn_retire(&pkt->head.key, RETIRE_ALWAYS);
+		weft_retire(&pkt->head.key, RETIRE_ALWAYS);
 	return OUTCOME_ABSENT;
 }
 
@@ -227,9 +246,13 @@ STAGE weft_track(struct __sk_buff *skb)
 	struct conn_value *conn, *twin;
 	struct conn_key twin_key;
 	bool reviewed;
+	int why;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
+	why = migrate_flow(&pkt->head.key);
+	if (why)
+		return why;
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn)
 		return OUTCOME_ABSENT;
@@ -237,13 +260,13 @@ STAGE weft_track(struct __sk_buff *skb)
 	    !tunnel_source_fits(pkt))
 		return DROP_TUNNEL_SOURCE_MISMATCH;
 	twin = conn_twin(&twin_key, &pkt->head.key, conn);
+	if (!twin && conn->flags & CONN_REPLY && conn_is_being_opened(conn, pkt->tick))
+		return OUTCOME_ABSENT;
 	if (!twin || track_is_over(node, pkt, conn, twin))
 		return weft_track_end();
 
 	reviewed = conn->generation != pkt->generation || starts_afresh(&pkt->head);
 	if (reviewed) {
-		int why;
-
 		conn_copy_way(&pkt->conn, conn);
 		why = weft_track_review(skb);
 		if (why)
@@ -251,10 +274,13 @@ STAGE weft_track(struct __sk_buff *skb)
 	}
 
 	track_hop(skb, pkt, conn, reviewed);
-	conn_count(conn, &pkt->head, frame_size(skb, &pkt->head));
+	conn_add_packet(conn, frame_size(skb, &pkt->head));
 	if (conn->flags & CONN_REPLY)
-		track_advance(skb, node, pkt, &twin_key, twin, conn, true);
-	else
-		track_advance(skb, node, pkt, &pkt->head.key, conn, twin, false);
-	return 0;
+		return track_advance(node, pkt, &twin_key, twin, conn, true);
+	why = track_advance(node, pkt, &pkt->head.key, conn, twin, false);
+	if ((twin->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
+	    (conn->sent & (SENT_FIN | SENT_RST)) == SENT_FIN &&
+	    conn_can_clash(&pkt->head.key, conn))
+		weft_track_time_wait(skb, &twin_key);
+	return why;
 }

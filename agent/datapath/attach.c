@@ -5,15 +5,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/if_link.h>
+#include <linux/magic.h>
 #include <linux/pkt_sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/netlink.h"
 
-#define FILTER_HANDLE 0x7765
 #define FILTER_PRIORITY 7
 
 static const enum bpf_tc_attach_point directions[PIPELINE_DIRECTIONS] = { BPF_TC_INGRESS,
@@ -37,7 +39,7 @@ static int require_clsact(int ifindex)
 	return netlink_send(netlink, NULL, NULL) == -EINVAL ? -EBUSY : 0;
 }
 
-int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex)
+int filters_attach(struct datapath *datapath, enum attach_point point, int ifindex, uint32_t handle)
 {
 	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
 		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
@@ -46,8 +48,8 @@ int datapath_attach(struct datapath *datapath, enum attach_point point, int ifin
 	if (error == -EEXIST)
 		error = require_clsact(ifindex);
 	for (size_t i = 0; !error && i < ARRAY_SIZE(directions); i++) {
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
-			    .priority = FILTER_PRIORITY, .flags = BPF_TC_F_REPLACE,
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = handle, .priority = FILTER_PRIORITY,
+			    .flags = BPF_TC_F_REPLACE,
 			    .prog_fd = object_program_fd(datapath, pipeline_names[point][i]));
 
 		hook.attach_point = directions[i];
@@ -68,13 +70,28 @@ static uint32_t program_id(int fd)
 static uint32_t filter_program_id(int ifindex, enum bpf_tc_attach_point direction)
 {
 	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = direction);
-	LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE, .priority = FILTER_PRIORITY);
+	LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_USUAL, .priority = FILTER_PRIORITY);
 
 	return bpf_tc_query(&hook, &filter) ? 0 : filter.prog_id;
 }
 
+bool filters_exist(int ifindex)
+{
+	return filter_program_id(ifindex, BPF_TC_INGRESS) ||
+	       filter_program_id(ifindex, BPF_TC_EGRESS);
+}
+
+int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex)
+{
+	if (!datapath_is_live(datapath) && filters_exist(ifindex))
+		return 0;
+	return filters_attach(datapath, point, ifindex, FILTER_USUAL);
+}
+
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex)
 {
+	if (!datapath_is_live(datapath))
+		return filters_exist(ifindex);
 	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
 		uint32_t id = filter_program_id(ifindex, directions[i]);
 
@@ -90,14 +107,13 @@ bool datapath_has_filters(int ifindex)
 	       filter_program_id(ifindex, BPF_TC_EGRESS);
 }
 
-int datapath_detach(int ifindex)
+int filters_detach(int ifindex, uint32_t handle)
 {
 	int result = 0;
 
 	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
 		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_HANDLE,
-			    .priority = FILTER_PRIORITY);
+		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = handle, .priority = FILTER_PRIORITY);
 		int error = bpf_tc_detach(&hook, &filter);
 
 		/* EINVAL is what a link without the qdisc gives. */
@@ -105,6 +121,15 @@ int datapath_detach(int ifindex)
 			result = error;
 	}
 	return result;
+}
+
+int datapath_detach(int ifindex)
+{
+	int error = 0;
+
+	for (uint32_t handle = FILTER_USUAL; !error && handle <= FILTER_AHEAD_AGAIN; handle++)
+		error = filters_detach(ifindex, handle);
+	return error;
 }
 
 /* ---- BPF links ---- */
@@ -213,11 +238,19 @@ int datapath_detach_sockets(struct datapath *datapath)
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir)
 {
 	AUTO(close) int cgroup = open(cgroup_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	struct statfs filesystem;
 	struct stat status;
 	int error;
 
-	if (cgroup < 0 || fstat(cgroup, &status))
+	if (cgroup < 0 || fstat(cgroup, &status) || fstatfs(cgroup, &filesystem))
 		return -errno;
+	if (filesystem.f_type != CGROUP2_SUPER_MAGIC)
+		return -EBADF;
+	if (!datapath_is_live(datapath)) {
+		free(datapath->handover.cgroup_dir);
+		datapath->handover.cgroup_dir = strdup(cgroup_dir);
+		return datapath->handover.cgroup_dir ? 0 : -ENOMEM;
+	}
 	error = read_netns_cookie(&datapath->node->host_netns_cookie);
 	for (size_t i = 0; !error && i < ARRAY_SIZE(socket_programs); i++) {
 		const struct bpf_program *program =

@@ -19,9 +19,8 @@ struct listing {
 };
 
 static const char *const phase_names[] = {
-	[PHASE_OPENING] = "unanswered", [PHASE_ANSWERED] = "answered",
-	[PHASE_OPEN] = "open",		[PHASE_CLOSING] = "closing",
-	[PHASE_CLOSED] = "closed",	[PHASE_RESENDING] = "closing",
+	[PHASE_OPENING] = "unanswered", [PHASE_ANSWERED] = "answered", [PHASE_OPEN] = "open",
+	[PHASE_CLOSING] = "closing",	[PHASE_CLOSED] = "closed",     [PHASE_LAST_ACK] = "closing",
 };
 
 static const char *const via_names[] = {

@@ -7,18 +7,43 @@
 #include "agent/datapath/internal.h"
 #include "lib/log.h"
 
-static int map_node(struct datapath *datapath)
+static void *map_value(const struct datapath *datapath, const char *name, size_t size)
 {
-	struct node_state *node = mmap(NULL, sizeof(*node), PROT_READ | PROT_WRITE, MAP_SHARED,
-				       object_map_fd(datapath, "weft_node"), 0);
+	void *value = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED,
+			   object_map_fd(datapath, name), 0);
 
-	if (node == MAP_FAILED)
-		return fail_errno(-errno, "cannot map weft_node");
-	datapath->node = node;
+	if (value != MAP_FAILED)
+		return value;
+	log_errno(-errno, "cannot map %s", name);
+	return NULL;
+}
+
+/* The generation is drawn too: connections may remember those of a weft_node that was lost. */
+static int open_node(struct datapath *datapath)
+{
+	struct node_state *node = datapath->node = map_value(datapath, "weft_node", sizeof(*node));
+
+	if (!node)
+		return -ENOMEM;
+	if (datapath->handover.pending) {
+		*node = datapath->handover.node;
+		node_migrate(node);
+	}
 	while (!node->handled_mark)
-		if (getrandom(&node->handled_mark, sizeof(node->handled_mark), 0) < 0)
+		if (getrandom(&node->handled_mark, sizeof(node->handled_mark), 0) < 0 ||
+		    getrandom(&node->generation, sizeof(node->generation), 0) < 0)
 			return fail_errno(-errno, "cannot draw a random number");
 	node->version = MAPS_VERSION;
+	return 0;
+}
+
+static int open_usage(struct datapath *datapath)
+{
+	datapath->usage = map_value(datapath, "weft_usage", sizeof(*datapath->usage));
+	if (!datapath->usage)
+		return -ENOMEM;
+	datapath->usage->capacity = table_capacity(datapath, TABLE_CONNS) / 2;
+	datapath->usage->affinity_capacity = table_capacity(datapath, TABLE_AFFINITY);
 	return 0;
 }
 
@@ -27,17 +52,23 @@ int datapath_open(struct datapath **out, const struct datapath_options *options)
 	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
 	int error;
 
-	if (datapath)
+	if (datapath) {
 		memset(datapath->pipeline_fds, -1, sizeof(datapath->pipeline_fds));
+		datapath->old_conns.fd = -1;
+	}
 	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
 		return fail_errno(-ENOMEM, "cannot open the dataplane");
 	error = object_load(datapath, options);
 	if (!error)
-		error = map_node(datapath);
+		error = open_node(datapath);
 	if (!error)
 		error = tables_open(datapath);
 	if (!error)
+		error = open_usage(datapath);
+	if (!error)
 		error = events_open(datapath);
+	if (!error)
+		error = handover_prepare(datapath);
 	if (error)
 		return error;
 	*out = take(datapath);
@@ -51,11 +82,15 @@ void datapath_close(struct datapath *datapath)
 	for (size_t i = 0; i < datapath->link_count; i++)
 		close(datapath->link_fds[i]);
 	free(datapath->link_fds);
-	sweep_free(datapath->sweep);
+	free(datapath->sweep);
+	free(datapath->handover.cgroup_dir);
+	pin_close(&datapath->old_conns);
 	ring_buffer__free(datapath->ring);
 	tables_close(datapath);
 	if (datapath->node)
 		munmap(datapath->node, sizeof(*datapath->node));
+	if (datapath->usage)
+		munmap(datapath->usage, sizeof(*datapath->usage));
 	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
 		for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++)
 			auto_close(&datapath->pipeline_fds[point][i]);
@@ -67,6 +102,11 @@ void datapath_close(struct datapath *datapath)
 struct node_state *datapath_node(struct datapath *datapath)
 {
 	return datapath->node;
+}
+
+const struct conn_usage *datapath_usage(const struct datapath *datapath)
+{
+	return datapath->usage;
 }
 
 void datapath_advance(struct datapath *datapath)

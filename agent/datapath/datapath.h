@@ -25,7 +25,6 @@ enum table {
 	TABLE_PREFIXES,
 	TABLE_RULES,
 	TABLE_CONNS,
-	TABLE_QUOTAS,
 	TABLE_COUNT,
 };
 
@@ -38,6 +37,28 @@ struct datapath_options {
 int datapath_open(struct datapath **out, const struct datapath_options *options);
 void datapath_close(struct datapath *datapath);
 DEFINE_AUTO(struct datapath *, datapath_close)
+
+/*
+ * ---- Handover ----
+ * If running programs use maps that these cannot share, the datapath opens beside them, with
+ * copies of the tables. Until it goes live, packets see nothing that the agent writes, and
+ * attaching leaves the running programs in place.
+ */
+
+struct datapath_migration {
+	const char *reason; /* for the handover; empty if there was none */
+	bool must_fill;	    /* the copies are not complete, or the step cannot be undone */
+	bool draining;	    /* connections are moving out of an old table */
+	uint32_t format;    /* of the maps that are pinned now */
+};
+
+bool datapath_is_live(const struct datapath *datapath);
+struct datapath_migration datapath_migration(const struct datapath *datapath);
+
+/* Switches every hook to these programs at once, and pins their maps. It logs a failure. */
+int datapath_go_live(struct datapath *datapath);
+
+/* ---- The node ---- */
 
 /* The live value: packets see a write at once. It keeps its content across restarts. */
 struct node_state *datapath_node(struct datapath *datapath);
@@ -71,6 +92,9 @@ int table_each(struct datapath *datapath, enum table table,
  */
 int datapath_read_conns(struct datapath *datapath, uint32_t *cursor, struct conn_key *keys,
 			struct conn_value *values, uint32_t *count);
+
+/* The live counts of the connection table. */
+const struct conn_usage *datapath_usage(const struct datapath *datapath);
 
 /* Removes what has expired from a slice of the tables. Returns 1 until the pass is complete. */
 int datapath_sweep(struct datapath *datapath);

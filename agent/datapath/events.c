@@ -51,6 +51,8 @@ int datapath_counters(struct datapath *datapath, struct counters *out)
 			sum.drop_packets[slot] += each[cpu].drop_packets[slot];
 			sum.drop_bytes[slot] += each[cpu].drop_bytes[slot];
 		}
+		for (enum eviction kind = 0; kind < EVICTION_COUNT; kind++)
+			sum.evictions[kind] += each[cpu].evictions[kind];
 		sum.connections += each[cpu].connections;
 		sum.events_lost += each[cpu].events_lost;
 		sum.xdp_packets += each[cpu].xdp_packets;

@@ -9,11 +9,15 @@
 
 #define PIPELINE_DIRECTIONS 2 /* ingress, then egress */
 
+#define MAP_PREFIX "weft_"
+#define OLD_CONNS_PIN "weft_conns_old"
+
 struct trie_key;
 struct sweep;
 
 struct table_state {
-	int fd; /* the object owns it */
+	int fd; /* of a loaded table, the object owns it */
+	uint32_t type;
 	uint32_t key_size;
 	uint32_t value_size;
 	uint32_t capacity;
@@ -22,12 +26,25 @@ struct table_state {
 	struct trie_key *keys; /* of a trie, which cannot be asked for an exact key */
 };
 
+struct handover {
+	bool pending;
+	bool must_fill;
+	bool interrupted; /* an earlier agent was killed during one */
+	char reason[96];
+	char *cgroup_dir;	/* where the socket hooks are to be attached */
+	struct node_state node; /* as it was pinned; zeroes if it was not */
+};
+
 struct datapath {
 	struct bpf_object *object;
 	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless loaded apart */
 	char *pin_dir; /* NULL for a private dataplane */
 	struct node_state *node;
+	struct conn_usage *usage;
 	struct table_state tables[TABLE_COUNT];
+	struct handover handover;
+	struct table_state old_conns; /* being drained, unless its fd is -1 */
+	unsigned int drain_passes;
 	struct ring_buffer *ring;
 	struct sweep *sweep;
 	unsigned int links_made;
@@ -45,6 +62,9 @@ struct datapath {
 /* Opens the embedded object without loading it. */
 int object_open(struct bpf_object **out);
 
+/* Tells an opened object about the table that is to be drained, if there is one. */
+int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns);
+
 /* Loads it, over the maps that are pinned if there are any. */
 int object_load(struct datapath *datapath, const struct datapath_options *options);
 
@@ -61,6 +81,8 @@ int pipelines_load(struct datapath *datapath);
 /* The map of a table: "weft_rules". */
 const char *table_map_name(enum table table);
 
+bool table_is_written_by_agent(const char *map_name);
+
 /* Finds the loaded maps, and counts what they hold. */
 int tables_open(struct datapath *datapath);
 void tables_close(struct datapath *datapath);
@@ -70,4 +92,80 @@ int map_each(const struct table_state *map,
 	     int (*visit)(const void *key, const void *value, void *context), void *context);
 
 int events_open(struct datapath *datapath);
-void sweep_free(struct sweep *sweep);
+
+/* ---- attach.c: Weft's tc filters share a priority, and differ in their handles ---- */
+
+enum filter_handle {
+	FILTER_USUAL = 0x7765,
+	FILTER_AHEAD,	    /* during a handover */
+	FILTER_AHEAD_AGAIN, /* during a handover that follows an interrupted one */
+};
+
+int filters_attach(struct datapath *datapath, enum attach_point point, int ifindex,
+		   uint32_t handle);
+int filters_detach(int ifindex, uint32_t handle);
+
+/* Whether the link has a usual filter in either direction. */
+bool filters_exist(int ifindex);
+
+/* ---- formats.c ---- */
+
+/* What a handover does with a map. */
+enum map_role {
+	ROLE_PRIVATE,	   /* never pinned */
+	ROLE_NODE,	   /* made anew, from the old value */
+	ROLE_BY_AGENT,	   /* made anew, as a copy unless its layout has changed */
+	ROLE_BY_DATAPLANE, /* shared, or copied if its size has changed */
+	ROLE_CONNS,	   /* shared, or drained if its size or layout has changed */
+	ROLE_CONN_INDEX,   /* shared or made anew along with the connection table */
+};
+
+enum map_role map_role(const struct bpf_map *map);
+
+/* The oldest MAPS_VERSION whose map of this name can be used as it is. */
+uint32_t map_format(const struct bpf_map *map);
+
+/* 0 for a table that this release cannot drain. */
+uint32_t conns_format(const struct table_state *conns);
+
+void node_migrate(struct node_state *node);
+
+/* ---- pins.c ---- */
+
+/* Sets out->fd, to -1 if there is no such pin. It logs a failure. */
+int pin_open(const struct datapath *datapath, const char *name, struct table_state *out);
+int pin_remove(const struct datapath *datapath, const char *name);
+
+static inline void pin_close(struct table_state *pin)
+{
+	auto_close(&pin->fd);
+	pin->fd = -1;
+}
+
+#define auto_pin_close pin_close
+
+/* Gives zeroes if weft_node is not pinned, and refuses a newer format. It logs a failure. */
+int pins_read_node(const struct datapath *datapath, struct node_state *out);
+
+/* Completes or discards the pins of an interrupted handover. Returns 1 if there was one. */
+int pins_recover(const struct datapath *datapath);
+
+/* The steps of a handover, in order. Once the second has succeeded, there is no way back. */
+int pins_begin(const struct datapath *datapath);
+int pins_commit(const struct datapath *datapath);
+int pins_promote(const struct datapath *datapath);
+int pins_finish(const struct datapath *datapath);
+
+/* ---- inherit.c and handover.c, in the order of their use. Each logs its failure. ---- */
+
+/* Reads what is pinned, and settles the tables' sizes. */
+int inherit_begin(struct datapath *datapath);
+
+/* Makes the object use the pinned maps that it can, and notes whether a handover is needed. */
+int inherit_maps(struct datapath *datapath);
+
+/* Fills the new maps of one role from those that they replace. */
+int inherit_entries(const struct datapath *datapath, enum map_role role);
+
+/* Finishes an interrupted handover, or goes live at once if no programs are running. */
+int handover_prepare(struct datapath *datapath);

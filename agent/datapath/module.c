@@ -7,13 +7,13 @@
 #include "agent/api/metrics.h"
 #include "agent/datapath/connections.h"
 #include "agent/datapath/datapath.h"
+#include "agent/datapath/pressure.h"
 #include "lib/log.h"
 
 #define FLOWS_MIN 131072
 #define FLOWS_PER_CORE 32768
-#define TENTATIVE_SHARES 3 /* one sender's flood takes at most one of these */
 #define NEARLY_FULL_PERCENT 90
-#define SWEEPS_BEFORE_DEPUTY 6
+#define SWEEPS_MISSED_MAX 6 /* then the dataplane sweeps by itself */
 
 /* Between slices, so that the events of ended connections are read before the ring fills. */
 #define SLICE_PAUSE_US 10000
@@ -34,8 +34,7 @@ static const struct config_key keys[] = {
 	{ "pinDir", CONFIG_STRING, "/sys/fs/bpf/weft",
 	  .help = "The folder on a bpffs where maps and links are pinned." },
 	TABLE_KEY("connections", "Entries of the connection table, two for each flow. 0 makes room "
-				 "for 32,768 flows a core, and at least 131,072. A change takes "
-				 "effect when the node restarts."),
+				 "for 32,768 flows a core, and at least 131,072."),
 	TABLE_KEY("endpoints", "Addresses of local pods. 0 means 4,096."),
 	TABLE_KEY("routes", "Node addresses, pod blocks and ranges. 0 means 65,536."),
 	TABLE_KEY("gateways", "Ranges that local pods route for. 0 means 4,096."),
@@ -51,6 +50,8 @@ static const struct config_key keys[] = {
 		"tcpOpeningTimeout", "60s",
 		"How long an unfinished TCP handshake, or a close that lost a packet, is kept."),
 	TIMEOUT_KEY("tcpTimeout", "24h", "How long an idle TCP connection is kept."),
+	TIMEOUT_KEY("tcpUnacknowledgedTimeout", "5m",
+		    "The same if its last data was never answered."),
 	TIMEOUT_KEY("tcpClosingTimeout", "1h", "The same once one side has closed."),
 	TIMEOUT_KEY("tcpClosedTimeout", "5s", "The same after both sides closed, or a reset."),
 	TIMEOUT_KEY("datagramTimeout", "30s",
@@ -58,11 +59,6 @@ static const struct config_key keys[] = {
 	TIMEOUT_KEY("datagramStreamTimeout", "120s", "The same once it has lasted two seconds."),
 	{ "connections.sweepInterval", CONFIG_DURATION, "5s",
 	  "How often ended connections are removed and reported.", .min = 100, .max = 600000 },
-	{ "connections.podQuota", CONFIG_INT, "16384", "Unanswered flows that one pod may hold.",
-	  .min = 1, .max = INT32_MAX },
-	{ "connections.sharedQuota", CONFIG_INT, "32768",
-	  "Unanswered flows for each of the outside, the other nodes' hosts and this host.",
-	  .min = 1, .max = INT32_MAX },
 	{},
 };
 
@@ -73,12 +69,15 @@ static const char *const timeout_keys[TIMEOUT_COUNT] = {
 	[TIMEOUT_TCP_CLOSED] = "connections.tcpClosedTimeout",
 	[TIMEOUT_DATAGRAM] = "connections.datagramTimeout",
 	[TIMEOUT_DATAGRAM_OPEN] = "connections.datagramStreamTimeout",
+	[TIMEOUT_TCP_UNACKNOWLEDGED] = "connections.tcpUnacknowledgedTimeout",
 };
 
 static struct {
 	struct event *timer;
 	int error; /* of the latest sweep */
 } sweeper;
+
+static struct pressure pressure;
 
 static uint32_t ticks_of_ms(uint64_t ms)
 {
@@ -93,7 +92,7 @@ static void read_capacities(const struct config *config, uint32_t capacity[TABLE
 		char name[32];
 
 		snprintf(name, sizeof(name), "tables.%s", table_name(table));
-		capacity[table] = table == TABLE_QUOTAS ? 0 : config_int(config, name);
+		capacity[table] = config_int(config, name);
 	}
 	if (!capacity[TABLE_CONNS])
 		capacity[TABLE_CONNS] = 2 * (flows > FLOWS_MIN ? flows : FLOWS_MIN);
@@ -104,10 +103,8 @@ static void write_limits(const struct config *config, struct node_state *node)
 	for (enum conn_timeout timeout = 0; timeout < TIMEOUT_COUNT; timeout++)
 		node->timeout_ticks[timeout] =
 			ticks_of_ms(config_duration_ms(config, timeout_keys[timeout]));
-	node->pod_quota = config_int(config, "connections.podQuota");
-	node->shared_quota = config_int(config, "connections.sharedQuota");
-	node->deputy_ticks = ticks_of_ms(SWEEPS_BEFORE_DEPUTY *
-					 config_duration_ms(config, "connections.sweepInterval"));
+	node->sweep_ticks = ticks_of_ms(SWEEPS_MISSED_MAX *
+					config_duration_ms(config, "connections.sweepInterval"));
 }
 
 static void sweep(evutil_socket_t fd, short what, void *context)
@@ -122,6 +119,8 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 	sweeper.error = result < 0 ? result : 0;
 	if (result > 0)
 		wait = (struct timeval){ .tv_usec = SLICE_PAUSE_US };
+	else
+		pressure_sample(&pressure, agent->datapath);
 	evtimer_add(sweeper.timer, &wait);
 }
 
@@ -135,6 +134,41 @@ static int load(void *context)
 	return datapath_open(&agent->datapath, &options);
 }
 
+static void go_live(struct agent *agent)
+{
+	int error;
+
+	if (datapath_is_live(agent->datapath))
+		return;
+	error = datapath_go_live(agent->datapath);
+	if (error) {
+		agent_stop(agent, error);
+		return;
+	}
+	log_info("the new programs and tables have taken over");
+	evtimer_add(sweeper.timer, &(struct timeval){});
+}
+
+static void on_readiness(bool ready, void *agent)
+{
+	if (ready)
+		go_live(agent);
+}
+
+static void log_handover(const struct datapath *datapath)
+{
+	struct datapath_migration migration = datapath_migration(datapath);
+
+	if (datapath_is_live(datapath))
+		return;
+	if (migration.must_fill)
+		log_warn("%s, so the running programs stay until new tables have been filled",
+			 migration.reason);
+	else
+		log_info("%s, so the programs are replaced together with their tables",
+			 migration.reason);
+}
+
 static int datapath_module_open(struct agent *agent)
 {
 	int error = agent_run_beside(agent, load, agent);
@@ -142,13 +176,19 @@ static int datapath_module_open(struct agent *agent)
 	if (error)
 		return error;
 	write_limits(agent->config, datapath_node(agent->datapath));
-	datapath_node(agent->datapath)->tentative_quota =
-		table_capacity(agent->datapath, TABLE_CONNS) / 2 / TENTATIVE_SHARES;
+	log_handover(agent->datapath);
 
 	sweeper.timer = evtimer_new(agent->base, sweep, agent);
-	if (!sweeper.timer || evtimer_add(sweeper.timer, &(struct timeval){}))
+	if (!sweeper.timer || evtimer_add(sweeper.timer, &(struct timeval){}) ||
+	    agent_on_readiness(agent, on_readiness, agent))
 		return fail_errno(-ENOMEM, "cannot start the sweep's timer");
 	return connections_serve(agent->api, agent->datapath);
+}
+
+static void datapath_module_start(struct agent *agent)
+{
+	if (!datapath_migration(agent->datapath).must_fill)
+		go_live(agent);
 }
 
 static void datapath_module_close(struct agent *agent)
@@ -158,13 +198,27 @@ static void datapath_module_close(struct agent *agent)
 	datapath_close(take(agent->datapath));
 }
 
+static void report_migration(const struct datapath *datapath, struct status *status)
+{
+	struct datapath_migration migration = datapath_migration(datapath);
+	cJSON *fields = status_fields(status);
+
+	cJSON_AddNumberToObject(fields, "format", migration.format);
+	cJSON_AddBoolToObject(fields, "live", datapath_is_live(datapath));
+	cJSON_AddBoolToObject(fields, "draining", migration.draining);
+	if (!datapath_is_live(datapath))
+		status_problem(
+			status, "They are replaced once the agent is ready: see what it waits for.",
+			"%s, so an earlier agent's programs still serve, and no pod can start",
+			migration.reason);
+}
+
 static void datapath_module_status(struct agent *agent, struct status *status)
 {
 	cJSON *tables = cJSON_AddObjectToObject(status_fields(status), "tables");
 
-	status_summary(status, "%u of %u connections",
-		       table_count(agent->datapath, TABLE_CONNS) / 2,
-		       table_capacity(agent->datapath, TABLE_CONNS) / 2);
+	report_migration(agent->datapath, status);
+	pressure_status(&pressure, agent->datapath, status);
 	for (enum table table = 0; table < TABLE_COUNT; table++) {
 		cJSON *item = cJSON_AddObjectToObject(tables, table_name(table));
 		uint64_t capacity = table_capacity(agent->datapath, table);
@@ -173,8 +227,8 @@ static void datapath_module_status(struct agent *agent, struct status *status)
 
 		cJSON_AddNumberToObject(item, "entries", count);
 		cJSON_AddNumberToObject(item, "capacity", capacity);
-		/* The socket table is always full in the end: it forgets its oldest entries. */
-		if (table == TABLE_SOCKETS || table == TABLE_QUOTAS ||
+		/* These two make room by themselves, so being full is no problem. */
+		if (table == TABLE_SOCKETS || table == TABLE_CONNS ||
 		    count * 100 < capacity * NEARLY_FULL_PERCENT)
 			continue;
 		snprintf(remedy, sizeof(remedy), "Raise tables.%s.", table_name(table));
@@ -197,8 +251,9 @@ static void datapath_module_metrics(struct agent *agent, struct metrics *metrics
 	for (enum table table = 0; table < TABLE_COUNT; table++)
 		metrics_sample(metrics, LABELS("table", table_name(table)),
 			       table_capacity(agent->datapath, table));
+	pressure_metrics(&pressure, agent->datapath, metrics);
 }
 
 MODULE(datapath, .stage = STAGE_DATAPATH, .keys = keys, .open = datapath_module_open,
-       .close = datapath_module_close, .status = datapath_module_status,
-       .metrics = datapath_module_metrics);
+       .start = datapath_module_start, .close = datapath_module_close,
+       .status = datapath_module_status, .metrics = datapath_module_metrics);

@@ -40,6 +40,8 @@ static int open_share(struct share *share)
 	struct bpf_map *map;
 	int error = object_open(&share->copy);
 
+	if (!error)
+		error = object_set_old_conns(share->copy, &share->datapath->old_conns);
 	if (error)
 		return error;
 	bpf_object__for_each_program(program, share->copy)

@@ -7,7 +7,6 @@
 #include "lib/log.h"
 
 #define BATCH_ENTRIES 512
-#define MAP_PREFIX "weft_"
 
 /* Large enough for a key or a value of any table. */
 union field {
@@ -35,12 +34,19 @@ static const struct {
 	[TABLE_PREFIXES] = { "weft_prefixes", false },
 	[TABLE_RULES] = { "weft_rules", false },
 	[TABLE_CONNS] = { "weft_conns", true },
-	[TABLE_QUOTAS] = { "weft_quotas", true },
 };
 
 const char *table_map_name(enum table table)
 {
 	return tables[table].map;
+}
+
+bool table_is_written_by_agent(const char *map_name)
+{
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		if (strcmp(tables[table].map, map_name) == 0)
+			return !tables[table].by_dataplane;
+	return false;
 }
 
 const char *table_name(enum table table)

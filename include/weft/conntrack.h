@@ -40,23 +40,46 @@ enum conn_flag {
 	CONN_FROM_NODE = 1 << 2, /* this host opened it, so ingress policy does not apply */
 	CONN_NAT = 1 << 3,	 /* the tuple changes */
 	CONN_CAPTURE = 1 << 4,
-	CONN_TENTATIVE = 1 << 5, /* of a forward entry: it has never reached PHASE_OPEN */
-	CONN_FROM_REMOTE_POD = 1 << 6,
-	CONN_QUOTA_FLAGS = CONN_TENTATIVE | CONN_FROM_REMOTE_POD, /* left out of events */
 };
 
 enum conn_phase {
 	PHASE_OPENING,	/* no reply yet */
 	PHASE_ANSWERED, /* TCP: the handshake's last step is missing. Others: one short exchange. */
 	PHASE_OPEN,
-	PHASE_CLOSING,	 /* one FIN */
-	PHASE_CLOSED,	 /* both FINs, or a reset */
-	PHASE_RESENDING, /* both FINs, but something was lost and the sender is backing off */
+	PHASE_CLOSING,	/* one FIN */
+	PHASE_CLOSED,	/* both FINs are acknowledged, or there was a reset */
+	PHASE_LAST_ACK, /* both FINs, but one is not acknowledged or something has been resent */
 };
 
+/* What one direction of a TCP connection has sent. */
 enum conn_sent {
 	SENT_FIN = 1 << 0,
 	SENT_RST = 1 << 1,
+	SENT_SYN = 1 << 2,
+	SENT_NUMBERS = 1 << 3,	 /* any segment, so next_seq and ack are known */
+	SENT_FIN_FIRST = 1 << 4, /* before it had the other's FIN, so it will be in TIME_WAIT */
+	SENT_AGAIN = 1 << 5,	 /* a retransmission, after both FINs */
+};
+
+/* Why one direction's next packet needs a closer look. */
+enum conn_awaited {
+	AWAITED_ACK = 1 << 0,	  /* it has been silent since it was sent data */
+	AWAITED_FIN_ACK = 1 << 1, /* it was sent a FIN out of order */
+	AWAITED_NUMBERS = 1 << 2,
+};
+
+enum conn_state {
+	STATE_CONNECTED = 1 << 0,   /* TCP's handshake has been completed */
+	STATE_ESTABLISHED = 1 << 1, /* it is never evicted */
+	STATE_STREAM = 1 << 2,	    /* it is established, and UDP */
+	STATE_ENDED = 1 << 3,	    /* its entries are being deleted */
+};
+
+/* Who a flow is charged to: see weft/eviction.h. */
+struct conn_owner {
+	__u16 sender;
+	__u16 client; /* holders */
+	__u16 server;
 };
 
 struct conn_value {
@@ -66,27 +89,42 @@ struct conn_value {
 	__u8 flags;    /* enum conn_flag */
 	__u8 via;      /* enum conn_via */
 	__u8 phase;    /* enum conn_phase, the same in both entries */
-	__u8 sent;     /* enum conn_sent, by this direction */
+	__u8 sent;     /* enum conn_sent */
 	__u32 ifindex; /* of the pod or the uplink */
 	__be32 peer;   /* the node that it is tunnelled to, or else from */
 	__u8 mac[6];   /* of the next hop; zero while unknown */
 	__u16 mtu;
 	__u64 packets;
-	__u64 bytes; /* of Ethernet frames, without the tunnel's headers */
+	__u64 bytes;	/* of Ethernet frames, without the tunnel's headers */
+	__u32 next_seq; /* what follows this direction's latest TCP segment */
+	__u32 ack;	/* in that segment */
+	__u8 awaited;	/* enum conn_awaited */
+	__u8 state;	/* enum conn_state, the same in both entries, as is the owner */
+	struct conn_owner owner;
+	__u32 fin_seq; /* what follows this direction's FIN */
+	__u32 pad;
 	union {
 		struct {
 			__u64 start_ns;
 			__u32 egress; /* decisions */
 			__u32 ingress;
+			__u32 queue;
+			__u32 ticket;
 		} forward;
 		struct {
 			__u64 last_ns; /* exact for TCP that closed, otherwise within a tick */
 			__u32 handshake_us;
-			__u32 pad;
+			__u32 pad[3];
 		} reply;
 	};
 };
-ASSERT_SIZE(conn_value, 96);
+ASSERT_SIZE(conn_value, 128);
+
+/* Format 1 is the same as far as `bytes`. The start of the union follows, and ends the entry. */
+#define CONN_V1_SAME_SIZE 80
+#define CONN_V1_SIZE 96
+#define CONN_V1_FLAGS (CONN_REPLY | CONN_SERVICE | CONN_FROM_NODE | CONN_NAT | CONN_CAPTURE)
+_Static_assert(__builtin_offsetof(struct conn_value, next_seq) == CONN_V1_SAME_SIZE, "format 1");
 
 WEFT_INLINE void tuple_reverse(struct tuple *to, const struct tuple *from)
 {
@@ -116,33 +154,12 @@ WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
 {
 	if (!tcp)
 		return phase == PHASE_OPEN ? TIMEOUT_DATAGRAM_OPEN : TIMEOUT_DATAGRAM;
-	if (phase <= PHASE_ANSWERED || phase == PHASE_RESENDING)
+	if (phase <= PHASE_ANSWERED || phase == PHASE_LAST_ACK)
 		return TIMEOUT_TCP_OPENING;
 	return TIMEOUT_TCP_OPEN + phase - PHASE_OPEN;
 }
 
-/* The input of the sweep program. */
-#define SWEEP_KEYS_OFFSET 16
-#define SWEEP_KEYS_MAX 64
-
-/* ---- weft_quotas: a __s32 count for each account, which is a __u32 ---- */
-
-/* A sender's account counts its unanswered flows. With this bit, it counts its tentative ones. */
-#define ACCOUNT_TENTATIVE (1U << 31)
-
-/* Other nodes' pods are spread over a fixed number of accounts, so that the table cannot fill. */
-#define ACCOUNT_REMOTE_POD (1U << 30)
-#define REMOTE_POD_ACCOUNTS 1024
-
-WEFT_INLINE __u32 quota_account(const struct conn_key *key, __u8 forward_flags)
-{
-	if (forward_flags & CONN_FROM_REMOTE_POD)
-		return ACCOUNT_REMOTE_POD |
-		       backend_hash(&key->tuple.saddr, 0) % REMOTE_POD_ACCOUNTS;
-	return key->scope;
-}
-
-/* ---- weft_fragments: the ports of a datagram's first fragment; written by the dataplane ---- */
+/* ---- weft_fragments and weft_fragments2: the ports of a datagram's first fragment ---- */
 
 struct fragment_key {
 	struct ip_addr saddr;

@@ -22,7 +22,7 @@
 	X(WIRESERVER_BLOCKED, 259, "pods may not reach the wireserver's HTTP ports")              \
 	X(IMDS_BLOCKED, 260, "this pod may not reach the instance metadata service")              \
 	X(UNRELATED_ICMP_ERROR, 261, "an ICMP error about no known connection")                   \
-	X(CONNECTION_QUOTA_EXCEEDED, 262, "the sender has too many unfinished connections")       \
+	X(CONNECTION_QUOTA_EXCEEDED, 262, "one end holds its whole share of connections")         \
 	X(CONNECTION_NOT_FOUND, 263, "mid-stream TCP to a Service, with no known connection")     \
 	X(PORT_TRANSLATION_UNSUPPORTED, 264, "Fragmented SCTP whose port has to change")          \
 	X(PACKET_REWRITE_FAILED, 265, "the kernel refused to change the packet")                  \

@@ -65,6 +65,14 @@ struct dns_event {
 	__u8 payload[DNS_PAYLOAD_MAX];
 };
 
+/* What an evicted flow was. */
+enum eviction {
+	EVICTION_UNANSWERED, /* or TCP that had not finished its handshake */
+	EVICTION_ANSWERED,   /* of a protocol other than TCP */
+	EVICTION_FINISHED,
+	EVICTION_COUNT,
+};
+
 /* weft_counters holds one for each CPU. */
 #define DROP_SLOTS 64
 _Static_assert(DROP_COUNT <= DROP_SLOTS, "drop counters");
@@ -75,5 +83,6 @@ struct counters {
 	__u64 connections; /* opened */
 	__u64 events_lost; /* to a full ring or the limit on drop reports */
 	__u64 xdp_packets;
-	__u64 reserved[13];
+	__u64 evictions[EVICTION_COUNT];
+	__u64 reserved[10];
 };

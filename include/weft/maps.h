@@ -1,13 +1,15 @@
 /*
  * Every map key and value, for both sides. Pinned maps outlive the agent, so these layouts are a
- * stored format: a change needs a new MAPS_VERSION and a migration. Padding must be zero.
+ * stored format: a change needs a new MAPS_VERSION and a row in agent/datapath/formats.c. Padding
+ * must be zero.
  */
 #pragma once
 
 #include "weft/conntrack.h"
+#include "weft/eviction.h"
 #include "weft/node.h"
 #include "weft/policy.h"
 #include "weft/routes.h"
 #include "weft/services.h"
 
-#define MAPS_VERSION 1
+#define MAPS_VERSION 2

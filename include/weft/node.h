@@ -31,7 +31,15 @@ enum conn_timeout {
 	TIMEOUT_TCP_CLOSED,
 	TIMEOUT_DATAGRAM, /* unanswered, or one short exchange */
 	TIMEOUT_DATAGRAM_OPEN,
+	TIMEOUT_TCP_UNACKNOWLEDGED,
 	TIMEOUT_COUNT,
+};
+
+/* While programs are replaced together with their tables, the new ones run ahead of the old. */
+enum handover_stage {
+	HANDOVER_NONE,
+	HANDOVER_STANDBY,   /* they leave every packet to the filters behind them */
+	HANDOVER_EXCLUSIVE, /* they leave none */
 };
 
 struct node_state {
@@ -39,20 +47,19 @@ struct node_state {
 	__u32 generation; /* moving it makes every connection consult the tables again */
 	__u64 host_netns_cookie;
 	__u32 flags;	      /* enum node_flag */
-	__u32 deputy_ticks;   /* with no sweep for this long, the dataplane sweeps by itself */
+	__u32 sweep_ticks;    /* with no sweep for this long, the dataplane sweeps by itself */
 	__u32 tunnel_ifindex; /* 0 without an overlay */
 	__be16 tunnel_port;
 	__u16 pod_mtu;
 	__u16 node_port_min; /* source NAT stays out of this range */
 	__u16 node_port_max;
-	__u32 pod_quota;    /* unanswered flows that one pod may hold */
-	__u32 shared_quota; /* the same for each of the outside, other nodes and the host */
+	__u32 handover;	    /* enum handover_stage */
 	__u32 report_ticks; /* between reports on a long connection; 0 for none */
 	__u32 timeout_ticks[TIMEOUT_COUNT];
 	struct ip_addr addr[FAMILY_COUNT]; /* as other nodes know us; tunnels use the IPv4 one */
 	struct node_uplink uplink[UPLINKS_MAX];
 	__u32 handled_mark;    /* a random skb->mark, so that no pod can set it */
-	__u32 tentative_quota; /* flows with CONN_TENTATIVE that a sender may hold; 0 for any */
+	__u32 handover_handle; /* of the filters that run ahead */
 	__u32 reserved[56];
 };
 ASSERT_SIZE(node_state, 512);

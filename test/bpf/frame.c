@@ -188,9 +188,14 @@ static void build_tcp(struct transport *l4, const struct recipe *recipe)
 	l4->proto = IPPROTO_TCP;
 	l4->size = 20;
 	l4->check_off = 16;
-	put32(l4->bytes + 4, number_of(recipe, "seq=", 1000));
-	put32(l4->bytes + 8, number_of(recipe, "ack=", flags & TCP_ACK ? 2000 : 0));
-	l4->bytes[12] = 5 << 4;
+	put32(l4->bytes + 4, number_of(recipe, "seq=", flags & TCP_SYN ? 1000 : 1001));
+	put32(l4->bytes + 8, number_of(recipe, "ack=", flags & TCP_ACK ? 1001 : 0));
+	if (number_of(recipe, "ts=", 0)) {
+		memcpy(l4->bytes + l4->size, (uint8_t[]){ 2, 4, 5, 180, 1, 1, 8, 10 }, 8);
+		put32(l4->bytes + l4->size + 8, number_of(recipe, "ts=", 0));
+		l4->size += 16;
+	}
+	l4->bytes[12] = l4->size / 4 << 4;
 	l4->bytes[13] = flags;
 	put16(l4->bytes + 14, flags & TCP_RST ? 0 : 512);
 }
@@ -246,7 +251,9 @@ static void build_transport(struct transport *l4, const struct recipe *recipe)
 	size_t size;
 
 	build_header(l4, recipe);
-	size = fragment ? 64 : number_of(recipe, "size=", ip_size + l4->size) - ip_size;
+	size = fragment ? 64
+			: number_of(recipe, "size=", ip_size + l4->size) - ip_size +
+				  number_of(recipe, "data=", 0);
 	for (; l4->size < size; l4->size++)
 		l4->bytes[l4->size] = l4->size * 7;
 	if (l4->proto == IPPROTO_UDP)

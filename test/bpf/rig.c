@@ -185,7 +185,7 @@ static int delete_entry(const void *key, const void *value, void *context)
 	return bpf_map_delete_elem(*(int *)context, key);
 }
 
-static void empty_map(const char *name)
+void rig_empty_map(const char *name)
 {
 	const struct bpf_map *map = bpf_object__find_map_by_name(rig->object, name);
 	struct table_state state = {
@@ -208,6 +208,13 @@ static void clear_scratch(void)
 	assert_int_equal(bpf_map_update_elem(bpf_map__fd(map), &zero, zeroes, BPF_ANY), 0);
 }
 
+/* Tickets stay: those of flows that have gone are stale, as they are on a real node. */
+static void clear_usage(void)
+{
+	*rig->usage = (struct conn_usage){ .capacity = rig->usage->capacity,
+					   .affinity_capacity = rig->usage->affinity_capacity };
+}
+
 static void describe_node(struct node_state *node)
 {
 	*node = (struct node_state){
@@ -215,15 +222,13 @@ static void describe_node(struct node_state *node)
 		.generation = node->generation,
 		.handled_mark = node->handled_mark,
 		.flags = NODE_REPORT_FLOWS | NODE_REPORT_DNS,
-		.deputy_ticks = 3600,
+		.sweep_ticks = 3600,
 		.tunnel_ifindex = rig_ifindex[LINK_TUNNEL],
 		.tunnel_port = htons(TUNNEL_PORT),
 		.pod_mtu = 1450,
 		.node_port_min = 30000,
 		.node_port_max = 32767,
-		.pod_quota = RIG_QUOTA,
-		.shared_quota = RIG_QUOTA,
-		.timeout_ticks = { 600, 80000, 3000, 100, 300, 1200 },
+		.timeout_ticks = { 600, 80000, 3000, 100, 300, 1200, 2000 },
 		.uplink = { { .ifindex = rig_ifindex[LINK_UPLINK], .mtu = 1500 } },
 	};
 	memcpy(node->uplink[0].mac, rig_uplink_mac, sizeof(rig_uplink_mac));
@@ -235,9 +240,12 @@ void rig_reset(void)
 	enum family family = frame_family;
 
 	for (enum table table = 0; table < TABLE_COUNT; table++)
-		empty_map(table_map_name(table));
-	empty_map("weft_fragments");
-	empty_map("weft_path_mtu");
+		rig_empty_map(table_map_name(table));
+	rig_empty_map("weft_fragments");
+	rig_empty_map("weft_fragments2");
+	rig_empty_map("weft_path_mtu");
+	rig_empty_map("weft_holds");
+	clear_usage();
 	clear_scratch();
 	rig_events(EVENT_START, NULL, 0);
 	describe_node(node);
@@ -298,7 +306,9 @@ static int age_entry(const void *key, const void *value, void *context)
 
 	conn.seen_tick =
 		ticks ? conn.seen_tick - ticks : clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT;
-	if (!(conn.flags & CONN_REPLY))
+	if (conn.flags & CONN_REPLY)
+		conn.reply.last_ns -= (uint64_t)ticks << TICK_SHIFT;
+	else
 		conn.forward.start_ns -= (uint64_t)ticks << TICK_SHIFT;
 	return table_put(rig, TABLE_CONNS, key, &conn);
 }

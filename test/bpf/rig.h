@@ -8,7 +8,7 @@
 #include "test/bpf/frame.h"
 
 #define RIG_CONN_ENTRIES 2048
-#define RIG_QUOTA 900
+#define RIG_FLOWS (RIG_CONN_ENTRIES / 2)
 
 enum rig_link {
 	LINK_UPLINK,
@@ -41,6 +41,8 @@ int rig_close(void **state);
 
 /* Empties the tables and the ring, then describes the cluster again. */
 void rig_reset(void);
+
+void rig_empty_map(const char *name);
 
 /* Runs `ip` commands, one a line. */
 void rig_ip(const char *commands);

@@ -4,48 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "test/bpf/script.h"
+#include "test/bpf/flows.h"
 
-#define DEPUTY_WAIT_MS 60000
-
-static size_t send_packet(enum entrance from, const char *packet)
-{
-	struct frame frame;
-
-	assert_int_equal(step_send(from, packet, &frame), TC_ACT_REDIRECT);
-	frame_build(&frame, packet, 64);
-	return frame.size;
-}
-
-static struct flow_event only_event(enum event_type type)
-{
-	struct dns_event event;
-
-	assert_int_equal(rig_events(type, &event, 1), 1);
-	return event.flow;
-}
-
-static void shake_hands(void)
-{
-	send_packet(FROM_A, "tcp a:5 > c:6 S");
-	send_packet(FROM_N2, "tcp c:6 > a:5 SA");
-	send_packet(FROM_A, "tcp a:5 > c:6 A");
-}
-
-/* Checks that the one connection outlasts most of this timeout, but not all of it. */
-static struct flow_event expires_by(enum conn_timeout timeout)
-{
-	uint32_t ticks = datapath_node(rig)->timeout_ticks[timeout];
-
-	rig_age(ticks - 50);
-	rig_sweep();
-	assert_int_equal(rig_conn_entries(), 2);
-	assert_int_equal(table_count(rig, TABLE_CONNS), 2);
-	rig_age(51);
-	rig_sweep();
-	assert_int_equal(rig_conn_entries(), 0);
-	return only_event(EVENT_END);
-}
+#define TIMER_WAIT_MS 60000
 
 static void a_connection_is_reported_at_its_start_and_end_with_exact_counts(void)
 {
@@ -65,11 +26,11 @@ static void a_connection_is_reported_at_its_start_and_end_with_exact_counts(void
 
 	received = send_packet(FROM_N2, "tcp c:6 > a:5 SA");
 	sent += send_packet(FROM_A, "tcp a:5 > svc:80 A");
-	sent += send_packet(FROM_A, "tcp a:5 > svc:80 A size=300");
-	received += send_packet(FROM_N2, "tcp c:6 > a:5 A size=1000");
-	sent += send_packet(FROM_A, "tcp a:5 > svc:80 FA");
-	received += send_packet(FROM_N2, "tcp c:6 > a:5 FA");
-	sent += send_packet(FROM_A, "tcp a:5 > svc:80 A");
+	sent += send_packet(FROM_A, "tcp a:5 > svc:80 A data=300");
+	received += send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1301 data=1000");
+	sent += send_packet(FROM_A, "tcp a:5 > svc:80 FA seq=1301 ack=2001");
+	received += send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=2001 ack=1302");
+	sent += send_packet(FROM_A, "tcp a:5 > svc:80 A seq=1302 ack=2002");
 
 	event = expires_by(TIMEOUT_TCP_CLOSED);
 	assert_int_equal(event.reason, END_FIN);
@@ -110,53 +71,6 @@ static void each_phase_has_its_own_timeout(void)
 	rig_age(3);
 	send_packet(FROM_A, "udp a:5 > c:6");
 	expires_by(TIMEOUT_DATAGRAM_OPEN);
-}
-
-static void close_both_ways(void)
-{
-	shake_hands();
-	send_packet(FROM_A, "tcp a:5 > c:6 FA");
-	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
-	rig_age(1);
-}
-
-static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
-{
-	close_both_ways();
-	send_packet(FROM_N2, "tcp c:6 > a:5 A size=1000");
-	send_packet(FROM_A, "tcp a:5 > c:6 A");
-	assert_int_equal(expires_by(TIMEOUT_TCP_OPENING).reason, END_FIN);
-
-	close_both_ways();
-	send_packet(FROM_A, "tcp a:5 > c:6 FA");
-	expires_by(TIMEOUT_TCP_OPENING);
-
-	close_both_ways();
-	send_packet(FROM_A, "tcp a:5 > c:6 A");
-	expires_by(TIMEOUT_TCP_CLOSED);
-
-	close_both_ways();
-	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
-	send_packet(FROM_A, "tcp a:5 > c:6 R");
-	expires_by(TIMEOUT_TCP_CLOSED);
-}
-
-static void a_sender_that_carries_on_disproves_its_reset(void)
-{
-	shake_hands();
-	send_packet(FROM_N2, "tcp c:6 > a:5 R");
-	rig_age(1);
-	send_packet(FROM_N2, "tcp c:6 > a:5 A");
-	expires_by(TIMEOUT_TCP_OPEN);
-}
-
-static void an_unanswered_flow_cannot_talk_itself_open(void)
-{
-	send_packet(FROM_A, "tcp a:5 > c:6 S");
-	send_packet(FROM_A, "tcp a:5 > c:6 R");
-	rig_age(1);
-	send_packet(FROM_A, "tcp a:5 > c:6 A");
-	expires_by(TIMEOUT_TCP_CLOSED);
 }
 
 static void traffic_one_way_keeps_both_entries(void)
@@ -243,28 +157,57 @@ static void an_entry_without_its_twin_is_swept(void)
 	assert_int_equal(rig_conn_entries(), 0);
 }
 
+/* The link of pod b is one that does not exist. */
+static void a_deleted_pods_connections_go_at_the_next_sweep(void)
+{
+	struct endpoint_value gone = { .ifindex = 9999 };
+	struct ip_addr b = host_named("b");
+
+	assert_int_equal(table_put(rig, TABLE_ENDPOINTS, &b, &gone), 0);
+	send_packet(FROM_N2, "tcp c:5 > b:6 S");
+	shake_hands();
+	datapath_advance(rig);
+	rig_sweep();
+	assert_int_equal(rig_conn_entries(), 4);
+
+	assert_int_equal(table_delete(rig, TABLE_ENDPOINTS, &b), 0);
+	rig_sweep();
+	assert_int_equal(rig_conn_entries(), 2);
+	assert_int_equal(only_event(EVENT_END).reason, END_REPLACED);
+}
+
+static void a_lost_endpoint_entry_ends_no_connection(void)
+{
+	struct ip_addr a = host_named("a");
+
+	shake_hands();
+	assert_int_equal(table_delete(rig, TABLE_ENDPOINTS, &a), 0);
+	datapath_advance(rig);
+	rig_sweep();
+	assert_int_equal(rig_conn_entries(), 2);
+}
+
 static void entries_expire_with_no_agent_to_sweep(void)
 {
-	uint64_t deadline = monotonic_ms() + DEPUTY_WAIT_MS;
+	uint64_t deadline = monotonic_ms() + TIMER_WAIT_MS;
 
-	datapath_node(rig)->deputy_ticks = 1;
+	datapath_node(rig)->sweep_ticks = 1;
 	rig_sweep();
-	send_packet(FROM_A, "udp a:5 > c:6");
+	/* More than one slice of the timer's. */
+	for (unsigned int port = 1; port <= 600; port++)
+		send_formatted(FROM_A, "udp a:%u > c:6", port);
 	send_packet(FROM_A, "tcp a:5 > c:6 S");
 	rig_age(400);
 	while (rig_conn_entries() > 2 && monotonic_ms() < deadline)
 		usleep(50000);
 	assert_int_equal(rig_conn_entries(), 2);
-	datapath_node(rig)->deputy_ticks = 3600;
+	datapath_node(rig)->sweep_ticks = 3600;
 	rig_sweep();
 }
 
 static const struct scenario scenarios[] = {
 	SCENARIO(a_connection_is_reported_at_its_start_and_end_with_exact_counts),
 	SCENARIO(each_phase_has_its_own_timeout),
-	SCENARIO(a_close_that_lost_a_packet_outlasts_the_back_off),
-	SCENARIO(a_sender_that_carries_on_disproves_its_reset),
-	SCENARIO(an_unanswered_flow_cannot_talk_itself_open),
 	SCENARIO(traffic_one_way_keeps_both_entries),
 	SCENARIO(an_expired_entry_admits_no_reply),
 	SCENARIO(a_new_syn_ends_a_closed_connection),
@@ -272,6 +215,8 @@ static const struct scenario scenarios[] = {
 	SCENARIO(a_long_connection_is_reported_once_a_period),
 	SCENARIO(dns_payloads_are_reported_without_the_tunnel),
 	SCENARIO(an_entry_without_its_twin_is_swept),
+	SCENARIO(a_deleted_pods_connections_go_at_the_next_sweep),
+	SCENARIO(a_lost_endpoint_entry_ends_no_connection),
 	SCENARIO(entries_expire_with_no_agent_to_sweep),
 };
 

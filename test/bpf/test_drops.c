@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "agent/datapath/internal.h"
 #include "test/bpf/script.h"
 
 #define SET_IN 1
@@ -68,32 +69,15 @@ static void platform_services(void)
 	rig_service("svc", 81, IPPROTO_TCP, "169.254.169.254:80", PLAIN);
 }
 
-static void open_flows(enum entrance from, const char *pod, unsigned int count)
+static void table_is_all_established(void)
 {
-	for (unsigned int port = 1; port <= count; port++) {
-		struct frame frame;
-		char packet[64];
-
-		snprintf(packet, sizeof(packet), "udp %s:%u > c:6", pod, port);
-		assert_int_equal(step_send(from, packet, &frame), TC_ACT_REDIRECT);
-	}
+	rig->usage->counts.established = RIG_FLOWS;
 }
 
-static void a_floods(void)
+static void a_holds_its_share(void)
 {
-	open_flows(FROM_A, "a", RIG_QUOTA);
-}
-
-static void table_fills(void)
-{
-	a_floods();
-	open_flows(FROM_B, "b", RIG_CONN_ENTRIES / 2 - RIG_QUOTA);
-}
-
-static void flows_expire(void)
-{
-	rig_age(400);
-	rig_sweep();
+	rig->usage->counts.established = RIG_FLOWS * 7 / 8;
+	rig->usage->counts.held[HOLDER_CLIENT_POD + rig_ifindex[LINK_A]] = RIG_FLOWS * 7 / 8;
 }
 
 static void service_range(void)
@@ -168,25 +152,16 @@ static const struct script scripts[] = {
 	       DROP(FROM_A, "udp a:5 > vacant:6", STALE_OR_UNROUTABLE_IP),
 	       DROP(FROM_DEVICE, "udp c:5 > x:6", STALE_OR_UNROUTABLE_IP),
 	       DROP(FROM_A, "udp a:5 > nowhere:6", FIB_LOOKUP_FAILED)),
-	SCRIPT("a flood takes only its sender's quota",
-	       THEN(a_floods),
-	       DROP(FROM_A, "udp a:5000 > c:6", CONNECTION_QUOTA_EXCEEDED),
-	       SEND(FROM_B, "udp b:5000 > c:6", TO_N2),
-	       SEND(FROM_N2, "udp c:6 > a:1", TO_A),
-	       SEND(FROM_A, "udp a:5000 > c:6", TO_N2),
-	       DROP(FROM_A, "udp a:5001 > c:6", CONNECTION_QUOTA_EXCEEDED),
-	       THEN(flows_expire),
-	       SEND(FROM_A, "udp a:5001 > c:6", TO_N2)),
-	SCRIPT("a full table evicts nothing, and recovers",
-	       THEN(table_fills),
-	       DROP(FROM_B, "udp b:5000 > c:6", CT_MAP_INSERTION_FAILED),
-	       SEND(FROM_N2, "udp c:6 > a:1", TO_A),
-	       THEN(flows_expire),
-	       SEND(FROM_B, "udp b:5000 > c:6", TO_N2)),
+	SCRIPT("established connections leave no room for another",
+	       THEN(a_holds_its_share),
+	       DROP(FROM_A, "tcp a:5 > c:6 S", CONNECTION_QUOTA_EXCEEDED),
+	       SEND(FROM_B, "tcp b:5 > c:6 S", TO_N2),
+	       THEN(table_is_all_established),
+	       DROP(FROM_B, "tcp b:6 > c:6 S", CT_MAP_INSERTION_FAILED)),
 	SCRIPT("what a Service refuses",
 	       THEN(services),
 	       ANSWER(FROM_A, "tcp a:5 > svc:82 S", SERVICE_BACKEND_NOT_FOUND, "tcp svc:82 > a:5 RA seq=0 ack=1001"),
-	       ANSWER(FROM_A, "tcp a:5 > svc:80 A size=200", CONNECTION_NOT_FOUND, "tcp svc:80 > a:5 R seq=2000"),
+	       ANSWER(FROM_A, "tcp a:5 > svc:80 A size=200", CONNECTION_NOT_FOUND, "tcp svc:80 > a:5 R seq=1001"),
 	       DROP(FROM_A, "sctp a:5 > svc:84 first", PORT_TRANSLATION_UNSUPPORTED),
 	       DROP(FROM_WIRE, "tcp x:5000 > lb:80 S", DENIED_BY_LB_SRC_RANGE_CHECK),
 	       SEND_AS(FROM_WIRE, "tcp y:5000 > lb:80 S", TO_B, "tcp n1:5000 > b:8080 S")),

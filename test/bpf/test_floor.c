@@ -13,11 +13,11 @@
 #define HELPER(name) BPF_FUNC_##name
 
 static const int common_helpers[] = {
-	HELPER(map_lookup_elem),    HELPER(map_update_elem),	 HELPER(map_delete_elem),
-	HELPER(ktime_get_ns),	    HELPER(ktime_get_coarse_ns), HELPER(get_prandom_u32),
-	HELPER(ringbuf_output),	    HELPER(ringbuf_reserve),	 HELPER(ringbuf_submit),
-	HELPER(ringbuf_discard),    HELPER(for_each_map_elem),	 HELPER(timer_init),
-	HELPER(timer_set_callback), HELPER(timer_start),
+	HELPER(map_lookup_elem), HELPER(map_update_elem),     HELPER(map_delete_elem),
+	HELPER(ktime_get_ns),	 HELPER(ktime_get_coarse_ns), HELPER(get_prandom_u32),
+	HELPER(ringbuf_output),	 HELPER(ringbuf_reserve),     HELPER(ringbuf_submit),
+	HELPER(ringbuf_discard), HELPER(spin_lock),	      HELPER(spin_unlock),
+	HELPER(timer_init),	 HELPER(timer_set_callback),  HELPER(timer_start),
 };
 
 static const int tc_helpers[] = {
@@ -40,9 +40,9 @@ static const int socket_helpers[] = {
 static const int xdp_helpers[] = { HELPER(xdp_adjust_head) };
 
 static const int map_types[] = {
-	BPF_MAP_TYPE_HASH,	 BPF_MAP_TYPE_ARRAY,	BPF_MAP_TYPE_PERCPU_ARRAY,
-	BPF_MAP_TYPE_LRU_HASH,	 BPF_MAP_TYPE_LPM_TRIE, BPF_MAP_TYPE_RINGBUF,
-	BPF_MAP_TYPE_SK_STORAGE,
+	BPF_MAP_TYPE_HASH,	 BPF_MAP_TYPE_ARRAY,	     BPF_MAP_TYPE_PERCPU_ARRAY,
+	BPF_MAP_TYPE_LRU_HASH,	 BPF_MAP_TYPE_LPM_TRIE,	     BPF_MAP_TYPE_RINGBUF,
+	BPF_MAP_TYPE_SK_STORAGE, BPF_MAP_TYPE_ARRAY_OF_MAPS,
 };
 
 /* The flags that 5.15 knows, for the helpers that have gained some since. */
@@ -198,7 +198,7 @@ static void maps_are_old_enough_named_and_typed(void **state)
 				 0);
 		assert_memory_equal(info.name, "weft_", strlen("weft_"));
 		assert_true(info.btf_value_type_id || info.type == BPF_MAP_TYPE_RINGBUF ||
-			    bpf_map__is_internal(map));
+			    info.type == BPF_MAP_TYPE_ARRAY_OF_MAPS || bpf_map__is_internal(map));
 	}
 }
 

@@ -37,6 +37,11 @@ static void fragments_overflow(void)
 	}
 }
 
+static void forget_fragments(void)
+{
+	rig_empty_map("weft_fragments");
+}
+
 static void path_mtus_overflow(void)
 {
 	for (uint32_t i = 0; i < OVERFILL * capacity_of("weft_path_mtu"); i++) {
@@ -56,31 +61,18 @@ static void tick_passes(void)
 	rig_age(1);
 }
 
-/* As if that many pods had come and gone since the last sweep. */
-static void accounts_overflow(void)
-{
-	for (uint32_t i = 0; i < table_capacity(rig, TABLE_QUOTAS); i++)
-		assert_int_equal(
-			table_put(rig, TABLE_QUOTAS, &(uint32_t){ 1000 + i }, &(int32_t){ 1 }), 0);
-}
-
-static void one_unanswered_flow_each(void)
-{
-	datapath_node(rig)->pod_quota = 1;
-}
-
 /* clang-format off */
 static const struct script scripts[] = {
-	SCRIPT("a fragment whose first was evicted is a named drop, and the next datagram passes",
+	SCRIPT("one pod's flood of fragments costs no other sender a datagram",
 	       SEND_AS(FROM_A, "udp a:5000 > x:6 first", TO_WIRE, "udp n1:5000 > x:6 first"),
 	       THEN(fragments_overflow),
-	       DROP(FROM_A, "udp a:5000 > x:6 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND),
+	       SEND_AS(FROM_A, "udp a:5000 > x:6 later", TO_WIRE, "udp n1:5000 > x:6 later"),
 	       SEND_AS(FROM_WIRE, "udp x:6 > n1:5000 first", TO_A, "udp x:6 > a:5000 first"),
 	       SEND_AS(FROM_WIRE, "udp x:6 > n1:5000 later", TO_A, "udp x:6 > a:5000 later")),
 	SCRIPT("evicting a denied datagram admits none of it",
 	       THEN(a_admits_port_6),
 	       DROP(FROM_B, "udp b:5 > a:7 first", POLICY_DENIED),
-	       THEN(fragments_overflow),
+	       THEN(forget_fragments),
 	       DROP(FROM_B, "udp b:5 > a:7 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND),
 	       DROP(FROM_B, "udp b:5 > a:7 first", POLICY_DENIED),
 	       SEND(FROM_B, "udp b:5 > a:6 first", TO_A),
@@ -93,14 +85,6 @@ static const struct script scripts[] = {
 	       THEN(tick_passes),
 	       ANSWER(FROM_A, "udp a:5 > c:6 size=1450", PACKET_TOO_BIG,
 		      "toobig c > a mtu=1350 : udp a:5 > c:6 size=1450")),
-	SCRIPT("a sender without room for its account is under policy, and has a quota after a sweep",
-	       THEN(a_admits_port_6), THEN(one_unanswered_flow_each), THEN(accounts_overflow),
-	       SEND(FROM_B, "udp b:1 > a:6", TO_A),
-	       SEND(FROM_B, "udp b:2 > a:6", TO_A),
-	       DROP(FROM_B, "udp b:2 > a:7", POLICY_DENIED),
-	       THEN(rig_sweep),
-	       SEND(FROM_B, "udp b:3 > a:6", TO_A),
-	       DROP(FROM_B, "udp b:4 > a:6", CONNECTION_QUOTA_EXCEEDED)),
 };
 /* clang-format on */
 

@@ -44,6 +44,15 @@ static int delete_entry(const void *key, const void *value, void *context)
 	return table_delete(context, TABLE_PREFIXES, key);
 }
 
+static void drain(struct datapath *datapath)
+{
+	for (int pass = 0; pass < 2; pass++)
+		while (datapath_sweep(datapath) > 0)
+			;
+	assert_false(datapath_migration(datapath).draining);
+	assert_int_not_equal(access(BPFFS "/weft/weft_conns_old", F_OK), 0);
+}
+
 static void tables_are_counted_kept_and_resized(void **state)
 {
 	AUTO(datapath_close) struct datapath *datapath = open_pinned(3, 4, 64);
@@ -59,12 +68,14 @@ static void tables_are_counted_kept_and_resized(void **state)
 	assert_int_equal(table_count(datapath, TABLE_PREFIXES), 3);
 	datapath_close(take(datapath));
 
-	/* The trie would not fit, and connections are never copied. */
+	/* The trie would not fit. */
 	datapath = open_pinned(10, 2, 128);
 	assert_int_equal(datapath_node(datapath)->handled_mark, mark);
 	assert_int_equal(table_capacity(datapath, TABLE_PEERS), 10);
 	assert_int_equal(table_capacity(datapath, TABLE_PREFIXES), 4);
-	assert_int_equal(table_capacity(datapath, TABLE_CONNS), 64);
+	assert_int_equal(table_capacity(datapath, TABLE_CONNS), 128);
+	assert_true(datapath_migration(datapath).draining);
+	drain(datapath);
 	assert_int_equal(table_get(datapath, TABLE_PEERS, &second, &value), 0);
 	assert_int_equal(value, 5);
 	assert_int_equal(put_peer(datapath, TABLE_PEERS, 9, 0), 0);
@@ -76,8 +87,8 @@ static void tables_are_counted_kept_and_resized(void **state)
 
 static void a_new_agent_replaces_the_attachments(void **state)
 {
-	AUTO(datapath_close) struct datapath *old = open_pinned(10, 4, 64);
-	AUTO(datapath_close) struct datapath *new = open_pinned(10, 4, 64);
+	AUTO(datapath_close) struct datapath *old = open_pinned(10, 4, 128);
+	AUTO(datapath_close) struct datapath *new = open_pinned(10, 4, 128);
 	int ifindex;
 
 	rig_ip("link add eth0 type veth peer name fabric\n");
@@ -100,9 +111,45 @@ static void a_new_agent_replaces_the_attachments(void **state)
 	assert_false(datapath_is_attached(new, ATTACH_UPLINK, ifindex));
 }
 
+static void running_programs_keep_their_tables_until_the_new_ones_are_filled(void **state)
+{
+	AUTO(datapath_close) struct datapath *old = open_pinned(10, 4, 128);
+	AUTO(datapath_close) struct datapath *new = NULL;
+	struct ip_addr addr = addr_from_v4(2);
+	uint32_t value;
+	int ifindex;
+
+	rig_ip("link add eth1 type veth peer name fabric1\n");
+	ifindex = if_nametoindex("eth1");
+	assert_int_equal(datapath_attach(old, ATTACH_UPLINK, ifindex), 0);
+	assert_int_equal(put_peer(old, TABLE_PEERS, 2, 7), 0);
+	assert_int_equal(unlink(BPFFS "/weft/weft_routes"), 0);
+
+	new = open_pinned(10, 4, 128);
+	assert_false(datapath_is_live(new));
+	assert_string_equal(datapath_migration(new).reason, "weft_routes is missing");
+	assert_true(datapath_migration(new).must_fill);
+	assert_int_equal(table_get(new, TABLE_PEERS, &addr, &value), 0);
+	assert_int_equal(put_peer(new, TABLE_PEERS, 2, value + 1), 0);
+	assert_int_equal(datapath_attach(new, ATTACH_UPLINK, ifindex), 0);
+	assert_true(datapath_is_attached(old, ATTACH_UPLINK, ifindex));
+	assert_int_equal(table_get(old, TABLE_PEERS, &addr, &value), 0);
+	assert_int_equal(value, 7);
+	assert_int_not_equal(access(BPFFS "/weft/weft_routes", F_OK), 0);
+
+	assert_int_equal(datapath_go_live(new), 0);
+	assert_true(datapath_is_attached(new, ATTACH_UPLINK, ifindex));
+	assert_false(datapath_migration(new).draining);
+	datapath_close(take(new));
+	new = open_pinned(10, 4, 128);
+	assert_true(datapath_is_live(new));
+	assert_int_equal(table_get(new, TABLE_PEERS, &addr, &value), 0);
+	assert_int_equal(value, 8);
+}
+
 static void maps_of_an_unknown_format_are_refused(void **state)
 {
-	AUTO(datapath_close) struct datapath *datapath = open_pinned(10, 4, 64);
+	AUTO(datapath_close) struct datapath *datapath = open_pinned(10, 4, 128);
 	struct datapath_options options = { .pin_dir = BPFFS "/weft" };
 	struct datapath *refused = NULL;
 
@@ -118,6 +165,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(tables_are_counted_kept_and_resized),
 		cmocka_unit_test(a_new_agent_replaces_the_attachments),
+		cmocka_unit_test(running_programs_keep_their_tables_until_the_new_ones_are_filled),
 		cmocka_unit_test(maps_of_an_unknown_format_are_refused),
 	};
 

@@ -1,5 +1,6 @@
 """Floods, a full connection table, and time without an agent. Limits and clocks are shortened."""
 
+import contextlib
 import socket
 import struct
 
@@ -12,14 +13,12 @@ from tables import dump
 from traffic import TIMEOUT, Stream, probe, reaches, serve
 from weftlab import manifests, plan, wait_for
 
-QUOTA = 200
-FLOWS = 2048
+FLOWS = 512
 SILENT_PORT = 7001
 FULL = "CT_MAP_INSERTION_FAILED"
+QUOTA = "CONNECTION_QUOTA_EXCEEDED"
 SETTINGS = {
     "tables.connections": 2 * FLOWS,
-    "connections.podQuota": QUOTA,
-    "connections.sharedQuota": QUOTA,
     "connections.tcpOpeningTimeout": "2s",
     "connections.tcpClosedTimeout": "1s",
     "connections.datagramTimeout": "2s",
@@ -81,6 +80,21 @@ def steady(lab, pods, family):
     return [Stream(lab, *target).start(timeout=20) for target in targets]
 
 
+@contextlib.contextmanager
+def evicting(lab):
+    """The block makes node1 evict flows, and refuse none."""
+
+    def read():
+        metrics = lab.metrics("node1")
+        refused = (metrics.value("weft_dropped_packets_total", reason=why) for why in (FULL, QUOTA))
+        return metrics.value("weft_conntrack_evictions_total"), sum(refused)
+
+    evicted, refused = read()
+    yield
+    assert read()[0] > evicted
+    assert read()[1] == refused
+
+
 def assert_unharmed(streams):
     for stream in streams:
         stream.advance()
@@ -91,10 +105,10 @@ def assert_unharmed(streams):
     ("victim", "family", "protocol"),
     [("net/far", 4, "tcp"), ("net/far", 6, "udp"), ("outside", 4, "udp")],
 )
-def test_a_pods_flood_stops_at_its_own_quota(lab, pods, victim, family, protocol):
+def test_a_pods_flood_spares_the_others(lab, pods, victim, family, protocol):
     streams = steady(lab, pods, family)
-    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
-        flood(lab, pods.a, lab.address(victim, family), SILENT_PORT, protocol, 2 * FLOWS)
+    with evicting(lab):
+        flood(lab, pods.a, lab.address(victim, family), SILENT_PORT, protocol, 4 * FLOWS)
     # UDP, because a retransmission would hide a refusal.
     for server in (pods.far, "outside", "node2"):
         assert probe(lab, pods.near, lab.address(server, family), PORT, "udp", timeout=20)
@@ -105,8 +119,8 @@ def test_a_pods_flood_stops_at_its_own_quota(lab, pods, victim, family, protocol
 def test_a_flood_from_outside_spares_the_cluster(lab, pods, family, protocol):
     streams = steady(lab, pods, family)
     port = node_port(lab, "net/silent", protocol)
-    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
-        flood(lab, "outside", lab.address("node1", family), port, protocol, 2 * FLOWS)
+    with evicting(lab):
+        flood(lab, "outside", lab.address("node1", family), port, protocol, 4 * FLOWS)
     for client in (pods.a, pods.near):
         assert probe(lab, client, lab.cluster_ip("net/web", family), 80, "udp", timeout=20)
     assert probe(lab, "outside", lab.address("node1", family), PORT, "udp", timeout=20)
@@ -114,49 +128,44 @@ def test_a_flood_from_outside_spares_the_cluster(lab, pods, family, protocol):
 
 
 @pytest.mark.parametrize("sender", ["net/a", "outside"])
-@pytest.mark.parametrize(("port", "protocol"), [(PORT, "tcp"), (9, "tcp"), (PORT, "udp")])
-def test_an_answered_flood_takes_only_a_share_of_the_table(make_lab, sender, port, protocol):
+@pytest.mark.parametrize(("port", "protocol"), [(9, "tcp"), (PORT, "udp")])
+def test_an_answered_flood_makes_room_and_is_reported(make_lab, sender, port, protocol):
     lab = make_lab(control="files", nodes=1, settings={"tables.connections": 600})
     client, _, web = (lab.add_pod(f"net/{name}", "node1") for name in ("near", "a", "web"))
     serve(lab, web, PORT)
     expose(lab, "net/web", [web], [(80, port, protocol.upper())], type="NodePort")
     target = lab.address("node1"), node_port(lab, "net/web", protocol)
 
-    with dropped(lab, "node1", "CONNECTION_QUOTA_EXCEEDED"):
+    with evicting(lab):
         flood(lab, sender, *target, protocol, 400)
-    assert lab.metrics("node1").value("weft_dropped_packets_total", reason=FULL) == 0
     assert probe(lab, client, web.address(), PORT, timeout=20)
+    # A connection that was refused is finished, and losing one of those is no problem.
+    assert (f"most recently from {lab.address(sender)}" in problems(lab, "node1")) == (port == PORT)
+    assert ("evicted" in lab.run("node1", "weft", "doctor", check=False).stdout) or port != PORT
 
 
-def test_established_connections_are_under_no_quota(make_lab):
-    lab = make_lab(control="files", nodes=1, settings={"tables.connections": 600})
-    client = lab.add_pod("net/a", "node1")
-    serve(lab, "outside", PORT)
-    for _ in range(250):
-        assert Stream(lab, client, lab.address("outside"), PORT).exchange(20)
-    assert lab.metrics("node1").value("weft_dropped_packets_total") == 0
-
-
-def test_a_full_connection_table_refuses_new_flows_and_recovers(make_lab):
-    lab = make_lab(control="files", settings={**SETTINGS, "tables.connections": 64})
+def test_a_pod_that_holds_all_it_can_leaves_room_and_frees_it_when_deleted(make_lab):
+    lab = make_lab(control="files", settings={**SETTINGS, "tables.connections": 128})
     pods = populate(lab)
     enforce(lab, manifests.network_policy("net/closed", podSelector={"matchLabels": {"shut": "y"}}))
     shut = lab.add_pod("net/shut", "node1", {"shut": "y"})
     server = serve(lab, shut, PORT)
 
-    held = [Stream(lab, pod, lab.address("node1"), PORT) for pod in (pods.a, pods.near) * 16]
+    held = [Stream(lab, pods.a, lab.address("node1"), PORT) for _ in range(56)]
     assert all(stream.exchange(30) for stream in held)
-    with dropped(lab, "node1", FULL):
-        assert not probe(lab, pods.a, lab.address("node1"), PORT, "udp", timeout=0.2)
-    wait_for(lambda: "connections table holds" in problems(lab, "node1"), "a report")
+    with dropped(lab, "node1", QUOTA):
+        assert not probe(lab, pods.a, lab.address("node1"), PORT, timeout=0.2)
+    assert "connections table holds 56 established" in problems(lab, "node1")
+    assert "refused in the last minute" in problems(lab, "node1")
     assert not probe(lab, pods.a, shut.address(), PORT, "udp", timeout=0.2)
     assert all(stream.exchange(20) for stream in held)
-    assert probe(lab, "outside", lab.address("node1"), PORT, timeout=20)
+    for client in (pods.near, "node1"):
+        assert probe(lab, client, pods.far.address(), PORT, timeout=20)
+    assert probe(lab, "node1", pods.a.address(), PORT, timeout=20)
 
-    for stream in held:
-        stream.close()
-    connected(lab, pods.a, pods.far)
-    wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
+    lab.delete_pod(pods.a)
+    wait_for(lambda: not dump(lab, "node1", "conns"), "its entries to go")
+    assert "connections table holds" not in problems(lab, "node1")
     assert server.seen == []
 
 
@@ -165,7 +174,7 @@ def test_flows_open_and_expire_with_the_agent_down(lab, pods):
     lab.kill_agent("node1")
 
     def opened():
-        flood(lab, pods.a, pods.far.address(), SILENT_PORT, "udp", QUOTA // 2)
+        flood(lab, pods.a, pods.far.address(), SILENT_PORT, "udp", 100)
         return flooded(lab)
 
     for _ in range(2):

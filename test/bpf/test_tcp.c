@@ -1,0 +1,233 @@
+/* TCP's state: what a segment's numbers must be to move it, and tuples that peers still hold. */
+#include "test/bpf/flows.h"
+
+static void close_both_ways(void)
+{
+	shake_hands();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
+	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1002");
+	rig_age(1);
+}
+
+static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
+{
+	close_both_ways();
+	expires_by(TIMEOUT_TCP_CLOSED);
+
+	close_both_ways();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
+	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1002");
+	assert_int_equal(expires_by(TIMEOUT_TCP_OPENING).reason, END_FIN);
+
+	shake_hands();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
+	expires_by(TIMEOUT_TCP_OPENING);
+
+	close_both_ways();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
+	send_packet(FROM_A, "tcp a:5 > c:6 R seq=1002");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
+static void a_reset_counts_only_with_a_number_that_the_receiver_could_expect(void)
+{
+	static const struct {
+		uint32_t seq;
+		bool counts;
+	} cases[] = {
+		{ 1001, true }, { 1200, true },	   { 1501, true },	  { 1502, false },
+		{ 900, false }, { 101001, false }, { 0x80001000, false },
+	};
+
+	for (size_t i = 0; i < 2 * ARRAY_SIZE(cases); i++) {
+		uint32_t seq = cases[i / 2].seq;
+
+		shake_hands();
+		if (i % 2) {
+			send_packet(FROM_A, "tcp a:5 > c:6 A data=500");
+			send_formatted(FROM_A, "tcp a:5 > c:6 R seq=%u", seq);
+			send_packet(FROM_N2, "tcp c:6 > a:5 R seq=7");
+		} else {
+			send_packet(FROM_N2, "tcp c:6 > a:5 A data=500");
+			send_formatted(FROM_N2, "tcp c:6 > a:5 R seq=%u", seq);
+		}
+		rig_age(datapath_node(rig)->timeout_ticks[TIMEOUT_TCP_CLOSED] + 1);
+		rig_sweep();
+		assert_int_equal(rig_conn_entries(), cases[i / 2].counts ? 0 : 2);
+		rig_reset();
+	}
+}
+
+static void a_reset_is_disproved_by_its_sender_or_by_a_challenge(void)
+{
+	shake_hands();
+	send_packet(FROM_N2, "tcp c:6 > a:5 R");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A");
+	expires_by(TIMEOUT_TCP_OPEN);
+
+	shake_hands();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A data=500");
+	send_packet(FROM_N2, "tcp c:6 > a:5 R seq=1200");
+	send_packet(FROM_A, "tcp a:5 > c:6 A ack=1501");
+	expires_by(TIMEOUT_TCP_OPEN);
+
+	/* This segment only crossed the reset. */
+	shake_hands();
+	send_packet(FROM_N2, "tcp c:6 > a:5 R");
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
+static void a_fin_out_of_order_counts_once_it_is_acknowledged(void)
+{
+	shake_hands();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=3000000000");
+	send_packet(FROM_A, "tcp a:5 > c:6 FA seq=90000");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A");
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	expires_by(TIMEOUT_TCP_OPEN);
+
+	shake_hands();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=1501 ack=1002");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1002 data=500");
+	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1502");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
+static void only_a_client_that_heard_the_server_opens_a_connection(void)
+{
+	send_packet(FROM_A, "tcp a:5 > c:6 S");
+	send_packet(FROM_A, "tcp a:5 > c:6 R");
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	expires_by(TIMEOUT_TCP_OPENING);
+
+	send_packet(FROM_A, "tcp a:5 > c:6 S");
+	send_packet(FROM_N2, "tcp c:6 > a:5 SA seq=2000000");
+	send_packet(FROM_A, "tcp a:5 > c:6 A");
+	assert_int_equal(datapath_usage(rig)->counts.established, 0);
+	expires_by(TIMEOUT_TCP_OPENING);
+}
+
+static void a_connection_whose_peer_went_dark_goes_early(void)
+{
+	shake_hands();
+	rig_age(1);
+	send_packet(FROM_A, "tcp a:5 > c:6 A data=100");
+	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
+
+	shake_hands();
+	rig_age(1);
+	send_packet(FROM_N2, "tcp c:6 > a:5 A data=100");
+	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
+
+	shake_hands();
+	rig_age(1);
+	send_packet(FROM_A, "tcp a:5 > c:6 A data=100");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1101");
+	expires_by(TIMEOUT_TCP_OPEN);
+}
+
+/* Leaves the server in TIME_WAIT, expecting 1002, and the table empty. */
+static void x_closes_first(void)
+{
+	rig_reset();
+	send_packet(FROM_A, "tcp a:40000 > x:80 S ts=500");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
+	send_packet(FROM_A, "tcp a:40000 > x:80 A");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 FA");
+	send_packet(FROM_A, "tcp a:40000 > x:80 FA ack=1002 ts=600");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 A seq=1002 ack=1002");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
+static void a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it(void)
+{
+	static const struct {
+		enum entrance from;
+		const char *syn;
+		bool keeps_port;
+	} cases[] = {
+		{ FROM_B, "tcp b:40000 > x:80 S seq=5000 ts=700", true },
+		{ FROM_B, "tcp b:40000 > x:80 S seq=5000", true },
+		{ FROM_B, "tcp b:40000 > x:80 S seq=5000 ts=550", false },
+		{ FROM_B, "tcp b:40000 > x:80 S seq=1002 ts=700", false },
+		{ FROM_B, "tcp b:40000 > x:80 S seq=4000000000", false },
+		{ FROM_B, "tcp b:40000 > x:81 S seq=7", true },
+		{ FROM_A, "tcp a:40000 > x:80 S seq=7", true },
+		{ HOST_TO_WIRE, "tcp n1:40000 > x:80 S seq=7", false },
+		{ HOST_TO_WIRE, "tcp n1:40000 > x:80 S seq=5000", true },
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+		x_closes_first();
+		if ((leaves_from_port(cases[i].from, "%s", cases[i].syn) == 40000) !=
+		    cases[i].keeps_port)
+			fail_msg("the wrong port for %s", cases[i].syn);
+	}
+}
+
+static void a_client_that_closed_first_leaves_its_tuple_free(void)
+{
+	send_packet(FROM_A, "tcp a:40000 > x:80 S");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
+	send_packet(FROM_A, "tcp a:40000 > x:80 FA");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 FA ack=1002");
+	send_packet(FROM_A, "tcp a:40000 > x:80 A seq=1002 ack=1002");
+	assert_int_equal(leaves_from_port(FROM_B, "tcp b:40000 > x:80 S seq=7"), 40000);
+}
+
+static void two_services_with_one_backend_do_not_share_a_tuple_in_time_wait(void)
+{
+	rig_service("svc", 80, IPPROTO_TCP, "b:8080", (struct frontend_value){});
+	rig_service("svc2", 80, IPPROTO_TCP, "b:8080", (struct frontend_value){});
+	send_packet(FROM_A, "tcp a:40000 > svc:80 S");
+	send_packet(FROM_B, "tcp b:8080 > a:40000 SA");
+	send_packet(FROM_A, "tcp a:40000 > svc:80 A");
+	send_packet(FROM_B, "tcp b:8080 > a:40000 FA");
+	send_packet(FROM_A, "tcp a:40000 > svc:80 FA ack=1002");
+	send_packet(FROM_B, "tcp b:8080 > a:40000 A seq=1002 ack=1002");
+	assert_int_not_equal(leaves_from_port(FROM_A, "tcp a:40000 > svc2:80 S seq=7"), 40000);
+}
+
+/* clang-format off */
+static const struct script scripts[] = {
+	SCRIPT("a pod does not take a tuple that the host has left in TIME_WAIT",
+	       SEND(HOST_TO_WIRE, "tcp n1:40000 > x:80 FA seq=9000", UNTOUCHED),
+	       SEND_AS(FROM_A, "tcp a:40000 > x:80 S", TO_WIRE, "tcp n1:? > x:80 S"),
+	       SEND(FROM_WIRE, "tcp x:80 > n1:40000 A", UNTOUCHED)),
+	SCRIPT("a pod does not take the replies to the host's ping",
+	       SEND(HOST_TO_WIRE, "ping n1:7 > x", UNTOUCHED),
+	       SEND_AS(FROM_A, "ping a:7 > x", TO_WIRE, "ping n1:? > x"),
+	       SEND(FROM_WIRE, "pong x > n1:7", UNTOUCHED)),
+	SCRIPT("a pod does not take the replies to a flow that netfilter translates",
+	       SEND(FORWARDED_TO_WIRE, "udp n1:40000 > x:6", UNTOUCHED),
+	       SEND_AS(FROM_A, "udp a:40000 > x:6", TO_WIRE, "udp n1:? > x:6"),
+	       SEND(FROM_WIRE, "udp x:6 > n1:40000", UNTOUCHED)),
+	SCRIPT("the host's tunnel to a peer comes before a pod's",
+	       SEND_AS(FROM_A, "gre a > x", TO_WIRE, "gre n1 > x"),
+	       SEND(HOST_TO_WIRE, "gre n1 > x", UNTOUCHED),
+	       SEND(FROM_WIRE, "gre x > n1", UNTOUCHED),
+	       DROP(FROM_A, "gre a > x", NO_MAPPING_FOR_NAT_MASQUERADE),
+	       SEND_AS(FROM_A, "gre a > y", TO_WIRE, "gre n1 > y")),
+};
+/* clang-format on */
+
+static const struct scenario scenarios[] = {
+	SCENARIO(a_close_that_lost_a_packet_outlasts_the_back_off),
+	SCENARIO(a_reset_counts_only_with_a_number_that_the_receiver_could_expect),
+	SCENARIO(a_reset_is_disproved_by_its_sender_or_by_a_challenge),
+	SCENARIO(a_fin_out_of_order_counts_once_it_is_acknowledged),
+	SCENARIO(only_a_client_that_heard_the_server_opens_a_connection),
+	SCENARIO(a_connection_whose_peer_went_dark_goes_early),
+	SCENARIO(a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it),
+	SCENARIO(a_client_that_closed_first_leaves_its_tuple_free),
+	SCENARIO(two_services_with_one_backend_do_not_share_a_tuple_in_time_wait),
+};
+
+int main(void)
+{
+	return scripts_main("tcp", scripts, ARRAY_SIZE(scripts), scenarios, ARRAY_SIZE(scenarios));
+}
