@@ -73,7 +73,7 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 	const struct node_state *node = node_get();
 	struct packet *pkt;
 
-	if (!node || was_handled(skb, node) || loopback_ignores(skb))
+	if (!node || was_handled(skb, node) || loopback_ignores(skb, node))
 		return TC_ACT_UNSPEC;
 	pkt = packet_state();
 	if (!pkt)

@@ -13,13 +13,13 @@ WEFT_INLINE bool on_loopback(const struct __sk_buff *skb)
 	return skb->ifindex == LOOPBACK_IFINDEX;
 }
 
-/* The socket hooks see every TCP connection, so the device's busiest protocol costs no lookup. */
-WEFT_INLINE bool loopback_ignores(struct __sk_buff *skb)
+/* While the socket hooks translate TCP, the device's busiest protocol costs no lookup. */
+WEFT_INLINE bool loopback_ignores(struct __sk_buff *skb, const struct node_state *node)
 {
 	const struct ipv6hdr *ip6;
 	const struct iphdr *ip;
 
-	if (!on_loopback(skb))
+	if (!on_loopback(skb) || !node->host_netns_cookie)
 		return false;
 	ip = CONTEXT_POINTER(skb, data) + ETH_HLEN;
 	ip6 = (const void *)ip;

@@ -187,6 +187,7 @@ static int attach_sockets(struct agent *agent)
 	int error;
 
 	if (!dir[0]) {
+		datapath_node(agent->datapath)->host_netns_cookie = 0;
 		error = datapath_detach_sockets(agent->datapath);
 		return error ? fail_errno(error, "cannot remove the host's Service hooks") : 0;
 	}

@@ -45,7 +45,7 @@ enum handover_stage {
 struct node_state {
 	__u32 version;	  /* MAPS_VERSION */
 	__u32 generation; /* moving it makes every connection consult the tables again */
-	__u64 host_netns_cookie;
+	__u64 host_netns_cookie; /* 0 without the socket hooks */
 	__u32 flags;	      /* enum node_flag */
 	__u32 sweep_ticks;    /* with no sweep for this long, the dataplane sweeps by itself */
 	__u32 tunnel_ifindex; /* 0 without an overlay */

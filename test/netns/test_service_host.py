@@ -12,10 +12,11 @@ from service_helpers import (
     client_and_servers,
     expose,
     new_name,
+    node_port,
     slices,
     wait_for_backends,
 )
-from traffic import Stream, probe, reaches, serve
+from traffic import Stream, probe, reaches, serve, transfer
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
@@ -122,6 +123,22 @@ def test_emptying_the_cgroup_setting_removes_the_socket_hooks(lab, pods, name):
     stream = Stream(lab, "node1", lab.cluster_ip(name), PORT)
     assert stream.exchange(10).backend == "shop/b1"
     assert f"{lab.cluster_ip(name)}:{PORT}" in lab.run("node1", "ss", "-Htn").stdout
+
+
+def test_without_the_socket_hooks_the_host_reaches_its_own_ports(lab, pods, name):
+    ports = [{"containerPort": TARGET, "hostPort": 7000}]
+    ported = lab.add_pod("shop/ported", "node1", ports=ports)
+    serve(lab, ported, TARGET)
+    serve(lab, "node1", TARGET)
+    expose(lab, name, [pods["b2"]], type="NodePort")
+    lab.restart_agent("node1", {"services.cgroupDir": ""})
+    for address in ("127.0.0.1", "::1"):
+        transfer(lab, "node1", address, 7000, 1 << 20)
+    for backend in (pods["b1"], "node1"):
+        lab.apply(slices(lab, name, [backend]))
+        wait_for_backends(lab, name, [backend])
+        for family in lab.families:
+            transfer(lab, "node1", lab.address("node1", family), node_port(lab, name), 1 << 20)
 
 
 def test_a_host_without_a_default_route_reaches_cluster_ips(lab, pods, name, family):

@@ -17,7 +17,7 @@ from service_helpers import (
     wait_for_backends,
 )
 from traffic import REFUSED, TIMEOUT, serve
-from weftlab import plan, wait_for
+from weftlab import plan, programs, wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
@@ -159,6 +159,19 @@ def test_a_socket_may_connect_before_its_service_exists(lab, hosts, name, extern
         assert client.ask() == "shop/b1", client.frontend
 
 
+def test_a_socket_on_loopback_is_told_what_is_too_large_for_the_path(lab, hosts, name, family):
+    expose(lab, name, [hosts["b1"]], type="NodePort")
+    move(lab, name, [])
+    client = Client(lab, lab.address("node1", family), node_port(lab, name, "udp"))
+    lab.defer(lambda: lab.run("node1", "ip", f"-{family}", "route", "flush", "cache"))
+    move(lab, name, [hosts["b1"]])
+    with pytest.raises(OSError, match="Message too long"):
+        client.ask(bytes(4000))
+    if family == 4:
+        client.socket.connect(client.frontend)
+    assert client.ask(bytes(4000)) == "shop/b1"
+
+
 def test_sockets_follow_a_host_port_from_pod_to_pod(lab, hosts):
     """The first sockets are older than any pod, and send datagrams that no veth would carry."""
     ports = [{"containerPort": TARGET, "hostPort": 7125, "protocol": "UDP"}]
@@ -202,3 +215,20 @@ def test_the_programs_on_loopback_are_put_back(lab, hosts):
     lab.run("node1", "tc", "qdisc", "del", "dev", "lo", "clsact")
     show = "tc", "filter", "show", "dev", "lo", "egress"
     wait_for(lambda: "weft_to_uplink" in lab.run("node1", *show).stdout, "the filter")
+
+
+def test_sockets_that_the_previous_release_connected_work_and_move(make_lab, name):
+    lab = make_lab(control="files", dual_stack=True, install=False, nodes=1)
+    lab.agents.install_plugin("node1", programs.PREVIOUS_RELEASE)
+    lab.start_agent("node1", build=programs.PREVIOUS_RELEASE)
+    old, new = (lab.add_pod(f"shop/{each}", "node1") for each in ("old", "new"))
+    for pod in (old, new):
+        serve(lab, pod, TARGET)
+    expose(lab, name, [old])
+    clients = clients_of(lab, [(lab.cluster_ip(name, family), PORT) for family in lab.families])
+    assert {client.ask() for client in clients} == {"shop/old"}
+
+    lab.restart_agent("node1")
+    assert {client.ask() for client in clients} == {"shop/old"}
+    move(lab, name, [new])
+    assert {client.ask() for client in clients} == {"shop/new"}
