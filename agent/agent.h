@@ -43,6 +43,7 @@ struct agent {
 	struct routes *routes;
 	struct tunnel *tunnel;
 	struct uplinks *uplinks;
+	struct links *links;
 	struct vnet *vnet;
 	struct ipam *ipam;
 	struct policies *policies;

@@ -6,6 +6,7 @@
 
 #include "hop.h"
 #include "loopback.h"
+#include "refragment.h"
 #include "report.h"
 #include "rewrite.h"
 #include "tunnel.h"
@@ -21,6 +22,11 @@ WEFT_INLINE struct ethhdr *frame_of(struct __sk_buff *skb, const __u32 size)
 	void *data = CONTEXT_POINTER(skb, data);
 
 	return data + size > CONTEXT_POINTER(skb, data_end) ? NULL : data;
+}
+
+WEFT_INLINE bool is_uplink_hook(const enum hook hook)
+{
+	return hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK;
 }
 
 WEFT_INLINE int redirect_handled(struct __sk_buff *skb, const struct node_state *node,
@@ -105,7 +111,7 @@ WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pk
 	/* The queue that a veth recorded would put every flow on the NIC's first. */
 	skb->queue_mapping = 0;
 	skb->mark = node->handled_mark;
-	if (pkt->probe_neighbour || mac_is_unset(conn->mac)) {
+	if ((pkt->probe_neighbour || mac_is_unset(conn->mac)) && !link_is_headerless(uplink)) {
 		int outcome = forward_to_neighbour(skb, conn, hook);
 
 		if (outcome != OUTCOME_ABSENT)
@@ -118,6 +124,39 @@ WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pk
 	mac_copy(eth->h_source, uplink->mac);
 	bpf_redirect(conn->ifindex, 0);
 	return OUTCOME_REDIRECTED;
+}
+
+/*
+ * An IPv4 packet that exceeds its link's MTU and allows fragmentation. OUTCOME_ABSENT means that it
+ * goes whole, for the network to split.
+ */
+STAGE weft_forward_oversized(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
+	struct packet *pkt = packet_state();
+	const struct node_uplink *link;
+
+	if (!pkt || !node || !eth || !can_refragment(&pkt->head))
+		return OUTCOME_ABSENT;
+	link = uplink_find(node, pkt->conn.ifindex);
+	if (!link || (mac_is_unset(pkt->conn.mac) && !link_is_headerless(link)))
+		return OUTCOME_ABSENT;
+	mac_copy(eth->h_dest, pkt->conn.mac);
+	mac_copy(eth->h_source, link->mac);
+	skb->queue_mapping = 0;
+	skb->mark = node->handled_mark;
+	return weft_refragment(skb, pkt->conn.ifindex, pkt->conn.mtu);
+}
+
+/* Lets a packet carry on. Only a redirect can take off a header that it was given here. */
+WEFT_INLINE int forward_in_place(struct __sk_buff *skb, const struct packet *pkt,
+				 const struct node_state *node, const enum hook hook)
+{
+	if (!is_uplink_hook(hook) || !pkt->header_added)
+		return OUTCOME_PASS;
+	return redirect_handled(skb, node, skb->ifindex,
+				hook == HOOK_FROM_UPLINK ? BPF_F_INGRESS : 0);
 }
 
 /* Only the kernel's device can split an oversized packet that allows it. */
@@ -155,7 +194,7 @@ WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt
 	struct ethhdr *eth;
 
 	if (hook < HOOK_TO_POD && (!ifindex || ifindex == skb->ifindex))
-		return OUTCOME_PASS;
+		return forward_in_place(skb, pkt, node, hook);
 	ifindex = ifindex ?: skb->ifindex;
 	if (ifindex == LOOPBACK_IFINDEX)
 		return loopback_deliver(skb, node);
@@ -174,6 +213,20 @@ WEFT_INLINE bool forbids_fragments(const struct headers *head, __u32 size)
 	return head->traits & TRAIT_DONT_FRAGMENT;
 }
 
+/* The `mtu` key may lower an uplink's MTU, but another link's is what its driver takes. */
+STAGE weft_link_refuses_oversized(void)
+{
+	const struct node_state *node = node_get();
+	const struct packet *pkt = packet_state();
+	const struct node_uplink *link;
+
+	if (!pkt || !node || pkt->conn.via != VIA_UPLINK || can_refragment(&pkt->head) ||
+	    uplink_slot(node, pkt->conn.ifindex))
+		return false;
+	link = uplink_find(node, pkt->conn.ifindex);
+	return link && !link_is_headerless(link);
+}
+
 /* Whatever can be answered is decided before the packet changes. */
 WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node,
 			const enum hook hook)
@@ -186,10 +239,13 @@ WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct 
 
 	if (hop && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
-	if (oversized && forbids_fragments(&pkt->head, size))
+	if (oversized &&
+	    (forbids_fragments(&pkt->head, size) || (hop && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_dns(pkt))
 		weft_report_dns(skb);
+	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
+		return DROP_PACKET_REWRITE_FAILED;
 	why = rewrite(skb, pkt, hop);
 	if (why)
 		return why;
@@ -201,8 +257,9 @@ WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct 
 		return forward_to_tunnel(skb, pkt, node, hook, oversized);
 	case VIA_UPLINK:
 		if (hook == HOOK_TO_UPLINK && conn->ifindex == skb->ifindex)
-			return OUTCOME_PASS;
-		return forward_to_uplink(skb, pkt, node, hook);
+			return forward_in_place(skb, pkt, node, hook);
+		why = hop && oversized ? weft_forward_oversized(skb) : OUTCOME_ABSENT;
+		return why == OUTCOME_ABSENT ? forward_to_uplink(skb, pkt, node, hook) : why;
 	default:
 		return forward_to_stack(skb, pkt, node, hook);
 	}

@@ -1,4 +1,7 @@
-/* The node's NICs. Whatever is not Weft's, malformed packets included, passes untouched. */
+/*
+ * The node's NICs, and the links of links.h. Whatever is not Weft's, malformed packets included,
+ * passes untouched.
+ */
 #pragma once
 
 #include <linux/if_packet.h>
@@ -59,12 +62,17 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	    skb->vlan_present)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_UPLINK);
-	pkt->outer_source =
-		tunnel_sender(node, CONTEXT_POINTER(skb, data), CONTEXT_POINTER(skb, data_end));
-	if (pkt->outer_source)
-		return finish(skb, uplink_decapsulate(skb, pkt, node));
-	if (packet_parse(skb, pkt, SCOPE_UPLINK))
+	pkt->header_added = false;
+	if (is_ethernet_uplink(node, skb->ifindex)) {
+		pkt->outer_source = tunnel_sender(node, CONTEXT_POINTER(skb, data),
+						  CONTEXT_POINTER(skb, data_end));
+		if (pkt->outer_source)
+			return finish(skb, uplink_decapsulate(skb, pkt, node));
+		if (packet_parse(skb, pkt, SCOPE_UPLINK))
+			return TC_ACT_UNSPEC;
+	} else if (!weft_link_parse(skb)) {
 		return TC_ACT_UNSPEC;
+	}
 	return pipeline(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
@@ -79,9 +87,15 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 	if (!pkt)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_TO_UPLINK);
-	if (packet_parse(skb, pkt, SCOPE_HOST) ||
-	    (pkt->head.key.proto == IPPROTO_UDP && node->tunnel_ifindex &&
-	     pkt->head.key.tuple.dport == node->tunnel_port))
+	pkt->header_added = false;
+	if (is_ethernet_uplink(node, skb->ifindex) || on_loopback(skb)) {
+		if (packet_parse(skb, pkt, SCOPE_HOST))
+			return TC_ACT_UNSPEC;
+	} else if (!weft_link_parse(skb)) {
+		return TC_ACT_UNSPEC;
+	}
+	if (pkt->head.key.proto == IPPROTO_UDP && node->tunnel_ifindex &&
+	    pkt->head.key.tuple.dport == node->tunnel_port)
 		return TC_ACT_UNSPEC;
 	return pipeline(skb, pkt, node, HOOK_TO_UPLINK);
 }

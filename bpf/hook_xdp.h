@@ -105,7 +105,7 @@ WEFT_INLINE bool xdp_can_send(struct xdp_md *ctx, const struct node_state *node,
 WEFT_INLINE bool xdp_write(struct xdp_md *ctx, const struct node_state *node,
 			   const struct headers *head, const struct conn_value *way, __u32 size)
 {
-	const struct node_uplink *uplink = uplink_find(node, way->ifindex);
+	const struct node_uplink *uplink = uplink_slot(node, way->ifindex);
 	struct ethhdr *eth = CONTEXT_POINTER(ctx, data);
 	const void *end = CONTEXT_POINTER(ctx, data_end);
 	struct tunnel_header *outer = (void *)(eth + 1);

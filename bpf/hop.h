@@ -52,7 +52,7 @@ WEFT_INLINE __u16 tunnel_mtu(__be32 peer, __u16 link_mtu, __u32 tick)
 /*
  * Sets the link, MAC and MTU of the planned forward entry, or else of the packet's own. A flow
  * outside the tunnel keeps the uplink that it has, and its last next hop if the kernel knows none.
- * OUTCOME_PASS means that the route leads elsewhere than to an uplink.
+ * OUTCOME_PASS means that the route leads to a link that only the host's stack may send it by.
  */
 STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 {
@@ -86,7 +86,11 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 		__builtin_memset(conn->mac, 0, sizeof(conn->mac));
 	}
 
-	uplink = uplink_find(node, conn->ifindex);
+	/* A pod's new flow takes the host's other links through the stack, and so its firewall. */
+	if (conn->via == VIA_UPLINK && (pinned || (planned && !scope_is_pod(pkt->plan.key.scope))))
+		uplink = uplink_find(node, conn->ifindex);
+	else
+		uplink = uplink_slot(node, conn->ifindex);
 	if (!uplink)
 		return OUTCOME_PASS;
 	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)

@@ -66,6 +66,7 @@ struct plan {
 };
 
 #define QUOTE_MAX 128
+#define REFRAGMENT_MAX 9216
 
 /*
  * Work that a flood could multiply is limited on each CPU, tick by tick. Past the limit, each group
@@ -91,6 +92,7 @@ struct packet {
 	__be32 outer_source;
 	__u8 hook;
 	bool probe_neighbour;
+	bool header_added; /* on an uplink: it came without a link-layer header, and has one now */
 
 	/* The rest serves packets that need more than one lookup. */
 	bool overtaken; /* a first fragment, after a later one */
@@ -105,6 +107,9 @@ struct packet {
 	__u32 budget_tick;
 	__u32 spent[BUDGET_COUNT];
 	__u8 group_spent[BUDGET_COUNT][BUDGET_GROUPS] __attribute__((aligned(8)));
+
+	/* Twice the most that is used, since the verifier bounds an offset and a size apart. */
+	__u8 fragment_data[2 * REFRAGMENT_MAX];
 };
 
 /* tc runs with bottom halves off, so no second packet can interrupt the first. */

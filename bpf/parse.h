@@ -258,12 +258,19 @@ WEFT_INLINE int parse_transport(struct __sk_buff *skb, struct headers *head, boo
 	return 0;
 }
 
+enum parse_subject {
+	PARSE_FRAME,
+	PARSE_QUOTED,	  /* what the packet's ICMP error quotes */
+	PARSE_HEADERLESS, /* a packet that starts with its IP header */
+};
+
 /* Fills the packet's head, or else what its ICMP error quotes. */
-STAGE weft_parse(struct __sk_buff *skb, int quoted)
+STAGE weft_parse(struct __sk_buff *skb, enum parse_subject subject)
 {
+	bool quoted = subject == PARSE_QUOTED;
 	struct packet *pkt = packet_state();
 	struct headers *head;
-	__u32 end = 0;
+	__u32 l3_off, end = 0;
 	int why;
 
 	if (!pkt)
@@ -273,7 +280,9 @@ STAGE weft_parse(struct __sk_buff *skb, int quoted)
 		barrier_var(head);
 		head = &pkt->quoted;
 	}
-	*head = (struct headers){ .l3_off = quoted ? pkt->head.payload_off : ETH_HLEN };
+	/* With no branch, so that the verifier walks the rest once for both kinds of link. */
+	l3_off = ETH_HLEN * (1 - subject / PARSE_HEADERLESS);
+	*head = (struct headers){ .l3_off = quoted ? pkt->head.payload_off : l3_off };
 
 	if (skb->vlan_present)
 		return DROP_UNSUPPORTED_L3_PROTOCOL;

@@ -125,6 +125,8 @@ STAGE weft_drop(struct __sk_buff *skb, int why)
 	if (!pkt || !node)
 		return TC_ACT_SHOT;
 	report_drop(skb, pkt, why);
+	if (link_ensure_header(skb, pkt))
+		return TC_ACT_SHOT;
 	return answer_build(skb, pkt, node, why) ? answer_send(skb, pkt, node) : TC_ACT_SHOT;
 }
 

@@ -19,6 +19,7 @@ TABLE(weft_counters, PERCPU_ARRAY, __u32, struct counters, 1, 0);
 TABLE(weft_endpoints, HASH, struct ip_addr, struct endpoint_value, 4096, SPARSE);
 TABLE(weft_routes, LPM_TRIE, struct ip_prefix, struct route_value, 65536, SPARSE);
 TABLE(weft_gateways, LPM_TRIE, struct ip_prefix, struct gateway_value, 4096, SPARSE);
+TABLE(weft_links, HASH, __u32, struct node_uplink, 1024, SPARSE);
 TABLE(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
 TABLE(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);
 TABLE(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);
@@ -85,7 +86,7 @@ WEFT_INLINE struct route_value route_find(const struct ip_addr *addr)
 	return route ? *route : (struct route_value){ .kind = ROUTE_OUTSIDE };
 }
 
-WEFT_INLINE const struct node_uplink *uplink_find(const struct node_state *node, __u32 ifindex)
+WEFT_INLINE const struct node_uplink *uplink_slot(const struct node_state *node, __u32 ifindex)
 {
 	if (!ifindex)
 		return NULL;
@@ -94,6 +95,23 @@ WEFT_INLINE const struct node_uplink *uplink_find(const struct node_state *node,
 		if (node->uplink[i].ifindex == ifindex)
 			return &node->uplink[i];
 	return NULL;
+}
+
+/* An uplink, or else another of the host's links that has the uplinks' programs. */
+WEFT_INLINE const struct node_uplink *uplink_find(const struct node_state *node, __u32 ifindex)
+{
+	const struct node_uplink *uplink = uplink_slot(node, ifindex);
+	__u32 key;
+
+	if (uplink)
+		return uplink;
+	key = ifindex;
+	uplink = bpf_map_lookup_elem(&weft_links, &key);
+	if (!uplink)
+		return NULL;
+	/* Otherwise clang may add an offset before the test, which the verifier refuses. */
+	barrier_var(uplink);
+	return uplink;
 }
 
 /* Picks from a pair that is indexed by enum family, with no variable offset. */

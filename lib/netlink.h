@@ -60,6 +60,7 @@ struct link_info {
 	int master;	    /* 0 for none */
 	int peer;	    /* IFLA_LINK: a veth's other end, in that end's namespace */
 	unsigned int flags; /* IFF_* */
+	uint16_t type;	    /* ARPHRD_* */
 	uint32_t mtu;
 	uint8_t mac[MAC_SIZE];
 	char name[IF_NAMESIZE];

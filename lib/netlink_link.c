@@ -21,6 +21,7 @@ int link_parse(const struct nlmsghdr *message, struct link_info *out)
 	*out = (struct link_info){
 		.ifindex = header->ifi_index,
 		.flags = header->ifi_flags,
+		.type = header->ifi_type,
 		.master = (int)attribute_u32(table[IFLA_MASTER]),
 		.peer = (int)attribute_u32(table[IFLA_LINK]),
 		.mtu = attribute_u32(table[IFLA_MTU]),

@@ -2,7 +2,7 @@
 # The Service table has a column for each mode already.
 
 VNET_SUITES := $(filter-out %_table.py,$(wildcard $(patsubst %,test/netns/test_%_*.py,service policy flow)))
-VNET_SUITES += test/netns/test_load.py
+VNET_SUITES += test/netns/test_load.py test/netns/test_node_links.py
 
 .PHONY: test-vnet
 test-vnet:

@@ -41,6 +41,7 @@ static const struct config_key keys[] = {
 	TABLE_KEY("frontends", "Service addresses and ports. 0 means 65,536."),
 	TABLE_KEY("backends", "Service backends, over all ports. 0 means 262,144."),
 	TABLE_KEY("sources", "Load balancer source ranges. 0 means 65,536."),
+	TABLE_KEY("links", "The host's interfaces, besides uplinks and pods'. 0 means 1,024."),
 	TABLE_KEY("affinity", "Clients of Services with ClientIP affinity. 0 means 65,536."),
 	TABLE_KEY("sockets", "Host UDP sockets that use a Service. 0 means 8,192."),
 	TABLE_KEY("peers", "Addresses that policy selectors match. 0 means 131,072."),

@@ -28,6 +28,7 @@ static const struct {
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },
+	[TABLE_LINKS] = { "weft_links", false },
 	[TABLE_AFFINITY] = { "weft_affinity", true },
 	[TABLE_SOCKETS] = { "weft_sockets", true },
 	[TABLE_PEERS] = { "weft_peers", false },

@@ -31,6 +31,7 @@ struct host {
 	struct ip_addr known_as[FAMILY_COUNT];
 	struct mac_list wanted;
 	int survey_error;
+	const char *refusals[UPLINKS_MAX]; /* of the latest survey, even if it failed */
 	struct subscription *subscriptions;
 	uint64_t repairs[REPAIR_COUNT];
 	uint64_t table_logged_ms;
@@ -38,7 +39,9 @@ struct host {
 
 static const struct config_key keys[] = {
 	{ "uplinks", CONFIG_STRINGS,
-	  .help = "The interfaces that lead to other nodes and the outside, the primary one first. Empty means the one with the Node's InternalIP, and those with a default route." },
+	  .help = "The interfaces that lead to other nodes and the outside, the primary one first. Empty means the one with the Node's InternalIP, and Ethernet ones with a default route." },
+	{ "ignoredLinks", CONFIG_STRINGS,
+	  .help = "Names or shell patterns of interfaces, other than uplinks, that get no programs. They serve no NodePorts or hostPorts, and pods' traffic leaves them unmasqueraded." },
 	{ "mtu", CONFIG_INT, "0",
 	  "The largest packet that the network between nodes carries, if that is less than the uplink's MTU. Overlay pods get 50 bytes less. 0 means the uplink's.",
 	  .max = UINT16_MAX },
@@ -65,6 +68,27 @@ size_t host_uplinks(const struct host *host, const struct host_uplink **out)
 {
 	*out = host->survey.uplinks;
 	return host->survey.uplink_count;
+}
+
+size_t host_other_links(const struct host *host, const struct host_uplink **out)
+{
+	*out = host->survey.others;
+	return host->survey.other_count;
+}
+
+bool host_uses_link(const struct host *host, int ifindex)
+{
+	return survey_uplink(&host->survey, ifindex) || survey_other_link(&host->survey, ifindex);
+}
+
+struct node_uplink host_link_value(const struct host_uplink *link)
+{
+	struct node_uplink value = { .ifindex = (uint32_t)link->ifindex,
+				     .mtu = (uint16_t)MIN(link->mtu, UINT16_MAX) };
+
+	memcpy(value.mac, link->mac, sizeof(value.mac));
+	memcpy(value.addr, link->addr, sizeof(value.addr));
+	return value;
 }
 
 const struct ip_addr *host_addr(const struct host *host, enum family family)
@@ -152,10 +176,8 @@ static bool publish(struct host *host)
 	for (size_t i = 0; i < host->survey.uplink_count; i++) {
 		const struct host_uplink *uplink = &host->survey.uplinks[i];
 
-		uplinks[i].ifindex = (uint32_t)uplink->ifindex;
+		uplinks[i] = host_link_value(uplink);
 		uplinks[i].mtu = (uint16_t)path_mtu(host, uplink);
-		memcpy(uplinks[i].mac, uplink->mac, sizeof(uplink->mac));
-		memcpy(uplinks[i].addr, uplink->addr, sizeof(uplink->addr));
 	}
 
 	changed = write_if_different(node->uplink, uplinks, sizeof(uplinks));
@@ -177,6 +199,15 @@ static char *describe(const struct host *host, char *out, size_t size)
 	return out;
 }
 
+/* The first name's refusal is the survey's failure, which has its own message. */
+static void note_refusals(struct host *host, const struct survey *survey, const char *const *names)
+{
+	for (size_t i = 1; i < UPLINKS_MAX; i++)
+		if (survey->refusals[i] && survey->refusals[i] != host->refusals[i])
+			log_warn("uplinks: %s %s", names[i], survey->refusals[i]);
+	memcpy(host->refusals, survey->refusals, sizeof(host->refusals));
+}
+
 /* On failure the last survey stands. */
 static int refresh(struct host *host)
 {
@@ -186,8 +217,10 @@ static int refresh(struct host *host)
 	bool changed;
 
 	hints.name_count = config_strings(host->agent->config, "uplinks", &hints.names);
+	hints.ignored_count = config_strings(host->agent->config, "ignoredLinks", &hints.ignored);
 	memcpy(hints.known_as, host->known_as, sizeof(hints.known_as));
 	host->survey_error = survey_take(&survey, host->netlink, &hints);
+	note_refusals(host, &survey, hints.names);
 	if (host->survey_error)
 		return host->survey_error;
 
@@ -260,6 +293,14 @@ static void on_nodes(void *context)
 		refresh(host);
 }
 
+void host_release_uplink(struct host *host, int ifindex)
+{
+	if (!host_uses_link(host, ifindex))
+		(void)datapath_detach(ifindex);
+	if (!survey_uplink(&host->survey, ifindex))
+		(void)datapath_detach_xdp(host->agent->datapath, ifindex);
+}
+
 /* Until the Node has been read, an earlier agent's choices are the best guess. */
 static void recall(struct host *host)
 {
@@ -287,20 +328,16 @@ static int first_survey(struct host *host)
 	recall(host);
 	before = host->survey;
 	err = refresh(host);
-	if (err == -ENODEV && name_count)
-		return fail(err, "uplinks: %s is missing, is not Ethernet, or has a master",
-			    names[0]);
+	if (host->refusals[0])
+		return fail(err, "uplinks: %s %s", names[0], host->refusals[0]);
 	if (err == -ENODEV)
-		return fail(err, "no Ethernet interface has an address or a default route; "
+		return fail(err, "no interface has an address or a default route; "
 				 "name one in uplinks");
 	if (err)
 		return fail_errno(err, "cannot read the host's network");
 
 	for (size_t i = 0; i < before.uplink_count; i++)
-		if (!survey_uplink(&host->survey, before.uplinks[i].ifindex)) {
-			(void)datapath_detach(before.uplinks[i].ifindex);
-			(void)datapath_detach_xdp(host->agent->datapath, before.uplinks[i].ifindex);
-		}
+		host_release_uplink(host, before.uplinks[i].ifindex);
 	(void)watch_learn_neighbours(host->watch, host->netlink);
 	return 0;
 }
@@ -363,6 +400,18 @@ static void report_family(const struct host *host, const struct kube_node *node,
 			       addr_text(known_as));
 }
 
+static void report_refusals(const struct host *host, struct status *status)
+{
+	const char *const *names;
+	size_t count = config_strings(host->agent->config, "uplinks", &names);
+
+	for (size_t i = 0; i < count; i++)
+		if (host->refusals[i])
+			status_problem(status,
+				       "Bring the interface back, or change the uplinks key.",
+				       "uplinks: %s %s", names[i], host->refusals[i]);
+}
+
 static void report_problems(const struct host *host, struct status *status)
 {
 	const struct agent *agent = host->agent;
@@ -373,7 +422,8 @@ static void report_problems(const struct host *host, struct status *status)
 	for (size_t i = config_prefixes(agent->config, "podCIDRs", &ranges); i--;)
 		ipv6 |= prefix_family(&ranges[i]) == FAMILY_V6;
 
-	if (host->survey_error)
+	report_refusals(host, status);
+	if (host->survey_error && !host->refusals[0])
 		status_problem(status, "Bring the interface back, or change the uplinks key.",
 			       "cannot find the uplink: %s", strerror(-host->survey_error));
 	if (ipv6 && host_pod_mtu(host) < IPV6_MTU_MIN)

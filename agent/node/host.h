@@ -15,12 +15,24 @@ struct host_uplink {
 	int ifindex;
 	char name[IFNAMSIZ];
 	unsigned int mtu;
-	uint8_t mac[6];
+	uint8_t mac[6];			   /* zeroes if its packets have no link-layer header */
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
 };
 
 /* Returns the count. The first is the primary one. Valid until the loop next runs. */
 size_t host_uplinks(const struct host *host, const struct host_uplink **out);
+
+/* The same for the other links that have an address or a route, such as a VPN's or a bridge. */
+size_t host_other_links(const struct host *host, const struct host_uplink **out);
+
+/* Whether the link is in either list. */
+bool host_uses_link(const struct host *host, int ifindex);
+
+/* Takes off a link that was an uplink whichever programs it no longer needs. */
+void host_release_uplink(struct host *host, int ifindex);
+
+/* The link as the dataplane knows it. */
+struct node_uplink host_link_value(const struct host_uplink *link);
 
 struct mac_list {
 	size_t count;
@@ -43,7 +55,7 @@ unsigned int host_pod_mtu(const struct host *host);
 
 /* Every function is optional, and is called from the loop. */
 struct host_observer {
-	/* The uplinks, any of the host's addresses or the pod MTU changed. */
+	/* The uplinks, the other links, any of the host's addresses or the pod MTU changed. */
 	void (*changed)(void *context);
 
 	/* A link was deleted, as a pod's veth is with its namespace. */

@@ -1,6 +1,8 @@
 #include "agent/node/survey.h"
 
 #include <errno.h>
+#include <fnmatch.h>
+#include <net/if_arp.h>
 #include <string.h>
 
 #include "weft/link.h"
@@ -8,24 +10,30 @@
 /* kube-proxy in IPVS mode binds every Service's address there, and leaves them when it goes. */
 #define IPVS_LINK "kube-ipvs0"
 
+#define ARPHRD_IP6GRE 823 /* glibc lacks it */
+
 struct scan {
 	struct netlink *netlink;
 	const struct survey_hints *hints;
 	struct survey survey;
 	struct address_info *addresses;
 	size_t address_count;
+	struct route_info *routes; /* the unicast ones that are not Weft's */
+	size_t route_count;
 	int ipvs_ifindex;
 };
 
 static void auto_scan_clear(struct scan *scan)
 {
 	free(scan->addresses);
+	free(scan->routes);
 	survey_clear(&scan->survey);
 }
 
 void survey_clear(struct survey *survey)
 {
 	free(survey->addrs);
+	free(survey->others);
 	memset(survey, 0, sizeof(*survey));
 }
 
@@ -48,6 +56,14 @@ const struct host_uplink *survey_uplink(const struct survey *survey, int ifindex
 	return NULL;
 }
 
+const struct host_uplink *survey_other_link(const struct survey *survey, int ifindex)
+{
+	for (size_t i = 0; i < survey->other_count; i++)
+		if (survey->others[i].ifindex == ifindex)
+			return &survey->others[i];
+	return NULL;
+}
+
 static bool uplink_equal(const struct host_uplink *a, const struct host_uplink *b)
 {
 	return a->ifindex == b->ifindex && a->mtu == b->mtu && strcmp(a->name, b->name) == 0 &&
@@ -57,11 +73,14 @@ static bool uplink_equal(const struct host_uplink *a, const struct host_uplink *
 
 bool survey_equal(const struct survey *a, const struct survey *b)
 {
-	if (a->uplink_count != b->uplink_count || a->addr_count != b->addr_count ||
-	    memcmp(a->addr, b->addr, sizeof(a->addr)) != 0)
+	if (a->uplink_count != b->uplink_count || a->other_count != b->other_count ||
+	    a->addr_count != b->addr_count || memcmp(a->addr, b->addr, sizeof(a->addr)) != 0)
 		return false;
 	for (size_t i = 0; i < a->uplink_count; i++)
 		if (!uplink_equal(&a->uplinks[i], &b->uplinks[i]))
+			return false;
+	for (size_t i = 0; i < a->other_count; i++)
+		if (!uplink_equal(&a->others[i], &b->others[i]))
 			return false;
 	return !a->addr_count || memcmp(a->addrs, b->addrs, a->addr_count * sizeof(*a->addrs)) == 0;
 }
@@ -107,6 +126,23 @@ static int list_addresses(struct scan *scan)
 	return 0;
 }
 
+static int keep_route(const struct route_info *route, void *context)
+{
+	const struct ip_addr *dst = &route->dst.addr;
+	struct scan *scan = context;
+	struct route_info *list;
+
+	if (route->type != RTN_UNICAST || route->protocol == RTPROT_WEFT ||
+	    route->table == RT_TABLE_LOCAL || (!addr_is_v4(dst) && addr_is_link_local(dst)))
+		return 0;
+	list = reallocarray(scan->routes, scan->route_count + 1, sizeof(*list));
+	if (!list)
+		return -ENOMEM;
+	list[scan->route_count++] = *route;
+	scan->routes = list;
+	return 0;
+}
+
 static bool can_be_source(const struct address_info *address)
 {
 	return address->scope == RT_SCOPE_UNIVERSE && !addr_is_link_local(&address->prefix.addr);
@@ -139,70 +175,108 @@ static struct ip_addr address_on(const struct scan *scan, int ifindex, enum fami
 	return best;
 }
 
-/* The dataplane writes Ethernet headers. A link with a master, such as a VF, is not the host's. */
-static bool can_be_uplink(const struct link_info *link)
+/* The kinds of link to which every supported kernel redirects a packet without its header. */
+static bool is_headerless(const struct link_info *link)
+{
+	switch (link->type) {
+	case ARPHRD_NONE:
+	case ARPHRD_RAWIP:
+	case ARPHRD_TUNNEL:
+	case ARPHRD_TUNNEL6:
+	case ARPHRD_SIT:
+	case ARPHRD_IPGRE:
+	case ARPHRD_IP6GRE:
+		return true;
+	default:
+		return false;
+	}
+}
+
+/* Why the programs cannot go on a link, as the rest of a sentence about it; or NULL. */
+static const char *refusal(const struct link_info *link)
 {
 	static const uint8_t none[MAC_SIZE], gateway[MAC_SIZE] = GATEWAY_MAC;
 
-	return !link->master && !(link->flags & (IFF_LOOPBACK | IFF_NOARP | IFF_POINTOPOINT)) &&
-	       memcmp(link->mac, none, MAC_SIZE) != 0 && memcmp(link->mac, gateway, MAC_SIZE) != 0;
+	if (link->master)
+		return "belongs to another interface, as a bridge's port or a VF does";
+	if (link->flags & IFF_LOOPBACK || !strcmp(link->kind, "dummy") ||
+	    !strcmp(link->kind, "vrf"))
+		return "leads to no other host";
+	if (is_headerless(link))
+		return NULL;
+	if (link->type != ARPHRD_ETHER || memcmp(link->mac, none, MAC_SIZE) == 0)
+		return "carries neither Ethernet frames nor bare IP packets";
+	return memcmp(link->mac, gateway, MAC_SIZE) == 0 ? "is one of Weft's own" : NULL;
+}
+
+static struct host_uplink describe_link(const struct scan *scan, const struct link_info *link)
+{
+	struct host_uplink out = { .ifindex = link->ifindex, .mtu = link->mtu };
+
+	memcpy(out.name, link->name, sizeof(out.name));
+	if (!is_headerless(link))
+		memcpy(out.mac, link->mac, sizeof(out.mac));
+	for (enum family family = 0; family < FAMILY_COUNT; family++)
+		out.addr[family] = address_on(scan, link->ifindex, family);
+	return out;
 }
 
 static void add_link(struct scan *scan, const struct link_info *link)
 {
 	struct survey *survey = &scan->survey;
-	struct host_uplink *uplink;
 
-	if (survey->uplink_count == UPLINKS_MAX || survey_uplink(survey, link->ifindex) ||
-	    !can_be_uplink(link))
-		return;
-
-	uplink = &survey->uplinks[survey->uplink_count++];
-	uplink->ifindex = link->ifindex;
-	uplink->mtu = link->mtu;
-	memcpy(uplink->name, link->name, sizeof(uplink->name));
-	memcpy(uplink->mac, link->mac, sizeof(uplink->mac));
-	for (enum family family = 0; family < FAMILY_COUNT; family++)
-		uplink->addr[family] = address_on(scan, link->ifindex, family);
+	if (survey->uplink_count < UPLINKS_MAX && !survey_uplink(survey, link->ifindex) &&
+	    !refusal(link))
+		survey->uplinks[survey->uplink_count++] = describe_link(scan, link);
 }
 
-static void add_ifindex(struct scan *scan, int ifindex)
+/* Adds the link unless it has any of these flags. */
+static void add_ifindex(struct scan *scan, int ifindex, unsigned int unwanted)
 {
 	struct link_info link;
 
-	if (!survey_uplink(&scan->survey, ifindex) && link_get(scan->netlink, ifindex, &link) == 0)
+	if (!survey_uplink(&scan->survey, ifindex) &&
+	    link_get(scan->netlink, ifindex, &link) == 0 && !(link.flags & unwanted))
 		add_link(scan, &link);
 }
 
-/* The kernel lists IPv4 first, and the routes to one destination by metric. */
-static int add_default_route(const struct route_info *route, void *scan)
+static void add_holders_of_node_address(struct scan *scan, unsigned int unwanted)
 {
-	if (route->table == RT_TABLE_MAIN && route->type == RTN_UNICAST &&
-	    prefix_length(&route->dst) == 0)
-		add_ifindex(scan, route->ifindex);
-	return 0;
+	for (enum family family = 0; family < FAMILY_COUNT; family++)
+		for (size_t i = 0; i < scan->address_count; i++)
+			if (addr_equal(&scan->addresses[i].prefix.addr,
+				       &scan->hints->known_as[family]))
+				add_ifindex(scan, scan->addresses[i].ifindex, unwanted);
 }
 
-static int detect_uplinks(struct scan *scan)
+static void add_first_with_address(struct scan *scan, unsigned int unwanted)
 {
-	const struct survey_hints *hints = scan->hints;
-	const struct address_info *address, *end = scan->addresses + scan->address_count;
-	int err;
+	for (size_t i = 0; i < scan->address_count && !scan->survey.uplink_count; i++)
+		if (can_be_source(&scan->addresses[i]))
+			add_ifindex(scan, scan->addresses[i].ifindex, unwanted);
+}
 
-	for (enum family family = 0; family < FAMILY_COUNT; family++)
-		for (address = scan->addresses; address < end; address++)
-			if (addr_equal(&address->prefix.addr, &hints->known_as[family]))
-				add_ifindex(scan, address->ifindex);
+/* A VPN's default route does not make an uplink, since pods would then skip the VPN's firewall. */
+static void detect_uplinks(struct scan *scan)
+{
+	const unsigned int vpn = IFF_NOARP | IFF_POINTOPOINT;
+	const struct survey *previous = scan->hints->previous;
 
-	for (size_t i = 0; i < hints->previous->uplink_count; i++)
-		add_ifindex(scan, hints->previous->uplinks[i].ifindex);
+	/* A tunnel may borrow the address of the NIC that it runs over. */
+	add_holders_of_node_address(scan, vpn);
+	if (!scan->survey.uplink_count)
+		add_holders_of_node_address(scan, 0);
 
-	err = route_each(scan->netlink, add_default_route, scan);
+	for (size_t i = 0; i < previous->uplink_count; i++)
+		add_ifindex(scan, previous->uplinks[i].ifindex, i ? vpn : 0);
 
-	for (address = scan->addresses; address < end && !scan->survey.uplink_count; address++)
-		if (can_be_source(address))
-			add_ifindex(scan, address->ifindex);
-	return err;
+	/* The kernel lists IPv4 first, and the routes to one destination by metric. */
+	for (size_t i = 0; i < scan->route_count; i++)
+		if (scan->routes[i].table == RT_TABLE_MAIN && !prefix_length(&scan->routes[i].dst))
+			add_ifindex(scan, scan->routes[i].ifindex, vpn);
+
+	add_first_with_address(scan, vpn);
+	add_first_with_address(scan, 0);
 }
 
 static void find_named_uplinks(struct scan *scan)
@@ -210,11 +284,63 @@ static void find_named_uplinks(struct scan *scan)
 	struct link_info link;
 
 	for (size_t i = 0; i < scan->hints->name_count; i++) {
-		if (link_find(scan->netlink, scan->hints->names[i], &link) == 0)
+		bool exists = link_find(scan->netlink, scan->hints->names[i], &link) == 0;
+
+		scan->survey.refusals[i] = exists ? refusal(&link) : "is missing";
+		if (exists)
 			add_link(scan, &link);
 		if (!scan->survey.uplink_count)
 			return;
 	}
+}
+
+static bool is_ignored(const struct survey_hints *hints, const struct link_info *link)
+{
+	for (size_t i = 0; i < hints->ignored_count; i++)
+		if (fnmatch(hints->ignored[i], link->name, 0) == 0)
+			return true;
+	return false;
+}
+
+/* A veth with no address and a route to one host leads to a pod of another plugin. */
+static int add_other_link(struct scan *scan, int ifindex, bool by_host_route)
+{
+	struct survey *survey = &scan->survey;
+	struct host_uplink *list;
+	struct link_info link;
+
+	if (survey_uplink(survey, ifindex) || survey_other_link(survey, ifindex) ||
+	    link_get(scan->netlink, ifindex, &link) || refusal(&link) ||
+	    is_ignored(scan->hints, &link) || (by_host_route && !strcmp(link.kind, "veth")))
+		return 0;
+	list = reallocarray(survey->others, survey->other_count + 1, sizeof(*list));
+	if (!list)
+		return -ENOMEM;
+	list[survey->other_count++] = describe_link(scan, &link);
+	survey->others = list;
+	return 0;
+}
+
+static int compare_links(const void *left, const void *right)
+{
+	const struct host_uplink *a = left, *b = right;
+
+	return a->ifindex - b->ifindex;
+}
+
+static int find_other_links(struct scan *scan)
+{
+	struct survey *survey = &scan->survey;
+	int err = 0;
+
+	for (size_t i = 0; !err && i < scan->address_count; i++)
+		err = add_other_link(scan, scan->addresses[i].ifindex, false);
+	for (size_t i = 0; !err && i < scan->route_count; i++)
+		err = add_other_link(scan, scan->routes[i].ifindex,
+				     scan->routes[i].dst.bits == ADDR_BITS);
+	if (survey->other_count)
+		qsort(survey->others, survey->other_count, sizeof(*survey->others), compare_links);
+	return err;
 }
 
 /* A VF has its NIC's MAC, and for a moment after it appears it has no master. */
@@ -248,12 +374,17 @@ int survey_take(struct survey *out, struct netlink *netlink, const struct survey
 	AUTO(scan_clear) struct scan scan = { .netlink = netlink, .hints = hints };
 	int err = list_addresses(&scan);
 
+	if (!err)
+		err = route_each(netlink, keep_route, &scan);
 	if (!err && hints->name_count)
 		find_named_uplinks(&scan);
 	else if (!err)
-		err = detect_uplinks(&scan);
+		detect_uplinks(&scan);
 	if (!err && scan.survey.uplink_count && hints->wanted->count)
 		err = link_each(netlink, add_wanted_link, &scan);
+	if (!err)
+		err = find_other_links(&scan);
+	memcpy(out->refusals, scan.survey.refusals, sizeof(out->refusals));
 	if (err || !scan.survey.uplink_count)
 		return err ?: -ENODEV;
 
@@ -263,6 +394,6 @@ int survey_take(struct survey *out, struct netlink *netlink, const struct survey
 						   : scan.survey.uplinks[0].addr[family];
 
 	*out = scan.survey;
-	scan.survey.addrs = NULL;
+	scan.survey = (struct survey){};
 	return 0;
 }

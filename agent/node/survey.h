@@ -1,4 +1,4 @@
-/* Reads the host's links, addresses and default routes, and picks the uplinks from them. */
+/* Reads the host's links, addresses and routes, and picks the uplinks and other links from them. */
 #pragma once
 
 #include "agent/node/host.h"
@@ -7,14 +7,19 @@
 struct survey {
 	struct host_uplink uplinks[UPLINKS_MAX];
 	size_t uplink_count;
+	struct host_uplink *others; /* by ifindex */
+	size_t other_count;
+	const char *refusals[UPLINKS_MAX]; /* for each of the hints' names, why it is no uplink */
 	struct ip_addr addr[FAMILY_COUNT];
 	struct ip_addr *addrs; /* every address, in order */
 	size_t addr_count;
 };
 
 struct survey_hints {
-	const char *const *names; /* the uplinks key */
-	size_t name_count;
+	const char *const *names;   /* the uplinks key */
+	size_t name_count;	    /* at most UPLINKS_MAX */
+	const char *const *ignored; /* the ignoredLinks key */
+	size_t ignored_count;
 	struct ip_addr known_as[FAMILY_COUNT]; /* the Node's InternalIPs; may be unset */
 	const struct mac_list *wanted;	       /* uplinks besides the named or detected ones */
 
@@ -22,12 +27,13 @@ struct survey_hints {
 	const struct survey *previous;
 };
 
-/* Does not log. -ENODEV if no link can be the primary uplink. */
+/* Does not log. -ENODEV if no link can be the primary uplink; only the refusals are set then. */
 int survey_take(struct survey *out, struct netlink *netlink, const struct survey_hints *hints);
 void survey_clear(struct survey *survey);
 
 bool survey_equal(const struct survey *a, const struct survey *b);
 bool survey_has_addr(const struct survey *survey, const struct ip_addr *addr);
 
-/* NULL if the link is not an uplink. */
+/* NULL if the link is not of that kind. */
 const struct host_uplink *survey_uplink(const struct survey *survey, int ifindex);
+const struct host_uplink *survey_other_link(const struct survey *survey, int ifindex);

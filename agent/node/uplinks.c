@@ -73,6 +73,7 @@ static bool xdp_was_removed(const struct uplinks *uplinks, const struct attachme
 /* Some drivers reset the NIC to attach, so a refusal is not tried again until its MTU changes. */
 static void check_xdp(const struct uplinks *uplinks, struct attachment *item)
 {
+	static const uint8_t none[MAC_SIZE];
 	struct agent *agent = uplinks->agent;
 	bool removed = xdp_was_removed(uplinks, item);
 	int ifindex = item->link.ifindex;
@@ -82,7 +83,8 @@ static void check_xdp(const struct uplinks *uplinks, struct attachment *item)
 		return;
 	item->xdp_tried = true;
 
-	if (uplinks->xdp_mode == XDP_MODE_OFF) {
+	/* The XDP program reads Ethernet frames. */
+	if (uplinks->xdp_mode == XDP_MODE_OFF || memcmp(item->link.mac, none, MAC_SIZE) == 0) {
 		err = datapath_detach_xdp(agent->datapath, ifindex);
 		if (err)
 			log_errno(err, "cannot remove the XDP program from %s", item->link.name);
@@ -147,14 +149,8 @@ static void on_changed(void *context)
 		item->link = links[i];
 	}
 
-	for (size_t i = 0; i < before.count; i++) {
-		int ifindex = before.items[i].link.ifindex;
-
-		if (!find(uplinks, ifindex)) {
-			(void)datapath_detach(ifindex);
-			(void)datapath_detach_xdp(uplinks->agent->datapath, ifindex);
-		}
-	}
+	for (size_t i = 0; i < before.count; i++)
+		host_release_uplink(uplinks->agent->host, before.items[i].link.ifindex);
 	check(uplinks);
 }
 

@@ -13,9 +13,11 @@
 struct node_uplink {
 	__u32 ifindex; /* 0 for an unused slot */
 	__u16 mtu;
-	__u8 mac[6];
+	__u8 mac[6];			   /* zeroes for a link that has no link-layer header */
 	struct ip_addr addr[FAMILY_COUNT]; /* what traffic that leaves here is masqueraded to */
 };
+
+/* weft_links holds the same for each of the host's other links, by its __u32 ifindex. */
 
 enum node_flag {
 	NODE_REJECT_DENIED = 1 << 0, /* answer a policy drop with a reset or an ICMP error */

@@ -28,6 +28,7 @@ static const int tc_helpers[] = {
 	HELPER(redirect_peer),	    HELPER(redirect_neigh),	HELPER(fib_lookup),
 	HELPER(skc_lookup_tcp),	    HELPER(sk_lookup_udp),	HELPER(sk_release),
 	HELPER(sk_fullsock),	    HELPER(sk_storage_get),	HELPER(get_socket_cookie),
+	HELPER(skb_change_head),    HELPER(clone_redirect),
 };
 
 static const int socket_helpers[] = {
@@ -83,13 +84,21 @@ static bool helper_is_old(enum bpf_prog_type type, int helper)
 	return type == BPF_PROG_TYPE_XDP && listed(helper, xdp_helpers);
 }
 
-/* The bits of the constants that go into a register between a call and the call before it. */
+/* Whether the instructions before this one cannot be on the straight way to the call. */
+static bool ends_the_search(const struct bpf_insn *insn, const struct bpf_insn *call)
+{
+	if (insn->code == (BPF_JMP | BPF_JA))
+		return insn->off < 0 || insn + 1 + insn->off > call;
+	return insn->code == (BPF_JMP | BPF_CALL);
+}
+
+/* The bits of the constants that go into a register on the way to a call. */
 static uint64_t constants_before(const struct bpf_insn *first, const struct bpf_insn *call, int reg)
 {
 	uint64_t bits = 0;
 
-	for (const struct bpf_insn *insn = call - 1;
-	     insn >= first && insn->code != (BPF_JMP | BPF_CALL); insn--) {
+	for (const struct bpf_insn *insn = call - 1; insn >= first && !ends_the_search(insn, call);
+	     insn--) {
 		int class = BPF_CLASS(insn->code);
 
 		if (insn->dst_reg != reg)

@@ -129,6 +129,27 @@ check_batches() {
 	done
 }
 
+# add_tun HOST NAME PEER: one end of a VPN, with the addresses of NAME.
+add_tun() {
+	on "$1" socat TUN,tun-name=tun0,iff-no-pi "UNIX-SENDTO:/tmp/$3.tun,bind=/tmp/$1.tun" &
+	check "$1 has a TUN device" on "$1" ip -6 address replace "${v6[$2]}/64" dev tun0 nodad
+	on "$1" ip address add "${v4[$2]}/24" dev tun0
+}
+
+check_vpn() {
+	local host
+	v4+=([near]=172.30.0.1 [far]=172.30.0.2)
+	v6+=([near]=fd00:30::1 [far]=fd00:30::2)
+	add_tun node1 near outside
+	add_tun outside far node1
+	for host in node1 outside; do on $host ip link set tun0 mtu 1400 up; done
+	for family in 4 6; do
+		check "IPv$family: NodePort on a TUN device" answers outside TCP near 30080 web node1
+		check "IPv$family: fragments to it" answers outside UDP near 30080 web node1 4000
+		check "IPv$family: masquerade on a TUN device" answers client TCP far 8080 outside near
+	done
+}
+
 # check_policy WHEN MESSAGE
 check_policy() {
 	for family in 4 6; do

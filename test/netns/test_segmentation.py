@@ -1,5 +1,6 @@
 """UDP that travels as one large packet: sent with UDP_SEGMENT, or merged by a NIC's GRO."""
 
+import itertools
 import os
 import socket
 import struct
@@ -22,24 +23,11 @@ OFFLOADS = {
 }
 
 
-@pytest.fixture(scope="module", params=["overlay", "vnet"])
-def cluster(request, module_lab):
-    settings = {"vnet.ranges": plan.NODE_SUBNET[0]} if request.param == "vnet" else {}
-    lab = module_lab(control="files", dual_stack=True, ipam=request.param, settings=settings)
-    nodes = {"client": "node1", "near": "node1", "far": "node2"}
-    pods = {name: lab.add_pod(f"quic/{name}", node) for name, node in nodes.items()}
-    expose(lab, "quic/far", [pods["far"]], [(PORT, TARGET, "UDP")], type="NodePort")
-    return lab, pods
-
-
-@pytest.fixture(params=OFFLOADS)
-def offloads(request, cluster):
-    lab, _ = cluster
-    nic, port = OFFLOADS[request.param]
+def set_offloads(lab, nic, port):
+    # A real NIC holds packets for a moment, and without that veth would merge none.
+    hold = "echo 200000 >/sys/class/net/eth0/gro_flush_timeout"
     for node in lab.nodes:
         lab.run("fabric", "ethtool", "-K", fabric.port_name(node), *port.split())
-        # A real NIC holds packets for a moment, and without that veth would merge none.
-        hold = "echo 200000 >/sys/class/net/eth0/gro_flush_timeout"
         lab.run(node, "sh", "-ec", f"ethtool -K eth0 {nic}; {hold}")
 
 
@@ -76,20 +64,30 @@ def bursts_cross(lab, client, server, frontend, gro):
             assert receive_burst(near, send_burst(far, peer))[:2] == frontend
 
 
-@pytest.mark.usefixtures("offloads")
-def test_every_datagram_of_a_burst_arrives(cluster, family):
-    lab, pods = cluster
-    client, near, far = pods.values()
-    service = lab.cluster_ip("quic/far", family), PORT
-    port = node_port(lab, "quic/far", "udp")
-    direct = [(client, near), (client, far), (client, "node1"), (client, "node2")]
-    direct += [(client, "outside"), ("node1", far)]
-    paths = [(one, other, (lab.address(other, family), TARGET)) for one, other in direct]
-    paths += [(host, far, service) for host in (client, "node1")]
-    paths += [("outside", far, (lab.address(node, family), port)) for node in lab.nodes]
-    for path in paths:
-        for gro in (False, True):
+def paths(lab, pods, family):
+    """Each is a client, a server, and the address and port that the client calls."""
+    client, near, far = pods
+    direct = [(client, server) for server in (near, far, *lab.nodes, "outside")] + [("node1", far)]
+    for one, other in direct:
+        yield one, other, (lab.address(other, family), TARGET)
+    for host in (client, "node1"):
+        yield host, far, (lab.cluster_ip("quic/far", family), PORT)
+    for node in lab.nodes:
+        yield "outside", far, (lab.address(node, family), node_port(lab, "quic/far", "udp"))
+
+
+@pytest.mark.parametrize("ipam", ["overlay", "vnet"])
+def test_every_datagram_of_a_burst_arrives(make_lab, ipam):
+    settings = {"vnet.ranges": plan.NODE_SUBNET[0]} if ipam == "vnet" else {}
+    lab = make_lab(control="files", dual_stack=True, ipam=ipam, settings=settings)
+    nodes = {"client": "node1", "near": "node1", "far": "node2"}
+    pods = [lab.add_pod(f"quic/{name}", node) for name, node in nodes.items()]
+    expose(lab, "quic/far", pods[2:], [(PORT, TARGET, "UDP")], type="NodePort")
+    every_path = [path for family in lab.families for path in paths(lab, pods, family)]
+    for name, features in OFFLOADS.items():
+        set_offloads(lab, *features)
+        for path, gro in itertools.product(every_path, (False, True)):
             try:
                 bursts_cross(lab, *path, gro)
             except TimeoutError:
-                pytest.fail(f"datagrams were lost on {path}, with UDP_GRO {gro}")
+                pytest.fail(f"{name} datagrams were lost on {path}, with UDP_GRO {gro}")

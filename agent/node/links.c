@@ -1,0 +1,177 @@
+/*
+ * The links module: keeps the uplinks' tc programs on the host's other links, and those links in
+ * weft_links. A link is in the table before it gets the programs and until it has lost them, so the
+ * table also tells a new agent where an earlier one attached them.
+ */
+#include <errno.h>
+#include <string.h>
+
+#include "agent/agent.h"
+#include "agent/datapath/datapath.h"
+#include "agent/node/host.h"
+#include "lib/log.h"
+
+struct served_link {
+	struct host_uplink link;
+	bool attached;
+	int error;
+};
+
+struct links {
+	struct agent *agent;
+	struct served_link *items;
+	size_t count;
+};
+
+static struct served_link *find(const struct links *links, int ifindex)
+{
+	for (size_t i = 0; i < links->count; i++)
+		if (links->items[i].link.ifindex == ifindex)
+			return &links->items[i];
+	return NULL;
+}
+
+/* Like netfilter's masquerade, this falls back on the node's address if the link has none. */
+static int publish(struct agent *agent, const struct host_uplink *link)
+{
+	struct node_uplink wanted = host_link_value(link), held;
+	int err;
+
+	for (enum family family = 0; family < FAMILY_COUNT; family++)
+		if (addr_is_unset(&wanted.addr[family]))
+			wanted.addr[family] = *host_addr(agent->host, family);
+	if (table_get(agent->datapath, TABLE_LINKS, &wanted.ifindex, &held) == 0 &&
+	    memcmp(&held, &wanted, sizeof(held)) == 0)
+		return 0;
+	err = table_put(agent->datapath, TABLE_LINKS, &wanted.ifindex, &wanted);
+	if (!err)
+		datapath_advance(agent->datapath);
+	return err;
+}
+
+static void check(struct agent *agent, struct served_link *item)
+{
+	int ifindex = item->link.ifindex;
+	int err = publish(agent, &item->link);
+
+	if (!err && !datapath_is_attached(agent->datapath, ATTACH_UPLINK, ifindex)) {
+		err = datapath_attach(agent->datapath, ATTACH_UPLINK, ifindex);
+		if (!err && item->attached)
+			host_count_repair(agent->host, REPAIR_FILTER, item->link.name);
+	}
+	item->attached = !err;
+
+	/* The next survey will find that the link has gone. */
+	if (err == -ENODEV)
+		err = 0;
+	if (err && err != item->error)
+		log_errno(err, "cannot attach programs to %s", item->link.name);
+	item->error = err;
+}
+
+static int release_if_unwanted(const void *key, const void *value, void *context)
+{
+	const struct links *links = context;
+	struct agent *agent = links->agent;
+	int ifindex = *(const int *)key;
+
+	if (find(links, ifindex))
+		return 0;
+	if ((host_uses_link(agent->host, ifindex) || datapath_detach(ifindex) == 0) &&
+	    table_delete(agent->datapath, TABLE_LINKS, key) == 0)
+		datapath_advance(agent->datapath);
+	return 0;
+}
+
+/* Without memory the old list stands until the next periodic check. */
+static void check_all(void *context)
+{
+	struct links *links = context;
+	const struct host_uplink *wanted;
+	size_t count = host_other_links(links->agent->host, &wanted);
+	struct served_link *items = calloc(count + 1, sizeof(*items));
+	int err;
+
+	if (!items)
+		return;
+	for (size_t i = 0; i < count; i++) {
+		const struct served_link *known = find(links, wanted[i].ifindex);
+
+		if (known)
+			items[i] = *known;
+		items[i].link = wanted[i];
+	}
+	free(links->items);
+	links->items = items;
+	links->count = count;
+
+	err = table_each(links->agent->datapath, TABLE_LINKS, release_if_unwanted, links);
+	if (err)
+		log_errno(err, "cannot read the table of links");
+	for (size_t i = 0; i < count; i++)
+		check(links->agent, &items[i]);
+}
+
+static void on_disturbed(int ifindex, void *context)
+{
+	struct links *links = context;
+	struct served_link *item = find(links, ifindex);
+
+	if (!ifindex)
+		check_all(links);
+	else if (item)
+		check(links->agent, item);
+}
+
+static int links_open(struct agent *agent)
+{
+	static const struct host_observer observer = { .changed = check_all,
+						       .link_disturbed = on_disturbed };
+	struct links *links = agent->links = calloc(1, sizeof(*links));
+
+	if (!links)
+		return -ENOMEM;
+	links->agent = agent;
+	check_all(links);
+	return host_observe(agent->host, &observer, links);
+}
+
+static void links_close(struct agent *agent)
+{
+	struct links *links = take(agent->links);
+
+	if (links)
+		free(links->items);
+	free(links);
+}
+
+static void links_status(struct agent *agent, struct status *status)
+{
+	const struct links *links = agent->links;
+	cJSON *names = cJSON_AddArrayToObject(status_fields(status), "attached");
+	char summary[160] = "";
+	size_t used = 0;
+
+	for (size_t i = 0; i < links->count; i++) {
+		const struct served_link *item = &links->items[i];
+
+		if (item->error)
+			status_problem(
+				status,
+				"Remove its ingress qdisc if that is not clsact, or list the "
+				"interface in ignoredLinks.",
+				"cannot attach programs to %s, so it has no NodePorts, "
+				"hostPorts or masquerade: %s",
+				item->link.name, strerror(-item->error));
+		if (!item->attached)
+			continue;
+		cJSON_AddItemToArray(names, cJSON_CreateString(item->link.name));
+		if (used < sizeof(summary))
+			used += (size_t)snprintf(summary + used, sizeof(summary) - used, "%s%s",
+						 used ? ", " : "", item->link.name);
+	}
+	status_summary(status, "%s", used ? summary : "none but the uplinks");
+}
+
+MODULE(links, .stage = STAGE_NODE, .open = links_open, .close = links_close,
+       .status = links_status);
