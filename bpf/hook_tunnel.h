@@ -15,7 +15,7 @@ WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 	if (was_handled(skb, node))
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_TUNNEL);
-	pkt->outer_source = tunnel_device_sender(skb);
+	pkt->outer_source = weft_tunnel_sender(skb);
 	why = packet_parse(skb, pkt, SCOPE_TUNNEL);
 	return why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
 }

@@ -129,8 +129,11 @@ STAGE weft_tunnel_address(struct __sk_buff *skb, __be32 peer, int dont_fragment)
 	return 0;
 }
 
-/* The sender of a frame that the kernel's device took out of the tunnel, or 0. */
-WEFT_INLINE __be32 tunnel_device_sender(struct __sk_buff *skb)
+/*
+ * The sender of a frame that the kernel's device took out of the tunnel, or 0. As a stage, it keeps
+ * the key out of the hook's stack frame, which counts toward the limit of every chain of calls.
+ */
+STAGE weft_tunnel_sender(struct __sk_buff *skb)
 {
 	struct bpf_tunnel_key key = {};
 
