@@ -21,7 +21,8 @@
 
 /*
  * A global function, which the verifier checks once and not at each call. Before Linux 6.2 a
- * pointer argument cannot be a map key, so these copy it, or find the packet's state again.
+ * pointer argument cannot be a map key, so these copy it, or find the packet's state again. Calls
+ * may nest only eight deep, which eviction and the claim of a port both reach.
  */
 #define STAGE __noinline int
 

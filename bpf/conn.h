@@ -142,25 +142,31 @@ WEFT_INLINE enum event_end conn_end_reason(const struct conn_value *forward,
 	return forward->phase == PHASE_OPENING ? END_UNANSWERED : END_IDLE;
 }
 
-/* Reserves and fills the report of a connection's end, if one is wanted and there is room. */
-WEFT_INLINE struct flow_event *conn_describe_end(const struct node_state *node,
-						 const struct conn_key *key,
-						 const struct conn_value *forward,
-						 const struct conn_value *reply, bool expired)
+/* Deletes the forward entry, and reports the end. False if another CPU got there first. */
+WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_key *key,
+			     const struct conn_value *forward, const struct conn_value *reply,
+			     bool expired)
 {
-	struct flow_event *event;
+	struct flow_event *event = NULL;
 
-	if (!(node->flags & NODE_REPORT_FLOWS))
-		return NULL;
-	event = bpf_ringbuf_reserve(&weft_events, sizeof(*event), 0);
-	if (!event) {
-		report_lost();
-		return NULL;
+	if (node->flags & NODE_REPORT_FLOWS) {
+		event = bpf_ringbuf_reserve(&weft_events, sizeof(*event), 0);
+		if (!event)
+			report_lost();
 	}
+	if (!event)
+		return !(int)bpf_map_delete_elem(&weft_conns, key);
+
+	/* Described first, because a deleted entry's memory is reused at once. */
 	event_describe_conn(event, EVENT_END, key, forward, reply);
 	event->reason = conn_end_reason(forward, reply, expired);
 	event->time_ns = reply->reply.last_ns;
-	return event;
+	if ((int)bpf_map_delete_elem(&weft_conns, key)) {
+		bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
+		return false;
+	}
+	bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
+	return true;
 }
 
 /* Counts an eviction. A half-open connection keeps its tuple for as long as the server may. */
@@ -217,25 +223,16 @@ WEFT_INLINE bool conn_remove(const struct node_state *node, const struct conn_ke
 			     struct conn_value *reply, enum retire why)
 {
 	struct conn_owner owner = forward->owner;
-	struct flow_event *event;
 	__u8 state;
 
 	if (!conn_freeze(forward, reply, why == RETIRE_EVICTABLE, &state))
 		return false;
 	if (why == RETIRE_EVICTABLE)
 		weft_note_eviction(key, reply_key, reply);
-
-	/* Described first, because a deleted entry's memory is reused at once. */
-	event = conn_describe_end(node, key, forward, reply, why <= RETIRE_EVICTABLE);
-	if ((int)bpf_map_delete_elem(&weft_conns, key)) {
-		if (event)
-			bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
-		return true;
+	if (conn_delete(node, key, forward, reply, why <= RETIRE_EVICTABLE)) {
+		bpf_map_delete_elem(&weft_conns, reply_key);
+		weft_usage_add(&owner, state, -1);
 	}
-	bpf_map_delete_elem(&weft_conns, reply_key);
-	if (event)
-		bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
-	weft_usage_add(&owner, state, -1);
 	return true;
 }
 

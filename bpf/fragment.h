@@ -14,11 +14,13 @@ WEFT_INLINE bool fragment_is_in_share(const struct packet *pkt)
 {
 	const struct conn_key *key = &pkt->head.key;
 	struct conn_usage *usage = usage_get();
-	__u32 *sent;
+	__u32 sender, *sent;
 
 	if (!usage)
 		return true;
-	sent = &usage->fragments[sender_of(key, route_find(&key->tuple.saddr).kind) % SENDERS];
+	sender = sender_of(key, route_find(&key->tuple.saddr).kind);
+	barrier_var(sender); /* Linux 6.1 does not know the bounds of a remainder */
+	sent = &usage->fragments[sender % SENDERS];
 	if (*sent - (pkt->tick << 8) > 0xff)
 		*sent = pkt->tick << 8;
 	if ((*sent & 0xff) >= FRAGMENTS_PER_TICK)

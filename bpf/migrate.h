@@ -63,6 +63,7 @@ STAGE weft_adopt_place(const struct conn_key *key, struct conn_value *forward)
 		return 0;
 	source = key->tuple.saddr;
 	owner_of(&forward->owner, key, forward, route_find(&source).kind);
+	barrier(); /* or clang would drop bounds on the owner that Linux 6.1 cannot work out */
 	if (key->proto == IPPROTO_TCP && tcp_is_established(forward->phase))
 		forward->state = STATE_CONNECTED | STATE_ESTABLISHED;
 	else if (key->proto != IPPROTO_TCP && forward->phase == PHASE_OPEN)

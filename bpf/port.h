@@ -117,16 +117,12 @@ WEFT_INLINE enum retire port_yields(const struct plan *plan, const struct conn_v
  * Frees the planned reply key if its flow may go. OUTCOME_PASS means that another CPU is opening
  * this very flow, from either end, and has the key for that.
  */
-STAGE weft_port_clear(__u32 attempt)
+WEFT_INLINE int port_clear(const struct packet *pkt, __u32 attempt)
 {
-	const struct packet *pkt = packet_state();
+	const struct plan *plan = &pkt->plan;
 	const struct conn_value *holder;
-	const struct plan *plan;
 
-	if (!pkt)
-		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	if (old_table_has(&plan->reply_key) && weft_adopt(&plan->reply_key))
+	if (old_table_has(&plan->reply_key))
 		return OUTCOME_AGAIN;
 	holder = bpf_map_lookup_elem(&weft_conns, &plan->reply_key);
 	if (!holder)
@@ -163,7 +159,7 @@ STAGE weft_port_try(struct __sk_buff *skb, __u32 attempt)
 	    weft_port_is_held(skb, &plan->reply_key, attempt))
 		return OUTCOME_AGAIN;
 
-	error = weft_port_clear(attempt);
+	error = port_clear(pkt, attempt);
 	if (error)
 		return error == OUTCOME_PASS ? 0 : error;
 	if (translated && (plan->key.proto == IPPROTO_TCP || plan->key.proto == IPPROTO_UDP) &&

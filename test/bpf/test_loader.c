@@ -1,6 +1,8 @@
 /* What one agent leaves pinned and attached, the next takes over. */
+#include <bpf/bpf.h>
 #include <errno.h>
 #include <net/if.h>
+#include <netinet/in.h>
 #include <string.h>
 #include <sys/mount.h>
 
@@ -147,6 +149,54 @@ static void running_programs_keep_their_tables_until_the_new_ones_are_filled(voi
 	assert_int_equal(value, 8);
 }
 
+static void put_v1(int fd, const struct conn_key *key, const struct conn_value *conn)
+{
+	uint8_t value[CONN_V1_SIZE];
+
+	memcpy(value, conn, CONN_V1_SAME_SIZE);
+	memcpy(value + CONN_V1_SAME_SIZE, &conn->forward, CONN_V1_SIZE - CONN_V1_SAME_SIZE);
+	assert_int_equal(bpf_map_update_elem(fd, key, value, BPF_ANY), 0);
+}
+
+/* The lab upgrades from the real release. This lets other kernels verify the same code. */
+static void connections_of_format_1_are_drained(void **state)
+{
+	AUTO(close)
+	int fd = bpf_map_create(BPF_MAP_TYPE_HASH, NULL, sizeof(struct conn_key), CONN_V1_SIZE, 128,
+				NULL);
+	AUTO(datapath_close) struct datapath *datapath = open_pinned(10, 4, 128);
+	struct conn_key reply_key,
+		key = { { addr_from_v4(1), addr_from_v4(2), 5, 6 }, IPPROTO_TCP, SCOPE_HOST };
+	struct conn_value reply, conn = {
+		.out = key.tuple,
+		.phase = PHASE_OPEN,
+		.packets = 9,
+		.forward.egress = 77,
+		.seen_tick = clock_ns(CLOCK_MONOTONIC) >> TICK_SHIFT,
+	};
+
+	reply = conn;
+	reply.flags = CONN_REPLY;
+	tuple_reverse(&reply.out, &key.tuple);
+	conn_twin_key(&reply_key, &key, &conn);
+	put_v1(fd, &key, &conn);
+	put_v1(fd, &reply_key, &reply);
+	datapath_node(datapath)->version = 1;
+	datapath_close(take(datapath));
+	assert_int_equal(unlink(BPFFS "/weft/weft_conns"), 0);
+	assert_int_equal(bpf_obj_pin(fd, BPFFS "/weft/weft_conns"), 0);
+
+	datapath = open_pinned(10, 4, 128);
+	assert_int_equal(datapath_migration(datapath).format, 1);
+	datapath_node(datapath)->timeout_ticks[TIMEOUT_TCP_OPEN] = 3600;
+	assert_int_equal(datapath_go_live(datapath), 0);
+	drain(datapath);
+	assert_int_equal(table_get(datapath, TABLE_CONNS, &key, &conn), 0);
+	assert_int_equal(conn.packets, 9);
+	assert_int_equal(conn.forward.egress, 77);
+	assert_int_equal(datapath_usage(datapath)->counts.established, 1);
+}
+
 static void maps_of_an_unknown_format_are_refused(void **state)
 {
 	AUTO(datapath_close) struct datapath *datapath = open_pinned(10, 4, 128);
@@ -166,6 +216,7 @@ int main(void)
 		cmocka_unit_test(tables_are_counted_kept_and_resized),
 		cmocka_unit_test(a_new_agent_replaces_the_attachments),
 		cmocka_unit_test(running_programs_keep_their_tables_until_the_new_ones_are_filled),
+		cmocka_unit_test(connections_of_format_1_are_drained),
 		cmocka_unit_test(maps_of_an_unknown_format_are_refused),
 	};
 
