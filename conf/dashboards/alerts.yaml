@@ -26,12 +26,21 @@ groups:
           summary: The agent on {{ $labels.instance }} cannot follow the API server.
           description: Its Services and policies are as they last were. Run weft doctor on the node.
       - alert: WeftTableNearlyFull
-        expr: weft_table_entries / weft_table_capacity > 0.85
+        expr: weft_table_entries{table!="connections"} / weft_table_capacity > 0.85
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.table }} table on {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
           description: A full table refuses new entries. Raise its size under the tables setting.
+      - alert: WeftConnectionTableNearlyFull
+        expr: |
+          2 * weft_conntrack_flows{state="established"}
+            / ignoring (state, table) weft_table_capacity{table="connections"} > 0.85
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Established connections fill {{ $value | humanizePercentage }} of the table on {{ $labels.instance }}.
+          description: They are never evicted. See who holds them with weft connections, or raise tables.connections.
       - alert: WeftConnectionsRefused
         expr: |
           rate(weft_dropped_packets_total{reason=~"CT_MAP_INSERTION_FAILED|NO_MAPPING_FOR_NAT_MASQUERADE|CONNECTION_QUOTA_EXCEEDED"}[5m]) > 0

@@ -125,6 +125,11 @@ CASES = {
         ("weft_table_entries{}", "90x30", "80x30"),
         ("weft_table_capacity{}", "100x30", "100x30"),
     ],
+    "WeftConnectionTableNearlyFull": [
+        ('weft_conntrack_flows{state="established",}', "45x30", "40x30"),
+        ('weft_table_entries{table="connections",}', "94x30", "94x30"),
+        ('weft_table_capacity{table="connections",}', "100x30", "100x30"),
+    ],
     "WeftConnectionsRefused": [
         ('weft_dropped_packets_total{reason="CT_MAP_INSERTION_FAILED",}', "0+1x30", "5x30")
     ],
