@@ -9,6 +9,7 @@
 #include <utlist.h>
 
 #include "agent/cluster/cluster.h"
+#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
 #include "agent/policy/policy.h"
@@ -245,6 +246,11 @@ static void advance(struct pending_add *add)
 		return;
 	if (!store_synced(agent->store, KUBE_ALL_KINDS)) {
 		snprintf(add->why, WHY_SIZE, "the agent has not read the cluster's objects yet");
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+		return;
+	}
+	if (!datapath_is_live(agent->datapath)) {
+		snprintf(add->why, WHY_SIZE, "the agent has not taken over the node's traffic yet");
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 		return;
 	}

@@ -186,7 +186,9 @@ static int connect_waiting(struct sandbox *sandbox, char why[WHY_SIZE])
 	adopt_complete(sandbox);
 	obstacle = adopt_obstacle(sandbox);
 	if (obstacle) {
-		give_up(sandbox, "PodNotAdopted", obstacle);
+		/* The running programs keep it under its true policy until they are replaced. */
+		if (datapath_is_live(agent->datapath))
+			give_up(sandbox, "PodNotAdopted", obstacle);
 		return 0;
 	}
 

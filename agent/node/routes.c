@@ -166,6 +166,13 @@ static void set_error(struct routes *routes, int err)
 	if (err && err != routes->error)
 		log_errno(err, "cannot write all %zu entries of weft_routes", routes->wanted.count);
 	routes->error = err;
+
+	/* Programs that still run on an earlier table do better than new ones would on this. */
+	if (routes->complete && err && !datapath_is_live(routes->agent->datapath))
+		agent_not_ready(routes->agent, "nodes", "weft_routes cannot be filled: %s",
+				strerror(-err));
+	else if (routes->complete)
+		agent_ready(routes->agent, "nodes");
 }
 
 static void update(void *context)
@@ -230,7 +237,7 @@ static void on_batch(void *context)
 		return;
 	routes->complete = true;
 	update(routes);
-	agent_ready(routes->agent, "nodes");
+	set_error(routes, routes->error);
 }
 
 void routes_await_gateways(struct routes *routes)

@@ -206,6 +206,10 @@ static int inspect_route(const struct route_info *route, void *context)
 		return 0;
 
 	wanted = find_route(&check->wanted, route);
+
+	/* The running programs may know of blocks that a new, unfilled weft_routes lacks. */
+	if (!wanted && !datapath_is_live(check->tunnel->agent->datapath))
+		return 0;
 	if (!wanted)
 		return route_delete(check->tunnel->netlink, route);
 	wanted->present |= same_path(&wanted->route, route);

@@ -374,7 +374,8 @@ static int services_open(struct agent *agent)
 	error = service_tables_open(&services->tables, agent->datapath);
 	if (error)
 		return fail_errno(error, "cannot read the Service tables");
-	services->serving = table_count(agent->datapath, TABLE_FRONTENDS);
+	services->serving =
+		table_count(agent->datapath, TABLE_FRONTENDS) || !datapath_is_live(agent->datapath);
 	if (services->serving)
 		health_recall(&services->health);
 

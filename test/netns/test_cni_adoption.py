@@ -7,7 +7,16 @@ import threading
 import pytest
 
 from api_proxy import PORT, ApiProxy
-from sandboxes import RECORDS, Sandbox, ask, endpoints, leftovers, pod_object, wait_until_empty
+from sandboxes import (
+    RECORDS,
+    Sandbox,
+    ask,
+    assert_error,
+    endpoints,
+    leftovers,
+    pod_object,
+    wait_until_empty,
+)
 from tables import PINS
 from traffic import TIMEOUT, probe, reaches, serve
 from weftlab import manifests, wait_for
@@ -37,7 +46,7 @@ def wait_for_states(lab, *states):
     wait_for(lambda: [entry["state"] for entry in endpoints(lab)] == list(states), str(states))
 
 
-@pytest.mark.parametrize("lose", [lose_records])
+@pytest.mark.parametrize("lose", [lose_records, lose_records_and_table])
 def test_running_pods_are_adopted_with_their_policy_and_host_ports(lab, lose):
     workload = Workload(lab)
     before, addresses = described(lab), ask(lab, "node1", "/v1/ipam")["allocated"]
@@ -113,6 +122,7 @@ def test_the_agent_is_not_ready_while_a_pods_policy_does_not_fit(lab):
     lab.start_agent("node1", {"tables.rules": 16}, wait=False)
 
     wait_for(lambda: "cannot connect shop/strict again" in lab.agent_log("node1"), "the failure")
+    assert_error(Sandbox(lab).call("ADD"), 11, "has not taken over")
     assert not ask(lab, "node1", "/v1/status")["ready"]
     assert probe(lab, pod, lab.address("outside"), 7001, timeout=10)
 
