@@ -1,0 +1,75 @@
+"""Nodes that run the previous release, and what a node's agent says of its migration."""
+
+import collections
+import contextlib
+import http.client
+import json
+import re
+
+from tables import PINS
+from weftlab import plan, programs, wait_for
+from workload import SETTINGS
+
+PREVIOUS, CURRENT = programs.PREVIOUS_RELEASE, programs.BUILD
+FORMAT = int(
+    re.search(r"#define MAPS_VERSION (\d+)", (programs.ROOT / "include/weft/maps.h").read_text())[1]
+)
+
+
+def lab_on_previous_release(make_lab, **options):
+    programs.make("previous-release")
+    settings = {**SETTINGS, **options.pop("settings", {})}
+    lab = make_lab(control="files", dual_stack=True, install=False, settings=settings, **options)
+    for node in lab.nodes:
+        lab.agents.install_plugin(node, PREVIOUS)
+        lab.start_agent(node, wait=False, build=PREVIOUS)
+    for node in lab.nodes:
+        lab.agents.wait_until_ready(node)
+    return lab
+
+
+def status(lab, node):
+    """None while no agent answers."""
+    with contextlib.suppress(OSError, http.client.HTTPException):
+        return lab.agent_request(node, "GET", "/v1/status")[1]
+    return None
+
+
+def migration(lab, node):
+    """The pinned format, whether the agent's programs run, and whether an old table is drained."""
+    datapath = wait_for(lambda: status(lab, node), "the agent", 120)["modules"]["datapath"]
+    return datapath["format"], datapath["live"], datapath["draining"]
+
+
+def wait_until_migrated(lab, node):
+    def migrated():
+        state = migration(lab, node)
+        assert state == (FORMAT, True, False), state
+        return True
+
+    wait_for(migrated, f"{node} to finish its migration", 120)
+
+
+def pins(lab, node):
+    root = lab.path(node, PINS)
+    return sorted(str(path.relative_to(root)) for path in root.rglob("*"))
+
+
+def filter_counts(lab, node):
+    """How many tc filters there are on each hook that has any, as a set."""
+    (attached,) = json.loads(lab.run(node, "bpftool", "-j", "net").stdout)
+    return set(collections.Counter((f["devname"], f["kind"]) for f in attached["tc"]).values())
+
+
+def unreachable_api_server(lab):
+    """Settings for an agent whose API server is a port of the control host that is closed."""
+    cluster = {"server": f"https://{plan.CONTROL[0]}:1"}
+    config = {
+        "clusters": [{"name": "lab", "cluster": cluster}],
+        "users": [{"name": "lab", "user": {"token": "unused"}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        "current-context": "lab",
+    }
+    path = lab.directory / "unreachable.kubeconfig"
+    path.write_text(json.dumps(config))
+    return {"manifests": None, "kubeconfig": str(path)}
