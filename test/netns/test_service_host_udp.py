@@ -167,8 +167,7 @@ def test_a_socket_on_loopback_is_told_what_is_too_large_for_the_path(lab, hosts,
     move(lab, name, [hosts["b1"]])
     with pytest.raises(OSError, match="Message too long"):
         client.ask(bytes(4000))
-    if family == 4:
-        client.socket.connect(client.frontend)
+    client.socket.connect(client.frontend)
     assert client.ask(bytes(4000)) == "shop/b1"
 
 
