@@ -114,7 +114,7 @@ STAGE weft_socket_source(struct __sk_buff *skb)
 			       ? 0
 			       : DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
 
-	/* Replies from a link that is no uplink would pass no hook. */
+	/* The route leaves by a link without programs, so no hook would see the replies. */
 	if (plan->route_kind != ROUTE_LOCAL)
 		return DROP_STALE_OR_UNROUTABLE_IP;
 	plan->forward.out.saddr = plan->key.tuple.saddr;

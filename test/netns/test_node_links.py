@@ -231,3 +231,23 @@ def test_the_overlay_runs_over_a_tun_device_that_holds_the_nodes_address(make_la
     for family in lab.families:
         reaches(lab, "node1", server.address(family), TARGET)
         transfer(lab, client, server.address(family), TARGET, 200_000)
+
+
+def test_a_hosts_udp_socket_moves_from_and_to_a_backend_beyond_a_vpn(lab, pods):
+    name, link = "vpn/moving", join(lab, "tun0", 4)
+    wait_for(lambda: served(lab) == ["tun0"], "the link to get programs")
+    lab.apply([service(name), *slices_at(lab, name, link.far)])
+    streams = []
+    for family in lab.families:
+        frontend = lab.cluster_ip(name, family), PORT, "udp"
+        reaches(lab, "node1", *frontend, backend="outside")
+        streams.append(Stream(lab, "node1", *frontend))
+        assert streams[-1].exchange(10).backend == "outside"
+    lab.apply(slices(lab, name, [pods["near"]]))
+    for stream in streams:
+        wait_for(lambda s=stream: s.exchange().backend == str(pods["near"]), "the socket to move")
+    streams += [Stream(lab, "node1", *stream.peer, "udp") for stream in streams]
+    assert {stream.exchange(10).backend for stream in streams} == {str(pods["near"])}
+    lab.apply(slices_at(lab, name, link.far))
+    for stream in streams:
+        wait_for(lambda s=stream: s.exchange().backend == "outside", "the socket to move back")
