@@ -55,8 +55,45 @@ WEFT_INLINE bool frontend_key_equal(const struct frontend_key *a, const struct f
 	return a->port == b->port && addr_equal(&a->addr, &b->addr);
 }
 
-/* An unconnected UDP socket asks for every datagram, and its cookie keeps it on one backend. */
-static __noinline int socket_choose(const struct socket_call *call, struct socket_key *chosen)
+WEFT_INLINE struct socket_key socket_key_of(const struct socket_call *call)
+{
+	return (struct socket_key){
+		.cookie = call->cookie,
+		.backend = call->named.addr,
+		.port = call->named.port,
+	};
+}
+
+/* An unconnected UDP socket asks for every datagram, and keeps its backend as any flow does. */
+WEFT_INLINE bool socket_recall(const struct socket_call *call,
+			       const struct frontend_value *frontend, const struct ip_addr *client,
+			       struct socket_key *chosen)
+{
+	struct socket_key key = socket_key_of(call);
+	const struct frontend_key *last;
+
+	key.is_choice = true;
+	last = bpf_map_lookup_elem(&weft_sockets, &key);
+	if (!last)
+		return false;
+	chosen->backend = last->addr;
+	chosen->port = last->port;
+	return frontend_admits(frontend, client) &&
+	       backend_keeps_flows(frontend, false, &chosen->backend, chosen->port);
+}
+
+/* If this entry is evicted, the socket's cookie picks the same backend from the same set. */
+WEFT_INLINE void socket_remember(const struct socket_call *call, const struct socket_key *chosen)
+{
+	struct frontend_key backend = { .addr = chosen->backend, .port = chosen->port };
+	struct socket_key key = socket_key_of(call);
+
+	key.is_choice = true;
+	bpf_map_update_elem(&weft_sockets, &key, &backend, BPF_ANY);
+}
+
+static __noinline int socket_choose(const struct socket_call *call, struct socket_key *chosen,
+				    bool connecting)
 {
 	const struct frontend_key *meant = &call->named;
 	struct ip_addr wildcard = addr_wildcard(addr_family(&meant->addr));
@@ -73,15 +110,16 @@ static __noinline int socket_choose(const struct socket_call *call, struct socke
 	client.outside = false;
 	client.consistent = meant->proto == IPPROTO_UDP;
 	client.hash = hash_mix(call->cookie, client.addr.word[3]);
+	if (!connecting && socket_recall(call, &frontend, &client.addr, chosen))
+		return 0;
 	why = service_choose(&backend, &frontend, &client);
-	if (!why)
-		*chosen = (struct socket_key){ call->cookie, backend.addr, backend.port, {} };
-	return why;
-}
-
-WEFT_INLINE struct socket_key socket_key_of(const struct socket_call *call)
-{
-	return (struct socket_key){ call->cookie, call->named.addr, call->named.port, {} };
+	if (why)
+		return why;
+	chosen->backend = backend.addr;
+	chosen->port = backend.port;
+	if (!connecting)
+		socket_remember(call, chosen);
+	return 0;
 }
 
 /*
@@ -149,7 +187,8 @@ WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const
 
 	if (!socket_begin(&call, ctx, v6) || (!connecting && socket_send_connected(ctx, &call, v6)))
 		return SOCKET_PROCEED;
-	if (socket_choose(&call, &chosen)) {
+	chosen.cookie = call.cookie;
+	if (socket_choose(&call, &chosen, connecting)) {
 		socket_forget(ctx, &call, connecting);
 		return SOCKET_PROCEED;
 	}

@@ -152,7 +152,7 @@ STAGE weft_plan_service(void)
 	return 0;
 }
 
-/* Whether a new flow with the plan's key could still be sent to the plan's destination. */
+/* Whether the flow with the plan's key may go on to the plan's destination. */
 STAGE weft_plan_service_holds(void)
 {
 	struct packet *pkt = packet_state();
@@ -166,8 +166,8 @@ STAGE weft_plan_service_holds(void)
 		return !(plan->forward.flags & CONN_SERVICE);
 	return plan->forward.flags & CONN_SERVICE &&
 	       frontend_admits(&frontend, &plan->key.tuple.saddr) &&
-	       backend_in_set(plan_is_outside(plan) ? frontend.outside : frontend.inside,
-			      &plan->forward.out.daddr, plan->forward.out.dport);
+	       backend_keeps_flows(&frontend, plan_is_outside(plan), &plan->forward.out.daddr,
+				   plan->forward.out.dport);
 }
 
 /* Between nodes only a pod's address needs the tunnel: the reply to a node would not take it. */

@@ -96,20 +96,37 @@ STAGE weft_ring_choose(__u32 set, __u32 count, __u32 hash)
 	return best & BACKEND_SET_MAX;
 }
 
-WEFT_INLINE bool backend_in_set(struct backend_set set, const struct ip_addr *addr, __be16 port)
+WEFT_INLINE bool backend_in_slots(__u32 set, __u32 first, __u32 end, const struct ip_addr *addr,
+				  __be16 port)
 {
 	__u32 hash = backend_hash(addr, port);
-	__u32 slot = weft_ring_find(set.id, 0, set.count, hash);
+	__u32 slot = weft_ring_find(set, first, end, hash);
 
-	for (__u32 i = 0; i < HASH_TWINS_MAX; i++) {
-		const struct backend_value *backend = backend_at(set.id, slot + i);
+	for (__u32 i = 0; i < HASH_TWINS_MAX && slot + i < end; i++) {
+		const struct backend_value *backend = backend_at(set, slot + i);
 
 		if (!backend || backend->hash != hash)
 			break;
 		if (backend->port == port && addr_equal(&backend->addr, addr))
-			return set.count;
+			return true;
 	}
 	return false;
+}
+
+WEFT_INLINE bool backend_in_set(struct backend_set set, const struct ip_addr *addr, __be16 port)
+{
+	return backend_in_slots(set.id, 0, set.count, addr, port);
+}
+
+/* Whether a flow that already has this backend may keep it. */
+WEFT_INLINE bool backend_keeps_flows(const struct frontend_value *frontend, bool outside,
+				     const struct ip_addr *addr, __be16 port)
+{
+	struct backend_set set = outside ? frontend->outside : frontend->inside;
+
+	return backend_in_set(set, addr, port) ||
+	       (frontend->draining &&
+		backend_in_slots(set.id, set.count, set.count + frontend->draining, addr, port));
 }
 
 WEFT_INLINE bool frontend_admits(const struct frontend_value *frontend,

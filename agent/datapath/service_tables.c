@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "agent/datapath/service_sets.h"
 #include "lib/addr.h"
@@ -135,11 +136,13 @@ static int acquire_sets(struct service_tables *tables, const struct frontend_con
 
 	*failed = TABLE_BACKENDS;
 	error = service_sets_acquire(&tables->backends, content->inside.items,
-				     content->inside.count, old->inside.id, &value->inside.id);
+				     content->inside.count + content->draining, old->inside.id,
+				     &value->inside.id);
 	if (error)
 		return error;
 	error = service_sets_acquire(&tables->backends, content->outside.items,
-				     content->outside.count, old->outside.id, &value->outside.id);
+				     content->outside.count + content->draining, old->outside.id,
+				     &value->outside.id);
 	if (error)
 		return error;
 
@@ -158,6 +161,7 @@ int service_tables_put(struct service_tables *tables, const struct frontend_key 
 		.affinity_id = content->affinity_id,
 		.affinity_seconds = content->affinity_seconds,
 		.flags = content->flags,
+		.draining = content->draining,
 	};
 	struct datapath *datapath = tables->datapath;
 	int error = table_get(datapath, TABLE_FRONTENDS, key, &old);
@@ -197,13 +201,15 @@ int service_tables_remove(struct service_tables *tables, const struct frontend_k
 	return 0;
 }
 
-static struct backend_list backends_of(const struct service_tables *tables, uint32_t id)
+static struct backend_list backends_of(const struct service_tables *tables,
+				       struct backend_set named)
 {
-	const struct service_set *set = service_sets_find(&tables->backends, id);
+	const struct service_set *set = service_sets_find(&tables->backends, named.id);
 
 	if (!set)
 		return (struct backend_list){};
-	return (struct backend_list){ (const struct backend_value *)set->items, set->count };
+	return (struct backend_list){ (const struct backend_value *)set->items,
+				      MIN(set->count, named.count) };
 }
 
 int service_tables_get(const struct service_tables *tables, const struct frontend_key *key,
@@ -217,8 +223,9 @@ int service_tables_get(const struct service_tables *tables, const struct fronten
 		return error;
 
 	*out = (struct frontend_content){
-		.inside = backends_of(tables, value.inside.id),
-		.outside = backends_of(tables, value.outside.id),
+		.inside = backends_of(tables, value.inside),
+		.outside = backends_of(tables, value.outside),
+		.draining = value.draining,
 		.affinity_id = value.affinity_id,
 		.affinity_seconds = value.affinity_seconds,
 		.flags = value.flags,

@@ -35,6 +35,7 @@ struct source_list {
 struct frontend_content {
 	struct backend_list inside;
 	struct backend_list outside;
+	uint32_t draining; /* this many more items follow each list, in the same order */
 	struct source_list sources;
 	uint32_t affinity_id;
 	uint32_t affinity_seconds;

@@ -28,6 +28,7 @@ struct compiler {
 	struct source_list sources;
 	struct candidate *candidates; /* of the port in hand */
 	size_t candidate_count;
+	unsigned int hint; /* the enum pick by which its ready endpoints are narrowed, or 0 */
 };
 
 enum pick {
@@ -36,6 +37,7 @@ enum pick {
 	PICK_LOCAL = 1 << 2,
 	PICK_NODE_HINT = 1 << 3,
 	PICK_ZONE_HINT = 1 << 4,
+	PICK_KEEPS_FLOWS = 1 << 5, /* it serves, though new flows may go elsewhere */
 };
 
 static void *plan_alloc(struct service_plan *plan, size_t count, size_t size)
@@ -169,6 +171,8 @@ static unsigned int traits(const struct compiler *c, const struct kube_endpoint 
 		found |= PICK_NODE_HINT;
 	if (names_hold(endpoint->zone_hints, endpoint->zone_hint_count, c->node->zone))
 		found |= PICK_ZONE_HINT;
+	if (found & PICK_DRAINING || (endpoint->ready && c->hint & ~found))
+		found |= PICK_KEEPS_FLOWS;
 	return found;
 }
 
@@ -210,7 +214,7 @@ static unsigned int usable_hint(const struct compiler *c)
 
 static struct backend_list pick_cluster(const struct compiler *c)
 {
-	struct backend_list ready = pick(c, PICK_READY | usable_hint(c));
+	struct backend_list ready = pick(c, PICK_READY | c->hint);
 
 	return ready.count ? ready : pick(c, PICK_DRAINING);
 }
@@ -220,6 +224,34 @@ static struct backend_list pick_local(const struct compiler *c)
 	struct backend_list ready = pick(c, PICK_READY | PICK_LOCAL);
 
 	return ready.count ? ready : pick(c, PICK_DRAINING | PICK_LOCAL);
+}
+
+/*
+ * The backends that keep their UDP flows although they are terminating, or are no longer hinted for
+ * this node. TCP and SCTP connections keep any backend. A list too long for a set is left out.
+ */
+static struct backend_list pick_draining(const struct compiler *c, uint8_t protocol)
+{
+	if (protocol != IPPROTO_UDP || c->candidate_count > BACKEND_SET_MAX / 2)
+		return (struct backend_list){};
+	return pick(c, PICK_KEEPS_FLOWS);
+}
+
+/* The same list, with the draining backends behind its end. */
+static struct backend_list followed_by(const struct compiler *c, struct backend_list list,
+				       struct backend_list draining)
+{
+	struct backend_value *items;
+
+	if (!draining.count)
+		return list;
+	items = plan_alloc(c->plan, list.count + draining.count, sizeof(*items));
+	if (!items)
+		return list;
+	if (list.count)
+		memcpy(items, list.items, list.count * sizeof(*items));
+	memcpy(items + list.count, draining.items, draining.count * sizeof(*items));
+	return (struct backend_list){ items, list.count };
 }
 
 static void count_local_endpoints(struct compiler *c)
@@ -289,13 +321,16 @@ static void compile_port(struct compiler *c, const struct kube_service_port *por
 	const struct ip_addr *cluster_ip = &service->cluster_ip[c->family];
 	struct planned_frontend frontend = { .key.proto = port->protocol, .port_name = port->name };
 	struct frontend_content *content = &frontend.content;
-	struct backend_list cluster, local = {};
+	struct backend_list draining, cluster, local = {};
 	bool elsewhere;
 
 	gather_candidates(c, port);
-	cluster = pick_cluster(c);
+	c->hint = usable_hint(c);
+	draining = pick_draining(c, port->protocol);
+	content->draining = draining.count;
+	cluster = followed_by(c, pick_cluster(c), draining);
 	if (service->internal_local || service->external_local)
-		local = pick_local(c);
+		local = followed_by(c, pick_local(c), draining);
 	if (c->plan->health_port)
 		count_local_endpoints(c);
 	if (service->affinity_timeout_s) {

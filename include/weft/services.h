@@ -42,11 +42,14 @@ struct frontend_value {
 	__u32 affinity_id; /* shared by a Service port's frontends, and the same after a restart */
 	__u32 affinity_seconds; /* 0 for no affinity */
 	__u32 source_set;	/* in weft_sources; 0 admits every client */
-	__u32 flags;		/* enum frontend_flag */
+	__u16 flags;		/* enum frontend_flag */
+	/* This many more entries follow each set: backends that keep their flows, but get no more.
+	 */
+	__u16 draining;
 };
 ASSERT_SIZE(frontend_value, 32);
 
-/* ---- weft_backends: each set is in rising order of hash ---- */
+/* ---- weft_backends: a set, and then its draining backends, in rising order of hash ---- */
 
 struct backend_key {
 	__u32 set;
@@ -106,7 +109,9 @@ struct socket_key {
 	__u64 cookie;
 	struct ip_addr backend;
 	__be16 port;
-	__u16 pad[3];
+	/* The other way round: the key names a frontend, and the value the socket's backend. */
+	__u16 is_choice;
+	__u16 pad[2];
 };
 ASSERT_SIZE(socket_key, 32);
 

@@ -94,15 +94,16 @@ def test_an_evicted_socket_is_restored_by_its_next_datagram(host):
     with lab.socket("node1", 4, socket.SOCK_DGRAM) as first:
         first.settimeout(20)
         first.sendto(b"x", frontend)
-        (key,) = dump(lab, "node1", "sockets")
+        keys = dump(lab, "node1", "sockets").keys()
+        assert keys
 
         def evicted():
             for _ in range(300):
                 with lab.socket("node1", 4, socket.SOCK_DGRAM) as passing:
                     assert call(passing) == frontend
-            return key not in dump(lab, "node1", "sockets")
+            return keys.isdisjoint(dump(lab, "node1", "sockets"))
 
-        wait_for(evicted, "the first socket's entry to go")
+        wait_for(evicted, "the first socket's entries to go")
         assert first.recvfrom(1000)[1] == (web.address(), PORT)
         assert call(first) == frontend
 

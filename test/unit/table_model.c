@@ -25,9 +25,9 @@ static struct entry *entry_find(struct datapath *datapath, enum table table, con
 	return NULL;
 }
 
-static void check_set(struct datapath *datapath, struct backend_set set)
+static void check_set(struct datapath *datapath, struct backend_set set, uint32_t draining)
 {
-	for (uint32_t slot = 0; slot < set.count; slot++)
+	for (uint32_t slot = 0; slot < set.count + draining; slot++)
 		assert_non_null(entry_find(datapath, TABLE_BACKENDS,
 					   &(struct backend_key){ set.id, slot }));
 }
@@ -40,8 +40,8 @@ static int check_frontend(const void *key, const void *stored, void *context)
 
 	if (datapath->damaged)
 		return 0;
-	check_set(datapath, value->inside);
-	check_set(datapath, value->outside);
+	check_set(datapath, value->inside, value->draining);
+	check_set(datapath, value->outside, value->draining);
 	for (uint32_t i = 0; i < datapath->count[TABLE_SOURCES]; i++)
 		has_source |= ((struct source_key *)datapath->entries[TABLE_SOURCES][i].key)->set ==
 			      value->source_set;
