@@ -32,12 +32,11 @@ WEFT_INLINE bool port_is_reserved(const struct node_state *node, __be16 port)
 	       number == PORT_AZURE_HOST || number == PORT_AZURE_RDMA || port == node->tunnel_port;
 }
 
-/* Whether a socket of the host would receive the packets of this key. */
-WEFT_INLINE bool port_has_socket(struct __sk_buff *skb, const struct conn_key *key)
+/* The host's socket that would receive packets with this tuple, or NULL. The caller releases it. */
+WEFT_INLINE struct bpf_sock *host_socket_find(struct __sk_buff *skb, const struct tuple *in,
+					      __u8 proto)
 {
-	const struct tuple *in = &key->tuple;
 	struct bpf_sock_tuple tuple = {};
-	struct bpf_sock *socket;
 	__u32 size;
 
 	if (addr_is_v4(&in->saddr)) {
@@ -50,14 +49,40 @@ WEFT_INLINE bool port_has_socket(struct __sk_buff *skb, const struct conn_key *k
 		*(struct tuple *)&tuple.ipv6 = *in;
 		size = sizeof(tuple.ipv6);
 	}
-	if (key->proto == IPPROTO_TCP)
-		socket = bpf_skc_lookup_tcp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
-	else
-		socket = bpf_sk_lookup_udp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
+	if (proto == IPPROTO_TCP)
+		return bpf_skc_lookup_tcp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
+	return bpf_sk_lookup_udp(skb, &tuple, size, BPF_F_CURRENT_NETNS, 0);
+}
+
+WEFT_INLINE bool port_has_socket(struct __sk_buff *skb, const struct conn_key *key)
+{
+	struct bpf_sock *socket = host_socket_find(skb, &key->tuple, key->proto);
+
 	if (!socket)
 		return false;
 	bpf_sk_release(socket);
 	return true;
+}
+
+/* A client's direct connection to a backend on this host has no entries to show its tuple. */
+STAGE weft_port_joins_connection(struct __sk_buff *skb)
+{
+	const struct packet *pkt = packet_state();
+	const struct conn_value *forward;
+	struct bpf_sock *socket;
+	__u32 state;
+
+	if (!pkt || !is_syn(&pkt->head))
+		return false;
+	forward = &pkt->plan.forward;
+	if (forward->via != VIA_STACK || !(forward->flags & CONN_SERVICE))
+		return false;
+	socket = host_socket_find(skb, &forward->out, IPPROTO_TCP);
+	if (!socket)
+		return false;
+	state = socket->state;
+	bpf_sk_release(socket);
+	return state != BPF_TCP_LISTEN && state != BPF_TCP_TIME_WAIT;
 }
 
 /* NFS servers trust only privileged ports, so those stay so, and no other becomes one. */
@@ -164,6 +189,8 @@ STAGE weft_port_try(struct __sk_buff *skb, __u32 attempt)
 		return error == OUTCOME_PASS ? 0 : error;
 	if (translated && (plan->key.proto == IPPROTO_TCP || plan->key.proto == IPPROTO_UDP) &&
 	    (port_is_reserved(node, out->sport) || port_has_socket(skb, &plan->reply_key)))
+		return OUTCOME_AGAIN;
+	if (weft_port_joins_connection(skb))
 		return OUTCOME_AGAIN;
 	error = bpf_map_update_elem(&weft_conns, &plan->reply_key, &plan->reply, BPF_NOEXIST);
 	if (error == -EEXIST)

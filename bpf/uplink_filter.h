@@ -26,8 +26,8 @@ WEFT_INLINE bool destination_is_wanted(const struct packet *pkt, const struct no
 /*
  * An uplink mostly carries the host's own traffic, which has no entries. The exceptions are flows
  * to a pod, a frontend or the Service range, those that the stack forwards from a pod, those of a
- * socket whose backend has left, and those of the host that chose a port that source NAT or a
- * frontend uses.
+ * socket whose backend has left, those of the host that chose a port that source NAT or a frontend
+ * uses, and those to the host from a client port that also reaches it through a Service.
  */
 STAGE weft_uplink_wants(struct __sk_buff *skb)
 {
@@ -69,15 +69,16 @@ STAGE weft_uplink_wants(struct __sk_buff *skb)
 		return true;
 	if (frontend_find(&frontend, &key->tuple.daddr, key->tuple.dport, key->proto, false))
 		return true;
-	if (pkt->hook == HOOK_FROM_UPLINK)
-		return false;
 	/* Without an entry, the answer would be taken for a call to the frontend. */
-	if (key->proto == IPPROTO_UDP && !skb->ingress_ifindex &&
+	if (pkt->hook == HOOK_TO_UPLINK && key->proto == IPPROTO_UDP && !skb->ingress_ifindex &&
 	    frontend_find(&frontend, &key->tuple.saddr, key->tuple.sport, key->proto, false))
 		return true;
+	if (pkt->hook == HOOK_FROM_UPLINK && !proto_has_ports(key->proto))
+		return false;
+	/* Or it would be taken for the answer to a translated flow that has this tuple. */
 	tuple_reverse(&reply.tuple, &key->tuple);
 	reply.proto = key->proto;
-	reply.scope = SCOPE_UPLINK;
+	reply.scope = pkt->hook == HOOK_FROM_UPLINK ? SCOPE_HOST : SCOPE_UPLINK;
 	return bpf_map_lookup_elem(&weft_conns, &reply) != NULL;
 }
 
