@@ -22,6 +22,8 @@ class Options:
     kube_proxy: str | None = None
     pod_cidrs: bool = False
     install: bool = True
+    # The reference plugins wait two seconds in each ADD for IPv6 duplicate address detection.
+    pod_dad: bool = True
     mtu: int = 1500
     vnet_addresses: int = plan.VNET_ADDRESSES_PER_NODE
     api_server_flags: list[str] = field(default_factory=list)

@@ -114,6 +114,9 @@ class Pods:
             pod.addresses = self.cluster.addresses(pod.node)
             return
         pod.netns = self.runtime.add_sandbox(pod.node, f"cni-{pod.container_id[:16]}")
+        if not self.cluster.options.pod_dad:
+            for host in (pod.node, f"{pod.node}:{os.path.basename(pod.netns)}"):
+                self.cluster.sysctl(host, {"ipv6/conf/default/accept_dad": 0})
         pod.result = self._chain(pod, "ADD")
         addresses = [entry["address"].partition("/")[0] for entry in pod.result["ips"]]
         pod.addresses = sorted(addresses, key=plan.family_of)
