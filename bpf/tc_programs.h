@@ -1,9 +1,17 @@
-/* The tc programs: one for each direction of each kind of link. */
+/* The tc programs: one for each direction of each kind of link, but for two that share one. */
 #pragma once
 
 #include "hook_pod.h"
 #include "hook_tunnel.h"
 #include "hook_uplink.h"
+
+/* Neither hook is busy, and verifying a program is a sixth of the agent's start. */
+WEFT_INLINE int from_host(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+
+	return node && skb->ifindex == node->tunnel_ifindex ? to_tunnel(skb) : to_pod(skb);
+}
 
 /* TC_ACT_OK keeps a packet from the filters behind, among which are the programs being replaced. */
 #define TC_PROGRAM(hook)                                                                          \
@@ -22,8 +30,7 @@
 	}
 
 TC_PROGRAM(from_pod)
-TC_PROGRAM(to_pod)
+TC_PROGRAM(from_host)
 TC_PROGRAM(from_tunnel)
-TC_PROGRAM(to_tunnel)
 TC_PROGRAM(from_uplink)
 TC_PROGRAM(to_uplink)

@@ -9,9 +9,9 @@
 #include "lib/thread.h"
 
 const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS] = {
-	[ATTACH_POD] = { "weft_from_pod", "weft_to_pod" },
+	[ATTACH_POD] = { "weft_from_pod", "weft_from_host" },
 	[ATTACH_UPLINK] = { "weft_from_uplink", "weft_to_uplink" },
-	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_to_tunnel" },
+	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_from_host" },
 };
 
 struct share {
