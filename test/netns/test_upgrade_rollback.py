@@ -125,7 +125,18 @@ def test_after_the_migration_a_rollback_is_refused_until_the_node_is_cleared(old
     reaches(lab, client, web.address(), TARGET)
 
 
-def test_a_node_that_never_ran_the_previous_release_refuses_it_too(make_lab):
+def test_a_node_that_began_with_this_release_refuses_the_previous_until_it_reboots(make_lab):
     lab = make_lab(control="files", nodes=1)
+    assert prepare(lab, CURRENT).returncode == 0
     assert prepare(lab, PREVIOUS).returncode == 1
     assert supervise(lab, PREVIOUS).wait(60) == 1
+
+    # A reboot keeps the node's disk, and nothing else.
+    lab.kill_agent(NODE)
+    lab.run(NODE, "rm", "-r", "/run/weft", "/sys/fs/bpf/weft")
+    lab.run(NODE, "ip", "link", "delete", "weft0")
+    for link in ("lo", "eth0"):
+        lab.run(NODE, "tc", "qdisc", "delete", "dev", link, "clsact")
+    assert prepare(lab, PREVIOUS).returncode == 0
+    with lab.scope():
+        wait_until_serving(lab, supervise(lab, PREVIOUS))
