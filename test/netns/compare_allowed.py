@@ -6,7 +6,7 @@ A rule is given one step and what kube-proxy did in it. It yields what Weft may 
 import re
 from dataclasses import replace
 
-from compare_cluster import CLIENT_PODS, NODES
+from compare_cluster import CLIENT_PODS, NODES, SERVER_PODS
 from compare_flows import Exchange, calls_another_nodes_port, node_of
 from traffic import OK, TIMEOUT
 
@@ -26,6 +26,16 @@ def pod_address(step, route, seen):
     stays_inside = seen.backend not in (route.client, "control", "outside")
     if route.client in CLIENT_PODS and seen.source in NODES and stays_inside:
         yield replace(seen, source=route.client)
+
+
+def node_address_to_remote_pod(step, route, seen):
+    is_remote = route.backend in SERVER_PODS and node_of(route.backend) != route.client
+    if route.client not in NODES or route.kind != "direct" or not is_remote or seen.outcome == OK:
+        return
+    if "sustained" in step:
+        yield Exchange(OK)
+    elif "own address" in step:
+        yield Exchange(OK, route.backend, route.client, True, "privileged" in step or None)
 
 
 def host_port_on_ipv6_loopback(step, route, seen):
@@ -77,6 +87,11 @@ def host_port_shared(step, route, seen):
         yield replace(seen, outcome=TIMEOUT, right_peer=None)
 
 
+def host_sctp_to_itself(step, route, seen):
+    if route.protocol == "sctp" and route.client in NODES and seen.backend == route.client:
+        yield replace(seen, source="frontend")
+
+
 def first_fragment_late(step, route, seen):
     is_translated = route.kind != "direct" or route.backend in ("control", "outside")
     if "first one last" in step and is_translated:
@@ -86,6 +101,7 @@ def first_fragment_late(step, route, seen):
 RULES = {
     "Another node's NodePort": another_nodes_port,
     "A pod's address": pod_address,
+    "A node's own address": node_address_to_remote_pod,
     "A hostPort at ::1": host_port_on_ipv6_loopback,
     "The host's datagram is refused": host_datagram_refused,
     "The last UDP backend goes": last_backend_gone,
@@ -93,6 +109,7 @@ RULES = {
     "An unallocated ClusterIP": unallocated_address,
     "A protocol without ports": host_comes_first,
     "One host port, one backend": host_port_shared,
+    "SCTP from a node to itself": host_sctp_to_itself,
     "Fragments out of order": first_fragment_late,
 }
 

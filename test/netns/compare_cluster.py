@@ -37,7 +37,7 @@ class Cluster:
                 self.owners |= {entry["local"]: node for entry in link["addr_info"]}
         for host in self.hosts.values():
             self.unlimit_icmp(host)
-        lab.fabric.assign("node1", *BALANCER, *EXTERNAL)
+        lab.fabric.deliver("node1", *BALANCER, *EXTERNAL)
         lab.fabric.assign("outside", *OUTSIDE_RANGES)
 
         self.runtime_lock, self.marker_lock = threading.Lock(), threading.Lock()

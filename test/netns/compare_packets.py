@@ -122,7 +122,8 @@ def sctp(run):
             True,
             True,
         )
-        seen = Exchange(OK, route.backend, run.owner(source[0]), peer == frontend, is_right)
+        owner = run.owners.get(source[0], "frontend" if source[0] == frontend[0] else source[0])
+        seen = Exchange(OK, route.backend, owner, peer == frontend, is_right)
     run.note("INIT and INIT ACK", route, seen)
 
 

@@ -380,5 +380,8 @@ def sustain(run):
     }
     options |= {"rate": 2000, "flows": 2000, "window": 64}
     counts = Traffic(run.lab, run.hosts[route.client], route.protocol, **options).report()
-    wanted = ("sent", "firstSyn", "answered", "wrong")
-    run.note(f"{closer} closes", route, {name: counts[name] for name in wanted})
+    is_whole = (
+        counts["answered"] == counts["firstSyn" if route.protocol == "tcp" else "sent"] == 2000
+    )
+    seen = Exchange(OK) if is_whole else Exchange("LOSS", detail=counts)
+    run.note(f"sustained from its own address, {closer} closes", route, seen)

@@ -123,7 +123,7 @@ def add_hosts(lab):
 
 
 def add_services(lab, hosts):
-    lab.fabric.assign("node1", *BALANCER, *EXTERNAL)
+    lab.fabric.deliver("node1", *BALANCER, *EXTERNAL)
     items = []
     for backend, policy in itertools.product(BACKENDS, POLICIES):
         name, row = service_name(backend, policy), Row("", "", policy, backend, "", 4)

@@ -155,11 +155,15 @@ class Fabric:
 
     def assign(self, host: str, *addresses: str, nic: str = "eth0") -> None:
         """Lets a NIC send from and receive for addresses or prefixes. The host is not told."""
+        self.deliver(host, *addresses, nic=nic)
+        self._record(host, nic, addresses=[*self.nic(host, nic)["addresses"], *addresses])
+
+    def deliver(self, host: str, *addresses: str, nic: str = "eth0") -> None:
+        """The same for addresses that are not the NIC's own, so that IMDS does not list them."""
         limit = self.route_limit()
         routes = [f"route replace {route_to(host, a, nic)} proto static {limit}" for a in addresses]
         self.hosts.configure(HOST, routes)
         self._allow_sources("add", port_name(host, nic), addresses)
-        self._record(host, nic, addresses=[*self.nic(host, nic)["addresses"], *addresses])
 
     def unassign(self, host: str, *addresses: str, nic: str = "eth0") -> None:
         port = port_name(host, nic)
