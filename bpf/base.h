@@ -31,6 +31,9 @@
 #define AF_INET6 10
 #define NS_PER_SECOND 1000000000ULL
 
+/* In skb->tc_index, which survives forwarding: this pod's packet is not to be masqueraded. */
+#define INDEX_KEEPS_SOURCE 0x7765
+
 /* A stage returns 0 to go on, an enum drop, or one of these. */
 enum outcome {
 	OUTCOME_PASS = DROP_SLOTS, /* let the kernel carry on with the packet */

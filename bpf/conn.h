@@ -18,7 +18,8 @@ enum retire {
 	RETIRE_EXPIRED,
 	RETIRE_CLOSED,
 	RETIRE_EVICTABLE,
-	RETIRE_ABANDONED, /* the pod that this entry leads to has gone */
+	RETIRE_EVICTABLE_IN_USE, /* even a stream that is not established, but is busy */
+	RETIRE_ABANDONED, /* the pod that this entry leads to, or is forwarded from, has gone */
 	RETIRE_ALWAYS,
 };
 
@@ -251,9 +252,11 @@ WEFT_INLINE bool conn_may_end(const struct conn_value *conn, const struct conn_v
 		       (!conn_is_young(conn, now) && !conn_is_young(twin, now));
 	case RETIRE_ABANDONED:
 		pod = endpoint_find(&conn->out.daddr);
-		return conn->via == VIA_POD && (!pod || pod->ifindex != conn->ifindex);
+		if (conn->via != VIA_POD)
+			return conn->forwarded_from;
+		return !pod || pod->ifindex != conn->ifindex;
 	default:
-		return when == RETIRE_ALWAYS;
+		return when != RETIRE_EXPIRED;
 	}
 }
 
@@ -283,6 +286,8 @@ STAGE weft_retire(const struct conn_key *wanted, __u32 when)
 		when = RETIRE_EXPIRED;
 	else if (!conn_may_end(conn, twin, when, now))
 		return false;
+	else if (when == RETIRE_EVICTABLE_IN_USE)
+		when = RETIRE_EVICTABLE;
 	if (conn->flags & CONN_REPLY)
 		return conn_remove(node, &twin_key, twin, &key, conn, when);
 	return conn_remove(node, &key, conn, &twin_key, twin, when);

@@ -20,8 +20,9 @@ enum queue_step {
 	STEP_EVICTED,
 };
 
-/* Takes a queue's oldest ticket. A flow that is not evicted gets a new one. */
-STAGE weft_queue_step(__u32 queue, int evicting)
+/* Takes a queue's oldest ticket. Unless `evicting`, an enum retire or 0, ends its flow, that gets a
+ * new one. */
+STAGE weft_queue_step(__u32 queue, __u32 evicting)
 {
 	struct conn_value *conn;
 	struct conn_key key;
@@ -35,7 +36,7 @@ STAGE weft_queue_step(__u32 queue, int evicting)
 	if (!conn || conn->flags & CONN_REPLY || conn->forward.ticket != ticket ||
 	    conn->forward.queue != queue)
 		return STEP_PASSED;
-	if (evicting && weft_retire(&key, RETIRE_EVICTABLE))
+	if (evicting && weft_retire(&key, evicting))
 		return STEP_EVICTED;
 	weft_queue_push(&key, conn);
 	return STEP_PASSED;
@@ -50,7 +51,7 @@ STAGE weft_queue_trim(__u32 number)
 	if (!queue || !usage || !queue_needs_trim(queue, number, &usage->counts))
 		return false;
 	for (int i = 0; i < TRIM_STEPS; i++)
-		weft_queue_step(number, false);
+		weft_queue_step(number, 0);
 	return true;
 }
 
@@ -98,12 +99,12 @@ STAGE weft_largest_sender(__u32 asking)
 	return counts[asking % SENDERS] >= usage->largest_floor ? asking : sender;
 }
 
-STAGE weft_evict(__u32 asking)
+STAGE weft_evict(__u32 asking, __u32 evicting)
 {
 	__u32 sender = weft_largest_sender(asking);
 
 	for (int i = 0; i < EVICT_TURNS; i++) {
-		int step = weft_queue_step(sender, true);
+		int step = weft_queue_step(sender, evicting);
 
 		if (step != STEP_PASSED)
 			return step;
@@ -124,7 +125,7 @@ STAGE weft_make_room(__u32 asking, int failed)
 	if (!usage || (!failed && !table_is_crowded(usage)))
 		return 0;
 	for (int i = 0; i < EVICT_TURNS; i++) {
-		int step = weft_evict(asking);
+		int step = weft_evict(asking, failed ? RETIRE_EVICTABLE_IN_USE : RETIRE_EVICTABLE);
 
 		if (step == STEP_EMPTY || (step == STEP_EVICTED && !table_is_crowded(usage)))
 			break;

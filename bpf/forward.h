@@ -193,6 +193,9 @@ WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt
 	const struct node_uplink *uplink;
 	struct ethhdr *eth;
 
+	if (hook == HOOK_FROM_POD)
+		skb->tc_index =
+			pkt->conn.flags & (CONN_REPLY | CONN_KEEPS_SOURCE) ? INDEX_KEEPS_SOURCE : 0;
 	if (hook < HOOK_TO_POD && (!ifindex || ifindex == skb->ifindex))
 		return forward_in_place(skb, pkt, node, hook);
 	ifindex = ifindex ?: skb->ifindex;

@@ -49,7 +49,7 @@ WEFT_INLINE void conn_from_old(struct conn_value *conn, const struct conn_value 
 	__builtin_memcpy(conn, old, CONN_V1_SAME_SIZE);
 	__builtin_memcpy(&conn->forward, (const void *)old + CONN_V1_SAME_SIZE,
 			 CONN_V1_SIZE - CONN_V1_SAME_SIZE);
-	conn->flags &= CONN_V1_FLAGS;
+	conn->flags = (conn->flags & CONN_V1_FLAGS) | CONN_KEEPS_SOURCE;
 	conn->awaited = AWAITED_NUMBERS;
 }
 

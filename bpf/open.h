@@ -60,6 +60,8 @@ STAGE weft_open_fill(struct __sk_buff *skb)
 	}
 	forward->next_seq = tcp_end(&pkt->head);
 	forward->ack = bpf_ntohl(pkt->head.tcp_ack);
+	if (pkt->plan.key.scope == SCOPE_HOST)
+		forward->forwarded_from = pkt->plan.client.ifindex;
 	owner_of(&forward->owner, &pkt->plan.key, forward, pkt->plan.source_kind);
 
 	tuple_reverse(&reply->out, &pkt->head.key.tuple);

@@ -28,7 +28,7 @@ WEFT_INLINE void event_describe_conn(struct flow_event *event, enum event_type t
 {
 	event->type = type;
 	event->reason = 0;
-	event->flags = forward->flags;
+	event->flags = forward->flags & ~CONN_KEEPS_SOURCE;
 	event->via = forward->via;
 	event->tcp_flags = 0;
 	event->icmp_type = 0;
@@ -58,7 +58,7 @@ WEFT_INLINE void event_describe_packet(struct flow_event *event, enum event_type
 {
 	__builtin_memset(event, 0, sizeof(*event));
 	event->type = type;
-	event->flags = pkt->conn.flags;
+	event->flags = pkt->conn.flags & ~CONN_KEEPS_SOURCE;
 	event->via = pkt->conn.via;
 	event->time_ns = bpf_ktime_get_ns();
 	event->start_ns = event->time_ns;

@@ -74,7 +74,9 @@ WEFT_INLINE void tcp_note_fin(const struct headers *head, struct conn_value *con
 
 	if (!(twin->sent & SENT_FIN) || bpf_ntohl(head->tcp_ack) != twin->fin_seq)
 		conn->sent |= SENT_FIN_FIRST;
-	if (tcp_is_expected(seq, conn, twin) || !((conn->sent | twin->sent) & SENT_NUMBERS)) {
+	/* With Fast Open, a server may finish before the client has acknowledged anything. */
+	if (tcp_is_expected(seq, conn, twin) || !((conn->sent | twin->sent) & SENT_NUMBERS) ||
+	    (!(conn->state & STATE_CONNECTED) && seq == conn->next_seq)) {
 		conn->fin_seq = tcp_end(head);
 		conn->sent |= SENT_FIN;
 	} else if (tcp_end(head) - twin->ack <= TCP_FLIGHT_MAX) {
@@ -103,10 +105,14 @@ WEFT_INLINE void tcp_note(const struct headers *head, struct conn_value *conn,
 	if (twin->seen_tick != tick && tcp_wants_ack(head))
 		twin->awaited |= AWAITED_ACK;
 
-	/* A reset is disproved if its sender carries on, or its receiver asks for another number.
+	/*
+	 * A reset is disproved if its sender carries on. It is in doubt if its receiver asks for
+	 * another number: that is a challenge, or a segment that crossed the reset.
 	 */
-	if (conn->state & STATE_CONNECTED && ack != twin->next_seq)
+	if (twin->sent & SENT_RST && conn->state & STATE_CONNECTED && ack != twin->next_seq) {
 		twin->sent &= ~SENT_RST;
+		twin->awaited |= AWAITED_ACK;
+	}
 	conn->sent = (conn->sent & ~SENT_RST) | SENT_NUMBERS |
 		     (head->tcp_flags & TCP_SYN ? SENT_SYN : 0);
 	conn->next_seq = tcp_end(head);

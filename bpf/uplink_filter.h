@@ -3,12 +3,12 @@
 
 #include "socket_move.h"
 
-/* The stack has forwarded this from a pod, so it has yet to be masqueraded. */
+/* The stack has forwarded this from a pod, so unless it is a reply it has yet to be masqueraded. */
 WEFT_INLINE bool forwarded_from_pod(const struct __sk_buff *skb, const struct ip_addr *saddr)
 {
 	const struct endpoint_value *pod = sender_find(saddr);
 
-	return pod && pod->ifindex == skb->ingress_ifindex;
+	return pod && pod->ifindex == skb->ingress_ifindex && skb->tc_index != INDEX_KEEPS_SOURCE;
 }
 
 WEFT_INLINE bool destination_is_wanted(const struct packet *pkt, const struct node_state *node)

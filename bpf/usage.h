@@ -23,13 +23,18 @@ WEFT_INLINE bool is_outside_source(const struct conn_key *key, enum route_kind s
 	return key->scope == SCOPE_UPLINK && source_kind == ROUTE_OUTSIDE;
 }
 
+WEFT_INLINE __u16 sender_of_pod(__u32 ifindex)
+{
+	return SENDER_POD + ifindex % (SENDERS - SENDER_POD);
+}
+
 /* The source's kind matters only for a flow from an uplink. */
 WEFT_INLINE __u16 sender_of(const struct conn_key *key, enum route_kind source_kind)
 {
 	__u32 hash;
 
 	if (scope_is_pod(key->scope))
-		return SENDER_POD + key->scope % (SENDERS - SENDER_POD);
+		return sender_of_pod(key->scope);
 	if (key->scope == SCOPE_HOST)
 		return SENDER_HOST;
 	hash = backend_hash(&key->tuple.saddr, 0);
@@ -42,9 +47,11 @@ WEFT_INLINE __u16 sender_of(const struct conn_key *key, enum route_kind source_k
 WEFT_INLINE void owner_of(struct conn_owner *owner, const struct conn_key *key,
 			  const struct conn_value *forward, enum route_kind source_kind)
 {
-	owner->sender = sender_of(key, source_kind);
-	if (scope_is_pod(key->scope))
-		owner->client = HOLDER_CLIENT_POD + key->scope % HOLDER_POD_COUNT;
+	__u32 link = forward->forwarded_from ?: key->scope;
+
+	owner->sender = forward->forwarded_from ? sender_of_pod(link) : sender_of(key, source_kind);
+	if (scope_is_pod(link))
+		owner->client = HOLDER_CLIENT_POD + link % HOLDER_POD_COUNT;
 	else if (key->scope == SCOPE_HOST)
 		owner->client = HOLDER_HOST;
 	else

@@ -156,6 +156,7 @@ static bool may_have_expired(const struct node_state *node, const struct conn_ke
 static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 		       const struct conn_value *conn, uint32_t now)
 {
+	uint32_t pod_link = conn->via == VIA_POD ? conn->ifindex : conn->forwarded_from;
 	struct sweep *sweep = datapath->sweep;
 
 	sweep->entries++;
@@ -164,8 +165,8 @@ static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 	if (may_have_expired(datapath->node, key, conn, now))
 		return nominate(datapath, SWEEP_EXPIRED, key);
 	/* Removing a pod moves the generation. */
-	if (conn->via == VIA_POD && conn->generation != datapath->node->generation &&
-	    link_is_gone(sweep, conn->ifindex))
+	if (pod_link && conn->generation != datapath->node->generation &&
+	    link_is_gone(sweep, pod_link))
 		return nominate(datapath, SWEEP_ABANDONED, key);
 	return 0;
 }

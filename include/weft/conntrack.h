@@ -40,6 +40,7 @@ enum conn_flag {
 	CONN_FROM_NODE = 1 << 2, /* this host opened it, so ingress policy does not apply */
 	CONN_NAT = 1 << 3,	 /* the tuple changes */
 	CONN_CAPTURE = 1 << 4,
+	CONN_KEEPS_SOURCE = 1 << 5, /* it began under format 1, which masqueraded only on uplinks */
 };
 
 enum conn_phase {
@@ -101,8 +102,8 @@ struct conn_value {
 	__u8 awaited;	/* enum conn_awaited */
 	__u8 state;	/* enum conn_state, the same in both entries, as is the owner */
 	struct conn_owner owner;
-	__u32 fin_seq; /* what follows this direction's FIN */
-	__u32 pad;
+	__u32 fin_seq;	      /* what follows this direction's FIN */
+	__u32 forwarded_from; /* the link of the pod whose flow the stack has forwarded, or 0 */
 	union {
 		struct {
 			__u64 start_ns;

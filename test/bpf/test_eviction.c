@@ -174,6 +174,36 @@ static void reused_ports_do_not_fill_the_table_with_streams(void)
 	assert_counts_are_right();
 }
 
+static void busy_streams_beyond_a_pods_share_do_not_keep_others_out(void)
+{
+	for (unsigned int port = 1; port <= RIG_FLOWS; port++) {
+		exchange("a", port);
+		if (port % (RIG_FLOWS / 32))
+			continue;
+		rig_age(3);
+		for (unsigned int last = 0; last < RIG_FLOWS / 32; last++)
+			exchange("a", port - last);
+		rig_age(0);
+	}
+	for (unsigned int port = 1; port <= 200; port++) {
+		rig_age(0);
+		assert_true(connects("b", port));
+	}
+	assert_counts_are_right();
+}
+
+static void a_flow_through_the_stack_is_still_its_pods(void)
+{
+	const struct conn_counts *counts = &datapath_usage(rig)->counts;
+	struct frame frame;
+
+	if (!entrance_exists(A_FORWARDED_TO_WIRE))
+		return;
+	step_send(A_FORWARDED_TO_WIRE, "udp a:5000 > x:6", &frame);
+	assert_int_equal(counts->sender_evictable[SENDER_POD + rig_ifindex[LINK_A]], 1);
+	assert_int_equal(counts->sender_evictable[SENDER_HOST], 0);
+}
+
 static int count_page(const void *key, const void *value, void *context)
 {
 	++*(uint32_t *)context;
@@ -276,6 +306,8 @@ static const struct scenario scenarios[] = {
 	SCENARIO(nor_can_one_that_begins_all_its_handshakes_at_once),
 	SCENARIO(finished_connections_make_room_however_long_they_lasted),
 	SCENARIO(reused_ports_do_not_fill_the_table_with_streams),
+	SCENARIO(busy_streams_beyond_a_pods_share_do_not_keep_others_out),
+	SCENARIO(a_flow_through_the_stack_is_still_its_pods),
 	SCENARIO(stale_tickets_do_not_pile_up),
 	SCENARIO(source_ports_make_room_as_the_table_does),
 	SCENARIO(the_sweep_corrects_a_count_that_has_drifted),

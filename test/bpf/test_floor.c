@@ -3,12 +3,15 @@
  * been looked up in that kernel's source, for each program type: extend them the same way.
  */
 #include <string.h>
+#include <sys/param.h>
 
 #include "agent/datapath/internal.h"
 #include "test/bpf/check.h"
 #include "test/bpf/rig.h"
 
 #define VERIFIER_LIMIT 1000000
+#define CALL_FRAMES_MAX 8
+#define STACK_MAX 512
 
 #define HELPER(name) BPF_FUNC_##name
 
@@ -192,6 +195,59 @@ static void packets_from_the_tunnel_device_name_their_next_hop(void **state)
 	assert_true(calls > 0);
 }
 
+struct call_chain {
+	unsigned int frames;
+	unsigned int stack;
+};
+
+/* The deepest calls from the function that starts at `first`, as Linux 5.15 and 6.1 count them. */
+static struct call_chain deepest_chain(const struct bpf_insn *first)
+{
+	struct call_chain deepest = {};
+	const struct bpf_insn *end = first;
+	int frame = 1;
+
+	for (const struct bpf_insn *insn = first; insn <= end; insn++) {
+		int class = BPF_CLASS(insn->code), below = 0;
+		bool calls = insn->code == (BPF_JMP | BPF_CALL);
+
+		if (calls && insn->src_reg == BPF_PSEUDO_CALL) {
+			struct call_chain chain = deepest_chain(insn + insn->imm + 1);
+
+			deepest.frames = MAX(deepest.frames, chain.frames);
+			deepest.stack = MAX(deepest.stack, chain.stack);
+		} else if ((class == BPF_JMP || class == BPF_JMP32) && !calls) {
+			end = MAX(end, insn + insn->off + (insn->code != (BPF_JMP | BPF_EXIT)));
+		} else if ((class == BPF_ST || class == BPF_STX) && insn->dst_reg == BPF_REG_10) {
+			below = -insn->off;
+		} else if (insn->code == (BPF_ALU64 | BPF_MOV | BPF_X) &&
+			   insn->src_reg == BPF_REG_10) {
+			below = -insn[1].imm;
+		}
+		frame = MAX(frame, below);
+		if (insn->code != (BPF_JMP | BPF_EXIT) && insn->code != (BPF_JMP | BPF_JA))
+			end = MAX(end, insn + 1);
+	}
+	return (struct call_chain){ deepest.frames + 1, deepest.stack + roundup(frame, 32) };
+}
+
+/* Newer kernels allow more of both. This counts the code that drains an old table too. */
+static void calls_stay_within_the_floors_depth_and_stack(void **state)
+{
+	struct bpf_program *program;
+	unsigned int most_frames = 0;
+
+	bpf_object__for_each_program(program, rig->object) {
+		struct call_chain chain = deepest_chain(bpf_program__insns(program));
+
+		if (chain.frames > CALL_FRAMES_MAX || chain.stack > STACK_MAX)
+			fail_msg("%s nests %u calls, and needs %u bytes of stack",
+				 bpf_program__name(program), chain.frames, chain.stack);
+		most_frames = MAX(most_frames, chain.frames);
+	}
+	assert_true(most_frames > 4);
+}
+
 static void maps_are_old_enough_named_and_typed(void **state)
 {
 	struct bpf_map *map;
@@ -234,6 +290,7 @@ int main(void)
 		cmocka_unit_test(programs_use_only_what_the_floor_has),
 		cmocka_unit_test(the_check_sees_what_is_too_new),
 		cmocka_unit_test(packets_from_the_tunnel_device_name_their_next_hop),
+		cmocka_unit_test(calls_stay_within_the_floors_depth_and_stack),
 		cmocka_unit_test(maps_are_old_enough_named_and_typed),
 		cmocka_unit_test(programs_are_named_and_verify_in_a_quarter_of_the_limit),
 	};

@@ -71,7 +71,7 @@ static void a_reset_is_disproved_by_its_sender_or_by_a_challenge(void)
 	send_packet(FROM_N2, "tcp c:6 > a:5 A data=500");
 	send_packet(FROM_N2, "tcp c:6 > a:5 R seq=1200");
 	send_packet(FROM_A, "tcp a:5 > c:6 A ack=1501");
-	expires_by(TIMEOUT_TCP_OPEN);
+	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
 
 	/* This segment only crossed the reset. */
 	shake_hands();
@@ -94,6 +94,16 @@ static void a_fin_out_of_order_counts_once_it_is_acknowledged(void)
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=1501 ack=1002");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1002 data=500");
 	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1502");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
+static void a_fast_open_server_may_finish_before_the_handshake_does(void)
+{
+	send_packet(FROM_A, "tcp a:5 > c:6 S data=100");
+	send_packet(FROM_N2, "tcp c:6 > a:5 SA seq=3000000000 ack=1101");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=3000000001 ack=1101 data=200");
+	send_packet(FROM_A, "tcp a:5 > c:6 FA seq=1101 ack=3000000202");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=3000000202 ack=1102");
 	expires_by(TIMEOUT_TCP_CLOSED);
 }
 
@@ -220,6 +230,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(a_reset_counts_only_with_a_number_that_the_receiver_could_expect),
 	SCENARIO(a_reset_is_disproved_by_its_sender_or_by_a_challenge),
 	SCENARIO(a_fin_out_of_order_counts_once_it_is_acknowledged),
+	SCENARIO(a_fast_open_server_may_finish_before_the_handshake_does),
 	SCENARIO(only_a_client_that_heard_the_server_opens_a_connection),
 	SCENARIO(a_connection_whose_peer_went_dark_goes_early),
 	SCENARIO(a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it),

@@ -12,6 +12,7 @@ import types
 import pytest
 
 from overlay import mtu, problems, repaired
+from releases import lab_on_previous_release, wait_until_migrated
 from service_helpers import PORT, TARGET, expose, node_port, service, slices
 from traffic import REFUSED, Stream, blocked, ping, probe, reaches, serve, transfer
 from weftlab import wait_for
@@ -137,6 +138,38 @@ def test_a_new_link_serves_node_ports_host_ports_and_masquerade(lab, pods, name)
     link = join(lab, name, 1)
     wait_for(lambda: served(lab) == [name], "the link to get programs")
     check_everything(lab, pods, link)
+
+
+def route_back(lab, pod, link):
+    for family in lab.families:
+        lab.configure("outside", [f"route add {pod.address(family)} via {link.near[family]}"])
+
+
+def test_a_client_on_another_link_hears_a_pod_from_its_own_address(lab, pods):
+    link = join(lab, "lan0", 11)
+    wait_for(lambda: served(lab) == ["lan0"], "the link to get programs")
+    route_back(lab, pods["near"], link)
+    for family, protocol in itertools.product(lab.families, ("tcp", "udp")):
+        reply = reaches(lab, "outside", pods["near"].address(family), TARGET, protocol)
+        assert reply.source == link.far[family]
+
+
+def test_an_upgrade_keeps_flows_that_were_not_masqueraded(make_lab):
+    lab = lab_on_previous_release(make_lab)
+    pod, link = lab.add_pod("vpn/client", "node1"), join(lab, "lan0", 12)
+    route_back(lab, pod, link)
+    serve(lab, "outside", TARGET)
+    streams = []
+    for family, protocol in itertools.product(lab.families, ("tcp", "udp")):
+        reaches(lab, pod, link.far[family], TARGET, protocol)
+        streams.append(Stream(lab, pod, link.far[family], TARGET, protocol))
+    sources = [stream.exchange(20).source for stream in streams]
+    assert set(sources) == {pod.address(family) for family in lab.families}
+
+    lab.restart_agent("node1")
+    wait_until_migrated(lab, "node1")
+    wait_for(lambda: served(lab) == ["lan0"], "the link to get programs")
+    assert [stream.exchange(20).source for stream in streams] == sources
 
 
 def test_a_tun_device_can_be_an_uplink(lab, pods):
