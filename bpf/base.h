@@ -38,8 +38,9 @@
 enum outcome {
 	OUTCOME_PASS = DROP_SLOTS, /* let the kernel carry on with the packet */
 	OUTCOME_REDIRECTED,
-	OUTCOME_ABSENT, /* no usable table entry */
-	OUTCOME_AGAIN,	/* lost a race with another CPU or with the agent */
+	OUTCOME_CONSUMED, /* clones of the packet have taken its place */
+	OUTCOME_ABSENT,	  /* no usable table entry */
+	OUTCOME_AGAIN,	  /* lost a race with another CPU or with the agent */
 };
 
 /* In assembly, because clang merges repeated reads into forms that the verifier refuses. */

@@ -1,10 +1,8 @@
 /* Fragments. Later ones borrow the ports of the first, and are then packets like any other. */
 #pragma once
 
+#include "fragment_replay.h"
 #include "open.h"
-
-/* Short, because an IPv4 sender soon uses an id again. */
-#define FRAGMENT_TICKS 3
 
 /* A sender's further datagrams in a tick go to a second table, where they push out only their like.
  */
@@ -12,15 +10,12 @@
 
 WEFT_INLINE bool fragment_is_in_share(const struct packet *pkt)
 {
-	const struct conn_key *key = &pkt->head.key;
 	struct conn_usage *usage = usage_get();
-	__u32 sender, *sent;
+	__u32 *sent;
 
 	if (!usage)
 		return true;
-	sender = sender_of(key, route_find(&key->tuple.saddr).kind);
-	barrier_var(sender); /* Linux 6.1 does not know the bounds of a remainder */
-	sent = &usage->fragments[sender % SENDERS];
+	sent = &usage->fragments[fragment_sender(&pkt->head.key)];
 	if (*sent - (pkt->tick << 8) > 0xff)
 		*sent = pkt->tick << 8;
 	if ((*sent & 0xff) >= FRAGMENTS_PER_TICK)
@@ -51,12 +46,7 @@ STAGE weft_fragment_insert(const struct fragment_key *wanted, const struct fragm
 WEFT_INLINE int fragment_match(struct packet *pkt)
 {
 	struct headers *head = &pkt->head;
-	struct fragment_key key = {
-		.saddr = head->key.tuple.saddr,
-		.daddr = head->key.tuple.daddr,
-		.id = head->fragment_id,
-		.scope = head->key.scope,
-	};
+	struct fragment_key key = fragment_key_of(head);
 	struct fragment_value *known = bpf_map_lookup_elem(&weft_fragments, &key);
 	struct fragment_value value = { .seen_tick = pkt->tick };
 	bool recent;
@@ -98,6 +88,7 @@ STAGE weft_fragment_early(struct __sk_buff *skb)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
 	in = &pkt->head.key.tuple;
+	weft_fragment_keep(skb);
 	if (on_uplink(pkt) && !endpoint_find(&in->daddr))
 		return OUTCOME_PASS;
 	plan_from_packet(skb, pkt);
@@ -112,7 +103,7 @@ STAGE weft_fragment_early(struct __sk_buff *skb)
 	return 0;
 }
 
-/* The fragments that came first went on untranslated, so the datagram is lost: say so. */
+/* Whether the fragments that came before this first one needed translation too. */
 WEFT_INLINE bool fragment_is_stranded(const struct packet *pkt)
 {
 	const struct tuple *in = &pkt->head.key.tuple;

@@ -9,6 +9,11 @@
 
 #define SOCKET_PROCEED 1
 
+/* The same on amd64 and arm64. */
+#define SOL_SOCKET 1
+#define SO_REUSEADDR 2
+#define SO_REUSEPORT 15
+
 struct socket_call {
 	__u64 cookie;
 	struct frontend_key named; /* the peer, as the hook found it */
@@ -180,6 +185,30 @@ WEFT_INLINE bool socket_send_connected(struct bpf_sock_addr *ctx, const struct s
 	return true;
 }
 
+WEFT_INLINE bool socket_has_option(struct bpf_sock_addr *ctx, int option)
+{
+	int value = 0;
+
+	return !bpf_getsockopt(ctx, SOL_SOCKET, option, &value, sizeof(value)) && value;
+}
+
+/*
+ * Sockets that are bound to one port would have one tuple if they came to the same backend. So
+ * they are left to tc, which can change a source port. Linux 5.15 cannot tell SO_REUSEADDR.
+ */
+WEFT_INLINE bool socket_shares_port(struct bpf_sock_addr *ctx, const struct socket_call *call)
+{
+	struct node_state *node = node_get();
+
+	if (!node || !ctx->sk->src_port ||
+	    (!socket_has_option(ctx, SO_REUSEADDR) && !socket_has_option(ctx, SO_REUSEPORT)))
+		return false;
+	if (call->named.proto == IPPROTO_TCP && (addr_is_loopback(&call->named.addr) ||
+						 route_find(&call->named.addr).kind == ROUTE_LOCAL))
+		node->loopback_tcp = true;
+	return true;
+}
+
 WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const bool connecting)
 {
 	struct socket_call call;
@@ -188,7 +217,8 @@ WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const
 	if (!socket_begin(&call, ctx, v6) || (!connecting && socket_send_connected(ctx, &call, v6)))
 		return SOCKET_PROCEED;
 	chosen.cookie = call.cookie;
-	if (socket_choose(&call, &chosen, connecting)) {
+	if (socket_choose(&call, &chosen, connecting) ||
+	    (connecting && socket_shares_port(ctx, &call))) {
 		socket_forget(ctx, &call, connecting);
 		return SOCKET_PROCEED;
 	}

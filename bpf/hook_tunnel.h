@@ -17,6 +17,10 @@ WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 	packet_begin(pkt, node, HOOK_FROM_TUNNEL);
 	pkt->outer_source = weft_tunnel_sender(skb);
 	why = packet_parse(skb, pkt, SCOPE_TUNNEL);
+	if (skb->mark == replayed_mark(node)) {
+		skb->mark = 0;
+		pkt->outer_source = route_find(&pkt->head.key.tuple.saddr).tunnel;
+	}
 	return why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
 }
 

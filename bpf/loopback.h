@@ -13,13 +13,13 @@ WEFT_INLINE bool on_loopback(const struct __sk_buff *skb)
 	return skb->ifindex == LOOPBACK_IFINDEX;
 }
 
-/* While the socket hooks translate TCP, the device's busiest protocol costs no lookup. */
+/* While the socket hooks translate all TCP, the device's busiest protocol costs no lookup. */
 WEFT_INLINE bool loopback_ignores(struct __sk_buff *skb, const struct node_state *node)
 {
 	const struct ipv6hdr *ip6;
 	const struct iphdr *ip;
 
-	if (!on_loopback(skb) || !node->host_netns_cookie)
+	if (!on_loopback(skb) || !node->host_netns_cookie || node->loopback_tcp)
 		return false;
 	ip = CONTEXT_POINTER(skb, data) + ETH_HLEN;
 	ip6 = (const void *)ip;

@@ -112,7 +112,7 @@ WEFT_INLINE int way_find(struct __sk_buff *skb, struct packet *pkt)
 	if (why == OUTCOME_ABSENT)
 		return DROP_CT_MAP_INSERTION_FAILED;
 	if (!why && fragment_is_stranded(pkt))
-		return DROP_FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND;
+		return weft_fragment_replay(skb);
 	return why;
 }
 
@@ -135,6 +135,8 @@ WEFT_INLINE int finish(struct __sk_buff *skb, int outcome)
 {
 	if (outcome == OUTCOME_REDIRECTED)
 		return TC_ACT_REDIRECT;
+	if (outcome == OUTCOME_CONSUMED)
+		return TC_ACT_STOLEN;
 	if (outcome == OUTCOME_PASS)
 		return TC_ACT_UNSPEC;
 	return weft_drop(skb, outcome);

@@ -21,17 +21,14 @@ WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *
  * means that it leads nowhere now. A drop leaves it in place, so that both directions stop, and
  * go on if the tables allow it again. Only if `choosing` must its backend still be in the Service.
  */
-STAGE weft_review(struct __sk_buff *skb, int choosing)
+WEFT_INLINE int review(struct __sk_buff *skb, struct packet *pkt, bool choosing)
 {
-	struct packet *pkt = packet_state();
 	struct conn_value *forward;
 	struct plan *plan;
 	__u32 ifindex;
 	__u8 via;
 	int why;
 
-	if (!pkt)
-		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
 	forward = &plan->forward;
 	via = forward->via;

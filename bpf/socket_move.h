@@ -94,20 +94,27 @@ STAGE weft_socket_move(struct __sk_buff *skb)
 	return addr_is_loopback(&plan->forward.out.daddr) ? DROP_SERVICE_BACKEND_NOT_FOUND : 0;
 }
 
+WEFT_INLINE bool host_serves_itself(const struct plan *plan)
+{
+	return plan->forward.flags & CONN_FROM_NODE && plan->forward.flags & CONN_SERVICE &&
+	       plan->forward.via == VIA_STACK && plan->route_kind == ROUTE_LOCAL;
+}
+
 /*
  * Sets the source of a flow whose replies go by loopback. The stack chose it for another
  * destination, so the backend might be unable to answer it.
  */
 STAGE weft_socket_source(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct plan *plan;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	plan = &pkt->plan;
-	if (!on_loopback(skb) && plan->reply.ifindex != LOOPBACK_IFINDEX)
+	if (!on_loopback(skb) && plan->reply.ifindex != LOOPBACK_IFINDEX &&
+	    !host_serves_itself(plan))
 		return 0;
 	if (plan->forward.via != VIA_STACK)
 		return nat_address(&plan->forward.out.saddr, plan, node)
@@ -119,5 +126,7 @@ STAGE weft_socket_source(struct __sk_buff *skb)
 		return DROP_STALE_OR_UNROUTABLE_IP;
 	plan->forward.out.saddr = plan->key.tuple.saddr;
 	plan->forward.ifindex = LOOPBACK_IFINDEX;
+	if (plan->key.proto == IPPROTO_TCP)
+		node->loopback_tcp = true;
 	return 0;
 }

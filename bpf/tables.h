@@ -36,6 +36,7 @@ TABLE(weft_tickets, HASH, struct ticket_page_key, struct ticket_page, 1, SPARSE)
 TABLE(weft_holds, HASH, __u32, struct hold_block, 1, SPARSE);
 TABLE(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
 TABLE(weft_fragments2, LRU_HASH, struct fragment_key, struct fragment_value, 1024, 0);
+TABLE(weft_frag_copy, HASH, __u32, struct fragment_copy, FRAGMENT_COPIES_MAX, SPARSE);
 TABLE(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
 
 /* The frontend that a TCP socket meant. It lives and dies with the socket. */
@@ -50,6 +51,7 @@ struct {
 static const union {
 	struct ticket_page page;
 	struct hold_block block;
+	struct fragment_copy copy;
 } zeroes;
 
 WEFT_INLINE struct conn_usage *usage_get(void)

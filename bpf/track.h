@@ -66,7 +66,7 @@ STAGE weft_track_review(struct __sk_buff *skb)
 		planned = &plan->forward;
 	}
 	conn_copy_way(&plan->forward, forward);
-	why = weft_review(skb, track_is_choosing(pkt, forward));
+	why = review(skb, pkt, track_is_choosing(pkt, forward));
 	if (why)
 		return starts_afresh(&pkt->head) ? OUTCOME_ABSENT : why;
 

@@ -205,12 +205,30 @@ static int count_socket(const void *key, const void *value, void *context)
 	return 0;
 }
 
+/* Most copies are never replayed, because their datagram needed no translation. */
+static void expire_fragment_copies(const struct datapath *datapath)
+{
+	uint32_t now = clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT, slot, next;
+	int fd = object_map_fd(datapath, "weft_frag_copy");
+	int end = bpf_map_get_next_key(fd, NULL, &next);
+	struct fragment_copy copy;
+
+	for (int i = 0; !end && i < FRAGMENT_COPIES_MAX; i++) {
+		slot = next;
+		end = bpf_map_get_next_key(fd, &slot, &next);
+		if (!bpf_map_lookup_elem(fd, &slot, &copy) &&
+		    (int32_t)(now - copy.seen_tick) > FRAGMENT_TICKS)
+			bpf_map_delete_elem(fd, &slot);
+	}
+}
+
 static int finish_expiry(struct datapath *datapath, struct sweep *sweep)
 {
 	uint32_t numbers[SENDERS], count = SENDERS, end;
 	int error;
 
 	correct_counts(&datapath->usage->counts, sweep);
+	expire_fragment_copies(datapath);
 	datapath->tables[TABLE_CONNS].count = sweep->entries;
 	datapath->tables[TABLE_AFFINITY].count = 0;
 	datapath->tables[TABLE_SOCKETS].count = 0;

@@ -178,6 +178,23 @@ struct fragment_value {
 	__u32 seen_tick;
 };
 
+/* Short, because an IPv4 sender soon uses an id again. */
+#define FRAGMENT_TICKS 3
+
+/* ---- weft_frag_copy: fragments that overtook the first, by a __u32 slot ---- */
+
+/* For each sender: enough for the largest datagram, in fragments of IPv6's least size. */
+#define FRAGMENT_COPIES 64
+#define FRAGMENT_COPIES_MAX 2048
+#define FRAGMENT_COPY_SIZE 3968
+
+struct fragment_copy {
+	struct fragment_key key;
+	__u32 seen_tick;
+	__u32 size;
+	__u8 bytes[FRAGMENT_COPY_SIZE]; /* from the IP header on */
+};
+
 /* ---- weft_path_mtu: by a node's __be32 tunnel address; written by the dataplane ---- */
 
 struct path_mtu {

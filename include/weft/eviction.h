@@ -55,6 +55,7 @@ struct conn_usage {
 	/* A tick, shifted left by eight bits, plus the sender's fragmented datagrams in that tick.
 	 */
 	__u32 fragments[SENDERS];
+	__u8 fragment_copies[SENDERS]; /* made so far, which gives the next slot */
 };
 
 WEFT_INLINE void counts_add(struct conn_counts *counts, const struct conn_owner *owner, __u8 state,

@@ -45,12 +45,12 @@ enum handover_stage {
 };
 
 struct node_state {
-	__u32 version;	  /* MAPS_VERSION */
-	__u32 generation; /* moving it makes every connection consult the tables again */
+	__u32 version;		 /* MAPS_VERSION */
+	__u32 generation;	 /* moving it makes every connection consult the tables again */
 	__u64 host_netns_cookie; /* 0 without the socket hooks */
-	__u32 flags;	      /* enum node_flag */
-	__u32 sweep_ticks;    /* with no sweep for this long, the dataplane sweeps by itself */
-	__u32 tunnel_ifindex; /* 0 without an overlay */
+	__u32 flags;		 /* enum node_flag */
+	__u32 sweep_ticks;	 /* with no sweep for this long, the dataplane sweeps by itself */
+	__u32 tunnel_ifindex;	 /* 0 without an overlay */
 	__be16 tunnel_port;
 	__u16 pod_mtu;
 	__u16 node_port_min; /* source NAT stays out of this range */
@@ -62,6 +62,7 @@ struct node_state {
 	struct node_uplink uplink[UPLINKS_MAX];
 	__u32 handled_mark;    /* a random skb->mark, so that no pod can set it */
 	__u32 handover_handle; /* of the filters that run ahead */
-	__u32 reserved[56];
+	__u32 loopback_tcp;    /* set by the dataplane once TCP on loopback needs translation */
+	__u32 reserved[55];
 };
 ASSERT_SIZE(node_state, 512);

@@ -174,6 +174,9 @@ static void address_expected(struct frame *expected, const struct step *step,
 	case TO_DEVICE:
 		set_macs(expected, gateway_mac, tunnel_source_mac);
 		break;
+	case TO_LOOPBACK:
+		set_macs(expected, (uint8_t[6]){}, door->source_mac);
+		break;
 	case TO_HOST:
 		set_macs(expected, rig_uplink_mac, door->source_mac);
 		break;

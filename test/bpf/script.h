@@ -34,7 +34,8 @@ enum destiny {
 	TO_N2,	   /* in the tunnel, written by the program */
 	TO_DEVICE, /* to the tunnel device */
 	TO_HOST,   /* into the stack, by the uplink */
-	BACK,	   /* answered with `out` */
+	TO_LOOPBACK,
+	BACK, /* answered with `out` */
 };
 
 struct step {

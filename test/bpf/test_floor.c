@@ -35,10 +35,8 @@ static const int tc_helpers[] = {
 };
 
 static const int socket_helpers[] = {
-	HELPER(get_netns_cookie),
-	HELPER(get_socket_cookie),
-	HELPER(sk_storage_get),
-	HELPER(sk_storage_delete),
+	HELPER(get_netns_cookie),  HELPER(get_socket_cookie), HELPER(sk_storage_get),
+	HELPER(sk_storage_delete), HELPER(getsockopt),
 };
 
 static const int xdp_helpers[] = { HELPER(xdp_adjust_head) };

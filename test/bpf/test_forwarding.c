@@ -184,10 +184,6 @@ static const struct script scripts[] = {
 	       SEND(FROM_A, "udp a:5 > b:6 later", TO_B),
 	       SEND(FROM_A, "udp a:5 > b:6 first", TO_B),
 	       SEND(FROM_A, "udp a:5 > c:6 later", TO_N2)),
-	SCRIPT("a datagram whose first fragment came late to a translated flow is a named drop",
-	       SEND_AS(FROM_A, "udp a:5000 > x:6", TO_WIRE, "udp n1:5000 > x:6"),
-	       SEND(FROM_WIRE, "udp x:6 > n1:5000 later", UNTOUCHED),
-	       DROP(FROM_WIRE, "udp x:6 > n1:5000 first", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND)),
 };
 /* clang-format on */
 

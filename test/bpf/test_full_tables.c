@@ -23,8 +23,22 @@ static void a_admits_port_6(void)
 	rig_rule(SET_IN, "b", IPPROTO_UDP, 6, DECISION(VERDICT_ALLOW, 7));
 }
 
+static int refresh(const void *key, const void *value, void *fd)
+{
+	struct fragment_value fresh = *(const struct fragment_value *)value;
+
+	fresh.seen_tick = clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT;
+	if (fresh.sport != htons(5000))
+		return 0;
+	return bpf_map_update_elem(*(int *)fd, key, &fresh, BPF_EXIST);
+}
+
 static void fragments_overflow(void)
 {
+	struct table_state remembered = { .fd = object_map_fd(rig, "weft_fragments"),
+					  .key_size = sizeof(struct fragment_key),
+					  .value_size = sizeof(struct fragment_value) };
+
 	for (uint32_t id = 100; id < 100 + OVERFILL * capacity_of("weft_fragments"); id++) {
 		struct frame frame;
 		size_t at;
@@ -35,6 +49,8 @@ static void fragments_overflow(void)
 		frame.bytes[at + 1] = id;
 		assert_int_equal(step_send_frame(FROM_B, &frame, 0), TC_ACT_REDIRECT);
 	}
+	/* On a slow machine the flood outlasts the time for which a datagram is remembered. */
+	assert_int_equal(map_each(&remembered, refresh, &remembered.fd), 0);
 }
 
 static void forget_fragments(void)

@@ -78,26 +78,6 @@ def host_comes_first(step, route, seen):
         yield Exchange(TIMEOUT)
 
 
-def host_port_shared(step, route, seen):
-    if route.client not in NODES or "its own socket" not in step or seen.outcome != OK:
-        return
-    if route.protocol == "tcp":
-        yield Exchange("EADDRNOTAVAIL" if "first" in step else "ENOTCONN")
-    elif "again" in step:
-        yield replace(seen, outcome=TIMEOUT, right_peer=None)
-
-
-def host_sctp_to_itself(step, route, seen):
-    if route.protocol == "sctp" and route.client in NODES and seen.backend == route.client:
-        yield replace(seen, source="frontend")
-
-
-def first_fragment_late(step, route, seen):
-    is_translated = route.kind != "direct" or route.backend in ("control", "outside")
-    if "first one last" in step and is_translated:
-        yield Exchange(TIMEOUT)
-
-
 RULES = {
     "Another node's NodePort": another_nodes_port,
     "A pod's address": pod_address,
@@ -108,9 +88,6 @@ RULES = {
     "A Service excludes a UDP flow": service_changed,
     "An unallocated ClusterIP": unallocated_address,
     "A protocol without ports": host_comes_first,
-    "One host port, one backend": host_port_shared,
-    "SCTP from a node to itself": host_sctp_to_itself,
-    "Fragments out of order": first_fragment_late,
 }
 
 

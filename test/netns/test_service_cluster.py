@@ -19,7 +19,7 @@ from service_helpers import (
     slices,
     wait_for_backends,
 )
-from traffic import OK, TIMEOUT, REFUSED, Stream, backends, http_get, probe, reaches, serve
+from traffic import OK, REFUSED, TIMEOUT, Stream, backends, http_get, probe, reaches, serve
 from weftlab import manifests, wait_for
 
 HEALTH_PORT = 10256

@@ -159,8 +159,8 @@ def test_large_datagrams_are_masqueraded(lab, pods, family):
     assert reply.source == lab.address("node1", family)
 
 
-def test_overtaking_fragments_reach_only_a_pods_own_allowed_port(lab, pods, family):
-    client, reason = pods["client"], "FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND"
+def test_overtaking_fragments_reach_only_an_allowed_port(lab, pods, family):
+    client = pods["client"]
     guard(lab, pods)
 
     def echoed(address, port, timeout):
@@ -181,9 +181,27 @@ def test_overtaking_fragments_reach_only_a_pods_own_allowed_port(lab, pods, fami
 
     name = f"net/overtaken-{family}"
     expose(lab, name, [pods["far"]])
-    before = drops(lab, "node1", reason)
-    assert not echoed(lab.cluster_ip(name, family), PORT, 0.3)
-    assert drops(lab, "node1", reason) >= before + 3
+    assert echoed(lab.cluster_ip(name, family), PORT, 10)
+
+
+def test_overtaking_fragments_of_a_reply_are_translated(lab, pods, family):
+    name, client, server = f"net/reversed-{family}", pods["client"], pods["far"]
+    port, payload = next(_ports), os.urandom(4000)
+    expose(lab, name, [server], [(PORT, port, "UDP")])
+    with (
+        lab.socket(server, family, socket.SOCK_DGRAM) as listener,
+        lab.socket(client, family, socket.SOCK_DGRAM) as caller,
+    ):
+        listener.bind(("", port))
+        listener.settimeout(10)
+        caller.settimeout(10)
+        caller.connect((lab.cluster_ip(name, family), PORT))
+        caller.send(b"?")
+        address, source_port = listener.recvfrom(1)[1][:2]
+        pieces = fragments(server.address(family), address, port, source_port, payload)
+        for piece in reversed(pieces):
+            send_raw(lab, server, piece)
+        assert caller.recv(8000) == payload
 
 
 # ---- SCTP, which needs no socket of that kind ----
