@@ -170,11 +170,14 @@ WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_ke
 	return true;
 }
 
-/* Counts an eviction. A half-open connection keeps its tuple for as long as the server may. */
+/*
+ * Counts an eviction. A server that has resent its SYN-ACK sent no cookie, and may keep the
+ * half-open connection for a minute, so its tuple is held.
+ */
 STAGE weft_note_eviction(const struct conn_key *key, const struct conn_key *reply_key,
 			 const struct conn_value *reply)
 {
-	struct tuple_hold hold = { .kind = HOLD_IN_USE };
+	struct tuple_hold hold = { .kind = HOLD_HALF_OPEN };
 	struct counters *counters = counters_get();
 	struct conn_usage *usage = usage_get();
 
@@ -190,9 +193,8 @@ STAGE weft_note_eviction(const struct conn_key *key, const struct conn_key *repl
 		return 0;
 	}
 	counters->evictions[EVICTION_UNANSWERED]++;
-	hold.expires_tick = (reply->reply.last_ns + half_open_ns(reply)) >> TICK_SHIFT;
-	if (reply->phase == PHASE_ANSWERED && reply->flags & CONN_NAT &&
-	    hold.expires_tick > tick_now()) {
+	if (reply->phase == PHASE_ANSWERED && reply->flags & CONN_NAT && reply->packets > 1) {
+		hold.expires_tick = tick_now() + TIME_WAIT_TICKS;
 		hold.origin = hold_origin(key);
 		weft_hold_write(reply_key, &hold);
 	}

@@ -101,7 +101,7 @@ WEFT_INLINE bool hold_admits(const struct tuple_hold *hold, const struct tuple_h
 {
 	if (hold->origin == syn->origin)
 		return true;
-	if (hold->kind == HOLD_IN_USE || syn->kind == HOLD_IN_USE ||
+	if (hold->kind >= HOLD_HALF_OPEN || syn->kind == HOLD_IN_USE ||
 	    (__s32)(syn->seq - hold->seq) <= 0)
 		return false;
 	return hold->kind != HOLD_TIME_WAIT_TIMESTAMP || syn->kind != HOLD_TIME_WAIT_TIMESTAMP ||
@@ -110,11 +110,12 @@ WEFT_INLINE bool hold_admits(const struct tuple_hold *hold, const struct tuple_h
 
 /*
  * How long after its last SYN-ACK a server may still hold a half-open connection. It resends after
- * 1, 2, 4... seconds, so silence for longer means that it gave up, or sent a cookie.
+ * 1, 2, 4... seconds, up to an eighth late, so silence for longer means that it gave up, or sent a
+ * cookie.
  */
 WEFT_INLINE __u64 half_open_ns(const struct conn_value *reply)
 {
 	__u64 sent = reply->packets < 7 ? reply->packets : 7;
 
-	return NS_PER_SECOND + (NS_PER_SECOND / 2 << sent);
+	return NS_PER_SECOND + (NS_PER_SECOND * 9 / 16 << sent);
 }

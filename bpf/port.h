@@ -9,8 +9,8 @@
 #define PORT_AZURE_RDMA 4791
 
 /*
- * The first attempts keep the client's port: two, in case another CPU took it in between. The rest
- * draw one at random, and the more of them fail, the less they spare.
+ * The first attempt assumes that the client's port is free, and the second looks at who has it. The
+ * rest draw one at random, and the more of them fail, the less they spare.
  */
 enum port_attempt {
 	ATTEMPT_DRAWN = 2,
@@ -22,6 +22,7 @@ enum port_attempt {
 
 #define ATTEMPT_GROUP 8
 #define PORT_IDLE_NS (2 * NS_PER_SECOND)
+#define PORT_IDLE_CLOSED_NS NS_PER_SECOND
 #define PORT_IDLE_HASTY_NS (NS_PER_SECOND / 16)
 
 WEFT_INLINE bool port_is_reserved(const struct node_state *node, __be16 port)
@@ -117,25 +118,29 @@ WEFT_INLINE enum retire port_yields(const struct plan *plan, const struct conn_v
 				    __u32 attempt)
 {
 	const struct conn_usage *usage = usage_get();
-	__u64 idle_ns = PORT_IDLE_NS;
+	__u64 idle_ns = bpf_ktime_get_ns() - reply->reply.last_ns;
+	__u64 needed_ns = PORT_IDLE_NS;
 	const __s32 *counts;
 
-	if (attempt >= ATTEMPT_DRAWN && attempt < ATTEMPT_EVICTING)
+	if (!usage || (attempt >= ATTEMPT_DRAWN && attempt < ATTEMPT_EVICTING))
 		return RETIRE_EXPIRED;
-	if (attempt < ATTEMPT_DRAWN || !usage || !(reply->flags & CONN_REPLY) ||
-	    reply->phase == PHASE_CLOSED)
+	if (!(reply->flags & CONN_REPLY))
 		return RETIRE_CLOSED;
+	/* A new SYN could overtake the last ACK, or meet a FIN that is resent. */
+	if (reply->phase == PHASE_CLOSED)
+		return idle_ns > PORT_IDLE_CLOSED_NS || attempt >= ATTEMPT_HASTY ? RETIRE_CLOSED
+										 : RETIRE_EXPIRED;
 
 	counts = usage->counts.sender_evictable;
-	if (attempt < ATTEMPT_LAST && 2 * counts[reply->owner.sender % SENDERS] <
-					      counts[plan->forward.owner.sender % SENDERS])
-		return RETIRE_CLOSED;
+	if (attempt < ATTEMPT_DRAWN ||
+	    (attempt < ATTEMPT_LAST && 2 * counts[reply->owner.sender % SENDERS] <
+					       counts[plan->forward.owner.sender % SENDERS]))
+		return RETIRE_EXPIRED;
 	if (attempt >= ATTEMPT_HASTY)
-		idle_ns = PORT_IDLE_HASTY_NS;
+		needed_ns = PORT_IDLE_HASTY_NS;
 	else if (plan->key.proto == IPPROTO_TCP && reply->phase == PHASE_ANSWERED)
-		idle_ns = half_open_ns(reply);
-	return bpf_ktime_get_ns() - reply->reply.last_ns > idle_ns ? RETIRE_EVICTABLE
-								   : RETIRE_CLOSED;
+		needed_ns = half_open_ns(reply);
+	return idle_ns > needed_ns ? RETIRE_EVICTABLE : RETIRE_EXPIRED;
 }
 
 /*
@@ -149,7 +154,7 @@ WEFT_INLINE int port_clear(const struct packet *pkt, __u32 attempt)
 
 	if (old_table_has(&plan->reply_key))
 		return OUTCOME_AGAIN;
-	holder = bpf_map_lookup_elem(&weft_conns, &plan->reply_key);
+	holder = attempt ? bpf_map_lookup_elem(&weft_conns, &plan->reply_key) : NULL;
 	if (!holder)
 		return 0;
 	if (conn_is_being_opened(holder, pkt->tick) &&

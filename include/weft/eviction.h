@@ -125,7 +125,8 @@ WEFT_INLINE __u32 ticket_pages(__u32 flows)
 enum hold_kind {
 	HOLD_TIME_WAIT,		  /* the peer accepts a later sequence number */
 	HOLD_TIME_WAIT_TIMESTAMP, /* it also wants a later timestamp */
-	HOLD_IN_USE,
+	HOLD_HALF_OPEN,		  /* the peer accepts no other SYN */
+	HOLD_IN_USE,		  /* by the host */
 };
 
 struct tuple_hold {

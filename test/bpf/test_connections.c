@@ -107,6 +107,7 @@ static void a_closed_connection_gives_up_its_masqueraded_port(void)
 {
 	send_packet(FROM_A, "tcp a:40000 > x:80 S");
 	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 RA");
+	rig_age(1);
 	step_run(&(struct step)SEND_AS(FROM_B, "tcp b:40000 > x:80 S", TO_WIRE,
 				       "tcp n1:40000 > x:80 S"));
 	assert_int_equal(rig_conn_entries(), 2);

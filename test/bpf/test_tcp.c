@@ -179,13 +179,16 @@ static void a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it(void
 	}
 }
 
-static void a_client_that_closed_first_leaves_its_tuple_free(void)
+static void a_client_that_closed_first_frees_its_tuple_once_the_last_ack_has_arrived(void)
 {
 	send_packet(FROM_A, "tcp a:40000 > x:80 S");
 	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
 	send_packet(FROM_A, "tcp a:40000 > x:80 FA");
 	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 FA ack=1002");
 	send_packet(FROM_A, "tcp a:40000 > x:80 A seq=1002 ack=1002");
+	assert_int_not_equal(leaves_from_port(FROM_B, "tcp b:40000 > x:80 S seq=7"), 40000);
+	send_packet(FROM_B, "tcp b:40000 > x:80 R seq=8");
+	rig_age(1);
 	assert_int_equal(leaves_from_port(FROM_B, "tcp b:40000 > x:80 S seq=7"), 40000);
 }
 
@@ -199,6 +202,7 @@ static void two_services_with_one_backend_do_not_share_a_tuple_in_time_wait(void
 	send_packet(FROM_B, "tcp b:8080 > a:40000 FA");
 	send_packet(FROM_A, "tcp a:40000 > svc:80 FA ack=1002");
 	send_packet(FROM_B, "tcp b:8080 > a:40000 A seq=1002 ack=1002");
+	rig_age(2);
 	assert_int_not_equal(leaves_from_port(FROM_A, "tcp a:40000 > svc2:80 S seq=7"), 40000);
 }
 
@@ -234,7 +238,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(only_a_client_that_heard_the_server_opens_a_connection),
 	SCENARIO(a_connection_whose_peer_went_dark_goes_early),
 	SCENARIO(a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it),
-	SCENARIO(a_client_that_closed_first_leaves_its_tuple_free),
+	SCENARIO(a_client_that_closed_first_frees_its_tuple_once_the_last_ack_has_arrived),
 	SCENARIO(two_services_with_one_backend_do_not_share_a_tuple_in_time_wait),
 };
 
