@@ -100,7 +100,7 @@ WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct hea
 	    moves_tcp_state(head))
 		return false;
 	if (head->key.proto == IPPROTO_TCP)
-		return conn->phase == PHASE_OPEN || conn->phase == PHASE_CLOSING;
+		return conn->phase >= PHASE_OPEN && conn->phase <= PHASE_CLOSED;
 	return conn->phase != PHASE_OPENING || !(conn->flags & CONN_REPLY);
 }
 

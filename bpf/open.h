@@ -55,6 +55,7 @@ STAGE weft_open_fill(struct __sk_buff *skb)
 	if (pkt->head.tcp_flags & TCP_RST) {
 		forward->sent = SENT_RST;
 		forward->phase = PHASE_CLOSED;
+		forward->awaited = AWAITED_DISPROOF;
 	} else {
 		forward->sent = SENT_NUMBERS;
 	}
@@ -180,7 +181,8 @@ WEFT_INLINE int open_admit(struct __sk_buff *skb, struct packet *pkt)
 
 	for (int failed = 0; failed < INSERT_TRIES && why == DROP_CT_MAP_INSERTION_FAILED;
 	     failed++) {
-		weft_make_room(owner->sender, failed);
+		if (failed || table_is_crowded(usage))
+			weft_make_room(owner->sender, failed);
 		why = weft_open_insert(skb);
 	}
 	weft_queue_trim(owner->sender);

@@ -115,12 +115,14 @@ WEFT_INLINE void tcp_note(const struct headers *head, struct conn_value *conn,
 	}
 	conn->sent = (conn->sent & ~SENT_RST) | SENT_NUMBERS |
 		     (head->tcp_flags & TCP_SYN ? SENT_SYN : 0);
+	if (twin->sent & SENT_RST)
+		conn->awaited |= AWAITED_DISPROOF;
 	conn->next_seq = tcp_end(head);
 	conn->ack = ack;
 }
 
 WEFT_INLINE void tcp_note_reset(const struct headers *head, struct conn_value *conn,
-				const struct conn_value *twin)
+				struct conn_value *twin)
 {
 	__u32 seq = bpf_ntohl(head->tcp_seq);
 
@@ -128,6 +130,15 @@ WEFT_INLINE void tcp_note_reset(const struct headers *head, struct conn_value *c
 		return;
 	conn->sent |= SENT_RST;
 	conn->next_seq = seq;
+	conn->awaited |= AWAITED_DISPROOF;
+	twin->awaited |= AWAITED_DISPROOF;
+}
+
+/* An answer to the other end's FIN does not wait for its own ACK, which can then take the fast
+ * path. */
+WEFT_INLINE bool tcp_has_delivered(const struct conn_value *conn, const struct conn_value *twin)
+{
+	return conn->fin_seq - twin->ack <= !(conn->sent & SENT_FIN_FIRST);
 }
 
 WEFT_INLINE __u8 tcp_phase(const struct conn_value *conn, const struct conn_value *twin)
@@ -141,7 +152,7 @@ WEFT_INLINE __u8 tcp_phase(const struct conn_value *conn, const struct conn_valu
 	if (!(conn->sent & twin->sent & SENT_FIN))
 		return either & SENT_FIN ? PHASE_CLOSING : PHASE_OPEN;
 	/* Retransmissions soon come further apart than a closed connection is kept. */
-	if (either & SENT_AGAIN || conn->ack != twin->fin_seq || twin->ack != conn->fin_seq)
+	if (either & SENT_AGAIN || !tcp_has_delivered(conn, twin) || !tcp_has_delivered(twin, conn))
 		return PHASE_LAST_ACK;
 	return PHASE_CLOSED;
 }

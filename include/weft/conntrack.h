@@ -48,8 +48,8 @@ enum conn_phase {
 	PHASE_ANSWERED, /* TCP: the handshake's last step is missing. Others: one short exchange. */
 	PHASE_OPEN,
 	PHASE_CLOSING,	/* one FIN */
-	PHASE_CLOSED,	/* both FINs are acknowledged, or there was a reset */
-	PHASE_LAST_ACK, /* both FINs, but one is not acknowledged or something has been resent */
+	PHASE_CLOSED,	/* both FINs, with all data acknowledged; or a reset */
+	PHASE_LAST_ACK, /* both FINs, but more is unacknowledged or something has been resent */
 };
 
 /* What one direction of a TCP connection has sent. */
@@ -67,6 +67,7 @@ enum conn_awaited {
 	AWAITED_ACK = 1 << 0,	  /* it has been silent since it was sent data */
 	AWAITED_FIN_ACK = 1 << 1, /* it was sent a FIN out of order */
 	AWAITED_NUMBERS = 1 << 2,
+	AWAITED_DISPROOF = 1 << 3, /* there has been a reset */
 };
 
 enum conn_state {

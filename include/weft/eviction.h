@@ -68,7 +68,8 @@ WEFT_INLINE void counts_add(struct conn_counts *counts, const struct conn_owner 
 	}
 	__sync_fetch_and_add(&counts->established, change);
 	__sync_fetch_and_add(&counts->held[owner->client % HOLDERS], change);
-	__sync_fetch_and_add(&counts->held[owner->server % HOLDERS], change);
+	if (owner->server != HOLDER_NONE)
+		__sync_fetch_and_add(&counts->held[owner->server % HOLDERS], change);
 	if (state & STATE_STREAM) {
 		__sync_fetch_and_add(&counts->streams, change);
 		__sync_fetch_and_add(&counts->sender_streams[owner->sender % SENDERS], change);

@@ -22,7 +22,7 @@ static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
 
 	shake_hands();
 	send_packet(FROM_A, "tcp a:5 > c:6 FA");
-	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002 data=100");
 	expires_by(TIMEOUT_TCP_OPENING);
 
 	close_both_ways();
