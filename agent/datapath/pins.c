@@ -85,8 +85,10 @@ static int each_pin(const struct datapath *datapath, const char *folder,
 {
 	AUTO(closedir) DIR *dir = opendir(pin_path(datapath, folder, ""));
 	const struct dirent *entry;
-	int error = dir ? 0 : -errno;
+	int error = 0;
 
+	if (!dir)
+		return -errno;
 	while (!error && (entry = readdir(dir)))
 		if (strncmp(entry->d_name, MAP_PREFIX, strlen(MAP_PREFIX)) == 0 &&
 		    strcmp(entry->d_name, NODE_MAP) != 0)
