@@ -14,8 +14,8 @@
 
 #include "agent/agent_internal.h"
 #include "agent/api/api.h"
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 #define LOCK_NAME "weftd.lock"
 #define LOCK_WAIT_MS 3000

@@ -12,8 +12,8 @@
 #include <cjson/cJSON.h>
 #include <stdbool.h>
 
-#include "agent/config.h"
-#include "lib/util.h"
+#include "lib/config/config.h"
+#include "lib/base/util.h"
 
 #define RUN_DIR_DEFAULT "/run/weft"
 #define SOCKET_NAME "weftd.sock"
@@ -89,7 +89,7 @@ struct module {
 	/* Fills the module's section of `weft status`. */
 	void (*status)(struct agent *agent, struct status *status);
 
-	/* Writes the module's metrics for one scrape: see agent/api/metrics.h. */
+	/* Writes the module's metrics for one scrape: see lib/http/metrics.h. */
 	void (*metrics)(struct agent *agent, struct metrics *metrics);
 
 	struct module *next;

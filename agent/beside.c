@@ -4,7 +4,7 @@
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
-#include "lib/thread.h"
+#include "lib/linux/thread.h"
 
 struct job {
 	int (*work)(void *context);

@@ -4,7 +4,7 @@
 #include <sys/resource.h>
 
 #include "agent/agent.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define EXIT_USAGE 2
 

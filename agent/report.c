@@ -7,11 +7,11 @@
 
 #include "agent/agent_internal.h"
 #include "agent/api/api.h"
-#include "agent/api/listener.h"
-#include "agent/api/metrics.h"
-#include "lib/file.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/http/listener.h"
+#include "lib/http/metrics.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define METRICS_TYPE "text/plain; version=0.0.4; charset=utf-8"
 #define LISTEN_RETRY_MS 2000

@@ -5,8 +5,8 @@
  */
 #include "agent/agent.h"
 #include "agent/datapath/datapath.h"
-#include "lib/log.h"
-#include "lib/node_record.h"
+#include "lib/base/log.h"
+#include "lib/linux/node_record.h"
 
 static struct {
 	bool recorded;

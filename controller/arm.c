@@ -4,9 +4,9 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/file.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define IDENTITY_URL "http://169.254.169.254/metadata/identity/oauth2/token?api-version=2018-02-01"
 #define ASSERTION_FIELDS                                                                         \

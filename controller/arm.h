@@ -1,9 +1,9 @@
 /* Calls to Azure Resource Manager, with a token that is kept fresh. */
 #pragma once
 
-#include "agent/config.h"
+#include "lib/config/config.h"
 #include "controller/reply.h"
-#include "lib/fetch.h"
+#include "lib/http/fetch.h"
 
 extern const struct config_key arm_keys[];
 

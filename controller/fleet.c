@@ -4,9 +4,9 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "controller/member.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define VISITS_MAX 32
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define LEASE_NAME "weft-azure"
 #define ROUNDS 6

@@ -6,11 +6,11 @@
 #include <signal.h>
 #include <string.h>
 
-#include "agent/api/listener.h"
-#include "agent/api/metrics.h"
+#include "lib/http/listener.h"
+#include "lib/http/metrics.h"
 #include "controller/fleet.h"
 #include "controller/leader.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define EXIT_USAGE 2
 #define TICK_MS 100

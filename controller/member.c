@@ -7,8 +7,8 @@
 
 #include <string.h>
 
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define STOCK_KEY "weft.io/addresses"
 #define STOCK_ERROR_KEY "weft.io/address-error"

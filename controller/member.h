@@ -5,7 +5,7 @@
 
 #include "controller/fleet.h"
 #include "controller/visit.h"
-#include "lib/pod_network.h"
+#include "lib/azure/pod_network.h"
 
 struct member {
 	struct fleet *fleet;

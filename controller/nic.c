@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define CONFIGS "properties.ipConfigurations"
 #define NAME_PREFIX "weft-"

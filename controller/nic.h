@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "weft/addr.h"
 
 #define NIC_ADDRESSES_MAX 256

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "lib/text.h"
+#include "lib/base/text.h"
 
 #define LIFETIME_MAX_S (7 * 24 * 3600)
 

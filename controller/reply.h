@@ -1,7 +1,7 @@
 /* What the replies of ARM and of the token services mean. Nothing here has effects. */
 #pragma once
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 enum arm_fault {
 	ARM_OK,

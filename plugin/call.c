@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/http_client.h"
-#include "lib/text.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/text.h"
 #include "weft/cni.h"
 
 #define IDENTIFIER_MAX 255

@@ -6,8 +6,8 @@
 
 #include <net/if.h>
 
-#include "lib/json.h"
-#include "lib/mac.h"
+#include "lib/base/json.h"
+#include "lib/base/mac.h"
 
 #define CALL_INPUT_MAX (4 << 20)
 

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/http_client.h"
+#include "lib/http/unix_client.h"
 #include "weft/cni.h"
 
 #define RETRY_PAUSE_US 50000

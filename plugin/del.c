@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <string.h>
 
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 #include "plugin/client.h"
 #include "plugin/commands.h"
 #include "weft/cni.h"

@@ -11,7 +11,7 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
-#include "lib/file.h"
+#include "lib/base/file.h"
 #include "weft/link.h"
 
 #define SETTLE_TIMEOUT_MS 10000

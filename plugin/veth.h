@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "lib/addr.h"
-#include "lib/netlink.h"
+#include "lib/base/addr.h"
+#include "lib/linux/netlink.h"
 #include "plugin/call.h"
 
 /* Start with VETH_INIT. */

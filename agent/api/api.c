@@ -16,8 +16,8 @@
 #include <utlist.h>
 
 #include "agent/api/request.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 
 #define BACKLOG 4096
 #define PARAMETERS_MAX 1024

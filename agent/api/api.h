@@ -11,7 +11,7 @@
 #include <cjson/cJSON.h>
 #include <stdbool.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 
 #define API_BODY_MAX (4 << 20)
 #define API_HEADERS_MAX (64 << 10)

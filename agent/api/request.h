@@ -4,7 +4,7 @@
 #include <event2/bufferevent.h>
 
 #include "agent/api/api.h"
-#include "agent/api/http.h"
+#include "lib/http/message.h"
 
 enum request_state {
 	REQUEST_READING,

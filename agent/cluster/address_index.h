@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/cluster/objects.h"
-#include "lib/hash_index.h"
+#include "lib/base/hash_index.h"
 
 struct address_index {
 	struct hash_index addresses;

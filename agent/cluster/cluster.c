@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/cluster/folder.h"
 #include "agent/cluster/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
 #define POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "agent/cluster/decoder.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 #define NAME_MAX_LENGTH 253

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "agent/cluster/objects.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 enum decode_source {
 	/* A faulty policy is returned in a form that fails closed, with meta.error set. */
 	DECODE_API,
-	/* The tree is from lib/yaml.h, so faults have lines. Mistyped keys are faults too. */
+	/* The tree is from lib/config/yaml.h, so faults have lines. Mistyped keys are faults too.
+	 */
 	DECODE_FILE,
 };
 

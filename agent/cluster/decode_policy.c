@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/cluster/decoder.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define PRIORITY_MAX 1000
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "agent/cluster/decoder.h"
-#include "lib/text.h"
+#include "lib/base/text.h"
 
 #define AFFINITY_DEFAULT_S 10800
 #define AFFINITY_MAX_S 86400

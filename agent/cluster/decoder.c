@@ -8,10 +8,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
-#include "lib/intern.h"
-#include "lib/text.h"
-#include "lib/yaml.h"
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
+#include "lib/base/text.h"
+#include "lib/config/yaml.h"
 
 #define PATH_SIZE 120
 

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "agent/cluster/decode.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define WORDS(...) ((const char *const[]){ __VA_ARGS__, NULL })
 

@@ -13,8 +13,8 @@
 #include <uthash.h>
 
 #include "agent/cluster/manifest.h"
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 #define COPIES_NAME "manifests.v1"
 #define RESCAN_MS 2000

@@ -3,7 +3,7 @@
 
 #include "agent/agent.h"
 #include "agent/cluster/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define PERIOD_MS (10 * 60 * 1000)
 #define TIMEOUT_MS 30000

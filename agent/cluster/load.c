@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/cluster/manifest.h"
-#include "lib/yaml.h"
+#include "lib/config/yaml.h"
 
 static void auto_manifest_clear(struct manifest *manifest)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/cluster/store.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 /*
  * Each path is a file, a folder of .yaml, .yml and .json files, or "-" for standard input. Stops

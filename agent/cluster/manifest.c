@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "agent/cluster/decode.h"
-#include "lib/file.h"
-#include "lib/yaml.h"
+#include "lib/base/file.h"
+#include "lib/config/yaml.h"
 
 #define LIST_SUFFIX "List"
 #define PATH_SHOWN_MAX 80

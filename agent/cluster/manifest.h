@@ -4,7 +4,7 @@
 #include <dirent.h>
 
 #include "agent/cluster/store.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 /* All zeroes is an empty one. */
 struct manifest {

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "agent/cluster/decode.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define RETRY_AFTER_MAX_S 3600
 

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
 	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false, NULL },

@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 #include "agent/cluster/selector.h"
-#include "lib/util.h"
+#include "lib/base/util.h"
 #include "weft/addr.h"
 
 enum kube_kind {

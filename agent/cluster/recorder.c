@@ -11,8 +11,8 @@
 #include <utlist.h>
 
 #include "agent/cluster/internal.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define RECORDS_MAX 256
 #define MESSAGE_MAX 1024

@@ -9,7 +9,7 @@
 #include <malloc.h>
 #include <string.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 /* A long list is out of date by its end. This is for the watch to bring what happened meanwhile. */
 #define CATCH_UP_MS 250

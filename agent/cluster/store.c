@@ -9,7 +9,7 @@
 #include <utlist.h>
 
 #include "agent/cluster/address_index.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 #include "weft/maps.h"
 
 #define SUBSCRIBERS_MAX 32

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "weft/cni.h"
 
 /*

@@ -12,9 +12,9 @@
 #include "agent/cluster/cluster.h"
 #include "agent/conflist/merge.h"
 #include "agent/node/host.h"
-#include "lib/file.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 
 #define CHECK_PERIOD_MS 2000
 #define CONFLIST_SIZE_MAX (1 << 20)

@@ -14,7 +14,7 @@
 #include <sys/vfs.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 
 #define FILTER_PRIORITY 7
 

@@ -5,8 +5,8 @@
 
 #include "agent/api/api.h"
 #include "agent/datapath/datapath.h"
-#include "lib/addr.h"
-#include "lib/json.h"
+#include "lib/base/addr.h"
+#include "lib/base/json.h"
 
 #define SLICE_ENTRIES 256
 

@@ -5,7 +5,7 @@
 #include <sys/random.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 static void *map_value(const struct datapath *datapath, const char *name, size_t size)
 {

@@ -6,7 +6,7 @@
 
 #include <stddef.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 #include "weft/events.h"
 #include "weft/maps.h"
 

@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 /* libbpf stops at a negative result, having consumed that record. */
 static int deliver(void *context, void *record, size_t size)

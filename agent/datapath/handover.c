@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
-#include "lib/netlink.h"
+#include "lib/base/log.h"
+#include "lib/linux/netlink.h"
 #include "weft/cni.h"
 #include "weft/link.h"
 

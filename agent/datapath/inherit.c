@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 enum pin_fit {
 	PIN_FITS,

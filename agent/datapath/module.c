@@ -4,11 +4,11 @@
 #include <stdio.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/datapath/connections.h"
 #include "agent/datapath/datapath.h"
 #include "agent/datapath/pressure.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define FLOWS_MIN 131072
 #define FLOWS_PER_CORE 32768

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft.skel.h"
 
 /* The end of a verifier's log says what it refused. */

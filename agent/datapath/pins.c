@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 #define NEXT "next"
 #define NODE_MAP "weft_node"

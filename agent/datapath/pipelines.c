@@ -6,7 +6,7 @@
 #include <fcntl.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/thread.h"
+#include "lib/linux/thread.h"
 
 const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS] = {
 	[ATTACH_POD] = { "weft_from_pod", "weft_from_host" },

@@ -1,7 +1,7 @@
 #include "agent/datapath/pressure.h"
 
-#include "agent/api/metrics.h"
-#include "lib/addr.h"
+#include "lib/http/metrics.h"
+#include "lib/base/addr.h"
 
 #define RECENT_MS 60000
 #define ESTABLISHED_HIGH_PERCENT 85

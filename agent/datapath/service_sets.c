@@ -5,7 +5,7 @@
 #include <utlist.h>
 
 #include "agent/datapath/service_tables.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define SOURCE_SET_BITS 32
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/datapath/datapath.h"
-#include "lib/hash_index.h"
+#include "lib/base/hash_index.h"
 
 struct service_set {
 	struct hash_node by_id;

@@ -6,7 +6,7 @@
 #include <sys/param.h>
 
 #include "agent/datapath/service_sets.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 /* Frontends are not copied here: reading one back costs a system call, and no memory. */
 struct service_tables {

@@ -8,7 +8,7 @@
 #include <netinet/in.h>
 
 #include "agent/datapath/datapath.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 /* Far longer than a program that has read a frontend takes to read its sets. */
 #define SERVICE_SET_GRACE_MS 100

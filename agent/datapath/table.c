@@ -4,7 +4,7 @@
 #include <uthash.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define BATCH_ENTRIES 512
 

@@ -13,7 +13,7 @@
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
 #include "agent/policy/policy.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 /* The longest wait for a block or a sync. */
 #define PATIENCE_MS 10000

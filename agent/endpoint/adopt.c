@@ -9,7 +9,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/link.h"
 
 static int collect_entry(const void *key, const void *value, void *context)

@@ -6,9 +6,9 @@
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/endpoint/record.h"
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 
 enum sandbox_state {
 	SANDBOX_CONNECTED,

@@ -8,7 +8,7 @@
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/policy/policy.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define CONDITION "endpoints"
 

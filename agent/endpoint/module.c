@@ -9,7 +9,7 @@
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/cni.h"
 
 /* Long enough that a rebooted node's pods mostly have new sandboxes before the first report. */

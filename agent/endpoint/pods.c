@@ -4,7 +4,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define SERVICE_TRANSLATION_KEY "weft.io/service-translation"
 

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #include "agent/cluster/decode.h"
-#include "lib/addr.h"
-#include "lib/file.h"
-#include "lib/mac.h"
+#include "lib/base/addr.h"
+#include "lib/base/file.h"
+#include "lib/base/mac.h"
 #include "weft/cni.h"
 
 /* Well above the largest Pod that the API server stores. */

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "agent/endpoint/endpoint.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 #define RECORD_VERSION 1
 #define RECORD_PORTS_MAX 4096

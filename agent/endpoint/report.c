@@ -3,7 +3,7 @@
 
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define UNMANAGED_REMEDY "Delete those pods, so that Weft connects their replacements."
 

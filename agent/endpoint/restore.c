@@ -10,7 +10,7 @@
 
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/cni.h"
 
 DEFINE_AUTO(DIR *, closedir)

@@ -7,7 +7,7 @@
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/cni.h"
 
 #define ALIAS_SIZE 256

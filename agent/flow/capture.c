@@ -9,8 +9,8 @@
 #include "agent/agent.h"
 #include "agent/api/api.h"
 #include "agent/endpoint/endpoint.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 
 #define LEASE_MS 5000
 #define CHECK_MS 2000

@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "agent/flow/dns.h"
-#include "lib/addr.h"
-#include "lib/json.h"
+#include "lib/base/addr.h"
+#include "lib/base/json.h"
 
 #define LABELS_MAX 256
 #define POLICIES_MAX 64

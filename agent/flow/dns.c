@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 
 #define FLAG_RESPONSE 0x8000
 #define MASK_OPCODE 0x7800

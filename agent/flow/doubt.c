@@ -7,7 +7,7 @@
 #include "agent/cluster/store.h"
 #include "agent/flow/naming.h"
 #include "agent/flow/terms.h"
-#include "lib/text.h"
+#include "lib/base/text.h"
 
 #define SUGGESTIONS_TRIED 5000
 #define PARTIAL_NOTE " on any node that was asked, and flows.nameRemotePods is off"

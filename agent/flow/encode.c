@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "agent/flow/dns.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 /* The numbers of Cilium's monitor messages and reserved identities. */
 enum {

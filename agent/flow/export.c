@@ -13,7 +13,7 @@
 
 #include "agent/flow/filter.h"
 #include "agent/flow/sink.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define CLOSE_MS 500
 #define STALL_MS 2000

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "agent/flow/terms.h"
-#include "lib/text.h"
+#include "lib/base/text.h"
 
 struct filter {
 	struct term terms[FILTER_TERMS_MAX];

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "agent/flow/flow.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 #define FILTER_TERMS_MAX 64
 #define FILTER_VALUE_MAX 1024

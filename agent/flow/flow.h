@@ -6,7 +6,7 @@
 
 #include <cjson/cJSON.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 #include "weft/events.h"
 
 #define NS_PER_MS 1000000ULL

@@ -15,8 +15,8 @@
 #include "agent/flow/export.h"
 #include "agent/flow/reader.h"
 #include "agent/flow/stats.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define SLICE_EVENTS 2048
 #define IDLE_PERIOD_MS 100

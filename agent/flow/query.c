@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/text.h"
+#include "lib/base/text.h"
 
 #define DURATION_MAX_MS (3650ULL * 24 * 3600 * 1000)
 

@@ -10,8 +10,8 @@
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 static const char *const paths[] = { "/v1/flows", "/v1/status", "/v1/explain" };
 

@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "agent/flow/dns.h"
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 
 #define NAME_TEXT_MAX 1024
 

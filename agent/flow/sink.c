@@ -16,8 +16,8 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-#include "lib/file.h"
-#include "lib/thread.h"
+#include "lib/base/file.h"
+#include "lib/linux/thread.h"
 
 #define RETRY_MS 1000
 #define CLOSE_MS 500

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/flow/dns.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define VALUES_MAX 4
 #define BUCKETS 2048

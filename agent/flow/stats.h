@@ -1,7 +1,7 @@
 /* Counters over records, under the names and labels of Hubble's metrics. */
 #pragma once
 
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/flow/flow.h"
 
 /* Past this many series in a metric, new ones lose their names, and then their other labels. */

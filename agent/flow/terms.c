@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "agent/flow/filter.h"
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789.-"
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ"

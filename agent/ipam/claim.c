@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "agent/cluster/objects.h"
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 
 #define NAME_PREFIX_LENGTH (sizeof("weft-v4-") - 1)
 

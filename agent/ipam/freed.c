@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/file.h"
-#include "lib/json.h"
+#include "lib/base/file.h"
+#include "lib/base/json.h"
 
 #define FILE_SIZE_MAX (1 << 20)
 

@@ -5,12 +5,12 @@
 #include <utlist.h>
 
 #include "agent/api/api.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/ipam/freed.h"
 #include "agent/ipam/source.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 
 #define SAVE_PERIOD_MS 1000
 

@@ -7,7 +7,7 @@
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 /* Pods too, because their published addresses must not be handed out. */
 #define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POD))

@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "lib/addr.h"
-#include "lib/util.h"
+#include "lib/base/addr.h"
+#include "lib/base/util.h"
 
 /* Only so many addresses of a larger block, such as an IPv6 /64, are used. */
 #define POOL_BLOCK_ADDRESSES_MAX 4096

@@ -10,7 +10,7 @@
 #include "agent/cluster/store.h"
 #include "agent/ipam/source.h"
 #include "agent/vnet/vnet.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 /* Pods too, because their published addresses must not be handed out. */
 #define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD))

@@ -1,7 +1,7 @@
 /* The netlink details of the VXLAN device and of XDP attachments. Nothing here logs. */
 #pragma once
 
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 
 struct device_info {
 	struct link_info link;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "agent/cluster/store.h"
-#include "lib/addr.h"
-#include "lib/json.h"
+#include "lib/base/addr.h"
+#include "lib/base/json.h"
 
 /* The strings and the selector point into the JSON that it was read from. */
 struct gateway_range {

@@ -11,8 +11,8 @@
 #include "agent/endpoint/endpoint.h"
 #include "agent/node/host.h"
 #include "agent/node/routes.h"
-#include "lib/log.h"
-#include "lib/netlink.h"
+#include "lib/base/log.h"
+#include "lib/linux/netlink.h"
 
 #define KINDS (KUBE_BIT(KUBE_POD) | KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE_CIDR))
 

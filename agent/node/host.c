@@ -7,11 +7,11 @@
 #include <utlist.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/cluster/store.h"
 #include "agent/datapath/datapath.h"
 #include "agent/node/watch.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/link.h"
 
 #define IPV6_MTU_MIN 1280

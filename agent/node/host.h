@@ -6,7 +6,7 @@
 
 #include <net/if.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "weft/maps.h"
 
 struct host;

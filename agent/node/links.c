@@ -9,7 +9,7 @@
 #include "agent/agent.h"
 #include "agent/datapath/datapath.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 struct served_link {
 	struct host_uplink link;

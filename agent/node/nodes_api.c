@@ -4,7 +4,7 @@
 #include "agent/agent.h"
 #include "agent/api/api.h"
 #include "agent/node/routes.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 struct row {
 	const struct kube_node *node;

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/ipam/claim.h"
-#include "agent/vnet/imds.h"
+#include "lib/azure/imds.h"
 
 /* Who gets a prefix that several ask for, strongest first. */
 enum rank {

@@ -3,7 +3,7 @@
 
 #include "agent/cluster/store.h"
 #include "agent/node/gateway_ranges.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "weft/maps.h"
 
 struct route_entry {

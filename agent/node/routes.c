@@ -5,12 +5,12 @@
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/datapath/datapath.h"
 #include "agent/node/host.h"
 #include "agent/node/tunnel.h"
 #include "agent/vnet/vnet.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SERVICE_CIDR))
 #define FAULTS_SHOWN 10

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/node/host.h"
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 
 struct survey {
 	struct host_uplink uplinks[UPLINKS_MAX];

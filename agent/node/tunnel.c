@@ -10,7 +10,7 @@
 #include "agent/node/device.h"
 #include "agent/node/host.h"
 #include "agent/node/routes.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "weft/link.h"
 
 #define RETRY_MS 2000

@@ -6,12 +6,12 @@
 #include <string.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
 #include "agent/node/device.h"
 #include "agent/node/host.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define RETRY_MS 2000
 

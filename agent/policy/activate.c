@@ -1,6 +1,6 @@
 /* Brings rule sets into force and out of it, and finds the addresses that this concerns. */
 #include "agent/policy/model.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 /* Beyond this many peers in a rule, testing each holder against them costs more than asking it. */
 #define FEW_PEERS 32

@@ -1,7 +1,7 @@
 /* Atoms: the questions that rules ask about peers. Rules that ask the same one share it. */
 #include "agent/policy/digest.h"
 #include "agent/policy/model.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 static uint64_t digest_selector(uint64_t digest, const struct selector *selector)
 {

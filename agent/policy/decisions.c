@@ -2,7 +2,7 @@
 
 #include "agent/policy/digest.h"
 #include "agent/policy/vector.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 #include <uthash.h>
 #include <utlist.h>

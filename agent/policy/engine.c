@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "agent/policy/model.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 /* Ticks between attempts at what did not fit. */
 #define RETRY_TICKS 3

@@ -1,6 +1,6 @@
 #include "agent/policy/evaluate.h"
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 enum match {
 	MATCH_NO,

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "agent/policy/explain_targets.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define WIRESERVER 0xa83f8110 /* 168.63.129.16 */
 #define WIRESERVER_PLUGIN_PORT 32526

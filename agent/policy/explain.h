@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/policy/engine.h"
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 struct explain_query {
 	const struct store *store;

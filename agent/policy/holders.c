@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/policy/model.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 static struct holder **queue_of(struct policies *policies, enum holder_queue queue)
 {

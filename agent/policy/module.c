@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/node/host.h"
 #include "agent/policy/engine.h"

@@ -4,7 +4,7 @@
  * asked only the atoms that concern its own.
  */
 #include "agent/policy/model.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 static struct namespace_entry *entry_find(const struct policies *policies, const char *name)
 {

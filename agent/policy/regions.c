@@ -4,7 +4,7 @@
  * can be written in any order, since each answers for every block that covers it.
  */
 #include "agent/policy/model.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 static void claim_prefix(struct policies *policies, const struct ip_prefix *prefix,
 			 struct claim claim)

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "lib/addr.h"
-#include "lib/intern.h"
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 

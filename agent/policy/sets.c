@@ -1,7 +1,7 @@
 /* Rule sets: the policies of a pod in one direction. Pods with the same ones share a set. */
 #include "agent/policy/digest.h"
 #include "agent/policy/model.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 
 static int pointer_compare(const void *left, const void *right)
 {

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 #define uthash_fatal(message) must(NULL)
 

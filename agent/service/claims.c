@@ -6,8 +6,8 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/intern.h"
-#include "lib/log.h"
+#include "lib/base/intern.h"
+#include "lib/base/log.h"
 
 #define frontend_text(key) frontend_format((char[FRONTEND_TEXT_SIZE]){ 0 }, key)
 

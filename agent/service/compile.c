@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 struct plan_block {
 	struct plan_block *next;

@@ -5,14 +5,14 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/api/listener.h"
+#include "lib/http/listener.h"
 #include "agent/cluster/cluster.h"
-#include "lib/addr.h"
-#include "lib/file.h"
-#include "lib/intern.h"
-#include "lib/json.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/file.h"
+#include "lib/base/intern.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 /* kube-proxy acts on a new Service within a second, and complains if its port is taken. */
 #define KUBE_PROXY_HEAD_START_MS 3000

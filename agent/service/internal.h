@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
+#include "lib/http/metrics.h"
 #include "agent/service/health.h"
 #include "agent/service/proxy.h"
 

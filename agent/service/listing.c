@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "agent/service/proxy.h"
-#include "lib/addr.h"
-#include "lib/json.h"
+#include "lib/base/addr.h"
+#include "lib/base/json.h"
 
 static int address_compare(const void *left, const void *right)
 {

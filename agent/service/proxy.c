@@ -5,8 +5,8 @@
 #include <utlist.h>
 
 #include "agent/service/claims.h"
-#include "lib/intern.h"
-#include "lib/log.h"
+#include "lib/base/intern.h"
+#include "lib/base/log.h"
 
 /* The strings are interned, so their addresses stand for them. */
 static uint32_t owner_hash(const struct owner_key *key)

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "agent/service/compile.h"
-#include "lib/hash_index.h"
+#include "lib/base/hash_index.h"
 
 /* Interned. The endpoint is set for a pod's hostPorts, and NULL for a Service. */
 struct owner_key {

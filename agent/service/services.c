@@ -12,8 +12,8 @@
 #include "agent/node/host.h"
 #include "agent/service/internal.h"
 #include "agent/service/listing.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 
 #define CONDITION "services"
 #define INPUT_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))

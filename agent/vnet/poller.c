@@ -7,10 +7,10 @@
 #include <sys/param.h>
 
 #include "agent/agent.h"
-#include "agent/api/metrics.h"
-#include "lib/fetch.h"
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/http/metrics.h"
+#include "lib/http/fetch.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 #define NETWORK_URL "http://169.254.169.254/metadata/instance/network?api-version=2021-01-01"
 #define REPLY_SIZE_MAX (1 << 20)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/vnet/imds.h"
+#include "lib/azure/imds.h"
 
 struct agent;
 struct metrics;

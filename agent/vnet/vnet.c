@@ -7,8 +7,8 @@
 #include "agent/agent.h"
 #include "agent/node/routes.h"
 #include "agent/vnet/poller.h"
-#include "agent/vnet/steering.h"
-#include "lib/log.h"
+#include "lib/linux/steering.h"
+#include "lib/base/log.h"
 
 struct vnet {
 	struct agent *agent;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "agent/node/host.h"
-#include "agent/vnet/imds.h"
-#include "lib/pod_network.h"
+#include "lib/azure/imds.h"
+#include "lib/azure/pod_network.h"
 
 struct agent;
 struct vnet;

@@ -1,8 +1,8 @@
 /* Authenticated requests to a Kubernetes API server, for the agent and the CLI. */
 #pragma once
 
-#include "lib/fetch.h"
-#include "lib/json.h"
+#include "lib/http/fetch.h"
+#include "lib/base/json.h"
 
 struct kube_client;
 

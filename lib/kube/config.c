@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
-#include "lib/file.h"
-#include "lib/yaml.h"
+#include "lib/base/addr.h"
+#include "lib/base/file.h"
+#include "lib/config/yaml.h"
 
 #define SERVICE_ACCOUNT "/var/run/secrets/kubernetes.io/serviceaccount"
 #define SPACE " \t\r\n"

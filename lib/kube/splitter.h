@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 /* The API server stores at most 1.5 MiB, and accepts at most 3 MiB. */
 #define SPLITTER_OBJECT_MAX (16u << 20)

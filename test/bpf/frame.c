@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 #include "test/bpf/check.h"
 #include "weft/events.h"
 #include "weft/link.h"

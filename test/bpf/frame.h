@@ -13,7 +13,7 @@
 
 #include <stddef.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "weft/maps.h"
 
 #define FRAME_MAX 3000

@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 
 #include "agent/datapath/internal.h"
-#include "lib/file.h"
+#include "lib/base/file.h"
 #include "test/bpf/check.h"
 
 #define BACKENDS_MAX 512

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mount.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "test/bpf/check.h"
 #include "test/bpf/rig.h"
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 
 char *fuzz_text(const uint8_t *data, size_t size)
 {

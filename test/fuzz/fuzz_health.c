@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "agent/service/health.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
 
 static char folder[] = "/tmp/weft-fuzz-XXXXXX";

@@ -1,5 +1,5 @@
 /* What IMDS says about the NICs. */
-#include "agent/vnet/imds.h"
+#include "lib/azure/imds.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

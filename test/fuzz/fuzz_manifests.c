@@ -1,7 +1,7 @@
 /* Manifests and their selectors, into a store and on through the policy evaluator. */
 #include "agent/cluster/manifest.h"
 #include "agent/policy/explain.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
 
 static void ask(const struct store *store, const char *to)

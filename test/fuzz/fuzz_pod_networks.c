@@ -1,5 +1,5 @@
 /* The value of vnet.podNetworks. */
-#include "lib/pod_network.h"
+#include "lib/azure/pod_network.h"
 #include "test/fuzz/fuzz.h"
 
 static const char *label_of(const void *node, const char *key)

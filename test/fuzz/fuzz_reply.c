@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include "lib/http_client.h"
+#include "lib/http/unix_client.h"
 #include "test/fuzz/fuzz.h"
 
 static struct sockaddr_un address = { .sun_family = AF_UNIX };

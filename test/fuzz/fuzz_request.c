@@ -1,6 +1,6 @@
 /* The heads of requests to the agent's socket and ports. */
 #include <event2/buffer.h>
-#include "agent/api/http.h"
+#include "lib/http/message.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,8 +1,8 @@
 /* Addresses, numbers, durations and names. What is read must print as text that reads the same. */
 #include "agent/ipam/claim.h"
-#include "lib/addr.h"
-#include "lib/mac.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/mac.h"
+#include "lib/base/text.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,6 +1,6 @@
 /* Lists and watch streams of every kind. The store must not depend on how they are cut. */
 #include "agent/cluster/mirror.h"
-#include "lib/intern.h"
+#include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
 
 static struct store *feed(enum kube_kind kind, bool list, const char *data, size_t size,

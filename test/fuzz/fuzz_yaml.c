@@ -1,5 +1,5 @@
 /* YAML and JSON text. Whatever is read must be within the limits of JSON too. */
-#include "lib/yaml.h"
+#include "lib/config/yaml.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -11,8 +11,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "lib/addr.h"
-#include "lib/util.h"
+#include "lib/base/addr.h"
+#include "lib/base/util.h"
 
 #define BATCH_SIZE 512
 

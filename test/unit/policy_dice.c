@@ -3,7 +3,7 @@
 #include <stdbool.h>
 
 #include "agent/policy/digest.h"
-#include "lib/util.h"
+#include "lib/base/util.h"
 
 #define PICK(...) \
 	((const char *const[]){ __VA_ARGS__ })[dice(ARRAY_SIZE(((const char *[]){ __VA_ARGS__ })))]

@@ -8,7 +8,7 @@
 #include <uthash.h>
 
 #include "agent/cluster/load.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #undef fail
 #include <cmocka.h>

@@ -8,9 +8,9 @@
 
 #include "agent/cluster/decode.h"
 #include "agent/cluster/load.h"
-#include "lib/addr.h"
-#include "lib/intern.h"
-#include "lib/yaml.h"
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
+#include "lib/config/yaml.h"
 
 #include <cmocka.h>
 

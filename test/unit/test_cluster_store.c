@@ -8,8 +8,8 @@
 #include "agent/cluster/decode.h"
 #include "agent/cluster/load.h"
 #include "agent/cluster/watch.h"
-#include "lib/addr.h"
-#include "lib/intern.h"
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
 
 #include <cmocka.h>
 

@@ -3,10 +3,10 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "agent/config.h"
-#include "lib/file.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/config/config.h"
+#include "lib/base/file.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 
 #include <cmocka.h>
 

@@ -8,7 +8,7 @@
 
 #include "agent/conflist/merge.h"
 #include "agent/endpoint/record.h"
-#include "lib/file.h"
+#include "lib/base/file.h"
 #include "plugin/call.h"
 
 #include <cmocka.h>

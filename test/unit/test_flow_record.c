@@ -10,7 +10,7 @@
 #include "agent/flow/filter.h"
 #include "agent/flow/history.h"
 #include "agent/flow/timeline.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "tools/cli/channels.h"
 
 #include <cmocka.h>

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "lib/hash_index.h"
+#include "lib/base/hash_index.h"
 
 #define ITEMS 300
 

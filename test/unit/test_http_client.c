@@ -8,7 +8,7 @@
 #include <sys/un.h>
 #include <sys/wait.h>
 
-#include "lib/http_client.h"
+#include "lib/http/unix_client.h"
 
 #include <cmocka.h>
 

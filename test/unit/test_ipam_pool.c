@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "agent/ipam/freed.h"
-#include "lib/file.h"
+#include "lib/base/file.h"
 
 #include <cmocka.h>
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "test/unit/policy_rig.h"
 
 #undef fail

@@ -9,8 +9,8 @@
 #include <string.h>
 
 #include "agent/policy/evaluate.h"
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 #include "test/unit/policy_dice.h"
 #include "test/unit/policy_rig.h"
 

@@ -7,7 +7,7 @@
 
 #include "agent/cluster/load.h"
 #include "agent/node/route_plan.h"
-#include "lib/yaml.h"
+#include "lib/config/yaml.h"
 
 #include <cmocka.h>
 

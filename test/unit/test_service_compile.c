@@ -11,9 +11,9 @@
 #include "agent/cluster/decode.h"
 #include "agent/cluster/load.h"
 #include "agent/service/compile.h"
-#include "lib/addr.h"
-#include "lib/intern.h"
-#include "lib/yaml.h"
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
+#include "lib/config/yaml.h"
 
 #define SERVICE_WITH(meta, spec, status)                                             \
 	"---\n{apiVersion: v1, kind: Service, metadata: {namespace: x, name: s" meta \

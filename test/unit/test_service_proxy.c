@@ -10,7 +10,7 @@
 
 #include "agent/cluster/load.h"
 #include "agent/service/proxy.h"
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "test/unit/table_model.h"
 
 /* ---- An agent, as far as Services go ---- */

@@ -5,9 +5,9 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "agent/api/metrics.h"
-#include "lib/addr.h"
-#include "lib/text.h"
+#include "lib/http/metrics.h"
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
 #include "tools/cli/table.h"
 
 #include <cmocka.h>

@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/vnet/imds.h"
-#include "lib/pod_network.h"
+#include "lib/azure/imds.h"
+#include "lib/azure/pod_network.h"
 
 #include <cmocka.h>
 

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/yaml.h"
+#include "lib/config/yaml.h"
 
 #include <cmocka.h>
 

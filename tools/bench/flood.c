@@ -10,8 +10,8 @@
 #include <sys/socket.h>
 
 #include "flood.skel.h"
-#include "lib/text.h"
-#include "lib/util.h"
+#include "lib/base/text.h"
+#include "lib/base/util.h"
 
 #define FRAME_SIZE 64
 #define FRAMES 256

@@ -13,8 +13,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "lib/text.h"
-#include "lib/util.h"
+#include "lib/base/text.h"
+#include "lib/base/util.h"
 
 #define MESSAGE_SIZE 64
 #define WRITE_SIZE (128 * 1024)

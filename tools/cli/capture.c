@@ -13,10 +13,10 @@
 #include <signal.h>
 #include <string.h>
 
-#include "lib/http_client.h"
-#include "lib/json.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 
 #define SNAP_LENGTH_MAX 262144

@@ -10,9 +10,9 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/http_client.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/cluster.h"
 #include "tools/cli/help.h"
 

@@ -10,7 +10,7 @@
 #include <cjson/cJSON.h>
 #include <stdbool.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 #include "tools/cli/table.h"
 
 enum cli_exit {

@@ -2,9 +2,9 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/http_client.h"
-#include "lib/json.h"
-#include "lib/log.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
 #include "tools/cli/cli.h"
 
 #define CALL_TIMEOUT_MS 30000

@@ -1,7 +1,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "tools/cli/cli.h"
 
 static void add_end(struct text_table *table, const cJSON *end)

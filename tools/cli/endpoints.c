@@ -1,8 +1,8 @@
 /* weft endpoints */
 #include <stdio.h>
 
-#include "lib/json.h"
-#include "lib/text.h"
+#include "lib/base/json.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 #include "weft/cni.h"
 

@@ -4,7 +4,7 @@
 
 #include "agent/cluster/load.h"
 #include "agent/policy/explain.h"
-#include "lib/text.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 #include "weft/drop.h"
 

@@ -5,8 +5,8 @@
 #include <signal.h>
 #include <string.h>
 
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/cluster.h"
 
 #define LINE_MAX_BYTES (1 << 20)

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "lib/addr.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/feed.h"
 #include "tools/cli/mask.h"
 

@@ -1,7 +1,7 @@
 /* weft ipam */
 #include <stdio.h>
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "tools/cli/cli.h"
 
 static int print_ipam(struct cli *cli, const cJSON *reply)

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "tools/cli/tally.h"
 
 /* The files beside this one become strings. mk/flow.mk lists them for make. */

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "lib/json.h"
-#include "lib/text.h"
+#include "lib/base/json.h"
+#include "lib/base/text.h"
 
 /* What the names of a flow's fields are, down to the lists and flags, which are kept whole. */
 /* clang-format off */

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "agent/flow/flow.h"
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "tools/cli/cluster.h"
 #include "tools/cli/remote.h"
 

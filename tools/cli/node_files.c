@@ -7,8 +7,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 
 #define PROGRAM_SIZE_MAX (256 << 20)
 

@@ -1,4 +1,4 @@
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "tools/cli/cli.h"
 
 static int print_nodes(struct cli *cli, const cJSON *reply)

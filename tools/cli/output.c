@@ -2,8 +2,8 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 
 #define LINE_MAX_BYTES 4096

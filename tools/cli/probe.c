@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 #include "tools/cli/cli.h"
 
 #define PORT_DEFAULT 8080

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "lib/file.h"
-#include "lib/log.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
 #include "tools/cli/cli.h"
 
 /*

@@ -2,8 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/remote.h"
 
 #define AGENT_NAMESPACE "kube-system"

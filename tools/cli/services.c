@@ -2,10 +2,10 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/addr.h"
-#include "lib/json.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/addr.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 
 /* In the list of every Service. Naming one shows all of its backends. */

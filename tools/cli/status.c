@@ -1,8 +1,8 @@
 #include <string.h>
 
-#include "lib/http_client.h"
-#include "lib/json.h"
-#include "lib/text.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/json.h"
+#include "lib/base/text.h"
 #include "tools/cli/cli.h"
 
 #define POLL_MS 100

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/addr.h"
-#include "lib/log.h"
+#include "lib/base/addr.h"
+#include "lib/base/log.h"
 #include "tools/cli/suggest.h"
 
 #define LABELS_MAX 256

@@ -14,10 +14,10 @@
 #include <sys/wait.h>
 
 #include "agent/agent.h"
-#include "lib/file.h"
-#include "lib/json.h"
-#include "lib/log.h"
-#include "lib/node_record.h"
+#include "lib/base/file.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/linux/node_record.h"
 #include "tools/cli/cli.h"
 #include "tools/cli/node_files.h"
 

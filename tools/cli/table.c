@@ -4,8 +4,8 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "lib/json.h"
-#include "lib/text.h"
+#include "lib/base/json.h"
+#include "lib/base/text.h"
 
 #define COLUMNS_MAX 32
 #define CELL_MAX_BYTES 4096

@@ -4,7 +4,7 @@
 #include <cjson/cJSON.h>
 #include <stdio.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 
 struct text_table;
 

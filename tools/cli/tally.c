@@ -8,8 +8,8 @@
 #include <utlist.h>
 
 #include "agent/flow/dns.h"
-#include "lib/addr.h"
-#include "lib/log.h"
+#include "lib/base/addr.h"
+#include "lib/base/log.h"
 
 #define OUTSIDE_PARTIES_MAX 40
 #define EDGES_MAX 200000

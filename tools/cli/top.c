@@ -6,8 +6,8 @@
 #include <sys/ioctl.h>
 
 #include "agent/flow/dns.h"
-#include "lib/log.h"
-#include "lib/text.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
 #include "tools/cli/tally.h"
 
 #define REFRESH_MS 1000

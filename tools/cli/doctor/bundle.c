@@ -8,11 +8,11 @@
 #include <tar.h>
 #include <zlib.h>
 
-#include "lib/addr.h"
-#include "lib/file.h"
-#include "lib/http_client.h"
-#include "lib/log.h"
-#include "lib/netlink.h"
+#include "lib/base/addr.h"
+#include "lib/base/file.h"
+#include "lib/http/unix_client.h"
+#include "lib/base/log.h"
+#include "lib/linux/netlink.h"
 #include "tools/cli/doctor/doctor.h"
 
 #define BLOCK_SIZE 512

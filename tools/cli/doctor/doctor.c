@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "lib/log.h"
+#include "lib/base/log.h"
 
 static void add_finding(cJSON *findings, const char *check, const char *result, const char *remedy,
 			const char *format, va_list args) PRINTF(5, 0);

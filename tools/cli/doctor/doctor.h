@@ -1,7 +1,7 @@
 /* The parts of `weft doctor`. Each check adds findings to one list, which is also its JSON. */
 #pragma once
 
-#include "lib/json.h"
+#include "lib/base/json.h"
 #include "tools/cli/cli.h"
 
 void finding_ok(cJSON *findings, const char *check, const char *format, ...) PRINTF(3, 4);

@@ -10,8 +10,8 @@
 #include <sys/param.h>
 
 #include "agent/node/route_plan.h"
-#include "agent/vnet/imds.h"
-#include "lib/netlink.h"
+#include "lib/azure/imds.h"
+#include "lib/linux/netlink.h"
 #include "tools/cli/doctor/doctor.h"
 #include "weft/cni.h"
 

@@ -4,7 +4,7 @@
 #include <net/if.h>
 #include <stddef.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 
 #define FIREWALL_NAME_SIZE 96
 

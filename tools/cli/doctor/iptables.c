@@ -11,7 +11,7 @@
 #include <linux/netfilter_ipv4/ip_tables.h>
 #include <linux/netfilter_ipv6/ip6_tables.h>
 
-#include "lib/util.h"
+#include "lib/base/util.h"
 
 #define READ_ATTEMPTS 3
 

@@ -7,10 +7,10 @@
 #include <sys/vfs.h>
 
 #include "agent/datapath/datapath.h"
-#include "lib/addr.h"
-#include "lib/file.h"
-#include "lib/log.h"
-#include "lib/netlink.h"
+#include "lib/base/addr.h"
+#include "lib/base/file.h"
+#include "lib/base/log.h"
+#include "lib/linux/netlink.h"
 #include "tools/cli/doctor/doctor.h"
 #include "weft/link.h"
 

@@ -11,7 +11,7 @@
 #include <linux/netfilter/nf_tables_compat.h>
 #include <linux/netfilter/nfnetlink.h>
 
-#include "lib/netlink.h"
+#include "lib/linux/netlink.h"
 
 #define HOOKED_MAX 256
 #define EXPRESSION_ATTRIBUTES 16

@@ -14,7 +14,7 @@
 #include <poll.h>
 #include <string.h>
 
-#include "lib/addr.h"
+#include "lib/base/addr.h"
 #include "tools/cli/doctor/doctor.h"
 #include "weft/link.h"
 

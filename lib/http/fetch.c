@@ -1,0 +1,479 @@
+/*
+ * libcurl's multi interface on libevent. It speaks HTTP/1.1, so each stream has a connection of
+ * its own: a slow reader pushes back on its server alone, and giving up on a silent stream closes
+ * the connection that it was on. libcurl's callbacks only fill a queue, which the loop empties.
+ */
+#include "lib/http/fetch.h"
+
+#include <curl/curl.h>
+#include <errno.h>
+#include <event2/buffer.h>
+#include <event2/event.h>
+#include <stdio.h>
+#include <string.h>
+#include <utlist.h>
+
+#define PIECE_MAX (64 << 10)
+#define QUEUE_MAX (256 << 10)
+#define CONNECT_TIMEOUT_S 10L
+#define IDLE_CONNECTION_S 30L
+#define KEEPALIVE_S 15L
+#define NAME_CACHE_S 2L
+
+struct socket_watch {
+	struct event *event;
+	struct socket_watch *prev, *next;
+};
+
+struct fetcher {
+	struct event_base *base;
+	CURLM *multi;
+	struct event *timer;
+	struct fetch *fetches;
+	struct socket_watch *sockets;
+	uint64_t distrust_until_ms; /* idle connections may be as dead as one that timed out */
+	unsigned int refusals;
+};
+
+struct fetch {
+	struct fetcher *fetcher;
+	struct fetch_request request; /* its pointers to text are not kept */
+	CURL *easy;
+	struct curl_slist *headers;
+	struct curl_slist *connect_to;
+	struct evbuffer *queue;
+	struct event *deliver;
+	struct event *silence;
+	int status;
+	int error;
+	char message[CURL_ERROR_SIZE];
+	bool announced;
+	bool paused;
+	bool finished;
+	bool calling;
+	bool cancelled;
+	struct fetch *prev, *next;
+};
+
+static void arm(struct event *timer, long ms)
+{
+	evtimer_add(timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000 }));
+}
+
+static void fetch_free(struct fetch *fetch)
+{
+	if (fetch->easy) {
+		curl_multi_remove_handle(fetch->fetcher->multi, fetch->easy);
+		curl_easy_cleanup(fetch->easy);
+	}
+	curl_slist_free_all(fetch->headers);
+	curl_slist_free_all(fetch->connect_to);
+	if (fetch->queue)
+		evbuffer_free(fetch->queue);
+	if (fetch->deliver)
+		event_free(fetch->deliver);
+	if (fetch->silence)
+		event_free(fetch->silence);
+	DL_DELETE(fetch->fetcher->fetches, fetch);
+	free(fetch);
+}
+DEFINE_AUTO(struct fetch *, fetch_free)
+
+void fetch_cancel(struct fetch *fetch)
+{
+	if (fetch && fetch->calling)
+		fetch->cancelled = true;
+	else if (fetch)
+		fetch_free(fetch);
+}
+
+static bool succeeded(const struct fetch *fetch)
+{
+	return fetch->status / 100 == 2 || (fetch->request.upgrade && fetch->status == 101);
+}
+
+static bool is_streaming(const struct fetch *fetch)
+{
+	return fetch->request.on_data && succeeded(fetch);
+}
+
+/* The first cause stands. Not for libcurl's callbacks. */
+static void finish(struct fetch *fetch, int error, const char *message)
+{
+	if (!fetch->error) {
+		fetch->error = error;
+		if (message)
+			snprintf(fetch->message, sizeof(fetch->message), "%s", message);
+	}
+	if (error == -ETIMEDOUT)
+		fetch->fetcher->distrust_until_ms = monotonic_ms() + IDLE_CONNECTION_S * 1000;
+	curl_easy_setopt(fetch->easy, CURLOPT_ERRORBUFFER, NULL);
+	curl_multi_remove_handle(fetch->fetcher->multi, fetch->easy);
+	fetch->finished = true;
+	fetch->paused = false;
+	evtimer_del(fetch->silence);
+	arm(fetch->deliver, 0);
+}
+
+static void heard(struct fetch *fetch)
+{
+	if (fetch->request.silence_ms)
+		arm(fetch->silence, fetch->request.silence_ms);
+}
+
+static void on_silence(evutil_socket_t fd, short what, void *context)
+{
+	struct fetch *fetch = context;
+	char message[64];
+
+	if (fetch->paused) {
+		heard(fetch);
+		return;
+	}
+	snprintf(message, sizeof(message), "the server sent nothing for %g seconds",
+		 fetch->request.silence_ms / 1000.0);
+	finish(fetch, -ETIMEDOUT, message);
+}
+
+static size_t on_header(char *data, size_t one, size_t size, void *context)
+{
+	struct fetch *fetch = context;
+	long status = 0;
+
+	heard(fetch);
+	if (size && (*data == '\r' || *data == '\n')) {
+		curl_easy_getinfo(fetch->easy, CURLINFO_RESPONSE_CODE, &status);
+		fetch->status = status;
+		fetch->fetcher->refusals += status == 401;
+		arm(fetch->deliver, 0);
+	}
+	return size;
+}
+
+static size_t on_body(char *data, size_t one, size_t size, void *context)
+{
+	struct fetch *fetch = context;
+	size_t queued = evbuffer_get_length(fetch->queue);
+
+	heard(fetch);
+	if (is_streaming(fetch)) {
+		arm(fetch->deliver, 0);
+		fetch->paused = queued >= QUEUE_MAX;
+		if (fetch->paused)
+			return CURL_WRITEFUNC_PAUSE;
+	} else if (queued + size > FETCH_MAX_BODY) {
+		fetch->error = -EMSGSIZE;
+		return 0;
+	}
+	return evbuffer_add(fetch->queue, data, size) ? 0 : size;
+}
+
+static void deliver_piece(struct fetch *fetch)
+{
+	size_t size = evbuffer_get_contiguous_space(fetch->queue);
+	const char *data;
+	int err;
+
+	size = size && size < PIECE_MAX ? size : PIECE_MAX;
+	if (size > evbuffer_get_length(fetch->queue))
+		size = evbuffer_get_length(fetch->queue);
+	data = (const char *)evbuffer_pullup(fetch->queue, size);
+	err = data ? fetch->request.on_data(fetch->request.context, data, size) : -ENOMEM;
+	evbuffer_drain(fetch->queue, err < 0 ? SIZE_MAX : size);
+	if (err < 0) {
+		fetch->error = 0;
+		finish(fetch, err, strerror(-err));
+	} else if (fetch->paused && evbuffer_get_length(fetch->queue) < QUEUE_MAX / 2) {
+		fetch->paused = false;
+		if (curl_easy_pause(fetch->easy, CURLPAUSE_CONT))
+			finish(fetch, -EIO, "the transfer could not be resumed");
+	}
+	arm(fetch->deliver, 0);
+}
+
+static void deliver_result(struct fetch *fetch)
+{
+	struct fetch_result result = { .error = fetch->error, .status = fetch->status };
+	curl_off_t retry_after = 0;
+
+	curl_easy_getinfo(fetch->easy, CURLINFO_RETRY_AFTER, &retry_after);
+	result.retry_after_s = retry_after > 0 && retry_after < INT32_MAX ? retry_after : 0;
+	result.body_size = evbuffer_get_length(fetch->queue);
+	if (evbuffer_add(fetch->queue, "", 1) == 0)
+		result.body = (const char *)evbuffer_pullup(fetch->queue, -1);
+	if (!result.body)
+		result = (struct fetch_result){ .error = -ENOMEM, .body = "" };
+
+	result.message = result.error ? fetch->message : "";
+	if (result.error == -EMSGSIZE)
+		result.message = "the reply is larger than 16 MiB";
+	else if (result.error && !*result.message)
+		result.message = strerror(-result.error);
+	if (fetch->request.on_done)
+		fetch->request.on_done(fetch->request.context, &result);
+	fetch->cancelled = true;
+}
+
+static void on_deliver(evutil_socket_t fd, short what, void *context)
+{
+	struct fetch *fetch = context;
+
+	fetch->calling = true;
+	if (!fetch->announced && succeeded(fetch) && fetch->request.on_open) {
+		fetch->announced = true;
+		fetch->request.on_open(fetch->request.context);
+		arm(fetch->deliver, 0);
+	} else if (is_streaming(fetch) && evbuffer_get_length(fetch->queue)) {
+		deliver_piece(fetch);
+	} else if (fetch->finished) {
+		deliver_result(fetch);
+	}
+	fetch->calling = false;
+	if (fetch->cancelled)
+		fetch_free(fetch);
+}
+
+/* ---- libcurl on the loop ---- */
+
+static int errno_of(CURLcode code)
+{
+	switch (code) {
+	case CURLE_OK:
+		return 0;
+	case CURLE_OPERATION_TIMEDOUT:
+		return -ETIMEDOUT;
+	case CURLE_COULDNT_CONNECT:
+		return -ECONNREFUSED;
+	case CURLE_COULDNT_RESOLVE_HOST:
+	case CURLE_COULDNT_RESOLVE_PROXY:
+		return -EHOSTUNREACH;
+	case CURLE_PEER_FAILED_VERIFICATION:
+		return -EKEYREJECTED;
+	case CURLE_OUT_OF_MEMORY:
+		return -ENOMEM;
+	default:
+		return -EIO;
+	}
+}
+
+static void act(struct fetcher *fetcher, curl_socket_t fd, int events)
+{
+	const CURLMsg *message;
+	int count;
+
+	curl_multi_socket_action(fetcher->multi, fd, events, &count);
+	while ((message = curl_multi_info_read(fetcher->multi, &count))) {
+		CURLcode code = message->data.result;
+		struct fetch *fetch;
+
+		curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &fetch);
+		finish(fetch, errno_of(code), *fetch->message ? NULL : curl_easy_strerror(code));
+	}
+}
+
+static void on_ready(evutil_socket_t fd, short what, void *context)
+{
+	act(context, fd,
+	    (what & EV_READ ? CURL_CSELECT_IN : 0) | (what & EV_WRITE ? CURL_CSELECT_OUT : 0));
+}
+
+static void on_timer(evutil_socket_t fd, short what, void *context)
+{
+	act(context, CURL_SOCKET_TIMEOUT, 0);
+}
+
+static int set_timer(CURLM *multi, long ms, void *context)
+{
+	struct fetcher *fetcher = context;
+
+	if (ms < 0)
+		evtimer_del(fetcher->timer);
+	else
+		arm(fetcher->timer, ms);
+	return 0;
+}
+
+static void forget_socket(struct fetcher *fetcher, struct socket_watch *watch)
+{
+	if (watch->event)
+		event_free(watch->event);
+	DL_DELETE(fetcher->sockets, watch);
+	free(watch);
+}
+
+/* Failing here would end every transfer, so a socket that cannot be watched is left to time out. */
+static int set_socket(CURL *easy, curl_socket_t fd, int what, void *context, void *assigned)
+{
+	short events = (what & CURL_POLL_IN ? EV_READ : 0) | (what & CURL_POLL_OUT ? EV_WRITE : 0);
+	struct fetcher *fetcher = context;
+	struct socket_watch *watch;
+
+	if (assigned)
+		forget_socket(fetcher, assigned);
+	watch = what == CURL_POLL_REMOVE ? NULL : calloc(1, sizeof(*watch));
+	if (watch) {
+		DL_APPEND(fetcher->sockets, watch);
+		watch->event = event_new(fetcher->base, fd, events | EV_PERSIST, on_ready, fetcher);
+		if (watch->event)
+			event_add(watch->event, NULL);
+	}
+	curl_multi_assign(fetcher->multi, fd, watch);
+	return 0;
+}
+
+int fetcher_new(struct fetcher **out, struct event_base *base)
+{
+	AUTO(fetcher_free) struct fetcher *fetcher = calloc(1, sizeof(*fetcher));
+
+	if (!fetcher || curl_global_init(CURL_GLOBAL_DEFAULT))
+		return -ENOMEM;
+	fetcher->base = base;
+	fetcher->timer = evtimer_new(base, on_timer, fetcher);
+	fetcher->multi = curl_multi_init();
+	if (!fetcher->timer || !fetcher->multi)
+		return -ENOMEM;
+	curl_multi_setopt(fetcher->multi, CURLMOPT_SOCKETFUNCTION, set_socket);
+	curl_multi_setopt(fetcher->multi, CURLMOPT_SOCKETDATA, fetcher);
+	curl_multi_setopt(fetcher->multi, CURLMOPT_TIMERFUNCTION, set_timer);
+	curl_multi_setopt(fetcher->multi, CURLMOPT_TIMERDATA, fetcher);
+	*out = take(fetcher);
+	return 0;
+}
+
+void fetcher_free(struct fetcher *fetcher)
+{
+	if (!fetcher)
+		return;
+	while (fetcher->fetches)
+		fetch_free(fetcher->fetches);
+	curl_multi_cleanup(fetcher->multi);
+	while (fetcher->sockets)
+		forget_socket(fetcher, fetcher->sockets);
+	if (fetcher->timer)
+		event_free(fetcher->timer);
+	free(fetcher);
+}
+
+unsigned int fetcher_refusals(const struct fetcher *fetcher)
+{
+	return fetcher->refusals;
+}
+
+/* ---- Starting ---- */
+
+#define SET(option, value) (curl_easy_setopt(fetch->easy, CURLOPT_##option, value) != CURLE_OK)
+#define BLOB(text) (&(struct curl_blob){ (void *)(text), strlen(text), CURL_BLOB_COPY })
+
+static bool list_add(struct curl_slist **list, const char *text)
+{
+	struct curl_slist *longer = curl_slist_append(*list, text);
+
+	*list = longer ?: *list;
+	return longer;
+}
+
+DEFINE_AUTO(CURLU *, curl_url_cleanup)
+DEFINE_AUTO(char *, curl_free)
+
+/* Asks for the name in the URL, and connects to the host that was there. */
+static int set_server_name(struct fetch *fetch, const char *text, const char *name)
+{
+	AUTO(curl_url_cleanup) CURLU *url = curl_url();
+	AUTO(curl_free) char *renamed = NULL;
+	AUTO(curl_free) char *host = NULL;
+	char route[300];
+
+	if (curl_url_set(url, CURLUPART_URL, text, 0) ||
+	    curl_url_get(url, CURLUPART_HOST, &host, 0) ||
+	    curl_url_set(url, CURLUPART_HOST, name, 0) ||
+	    curl_url_get(url, CURLUPART_URL, &renamed, 0))
+		return -EINVAL;
+	snprintf(route, sizeof(route), "::%s:", host);
+	if (!list_add(&fetch->connect_to, route) || SET(URL, renamed) ||
+	    SET(CONNECT_TO, fetch->connect_to))
+		return -ENOMEM;
+	return 0;
+}
+
+static int set_tls(struct fetch *fetch, const char *url, const struct fetch_tls *tls)
+{
+	if ((tls->ca &&
+	     (SET(CAINFO_BLOB, BLOB(tls->ca)) || SET(CAINFO, NULL) || SET(CAPATH, NULL))) ||
+	    (tls->certificate && SET(SSLCERT_BLOB, BLOB(tls->certificate))) ||
+	    (tls->key && SET(SSLKEY_BLOB, BLOB(tls->key))) ||
+	    (tls->insecure && (SET(SSL_VERIFYPEER, 0L) || SET(SSL_VERIFYHOST, 0L))))
+		return -ENOTSUP;
+	return tls->server_name ? set_server_name(fetch, url, tls->server_name) : 0;
+}
+
+static int set_request(struct fetch *fetch, const struct fetch_request *request)
+{
+	for (const char *const *header = request->headers; header && *header; header++) {
+		if (strpbrk(*header, "\r\n"))
+			return -EINVAL;
+		if (!list_add(&fetch->headers, *header))
+			return -ENOMEM;
+	}
+	if (!list_add(&fetch->headers, "Expect:") || SET(HTTPHEADER, fetch->headers) ||
+	    SET(URL, request->url) || (request->body && SET(COPYPOSTFIELDS, request->body)) ||
+	    SET(CUSTOMREQUEST, request->method) || SET(PROXY, request->proxy) ||
+	    SET(TIMEOUT_MS, (long)request->timeout_ms))
+		return -ENOMEM;
+	return request->tls ? set_tls(fetch, request->url, request->tls) : 0;
+}
+
+static int set_transport(struct fetch *fetch)
+{
+	long upgrade = fetch->request.upgrade;
+	long fresh = upgrade || monotonic_ms() < fetch->fetcher->distrust_until_ms;
+
+	/* QUICK_EXIT keeps a cancellation from waiting for the resolver's thread. */
+	if (SET(PRIVATE, fetch) || SET(ERRORBUFFER, fetch->message) || SET(NOSIGNAL, 1L) ||
+	    SET(WRITEFUNCTION, on_body) || SET(WRITEDATA, fetch) ||
+	    SET(HEADERFUNCTION, on_header) || SET(HEADERDATA, fetch) ||
+	    SET(SUPPRESS_CONNECT_HEADERS, 1L) || SET(PROTOCOLS_STR, "http,https") ||
+	    SET(HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1) ||
+	    SET(SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2) ||
+	    SET(USERAGENT, "weft/" WEFT_VERSION) || SET(CONNECTTIMEOUT, CONNECT_TIMEOUT_S) ||
+	    SET(MAXAGE_CONN, IDLE_CONNECTION_S) || SET(FRESH_CONNECT, fresh) ||
+	    SET(FORBID_REUSE, upgrade) || SET(DNS_CACHE_TIMEOUT, NAME_CACHE_S) ||
+	    SET(TCP_KEEPALIVE, 1L) || SET(TCP_KEEPIDLE, KEEPALIVE_S) ||
+	    SET(TCP_KEEPINTVL, KEEPALIVE_S) || SET(QUICK_EXIT, 1L))
+		return -ENOTSUP;
+	return 0;
+}
+
+int fetch_start(struct fetcher *fetcher, const struct fetch_request *request, struct fetch **out)
+{
+	AUTO(fetch_free) struct fetch *fetch = calloc(1, sizeof(*fetch));
+	int err;
+
+	if (!fetch)
+		return -ENOMEM;
+	fetch->fetcher = fetcher;
+	fetch->request = *request;
+	DL_APPEND(fetcher->fetches, fetch);
+	fetch->easy = curl_easy_init();
+	fetch->queue = evbuffer_new();
+	fetch->deliver = evtimer_new(fetcher->base, on_deliver, fetch);
+	fetch->silence = evtimer_new(fetcher->base, on_silence, fetch);
+	if (!fetch->easy || !fetch->queue || !fetch->deliver || !fetch->silence)
+		return -ENOMEM;
+
+	err = set_transport(fetch) ?: set_request(fetch, request);
+	if (err || curl_multi_add_handle(fetcher->multi, fetch->easy))
+		return err ?: -ENOMEM;
+	heard(fetch);
+	if (out)
+		*out = fetch;
+	fetch = NULL;
+	return 0;
+}
+
+const char *fetch_header(struct fetch *fetch, const char *name)
+{
+	struct curl_header *header;
+
+	return curl_easy_header(fetch->easy, name, 0, CURLH_HEADER, -1, &header) ? NULL
+										 : header->value;
+}

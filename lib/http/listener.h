@@ -1,0 +1,30 @@
+/* Small read-only HTTP servers on TCP ports, for probes and scrapes. */
+#pragma once
+
+#include <event2/buffer.h>
+#include <event2/event.h>
+#include <event2/http.h>
+
+#include "lib/base/util.h"
+
+struct listener;
+
+struct listener_reply {
+	int code;		  /* starts as 200 */
+	const char *content_type; /* starts as plain text */
+	struct evbuffer *body;
+	struct evkeyvalq *headers; /* for evhttp_add_header() */
+};
+
+/*
+ * The address is "ADDRESS:PORT", "[ADDRESS]:PORT", or ":PORT" for every address of both families.
+ * The handler sees GET and HEAD only, and the path without its query. Requests are small and must
+ * come promptly, and a listener holds a bounded number of connections, so a client cannot use up
+ * the agent's memory or descriptors. Does not log: -EINVAL is a bad address, and -EADDRINUSE is
+ * worth trying again.
+ */
+int listener_open(struct listener **out, struct event_base *base, const char *address,
+		  void (*handle)(const char *path, struct listener_reply *reply, void *context),
+		  void *context);
+void listener_close(struct listener *listener);
+DEFINE_AUTO(struct listener *, listener_close)
