@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 
 struct cluster;
 

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <uthash.h>
 
-#include "agent/cluster/manifest.h"
+#include "lib/kube/manifest/manifest.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 
 struct event_base;
 struct folder;

@@ -3,7 +3,7 @@
 
 #include "agent/cluster/cluster.h"
 #include "agent/cluster/scope.h"
-#include "agent/cluster/watch.h"
+#include "lib/kube/watch/watch.h"
 
 struct cluster {
 	struct agent *agent; /* NULL in weft-azure, which uses the requests and Events alone */

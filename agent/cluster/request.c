@@ -6,7 +6,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/cluster/decode.h"
+#include "lib/kube/decode/decode.h"
 #include "agent/cluster/internal.h"
 
 #define RUNNING_MAX 16

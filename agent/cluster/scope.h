@@ -1,7 +1,7 @@
 /* Whose pods the agent watches: every node's while the store has a need for them, else its own. */
 #pragma once
 
-#include "agent/cluster/watch.h"
+#include "lib/kube/watch/watch.h"
 
 enum scope_state {
 	POD_SCOPE_NODE,

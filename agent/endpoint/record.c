@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/decode.h"
+#include "lib/kube/decode/decode.h"
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
 #include "lib/base/mac.h"

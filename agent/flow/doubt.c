@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/flow/naming.h"
-#include "agent/flow/terms.h"
+#include "lib/flow/terms.h"
 #include "lib/base/text.h"
 
 #define SUGGESTIONS_TRIED 5000

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/flow/filter.h"
+#include "lib/flow/filter.h"
 #include "agent/flow/flows.h"
 
 /* All zeroes is a search that has not begun. */

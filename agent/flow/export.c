@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/flow/filter.h"
+#include "lib/flow/filter.h"
 #include "agent/flow/sink.h"
 #include "lib/base/log.h"
 

@@ -9,7 +9,7 @@
 #include <inttypes.h>
 #include <sys/random.h>
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"
 #include "agent/flow/describe.h"
 #include "agent/flow/export.h"

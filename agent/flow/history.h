@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/flow/flow.h"
+#include "lib/flow/flow.h"
 
 struct history {
 	struct flow *ring;

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/endpoint/endpoint.h"
 #include "agent/flow/timeline.h"
 #include "agent/node/host.h"

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "agent/agent.h"
-#include "agent/flow/dns.h"
+#include "lib/flow/dns.h"
 
 /* A name holds an object's first labels. */
 #define NAMING_LABELS_MAX 64

@@ -7,7 +7,7 @@
 #include <utlist.h>
 
 #include "agent/flow/doubt.h"
-#include "agent/flow/query.h"
+#include "lib/flow/query.h"
 
 #define HEARTBEAT_MS 250
 

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/flow/dns.h"
+#include "lib/flow/dns.h"
 #include "lib/base/addr.h"
 
 #define VALUES_MAX 4

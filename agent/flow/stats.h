@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/http/metrics.h"
-#include "agent/flow/flow.h"
+#include "lib/flow/flow.h"
 
 /* Past this many series in a metric, new ones lose their names, and then their other labels. */
 #define STATS_SERIES_MAX 500

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "agent/flow/flow.h"
+#include "lib/flow/flow.h"
 
 #define TIMELINE_SETS 512
 #define TIMELINE_WAYS 8

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/objects.h"
+#include "lib/kube/objects/objects.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
 

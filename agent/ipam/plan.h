@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/ipam/source.h"
 
 /* Only so many blocks of a larger range are used. */

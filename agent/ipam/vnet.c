@@ -7,7 +7,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/ipam/source.h"
 #include "agent/vnet/vnet.h"
 #include "lib/base/log.h"

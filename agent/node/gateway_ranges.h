@@ -1,7 +1,7 @@
 /* The `gateways` setting, and which pod routes for each of its ranges. Nothing here has effects. */
 #pragma once
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "lib/base/addr.h"
 #include "lib/base/json.h"
 

@@ -8,7 +8,7 @@
 
 #include "agent/agent.h"
 #include "lib/http/metrics.h"
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"
 #include "agent/node/watch.h"
 #include "lib/base/log.h"

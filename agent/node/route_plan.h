@@ -1,7 +1,7 @@
 /* Works out what weft_routes should hold. Nothing here has effects. */
 #pragma once
 
-#include "agent/cluster/store.h"
+#include "lib/kube/store/store.h"
 #include "agent/node/gateway_ranges.h"
 #include "lib/base/addr.h"
 #include "weft/maps.h"

@@ -1,7 +1,7 @@
 #include "agent/policy/decisions.h"
 
 #include "agent/policy/digest.h"
-#include "agent/policy/vector.h"
+#include "lib/policy/vector.h"
 #include "lib/base/intern.h"
 
 #include <uthash.h>

@@ -3,7 +3,7 @@
 
 #include "agent/datapath/policy_tables.h"
 #include "agent/policy/policy.h"
-#include "agent/policy/select.h"
+#include "lib/policy/select.h"
 
 #define POLICY_KINDS                                                           \
 	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | \

@@ -7,7 +7,7 @@
 
 #include "agent/api/api.h"
 #include "agent/cluster/cluster.h"
-#include "agent/policy/explain.h"
+#include "lib/policy/explain.h"
 
 /* Less than the silence that `kubectl weft` allows a node. */
 #define PATIENCE_MS 10000

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/agent.h"
-#include "agent/policy/select.h"
+#include "lib/policy/select.h"
 
 struct explainer {
 	struct agent *agent;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/service/compile.h"
+#include "lib/service/compile.h"
 #include "lib/base/hash_index.h"
 
 /* Interned. The endpoint is set for a pod's hostPorts, and NULL for a Service. */

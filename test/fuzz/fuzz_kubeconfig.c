@@ -1,5 +1,5 @@
 /* Kubeconfig files. Reading one opens no other file and runs no plugin. */
-#include "lib/kube/config.h"
+#include "lib/kube/client/kubeconfig.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

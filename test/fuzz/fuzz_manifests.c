@@ -1,6 +1,6 @@
 /* Manifests and their selectors, into a store and on through the policy evaluator. */
-#include "agent/cluster/manifest.h"
-#include "agent/policy/explain.h"
+#include "lib/kube/manifest/manifest.h"
+#include "lib/policy/explain.h"
 #include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
 

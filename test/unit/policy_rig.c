@@ -7,7 +7,7 @@
 #include <string.h>
 #include <uthash.h>
 
-#include "agent/cluster/load.h"
+#include "lib/kube/manifest/load.h"
 #include "lib/base/addr.h"
 
 #undef fail

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/decode.h"
-#include "agent/cluster/load.h"
+#include "lib/kube/decode/decode.h"
+#include "lib/kube/manifest/load.h"
 #include "lib/base/addr.h"
 #include "lib/base/intern.h"
 #include "lib/config/yaml.h"

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 #include "agent/cluster/folder.h"
-#include "agent/cluster/load.h"
+#include "lib/kube/manifest/load.h"
 #include "test/unit/scratch.h"
 
 #include <cmocka.h>

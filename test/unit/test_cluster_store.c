@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/decode.h"
-#include "agent/cluster/load.h"
-#include "agent/cluster/watch.h"
+#include "lib/kube/decode/decode.h"
+#include "lib/kube/manifest/load.h"
+#include "lib/kube/watch/watch.h"
 #include "lib/base/addr.h"
 #include "lib/base/intern.h"
 

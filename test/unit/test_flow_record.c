@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/flow/dns.h"
-#include "agent/flow/filter.h"
+#include "lib/flow/dns.h"
+#include "lib/flow/filter.h"
 #include "agent/flow/history.h"
 #include "agent/flow/timeline.h"
 #include "lib/base/addr.h"

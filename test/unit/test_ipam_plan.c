@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/load.h"
+#include "lib/kube/manifest/load.h"
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
 

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "lib/kube/config.h"
+#include "lib/kube/client/kubeconfig.h"
 #include "test/unit/scratch.h"
 
 #include <cmocka.h>

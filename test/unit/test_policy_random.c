@@ -8,7 +8,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "agent/policy/evaluate.h"
+#include "lib/policy/evaluate.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
 #include "test/unit/policy_dice.h"

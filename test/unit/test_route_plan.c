@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/load.h"
+#include "lib/kube/manifest/load.h"
 #include "agent/node/route_plan.h"
 #include "lib/config/yaml.h"
 

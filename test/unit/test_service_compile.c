@@ -8,9 +8,9 @@
 
 #include <cmocka.h>
 
-#include "agent/cluster/decode.h"
-#include "agent/cluster/load.h"
-#include "agent/service/compile.h"
+#include "lib/kube/decode/decode.h"
+#include "lib/kube/manifest/load.h"
+#include "lib/service/compile.h"
 #include "lib/base/addr.h"
 #include "lib/base/intern.h"
 #include "lib/config/yaml.h"

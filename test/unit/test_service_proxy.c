@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "agent/cluster/load.h"
+#include "lib/kube/manifest/load.h"
 #include "agent/service/proxy.h"
 #include "lib/base/addr.h"
 #include "test/unit/table_model.h"

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/cluster/load.h"
-#include "agent/policy/explain.h"
+#include "lib/kube/manifest/load.h"
+#include "lib/policy/explain.h"
 #include "lib/base/text.h"
 #include "tools/cli/cli.h"
 #include "weft/drop.h"

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/flow/query.h"
+#include "lib/flow/query.h"
 #include "tools/cli/cli.h"
 
 #define FEED_OPTION(name, letter, value, help) { name, letter, value, help },

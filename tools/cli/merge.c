@@ -7,7 +7,7 @@
 #include <signal.h>
 #include <string.h>
 
-#include "agent/flow/flow.h"
+#include "lib/flow/flow.h"
 #include "lib/base/log.h"
 #include "tools/cli/cluster.h"
 #include "tools/cli/remote.h"

@@ -7,7 +7,7 @@
 #include <event2/buffer.h>
 #include <event2/event.h>
 
-#include "lib/kube/client.h"
+#include "lib/kube/client/client.h"
 #include "tools/cli/channels.h"
 #include "tools/cli/cli.h"
 

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/flow/dns.h"
+#include "lib/flow/dns.h"
 #include "lib/base/addr.h"
 #include "lib/base/log.h"
 

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-#include "agent/flow/dns.h"
+#include "lib/flow/dns.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
 #include "tools/cli/tally.h"

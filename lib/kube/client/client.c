@@ -1,0 +1,294 @@
+/* Authenticated requests to an API server. No message here ever quotes a credential. */
+#include "lib/kube/client/client.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/kube/client/kubeconfig.h"
+
+#define GET_TIMEOUT_MS 30000
+#define EXPIRY_MARGIN_S 10
+#define HEADERS_MAX 64
+#define SPACE " \t\r\n"
+
+struct kube_client {
+	struct event_base *base;
+	struct fetcher *fetcher;
+	struct kube_config config;
+	cJSON *exec_credential;
+	unsigned int refusals; /* the fetcher's count when that was made */
+};
+
+/* What one request is sent with. */
+struct dress {
+	char *ca;
+	char *certificate;
+	char *key;
+	char *token;
+	char *headers[HEADERS_MAX + 1];
+	size_t header_count;
+};
+
+static void auto_dress_clear(struct dress *dress)
+{
+	free(dress->ca);
+	free(dress->certificate);
+	free(dress->key);
+	free(dress->token);
+	while (dress->header_count)
+		free(dress->headers[--dress->header_count]);
+}
+
+int kube_client_open(struct kube_client **out, struct event_base *base,
+		     const struct kube_options *options, struct parse_error *error)
+{
+	AUTO(kube_client_close) struct kube_client *client = calloc(1, sizeof(*client));
+	int err;
+
+	if (!client || fetcher_new(&client->fetcher, base))
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
+	client->base = base;
+	err = kube_config_load(&client->config, options, error);
+	if (err)
+		return err;
+	*out = take(client);
+	return 0;
+}
+
+void kube_client_close(struct kube_client *client)
+{
+	if (!client)
+		return;
+	fetcher_free(client->fetcher);
+	kube_config_clear(&client->config);
+	cJSON_Delete(client->exec_credential);
+	free(client);
+}
+
+const char *kube_client_server(const struct kube_client *client)
+{
+	return client->config.server;
+}
+
+const char *kube_client_namespace(const struct kube_client *client)
+{
+	return client->config.namespace;
+}
+
+static bool has_expired(const cJSON *credential)
+{
+	const char *text = json_string(credential, "status.expirationTimestamp", "");
+	struct tm expiry = {};
+	const char *zone = strptime(text, "%Y-%m-%dT%H:%M:%S", &expiry);
+	long offset;
+
+	if (!zone)
+		return false;
+	strptime(zone + strspn(zone, ".0123456789"), "%z", &expiry);
+	offset = expiry.tm_gmtoff;
+	return timegm(&expiry) - offset < time(NULL) + EXPIRY_MARGIN_S;
+}
+
+static int read_exec_credential(struct kube_client *client, struct dress *dress,
+				struct parse_error *error)
+{
+	const char *const keys[] = { "status.token", "status.clientCertificateData",
+				     "status.clientKeyData" };
+	char **places[] = { &dress->token, &dress->certificate, &dress->key };
+	int err = 0;
+
+	if (!client->exec_credential || has_expired(client->exec_credential) ||
+	    client->refusals != fetcher_refusals(client->fetcher)) {
+		cJSON_Delete(take(client->exec_credential));
+		client->refusals = fetcher_refusals(client->fetcher);
+		err = kube_exec_run(&client->config, &client->exec_credential, error);
+	}
+	for (size_t i = 0; !err && i < ARRAY_SIZE(keys); i++) {
+		char *text = (char *)json_string(client->exec_credential, keys[i], NULL);
+
+		err = kube_secret_read(&(struct kube_secret){ .text = text }, places[i], error);
+	}
+	return err;
+}
+
+static int read_credentials(struct kube_client *client, struct dress *dress,
+			    struct parse_error *error)
+{
+	const struct kube_config *config = &client->config;
+	int err;
+
+	/* As with kubectl, nothing secret is sent in the clear. */
+	if (strncmp(config->server, "https:", strlen("https:")) != 0)
+		return 0;
+	err = kube_secret_read(&config->ca, &dress->ca, error);
+	err = err ?: kube_secret_read(&config->certificate, &dress->certificate, error);
+	err = err ?: kube_secret_read(&config->key, &dress->key, error);
+	err = err ?: kube_secret_read(&config->token, &dress->token, error);
+	if (!err && config->exec_command && !dress->token && !dress->certificate && !dress->key)
+		return read_exec_credential(client, dress, error);
+	return err;
+}
+
+static int add_header(struct dress *dress, const char *start, const char *value)
+{
+	size_t length;
+	char *header;
+
+	value = value ? value + strspn(value, SPACE) : "";
+	length = strlen(value);
+	while (length && strchr(SPACE, value[length - 1]))
+		length--;
+	if (!length)
+		return 0;
+	if (dress->header_count == HEADERS_MAX)
+		return -E2BIG;
+	if (asprintf(&header, "%s%.*s", start, (int)length, value) < 0)
+		return -ENOMEM;
+	dress->headers[dress->header_count++] = header;
+	return 0;
+}
+
+static int add_headers(const cJSON *user, const struct kube_request *request, struct dress *dress)
+{
+	const cJSON *groups = json_get(user, "as-groups");
+	int err = add_header(dress, "Accept: ", "application/json, */*");
+	const cJSON *group;
+
+	if (!err && request->body)
+		err = add_header(dress,
+				 "Content-Type:", request->content_type ?: "application/json");
+	err = err ?: add_header(dress, "Authorization: Bearer ", dress->token);
+	err = err ?: add_header(dress, "Impersonate-User: ", json_string(user, "as", ""));
+	err = err ?: add_header(dress, "Impersonate-Uid: ", json_string(user, "as-uid", ""));
+	cJSON_ArrayForEach(group, groups)
+		err = err ?: add_header(dress, "Impersonate-Group: ", json_string(group, "", ""));
+	for (const char *const *header = request->headers; header && *header; header++)
+		err = err ?: add_header(dress, "", *header);
+	return err;
+}
+
+static int send_request(struct kube_client *client, const struct kube_request *request,
+			const struct dress *dress, struct fetch **out)
+{
+	const struct kube_config *config = &client->config;
+	struct fetch_tls tls = { .ca = dress->ca,
+				 .certificate = dress->certificate,
+				 .key = dress->key,
+				 .server_name = config->server_name,
+				 .insecure = config->insecure };
+	struct fetch_request fetch = { .method = request->method,
+				       .headers = (const char *const *)dress->headers,
+				       .body = request->body,
+				       .tls = &tls,
+				       .proxy = config->proxy,
+				       .timeout_ms = request->timeout_ms,
+				       .silence_ms = request->silence_ms,
+				       .upgrade = request->upgrade,
+				       .on_open = request->on_open,
+				       .on_data = request->on_data,
+				       .on_done = request->on_done,
+				       .context = request->context };
+	char *url;
+	int err;
+
+	if (asprintf(&url, "%s%s", config->server, request->path) < 0)
+		return -ENOMEM;
+	fetch.url = url;
+	err = fetch_start(client->fetcher, &fetch, out);
+	free(url);
+	return err;
+}
+
+int kube_start(struct kube_client *client, const struct kube_request *request, struct fetch **out,
+	       struct parse_error *error)
+{
+	AUTO(dress_clear) struct dress dress = {};
+	int err = read_credentials(client, &dress, error);
+
+	if (err)
+		return err;
+	err = add_headers(client->config.user, request, &dress)
+		      ?: send_request(client, request, &dress, out);
+	if (err == -EINVAL)
+		return parse_fail(error, err, 0,
+				  "the token has several lines, or the server's name is not valid");
+	return err ? parse_fail(error, err, 0, "cannot make a request: %s", strerror(-err)) : 0;
+}
+
+void kube_describe(const struct fetch_result *result, struct parse_error *error)
+{
+	AUTO(cJSON_Delete) cJSON *status = NULL;
+	const char *message;
+
+	if (result->error) {
+		parse_fail(error, 0, 0, "%s", result->message);
+		return;
+	}
+	json_parse(&status, result->body, result->body_size, NULL);
+	message = status ? json_string(status, "message", "") : result->body;
+	parse_fail(error, 0, 0, "HTTP %d%s%.*s", result->status, *message ? ": " : "",
+		   (int)strcspn(message, "\r\n"), message);
+}
+
+struct answer {
+	cJSON **out;
+	struct parse_error *error;
+	int err;
+	bool done;
+};
+
+static void on_answer(void *context, const struct fetch_result *result)
+{
+	struct answer *answer = context;
+
+	answer->done = true;
+	if (!result->error && result->status / 100 == 2) {
+		answer->err =
+			json_parse(answer->out, result->body, result->body_size, answer->error);
+		return;
+	}
+	kube_describe(result, answer->error);
+	answer->err = kube_errno(result);
+}
+
+int kube_errno(const struct fetch_result *result)
+{
+	if (result->error || result->status / 100 == 2)
+		return result->error;
+	switch (result->status) {
+	case 401:
+	case 403:
+		return -EACCES;
+	case 404:
+		return -ENOENT;
+	case 409:
+		return -EEXIST;
+	case 400:
+	case 422:
+		return -EINVAL;
+	case 429:
+		return -EAGAIN;
+	default:
+		return -EIO;
+	}
+}
+
+int kube_get(struct kube_client *client, const char *path, cJSON **out, struct parse_error *error)
+{
+	struct answer answer = { .out = out, .error = error };
+	struct kube_request request = {
+		.path = path, .timeout_ms = GET_TIMEOUT_MS, .on_done = on_answer, .context = &answer
+	};
+	struct fetch *fetch = NULL;
+	int err = kube_start(client, &request, &fetch, error);
+
+	while (!err && !answer.done) {
+		if (event_base_loop(client->base, EVLOOP_ONCE) && !answer.done) {
+			fetch_cancel(fetch);
+			return parse_fail(error, -EIO, 0, "the event loop failed");
+		}
+	}
+	return err ?: answer.err;
+}

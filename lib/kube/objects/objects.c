@@ -1,0 +1,54 @@
+/* The kinds, and the life of an object. Its interned references follow its struct in memory. */
+#include "lib/kube/objects/objects.h"
+
+#include <string.h>
+
+#include "lib/base/intern.h"
+
+const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
+	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false, NULL },
+	[KUBE_NAMESPACE] = { "Namespace", "v1", "namespaces", sizeof(struct kube_namespace), false,
+			     NULL },
+	[KUBE_POD] = { "Pod", "v1", "pods", sizeof(struct kube_pod), true, NULL },
+	[KUBE_SERVICE] = { "Service", "v1", "services", sizeof(struct kube_service), true, NULL },
+	[KUBE_SLICE] = { "EndpointSlice", "discovery.k8s.io/v1", "endpointslices",
+			 sizeof(struct kube_slice), true, NULL },
+	[KUBE_POLICY] = { "NetworkPolicy", "networking.k8s.io/v1", "networkpolicies",
+			  sizeof(struct kube_policy), true, NULL },
+	[KUBE_CLUSTER_POLICY] = { "ClusterNetworkPolicy", "policy.networking.k8s.io/v1alpha2",
+				  "clusternetworkpolicies", sizeof(struct kube_cluster_policy),
+				  false, "policy.networking.k8s.io/v1beta1" },
+	[KUBE_LEASE] = { "Lease", "coordination.k8s.io/v1", "leases", sizeof(struct kube_lease),
+			 true, NULL },
+	[KUBE_SERVICE_CIDR] = { "ServiceCIDR", "networking.k8s.io/v1", "servicecidrs",
+				sizeof(struct kube_service_cidr), false,
+				"networking.k8s.io/v1beta1" },
+};
+
+const struct kube_object *kube_object_ref(const struct kube_object *object)
+{
+	if (object)
+		((struct kube_object *)object)->references++;
+	return object;
+}
+
+void kube_object_unref(const struct kube_object *object)
+{
+	const void *const *held;
+
+	if (!object || --((struct kube_object *)object)->references)
+		return;
+	held = (const void *)((const char *)object + kube_kinds[object->kind].size);
+	for (uint32_t i = 0; i < object->held_count; i++)
+		intern_unref(held[i]);
+	free((void *)object);
+}
+
+/* Padding is zero and every pointer is interned, so equal objects have equal bytes. */
+bool kube_object_equal(const struct kube_object *a, const struct kube_object *b)
+{
+	size_t start = offsetof(struct kube_object, kind);
+
+	return a->kind == b->kind && memcmp((const char *)a + start, (const char *)b + start,
+					    kube_kinds[a->kind].size - start) == 0;
+}

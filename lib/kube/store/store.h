@@ -1,0 +1,122 @@
+/*
+ * The cluster's objects, indexed, with notice of every change.
+ *
+ * A pointer from the store is good until the callback for its replacement or removal returns,
+ * unless kube_object_ref() keeps it. Names given to lookups need not be interned.
+ */
+#pragma once
+
+#include "lib/kube/objects/objects.h"
+
+#define KUBE_BIT(kind) (1u << (kind))
+#define KUBE_ALL_KINDS (KUBE_BIT(KUBE_KIND_COUNT) - 1)
+
+struct store;
+
+/* Callbacks may be NULL. They may read the store but not change it. */
+struct store_subscriber {
+	unsigned int kinds; /* KUBE_BIT()s */
+	/*
+	 * The store already shows the change. `old` is NULL for an addition and `new` for a
+	 * removal. An object made again under its old name comes as a change with another uid.
+	 */
+	void (*on_change)(void *context, const struct kube_object *old,
+			  const struct kube_object *new);
+	/*
+	 * Ends a run of changes to these kinds, before the loop sleeps. Also called when any kind
+	 * becomes synced, so this is the place to test store_synced().
+	 */
+	void (*on_batch)(void *context);
+	void *context;
+};
+
+int store_new(struct store **out);
+void store_free(struct store *store);
+DEFINE_AUTO(struct store *, store_free)
+
+/* Copies `subscriber`. Subscribers are called in this order. Present objects are not replayed. */
+int store_subscribe(struct store *store, const struct store_subscriber *subscriber);
+void store_unsubscribe(struct store *store, const void *context);
+
+/* Whether each of these kinds has been read in full once. It never turns false again. */
+bool store_synced(const struct store *store, unsigned int kinds);
+
+/* Why pods of other nodes may be needed. */
+enum pod_need {
+	POD_NEED_FLOWS,
+	POD_NEED_POLICY,
+	POD_NEED_TAKEOVER, /* of the previous agent's policy tables */
+	POD_NEED_EXPLAIN,
+	POD_NEED_GATEWAYS,
+	POD_NEED_COUNT,
+};
+
+/*
+ * A synced store has this node's pods. Whoever relies on the others declares a need, and waits for
+ * store_has_all_pods(), which comes with an on_batch for Pods and lasts while any need does.
+ */
+void store_need_all_pods(struct store *store, enum pod_need need, bool needed);
+bool store_has_all_pods(const struct store *store);
+
+/* A bit for each enum pod_need. */
+unsigned int store_pod_needs(const struct store *store);
+
+size_t store_count(const struct store *store, enum kube_kind kind);
+
+/* `namespace` is ignored for cluster-wide kinds. */
+const struct kube_object *store_get(const struct store *store, enum kube_kind kind,
+				    const char *namespace, const char *name);
+const struct kube_node *store_node(const struct store *store, const char *name);
+const struct kube_namespace *store_namespace(const struct store *store, const char *name);
+const struct kube_pod *store_pod(const struct store *store, const char *namespace,
+				 const char *name);
+const struct kube_service *store_service(const struct store *store, const char *namespace,
+					 const char *name);
+
+/*
+ * Among pods that kube_pod_holds_addresses(): one that is not being deleted before one that is,
+ * then the youngest.
+ */
+const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr);
+const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr);
+/* By ClusterIP. */
+const struct kube_service *store_service_by_addr(const struct store *store,
+						 const struct ip_addr *addr);
+
+/* Walks, in no particular order. Each ends with NULL. */
+const struct kube_object *store_first(const struct store *store, enum kube_kind kind);
+const struct kube_object *store_next(const struct kube_object *object);
+const struct kube_object *store_first_in(const struct store *store, enum kube_kind kind,
+					 const char *namespace);
+const struct kube_object *store_next_in(const struct kube_object *object);
+const struct kube_slice *store_first_slice(const struct store *store, const char *namespace,
+					   const char *service);
+const struct kube_slice *store_next_slice(const struct kube_slice *slice);
+const struct kube_pod *store_first_pod_on(const struct store *store, const char *node);
+const struct kube_pod *store_next_pod_on(const struct kube_pod *pod);
+
+/* For sources of objects, and tests. */
+
+/* Takes its own reference. Nobody is told if an equal object is already there. */
+int store_put(struct store *store, const struct kube_object *object);
+void store_remove(struct store *store, enum kube_kind kind, const char *namespace,
+		  const char *name);
+void store_mark_synced(struct store *store, unsigned int kinds);
+/* A new store counts as having all pods. */
+void store_set_all_pods(struct store *store, bool all);
+void store_on_pod_needs(struct store *store, void (*changed)(void *context), void *context);
+/* Calls on_batch where it is due. */
+void store_flush(struct store *store);
+
+/*
+ * Replacing everything of a kind: the beginning makes every object stale, putting one makes it
+ * fresh, and the end removes those that are stale.
+ */
+void store_sweep_begin(struct store *store, enum kube_kind kind);
+void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh);
+bool store_is_fresh(const struct store *store, const struct kube_object *stored);
+void store_sweep_end(struct store *store, enum kube_kind kind);
+
+/* A mark on a name that its source has more than once. It outlasts the object's versions. */
+void store_set_repeated(const struct kube_object *stored, bool repeated);
+bool store_is_repeated(const struct kube_object *stored);

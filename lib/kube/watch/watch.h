@@ -1,0 +1,65 @@
+/* Lists and then watches one kind for ever, whatever the API server and the network do. */
+#pragma once
+
+#include "lib/kube/watch/mirror.h"
+#include "lib/kube/client/client.h"
+
+struct watch_options {
+	struct event_base *base;
+	struct kube_client *client;
+	struct store *store;
+	const char *namespace; /* of Leases */
+	unsigned int silence_ms;
+	bool paused; /* until watch_resume(), at most a first list is read, and the store is left
+			alone */
+	void (*on_failure)(void *context);
+	void *context;
+};
+
+struct watch {
+	struct watch_options options;
+	struct mirror mirror;
+
+	/* For status and metrics. */
+	uint64_t heard_ms; /* when the store was last known to be current */
+	uint64_t lists;
+	uint64_t errors;
+	bool absent;		    /* the server does not have the CRD */
+	struct parse_error failure; /* "" while all is well */
+
+	const char *node; /* whose pods alone are asked for, or NULL */
+	struct event *timer;
+	struct fetch *fetch;
+	char *next_page;
+	uint64_t opened_ms; /* of the present reply; 0 until it has begun */
+	uint64_t changes_before;
+	uint64_t heard_before_ms;
+	uint64_t listed_ms;
+	uint64_t logged_ms;
+	unsigned int misses; /* lists in a row that found no CRD */
+	bool other_version;  /* of the API is the one in use */
+	unsigned int backoff_ms;
+	int feed_error;
+	bool listing;
+	bool needs_latest; /* a cache cannot answer the next list */
+};
+
+/* `watch` starts as zeroes. The first request is made from the loop. */
+int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options);
+void watch_resume(struct watch *watch);
+void watch_stop(struct watch *watch);
+
+/*
+ * Confines a watch of Pods to one node, and leaves the other pods in the store. NULL lifts that,
+ * which takes a list. Not for the store's subscribers, which may run within the watch's request.
+ */
+void watch_select_node(struct watch *watch, const char *node);
+
+/* How long the present watch request has been answered; 0 during a list or a wait. */
+uint64_t watch_open_for_ms(const struct watch *watch);
+
+/* A random wait before a list of so many pods that every agent may want at the same moment. */
+unsigned int watch_spread_ms(size_t pods);
+
+/* A kind's collection, or an object in it. Unused names are NULL. The caller frees the path. */
+char *kube_path(enum kube_kind kind, const char *namespace, const char *name);

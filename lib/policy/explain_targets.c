@@ -1,0 +1,355 @@
+#include "lib/policy/explain_targets.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <string.h>
+
+#include "lib/base/addr.h"
+#include "lib/base/text.h"
+
+#define NAME_SIZE 256
+#define SERVICE_PREFIX "svc/"
+
+/* What a name or an address stands for, before the family is chosen. */
+struct named {
+	const char *text;
+	struct ip_addr addr[FAMILY_COUNT];
+	const struct kube_pod *pod;
+	const struct kube_service *service;
+};
+
+static int parse_port(const char *text, struct itinerary *out, struct parse_error *error)
+{
+	const char *slash = strchrnul(text, '/');
+	char digits[8] = "";
+	int64_t port;
+
+	if (proto_parse(text, &out->protocol) == 0 &&
+	    (out->protocol == IPPROTO_ICMP || out->protocol == IPPROTO_ICMPV6))
+		return 0;
+	out->protocol = IPPROTO_TCP;
+	if ((size_t)(slash - text) < sizeof(digits))
+		memcpy(digits, text, slash - text);
+	if (text_parse_int(digits, 1, UINT16_MAX, &port) ||
+	    (*slash && proto_parse(slash + 1, &out->protocol)) || out->protocol == IPPROTO_ICMP ||
+	    out->protocol == IPPROTO_ICMPV6)
+		return parse_fail(
+			error, -EINVAL, 0,
+			"port \"%s\": expected 1 to 65535, perhaps with /tcp, /udp or /sctp, or icmp",
+			text);
+	out->port = port;
+	return 0;
+}
+
+static int find_object(const struct store *store, enum kube_kind kind, const char *text,
+		       const struct kube_object **out, struct parse_error *error)
+{
+	const char *slash = strchr(text, '/');
+	char namespace[NAME_SIZE] = "";
+	struct nearest nearest = {};
+
+	if (!slash || slash == text || slash - text >= NAME_SIZE || strchr(slash + 1, '/'))
+		return parse_fail(
+			error, -EINVAL, 0,
+			"\"%s\": expected NAMESPACE/NAME, svc/NAMESPACE/NAME or an address", text);
+	memcpy(namespace, text, slash - text);
+	*out = store_get(store, kind, namespace, slash + 1);
+	if (*out)
+		return 0;
+
+	nearest.word = slash + 1;
+	for (const struct kube_object *other = store_first_in(store, kind, namespace); other;
+	     other = store_next_in(other))
+		nearest_offer(&nearest, other->name);
+	if (nearest.best)
+		return parse_fail(error, -ENOENT, 0, "there is no %s %s; did you mean %s/%s?",
+				  kube_kinds[kind].name, text, namespace, nearest.best);
+	return parse_fail(error, -ENOENT, 0, "there is no %s %s", kube_kinds[kind].name, text);
+}
+
+static void find_pod_addrs(const struct explain_query *query, const struct kube_pod *pod,
+			   struct ip_addr out[FAMILY_COUNT])
+{
+	const struct kube_node *node = store_node(query->store, pod->node);
+
+	memcpy(out, pod->ip, sizeof(pod->ip));
+	if (pod->host_network && node)
+		memcpy(out, node->internal_ip, sizeof(node->internal_ip));
+	else if (query->policies)
+		policies_local_addrs(query->policies, pod->meta.namespace, pod->meta.name, out);
+}
+
+static int parse_name(const struct explain_query *query, const char *text, struct named *out,
+		      struct parse_error *error)
+{
+	size_t skip = strlen(SERVICE_PREFIX);
+	bool is_service = strncmp(text, SERVICE_PREFIX, skip) == 0 && strchr(text + skip, '/');
+	const struct kube_object *object = NULL;
+	struct ip_addr addr;
+	int err;
+
+	*out = (struct named){ .text = text };
+	if (addr_parse(text, &addr) == 0 && !addr_is_unset(&addr)) {
+		out->addr[addr_family(&addr)] = addr;
+		return 0;
+	}
+	err = find_object(query->store, is_service ? KUBE_SERVICE : KUBE_POD,
+			  is_service ? text + skip : text, &object, error);
+	if (err)
+		return err;
+
+	out->service = kube_as_service(object);
+	out->pod = kube_as_pod(object);
+	if (out->service)
+		memcpy(out->addr, out->service->cluster_ip, sizeof(out->addr));
+	if (!out->pod)
+		return 0;
+	if (out->pod->phase == KUBE_SUCCEEDED || out->pod->phase == KUBE_FAILED)
+		return parse_fail(error, -ENOENT, 0, "pod %s has ended, and has no network", text);
+	find_pod_addrs(query, out->pod, out->addr);
+	return 0;
+}
+
+/* What has no address at all may get either. */
+static bool may_have(const struct named *named, enum family family)
+{
+	return !addr_is_unset(&named->addr[family]) || addr_is_unset(&named->addr[!family]);
+}
+
+static int choose_family(const struct explain_query *query, const struct named *from,
+			 const struct named *to, enum family *out, struct parse_error *error)
+{
+	for (*out = query->ipv6 ? FAMILY_V6 : FAMILY_V4; *out < FAMILY_COUNT; (*out)++) {
+		if (may_have(from, *out) && may_have(to, *out))
+			return 0;
+	}
+	return parse_fail(error, -EINVAL, 0, "%s and %s %s", from->text, to->text,
+			  query->ipv6 ? "do not both have an IPv6 address"
+				      : "have no address family in common");
+}
+
+/* A pod that was named is itself, whatever else claims its address. */
+static struct target make_target(const struct explain_query *query, const struct kube_pod *pod,
+				 const struct ip_addr *addr, uint16_t port)
+{
+	struct target target = { .end.addr = *addr, .port = port };
+	struct party local;
+
+	if (pod && pod->host_network) {
+		target.host_pod = pod;
+		target.end.party.node = store_node(query->store, pod->node);
+		return target;
+	}
+	if (query->policies && policies_local_party(query->policies, addr, &local, &target.stale))
+		target.end.party = local;
+	else
+		target.end = end_at(query->store, query->settings, addr);
+	if (pod)
+		target.end.party = party_of_pod(query->store, pod->meta.namespace, pod);
+	return target;
+}
+
+const char *target_node(const struct target *target)
+{
+	const struct party *party = &target->end.party;
+
+	if (target->host_pod)
+		return target->host_pod->node;
+	if (party->pod)
+		return party->pod->node;
+	return party->node ? party->node->meta.name : "";
+}
+
+static bool has_external_address(const struct kube_service *service, const struct ip_addr *addr)
+{
+	for (size_t i = 0; i < service->external_ip_count; i++) {
+		if (addr_equal(&service->external_ips[i], addr))
+			return true;
+	}
+	return false;
+}
+
+static bool has_balancer_address(const struct kube_service *service, const struct ip_addr *addr)
+{
+	for (size_t i = 0; i < service->ingress_count; i++) {
+		if (!service->ingress[i].proxy && addr_equal(&service->ingress[i].addr, addr))
+			return true;
+	}
+	return false;
+}
+
+static const struct kube_service_port *find_port(const struct kube_service *service,
+						 const struct itinerary *itinerary, bool node_port)
+{
+	for (size_t i = 0; itinerary->port && i < service->port_count; i++) {
+		const struct kube_service_port *port = &service->ports[i];
+
+		if (port->protocol == itinerary->protocol &&
+		    (node_port ? port->node_port : port->port) == itinerary->port)
+			return port;
+	}
+	return NULL;
+}
+
+static void find_service_at(const struct store *store, const struct ip_addr *addr,
+			    struct itinerary *out)
+{
+	const struct kube_node *node = store_node_by_addr(store, addr);
+
+	out->service = store_service_by_addr(store, addr);
+	for (const struct kube_object *object = store_first(store, KUBE_SERVICE);
+	     object && !out->service; object = store_next(object)) {
+		const struct kube_service *service = kube_as_service(object);
+		bool has_port = find_port(service, out, false);
+
+		if (node && find_port(service, out, true))
+			out->entry_node = node;
+		else if (has_port && has_balancer_address(service, addr))
+			out->by_load_balancer = true;
+		else if (!has_port || !has_external_address(service, addr))
+			continue;
+		out->service = service;
+		out->external = true;
+	}
+}
+
+/* The node that a traffic policy of Local confines this client to, or NULL. */
+static const char *confining_node(const struct itinerary *itinerary)
+{
+	const char *client_node = target_node(&itinerary->from);
+
+	if (!itinerary->external)
+		return itinerary->service->internal_local && client_node[0] ? client_node : NULL;
+	if (itinerary->service->external_local && itinerary->entry_node && !client_node[0])
+		return itinerary->entry_node->meta.name;
+	return NULL;
+}
+
+static void add_slice(const struct explain_query *query, const struct kube_slice *slice,
+		      uint16_t port, bool draining, struct itinerary *out)
+{
+	const char *node = confining_node(out);
+
+	for (size_t i = 0; i < slice->endpoint_count; i++) {
+		const struct kube_endpoint *endpoint = &slice->endpoints[i];
+
+		if ((draining ? endpoint->serving && endpoint->terminating : endpoint->ready) &&
+		    (!node || endpoint->node == node))
+			vector_push(&out->to, make_target(query, NULL, &endpoint->addr, port));
+	}
+}
+
+static void add_slices(const struct explain_query *query, const struct kube_service_port *port,
+		       bool draining, struct itinerary *out)
+{
+	const struct kube_object *service = &out->service->meta;
+
+	for (const struct kube_slice *slice =
+		     store_first_slice(query->store, service->namespace, service->name);
+	     slice; slice = store_next_slice(slice)) {
+		for (size_t i = 0; slice->family == out->family && i < slice->port_count; i++) {
+			if (slice->ports[i].name == port->name &&
+			    slice->ports[i].protocol == port->protocol)
+				add_slice(query, slice, slice->ports[i].port, draining, out);
+		}
+	}
+}
+
+/* 0 unless the Service would send this port's traffic to the pod. */
+static uint16_t selected_port(const struct kube_service *service,
+			      const struct kube_service_port *port, const struct kube_pod *pod)
+{
+	for (size_t i = 0; i < service->selector.count; i++) {
+		const struct label *label = &service->selector.items[i];
+
+		if (labels_get(&pod->meta.labels, label->key) != label->value)
+			return 0;
+	}
+	for (size_t i = 0; !port->target_port && i < pod->port_count; i++) {
+		if (pod->ports[i].name == port->target_name &&
+		    pod->ports[i].protocol == port->protocol)
+			return pod->ports[i].port;
+	}
+	return port->target_port;
+}
+
+/* Manifests seldom hold EndpointSlices, so this stands in for their controller. */
+static void add_selected_pods(const struct explain_query *query,
+			      const struct kube_service_port *port, struct itinerary *out)
+{
+	const char *node = confining_node(out);
+
+	for (const struct kube_object *object =
+		     store_first_in(query->store, KUBE_POD, out->service->meta.namespace);
+	     object; object = store_next_in(object)) {
+		const struct kube_pod *pod = kube_as_pod(object);
+		uint16_t number = selected_port(out->service, port, pod);
+
+		if (number && (pod->host_network || kube_pod_holds_addresses(pod)) &&
+		    (!node || !pod->node[0] || pod->node == node))
+			vector_push(&out->to,
+				    make_target(query, pod, &pod->ip[out->family], number));
+	}
+}
+
+static int target_compare(const void *left, const void *right)
+{
+	const struct target *a = left, *b = right;
+	const struct kube_pod *pod_a = a->host_pod ?: a->end.party.pod;
+	const struct kube_pod *pod_b = b->host_pod ?: b->end.party.pod;
+
+	return strcmp(pod_a ? pod_a->meta.name : "", pod_b ? pod_b->meta.name : "")
+		       ?: addr_compare(&a->end.addr, &b->end.addr)
+		       ?: ORDER(a->port, b->port);
+}
+
+static int add_backends(const struct explain_query *query, struct itinerary *out,
+			struct parse_error *error)
+{
+	const struct kube_service *service = out->service;
+	const struct kube_service_port *port = find_port(service, out, out->entry_node);
+
+	if (service->type == KUBE_EXTERNAL_NAME)
+		return parse_fail(error, -EINVAL, 0,
+				  "Service %s/%s is only a DNS name: give the address behind it",
+				  service->meta.namespace, service->meta.name);
+	if (!port)
+		return 0;
+	add_slices(query, port, false, out);
+	if (!out->to.count)
+		add_slices(query, port, true, out);
+	if (!query->policies && service->selector.count &&
+	    !store_first_slice(query->store, service->meta.namespace, service->meta.name))
+		add_selected_pods(query, port, out);
+	vector_sort_unique(&out->to, target_compare);
+	return 0;
+}
+
+int itinerary_resolve(const struct explain_query *query, struct itinerary *out,
+		      struct parse_error *error)
+{
+	struct named from = {}, to = {};
+	int err;
+
+	*out = (struct itinerary){};
+	err = parse_port(query->port, out, error);
+	err = err ?: parse_name(query, query->from, &from, error);
+	err = err ?: parse_name(query, query->to, &to, error);
+	if (!err && from.service)
+		return parse_fail(error, -EINVAL, 0,
+				  "%s opens no connections: name one of its pods", from.text);
+	err = err ?: choose_family(query, &from, &to, &out->family, error);
+	if (err)
+		return err;
+
+	if (!out->port)
+		out->protocol = out->family == FAMILY_V4 ? IPPROTO_ICMP : IPPROTO_ICMPV6;
+	out->from = make_target(query, from.pod, &from.addr[out->family], 0);
+	out->service = to.service;
+	if (!to.service && !to.pod)
+		find_service_at(query->store, &to.addr[out->family], out);
+	if (out->service)
+		return add_backends(query, out, error);
+	vector_push(&out->to, make_target(query, to.pod, &to.addr[out->family], out->port));
+	return 0;
+}

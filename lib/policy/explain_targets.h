@@ -1,0 +1,34 @@
+/* Turns the names in a query into ends, and a Service into its backends. */
+#pragma once
+
+#include "lib/policy/evaluate.h"
+#include "lib/policy/explain.h"
+
+struct target {
+	struct end end;
+	uint16_t port;
+	const struct kube_pod *host_pod; /* the hostNetwork pod that was named */
+	bool stale;			 /* a local pod that is on its last good rules */
+};
+
+VECTOR(targets, struct target);
+
+struct itinerary {
+	struct target from;
+	struct targets to; /* one, unless it is a Service */
+	enum family family;
+	uint8_t protocol;
+	uint16_t port;
+
+	const struct kube_service *service;
+	const struct kube_node *entry_node; /* whose NodePort it is */
+	bool external;			    /* by any address but the ClusterIP */
+	bool by_load_balancer;
+};
+
+/* The caller frees out->to.items, after a failure too. */
+int itinerary_resolve(const struct explain_query *query, struct itinerary *out,
+		      struct parse_error *error);
+
+/* The name of the node that a target is, or runs on; "" if it is not known. */
+const char *target_node(const struct target *target);

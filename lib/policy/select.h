@@ -1,0 +1,83 @@
+/* What the API's selectors mean: which policies apply to a pod, and which peers a rule names. */
+#pragma once
+
+#include "lib/kube/store/store.h"
+#include "lib/policy/vector.h"
+
+#define AUDIT_ANNOTATION "weft.io/audit"
+
+enum direction {
+	INGRESS,
+	EGRESS,
+	DIRECTION_COUNT,
+};
+
+/* The operator's choices. The lists belong to the caller. */
+struct policy_settings {
+	bool audit_annotations;
+	bool audit_all;
+	bool block_imds;
+	const char *const *imds_exempt;
+	size_t imds_exempt_count;
+	const struct ip_prefix *pod_ranges;
+	size_t pod_range_count;
+};
+
+/* Whoever holds an address. The pointers are the store's. */
+struct party {
+	const char *namespace;	    /* interned; NULL unless it is a pod */
+	const struct kube_pod *pod; /* NULL for a sandbox that has no Pod object */
+	const struct kube_namespace *namespace_object;
+	const struct kube_node *node;
+	bool unknown; /* a pod whose labels, or whose namespace's, have not arrived */
+};
+
+/* A pod that is taken at its word: without a Namespace object, its namespace has only a name. */
+struct party party_of_pod(const struct store *store, const char *namespace,
+			  const struct kube_pod *pod);
+
+/* The pod or node that the store has at an address, if any. */
+struct party party_at(const struct store *store, const struct ip_addr *addr);
+
+/* Whether a peer selects the party by labels. `home` is the namespace of the peer's policy. */
+bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party);
+bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
+			    const struct party *party);
+
+/* Whether a rule has a peer that cannot be enforced, and so must fail closed. */
+bool rule_is_unsupported(const struct kube_rule *rule);
+
+/* In the order of evaluation. */
+enum layer {
+	LAYER_ADMIN,
+	LAYER_NAMESPACE,
+	LAYER_BASELINE,
+	LAYER_COUNT,
+};
+
+enum enforcement {
+	ENFORCED,
+	DRY_RUN, /* every NetworkPolicy that selects the pod is a dry run, and Baseline holds */
+	AUDITED, /* only the Admin tier drops */
+};
+
+/* A policy, as it applies in one direction. */
+struct source {
+	const struct kube_object *object;
+	struct kube_rules rules;
+	enum layer layer;
+	int32_t priority;
+};
+
+VECTOR(sources, struct source);
+
+/* Fills `out` with the policies that have a say about a pod, in the order of evaluation. */
+enum enforcement sources_select(const struct store *store, const struct policy_settings *settings,
+				const struct party *subject, enum direction direction,
+				struct sources *out);
+
+/* Whether one of the configured pod ranges covers a prefix. */
+bool settings_cover(const struct policy_settings *settings, const struct ip_prefix *prefix);
+
+bool object_asks_audit(const struct kube_object *object);
+bool namespace_loses_imds(const struct policy_settings *settings, const char *namespace);
