@@ -11,7 +11,7 @@
 #include "agent/agent.h"
 #include "agent/cluster/cluster.h"
 #include "agent/conflist/merge.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/file.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"

@@ -11,7 +11,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "agent/policy/policy.h"
 #include "lib/base/log.h"
 

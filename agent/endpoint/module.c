@@ -8,7 +8,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 #include "weft/cni.h"
 

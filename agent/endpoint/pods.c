@@ -3,7 +3,7 @@
 
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 
 #define SERVICE_TRANSLATION_KEY "weft.io/service-translation"

@@ -6,7 +6,7 @@
 
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 #include "weft/cni.h"
 

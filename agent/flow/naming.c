@@ -12,7 +12,7 @@
 #include "lib/kube/store/store.h"
 #include "agent/endpoint/endpoint.h"
 #include "agent/flow/timeline.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "agent/policy/policy.h"
 #include "agent/service/services.h"
 

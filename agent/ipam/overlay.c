@@ -6,7 +6,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 
 /* Pods too, because their published addresses must not be handed out. */

@@ -5,10 +5,10 @@
 #include "agent/agent.h"
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "agent/policy/engine.h"
 #include "agent/policy/explain_api.h"
-#include "agent/vnet/vnet.h"
+#include "agent/fabric/vnet.h"
 
 #define TICK_MS 1000
 #define CONDITION "policy"

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "agent/service/internal.h"
 #include "agent/service/listing.h"
 #include "lib/base/log.h"

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "lib/kube/manifest/load.h"
-#include "agent/node/route_plan.h"
+#include "agent/fabric/route_plan.h"
 #include "lib/config/yaml.h"
 
 #include <cmocka.h>

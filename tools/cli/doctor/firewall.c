@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "agent/node/route_plan.h"
+#include "agent/fabric/route_plan.h"
 #include "lib/azure/imds.h"
 #include "lib/linux/netlink.h"
 #include "tools/cli/doctor/doctor.h"

@@ -1,7 +1,7 @@
 /* The nodes module: the only writer of weft_routes. */
 #pragma once
 
-#include "agent/node/route_plan.h"
+#include "agent/fabric/route_plan.h"
 
 struct api_request;
 struct routes;

@@ -1,4 +1,4 @@
-#include "agent/node/route_plan.h"
+#include "agent/fabric/route_plan.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

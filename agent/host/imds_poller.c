@@ -1,4 +1,4 @@
-#include "agent/vnet/poller.h"
+#include "agent/host/imds_poller.h"
 
 #include <errno.h>
 #include <event2/event.h>

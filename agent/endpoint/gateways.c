@@ -9,8 +9,8 @@
 #include "agent/agent.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/endpoint.h"
-#include "agent/node/host.h"
-#include "agent/node/routes.h"
+#include "agent/host/host.h"
+#include "agent/fabric/routes.h"
 #include "lib/base/log.h"
 #include "lib/linux/netlink.h"
 

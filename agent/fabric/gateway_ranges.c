@@ -1,4 +1,4 @@
-#include "agent/node/gateway_ranges.h"
+#include "agent/fabric/gateway_ranges.h"
 
 #include <errno.h>
 #include <string.h>

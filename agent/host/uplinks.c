@@ -9,8 +9,8 @@
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
-#include "agent/node/device.h"
-#include "agent/node/host.h"
+#include "agent/host/device.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 
 #define RETRY_MS 2000

@@ -8,7 +8,7 @@
 
 #include "agent/agent.h"
 #include "agent/datapath/datapath.h"
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/base/log.h"
 
 struct served_link {

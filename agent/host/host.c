@@ -1,5 +1,5 @@
 /* The host module: keeps the survey and the dataplane's copy of it current, and tells observers. */
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 
 #include <errno.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 #include "lib/http/metrics.h"
 #include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"
-#include "agent/node/watch.h"
+#include "agent/host/watch.h"
 #include "lib/base/log.h"
 #include "weft/link.h"
 

@@ -1,4 +1,4 @@
-#include "agent/node/watch.h"
+#include "agent/host/watch.h"
 
 #include <errno.h>
 #include <event2/event.h>

@@ -1,4 +1,4 @@
-#include "agent/node/routes.h"
+#include "agent/fabric/routes.h"
 
 #include <errno.h>
 #include <string.h>
@@ -7,9 +7,9 @@
 #include "agent/api/api.h"
 #include "lib/http/metrics.h"
 #include "agent/datapath/datapath.h"
-#include "agent/node/host.h"
-#include "agent/node/tunnel.h"
-#include "agent/vnet/vnet.h"
+#include "agent/host/host.h"
+#include "agent/fabric/tunnel.h"
+#include "agent/fabric/vnet.h"
 #include "lib/base/log.h"
 
 #define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SERVICE_CIDR))

@@ -1,7 +1,7 @@
 /* Reads the host's links, addresses and routes, and picks the uplinks and other links from them. */
 #pragma once
 
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/linux/netlink.h"
 
 struct survey {

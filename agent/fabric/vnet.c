@@ -1,12 +1,12 @@
-#include "agent/vnet/vnet.h"
+#include "agent/fabric/vnet.h"
 
 #include <errno.h>
 #include <event2/event.h>
 #include <string.h>
 
 #include "agent/agent.h"
-#include "agent/node/routes.h"
-#include "agent/vnet/poller.h"
+#include "agent/fabric/routes.h"
+#include "agent/host/imds_poller.h"
 #include "lib/linux/steering.h"
 #include "lib/base/log.h"
 

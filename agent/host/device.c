@@ -1,4 +1,4 @@
-#include "agent/node/device.h"
+#include "agent/host/device.h"
 
 #include <arpa/inet.h>
 #include <linux/if_link.h>

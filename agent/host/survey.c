@@ -1,4 +1,4 @@
-#include "agent/node/survey.h"
+#include "agent/host/survey.h"
 
 #include <errno.h>
 #include <fnmatch.h>

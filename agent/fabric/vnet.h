@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/node/host.h"
+#include "agent/host/host.h"
 #include "lib/azure/imds.h"
 #include "lib/azure/pod_network.h"
 

@@ -3,7 +3,7 @@
 
 #include "agent/agent.h"
 #include "agent/api/api.h"
-#include "agent/node/routes.h"
+#include "agent/fabric/routes.h"
 #include "lib/base/json.h"
 
 struct row {

@@ -1,4 +1,4 @@
-#include "agent/node/tunnel.h"
+#include "agent/fabric/tunnel.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -7,9 +7,9 @@
 #include "agent/agent.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
-#include "agent/node/device.h"
-#include "agent/node/host.h"
-#include "agent/node/routes.h"
+#include "agent/host/device.h"
+#include "agent/host/host.h"
+#include "agent/fabric/routes.h"
 #include "lib/base/log.h"
 #include "weft/link.h"
 
