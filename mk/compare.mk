@@ -10,4 +10,4 @@ test-compare: all $(BUILD)/weft-traffic
 	@tools/setup lab kubernetes kube-proxy test
 	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_SEED=$(SEED) WEFT_SCENARIOS=$(SCENARIOS) WEFT_MODES='$(MODES)' \
 		WEFT_ONLY='$(ONLY)' $(PYTHON) -m pytest --quiet -rP --show-capture=stdout \
-		test/netns/test_compare.py
+		test/netns/compare/test_compare.py

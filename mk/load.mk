@@ -18,4 +18,4 @@ test-load: all $(BUILD)/weft-traffic
 	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_LOAD_SECONDS=$(DURATION) WEFT_LOAD_FAMILIES='$(FAMILIES)' \
 		WEFT_LOAD_MODES='$(MODES)' WEFT_LOAD_DATAPLANE=$(DATAPLANE) \
 		$(PYTHON) -m pytest --numprocesses=$(LOAD_JOBS) --verbose -rP --tb=short \
-		-k '$(CASES)' test/netns/test_load.py
+		-k '$(CASES)' test/netns/reliability/test_load.py

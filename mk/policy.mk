@@ -2,4 +2,4 @@
 
 .PHONY: policy-delay
 policy-delay: all
-	PYTHONPATH=tools $(PYTHON) test/netns/policy_delay.py
+	PYTHONPATH=tools:test/netns/support $(PYTHON) test/netns/policy/delay.py

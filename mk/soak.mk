@@ -8,4 +8,4 @@ soak: all
 	@tools/preflight
 	@tools/setup lab kubernetes test
 	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_FAULTS=$(FAULTS) WEFT_SEED=$(SEED) \
-		$(PYTHON) -m pytest --capture=no --quiet test/netns/test_chaos.py
+		$(PYTHON) -m pytest --capture=no --quiet test/netns/reliability/test_chaos.py

@@ -1,13 +1,13 @@
-# cmocka programs, under ASan and UBSan: one for each test/unit/test_*.c and test/bpf/test_*.c.
+# cmocka programs, under ASan and UBSan: one for each test/unit/*/test_*.c and test/bpf/test_*.c.
 # The other C files in those folders are helpers that any of them may call.
 
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 sanitized = $(patsubst %.c,$(BUILD)/san/%.o,$(1))
 
-UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/test_*.c))
+UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/unit/*/test_*.c))
 BPF_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard test/bpf/test_*.c))
-TABLE_MODEL := test/unit/table_model.c
-TEST_HELPERS := $(filter-out test/unit/test_% test/bpf/test_% $(TABLE_MODEL), \
+TABLE_MODEL := test/unit/service/table_model.c
+TEST_HELPERS := $(filter-out $(UNIT_TESTS:$(BUILD)/%=%.c) test/bpf/test_% $(TABLE_MODEL), \
 	$(call sources,test/unit test/bpf))
 TESTED_SOURCES := $(filter-out %/main.c,$(LIB_SOURCES) $(AGENT_SOURCES) $(CLI_SOURCES) \
 	$(call sources,plugin controller))
@@ -19,7 +19,7 @@ $(BUILD)/san/%.o: %.c
 $(BUILD)/san/libtested.a: $(call sanitized,$(TEST_HELPERS) $(TESTED_SOURCES))
 
 # It replaces functions of the agent, so only the test that wants it may see it.
-$(BUILD)/test/unit/test_service_proxy: $(call sanitized,$(TABLE_MODEL))
+$(BUILD)/test/unit/service/test_proxy: $(call sanitized,$(TABLE_MODEL))
 
 $(UNIT_TESTS) $(BPF_TESTS): $(BUILD)/%: $(BUILD)/san/%.o $(BUILD)/san/libtested.a
 	@mkdir -p $(@D)

@@ -1,8 +1,8 @@
 # The Service, policy, flow and load suites once more, with pods that have VNet addresses.
 # The Service table has a column for each mode already.
 
-VNET_SUITES := $(filter-out %_table.py,$(wildcard $(patsubst %,test/netns/test_%_*.py,service policy flow)))
-VNET_SUITES += test/netns/test_load.py test/netns/test_node_links.py
+VNET_SUITES := $(filter-out %/test_table.py,$(wildcard $(patsubst %,test/netns/%/test_*.py,service policy flow)))
+VNET_SUITES += test/netns/reliability/test_load.py test/netns/node/test_links.py
 
 .PHONY: test-vnet
 test-vnet:

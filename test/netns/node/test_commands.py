@@ -14,7 +14,7 @@ from weftlab import programs, wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True)
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 VERSION = (ROOT / "VERSION").read_text().strip()
 WEFTD = programs.BUILD / "weftd"
 

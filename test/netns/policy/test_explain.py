@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-WEFT = Path(__file__).parents[2] / "build/weft"
+WEFT = Path(__file__).parents[3] / "build/weft"
 NOBODY = 65534
 
 SHOP = """

@@ -24,7 +24,7 @@ from policy_tools import PATIENT, alone, block, cluster_policy, explain, settle
 from traffic import TYPES, serve
 from weftlab import manifests
 
-WEFT = Path(__file__).parents[2] / "build/weft"
+WEFT = Path(__file__).parents[3] / "build/weft"
 SEEDS = range(1, 1 + int(os.environ.get("WEFT_SEEDS", "2")))
 ROUNDS, PROBES, OFFLINE_PROBES = 12, 150, 4
 NAMESPACES = ["red", "blue"]

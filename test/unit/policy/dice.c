@@ -1,4 +1,4 @@
-#include "test/unit/policy_dice.h"
+#include "test/unit/policy/dice.h"
 
 #include <stdbool.h>
 

@@ -12,7 +12,7 @@ from weftlab.kubelet import CHART
 
 pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet")]
 
-RUNBOOK = Path(__file__).resolve().parents[2] / "docs/runbook.md"
+RUNBOOK = Path(__file__).resolve().parents[3] / "docs/runbook.md"
 
 
 def test_every_command_does_what_the_page_says(lab):

@@ -1,4 +1,4 @@
-#include "test/unit/table_model.h"
+#include "test/unit/service/table_model.h"
 
 #include <errno.h>
 #include <setjmp.h>

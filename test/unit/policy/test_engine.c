@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "lib/base/addr.h"
-#include "test/unit/policy_rig.h"
+#include "test/unit/policy/rig.h"
 
 #undef fail
 #include <cmocka.h>

@@ -11,8 +11,8 @@
 #include "lib/policy/evaluate.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
-#include "test/unit/policy_dice.h"
-#include "test/unit/policy_rig.h"
+#include "test/unit/policy/dice.h"
+#include "test/unit/policy/rig.h"
 
 #undef fail
 #include <cmocka.h>

@@ -11,7 +11,7 @@
 #include "lib/kube/manifest/load.h"
 #include "agent/service/proxy.h"
 #include "lib/base/addr.h"
-#include "test/unit/table_model.h"
+#include "test/unit/service/table_model.h"
 
 /* ---- An agent, as far as Services go ---- */
 

@@ -1,4 +1,4 @@
-#include "test/unit/policy_rig.h"
+#include "test/unit/policy/rig.h"
 
 #include <errno.h>
 #include <setjmp.h>
