@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/base/log.h"
 
 #define EXIT_USAGE 2

@@ -1,7 +1,7 @@
 /* Looks for the policies of other network plugins, which Weft does not enforce, and says so. */
 #include <stdio.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/cluster/internal.h"
 #include "lib/base/log.h"
 

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/cluster/cluster.h"
 #include "agent/conflist/merge.h"
 #include "agent/host/host.h"

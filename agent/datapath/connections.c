@@ -3,7 +3,7 @@
 
 #include <arpa/inet.h>
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 #include "agent/datapath/datapath.h"
 #include "lib/base/addr.h"
 #include "lib/base/json.h"

@@ -3,7 +3,7 @@
 #include <event2/event.h>
 #include <stdio.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "agent/datapath/connections.h"
 #include "agent/datapath/datapath.h"

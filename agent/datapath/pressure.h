@@ -1,7 +1,7 @@
 /* How hard the connection table is pressed, for `weft status`, `weft doctor` and metrics. */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/datapath/datapath.h"
 
 /* All zeroes is a valid start. */

@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/endpoint.h"
 #include "agent/host/host.h"

@@ -4,8 +4,8 @@
 #include <limits.h>
 #include <uthash.h>
 
-#include "agent/agent.h"
-#include "agent/api/api.h"
+#include "agent/core/agent.h"
+#include "agent/core/api.h"
 #include "lib/http/metrics.h"
 #include "agent/endpoint/record.h"
 #include "lib/linux/netlink.h"

@@ -1,8 +1,8 @@
 /* GET /v1/nodes: each Node by name, with its addresses and blocks. */
 #include <string.h>
 
-#include "agent/agent.h"
-#include "agent/api/api.h"
+#include "agent/core/agent.h"
+#include "agent/core/api.h"
 #include "agent/fabric/routes.h"
 #include "lib/base/json.h"
 

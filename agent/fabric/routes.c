@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/agent.h"
-#include "agent/api/api.h"
+#include "agent/core/agent.h"
+#include "agent/core/api.h"
 #include "lib/http/metrics.h"
 #include "agent/datapath/datapath.h"
 #include "agent/host/host.h"

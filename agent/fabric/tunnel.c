@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
 #include "agent/host/device.h"

@@ -4,7 +4,7 @@
 #include <event2/event.h>
 #include <string.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/fabric/routes.h"
 #include "agent/host/imds_poller.h"
 #include "lib/linux/steering.h"

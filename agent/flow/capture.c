@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/agent.h"
-#include "agent/api/api.h"
+#include "agent/core/agent.h"
+#include "agent/core/api.h"
 #include "agent/endpoint/endpoint.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"

@@ -1,7 +1,7 @@
 /* The flow module's state, which its parts share. Nothing outside agent/flow needs this. */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/flow/dialled.h"
 #include "agent/flow/history.h"
 

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/flow/dns.h"
 
 /* A name holds an object's first labels. */

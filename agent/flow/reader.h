@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 #include "agent/flow/flows.h"
 
 #define READERS_MAX 32

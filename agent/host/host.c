@@ -6,7 +6,7 @@
 #include <sys/param.h>
 #include <utlist.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"

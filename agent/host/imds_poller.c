@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "lib/http/fetch.h"
 #include "lib/base/file.h"

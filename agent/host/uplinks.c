@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"

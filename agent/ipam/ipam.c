@@ -4,7 +4,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/ipam/freed.h"

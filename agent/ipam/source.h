@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/ipam/ipam.h"
 
 #define SUPPLY_BLOCKS_MAX 512

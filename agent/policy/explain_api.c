@@ -5,7 +5,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 #include "agent/cluster/cluster.h"
 #include "lib/policy/explain.h"
 

@@ -1,7 +1,7 @@
 /* The agent's route for `weft explain`. An answer waits until the store has every node's pods. */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/policy/select.h"
 
 struct explainer {

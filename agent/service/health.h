@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/service/proxy.h"
 
 #define HEALTH_RETRY_MS 250

@@ -1,7 +1,7 @@
 /* The Service module's state, which services.c keeps and report.c shows. */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "agent/service/health.h"
 #include "agent/service/proxy.h"

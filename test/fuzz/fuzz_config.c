@@ -1,5 +1,5 @@
 /* The agent's config file and --set. A config that was accepted must print as one that is. */
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "test/fuzz/fuzz.h"
 
 static void read_back(const struct config *config)

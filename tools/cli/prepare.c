@@ -14,7 +14,7 @@
 #include <sys/vfs.h>
 #include <zlib.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "lib/base/file.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"

@@ -14,7 +14,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/datapath/datapath.h"
 #include "lib/linux/steering.h"
 #include "lib/base/json.h"

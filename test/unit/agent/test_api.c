@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 
 #include <cmocka.h>
 

@@ -3,7 +3,7 @@
  * request is deferred, which streams and CNI calls must. A request is only ever freed from the
  * loop, so a handler's pointer is good until it returns.
  */
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 
 #include <errno.h>
 #include <event2/buffer.h>
@@ -15,7 +15,7 @@
 #include <sys/un.h>
 #include <utlist.h>
 
-#include "agent/api/request.h"
+#include "agent/core/request.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 

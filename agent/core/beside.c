@@ -2,8 +2,8 @@
 #include <event2/event.h>
 #include <sys/eventfd.h>
 
-#include "agent/agent.h"
-#include "agent/api/api.h"
+#include "agent/core/agent.h"
+#include "agent/core/api.h"
 #include "lib/linux/thread.h"
 
 struct job {

@@ -1,7 +1,7 @@
 /* What agent.c and report.c share. */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 
 struct condition {
 	const char *name;

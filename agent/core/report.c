@@ -5,8 +5,8 @@
 #include <sys/resource.h>
 #include <utlist.h>
 
-#include "agent/agent_internal.h"
-#include "agent/api/api.h"
+#include "agent/core/agent_internal.h"
+#include "agent/core/api.h"
 #include "lib/http/listener.h"
 #include "lib/http/metrics.h"
 #include "lib/base/file.h"

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/api/request.h"
+#include "agent/core/request.h"
 
 #define JSON_TYPE "application/json"
 

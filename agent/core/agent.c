@@ -1,4 +1,4 @@
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <utlist.h>
 
-#include "agent/agent_internal.h"
-#include "agent/api/api.h"
+#include "agent/core/agent_internal.h"
+#include "agent/core/api.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 

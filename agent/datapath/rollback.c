@@ -3,7 +3,7 @@
  * the handover, since until then the earlier release can still run the node. An agent that is
  * killed between the two records the format at its next start.
  */
-#include "agent/agent.h"
+#include "agent/core/agent.h"
 #include "agent/datapath/datapath.h"
 #include "lib/base/log.h"
 #include "lib/linux/node_record.h"

@@ -3,7 +3,7 @@
 
 #include <event2/bufferevent.h>
 
-#include "agent/api/api.h"
+#include "agent/core/api.h"
 #include "lib/http/message.h"
 
 enum request_state {
