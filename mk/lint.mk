@@ -18,8 +18,12 @@ TIDY_BPF_FLAGS = -target bpf -std=gnu11 -O2 $(INCLUDES) -I/usr/include/$(shell $
 tidy = printf '%s\n' $(1) | xargs -r -P "$$(nproc)" -I{} $(CLANG_TIDY) --quiet {} -- $(2) \
 	-fno-caret-diagnostics
 
-.PHONY: lint lint-format lint-tidy lint-shell lint-python lint-go
+.PHONY: lint lint-layers lint-format lint-tidy lint-shell lint-python lint-go
 lint: lint-format lint-shell lint-python lint-go lint-tidy
+
+lint-layers: compile
+	@echo layers
+	@tools/layers.py $(BUILD)/obj
 
 lint-format:
 	@echo clang-format
