@@ -44,7 +44,7 @@ $(AGENT_ARCHIVE): $(call objects,$(filter-out agent/main.c,$(AGENT_SOURCES)))
 $(BUILD)/weftd: $(call objects,$(AGENT_SOURCES)) $(LIB_ARCHIVE)
 $(BUILD)/weft: $(call objects,$(CLI_SOURCES)) $(AGENT_ARCHIVE) $(LIB_ARCHIVE)
 $(BUILD)/weftd $(BUILD)/weft:
-	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) -Wl,--start-group $^ -Wl,--end-group $(LIBS) -o $@
 
 clean:
 	rm -rf $(BUILD)
