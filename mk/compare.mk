@@ -1,4 +1,4 @@
-# A long run of the differential test against kube-proxy. See docs/kube-proxy.md.
+# A long run of the differential test against kube-proxy. See docs/reference/kube-proxy.md.
 
 SEED ?= 1
 SCENARIOS ?= 800

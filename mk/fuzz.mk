@@ -1,4 +1,5 @@
-# libFuzzer under ASan and UBSan: one target for each test/fuzz/fuzz_NAME.c. See docs/fuzzing.md.
+# libFuzzer under ASan and UBSan: one target for each test/fuzz/fuzz_NAME.c.
+# See docs/internals/fuzzing.md.
 
 FUZZ_SECONDS ?= 5
 FUZZ_DIR := $(BUILD)/fuzz

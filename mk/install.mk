@@ -1,4 +1,4 @@
-# Installing, publishing and building for arm64. See docs/install.md.
+# Installing, publishing and building for arm64. See docs/get-started/install.md.
 
 PREFIX ?= /usr/local
 DIST := $(BUILD)/weft-$(VERSION).tar.gz

@@ -1,4 +1,4 @@
-# The dataplane on other kernels, under QEMU. See docs/kernels.md.
+# The dataplane on other kernels, under QEMU. See docs/internals/kernels.md.
 
 KERNELS ?= 6.1 6.12
 KERNEL_SCENARIOS ?= overlay vnet

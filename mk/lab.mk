@@ -1,5 +1,5 @@
 # The demo, the whole test suite and the benchmarks. Each installs what it needs, and so builds
-# through a second make, which sees the new compilers. See docs/lab.md.
+# through a second make, which sees the new compilers. See docs/internals/lab.md.
 
 PYTHON ?= /usr/bin/python3
 CORES := $(shell nproc)

@@ -1,4 +1,4 @@
-# The load tests at full length, with default settings. See docs/load.md.
+# The load tests at full length, with default settings. See docs/internals/load.md.
 
 DURATION ?= 120
 FAMILIES ?= dual

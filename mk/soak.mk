@@ -1,4 +1,4 @@
-# A long run of the chaos test. See docs/reliability.md.
+# A long run of the chaos test. See docs/reference/reliability.md.
 
 FAULTS ?= 200
 SEED ?= 1

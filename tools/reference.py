@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+REFERENCE = ROOT / "docs/reference"
 GENERATED = re.compile(r"(<!-- make docs -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -40,7 +41,7 @@ def pages() -> dict[Path, str]:
     def filled(path: Path, text: str) -> str:
         return GENERATED.sub(lambda match: match[1] + text + match[2], path.read_text())
 
-    tables = {ROOT / "docs/configuration.md": keys(), ROOT / "docs/cli.md": commands()}
+    tables = {REFERENCE / "configuration.md": keys(), REFERENCE / "cli.md": commands()}
     return {path: filled(path, text) for path, text in tables.items()}
 
 

@@ -1,4 +1,5 @@
-# AKS with Weft, for Cluster API with CAPZ and the Helm add-on provider. See docs/install.md.
+# AKS with Weft, for Cluster API with CAPZ and the Helm add-on provider.
+# See docs/get-started/install.md.
 apiVersion: cluster.x-k8s.io/v1beta1
 kind: Cluster
 metadata:

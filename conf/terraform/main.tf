@@ -1,4 +1,4 @@
-# AKS with Weft as its only network plugin. See docs/terraform.md.
+# AKS with Weft as its only network plugin. See docs/guides/terraform.md.
 
 module "network" {
   source              = "./modules/network"

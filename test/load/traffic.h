@@ -1,5 +1,6 @@
 /*
- * weft-traffic, the load tests' source of new flows and their server. See docs/load.md.
+ * weft-traffic, the load tests' source of new flows and their server.
+ * See docs/internals/load.md.
  *
  * Each command works in short batches with a sleep between them, so that it needs few wake-ups.
  * Each ends by itself, or sooner if its standard input does, and prints its counts as one line of

@@ -1,4 +1,4 @@
-"""Fixtures that give tests a lab. docs/lab.md describes them."""
+"""Fixtures that give tests a lab. docs/internals/lab.md describes them."""
 
 import contextlib
 import itertools

@@ -15,7 +15,7 @@ from .options import CONTROLS, DATAPLANES, IPAMS, PROXY_MODES, Options
 
 USAGE = """\
 HOST is a pod (NAMESPACE/NAME), a node, or `outside`, a VNet host that is not in the cluster.
-WEFT_LAB names the lab, so that several can run at once. See docs/lab.md."""
+WEFT_LAB names the lab, so that several can run at once. See docs/internals/lab.md."""
 
 
 def pair(text: str) -> tuple[str, str]:

@@ -17,7 +17,7 @@ apiServer: ""
 # With config.ipam set to vnet: every subnet that pods' addresses come from.
 podCIDRs: [10.244.0.0/16]
 
-# Any other setting of the agent, as in docs/configuration.md: {policy: {reject: true}}.
+# Any other setting of the agent, as in docs/reference/configuration.md: {policy: {reject: true}}.
 config: {}
 
 # For the agent's requests to the API server. Azure's link-local services are never proxied.
@@ -27,7 +27,7 @@ proxy:
 
 agent:
   # The kernel charges the BPF tables to this container, and the connection table grows with the
-  # node's cores. See docs/install.md before setting a memory limit.
+  # node's cores. See docs/get-started/install.md before setting a memory limit.
   resources:
     requests: {cpu: 50m, memory: 192Mi}
   # Nodes that are upgraded at once.
@@ -53,7 +53,7 @@ readers:
   # As in a RoleBinding: [{kind: Group, name: developers}].
   subjects: []
 
-# weft-azure, which adds VNet addresses to the nodes' NICs. See docs/weft-azure.md.
+# weft-azure, which adds VNet addresses to the nodes' NICs. See docs/guides/weft-azure.md.
 azure:
   enabled: false
   # workload, managed or secret.

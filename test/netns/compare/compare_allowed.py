@@ -1,4 +1,4 @@
-"""The differences from kube-proxy that are allowed. docs/kube-proxy.md has a row for each.
+"""The allowed differences from kube-proxy. docs/reference/kube-proxy.md has a row for each.
 
 A rule is given one step and what kube-proxy did in it. It yields what Weft may do instead.
 """

@@ -1,4 +1,4 @@
-"""Seeded random scenarios, played on both Weft and kube-proxy. See docs/kube-proxy.md."""
+"""Seeded random scenarios, played on both Weft and kube-proxy. See docs/reference/kube-proxy.md."""
 
 import collections
 import contextlib
@@ -90,5 +90,5 @@ def test_weft_does_what_kube_proxy_does(make_lab, mode, first):
 
 
 def test_the_docs_list_the_allowed_differences():
-    page = (programs.ROOT / "docs/kube-proxy.md").read_text()
+    page = (programs.ROOT / "docs/reference/kube-proxy.md").read_text()
     assert re.findall(r"^\| \*\*(.+?)\*\*", page, re.MULTILINE) == list(RULES)

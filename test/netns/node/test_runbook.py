@@ -1,4 +1,4 @@
-"""Runs the commands of docs/runbook.md, as they are written, on a cluster with real kubelets."""
+"""Runs the commands of docs/guides/runbook.md, as they are written, on real kubelets."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from weftlab.kubelet import CHART
 
 pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet")]
 
-RUNBOOK = Path(__file__).resolve().parents[3] / "docs/runbook.md"
+RUNBOOK = programs.ROOT / "docs/guides/runbook.md"
 
 
 def test_every_command_does_what_the_page_says(lab):
@@ -20,7 +20,7 @@ def test_every_command_does_what_the_page_says(lab):
     cluster, node, kernel, switch, rollback, restart = blocks
     folders = [str(Path(programs.find(name)).parent) for name in ("kubectl", "helm")]
     env = {**lab.control.client_environment(), "CHART": str(CHART)}
-    env["VERSION"] = (RUNBOOK.parents[1] / "VERSION").read_text().strip()
+    env["VERSION"] = (programs.ROOT / "VERSION").read_text().strip()
     env["PATH"] = os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin"])
 
     def run(host, block):

@@ -1,4 +1,6 @@
-"""The connection tracker under load: nothing is lost, however many flows come. See docs/load.md.
+"""The connection tracker under load: nothing is lost, however many flows come.
+
+See docs/internals/load.md.
 
 Clients are on node1 or call its NodePorts, and backends are on node2, so both tables are used.
 """

@@ -77,7 +77,7 @@ def kube_proxy_answer(row):
 
 
 def weft_answer(row, vnet):
-    """Each departure from kube-proxy's answer is listed, with its reason, in docs/kube-proxy.md."""
+    """docs/reference/kube-proxy.md lists each departure from kube-proxy, with its reason."""
     if row.client != "pod":
         return kube_proxy_answer(row)
     if row.kind == "NodePort@node2":

@@ -1,5 +1,5 @@
 # A node pool whose machines have a second NIC, in a pod subnet. Only a preview API has the field,
-# and azurerm has no argument for it. See docs/azure.md.
+# and azurerm has no argument for it. See docs/guides/vnet-addresses.md.
 
 variable "cluster_id" {
   description = "The cluster's resource id."

@@ -28,7 +28,7 @@ variable "values" {
 }
 
 variable "ipam" {
-  description = "Where pods' addresses come from: overlay or vnet. See docs/azure.md."
+  description = "Where pods' addresses come from: overlay or vnet. See docs/guides/vnet-addresses.md."
   type        = string
   default     = "overlay"
   nullable    = false
