@@ -1,0 +1,130 @@
+/* The maps. weft/maps.h describes their contents, and the loader sets most of their sizes. */
+#pragma once
+
+#include "bpf/base/common.h"
+
+#define TABLE(name, kind, key_type, value_type, entries, flags) \
+	struct {                                                \
+		__uint(type, BPF_MAP_TYPE_##kind);              \
+		__uint(max_entries, entries);                   \
+		__uint(map_flags, flags);                       \
+		__type(key, key_type);                          \
+		__type(value, value_type);                      \
+	} name SEC(".maps")
+
+#define SPARSE BPF_F_NO_PREALLOC
+
+TABLE(weft_node, ARRAY, __u32, struct node_state, 1, BPF_F_MMAPABLE);
+TABLE(weft_counters, PERCPU_ARRAY, __u32, struct counters, 1, 0);
+TABLE(weft_endpoints, HASH, struct ip_addr, struct endpoint_value, 4096, SPARSE);
+TABLE(weft_routes, LPM_TRIE, struct ip_prefix, struct route_value, 65536, SPARSE);
+TABLE(weft_gateways, LPM_TRIE, struct ip_prefix, struct gateway_value, 4096, SPARSE);
+TABLE(weft_links, HASH, __u32, struct node_uplink, 1024, SPARSE);
+TABLE(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
+TABLE(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);
+TABLE(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);
+TABLE(weft_affinity, HASH, struct affinity_key, struct affinity_value, 65536, SPARSE);
+TABLE(weft_sockets, LRU_HASH, struct socket_key, struct frontend_key, 8192, 0);
+TABLE(weft_connected, HASH, __u64, struct connected_value, 8192, SPARSE);
+TABLE(weft_peers, HASH, struct ip_addr, __u32, 131072, SPARSE);
+TABLE(weft_prefixes, LPM_TRIE, struct ip_prefix, __u32, 65536, SPARSE);
+TABLE(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);
+TABLE(weft_conns, HASH, struct conn_key, struct conn_value, 262144, SPARSE);
+TABLE(weft_usage, ARRAY, __u32, struct conn_usage, 1, BPF_F_MMAPABLE);
+TABLE(weft_queues, ARRAY, __u32, struct conn_queue, SENDERS, 0);
+TABLE(weft_tickets, HASH, struct ticket_page_key, struct ticket_page, 1, SPARSE);
+TABLE(weft_holds, HASH, __u32, struct hold_block, 1, SPARSE);
+TABLE(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
+TABLE(weft_fragments2, LRU_HASH, struct fragment_key, struct fragment_value, 1024, 0);
+TABLE(weft_frag_copy, HASH, __u32, struct fragment_copy, FRAGMENT_COPIES_MAX, SPARSE);
+TABLE(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
+
+/* The frontend that a TCP socket meant. It lives and dies with the socket. */
+TABLE(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 1 << 20);
+} weft_events SEC(".maps");
+
+/* New values that are too large for the stack start as this. */
+static const union {
+	struct ticket_page page;
+	struct hold_block block;
+	struct fragment_copy copy;
+} zeroes;
+
+WEFT_INLINE struct conn_usage *usage_get(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&weft_usage, &zero);
+}
+
+WEFT_INLINE struct node_state *node_get(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&weft_node, &zero);
+}
+
+WEFT_INLINE struct counters *counters_get(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&weft_counters, &zero);
+}
+
+WEFT_INLINE const struct endpoint_value *endpoint_find(const struct ip_addr *addr)
+{
+	return bpf_map_lookup_elem(&weft_endpoints, addr);
+}
+
+WEFT_INLINE struct route_value route_find(const struct ip_addr *addr)
+{
+	struct ip_prefix key = { .bits = ADDR_BITS, .addr = *addr };
+	const struct route_value *route = bpf_map_lookup_elem(&weft_routes, &key);
+
+	return route ? *route : (struct route_value){ .kind = ROUTE_OUTSIDE };
+}
+
+WEFT_INLINE const struct node_uplink *uplink_slot(const struct node_state *node, __u32 ifindex)
+{
+	if (!ifindex)
+		return NULL;
+#pragma unroll
+	for (int i = 0; i < UPLINKS_MAX; i++)
+		if (node->uplink[i].ifindex == ifindex)
+			return &node->uplink[i];
+	return NULL;
+}
+
+/* An uplink, or else another of the host's links that has the uplinks' programs. */
+WEFT_INLINE const struct node_uplink *uplink_find(const struct node_state *node, __u32 ifindex)
+{
+	const struct node_uplink *uplink = uplink_slot(node, ifindex);
+	__u32 key;
+
+	if (uplink)
+		return uplink;
+	key = ifindex;
+	uplink = bpf_map_lookup_elem(&weft_links, &key);
+	if (!uplink)
+		return NULL;
+	/* Otherwise clang may add an offset before the test, which the verifier refuses. */
+	barrier_var(uplink);
+	return uplink;
+}
+
+/* Picks from a pair that is indexed by enum family, with no variable offset. */
+WEFT_INLINE const struct ip_addr *addr_like(const struct ip_addr pair[FAMILY_COUNT],
+					    const struct ip_addr *other)
+{
+	const struct ip_addr *chosen = &pair[FAMILY_V4];
+
+	if (!addr_is_v4(other)) {
+		barrier_var(chosen);
+		chosen++;
+	}
+	return chosen;
+}

@@ -1,0 +1,93 @@
+/* The host end of a pod's veth. */
+#pragma once
+
+#include "bpf/flow/pipeline.h"
+#include "bpf/net/neighbour.h"
+
+WEFT_INLINE bool is_martian(const struct ip_addr *addr)
+{
+	struct ip_addr wildcard = addr_wildcard(addr_family(addr));
+
+	return addr_equal(addr, &wildcard) || addr_is_loopback(addr);
+}
+
+/*
+ * A gateway, or a router behind it, reports on a packet that it could not forward, as when a VPN
+ * has a smaller MTU. The error goes on as if that packet's destination had sent it, so it can only
+ * be about a connection on this pod's link. Its real source has been checked.
+ */
+STAGE weft_gateway_error(struct __sk_buff *skb)
+{
+	struct packet *pkt = packet_state();
+	struct ip_addr router;
+	int why;
+
+	if (!pkt || !gateway_find(&pkt->quoted.key.tuple.daddr))
+		return DROP_UNRELATED_ICMP_ERROR;
+	router = pkt->head.key.tuple.saddr;
+	pkt->head.key.tuple.saddr = pkt->quoted.key.tuple.daddr;
+	why = weft_related(skb);
+	pkt->head.key.tuple.saddr = router;
+	if (why)
+		return DROP_UNRELATED_ICMP_ERROR;
+	pkt->conn.flags |= CONN_NAT;
+	return 0;
+}
+
+/* Every packet from a pod is checked: a known one by its key, whose scope is this link. */
+WEFT_INLINE int from_pod(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	struct conn_value *conn;
+	int why;
+
+	if (!pkt || !node)
+		return TC_ACT_SHOT;
+	if (was_handled(skb, node))
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_FROM_POD);
+	if (skb->protocol == bpf_htons(ETH_P_ARP))
+		return weft_arp(skb);
+	why = packet_parse(skb, pkt, skb->ifindex);
+	if (why)
+		return weft_drop(skb, why);
+
+	conn = pkt->head.icmp_type ? NULL : way_known(pkt, false);
+	if (conn) {
+		way_take(skb, pkt, conn);
+	} else if (is_multicast(&pkt->head.key.tuple.daddr) && !is_link_chatter(&pkt->head)) {
+		packet_clear_way(pkt);
+		why = DROP_MULTICAST_UNSUPPORTED;
+	} else if (stays_on_link(&pkt->head) && !proto_has_ports(pkt->head.key.proto)) {
+		return weft_neighbour_discovery(skb);
+	} else if (is_martian(&pkt->head.key.tuple.daddr)) {
+		packet_clear_way(pkt);
+		why = DROP_STALE_OR_UNROUTABLE_IP;
+	} else {
+		why = way_find(skb, pkt);
+		if (why == DROP_UNRELATED_ICMP_ERROR)
+			why = weft_gateway_error(skb);
+	}
+	return finish(skb, why ?: forward(skb, pkt, node, HOOK_FROM_POD));
+}
+
+/* Sees only what the host's stack sends or forwards: other traffic goes straight to the peer. */
+WEFT_INLINE int to_pod(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	int why;
+
+	if (!pkt || !node)
+		return TC_ACT_SHOT;
+	if (was_handled(skb, node) || skb->protocol == bpf_htons(ETH_P_ARP))
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_TO_POD);
+	why = packet_parse(skb, pkt, SCOPE_HOST);
+	if (why)
+		return weft_drop(skb, why);
+	if (stays_on_link(&pkt->head))
+		return skb->ingress_ifindex ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+	return pipeline(skb, pkt, node, HOOK_TO_POD);
+}

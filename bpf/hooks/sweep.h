@@ -1,0 +1,118 @@
+/*
+ * Expiry. The agent finds candidates and runs weft_sweep on their keys, so that one piece of code
+ * ends connections. Each run also puts off a timer. If the runs stop, the timer walks the queues of
+ * tickets instead, a short slice at a time.
+ */
+#pragma once
+
+#include "bpf/conntrack/migrate.h"
+
+#define CLOCK_MONOTONIC 1
+
+/* A slice is the square of this many steps. */
+#define SWEEP_TURNS 16
+#define SWEEP_PAUSE_NS 1000000
+
+struct sweeper {
+	struct bpf_timer timer;
+	__u32 queue; /* the next to be started */
+	__u32 ticket;
+	__u32 end;
+};
+
+TABLE(weft_sweeper, ARRAY, __u32, struct sweeper, 1, 0);
+
+WEFT_INLINE struct sweeper *sweeper_get(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&weft_sweeper, &zero);
+}
+
+/* Looks at one ticket, or moves on to the next queue. Returns false at the end of the last. */
+STAGE weft_sweep_step(void)
+{
+	struct sweeper *sweeper = sweeper_get();
+	const struct conn_queue *queue;
+	struct conn_key key;
+
+	if (!sweeper)
+		return false;
+	if (sweeper->ticket != sweeper->end) {
+		if (ticket_read(&key, sweeper->queue - 1, sweeper->ticket++))
+			weft_retire(&key, RETIRE_EXPIRED);
+		return true;
+	}
+	if (weft_queue_trim(sweeper->queue - 1))
+		return true;
+	queue = queue_get(sweeper->queue++);
+	if (!queue) {
+		sweeper->queue = 0;
+		return false;
+	}
+	sweeper->ticket = queue->head;
+	sweeper->end = queue->tail;
+	return true;
+}
+
+STAGE weft_sweep_steps(void)
+{
+	for (int i = 0; i < SWEEP_TURNS; i++)
+		if (!weft_sweep_step())
+			return false;
+	return true;
+}
+
+WEFT_INLINE void sweeper_put_off(struct sweeper *sweeper)
+{
+	const struct node_state *node = node_get();
+
+	if (node)
+		bpf_timer_start(&sweeper->timer, (__u64)(node->sweep_ticks ?: 1) << TICK_SHIFT, 0);
+}
+
+static int sweep_slice(void *map, const __u32 *key, struct sweeper *sweeper)
+{
+	for (int i = 0; i < SWEEP_TURNS; i++) {
+		if (!weft_sweep_steps()) {
+			sweeper_put_off(sweeper);
+			return 0;
+		}
+	}
+	bpf_timer_start(&sweeper->timer, SWEEP_PAUSE_NS, 0);
+	return 0;
+}
+
+/* Returns whether there is more to do. */
+STAGE weft_sweep_one(struct __sk_buff *skb, __u32 index)
+{
+	enum sweep_job job = skb->cb[0];
+	struct conn_key key;
+
+	if (job == SWEEP_TRIM)
+		return weft_queue_trim(skb->cb[1]);
+	if (bpf_skb_load_bytes(skb, SWEEP_KEYS_OFFSET + index * sizeof(key), &key, sizeof(key)))
+		return false;
+	if (job == SWEEP_ADOPT)
+		migrate_flow(&key);
+	else
+		weft_retire(&key, job == SWEEP_ABANDONED ? RETIRE_ABANDONED : RETIRE_EXPIRED);
+	return true;
+}
+
+/* Never attached. weft/eviction.h describes its input. */
+SEC("tc")
+int weft_sweep(struct __sk_buff *skb)
+{
+	struct sweeper *sweeper = sweeper_get();
+
+	if (sweeper) {
+		bpf_timer_init(&sweeper->timer, &weft_sweeper, CLOCK_MONOTONIC);
+		bpf_timer_set_callback(&sweeper->timer, sweep_slice);
+		sweeper_put_off(sweeper);
+	}
+	for (__u32 i = 0; i < SWEEP_KEYS_MAX; i++)
+		if (!weft_sweep_one(skb, i))
+			return false;
+	return skb->cb[0] == SWEEP_TRIM;
+}

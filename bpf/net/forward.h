@@ -1,0 +1,269 @@
+/*
+ * Sending a packet on its way. A redirect that passes another of our hooks carries the node's
+ * secret mark, which that hook removes instead of handling the packet again.
+ */
+#pragma once
+
+#include "bpf/base/report.h"
+#include "bpf/net/loopback.h"
+#include "bpf/net/next_hop.h"
+#include "bpf/net/refragment.h"
+#include "bpf/net/rewrite.h"
+#include "bpf/net/tunnel.h"
+
+#define IPV6_MTU_MIN 1280
+#define SCTP_HEADER_SIZE 12
+
+/* As a segment size, this says that each packet of the batch has a size of its own. */
+#define GSO_BY_FRAGS 0xffff
+
+WEFT_INLINE struct ethhdr *frame_of(struct __sk_buff *skb, const __u32 size)
+{
+	void *data = CONTEXT_POINTER(skb, data);
+
+	return data + size > CONTEXT_POINTER(skb, data_end) ? NULL : data;
+}
+
+WEFT_INLINE bool is_uplink_hook(const enum hook hook)
+{
+	return hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK;
+}
+
+WEFT_INLINE int redirect_handled(struct __sk_buff *skb, const struct node_state *node,
+				 __u32 ifindex, __u64 flags)
+{
+	skb->mark = node->handled_mark;
+	bpf_redirect(ifindex, flags);
+	return OUTCOME_REDIRECTED;
+}
+
+/*
+ * The size of the largest IP packet that the wire will carry. Of an SCTP batch only the mean is
+ * known. If that hides a packet that is too large, SCTP sends it again alone, and is told then.
+ */
+WEFT_INLINE __u32 wire_size(const struct __sk_buff *skb, const struct headers *head)
+{
+	__u32 segment = skb->gso_size;
+	__u32 chunks_off;
+
+	if (!segment)
+		return skb->len - head->l3_off;
+	if (segment != GSO_BY_FRAGS)
+		return head->payload_off + segment - head->l3_off;
+	chunks_off = head->l4_off + SCTP_HEADER_SIZE;
+	return chunks_off + (skb->len - chunks_off) / skb->gso_segs - head->l3_off;
+}
+
+WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
+			       const struct node_state *node, const enum hook hook)
+{
+	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
+	const struct conn_value *conn = &pkt->conn;
+
+	if (!eth)
+		return DROP_PACKET_REWRITE_FAILED;
+	mac_copy(eth->h_dest, conn->mac);
+	MAC_SET(eth->h_source, GATEWAY_MAC);
+	eth->h_proto = bpf_htons(pkt->head.traits & TRAIT_V6 ? ETH_P_IPV6 : ETH_P_IP);
+	if (hook == HOOK_TO_POD && conn->ifindex == skb->ifindex)
+		return OUTCOME_PASS;
+	if (hook == HOOK_TO_UPLINK && loopback_exceeds_veth(skb, node))
+		return loopback_deliver(skb, node);
+
+	/* The veth itself would refuse a packet above the pod's MTU. */
+	if (hook >= HOOK_TO_POD ||
+	    (conn->flags & CONN_CAPTURE && (skb->gso_size || skb->len <= node->pod_mtu + ETH_HLEN)))
+		return redirect_handled(skb, node, conn->ifindex, 0);
+	bpf_redirect_peer(conn->ifindex, 0);
+	return OUTCOME_REDIRECTED;
+}
+
+/*
+ * Has the kernel resolve or confirm the neighbour. Without a next hop, bpf_redirect_neigh() looks
+ * up a route, and before Linux 6.1.157 and its siblings it then leaks the one that the packet had.
+ * A pod's packet has none, whereas each from the tunnel device has one that holds its tunnel key.
+ * OUTCOME_ABSENT means that the cached MAC must do.
+ */
+WEFT_INLINE int forward_to_neighbour(struct __sk_buff *skb, const struct conn_value *conn,
+				     const enum hook hook)
+{
+	if (hook != HOOK_FROM_POD) {
+		if (weft_hop_redirect(skb))
+			return OUTCOME_REDIRECTED;
+		if (!mac_is_unset(conn->mac))
+			return OUTCOME_ABSENT;
+		if (hook == HOOK_FROM_TUNNEL)
+			return DROP_FIB_LOOKUP_FAILED;
+	}
+	bpf_redirect_neigh(conn->ifindex, NULL, 0, 0);
+	return OUTCOME_REDIRECTED;
+}
+
+WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pkt,
+				  const struct node_state *node, const enum hook hook)
+{
+	const struct node_uplink *uplink = uplink_find(node, pkt->conn.ifindex);
+	const struct conn_value *conn = &pkt->conn;
+	struct ethhdr *eth;
+
+	if (!uplink)
+		return DROP_FIB_LOOKUP_FAILED;
+	/* The queue that a veth recorded would put every flow on the NIC's first. */
+	skb->queue_mapping = 0;
+	skb->mark = node->handled_mark;
+	if ((pkt->probe_neighbour || mac_is_unset(conn->mac)) && !link_is_headerless(uplink)) {
+		int outcome = forward_to_neighbour(skb, conn, hook);
+
+		if (outcome != OUTCOME_ABSENT)
+			return outcome;
+	}
+	eth = frame_of(skb, ETH_HLEN);
+	if (!eth)
+		return DROP_PACKET_REWRITE_FAILED;
+	mac_copy(eth->h_dest, conn->mac);
+	mac_copy(eth->h_source, uplink->mac);
+	bpf_redirect(conn->ifindex, 0);
+	return OUTCOME_REDIRECTED;
+}
+
+/*
+ * An IPv4 packet that exceeds its link's MTU and allows fragmentation. OUTCOME_ABSENT means that it
+ * goes whole, for the network to split.
+ */
+STAGE weft_forward_oversized(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
+	struct packet *pkt = packet_state();
+	const struct node_uplink *link;
+
+	if (!pkt || !node || !eth || !can_refragment(&pkt->head))
+		return OUTCOME_ABSENT;
+	link = uplink_find(node, pkt->conn.ifindex);
+	if (!link || (mac_is_unset(pkt->conn.mac) && !link_is_headerless(link)))
+		return OUTCOME_ABSENT;
+	mac_copy(eth->h_dest, pkt->conn.mac);
+	mac_copy(eth->h_source, link->mac);
+	skb->queue_mapping = 0;
+	skb->mark = node->handled_mark;
+	return weft_refragment(skb, pkt->conn.ifindex, pkt->conn.mtu);
+}
+
+/* Lets a packet carry on. Only a redirect can take off a header that it was given here. */
+WEFT_INLINE int forward_in_place(struct __sk_buff *skb, const struct packet *pkt,
+				 const struct node_state *node, const enum hook hook)
+{
+	if (!is_uplink_hook(hook) || !pkt->header_added)
+		return OUTCOME_PASS;
+	return redirect_handled(skb, node, skb->ifindex,
+				hook == HOOK_FROM_UPLINK ? BPF_F_INGRESS : 0);
+}
+
+/* Only the kernel's device can split an oversized packet that allows it. */
+WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pkt,
+				  const struct node_state *node, const enum hook hook,
+				  bool oversized)
+{
+	__u32 size = skb->len - ETH_HLEN;
+	struct ethhdr *eth;
+	int why;
+
+	if ((hook == HOOK_FROM_POD || hook == HOOK_FROM_UPLINK) && !oversized && pkt->conn.mtu &&
+	    tunnel_make_room(skb)) {
+		eth = frame_of(skb, ETH_HLEN + TUNNEL_OVERHEAD);
+		if (!eth)
+			return DROP_PACKET_REWRITE_FAILED;
+		eth->h_proto = bpf_htons(ETH_P_IP);
+		tunnel_write((void *)(eth + 1), node, &pkt->conn, size,
+			     pkt->head.traits & TRAIT_V6);
+		return forward_to_uplink(skb, pkt, node, hook);
+	}
+	why = weft_tunnel_address(skb, pkt->conn.peer, !oversized);
+	if (why)
+		return why;
+	return hook == HOOK_TO_TUNNEL ? OUTCOME_PASS
+				      : redirect_handled(skb, node, node->tunnel_ifindex, 0);
+}
+
+/* A flow that the host sent to a frontend by an uplink must seem to come back by it. */
+WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt,
+				 const struct node_state *node, const enum hook hook)
+{
+	__u32 ifindex = pkt->conn.ifindex;
+	const struct node_uplink *uplink;
+	struct ethhdr *eth;
+
+	if (hook == HOOK_FROM_POD)
+		skb->tc_index =
+			pkt->conn.flags & (CONN_REPLY | CONN_KEEPS_SOURCE) ? INDEX_KEEPS_SOURCE : 0;
+	if (hook < HOOK_TO_POD && (!ifindex || ifindex == skb->ifindex))
+		return forward_in_place(skb, pkt, node, hook);
+	ifindex = ifindex ?: skb->ifindex;
+	if (ifindex == LOOPBACK_IFINDEX)
+		return loopback_deliver(skb, node);
+	uplink = uplink_find(node, ifindex);
+	eth = frame_of(skb, ETH_HLEN);
+	if (!uplink || !eth)
+		return DROP_STALE_OR_UNROUTABLE_IP;
+	mac_copy(eth->h_dest, uplink->mac);
+	return redirect_handled(skb, node, ifindex, BPF_F_INGRESS);
+}
+
+WEFT_INLINE bool forbids_fragments(const struct headers *head, __u32 size)
+{
+	if (head->traits & TRAIT_V6)
+		return size > IPV6_MTU_MIN;
+	return head->traits & TRAIT_DONT_FRAGMENT;
+}
+
+/* The `mtu` key may lower an uplink's MTU, but another link's is what its driver takes. */
+STAGE weft_link_refuses_oversized(void)
+{
+	const struct node_state *node = node_get();
+	const struct packet *pkt = packet_state();
+	const struct node_uplink *link;
+
+	if (!pkt || !node || pkt->conn.via != VIA_UPLINK || can_refragment(&pkt->head) ||
+	    uplink_slot(node, pkt->conn.ifindex))
+		return false;
+	link = uplink_find(node, pkt->conn.ifindex);
+	return link && !link_is_headerless(link);
+}
+
+/* Whatever can be answered is decided before the packet changes. */
+WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node,
+			const enum hook hook)
+{
+	const struct conn_value *conn = &pkt->conn;
+	bool hop = hook < HOOK_TO_POD && conn->via != VIA_STACK;
+	__u32 size = wire_size(skb, &pkt->head);
+	bool oversized = conn->mtu && size > conn->mtu;
+	int why;
+
+	if (hop && pkt->head.ttl <= 1)
+		return DROP_TTL_EXCEEDED;
+	if (oversized &&
+	    (forbids_fragments(&pkt->head, size) || (hop && weft_link_refuses_oversized())))
+		return DROP_PACKET_TOO_BIG;
+	if (is_dns(pkt))
+		weft_report_dns(skb);
+	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
+		return DROP_PACKET_REWRITE_FAILED;
+	why = rewrite(skb, pkt, hop);
+	if (why)
+		return why;
+
+	switch (conn->via) {
+	case VIA_POD:
+		return forward_to_pod(skb, pkt, node, hook);
+	case VIA_TUNNEL:
+		return forward_to_tunnel(skb, pkt, node, hook, oversized);
+	case VIA_UPLINK:
+		if (hook == HOOK_TO_UPLINK && conn->ifindex == skb->ifindex)
+			return forward_in_place(skb, pkt, node, hook);
+		why = hop && oversized ? weft_forward_oversized(skb) : OUTCOME_ABSENT;
+		return why == OUTCOME_ABSENT ? forward_to_uplink(skb, pkt, node, hook) : why;
+	default:
+		return forward_to_stack(skb, pkt, node, hook);
+	}
+}

@@ -1,0 +1,143 @@
+/* VXLAN over IPv4: written and removed by the program, or left to the kernel's device. */
+#pragma once
+
+#include "bpf/base/maps.h"
+#include "bpf/net/checksum.h"
+#include "bpf/net/parse.h"
+
+#define VXLAN_HAS_VNI 0x08000000
+#define TUNNEL_TTL 64
+#define ECN_CONGESTED 3
+
+/* The struct has grown since Linux 5.15, which refuses a larger one. */
+#define TUNNEL_KEY_SIZE (offsetof(struct bpf_tunnel_key, tunnel_label) + sizeof(__u32))
+
+/* The kernel's device discards a frame that comes from its own MAC. */
+#define TUNNEL_SOURCE_MAC                          \
+	{                                          \
+		0xee, 0x77, 0x65, 0x66, 0x74, 0x02 \
+	}
+
+/* What follows the outer Ethernet header. */
+struct tunnel_header {
+	struct iphdr ip;
+	struct udphdr udp;
+	__be32 flags;
+	__be32 vni;
+	struct ethhdr inner;
+} __attribute__((packed, aligned(2)));
+_Static_assert(sizeof(struct tunnel_header) == TUNNEL_OVERHEAD, "tunnel header");
+
+/* The sender of a tunnelled frame, or 0 if it is anything else, or needs the kernel's care. */
+WEFT_INLINE __be32 tunnel_sender(const struct node_state *node, const void *data, const void *end)
+{
+	const struct tunnel_header *outer = data + ETH_HLEN;
+	const struct ethhdr *eth = data;
+
+	if ((const void *)(outer + 1) > end || outer->udp.dest != node->tunnel_port ||
+	    eth->h_proto != bpf_htons(ETH_P_IP) || *(const __u8 *)outer != 0x45 ||
+	    outer->ip.protocol != IPPROTO_UDP ||
+	    outer->ip.frag_off & bpf_htons(IP_MF | IP_OFFSET) ||
+	    (outer->ip.tos & ECN_CONGESTED) == ECN_CONGESTED ||
+	    outer->ip.daddr != node->addr[FAMILY_V4].word[3] || !node->tunnel_ifindex ||
+	    outer->flags != bpf_htonl(VXLAN_HAS_VNI) || outer->vni != bpf_htonl(TUNNEL_VNI << 8))
+		return 0;
+	return outer->ip.saddr;
+}
+
+WEFT_INLINE void tunnel_address_frame(struct ethhdr *eth)
+{
+	MAC_SET(eth->h_dest, GATEWAY_MAC);
+	MAC_SET(eth->h_source, TUNNEL_SOURCE_MAC);
+}
+
+/* size is that of the inner IP packet. The outer one is never fragmented. */
+WEFT_INLINE void tunnel_write(struct tunnel_header *outer, const struct node_state *node,
+			      const struct conn_value *conn, __u32 size, bool v6)
+{
+	const struct tuple *out = &conn->out;
+	__u32 flow = hash_mix(out->saddr.word[3] ^ out->sport, out->daddr.word[3] ^ out->dport);
+	__be16 length = bpf_htons(size + sizeof(*outer));
+	__be32 saddr = node->addr[FAMILY_V4].word[3];
+	__be32 daddr = conn->peer;
+
+	*(__be16 *)outer = bpf_htons(0x4500);
+	outer->ip.tot_len = length;
+	outer->ip.id = 0;
+	outer->ip.frag_off = bpf_htons(IP_DF);
+	outer->ip.ttl = TUNNEL_TTL;
+	outer->ip.protocol = IPPROTO_UDP;
+	outer->ip.check = ~sum_fold((__u64)saddr + daddr + length + bpf_htons(0x4500) +
+				    bpf_htons(IP_DF) + bpf_htons(TUNNEL_TTL << 8 | IPPROTO_UDP));
+	outer->ip.saddr = saddr;
+	outer->ip.daddr = daddr;
+	outer->udp.source = bpf_htons(TUNNEL_PORT_MIN + flow % TUNNEL_PORT_COUNT);
+	outer->udp.dest = node->tunnel_port;
+	outer->udp.len = bpf_htons(size + sizeof(*outer) - sizeof(outer->ip));
+	outer->udp.check = 0;
+	outer->flags = bpf_htonl(VXLAN_HAS_VNI);
+	outer->vni = bpf_htonl(TUNNEL_VNI << 8);
+	tunnel_address_frame(&outer->inner);
+	outer->inner.h_proto = bpf_htons(v6 ? ETH_P_IPV6 : ETH_P_IP);
+}
+
+/* Fails, with the packet unchanged, if the pod has encapsulated it already. */
+WEFT_INLINE bool tunnel_make_room(struct __sk_buff *skb)
+{
+	return !bpf_skb_adjust_room(skb, TUNNEL_OVERHEAD, BPF_ADJ_ROOM_MAC,
+				    BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 |
+					    BPF_F_ADJ_ROOM_ENCAP_L4_UDP |
+					    BPF_F_ADJ_ROOM_ENCAP_L2_ETH |
+					    BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN));
+}
+
+/* The caller rewrites the Ethernet header. */
+WEFT_INLINE int tunnel_strip(struct __sk_buff *skb, struct headers *head)
+{
+	int size = TUNNEL_OVERHEAD;
+
+	/* Before Linux 6.3 only this helper changes skb->protocol. It widens the outer header. */
+	if (head->traits & TRAIT_V6) {
+		if (bpf_skb_change_proto(skb, bpf_htons(ETH_P_IPV6), 0))
+			return DROP_PACKET_REWRITE_FAILED;
+		size += sizeof(struct ipv6hdr) - sizeof(struct iphdr);
+	}
+	if (bpf_skb_adjust_room(skb, -size, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO))
+		return DROP_PACKET_REWRITE_FAILED;
+	head->l3_off -= TUNNEL_OVERHEAD;
+	head->l4_off -= TUNNEL_OVERHEAD;
+	head->payload_off -= TUNNEL_OVERHEAD;
+	return 0;
+}
+
+/* Readies a frame for the kernel's device. */
+STAGE weft_tunnel_address(struct __sk_buff *skb, __be32 peer, int dont_fragment)
+{
+	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
+	struct bpf_tunnel_key key = {
+		.tunnel_id = TUNNEL_VNI,
+		.remote_ipv4 = bpf_ntohl(peer),
+		.tunnel_ttl = TUNNEL_TTL,
+	};
+
+	if ((void *)(eth + 1) > CONTEXT_POINTER(skb, data_end))
+		return DROP_INVALID_PACKET_DROPPED;
+	tunnel_address_frame(eth);
+	if (bpf_skb_set_tunnel_key(skb, &key, TUNNEL_KEY_SIZE,
+				   BPF_F_ZERO_CSUM_TX | (dont_fragment ? BPF_F_DONT_FRAGMENT : 0)))
+		return DROP_PACKET_REWRITE_FAILED;
+	return 0;
+}
+
+/*
+ * The sender of a frame that the kernel's device took out of the tunnel, or 0. As a stage, it keeps
+ * the key out of the hook's stack frame, which counts toward the limit of every chain of calls.
+ */
+STAGE weft_tunnel_sender(struct __sk_buff *skb)
+{
+	struct bpf_tunnel_key key = {};
+
+	if (bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0) || key.tunnel_id != TUNNEL_VNI)
+		return 0;
+	return bpf_htonl(key.remote_ipv4);
+}
