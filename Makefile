@@ -20,7 +20,7 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
 LIB_SOURCES := $(call sources,lib)
 AGENT_SOURCES := $(call sources,agent)
-CLI_SOURCES := $(call sources,tools/cli)
+CLI_SOURCES := $(call sources,tools/cli tools/node)
 
 # Archives let each program take only the objects, and so only the libraries, that it uses.
 LIB_ARCHIVE := $(BUILD)/obj/libweft.a

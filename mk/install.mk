@@ -34,7 +34,7 @@ chart: $(BUILD)/weftd
 	"$$(tools/setup path helm)" template weft conf/helm/weft --namespace kube-system --skip-tests \
 		--set image.repository=weft >conf/kustomize/base/weft.yaml
 
-compile: $(call objects,$(call sources,lib agent plugin controller tools/cli))
+compile: $(call objects,$(call sources,lib agent plugin controller tools/cli tools/node))
 
 # Compiles without linking, which would need every library for arm64 too. Their headers are the
 # same on both 64-bit architectures.

@@ -1,5 +1,5 @@
 /* WebSocket frames from the API server. */
-#include "tools/cli/channels.h"
+#include "tools/cli/cluster/channels.h"
 #include "test/fuzz/fuzz.h"
 
 static int receive(enum channel channel, const void *data, size_t size, void *context)

@@ -1,5 +1,5 @@
 /* DNS messages from pods and their servers. */
-#include "lib/flow/dns.h"
+#include "lib/flow/record/dns.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,5 +1,5 @@
 /* A flow record as JSON on the first line, then a query's NAME=VALUE terms, one a line. */
-#include "lib/flow/query.h"
+#include "lib/flow/filter/query.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

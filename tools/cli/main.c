@@ -1,4 +1,4 @@
-#include "tools/cli/cli.h"
+#include "tools/cli/core/cli.h"
 
 int main(int argc, char **argv)
 {

@@ -8,7 +8,7 @@
 #include "lib/http/metrics.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
-#include "tools/cli/table.h"
+#include "tools/cli/core/table.h"
 
 #include <cmocka.h>
 

@@ -6,12 +6,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/flow/dns.h"
-#include "lib/flow/filter.h"
-#include "agent/flow/history.h"
-#include "agent/flow/timeline.h"
+#include "lib/flow/record/dns.h"
+#include "lib/flow/filter/filter.h"
+#include "agent/flow/collect/history.h"
+#include "agent/flow/names/name_cache.h"
 #include "lib/base/addr.h"
-#include "tools/cli/channels.h"
+#include "tools/cli/cluster/channels.h"
 
 #include <cmocka.h>
 

@@ -1,0 +1,378 @@
+/* A series is found by numbers alone. Its labels become text only when it is scraped. */
+#include "agent/flow/collect/stats.h"
+
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/flow/record/dns.h"
+#include "lib/base/addr.h"
+
+#define VALUES_MAX 4
+#define BUCKETS 2048
+#define VALUE_TEXT_SIZE 16
+
+/* Stands for every value that found no room. */
+#define VALUE_OTHER UINT32_MAX
+
+enum label {
+	LABEL_NONE,
+	LABEL_TYPE,
+	LABEL_SUBTYPE,
+	LABEL_VERDICT,
+	LABEL_PROTOCOL,
+	LABEL_REASON,
+	LABEL_FLAG,
+	LABEL_FAMILY,
+	LABEL_PORT,
+	LABEL_ICMP_TYPE,
+	LABEL_RCODE,
+	LABEL_QTYPES,
+	LABEL_IPS,
+};
+
+static const char *const label_names[] = { NULL,     "type",   "subtype",     "verdict", "protocol",
+					   "reason", "flag",   "family",      "port",	 "type",
+					   "rcode",  "qtypes", "ips_returned" };
+
+enum family_id {
+	FLOWS,
+	DROPS,
+	TCP_FLAGS,
+	TO_WORLD,
+	PORTS,
+	ICMP,
+	QUERIES,
+	RESPONSES,
+	FAMILIES
+};
+
+static const struct {
+	const char *name;
+	const char *help;
+	bool has_context;
+	enum label labels[VALUES_MAX];
+} families[FAMILIES] = {
+	{ "hubble_flows_processed_total",
+	  "Flow records.",
+	  true,
+	  { LABEL_TYPE, LABEL_SUBTYPE, LABEL_VERDICT, LABEL_PROTOCOL } },
+	{ "hubble_drop_total",
+	  "Dropped packets that were reported as flows.",
+	  true,
+	  { LABEL_REASON, LABEL_PROTOCOL } },
+	{ "hubble_tcp_flags_total",
+	  "TCP connections opened (SYN) and ended (FIN, RST).",
+	  true,
+	  { LABEL_FLAG, LABEL_FAMILY } },
+	{ "hubble_flows_to_world_total",
+	  "Connections and drops bound for outside the cluster.",
+	  true,
+	  { LABEL_PROTOCOL, LABEL_VERDICT } },
+	{ "hubble_port_distribution_total",
+	  "Connections by destination port.",
+	  false,
+	  { LABEL_PROTOCOL, LABEL_PORT } },
+	{ "hubble_icmp_total",
+	  "ICMP exchanges begun, and ICMP messages dropped.",
+	  false,
+	  { LABEL_FAMILY, LABEL_ICMP_TYPE } },
+	{ "hubble_dns_queries_total",
+	  "DNS queries that this node's pods sent.",
+	  true,
+	  { LABEL_QTYPES } },
+	{ "hubble_dns_responses_total",
+	  "DNS responses that this node's pods received.",
+	  true,
+	  { LABEL_RCODE, LABEL_QTYPES, LABEL_IPS } },
+};
+
+/* Values of LABEL_PROTOCOL and LABEL_SUBTYPE beyond IP's and enum conn_via's. */
+enum {
+	PROTOCOL_DNS = 256,
+	SUBTYPE_DNS = VIA_UPLINK + 1,
+	SUBTYPE_NONE
+};
+
+struct series_key {
+	uint32_t values[VALUES_MAX];
+	uint32_t ends[2]; /* hashes of the context; 0 for none */
+	uint32_t family;
+};
+
+struct series {
+	struct series_key key;
+	uint64_t count;
+	uint64_t used_ns;
+	struct flow_name *ends[2];
+	struct series *next;
+};
+
+struct stats {
+	enum stats_context context;
+	size_t named[FAMILIES];
+	size_t plain[FAMILIES];
+	struct series *buckets[BUCKETS];
+};
+
+struct stats *stats_new(enum stats_context context)
+{
+	struct stats *stats = calloc(1, sizeof(*stats));
+
+	if (stats)
+		stats->context = context;
+	return stats;
+}
+
+static void series_free(struct series *series)
+{
+	flow_name_unref(series->ends[0]);
+	flow_name_unref(series->ends[1]);
+	free(series);
+}
+
+void stats_free(struct stats *stats)
+{
+	for (size_t i = 0; stats && i < BUCKETS; i++) {
+		while (stats->buckets[i]) {
+			struct series *series = stats->buckets[i];
+
+			stats->buckets[i] = series->next;
+			series_free(series);
+		}
+	}
+	free(stats);
+}
+
+/* A pod with no controller has no workload, and its own name would be an unbounded label. */
+static uint32_t context_of(const struct stats *stats, const struct flow_name *end)
+{
+	if (stats->context == STATS_CONTEXT_NONE || flow_name_kind(end) != NAME_POD ||
+	    !*end->namespace)
+		return 0;
+	return (stats->context == STATS_CONTEXT_WORKLOAD ? end->workload_hash : end->namespace_hash)
+		       ?: 1;
+}
+
+static struct series *find_or_add(struct stats *stats, const struct series_key *key,
+				  const struct flow *flow)
+{
+	bool named = key->ends[0] || key->ends[1];
+	size_t *held = named ? &stats->named[key->family] : &stats->plain[key->family];
+	struct series **bucket, *series;
+	const uint32_t *values = key->values;
+	uint32_t hash = hash_mix((values[0] << 16 | values[1]) + key->ends[0] + key->family,
+				 (values[2] << 16 | values[3]) ^ key->ends[1]);
+
+	bucket = &stats->buckets[hash % BUCKETS];
+	for (series = *bucket; series; series = series->next)
+		if (memcmp(&series->key, key, sizeof(*key)) == 0)
+			return series;
+
+	if (*held >= STATS_SERIES_MAX && key->values[VALUES_MAX - 1] != VALUE_OTHER)
+		return NULL;
+	series = malloc(sizeof(*series));
+	if (!series)
+		return NULL;
+	*series = (struct series){ .key = *key, .next = *bucket };
+	for (size_t i = 0; i < 2; i++)
+		series->ends[i] = key->ends[i] ? flow_name_ref(flow->names[i]) : NULL;
+	++*held;
+	return *bucket = series;
+}
+
+static void count(struct stats *stats, const struct flow *flow, struct series_key key)
+{
+	struct series *series;
+
+	for (size_t i = 0; i < 2 && families[key.family].has_context; i++)
+		key.ends[i] = context_of(stats, flow->names[i]);
+	series = find_or_add(stats, &key, flow);
+	if (!series) {
+		key.ends[0] = key.ends[1] = 0;
+		series = find_or_add(stats, &key, flow);
+	}
+	if (!series) {
+		memset(key.values, 0xff, sizeof(key.values));
+		series = find_or_add(stats, &key, flow);
+	}
+	if (series) {
+		series->count++;
+		series->used_ns = flow->time_ns;
+	}
+}
+
+#define COUNT(id, ...) \
+	count(stats, flow, (struct series_key){ .family = (id), .values = { __VA_ARGS__ } })
+
+static void count_dns(struct stats *stats, const struct flow *flow)
+{
+	const struct flow_name *message = flow->names[FLOW_MESSAGE];
+	uint32_t type = dns_type_is_known(flow->dns_type) ? (uint32_t)flow->dns_type : VALUE_OTHER;
+	uint32_t addresses = 0;
+
+	COUNT(FLOWS, EVENT_DNS, SUBTYPE_DNS, flow->verdict, PROTOCOL_DNS);
+
+	/* The server's node sees the same message, and a sum over nodes should count it once. */
+	if (flow->flags & FLOW_INGRESS)
+		return;
+	if (!(flow->flags & FLOW_REPLY)) {
+		COUNT(QUERIES, type);
+		return;
+	}
+	for (size_t i = 0; i < message->item_count; i += 2)
+		addresses += message->items[i][0] == 'A' && *message->items[i + 1];
+	COUNT(RESPONSES, flow->dns_rcode <= ns_r_refused ? (uint32_t)flow->dns_rcode : VALUE_OTHER,
+	      type, addresses);
+}
+
+void stats_count(struct stats *stats, const struct flow *flow)
+{
+	enum family family = addr_family(&flow->tuple.saddr);
+	bool dropped = flow->event == EVENT_DROP;
+
+	if (flow->event == EVENT_DNS) {
+		count_dns(stats, flow);
+		return;
+	}
+	COUNT(FLOWS, dropped ? EVENT_DROP : EVENT_START, dropped ? SUBTYPE_NONE : flow->via,
+	      flow->verdict, flow->proto);
+	if (flow->event == EVENT_END && flow->proto == IPPROTO_TCP &&
+	    (flow->reason == END_FIN || flow->reason == END_RESET))
+		COUNT(TCP_FLAGS, __builtin_ctz(flow->reason == END_FIN ? TCP_FIN : TCP_RST),
+		      family);
+	if (!dropped && flow->event != EVENT_START)
+		return;
+
+	if (dropped)
+		COUNT(DROPS, flow->reason, flow->proto);
+	else if (flow_has_ports(flow))
+		COUNT(PORTS, flow->proto, ntohs(flow->tuple.dport));
+	if (!dropped && flow->proto == IPPROTO_TCP && flow->tcp_flags & TCP_SYN)
+		COUNT(TCP_FLAGS, __builtin_ctz(TCP_SYN), family);
+	if (flow->proto == IPPROTO_ICMP || flow->proto == IPPROTO_ICMPV6)
+		COUNT(ICMP, family, family << 8 | flow->icmp_type);
+	if (flow_name_kind(flow->names[FLOW_DESTINATION]) == NAME_WORLD &&
+	    !(flow->flags & FLOW_REPLY) && !(dropped && flow->names[FLOW_SERVICE]))
+		COUNT(TO_WORLD, flow->proto, flow->verdict);
+}
+
+void stats_expire(struct stats *stats, uint64_t now_ns)
+{
+	for (size_t i = 0; i < BUCKETS; i++) {
+		for (struct series **link = &stats->buckets[i], *series; (series = *link);) {
+			if ((!series->ends[0] && !series->ends[1]) ||
+			    series->used_ns + STATS_EXPIRY_S * NS_PER_S > now_ns) {
+				link = &series->next;
+				continue;
+			}
+			*link = series->next;
+			stats->named[series->key.family]--;
+			series_free(series);
+		}
+	}
+}
+
+static const char *icmp_type_text(uint32_t value)
+{
+	switch (value) {
+	case 8:
+	case FAMILY_V6 << 8 | 128:
+		return "EchoRequest";
+	case 0:
+	case FAMILY_V6 << 8 | 129:
+		return "EchoReply";
+	case 3:
+	case FAMILY_V6 << 8 | 1:
+		return "DestinationUnreachable";
+	case 11:
+	case FAMILY_V6 << 8 | 3:
+		return "TimeExceeded";
+	case FAMILY_V6 << 8 | 2:
+		return "PacketTooBig";
+	default:
+		return NULL;
+	}
+}
+
+static const char *value_text(char text[VALUE_TEXT_SIZE], enum label label, uint32_t value)
+{
+	static const char *const subtypes[] = { "to-stack",   "to-endpoint", "to-overlay",
+						"to-network", "DNS",	     "",
+						NULL };
+
+	if (value == VALUE_OTHER)
+		return "other";
+	switch (label) {
+	case LABEL_TYPE:
+		return value == EVENT_DNS ? "L7" : value == EVENT_DROP ? "Drop" : "Trace";
+	case LABEL_SUBTYPE:
+		return flow_word(subtypes, value);
+	case LABEL_VERDICT:
+		return flow_word(flow_verdicts, value);
+	case LABEL_PROTOCOL:
+		if (value == PROTOCOL_DNS || value == IPPROTO_ICMP)
+			return value == PROTOCOL_DNS ? "DNS" : "ICMPv4";
+		return proto_format(text, value);
+	case LABEL_REASON:
+		return flow_word(flow_drops, value);
+	case LABEL_FLAG:
+		return flow_word(flow_tcp_flags, value);
+	case LABEL_FAMILY:
+		return family_name(value);
+	case LABEL_RCODE:
+		return dns_rcode_phrase(value);
+	case LABEL_QTYPES:
+		return dns_type_format(text, value);
+	case LABEL_ICMP_TYPE:
+		if (icmp_type_text(value))
+			return icmp_type_text(value);
+		value &= 0xff;
+		break;
+	default:
+		break;
+	}
+	snprintf(text, VALUE_TEXT_SIZE, "%u", value);
+	return text;
+}
+
+static void write_series(const struct stats *stats, const struct series *series,
+			 struct metrics *metrics)
+{
+	static const char *const context_names[][2] = {
+		{ "source_namespace", "source_workload" },
+		{ "destination_namespace", "destination_workload" },
+	};
+	const enum label *own = families[series->key.family].labels;
+	const char *labels[2 * (VALUES_MAX + 4) + 1], **next = labels;
+	char texts[VALUES_MAX][VALUE_TEXT_SIZE];
+
+	for (size_t i = 0; i < VALUES_MAX && own[i]; i++) {
+		*next++ = label_names[own[i]];
+		*next++ = value_text(texts[i], own[i], series->key.values[i]);
+	}
+	for (size_t i = 0; i < 2; i++) {
+		if (!series->ends[i])
+			continue;
+		*next++ = context_names[i][0];
+		*next++ = series->ends[i]->namespace;
+		if (stats->context == STATS_CONTEXT_WORKLOAD) {
+			*next++ = context_names[i][1];
+			*next++ = series->ends[i]->workload;
+		}
+	}
+	*next = NULL;
+	metrics_sample(metrics, labels, (double)series->count);
+}
+
+void stats_write(const struct stats *stats, struct metrics *metrics)
+{
+	for (size_t id = 0; id < FAMILIES; id++) {
+		metrics_family(metrics, families[id].name, METRIC_COUNTER, families[id].help);
+		for (size_t i = 0; i < BUCKETS; i++)
+			for (const struct series *series = stats->buckets[i]; series;
+			     series = series->next)
+				if (series->key.family == id)
+					write_series(stats, series, metrics);
+	}
+}

@@ -1,0 +1,29 @@
+/* Counters over records, under the names and labels of Hubble's metrics. */
+#pragma once
+
+#include "lib/http/metrics.h"
+#include "lib/flow/record/flow.h"
+
+/* Past this many series in a metric, new ones lose their names, and then their other labels. */
+#define STATS_SERIES_MAX 500
+
+/* A series with names goes after this long without a record. */
+#define STATS_EXPIRY_S 600
+
+/* The choices of flows.metricsContext. */
+enum stats_context {
+	STATS_CONTEXT_NONE,
+	STATS_CONTEXT_NAMESPACE,
+	STATS_CONTEXT_WORKLOAD,
+};
+
+struct stats;
+
+/* NULL without memory. */
+struct stats *stats_new(enum stats_context context);
+void stats_free(struct stats *stats);
+DEFINE_AUTO(struct stats *, stats_free)
+
+void stats_count(struct stats *stats, const struct flow *flow);
+void stats_expire(struct stats *stats, uint64_t now_ns);
+void stats_write(const struct stats *stats, struct metrics *metrics);

@@ -1,0 +1,68 @@
+#include "agent/flow/names/name_cache.h"
+
+static struct timeline_span *set_of(struct timeline *timeline, const struct timeline_key *key)
+{
+	const __be32 *word = key->addr.word;
+	uint32_t hash = hash_mix(word[0] ^ word[2] ^ key->qualifier, word[1] + word[3]);
+
+	return timeline->spans[hash % TIMELINE_SETS];
+}
+
+static bool has_key(const struct timeline_span *span, const struct timeline_key *key)
+{
+	return span->key.qualifier == key->qualifier && addr_equal(&span->key.addr, &key->addr);
+}
+
+void timeline_clear(struct timeline *timeline)
+{
+	for (size_t set = 0; set < TIMELINE_SETS; set++)
+		for (size_t way = 0; way < TIMELINE_WAYS && timeline->spans[set][way].name; way++)
+			flow_name_unref(take(timeline->spans[set][way].name));
+}
+
+/* A set fills from its first way and never has holes, so every scan stops at an empty span. */
+struct flow_name *timeline_find(struct timeline *timeline, const struct timeline_key *key,
+				uint64_t time_ns)
+{
+	struct timeline_span *span = set_of(timeline, key), *end = span + TIMELINE_WAYS;
+
+	for (; span < end && span->name; span++) {
+		if (has_key(span, key) && span->since_ns <= time_ns && time_ns < span->until_ns) {
+			span->used = ++timeline->clock;
+			return span->name;
+		}
+	}
+	return NULL;
+}
+
+void timeline_open(struct timeline *timeline, const struct timeline_key *key,
+		   struct flow_name *name, uint64_t since_ns)
+{
+	struct timeline_span *span = set_of(timeline, key), *end = span + TIMELINE_WAYS;
+	struct timeline_span *victim = span;
+
+	if (!name)
+		return;
+	for (; span < end && span->name; span++) {
+		if (has_key(span, key) && span->until_ns > since_ns)
+			since_ns = span->until_ns;
+		if (timeline->clock - span->used > timeline->clock - victim->used)
+			victim = span;
+	}
+	if (since_ns == TIMELINE_OPEN)
+		return;
+	if (span < end)
+		victim = span;
+	flow_name_ref(name);
+	flow_name_unref(victim->name);
+	*victim = (struct timeline_span){ *key, ++timeline->clock, since_ns, TIMELINE_OPEN, name };
+}
+
+void timeline_close(struct timeline *timeline, const struct timeline_key *key, uint64_t time_ns)
+{
+	struct timeline_span *span = set_of(timeline, key), *end = span + TIMELINE_WAYS;
+
+	for (; span < end && span->name; span++)
+		if (has_key(span, key) && span->until_ns == TIMELINE_OPEN)
+			span->until_ns = time_ns;
+}

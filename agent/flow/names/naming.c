@@ -1,0 +1,451 @@
+/*
+ * Names are made on first use and kept in timelines. When an object changes or goes, its old name
+ * is put there and closed, for the events that are still to be read.
+ */
+#include "agent/flow/names/naming.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/kube/store/store.h"
+#include "agent/endpoint/endpoint.h"
+#include "agent/flow/names/name_cache.h"
+#include "agent/host/host.h"
+#include "agent/policy/policy.h"
+#include "agent/service/services.h"
+
+#define DECISION_SLOTS 256
+#define POLICIES_MAX 32
+
+/* How far the API server's clock may be ahead of this node's. */
+#define CLOCK_SKEW_S 30
+
+struct naming {
+	struct agent *agent;
+	bool remote_pods;
+	struct endpoint_observer observer;
+	struct timeline holders;
+	struct timeline services; /* qualified by port and protocol; NodePorts have no address */
+	struct timeline domains;  /* qualified by the client */
+	struct {
+		uint32_t rule;
+		struct flow_name *name;
+	} decisions[DECISION_SLOTS];
+};
+
+static uint64_t now_ns(void)
+{
+	return clock_ns(CLOCK_MONOTONIC);
+}
+
+/* Keeps a pod's name off flows that are older than the pod, once the last holder is forgotten. */
+static uint64_t earliest_ns(int64_t created_s)
+{
+	int64_t age_s = (int64_t)time(NULL) - created_s + CLOCK_SKEW_S;
+	uint64_t now = now_ns();
+
+	if (age_s < CLOCK_SKEW_S || (uint64_t)age_s > now / NS_PER_S)
+		return 0;
+	return now - age_s * NS_PER_S;
+}
+
+static void open_pod(struct naming *naming, const struct ip_addr *addr, const struct kube_pod *pod)
+{
+	const char *items[2 * NAMING_LABELS_MAX];
+	struct name_spec spec = {
+		.kind = NAME_POD,
+		.namespace = pod->meta.namespace,
+		.name = pod->meta.name,
+		.workload_kind = pod->workload_kind,
+		.workload = pod->workload_name,
+		.items = items,
+	};
+	AUTO(flow_name_unref) struct flow_name *name = NULL;
+
+	for (size_t i = 0; i < pod->meta.labels.count && i < NAMING_LABELS_MAX; i++) {
+		items[spec.item_count++] = pod->meta.labels.items[i].key;
+		items[spec.item_count++] = pod->meta.labels.items[i].value;
+	}
+	name = flow_name_new(&spec);
+	timeline_open(&naming->holders, &(struct timeline_key){ .addr = *addr }, name,
+		      earliest_ns(pod->meta.created_s));
+}
+
+static void open_plain(struct timeline *timeline, const struct timeline_key *key,
+		       const struct name_spec *spec)
+{
+	AUTO(flow_name_unref) struct flow_name *name = flow_name_new(spec);
+
+	timeline_open(timeline, key, name, 0);
+}
+
+static bool endpoint_is_pod(const struct endpoint *endpoint, const struct kube_pod *pod)
+{
+	return endpoint && pod && strcmp(endpoint->pod_name, pod->meta.name) == 0 &&
+	       strcmp(endpoint->pod_namespace, pod->meta.namespace) == 0 &&
+	       (!*endpoint->pod_uid || !*pod->meta.uid ||
+		strcmp(endpoint->pod_uid, pod->meta.uid) == 0);
+}
+
+static void open_endpoint(struct naming *naming, const struct ip_addr *addr,
+			  const struct endpoint *endpoint)
+{
+	const struct kube_pod *pod =
+		store_pod(naming->agent->store, endpoint->pod_namespace, endpoint->pod_name);
+
+	if (endpoint_is_pod(endpoint, pod))
+		open_pod(naming, addr, pod);
+	else
+		open_plain(&naming->holders, &(struct timeline_key){ .addr = *addr },
+			   &(struct name_spec){ .kind = NAME_POD,
+						.namespace = endpoint->pod_namespace,
+						.name = *endpoint->pod_name
+								? endpoint->pod_name
+								: endpoint->container_id });
+}
+
+static void open_node(struct naming *naming, const struct ip_addr *addr, const char *node)
+{
+	bool local = strcmp(node, naming->agent->node_name) == 0;
+
+	open_plain(&naming->holders, &(struct timeline_key){ .addr = *addr },
+		   &(struct name_spec){ .kind = local ? NAME_HOST : NAME_NODE, .name = node });
+}
+
+static bool is_named(const struct naming *naming, const struct kube_pod *pod)
+{
+	return pod && (naming->remote_pods || strcmp(pod->node, naming->agent->node_name) == 0);
+}
+
+/* Returns whether anyone holds the address now. */
+static bool open_holder(struct naming *naming, const struct ip_addr *addr)
+{
+	const struct agent *agent = naming->agent;
+	const struct endpoint *endpoint;
+	const struct kube_node *node;
+	const struct kube_pod *pod;
+
+	if ((endpoint = endpoint_by_addr(agent->endpoints, addr)))
+		open_endpoint(naming, addr, endpoint);
+	else if (is_named(naming, pod = store_pod_by_addr(agent->store, addr)))
+		open_pod(naming, addr, pod);
+	else if ((node = store_node_by_addr(agent->store, addr)))
+		open_node(naming, addr, node->meta.name);
+	else if (host_has_addr(agent->host, addr))
+		open_node(naming, addr, agent->node_name);
+	else
+		return false;
+	return true;
+}
+
+struct flow_name *naming_holder(struct naming *naming, const struct ip_addr *addr, uint64_t time_ns)
+{
+	const struct timeline_key key = { .addr = *addr };
+	struct flow_name *name = timeline_find(&naming->holders, &key, time_ns);
+
+	if (name || !open_holder(naming, addr))
+		return name;
+	return timeline_find(&naming->holders, &key, time_ns);
+}
+
+static void close_holder(struct naming *naming, const struct ip_addr *addr)
+{
+	if (!addr_is_unset(addr))
+		timeline_close(&naming->holders, &(struct timeline_key){ .addr = *addr }, now_ns());
+}
+
+static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
+{
+	struct naming *naming = context;
+
+	for (size_t family = 0; family < FAMILY_COUNT; family++) {
+		const struct ip_addr *addr = &endpoint->addrs.addr[family];
+
+		if (change == ENDPOINT_REMOVED && !addr_is_unset(addr))
+			open_endpoint(naming, addr, endpoint);
+		close_holder(naming, addr);
+	}
+}
+
+static bool same_name(const struct kube_pod *a, const struct kube_pod *b)
+{
+	return a && b && a->meta.uid == b->meta.uid &&
+	       a->meta.labels.items == b->meta.labels.items && a->workload_name == b->workload_name;
+}
+
+static bool holds(const struct kube_pod *pod, const struct ip_addr *addr)
+{
+	return pod && kube_pod_holds_addresses(pod) && !addr_is_unset(addr) &&
+	       addr_equal(&pod->ip[addr_family(addr)], addr);
+}
+
+/* A sandbox has its addresses before its Pod's status says so, and may outlive the Pod. */
+static void on_local_pod(struct naming *naming, const struct kube_pod *old,
+			 const struct kube_pod *new)
+{
+	const struct kube_object *meta = old ? &old->meta : &new->meta;
+	const struct endpoint *endpoint =
+		endpoint_by_pod(naming->agent->endpoints, meta->namespace, meta->name);
+
+	if (!endpoint || same_name(old, new))
+		return;
+	for (size_t family = 0; family < FAMILY_COUNT; family++) {
+		const struct ip_addr *addr = &endpoint->addrs.addr[family];
+
+		if (endpoint_is_pod(endpoint, old) && !addr_is_unset(addr))
+			open_pod(naming, addr, old);
+		if (endpoint_is_pod(endpoint, new))
+			close_holder(naming, addr);
+	}
+}
+
+static void on_pod(struct naming *naming, const struct kube_pod *old, const struct kube_pod *new)
+{
+	const struct agent *agent = naming->agent;
+
+	on_local_pod(naming, old, new);
+	old = is_named(naming, old) ? old : NULL;
+	for (size_t family = 0; family < FAMILY_COUNT; family++) {
+		const struct ip_addr *was = old ? &old->ip[family] : NULL;
+		const struct ip_addr *is = new ? &new->ip[family] : NULL;
+
+		if (was && holds(old, was) && !(holds(new, was) && same_name(old, new)) &&
+		    !endpoint_by_addr(agent->endpoints, was)) {
+			/* Even if its heir was heard of first: its events may be unread. */
+			open_pod(naming, was, old);
+			close_holder(naming, was);
+		}
+		if (is && holds(new, is) && !holds(old, is) &&
+		    !endpoint_by_addr(agent->endpoints, is))
+			close_holder(naming, is);
+	}
+}
+
+static void on_node(struct naming *naming, const struct kube_node *old, const struct kube_node *new)
+{
+	if (old && new && old->addresses == new->addresses)
+		return;
+	for (size_t i = 0; old && i < old->address_count; i++) {
+		open_node(naming, &old->addresses[i].addr, old->meta.name);
+		close_holder(naming, &old->addresses[i].addr);
+	}
+	for (size_t i = 0; new &&i < new->address_count; i++)
+		close_holder(naming, &new->addresses[i].addr);
+}
+
+/* A ClusterIP is one Service's on every port. A NodePort is the same on every address. */
+static struct timeline_key frontend_key(const struct ip_addr *addr, __be16 port, uint8_t proto)
+{
+	return (struct timeline_key){ .addr = addr ? *addr : (struct ip_addr){},
+				      .qualifier = (uint32_t)proto << 16 | port };
+}
+
+static bool open_frontend(struct naming *naming, const struct timeline_key *key)
+{
+	const struct services *services = naming->agent->services;
+	bool node_port = addr_is_unset(&key->addr);
+	struct service_name found;
+
+	for (enum family family = 0; family < (node_port ? FAMILY_COUNT : 1); family++) {
+		struct ip_addr addr = node_port ? addr_wildcard(family) : key->addr;
+
+		if (!services_lookup(services, &addr, key->qualifier & 0xffff, key->qualifier >> 16,
+				     false, &found))
+			continue;
+		open_plain(&naming->services, key,
+			   &(struct name_spec){ .kind = NAME_SERVICE,
+						.namespace = found.ns,
+						.name = found.name });
+		return true;
+	}
+	return false;
+}
+
+/* The Service module acts at the end of a batch of changes, so it still knows the old holder. */
+static void close_frontend(struct naming *naming, const struct ip_addr *addr, uint16_t port,
+			   uint8_t proto)
+{
+	const struct timeline_key key = frontend_key(addr, htons(port), proto);
+
+	if (addr ? addr_is_unset(addr) : !port)
+		return;
+	open_frontend(naming, &key);
+	timeline_close(&naming->services, &key, now_ns());
+}
+
+static void close_service(struct naming *naming, const struct kube_service *service)
+{
+	for (size_t i = 0; i < FAMILY_COUNT; i++)
+		close_frontend(naming, &service->cluster_ip[i], 0, 0);
+	for (size_t p = 0; p < service->port_count; p++) {
+		uint16_t port = service->ports[p].port;
+		uint8_t proto = service->ports[p].protocol;
+
+		close_frontend(naming, NULL, service->ports[p].node_port, proto);
+		for (size_t i = 0; i < service->external_ip_count; i++)
+			close_frontend(naming, &service->external_ips[i], port, proto);
+		for (size_t i = 0; i < service->ingress_count; i++)
+			close_frontend(naming, &service->ingress[i].addr, port, proto);
+	}
+}
+
+static void on_service(struct naming *naming, const struct kube_service *old,
+		       const struct kube_service *new)
+{
+	if (old && new && old->meta.uid == new->meta.uid && old->ports == new->ports &&
+	    old->external_ips == new->external_ips &&
+	    old->ingress ==
+		    new->ingress &&memcmp(old->cluster_ip, new->cluster_ip,
+					  sizeof(old->cluster_ip)) == 0)
+		return;
+	if (old)
+		close_service(naming, old);
+	if (new &&store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
+		close_service(naming, new);
+}
+
+static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
+{
+	enum kube_kind kind = old ? old->kind : new->kind;
+
+	if (kind == KUBE_POD)
+		on_pod(context, kube_as_pod(old), kube_as_pod(new));
+	else if (kind == KUBE_NODE)
+		on_node(context, kube_as_node(old), kube_as_node(new));
+	else
+		on_service(context, kube_as_service(old), kube_as_service(new));
+}
+
+static struct flow_name *name_frontend(struct naming *naming, struct timeline_key key,
+				       uint64_t time_ns)
+{
+	struct flow_name *name = timeline_find(&naming->services, &key, time_ns);
+
+	if (name || !open_frontend(naming, &key))
+		return name;
+	return timeline_find(&naming->services, &key, time_ns);
+}
+
+struct flow_name *naming_service(struct naming *naming, const struct ip_addr *addr, __be16 port,
+				 uint8_t proto, uint64_t time_ns)
+{
+	struct flow_name *name;
+	enum name_kind holder;
+
+	if (addr_is_unset(addr))
+		return NULL;
+	name = name_frontend(naming, frontend_key(addr, 0, 0), time_ns);
+	if (name || (name = name_frontend(naming, frontend_key(addr, port, proto), time_ns)))
+		return name;
+	holder = flow_name_kind(naming_holder(naming, addr, time_ns));
+	if (holder != NAME_HOST && holder != NAME_NODE)
+		return NULL;
+	return name_frontend(naming, frontend_key(NULL, port, proto), time_ns);
+}
+
+static struct flow_name *make_policies(const struct naming *naming, uint32_t decision)
+{
+	const char *items[POLICY_ITEMS * POLICIES_MAX];
+	struct name_spec spec = { .kind = NAME_POLICIES, .items = items };
+	const struct policy_ref *refs;
+	size_t count = policy_decision_refs(naming->agent->policies, decision, &refs);
+	char rules[POLICIES_MAX][12];
+
+	for (size_t i = 0; i < count && i < POLICIES_MAX; i++) {
+		snprintf(rules[i], sizeof(rules[i]), "%d", refs[i].rule);
+		items[spec.item_count++] = refs[i].kind;
+		items[spec.item_count++] = refs[i].namespace;
+		items[spec.item_count++] = refs[i].name;
+		items[spec.item_count++] = refs[i].rule == POLICY_NO_RULE ? "" : rules[i];
+	}
+	return count ? flow_name_new(&spec) : NULL;
+}
+
+/* An id derives from the names behind it, so an entry never goes stale. */
+struct flow_name *naming_policies(struct naming *naming, uint32_t decision)
+{
+	uint32_t rule = DECISION_RULE(decision);
+	__auto_type slot = &naming->decisions[rule % DECISION_SLOTS];
+
+	if (!rule)
+		return NULL;
+	if (slot->rule != rule || !slot->name) {
+		flow_name_unref(slot->name);
+		slot->rule = rule;
+		slot->name = make_policies(naming, decision);
+	}
+	return slot->name;
+}
+
+/* A name outlasts its TTL, as connections and clients' caches do, until another replaces it. */
+void naming_learn(struct naming *naming, const struct flow_name *client,
+		  const struct dns_message *answer, uint64_t time_ns)
+{
+	AUTO(flow_name_unref) struct flow_name *name = NULL;
+	char domain[NS_MAXDNAME];
+
+	/* A name with a slash could pass for a pod's. */
+	if (!answer->addr_count || strchr(answer->text->name, '/'))
+		return;
+	snprintf(domain, sizeof(domain), "%.*s", (int)strlen(answer->text->name) - 1,
+		 answer->text->name);
+	for (size_t i = 0; i < answer->addr_count; i++) {
+		const struct timeline_key key = { answer->addrs[i], client->hash };
+		const struct flow_name *known = timeline_find(&naming->domains, &key, time_ns);
+
+		if (known && strcasecmp(known->name, domain) == 0)
+			continue;
+		if (!name)
+			name = flow_name_new(&(struct name_spec){ .name = domain });
+		timeline_close(&naming->domains, &key, time_ns);
+		timeline_open(&naming->domains, &key, name, time_ns);
+	}
+}
+
+struct flow_name *naming_domain(struct naming *naming, const struct flow_name *client,
+				const struct ip_addr *addr, uint64_t time_ns)
+{
+	if (flow_name_kind(client) != NAME_POD)
+		return NULL;
+	return timeline_find(&naming->domains, &(struct timeline_key){ *addr, client->hash },
+			     time_ns);
+}
+
+int naming_open(struct naming **out, struct agent *agent, bool remote_pods)
+{
+	AUTO(naming_close) struct naming *naming = calloc(1, sizeof(*naming));
+	const struct store_subscriber subscriber = {
+		.kinds = KUBE_BIT(KUBE_POD) | KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE),
+		.on_change = on_change,
+		.context = naming,
+	};
+	int error;
+
+	if (!naming)
+		return -ENOMEM;
+	naming->agent = agent;
+	naming->remote_pods = remote_pods;
+	naming->observer = (struct endpoint_observer){ .changed = on_endpoint, .context = naming };
+	endpoint_subscribe(agent->endpoints, &naming->observer);
+	error = store_subscribe(agent->store, &subscriber);
+	if (error)
+		return error;
+	*out = take(naming);
+	return 0;
+}
+
+void naming_close(struct naming *naming)
+{
+	if (!naming)
+		return;
+	store_unsubscribe(naming->agent->store, naming);
+	endpoint_unsubscribe(naming->agent->endpoints, &naming->observer);
+	timeline_clear(&naming->holders);
+	timeline_clear(&naming->services);
+	timeline_clear(&naming->domains);
+	for (size_t i = 0; i < DECISION_SLOTS; i++)
+		flow_name_unref(naming->decisions[i].name);
+	free(naming);
+}

@@ -1,0 +1,86 @@
+#include "lib/flow/record/mask.h"
+
+#include <string.h>
+
+#include "lib/base/json.h"
+#include "lib/base/text.h"
+
+/* What the names of a flow's fields are, down to the lists and flags, which are kept whole. */
+/* clang-format off */
+static const char *const words[] = {
+	"ICMPv4", "ICMPv6", "IP", "SCTP", "Summary", "TCP", "Type", "UDP", "bytes", "cnames", "code",
+	"connection", "destination", "destination_names", "destination_port", "destination_service",
+	"dns", "drop_reason", "drop_reason_desc", "duration_us", "egress_allowed_by",
+	"egress_denied_by", "end", "event", "event_type", "flags", "handshake_rtt_us", "identity",
+	"ingress_allowed_by", "ingress_denied_by", "ipVersion", "ip_protocol", "ips", "is_reply",
+	"l4", "l7", "labels", "name", "namespace", "node_name", "original_destination",
+	"original_destination_port", "packets", "pod_name", "qtypes", "query", "rcode",
+	"reply_bytes", "reply_packets", "rrtypes", "source", "source_names", "source_port",
+	"source_service", "source_xlated", "start_time", "sub_type", "time",
+	"trace_observation_point", "traffic_direction", "translation", "ttl", "type", "uuid",
+	"verdict", "workloads",
+};
+/* clang-format on */
+
+static int check_word(const struct cli *cli, const char *word)
+{
+	struct nearest nearest = { .word = word };
+
+	for (size_t i = 0; i < ARRAY_SIZE(words); i++) {
+		if (strcmp(words[i], word) == 0)
+			return 0;
+		nearest_offer(&nearest, words[i]);
+	}
+	if (nearest.best)
+		return cli_usage_error(cli,
+				       "--field-mask: no field is called \"%s\"; did you mean %s?",
+				       word, nearest.best);
+	return cli_usage_error(cli, "--field-mask: no field is called \"%s\"", word);
+}
+
+int mask_check(const struct cli *cli, const char *fields)
+{
+	char word[64];
+	int result;
+
+	do {
+		size_t size = strcspn(fields, ".,");
+
+		snprintf(word, sizeof(word), "%.*s", (int)size, fields);
+		result = check_word(cli, word);
+		fields += size;
+	} while (!result && *fields++);
+	return result;
+}
+
+/* Copies the field at the path, if there is one. Returns false without memory. */
+static bool copy_field(cJSON *to, const cJSON *from, char *path)
+{
+	if (!json_get(from, path))
+		return true;
+	for (;;) {
+		const char *key = strsep(&path, ".");
+
+		from = cJSON_GetObjectItemCaseSensitive(from, key);
+		if (!path) {
+			cJSON_DeleteItemFromObjectCaseSensitive(to, key);
+			return cJSON_AddItemToObject(to, key, cJSON_Duplicate(from, true));
+		}
+		to = cJSON_GetObjectItemCaseSensitive(to, key) ?: cJSON_AddObjectToObject(to, key);
+	}
+}
+
+cJSON *mask_apply(const char *fields, const cJSON *line)
+{
+	AUTO(cJSON_Delete) cJSON *masked = cJSON_CreateObject();
+	AUTO(free) char *paths = strdup(fields);
+	const cJSON *from = json_get(line, "flow") ?: line;
+	cJSON *to = cJSON_AddObjectToObject(masked, "flow");
+
+	if (!paths || !to)
+		return NULL;
+	for (char *rest = paths; rest;)
+		if (!copy_field(to, from, strsep(&rest, ",")))
+			return NULL;
+	return take(masked);
+}

@@ -1,0 +1,311 @@
+/* weft flows: a line for each record. Columns only ever widen, so a stream stays aligned. */
+#include <errno.h>
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "lib/base/addr.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "tools/cli/flow/input.h"
+#include "lib/flow/record/mask.h"
+
+#define CELL_SIZE 1024
+#define COLUMN_WIDTH_MAX 60
+
+/* Lines that are held back, to measure their columns before the first is printed. */
+#define HELD_MAX 200
+
+enum column {
+	TIME,
+	NODE,
+	SOURCE,
+	ARROW,
+	DESTINATION,
+	VERDICT,
+	DETAIL,
+	COLUMNS
+};
+
+struct line {
+	char cells[COLUMNS][CELL_SIZE];
+	enum flow_verdict verdict;
+};
+
+struct printer {
+	bool json, colour, numeric, nodes, full_time, live;
+	const char *fields; /* of --field-mask, or NULL */
+	size_t widths[COLUMNS];
+	struct line *held;
+	size_t held_count;
+};
+
+PRINTF(2, 3) static void append(char *cell, const char *format, ...)
+{
+	size_t used = strlen(cell);
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(cell + used, CELL_SIZE - used, format, args);
+	va_end(args);
+}
+
+static void append_end(char *cell, const struct flow *flow, const struct flow_name *name,
+		       const struct ip_addr *addr, __be16 port)
+{
+	if (!name || !*name->name) {
+		append(cell, "%s",
+		       flow_has_ports(flow) ? addr_port_text(addr, port) : addr_text(addr));
+		return;
+	}
+	if (name->kind == NAME_SERVICE || name->kind == NAME_HOST || name->kind == NAME_NODE)
+		append(cell, name->kind == NAME_SERVICE ? "svc/" : "node/");
+	append(cell, "%s%s%s", name->namespace, *name->namespace ? "/" : "", name->name);
+	if (flow_has_ports(flow))
+		append(cell, ":%u", ntohs(port));
+}
+
+static void append_policies(char *cell, const char *side, const struct flow_name *policies,
+			    bool denied)
+{
+	for (size_t i = 0; policies && i < policies->item_count; i += POLICY_ITEMS) {
+		const char *namespace = policies->items[i + 1];
+
+		if (!i)
+			append(cell, ", %s %s by", side, denied ? "denied" : "allowed");
+		append(cell, " %s%s%s", namespace, *namespace ? "/" : "", policies->items[i + 2]);
+	}
+}
+
+static void append_counts(char *cell, const struct flow *flow)
+{
+	char duration[DURATION_TEXT_SIZE];
+
+	if (flow->event == EVENT_END)
+		append(cell, "%s end (%s) after", proto_text(flow->proto),
+		       flow_word(flow_ends, flow->reason));
+	else
+		append(cell, "%s open for", proto_text(flow->proto));
+	append(cell, " %s, sent %s, received %s, packets %" PRIu64 "/%" PRIu64,
+	       text_format_duration(duration, flow->duration_ns / NS_PER_MS),
+	       bytes_text(flow->bytes[0]), bytes_text(flow->bytes[1]), flow->packets[0],
+	       flow->packets[1]);
+	if (flow->handshake_us)
+		append(cell, ", handshake %.2f ms", flow->handshake_us / 1000.0);
+}
+
+static void describe(char *cell, const struct printer *printer, const struct flow *flow)
+{
+	const struct tuple *real = &flow->tuple, *other = &flow->other;
+	const struct flow_name *service = printer->numeric ? NULL : flow->names[FLOW_SERVICE];
+	char summary[FLOW_SUMMARY_SIZE];
+
+	if (flow->event == EVENT_DROP)
+		append(cell, "%s (%s)", flow_word(flow_drops, flow->reason),
+		       flow_summary(summary, flow));
+	else if (flow->event == EVENT_START && flow_has_ports(flow))
+		append(cell, "%s start", proto_text(flow->proto));
+	else if (flow->start_ns && flow->event != EVENT_START)
+		append_counts(cell, flow);
+	else
+		append(cell, "%s", flow_summary(summary, flow));
+	if (flow->event != EVENT_START && flow->event != EVENT_DROP)
+		return;
+
+	if (!(flow->flags & FLOW_REPLY) && !addr_equal(&real->daddr, &other->daddr)) {
+		append(cell, ", via ");
+		append_end(cell, flow, service, &other->daddr, other->dport);
+	}
+	if (!addr_equal(&real->saddr, &other->saddr)) {
+		append(cell, ", as ");
+		append_end(cell, flow, NULL, &other->saddr, other->sport);
+	}
+	append_policies(cell, "egress", flow->names[FLOW_EGRESS_POLICIES],
+			flow->flags & FLOW_EGRESS_DENIED);
+	append_policies(cell, "ingress", flow->names[FLOW_INGRESS_POLICIES],
+			flow->flags & FLOW_INGRESS_DENIED);
+}
+
+static void format_time(char *cell, const struct printer *printer, uint64_t time_ns)
+{
+	time_t seconds = time_ns / NS_PER_S;
+	struct tm fields;
+
+	if (printer->full_time) {
+		flow_time_format(cell, time_ns);
+		return;
+	}
+	strftime(cell, CELL_SIZE, "%b %e %T", localtime_r(&seconds, &fields));
+	append(cell, ".%03u", (unsigned int)(time_ns % NS_PER_S / NS_PER_MS));
+}
+
+/* A reply is turned round, so that the client is always on the left. */
+static void fill_line(struct line *line, const struct printer *printer,
+		      const struct feed_record *record)
+{
+	const struct flow *flow = &record->flow;
+	const struct flow_name *source = flow->names[FLOW_SOURCE];
+	const struct flow_name *destination = flow->names[FLOW_DESTINATION];
+	bool reply = flow->flags & FLOW_REPLY;
+
+	for (size_t i = 0; i < COLUMNS; i++)
+		line->cells[i][0] = '\0';
+	if (!destination && !reply && addr_equal(&flow->tuple.daddr, &flow->other.daddr))
+		destination = flow->names[FLOW_SERVICE];
+	line->verdict = flow->verdict;
+	format_time(line->cells[TIME], printer, flow->time_ns);
+	if (printer->nodes)
+		text_escape(line->cells[NODE], CELL_SIZE, record->node);
+	append_end(line->cells[reply ? DESTINATION : SOURCE], flow,
+		   printer->numeric ? NULL : source, &flow->tuple.saddr, flow->tuple.sport);
+	append(line->cells[ARROW], reply ? "<-" : "->");
+	append_end(line->cells[reply ? SOURCE : DESTINATION], flow,
+		   printer->numeric ? NULL : destination, &flow->tuple.daddr, flow->tuple.dport);
+	append(line->cells[VERDICT], "%s", flow_word(flow_verdicts, flow->verdict));
+	describe(line->cells[DETAIL], printer, flow);
+}
+
+static void print_line(const struct printer *printer, const struct line *line)
+{
+	static const char *const verdict_colours[] = { "32", "1;31", "33" };
+	const char *colours[COLUMNS] = {
+		"2", "2", "36", "2", "34", verdict_colours[line->verdict]
+	};
+
+	for (size_t i = 0; i < DETAIL; i++) {
+		int padding = (int)printer->widths[i] - (int)text_width(line->cells[i]);
+
+		if (i == NODE && !printer->nodes)
+			continue;
+		if (printer->colour)
+			printf("\033[%sm%s\033[0m", colours[i], line->cells[i]);
+		else
+			fputs(line->cells[i], stdout);
+		printf("%*s", (padding > 0 ? padding : 0) + (i == SOURCE || i == ARROW ? 1 : 2),
+		       "");
+	}
+	puts(line->cells[DETAIL]);
+}
+
+static int flush(struct printer *printer)
+{
+	for (size_t i = 0; i < printer->held_count; i++)
+		print_line(printer, &printer->held[i]);
+	printer->held_count = 0;
+	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : 0;
+}
+
+/* The first heartbeat comes when the past has been sent. From then on nothing is held back. */
+static int on_time(uint64_t time_ns, void *context)
+{
+	struct printer *printer = context;
+
+	printer->live = true;
+	return flush(printer);
+}
+
+static int print_json(struct printer *printer, const cJSON *line)
+{
+	AUTO(cJSON_Delete)
+	cJSON *masked = printer->fields ? mask_apply(printer->fields, line) : NULL;
+	AUTO(free) char *text = cJSON_PrintUnformatted(printer->fields ? masked : line);
+
+	if (!text)
+		return fail(-ENOMEM, "out of memory");
+	puts(text);
+	return printer->live ? flush(printer) : 0;
+}
+
+static int on_record(const struct feed_record *record, void *context)
+{
+	struct printer *printer = context;
+	struct line *line = &printer->held[printer->held_count];
+
+	if (printer->json)
+		return print_json(printer, record->line);
+	fill_line(line, printer, record);
+	for (size_t i = 0; i < DETAIL; i++) {
+		size_t width = text_width(line->cells[i]);
+
+		if (width > printer->widths[i] && width <= COLUMN_WIDTH_MAX)
+			printer->widths[i] = width;
+	}
+	return ++printer->held_count == HELD_MAX || printer->live ? flush(printer) : 0;
+}
+
+static int read_choice(const struct cli *cli, const char *name, const char *const *words, int *out)
+{
+	const char *value = cli_value(cli, name);
+
+	*out = value ? flow_word_index(words, value) : 0;
+	if (*out >= 0)
+		return 0;
+	return cli_usage_error(cli, "--%s: expected %s, %s or %s, not \"%s\"", name, words[0],
+			       words[1], words[2], value);
+}
+
+static bool reads_a_pipe(const struct cli *cli)
+{
+	const char *path = cli_value(cli, "input-file");
+	struct stat input;
+
+	return path && strcmp(path, "-") == 0 && fstat(STDIN_FILENO, &input) == 0 &&
+	       !S_ISREG(input.st_mode);
+}
+
+static int flows_run(struct cli *cli)
+{
+	static const char *const colours[] = { "auto", "always", "never", NULL };
+	static const char *const times[] = { "StampMilli", "RFC3339Nano", "RFC3339", NULL };
+	AUTO(free) struct line *held = calloc(HELD_MAX, sizeof(*held));
+	struct printer printer = {
+		.json = cli->json || strcmp(cli->output, "jsonpb") == 0,
+		.numeric = cli_flag(cli, "numeric"),
+		.nodes = cli_flag(cli, "print-node-name") || cli->cluster,
+		.fields = cli_value(cli, "field-mask"),
+		.live = reads_a_pipe(cli),
+		.widths = { [VERDICT] = strlen("FORWARDED") },
+		.held = held,
+	};
+	struct feed feed = { .fallback = "last=20",
+			     .on_record = on_record,
+			     .on_time = on_time,
+			     .context = &printer };
+	int colour = 0, time = 0;
+	int result = read_choice(cli, "color", colours, &colour)
+			     ?: read_choice(cli, "time-format", times, &time);
+
+	if (!result && printer.fields)
+		result = printer.json ? mask_check(cli, printer.fields)
+				      : cli_usage_error(cli, "--field-mask needs -o json");
+	if (result)
+		return result;
+	if (!held)
+		return fail(-ENOMEM, "out of memory");
+	printer.colour = colour ? colour == 1 : cli_use_colour();
+	printer.full_time = time;
+	result = feed_run(cli, &feed);
+	return flush(&printer) ?: result ?: feed.incomplete ? CLI_FAILED : CLI_OK;
+}
+
+static const struct cli_option options[] = {
+	FEED_OPTIONS{ "numeric", 0, NULL, "Show addresses in place of names" },
+	{ "print-node-name", 0, NULL, "Show the node that saw each flow" },
+	{ "print-policy-names", 0, NULL, "Accepted for Hubble's sake: policies are always shown" },
+	{ "time-format", 0, "FORMAT", "StampMilli (local time) or RFC3339Nano" },
+	{ "field-mask", 0, "FIELDS", "With -o json, only these fields: time,source.pod_name" },
+	{ "color", 0, "WHEN", "auto, always or never" },
+	{},
+};
+
+static const char *const outputs[] = { "text", "json", "compact", "jsonpb", NULL };
+
+COMMAND(flows, .name = "flows", .summary = "Show connections, drops and DNS messages",
+	.details = "With no range, the last 20 records are shown. A repeated filter means \"or\";\n"
+		   "different filters must all match.\n\n"
+		   "  weft flows --follow --verdict DROPPED\n"
+		   "  weft flows --since 5m --from-pod shop/cart --not --protocol dns\n"
+		   "  weft flows --to-fqdn '*.blob.core.windows.net' -o json",
+	.options = options, .outputs = outputs, .whole_cluster = true, .run = flows_run);

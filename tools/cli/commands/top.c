@@ -1,0 +1,220 @@
+/* weft top: a screen that follows the traffic on a terminal, and one report anywhere else. */
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+#include <sys/ioctl.h>
+
+#include "lib/flow/record/dns.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "lib/flow/aggregate/graph.h"
+
+#define REFRESH_MS 1000
+#define ROWS_DEFAULT 20
+#define ROWS_MAX 100000
+
+/* Lines of the screen that are not rows of a table. */
+#define SCREEN_OVERHEAD 12
+
+/* The alternate screen, with no cursor and no wrapping of long lines; and back. */
+#define SCREEN_ENTER "\033[?1049h\033[?25l\033[?7l"
+#define SCREEN_LEAVE "\033[?7h\033[?25h\033[?1049l"
+
+enum section {
+	TALKERS,
+	DROPS,
+	DNS_FAILURES,
+	SECTIONS
+};
+
+static const struct {
+	const char *title;
+	const char *key;
+	const char *headings;
+} sections[SECTIONS] = {
+	{ "Heaviest talkers", "talkers", "SOURCE\tDESTINATION\tPORT\tSENT\tRECEIVED\tCONNECTIONS" },
+	{ "Drops", "drops", "SOURCE\tDESTINATION\tPORT\tREASON\tPACKETS" },
+	{ "DNS failures", "dnsFailures", "SOURCE\tQUERY\tERROR\tCOUNT" },
+};
+
+struct top {
+	struct tally tally;
+	struct feed feed;
+	int64_t rows;
+	bool colour;
+	bool on_screen;
+	uint64_t drawn_ms;
+};
+
+static enum section section_of(const struct edge *edge)
+{
+	if (edge->key.kind == EDGE_DNS_FAILURE)
+		return DNS_FAILURES;
+	return edge->key.kind == EDGE_DROPPED ? DROPS : TALKERS;
+}
+
+static double weight_of(const struct edge *edge)
+{
+	return edge->total.bytes[0] + edge->total.bytes[1] + edge->total.count;
+}
+
+static int heavier_first(const struct edge *a, const struct edge *b)
+{
+	return (weight_of(a) < weight_of(b)) - (weight_of(a) > weight_of(b));
+}
+
+static void add_row(struct text_table *table, const struct edge *edge, double seconds)
+{
+	const struct amounts *total = &edge->total;
+
+	text_table_cell(table, "%s", edge->key.source->id);
+	text_table_cell(table, "%s", edge->key.destination->id);
+	if (section_of(edge) == DNS_FAILURES)
+		text_table_cell(table, "%s", dns_rcode_name(edge->key.reason));
+	else
+		text_table_cell(table, "%s", edge_port_text(edge));
+	if (section_of(edge) == DROPS)
+		text_table_cell(table, "%s", flow_word(flow_drops, edge->key.reason));
+	if (section_of(edge) != TALKERS) {
+		text_table_cell(table, "%.0f", total->count);
+		return;
+	}
+	for (size_t i = 0; i < 2; i++)
+		text_table_cell(table, "%s/s", bytes_text(fmax(0, total->bytes[i]) / seconds));
+	text_table_cell(table, "%.0f", fmax(0, total->connections));
+}
+
+static int print_section(const struct top *top, enum section section, int64_t rows)
+{
+	AUTO(text_table_free) struct text_table *table = text_table_new(sections[section].headings);
+	int64_t count = 0;
+
+	for (const struct edge *edge = top->tally.edges; edge; edge = edge->hh.next)
+		if (section_of(edge) == section && edge_is_live(edge) && count++ < rows)
+			add_row(table, edge, tally_seconds(&top->tally));
+	printf(top->colour ? "\n\033[1m%s\033[0m" : "\n%s", sections[section].title);
+	if (count > rows)
+		printf(" (%" PRId64 " of %" PRId64 ")", rows, count);
+	puts(count ? "" : ": none");
+	return count ? text_table_print(table, stdout) : 0;
+}
+
+static int print_report(struct top *top, int64_t talkers, int64_t others)
+{
+	double seconds = tally_seconds(&top->tally);
+	char span[DURATION_TEXT_SIZE];
+	struct amounts sum = {};
+
+	HASH_SORT(top->tally.edges, heavier_first);
+	for (const struct edge *edge = top->tally.edges; edge; edge = edge->hh.next) {
+		sum.bytes[0] += edge->total.bytes[0] + edge->total.bytes[1];
+		sum.connections += edge->total.connections;
+		sum.count += section_of(edge) == DROPS ? edge->total.count : 0;
+	}
+	printf("Over %s: %s/s, %.1f connections/s, %.1f drops/s",
+	       text_format_duration(span, llround(seconds) * 1000),
+	       bytes_text(fmax(0, sum.bytes[0]) / seconds), fmax(0, sum.connections) / seconds,
+	       sum.count / seconds);
+	if (top->feed.lost)
+		printf(", %" PRIu64 " events lost", top->feed.lost);
+	puts(top->feed.incomplete ? ", some nodes are missing" : "");
+	return print_section(top, TALKERS, talkers) ?:
+		       print_section(top, DROPS, others) ?: print_section(top, DNS_FAILURES, others);
+}
+
+static int print_json(struct top *top)
+{
+	AUTO(cJSON_Delete) cJSON *report = cJSON_CreateObject();
+	double seconds = tally_seconds(&top->tally);
+
+	HASH_SORT(top->tally.edges, heavier_first);
+	cJSON_AddNumberToObject(report, "seconds", seconds);
+	cJSON_AddNumberToObject(report, "lostEvents", (double)top->feed.lost);
+	for (enum section section = 0; section < SECTIONS; section++) {
+		cJSON *list = cJSON_AddArrayToObject(report, sections[section].key);
+		int64_t count = 0;
+
+		for (const struct edge *edge = top->tally.edges; list && edge; edge = edge->hh.next)
+			if (section_of(edge) == section && edge_is_live(edge) &&
+			    count++ < top->rows)
+				cJSON_AddItemToArray(list, edge_to_json(edge, seconds));
+	}
+	return cli_print_json(report);
+}
+
+static int on_time(uint64_t time_ns, void *context)
+{
+	struct top *top = context;
+	struct winsize size = {};
+	int lines, error;
+
+	tally_advance(&top->tally, time_ns);
+	if (!top->tally.sliding || monotonic_ms() - top->drawn_ms < REFRESH_MS)
+		return 0;
+	top->drawn_ms = monotonic_ms();
+	ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
+	lines = (size.ws_row > SCREEN_OVERHEAD + 4 ? size.ws_row : 24) - SCREEN_OVERHEAD;
+	printf("%s\033[H\033[J", top->on_screen ? "" : SCREEN_ENTER);
+	top->on_screen = true;
+	error = print_report(top, lines / 2, lines / 4);
+	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : error;
+}
+
+static int on_record(const struct feed_record *record, void *context)
+{
+	return tally_add(record, &((struct top *)context)->tally);
+}
+
+static bool is_live(const struct cli *cli)
+{
+	static const char *const bounds[] = { "last",  "first", "all",	     "since",
+					      "until", "for",	"input-file" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(bounds); i++)
+		if (cli_flag(cli, bounds[i]) && !cli_flag(cli, "follow"))
+			return false;
+	return !cli->json && isatty(STDOUT_FILENO);
+}
+
+static int top_run(struct cli *cli)
+{
+	struct top top = {
+		.tally = { .by_workload = cli_flag(cli, "workloads"), .sliding = is_live(cli) },
+		.feed = { .fallback = is_live(cli) ? "since=30s&follow" : "since=1m",
+			  .on_record = on_record,
+			  .on_time = on_time,
+			  .context = &top,
+			  .quiet = true },
+		.rows = ROWS_DEFAULT,
+		.colour = cli_use_colour(),
+	};
+	int result = cli_int(cli, "rows", 1, ROWS_MAX, &top.rows);
+
+	if (result)
+		return result;
+	setvbuf(stdout, NULL, _IOFBF, 1 << 16);
+	result = feed_run(cli, &top.feed);
+	if (top.on_screen)
+		fputs(SCREEN_LEAVE, stdout);
+	fflush(stdout);
+
+	/* What was said on the alternate screen has gone with it. */
+	if (result < 0 && top.on_screen)
+		fprintf(stderr, "weft: %s\n", log_last_error());
+	if (!result)
+		result = cli->json ? print_json(&top) : print_report(&top, top.rows, top.rows);
+	tally_destroy(&top.tally);
+	return result ?: top.feed.incomplete ? CLI_FAILED : CLI_OK;
+}
+
+static const struct cli_option options[] = {
+	{ "workloads", 0, NULL, "Add up each workload's pods" },
+	{ "rows", 0, "N", "The most rows in each table of a report (20)" },
+	FEED_OPTIONS{},
+};
+
+COMMAND(top, .name = "top", .summary = "Show the heaviest talkers, drops and DNS failures",
+	.details = "On a terminal it shows the last 30 seconds, until interrupted. In a pipe, or\n"
+		   "with a range, it prints one report: of the last minute, if no range is given.",
+	.options = options, .whole_cluster = true, .run = top_run);

@@ -1,0 +1,48 @@
+#include <errno.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "tools/cli/core/cli.h"
+
+#define LINE_MAX_BYTES 4096
+
+int cli_print_json(const cJSON *value)
+{
+	AUTO(free) char *text = cJSON_Print(value);
+
+	if (!text)
+		return fail(-ENOMEM, "out of memory");
+
+	/* cJSON lays out with tabs. Those inside strings are escaped, so each one here is layout.
+	 */
+	for (const char *at = text; *at; at++) {
+		if (*at != '\t')
+			putchar(*at);
+		else
+			fputs(at[-1] == ':' ? " " : "  ", stdout);
+	}
+	putchar('\n');
+	return 0;
+}
+
+void cli_print_line(const char *format, ...)
+{
+	char line[LINE_MAX_BYTES], escaped[LINE_MAX_BYTES];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(line, sizeof(line), format, args);
+	va_end(args);
+	puts(text_escape(escaped, sizeof(escaped), line));
+}
+
+bool cli_use_colour(void)
+{
+	const char *no_colour = getenv("NO_COLOR");
+	const char *terminal = getenv("TERM");
+
+	return isatty(STDOUT_FILENO) && !(no_colour && *no_colour) && terminal &&
+	       strcmp(terminal, "dumb") != 0;
+}

@@ -1,0 +1,211 @@
+/*
+ * weft prepare-node: the steps that need more privilege than the agent has. Each is idempotent,
+ * and is recorded before it is taken, so that `weft uninstall` can undo it.
+ */
+#include <errno.h>
+#include <glob.h>
+#include <libgen.h>
+#include <link.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mount.h>
+#include <sys/vfs.h>
+#include <zlib.h>
+
+#include "agent/core/agent.h"
+#include "lib/base/file.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/linux/node_record.h"
+#include "tools/cli/core/cli.h"
+#include "tools/node/files.h"
+
+#define SELF "/proc/self/exe"
+#define LIBRARIES_MAX 128
+#define LIBRARY_SIZE_MAX (256 << 20)
+
+static int mount_bpffs(const char *root, cJSON *changes)
+{
+	const char *path = path_join(root, NODE_BPFFS);
+	struct statfs info;
+	int err;
+
+	if (statfs(path, &info))
+		return fail_errno(-errno, "%s, which a kernel with BPF has", path);
+	if (info.f_type == BPF_FS_MAGIC)
+		return 0;
+
+	if (!json_get(changes, "mountedBpffs") && !cJSON_AddTrueToObject(changes, "mountedBpffs"))
+		return fail(-ENOMEM, "out of memory");
+	err = node_record_save(path_join(root, RUN_DIR_DEFAULT), changes);
+	if (!err && mount("bpf", path, "bpf", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=700"))
+		return fail_errno(-errno, "cannot mount the BPF file system on %s", path);
+	return err;
+}
+
+/* The first value seen is the one to go back to. */
+static int remember_sysctl(cJSON *changes, const char *name)
+{
+	cJSON *sysctls = cJSON_GetObjectItemCaseSensitive(changes, "sysctls");
+	long value;
+	int err = sysctl_read(name, &value);
+
+	if (err || cJSON_GetObjectItemCaseSensitive(sysctls, name))
+		return err;
+	if (!cJSON_AddNumberToObject(sysctls, name, (double)value))
+		return fail(-ENOMEM, "out of memory");
+	return 0;
+}
+
+/* The kernel rewrites the sysctl named by side_effect, if any, along with this one. */
+static int enable_sysctl(const char *root, cJSON *changes, const char *name,
+			 const char *side_effect)
+{
+	long value;
+	int err = sysctl_read(name, &value);
+
+	if (err || value)
+		return err;
+	err = remember_sysctl(changes, name);
+	if (!err && side_effect)
+		err = remember_sysctl(changes, side_effect);
+	if (!err)
+		err = node_record_save(path_join(root, RUN_DIR_DEFAULT), changes);
+	return err ?: sysctl_write(name, 1);
+}
+
+static int install_plugin_libraries(const char *source, const char *target)
+{
+	glob_t found = {};
+	int err = 0;
+
+	if (glob(path_join(source, NODE_PLUGIN_LIBS "/*"), 0, NULL, &found))
+		err = fail(-ENOENT, "%s has no %s", source, NODE_PLUGIN_LIBS);
+	for (size_t i = 0; !err && i < found.gl_pathc; i++) {
+		const char *name = strrchr(found.gl_pathv[i], '/') + 1;
+		const char *folder = dirname(path_join(target, found.gl_pathv[i] + strlen(source)));
+
+		err = install_file(found.gl_pathv[i], folder, name);
+	}
+	globfree(&found);
+	return err;
+}
+
+/* The libraries go first. Older ones stay, since a plugin that is starting may yet need them. */
+static int install_plugin(const char *root)
+{
+	const char *target = path_join(root, NODE_PLUGIN_DIR);
+	const char *beside, *installed, *source;
+	char self[PATH_MAX];
+	int err;
+
+	if (!realpath(SELF, self))
+		return fail_errno(-errno, "cannot find this program");
+	beside = dirname(self);
+	installed = path_join(beside, "../lib/weft");
+	source = access(path_join(beside, NODE_PLUGIN), F_OK) ? installed : beside;
+
+	err = install_plugin_libraries(source, target);
+	return err ?: install_file(path_join(source, NODE_PLUGIN), target, NODE_PLUGIN);
+}
+
+/* This program and what it has loaded. A node has other versions of those, or none. */
+struct bundle {
+	const char *paths[LIBRARIES_MAX];
+	size_t count;
+	const char *loader;
+};
+
+static int bundle_add(struct dl_phdr_info *info, size_t size, void *context)
+{
+	struct bundle *bundle = context;
+
+	if (info->dlpi_name[0] != '/')
+		return 0;
+	if (bundle->count == ARRAY_SIZE(bundle->paths))
+		return -E2BIG;
+	if (info->dlpi_addr == getauxval(AT_BASE))
+		bundle->loader = strrchr(info->dlpi_name, '/') + 1;
+	bundle->paths[bundle->count++] = info->dlpi_name;
+	return 0;
+}
+
+static int bundle_checksum(const struct bundle *bundle, unsigned long *out)
+{
+	unsigned long sum = 0;
+
+	for (size_t i = 0; i < bundle->count; i++) {
+		AUTO(free) char *data = NULL;
+		size_t size;
+		int err = file_read(bundle->paths[i], LIBRARY_SIZE_MAX, &data, &size);
+
+		if (err)
+			return fail_errno(err, "cannot read %s", bundle->paths[i]);
+		sum = crc32_z(sum, (const Bytef *)data, size);
+	}
+	*out = sum;
+	return 0;
+}
+
+/* Each build has a folder of its own, and the launcher moves to it in one step. */
+static int install_cli(const char *root)
+{
+	const char *home = path_join(root, NODE_CLI_DIR);
+	struct bundle bundle = { .paths = { SELF }, .count = 1 };
+	char name[32], launcher[PATH_MAX];
+	unsigned long sum = 0;
+	int err;
+
+	if (dl_iterate_phdr(bundle_add, &bundle) || !bundle.loader)
+		return fail(-EINVAL, "cannot list this program's libraries");
+	err = bundle_checksum(&bundle, &sum);
+	snprintf(name, sizeof(name), "build-%08lx", sum);
+	for (size_t i = 0; !err && i < bundle.count; i++)
+		err = install_file(bundle.paths[i], path_join(home, name),
+				   i ? strrchr(bundle.paths[i], '/') + 1 : "weft");
+	if (err)
+		return err;
+
+	snprintf(launcher, sizeof(launcher),
+		 "#!/bin/sh\nd=" NODE_CLI_DIR "/%s\nexec $d/%s --library-path $d $d/weft \"$@\"\n",
+		 name, bundle.loader);
+	err = file_write_atomic(path_join(home, "weft"), launcher, strlen(launcher), 0755);
+	if (err)
+		return fail_errno(err, "cannot write %s/weft", home);
+	return remove_matching(home, "build-*", name);
+}
+
+static int prepare_run(struct cli *cli)
+{
+	const char *root = cli_value(cli, "root") ?: "";
+	AUTO(cJSON_Delete) cJSON *changes = NULL;
+	int err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
+
+	if (!err)
+		err = mount_bpffs(root, changes);
+	if (!err)
+		err = enable_sysctl(root, changes, "net/ipv4/ip_forward",
+				    "net/ipv4/conf/all/accept_redirects");
+	if (!err && cli_flag(cli, "ipv6"))
+		err = enable_sysctl(root, changes, "net/ipv6/conf/all/forwarding", NULL);
+	if (!err)
+		err = install_plugin(root);
+	if (!err && !cli_flag(cli, "no-cli"))
+		err = install_cli(root);
+	if (!err)
+		cli_print_line("The node is prepared for Weft %s.", WEFT_VERSION);
+	return err;
+}
+
+static const struct cli_option options[] = {
+	{ "root", 0, "DIR", "Where the node's /opt, /run and /sys/fs are mounted" },
+	{ "ipv6", 0, NULL, "Turn on IPv6 forwarding too" },
+	{ "no-cli", 0, NULL, "Do not install " NODE_CLI_DIR "/weft" },
+	{},
+};
+
+COMMAND(prepare, .name = "prepare-node",
+	.summary = "Mount bpffs, turn on forwarding and install the CNI plugin", .options = options,
+	.run = prepare_run);

@@ -1,0 +1,221 @@
+/*
+ * weft uninstall: takes Weft off a node whose agent has stopped. The conflist goes first, so that
+ * the runtime asks for no more pods, and the record of changes last, so that a failed run can be
+ * repeated.
+ */
+#include <bpf/libbpf.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <glob.h>
+#include <linux/pkt_sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "agent/core/agent.h"
+#include "agent/datapath/datapath.h"
+#include "lib/linux/steering.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/linux/netlink.h"
+#include "lib/linux/node_record.h"
+#include "tools/cli/core/cli.h"
+#include "tools/node/files.h"
+#include "weft/link.h"
+
+#define CONFLIST "/etc/cni/net.d/05-weft.conflist"
+#define WAIT_MAX_S 3600
+#define POLL_US 200000
+
+static bool agent_answers(const char *root)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	AUTO(close) int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s%s/%s", root, RUN_DIR_DEFAULT,
+		 SOCKET_NAME);
+	return fd >= 0 &&
+	       (!connect(fd, (struct sockaddr *)&address, sizeof(address)) || errno == EAGAIN);
+}
+
+static int wait_for_agent_to_stop(const char *root, int64_t seconds)
+{
+	uint64_t deadline_ms = monotonic_ms() + (uint64_t)seconds * 1000;
+
+	while (agent_answers(root)) {
+		if (monotonic_ms() >= deadline_ms)
+			return fail(-EBUSY, "the agent is running on this node: stop it first");
+		usleep(POLL_US);
+	}
+	return 0;
+}
+
+static bool is_pod_link(const struct link_info *link)
+{
+	static const uint8_t gateway[MAC_SIZE] = GATEWAY_MAC;
+
+	return !strcmp(link->kind, "veth") && !memcmp(link->mac, gateway, MAC_SIZE);
+}
+
+static int count_pod(const struct link_info *link, void *context)
+{
+	*(unsigned int *)context += is_pod_link(link);
+	return 0;
+}
+
+static int count_message(const struct nlmsghdr *message, void *context)
+{
+	++*(int *)context;
+	return 0;
+}
+
+/* Both directions together, or a negative errno. */
+static int count_filters(struct netlink *netlink, int ifindex)
+{
+	int count = 0, err = 0;
+
+	for (uint32_t hook = TC_H_MIN_INGRESS; !err && hook <= TC_H_MIN_EGRESS; hook++) {
+		struct tcmsg *request = mnl_nlmsg_get_payload(
+			netlink_begin(netlink, RTM_GETTFILTER, NLM_F_DUMP, sizeof(*request)));
+
+		request->tcm_ifindex = ifindex;
+		request->tcm_parent = TC_H_MAKE(TC_H_CLSACT, hook);
+		err = netlink_send(netlink, count_message, &count);
+	}
+	return err ?: count;
+}
+
+/* The qdisc goes too if only Weft's filters were in it. */
+static int detach_link(struct netlink *netlink, int ifindex)
+{
+	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
+		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
+	int filters = count_filters(netlink, ifindex);
+	int err;
+
+	if (filters <= 0)
+		return filters;
+	err = datapath_detach(ifindex);
+	if (err)
+		return err;
+	return count_filters(netlink, ifindex) ? 0 : bpf_tc_hook_destroy(&hook);
+}
+
+static int clean_link(const struct link_info *link, void *context)
+{
+	bool is_tunnel = !strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan");
+	int err = is_tunnel || is_pod_link(link) ? link_delete(context, link->ifindex)
+						 : detach_link(context, link->ifindex);
+
+	return err && err != -ENODEV ? fail_errno(err, "cannot clean up %s", link->name) : 0;
+}
+
+static int clean_route(const struct route_info *route, void *context)
+{
+	return route->protocol == RTPROT_WEFT ? route_delete(context, route) : 0;
+}
+
+static int clean_network(struct netlink *netlink)
+{
+	int err = link_each(netlink, clean_link, netlink)
+			  ?: route_each(netlink, clean_route, netlink) ?: steering_remove(netlink);
+
+	return err ? fail_errno(err, "cannot remove Weft's links and routes") : 0;
+}
+
+static int remove_programs(const char *root)
+{
+	const char *plugins = path_join(root, NODE_PLUGIN_DIR);
+	int err = remove_tree(path_join(root, NODE_BPFFS "/weft"));
+
+	if (!err)
+		err = remove_tree(path_join(plugins, NODE_PLUGIN));
+	if (!err)
+		err = remove_matching(plugins, NODE_PLUGIN_LIBS, NULL);
+	return err ?: remove_tree(path_join(root, NODE_CLI_DIR));
+}
+
+/* Unmounting would also drop what others have pinned since. The .debug files are the kernel's. */
+static bool bpffs_is_in_use(const char *path)
+{
+	glob_t found = {};
+	bool used = false;
+
+	if (!glob(path_join(path, "*"), 0, NULL, &found))
+		for (size_t i = 0; i < found.gl_pathc; i++)
+			used |= fnmatch("*.debug", found.gl_pathv[i], 0) != 0;
+	globfree(&found);
+	return used;
+}
+
+static int undo_changes(const char *root, const cJSON *changes)
+{
+	const char *bpffs = path_join(root, NODE_BPFFS);
+	const cJSON *sysctl;
+
+	cJSON_ArrayForEach(sysctl, json_get(changes, "sysctls")) {
+		int err = sysctl_write(sysctl->string, sysctl->valueint);
+
+		if (err)
+			return err;
+	}
+	if (json_bool(changes, "mountedBpffs", false) && !bpffs_is_in_use(bpffs) &&
+	    umount2(bpffs, MNT_DETACH) && errno != EINVAL)
+		return fail_errno(-errno, "cannot unmount %s", bpffs);
+	return 0;
+}
+
+static int uninstall(const char *root, bool disconnect_pods)
+{
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	AUTO(cJSON_Delete) cJSON *changes = NULL;
+	unsigned int pods = 0;
+	int err = netlink_open(&netlink, NETLINK_ROUTE) ?: link_each(netlink, count_pod, &pods);
+
+	if (err)
+		return fail_errno(err, "cannot list the node's links");
+	if (pods && !disconnect_pods)
+		return fail(-EBUSY, "Weft connects %u pods here: drain the node, or give %s", pods,
+			    "--disconnect-pods");
+
+	err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
+	if (!err)
+		err = remove_tree(path_join(root, CONFLIST));
+	if (!err)
+		err = clean_network(netlink);
+	if (!err)
+		err = remove_programs(root);
+	if (!err)
+		err = undo_changes(root, changes);
+	if (!err)
+		err = remove_tree(path_join(root, RUN_DIR_DEFAULT));
+	if (!err)
+		cli_print_line("Weft is off this node. Pods disconnected: %u.", pods);
+	return err;
+}
+
+static int uninstall_run(struct cli *cli)
+{
+	const char *root = cli_value(cli, "root") ?: "";
+	int64_t wait_s = 0;
+	int err;
+
+	if (cli_int(cli, "wait", 0, WAIT_MAX_S, &wait_s))
+		return CLI_USAGE;
+	if (geteuid() != 0)
+		return fail(-EPERM, "only root can uninstall");
+	err = wait_for_agent_to_stop(root, wait_s);
+	return err ?: uninstall(root, cli_flag(cli, "disconnect-pods"));
+}
+
+static const struct cli_option options[] = {
+	{ "disconnect-pods", 0, NULL, "Go ahead although pods will lose their network" },
+	{ "wait", 0, "SECONDS", "How long to wait for the agent to stop (default 0)" },
+	{ "root", 0, "DIR", "Where the node's /etc/cni, /opt, /run and /sys/fs are mounted" },
+	{},
+};
+
+COMMAND(uninstall, .name = "uninstall", .summary = "Remove everything that Weft put on this node",
+	.options = options, .run = uninstall_run);
