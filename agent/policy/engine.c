@@ -393,32 +393,19 @@ void policies_stats(const struct policies *policies, struct policy_stats *out)
 	}
 }
 
-bool policies_local_party(const struct policies *policies, const struct ip_addr *addr,
-			  struct party *out, bool *stale)
+struct local_pods policies_local_pods(const struct policies *policies)
 {
-	const struct holder *holder = address_find(policies, addr);
-
-	if (!holder || !holder->member)
-		return false;
-	*out = member_party(policies, holder->member);
-	*stale = holder->member->failure.error;
-	return true;
-}
-
-bool policies_local_addrs(const struct policies *policies, const char *namespace, const char *name,
-			  struct ip_addr out[FAMILY_COUNT])
-{
-	bool found = false;
+	struct local_pods pods = {};
 
 	for (const struct policy_member *member = policies->members; member;
 	     member = member->next) {
-		if (strcmp(member->sandbox.namespace, namespace) != 0 ||
-		    strcmp(member->sandbox.name, name) != 0)
-			continue;
-		memcpy(out, member->sandbox.addr, sizeof(member->sandbox.addr));
-		found = true;
+		struct local_pod pod = { member_party(policies, member), member->sandbox.name,
+					 .stale = member->failure.error };
+
+		memcpy(pod.addr, member->sandbox.addr, sizeof(pod.addr));
+		vector_push(&pods, pod);
 	}
-	return found;
+	return pods;
 }
 
 int policies_new(struct policies **out, struct store *store, const struct policy_settings *settings,

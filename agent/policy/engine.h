@@ -40,13 +40,5 @@ struct policy_stats {
 
 void policies_stats(const struct policies *policies, struct policy_stats *out);
 
-/*
- * The local sandbox at an address, which overrides what the store says. *stale tells whether it is
- * on its last good rules.
- */
-bool policies_local_party(const struct policies *policies, const struct ip_addr *addr,
-			  struct party *out, bool *stale);
-
-/* The addresses of a local sandbox, which has them before its Pod's status does. */
-bool policies_local_addrs(const struct policies *policies, const char *namespace, const char *name,
-			  struct ip_addr out[FAMILY_COUNT]);
+/* The caller frees the items, which last until control returns to the event loop. */
+struct local_pods policies_local_pods(const struct policies *policies);

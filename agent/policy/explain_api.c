@@ -7,6 +7,7 @@
 
 #include "agent/core/api.h"
 #include "agent/cluster/cluster.h"
+#include "agent/policy/engine.h"
 #include "lib/policy/explain.h"
 
 /* Less than the silence that `kubectl weft` allows a node. */
@@ -25,10 +26,11 @@ struct question {
 
 static void answer(const struct explainer *explainer, struct api_request *request)
 {
+	struct local_pods local_pods = policies_local_pods(explainer->agent->policies);
 	struct explain_query query = {
 		.store = explainer->agent->store,
 		.settings = explainer->settings,
-		.policies = explainer->agent->policies,
+		.local_pods = &local_pods,
 		.from = api_query(request, "from") ?: "",
 		.to = api_query(request, "to") ?: "",
 		.port = api_query(request, "port") ?: "",
@@ -38,6 +40,7 @@ static void answer(const struct explainer *explainer, struct api_request *reques
 	cJSON *reply;
 	int error = explain(&query, &reply, &problem);
 
+	free(local_pods.items);
 	if (error)
 		api_reply_error(request, error == -ENOENT ? API_NOT_FOUND : API_BAD_REQUEST, "%s",
 				problem.message);

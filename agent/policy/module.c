@@ -95,7 +95,7 @@ static void check_rules(const struct kube_object *object, const char *field,
 
 static void check_object(const struct kube_object *object)
 {
-	const struct kube_cluster_policy *policy = kube_as_cluster_policy(object);
+	const struct kube_policy *policy = kube_as_policy(object);
 	const char *audit = labels_get(&object->annotations, AUDIT_ANNOTATION);
 
 	if (policy && !object->error[0]) {
@@ -104,7 +104,7 @@ static void check_object(const struct kube_object *object)
 	}
 	if (!audit || strcmp(audit, "false") == 0 || reporter.settings.audit_all)
 		return;
-	if (policy)
+	if (policy && policy->tier != KUBE_TIER_NAMESPACE)
 		warn_about(object, "AuditIgnored",
 			   "enforced, since " AUDIT_ANNOTATION " does not apply to this kind");
 	else if (!object_asks_audit(object))

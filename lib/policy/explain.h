@@ -1,13 +1,13 @@
 /* Whether one party reaches another, and why: the answer behind `weft explain`. */
 #pragma once
 
-#include "agent/policy/engine.h"
 #include "lib/base/json.h"
+#include "lib/policy/select.h"
 
 struct explain_query {
 	const struct store *store;
 	const struct policy_settings *settings;
-	const struct policies *policies; /* a running agent's; NULL for manifests alone */
+	const struct local_pods *local_pods; /* a running agent's; NULL for manifests alone */
 
 	const char *from; /* NAMESPACE/NAME or an address */
 	const char *to;	  /* the same, or svc/NAMESPACE/NAME */

@@ -73,10 +73,17 @@ static void find_pod_addrs(const struct explain_query *query, const struct kube_
 	const struct kube_node *node = store_node(query->store, pod->node);
 
 	memcpy(out, pod->ip, sizeof(pod->ip));
-	if (pod->host_network && node)
+	if (pod->host_network && node) {
 		memcpy(out, node->internal_ip, sizeof(node->internal_ip));
-	else if (query->policies)
-		policies_local_addrs(query->policies, pod->meta.namespace, pod->meta.name, out);
+		return;
+	}
+	/* A sandbox has its addresses before they appear in its Pod's status. */
+	for (size_t i = 0; query->local_pods && i < query->local_pods->count; i++) {
+		const struct local_pod *local = &query->local_pods->items[i];
+
+		if (local->party.namespace == pod->meta.namespace && local->name == pod->meta.name)
+			memcpy(out, local->addr, sizeof(local->addr));
+	}
 }
 
 static int parse_name(const struct explain_query *query, const char *text, struct named *out,
@@ -133,17 +140,19 @@ static struct target make_target(const struct explain_query *query, const struct
 				 const struct ip_addr *addr, uint16_t port)
 {
 	struct target target = { .end.addr = *addr, .port = port };
-	struct party local;
+	const struct local_pod *local = local_pod_at(query->local_pods, addr);
 
 	if (pod && pod->host_network) {
 		target.host_pod = pod;
 		target.end.party.node = store_node(query->store, pod->node);
 		return target;
 	}
-	if (query->policies && policies_local_party(query->policies, addr, &local, &target.stale))
-		target.end.party = local;
-	else
+	if (local) {
+		target.end.party = local->party;
+		target.stale = local->stale;
+	} else {
 		target.end = end_at(query->store, query->settings, addr);
+	}
 	if (pod)
 		target.end.party = party_of_pod(query->store, pod->meta.namespace, pod);
 	return target;
@@ -318,7 +327,7 @@ static int add_backends(const struct explain_query *query, struct itinerary *out
 	add_slices(query, port, false, out);
 	if (!out->to.count)
 		add_slices(query, port, true, out);
-	if (!query->policies && service->selector.count &&
+	if (!query->local_pods && service->selector.count &&
 	    !store_first_slice(query->store, service->meta.namespace, service->meta.name))
 		add_selected_pods(query, port, out);
 	vector_sort_unique(&out->to, target_compare);

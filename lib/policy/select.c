@@ -30,6 +30,15 @@ struct party party_at(const struct store *store, const struct ip_addr *addr)
 	return party;
 }
 
+const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr)
+{
+	for (size_t i = pods && !addr_is_unset(addr) ? pods->count : 0; i-- > 0;) {
+		if (addr_equal(&pods->items[i].addr[addr_family(addr)], addr))
+			return &pods->items[i];
+	}
+	return NULL;
+}
+
 static bool namespace_matches(const struct selector *selector, const struct party *party)
 {
 	struct label name = { .value = party->namespace };
@@ -114,48 +123,47 @@ static int source_compare(const void *left, const void *right)
 	return strcmp(a->object->name, b->object->name);
 }
 
-static void add_cluster_policies(const struct store *store, const struct party *subject,
-				 enum direction direction, struct sources *out)
+bool policy_applies(const struct kube_policy *policy, const struct party *subject,
+		    enum direction direction)
 {
-	for (const struct kube_object *object = store_first(store, KUBE_CLUSTER_POLICY); object;
-	     object = store_next(object)) {
-		const struct kube_cluster_policy *policy = kube_as_cluster_policy(object);
-		struct source source = {
-			.object = object,
-			.rules = direction == INGRESS ? policy->ingress : policy->egress,
-			.layer = policy->tier == KUBE_TIER_ADMIN ? LAYER_ADMIN : LAYER_BASELINE,
-			.priority = policy->priority,
-		};
+	bool has_effect = direction == INGRESS ? policy->isolates_ingress || policy->ingress.count
+					       : policy->isolates_egress || policy->egress.count;
 
-		if (source.rules.count && namespace_matches(&policy->namespaces, subject) &&
-		    pod_matches(&policy->pods, subject))
-			vector_push(out, source);
-	}
+	if (policy->meta.namespace[0] && policy->meta.namespace != subject->namespace)
+		return false;
+	return has_effect && namespace_matches(&policy->namespaces, subject) &&
+	       pod_matches(&policy->pods, subject);
 }
 
-/* Adds those that ask for a dry run, or those that do not. Returns whether there were any. */
+/* Adds those that ask for a dry run, or those that do not. Returns whether any of them isolates. */
 static bool add_policies(const struct store *store, const struct party *subject,
-			 enum direction direction, bool asks_audit, struct sources *out)
+			 enum direction direction, bool dry_runs, struct sources *out)
 {
-	size_t before = out->count;
+	bool isolated = false;
 
-	for (const struct kube_object *object =
-		     store_first_in(store, KUBE_POLICY, subject->namespace);
-	     object; object = store_next_in(object)) {
-		const struct kube_policy *policy = kube_as_policy(object);
-		bool isolates =
-			direction == INGRESS ? policy->isolates_ingress : policy->isolates_egress;
-		struct source source = {
-			.object = object,
-			.rules = direction == INGRESS ? policy->ingress : policy->egress,
-			.layer = LAYER_NAMESPACE,
-		};
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		if (!(KUBE_BIT(kind) & KUBE_POLICY_KINDS))
+			continue;
+		for (const struct kube_object *object =
+			     store_first_in(store, kind, subject->namespace);
+		     object; object = store_next_in(object)) {
+			const struct kube_policy *policy = kube_as_policy(object);
+			bool is_dry_run =
+				policy->tier == KUBE_TIER_NAMESPACE && object_asks_audit(object);
+			struct source source = {
+				.object = object,
+				.rules = direction == INGRESS ? policy->ingress : policy->egress,
+				.layer = (enum layer)policy->tier,
+				.priority = policy->priority,
+			};
 
-		if (isolates && pod_matches(&policy->pods, subject) &&
-		    object_asks_audit(object) == asks_audit)
+			if (is_dry_run != dry_runs || !policy_applies(policy, subject, direction))
+				continue;
 			vector_push(out, source);
+			isolated |= source.layer == LAYER_NAMESPACE;
+		}
 	}
-	return out->count > before;
+	return isolated;
 }
 
 enum enforcement sources_select(const struct store *store, const struct policy_settings *settings,
@@ -167,7 +175,6 @@ enum enforcement sources_select(const struct store *store, const struct policy_s
 	bool isolated;
 
 	out->count = 0;
-	add_cluster_policies(store, subject, direction, out);
 	isolated = add_policies(store, subject, direction, false, out);
 
 	if (settings->audit_all ||

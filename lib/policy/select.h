@@ -39,6 +39,19 @@ struct party party_of_pod(const struct store *store, const char *namespace,
 /* The pod or node that the store has at an address, if any. */
 struct party party_at(const struct store *store, const struct ip_addr *addr);
 
+/* A sandbox on the agent's own node. It holds its addresses whatever the Pods' statuses say. */
+struct local_pod {
+	struct party party;
+	const char *name;
+	struct ip_addr addr[FAMILY_COUNT];
+	bool stale; /* it is on its last good rules */
+};
+
+VECTOR(local_pods, struct local_pod);
+
+/* NULL if there is none, or if `pods` is NULL. */
+const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr);
+
 /* Whether a peer selects the party by labels. `home` is the namespace of the peer's policy. */
 bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party);
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
@@ -70,6 +83,10 @@ struct source {
 };
 
 VECTOR(sources, struct source);
+
+/* Whether a policy has a say about a pod's traffic in this direction. */
+bool policy_applies(const struct kube_policy *policy, const struct party *subject,
+		    enum direction direction);
 
 /* Fills `out` with the policies that have a say about a pod, in the order of evaluation. */
 enum enforcement sources_select(const struct store *store, const struct policy_settings *settings,

@@ -15,7 +15,6 @@ union any_object {
 	struct kube_service service;
 	struct kube_slice slice;
 	struct kube_policy policy;
-	struct kube_cluster_policy cluster_policy;
 	struct kube_lease lease;
 	struct kube_service_cidr service_cidr;
 };

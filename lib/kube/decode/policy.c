@@ -1,6 +1,7 @@
 /*
- * NetworkPolicies and ClusterNetworkPolicies. What cannot be read fails closed: a faulty rule
- * allows nothing, and a faulty subject selects at least the pods that it might have meant.
+ * Decodes NetworkPolicy and ClusterNetworkPolicy into the one rule model, struct kube_policy. What
+ * cannot be read fails closed: a faulty rule allows nothing, and a faulty subject selects at least
+ * the pods that it might have meant.
  */
 #include <netinet/in.h>
 #include <string.h>
@@ -101,7 +102,7 @@ static void set_only_peer(struct decoder *d, struct kube_rule *rule, decode_item
 	rule->port_count = 0;
 }
 
-/* Pods with a label that is one of no values. */
+/* A peer that matches no pod: its label must have one of an empty list of values. */
 static bool make_nobody(struct decoder *d, const cJSON *value, void *item)
 {
 	size_t mark = d->held_count;
@@ -248,6 +249,7 @@ void decode_policy(struct decoder *d, struct kube_object *object)
 
 	decode_only(d, d->root, WORDS("apiVersion", "kind", "metadata", "spec", "status"));
 	decode_only(d, spec, WORDS("podSelector", "policyTypes", "ingress", "egress"));
+	policy->tier = KUBE_TIER_NAMESPACE;
 	read_policy_types(d, spec, policy);
 	if (d->faults)
 		policy->isolates_ingress = policy->isolates_egress = true;
@@ -263,7 +265,7 @@ void decode_policy(struct decoder *d, struct kube_object *object)
 
 /* ---- ClusterNetworkPolicy ---- */
 
-/* The one member of a mapping that stands for a choice. */
+/* For a mapping that must have exactly one of these keys: returns that member. */
 static const cJSON *read_union(struct decoder *d, const cJSON *value, const char *const *keys)
 {
 	const cJSON *member = decode_is_mapping(d, value) ? value->child : NULL;
@@ -422,14 +424,16 @@ void decode_cluster_policy(struct decoder *d, struct kube_object *object)
 {
 	const cJSON *spec = decode_mapping(d, d->root, "spec");
 	const cJSON *subject = decode_mapping(d, spec, "subject");
-	struct kube_cluster_policy *policy = (struct kube_cluster_policy *)object;
+	struct kube_policy *policy = (struct kube_policy *)object;
 
 	decode_require(d, d->root, "spec");
 	decode_only(d, spec, WORDS("tier", "priority", "subject", "ingress", "egress"));
 	decode_require(d, spec, "tier");
 	decode_require(d, spec, "priority");
 	decode_require(d, spec, "subject");
-	policy->tier = decode_enum(d, spec, "tier", WORDS("Admin", "Baseline"));
+	policy->tier = KUBE_TIER_ADMIN;
+	if (decode_enum(d, spec, "tier", WORDS("Admin", "Baseline")))
+		policy->tier = KUBE_TIER_BASELINE;
 	policy->priority = decode_int(d, spec, "priority", 0, PRIORITY_MAX);
 	read_union(d, subject, WORDS("namespaces", "pods"));
 	read_pod_set(d, subject, &policy->namespaces, &policy->pods);

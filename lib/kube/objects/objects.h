@@ -26,6 +26,11 @@ enum kube_kind {
 	KUBE_KIND_COUNT,
 };
 
+#define KUBE_BIT(kind) (1u << (kind))
+
+/* The kinds that are decoded into a struct kube_policy. */
+#define KUBE_POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
+
 /* The first member, `meta`, of every struct kube_KIND. */
 struct kube_object {
 	/* The store's bookkeeping, which takes no part in comparisons. */
@@ -244,27 +249,28 @@ struct kube_rules {
 	size_t count;
 };
 
-struct kube_policy {
-	struct kube_object meta;
-	struct selector pods;
-	bool isolates_ingress; /* policyTypes, after defaulting */
-	bool isolates_egress;
-	struct kube_rules ingress; /* empty unless that direction is isolated */
-	struct kube_rules egress;
-};
-
+/* In the order of evaluation. */
 enum kube_tier {
 	KUBE_TIER_ADMIN,
+	KUBE_TIER_NAMESPACE, /* that of NetworkPolicy */
 	KUBE_TIER_BASELINE,
+	KUBE_TIER_COUNT,
 };
 
-/* Each of its rules has at least one peer. */
-struct kube_cluster_policy {
+/* The one rule model, into which every policy language is decoded. */
+struct kube_policy {
 	struct kube_object meta;
 	enum kube_tier tier;
-	int32_t priority;
-	struct selector namespaces; /* the subject */
+	int32_t priority; /* within the tier; the lower goes first */
+
+	/* The subject. A policy that has a namespace applies only to pods of that one. */
+	struct selector namespaces;
 	struct selector pods;
+
+	/* Whether the subject's traffic is dropped unless a rule of the namespace tier accepts it.
+	 */
+	bool isolates_ingress;
+	bool isolates_egress;
 	struct kube_rules ingress;
 	struct kube_rules egress;
 };
@@ -290,10 +296,13 @@ KUBE_DEFINE_CAST(namespace, KUBE_NAMESPACE)
 KUBE_DEFINE_CAST(pod, KUBE_POD)
 KUBE_DEFINE_CAST(service, KUBE_SERVICE)
 KUBE_DEFINE_CAST(slice, KUBE_SLICE)
-KUBE_DEFINE_CAST(policy, KUBE_POLICY)
-KUBE_DEFINE_CAST(cluster_policy, KUBE_CLUSTER_POLICY)
 KUBE_DEFINE_CAST(lease, KUBE_LEASE)
 KUBE_DEFINE_CAST(service_cidr, KUBE_SERVICE_CIDR)
+
+static inline const struct kube_policy *kube_as_policy(const struct kube_object *object)
+{
+	return object && KUBE_BIT(object->kind) & KUBE_POLICY_KINDS ? (const void *)object : NULL;
+}
 
 /* Whether the addresses in a pod's status are its own: not the node's, and not given back. */
 static inline bool kube_pod_holds_addresses(const struct kube_pod *pod)

@@ -8,7 +8,6 @@
 
 #include "lib/kube/objects/objects.h"
 
-#define KUBE_BIT(kind) (1u << (kind))
 #define KUBE_ALL_KINDS (KUBE_BIT(KUBE_KIND_COUNT) - 1)
 
 struct store;

@@ -261,7 +261,7 @@ static void every_operator_treats_a_missing_label_rightly(void **state)
 
 static void a_cluster_policy_keeps_its_peers_and_ports(void **state)
 {
-	const struct kube_cluster_policy *policy = decode(
+	const struct kube_policy *policy = decode(
 		KUBE_CLUSTER_POLICY, CLUSTER_SPEC
 		" egress:\n - action: Pass\n   to: [{networks: [10.0.0.0/8, '::/0']}, {nodes: {}},\n"
 		"     {domainNames: [a.b]}, {pods: {podSelector: {matchLabels: {a: b}}}}]\n"
@@ -309,7 +309,7 @@ static void an_unreadable_cluster_rule_fails_closed(void **state)
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(rules); i++) {
-		const struct kube_cluster_policy *policy;
+		const struct kube_policy *policy;
 		char text[300];
 
 		snprintf(text, sizeof(text), CLUSTER_SPEC " ingress: [%s]", rules[i]);
@@ -323,7 +323,7 @@ static void an_unreadable_cluster_rule_fails_closed(void **state)
 
 static void a_subject_in_doubt_accepts_nothing(void **state)
 {
-	const struct kube_cluster_policy *policy = decode_from(
+	const struct kube_policy *policy = decode_from(
 		DECODE_API, KUBE_CLUSTER_POLICY,
 		META
 		"spec:\n tier: Admin\n priority: 1\n subject: {namespaces: {matchLabels: {a: b},"

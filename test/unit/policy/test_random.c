@@ -91,9 +91,13 @@ static struct end end_of(const struct world *world, const struct ip_addr *addr, 
 {
 	const struct rig *rig = world->rig;
 	struct end end = end_at(rig->store, &rig->settings, addr);
+	struct local_pods pods = policies_local_pods(rig->policies);
+	const struct local_pod *local = local_pod_at(&pods, addr);
 
-	*stale = false;
-	policies_local_party(rig->policies, addr, &end.party, stale);
+	*stale = local && local->stale;
+	if (local)
+		end.party = local->party;
+	free(pods.items);
 	return end;
 }
 
