@@ -3,6 +3,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include <cmocka.h>
 
@@ -65,10 +67,58 @@ static void finds_and_walks_exactly_what_is_listed(void **state)
 	hash_index_clear(&index, NULL);
 }
 
+struct pod {
+	uint32_t id;
+	struct hash_node by_id, by_name, by_alias, by_prefix;
+	char name[16];
+	const char *alias;
+};
+
+static struct hash_key name_after_prefix(const void *entry)
+{
+	const struct pod *pod = entry;
+
+	return (struct hash_key){ pod->name + 4, pod->id < 10 ? 1 : pod->id < 100 ? 2 : 3 };
+}
+
+static void finds_entries_by_each_kind_of_key(void **state)
+{
+	struct hash_index ids = {}, names = {}, aliases = {}, numbers = {};
+	uint32_t id = 42;
+	struct pod *found;
+
+	assert_null(hash_find(&ids, &id, sizeof(id)));
+	for (uint32_t i = 0; i < ITEMS; i++) {
+		struct pod *pod = calloc(1, sizeof(*pod));
+
+		*pod = (struct pod){ .id = i, .alias = pod->name + 1 };
+		snprintf(pod->name, sizeof(pod->name), "pod-%u", i);
+		hash_add(&ids, pod, by_id, id);
+		hash_add_string(&names, pod, by_name, name);
+		hash_add_string(&aliases, pod, by_alias, alias);
+		hash_add_by(&numbers, pod, by_prefix, name_after_prefix);
+	}
+	found = hash_find(&ids, &id, sizeof(id));
+	assert_string_equal(found->name, "pod-42");
+	assert_ptr_equal(hash_find_string(&names, "pod-42"), found);
+	assert_ptr_equal(hash_find_string(&aliases, "od-42"), found);
+	assert_ptr_equal(hash_find(&numbers, "42", 2), found);
+	assert_null(hash_find_string(&names, "pod-"));
+
+	hash_for_each(struct pod, pod, &names)
+		hash_remove(&names, pod);
+	assert_int_equal(names.count, 0);
+	assert_null(names.buckets);
+	hash_clear(&aliases, NULL);
+	hash_clear(&numbers, NULL);
+	hash_clear(&ids, free);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(finds_and_walks_exactly_what_is_listed),
+		cmocka_unit_test(finds_entries_by_each_kind_of_key),
 	};
 
 	return cmocka_run_group_tests_name("hash index", tests, NULL, NULL);
