@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <utlist.h>
 
-#include "agent/core/agent_internal.h"
+#include "agent/core/internal.h"
 #include "agent/core/api.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <utlist.h>
 
-#include "agent/core/agent_internal.h"
+#include "agent/core/internal.h"
 #include "agent/core/api.h"
 #include "lib/http/listener.h"
 #include "lib/http/metrics.h"
