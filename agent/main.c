@@ -1,4 +1,5 @@
-/* weftd: the command line, and the settings that apply to the whole process. */
+/* weftd: the table of modules, the command line, and the settings that apply to the whole process.
+ */
 #include <getopt.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -7,6 +8,39 @@
 #include "lib/base/log.h"
 
 #define EXIT_USAGE 2
+
+extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
+	host_module, links_module, nodes_module, tunnel_module, uplinks_module, vnet_module,
+	ipam_module, policy_module, endpoints_module, gateways_module, services_module,
+	capture_module, flows_module, cni_module, migration_module, readonly_module;
+
+/*
+ * Modules open in this order and close in reverse, so each may use those above it. The comments
+ * start with the folder that holds the module.
+ */
+static const struct module *const modules[] = {
+	&cluster_module,    /* cluster: the store of Kubernetes objects */
+	&flow_needs_module, /* flow: asks for objects before the first list */
+	&datapath_module,   /* datapath: loads the BPF programs and maps */
+	&rollback_module,   /* datapath: keeps an older release from starting on newer maps */
+	&host_module,	    /* host: uplinks, addresses and MTU */
+	&links_module,	    /* host: the host's other interfaces */
+	&nodes_module,	    /* fabric: routes to other nodes */
+	&tunnel_module,	    /* fabric: the overlay's tunnel device */
+	&uplinks_module,    /* host: the uplinks' programs */
+	&vnet_module,	    /* fabric: routing for pods with VNet addresses */
+	&ipam_module,	    /* ipam: pod addresses */
+	&policy_module,	    /* policy: network policy */
+	&endpoints_module,  /* endpoint: CNI requests, and the pods' interfaces */
+	&gateways_module,   /* endpoint: pods that route for other ranges */
+	&services_module,   /* service: Services and hostPorts */
+	&capture_module,    /* flow: packet capture */
+	&flows_module,	    /* flow: flow records */
+	&cni_module,	    /* conflist: installs the CNI configuration */
+	&migration_module,  /* cluster: pods that another CNI set up */
+	&readonly_module,   /* flow: the read-only socket */
+	NULL,
+};
 
 static const char usage[] =
 	"Usage: weftd [OPTIONS]\n"
@@ -83,6 +117,7 @@ static int serve(struct config *config)
 	AUTO(agent_close) struct agent *agent = NULL;
 	bool json = strcmp(config_string(config, "log.format"), "json") == 0;
 	struct rlimit files;
+	int err;
 
 	log_set_level(config_enum(config, "log.level"));
 	log_set_format(json ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT);
@@ -93,14 +128,15 @@ static int serve(struct config *config)
 		(void)setrlimit(RLIMIT_NOFILE, &files);
 	}
 
-	return agent_open(&agent, config) ?: agent_run(agent);
+	err = agent_open(&agent, config, modules);
+	return err ? err : agent_run(agent);
 }
 
 static int run(const struct options *options, int argc, char **argv)
 {
 	AUTO(config_free) struct config *config = NULL;
 
-	if (agent_config_new(&config))
+	if (agent_config_new(&config, modules))
 		return EXIT_FAILURE;
 	if (load_settings(config, options->config_path, argc, argv))
 		return EXIT_USAGE;

@@ -21,9 +21,6 @@ $(call fuzzed,$(AGENT_SOURCES)): | $(SKELETONS)
 $(FUZZ_DIR)/libfuzzed.a: $(call fuzzed,test/fuzz/fuzz.c $(LIB_SOURCES) $(AGENT_SOURCES) \
 	$(CLI_SOURCES) $(call sources,plugin controller))
 
-# Config keys belong to modules, which nothing refers to and an archive would leave out.
-$(FUZZ_DIR)/fuzz_config: $(call fuzzed,$(AGENT_SOURCES))
-
 $(FUZZ_DIR)/fuzz_%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/libfuzzed.a
 	$(CLANG) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) \
 		-Wl,--as-needed $(LIBS) -o $@

@@ -336,5 +336,12 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 	}
 }
 
-MODULE(cluster, .stage = STAGE_CLUSTER, .keys = keys, .open = cluster_open, .start = cluster_start,
-       .close = cluster_close, .status = cluster_status, .metrics = cluster_metrics);
+const struct module cluster_module = {
+	.name = "cluster",
+	.keys = keys,
+	.open = cluster_open,
+	.start = cluster_start,
+	.close = cluster_close,
+	.status = cluster_status,
+	.metrics = cluster_metrics,
+};

@@ -98,4 +98,8 @@ static void foreign_status(struct agent *agent, struct status *status)
 	status_summary(status, "%u kinds of Cilium or Calico policy found", found);
 }
 
-MODULE(migration, .stage = STAGE_LAST, .open = foreign_open, .status = foreign_status);
+const struct module migration_module = {
+	.name = "migration",
+	.open = foreign_open,
+	.status = foreign_status,
+};

@@ -198,5 +198,10 @@ static const struct config_key keys[] = {
 	{},
 };
 
-MODULE(cni, .stage = STAGE_LAST, .keys = keys, .open = conflist_open, .close = conflist_close,
-       .status = conflist_status);
+const struct module cni_module = {
+	.name = "cni",
+	.keys = keys,
+	.open = conflist_open,
+	.close = conflist_close,
+	.status = conflist_status,
+};

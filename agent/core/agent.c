@@ -1,3 +1,4 @@
+/* Starts and stops the agent: its own settings, its lock, its socket, and then the modules. */
 #include "agent/core/agent.h"
 
 #include <ctype.h>
@@ -5,29 +6,18 @@
 #include <event2/event.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
-#include <stdarg.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <utlist.h>
 
-#include "agent/core/internal.h"
 #include "agent/core/api.h"
+#include "agent/core/internal.h"
+#include "agent/core/reconciler.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 
 #define LOCK_NAME "weftd.lock"
 #define LOCK_WAIT_MS 3000
-
-/* A timer, or a listener for readiness. */
-struct hook {
-	struct event *event;
-	void (*run)(void *context);
-	void (*changed)(bool ready, void *context);
-	void *context;
-	struct hook *next;
-};
 
 static const struct config_key agent_keys[] = {
 	{ "nodeName", CONFIG_STRING,
@@ -39,6 +29,9 @@ static const struct config_key agent_keys[] = {
 	  .help = "The cluster's pod ranges, which also say whether pods get IPv4, IPv6 or both. For the overlay, one for each family, and on AKS the same as --pod-cidr. With ipam: vnet, the node subnets." },
 	{ "runDir", CONFIG_STRING, RUN_DIR_DEFAULT,
 	  .help = "Holds the agent's socket and its records. It must be empty after a reboot." },
+	{ "repairInterval", CONFIG_DURATION, "30s",
+	  "How often links, routes, filters and tables are checked for changes that the kernel did not announce.",
+	  .min = 100, .max = 3600 * 1000 },
 	{ "log.level", CONFIG_ENUM, "info", "The least severe messages that are logged.",
 	  .choices = CONFIG_CHOICES("error", "warn", "info", "debug") },
 	{ "log.format", CONFIG_ENUM, "text", "The form of log lines.",
@@ -48,196 +41,18 @@ static const struct config_key agent_keys[] = {
 	{},
 };
 
-static struct module *modules;
-
-static int module_compare(const struct module *a, const struct module *b)
-{
-	return a->stage != b->stage ? (int)a->stage - (int)b->stage : strcmp(a->name, b->name);
-}
-
-void module_register(struct module *module)
-{
-	LL_INSERT_INORDER(modules, module, module_compare);
-}
-
-struct module *module_first(void)
-{
-	return modules;
-}
-
-int agent_config_new(struct config **out)
+int agent_config_new(struct config **out, const struct module *const *modules)
 {
 	AUTO(config_free) struct config *config = NULL;
-	int err = config_new(&config) ?: config_declare(config, agent_keys);
+	int err = config_new(&config);
 
-	for (const struct module *module = modules; module && !err; module = module->next)
-		err = config_declare(config, module->keys);
+	if (!err)
+		err = config_declare(config, agent_keys);
+	for (; *modules && !err; modules++)
+		err = config_declare(config, (*modules)->keys);
 	if (!err)
 		*out = take(config);
 	return err;
-}
-
-/* ---- Readiness ---- */
-
-static struct condition *set_condition(struct agent *agent, const char *name, bool met)
-{
-	struct agent_private *private = agent->private;
-	struct condition *condition;
-
-	LL_FOREACH(private->conditions, condition)
-		if (strcmp(condition->name, name) == 0)
-			break;
-	if (!condition) {
-		condition = calloc(1, sizeof(*condition));
-		if (!condition) {
-			agent_stop(agent,
-				   fail_errno(-ENOMEM, "cannot track the state of %s", name));
-			return NULL;
-		}
-		condition->name = name;
-		LL_APPEND(private->conditions, condition);
-	}
-
-	if (condition->met != met || !met)
-		event_active(private->readiness_check, EV_TIMEOUT, 0);
-	condition->met = met;
-	return condition;
-}
-
-void agent_not_ready(struct agent *agent, const char *condition, const char *format, ...)
-{
-	struct condition *entry = set_condition(agent, condition, false);
-	va_list args;
-
-	if (!entry)
-		return;
-	va_start(args, format);
-	vsnprintf(entry->reason, sizeof(entry->reason), format, args);
-	va_end(args);
-}
-
-void agent_ready(struct agent *agent, const char *condition)
-{
-	set_condition(agent, condition, true);
-}
-
-static const struct condition *first_unmet(const struct agent *agent)
-{
-	const struct condition *condition = agent->private->conditions;
-
-	while (condition && condition->met)
-		condition = condition->next;
-	return condition;
-}
-
-bool agent_is_ready(const struct agent *agent)
-{
-	return agent->private->opened && !first_unmet(agent);
-}
-
-static void on_readiness_check(evutil_socket_t fd, short what, void *context)
-{
-	struct agent *agent = context;
-	const struct condition *unmet = first_unmet(agent);
-	bool ready = !unmet;
-	const struct hook *hook;
-
-	if (ready == agent->private->announced_ready)
-		return;
-	agent->private->announced_ready = ready;
-
-	if (unmet)
-		log_warn("no longer ready: %s: %s", unmet->name, unmet->reason);
-	else
-		log_info("ready, %llu ms after starting",
-			 (unsigned long long)(monotonic_ms() - agent->private->started_ms));
-	LL_FOREACH(agent->private->readiness_hooks, hook)
-		hook->changed(ready, hook->context);
-}
-
-int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *context),
-		       void *context)
-{
-	struct hook *hook = calloc(1, sizeof(*hook));
-
-	if (!hook)
-		return -ENOMEM;
-	*hook = (struct hook){ .changed = changed, .context = context };
-	LL_APPEND(agent->private->readiness_hooks, hook);
-	return 0;
-}
-
-/* ---- Timers ---- */
-
-static void on_timer(evutil_socket_t fd, short what, void *context)
-{
-	const struct hook *hook = context;
-
-	hook->run(hook->context);
-}
-
-int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *context), void *context)
-{
-	struct timeval period = { period_ms / 1000, period_ms % 1000 * 1000 };
-	struct hook *hook = calloc(1, sizeof(*hook));
-
-	if (!hook)
-		return -ENOMEM;
-	*hook = (struct hook){ .run = run, .context = context };
-	LL_PREPEND(agent->private->timers, hook);
-
-	hook->event = event_new(agent->base, -1, EV_PERSIST, on_timer, hook);
-	return hook->event && event_add(hook->event, &period) == 0 ? 0 : -ENOMEM;
-}
-
-static void free_hooks(struct hook **hooks)
-{
-	while (*hooks) {
-		struct hook *hook = *hooks;
-
-		*hooks = hook->next;
-		if (hook->event)
-			event_free(hook->event);
-		free(hook);
-	}
-}
-
-/* ---- Life cycle ---- */
-
-void agent_stop(struct agent *agent, int error)
-{
-	if (!agent->private->result)
-		agent->private->result = error;
-	agent->private->stopped = true;
-	event_base_loopbreak(agent->base);
-}
-
-static void on_signal(evutil_socket_t number, short what, void *agent)
-{
-	log_info("stopping on SIG%s; traffic keeps flowing", sigabbrev_np(number));
-	agent_stop(agent, 0);
-}
-
-static int open_loop(struct agent *agent)
-{
-	static const int numbers[] = { SIGTERM, SIGINT };
-	struct agent_private *private = agent->private;
-
-	agent->base = event_base_new();
-	if (!agent->base)
-		return fail(-ENOMEM, "cannot make the event loop");
-
-	private->readiness_check = evtimer_new(agent->base, on_readiness_check, agent);
-	if (!private->readiness_check)
-		return fail(-ENOMEM, "cannot make the event loop");
-
-	signal(SIGPIPE, SIG_IGN);
-	for (size_t i = 0; i < ARRAY_SIZE(numbers); i++) {
-		private->signals[i] = evsignal_new(agent->base, numbers[i], on_signal, agent);
-		if (!private->signals[i] || event_add(private->signals[i], NULL))
-			return fail(-ENOMEM, "cannot handle signals");
-	}
-	return 0;
 }
 
 static int find_node_name(struct agent *agent)
@@ -285,22 +100,35 @@ static int lock_run_dir(struct agent *agent)
 	return 0;
 }
 
-static int open_api(struct agent *agent)
+static int open_core(struct agent *agent)
 {
 	char path[PATH_MAX];
+	int err = find_node_name(agent);
 
+	if (!err)
+		err = loop_open(agent);
+	if (!err)
+		err = readiness_open(agent);
+	if (!err)
+		err = lock_run_dir(agent);
+	if (err)
+		return err;
+
+	log_info("weftd %s starting on node %s", WEFT_VERSION, agent->node_name);
 	snprintf(path, sizeof(path), "%s/" SOCKET_NAME, agent->run_dir);
-	return api_open(&agent->api, agent->base, path) ?: report_open(agent);
+	err = api_open(&agent->api, agent->base, path);
+	return err ? err : report_open(agent);
 }
 
 static int open_modules(struct agent *agent)
 {
-	for (struct module *module = modules; module; module = module->next) {
-		uint64_t start = monotonic_ms();
-		int err;
+	struct agent_private *private = agent->private;
 
-		agent->private->last_opened = module;
-		err = module->open ? module->open(agent) : 0;
+	while (private->modules[private->modules_opened]) {
+		const struct module *module = private->modules[private->modules_opened++];
+		uint64_t start = monotonic_ms();
+		int err = module->open ? module->open(agent) : 0;
+
 		if (err) {
 			if (!*log_last_error())
 				log_errno(err, "cannot start the %s module", module->name);
@@ -312,7 +140,12 @@ static int open_modules(struct agent *agent)
 	return 0;
 }
 
-int agent_open(struct agent **out, struct config *config)
+static void on_repair_interval(void *agent)
+{
+	reconcilers_verify(agent);
+}
+
+int agent_open(struct agent **out, struct config *config, const struct module *const *modules)
 {
 	AUTO(agent_close) struct agent *agent = calloc(1, sizeof(*agent));
 	int err;
@@ -320,73 +153,50 @@ int agent_open(struct agent **out, struct config *config)
 	if (!agent || !(agent->private = calloc(1, sizeof(*agent->private))))
 		return fail_errno(-ENOMEM, "cannot start");
 
+	agent->private->modules = modules;
 	agent->private->lock_fd = -1;
 	agent->private->started_ms = monotonic_ms();
 	agent->config = config;
 	agent->run_dir = config_string(config, "runDir");
 	agent->ipam_mode = config_enum(config, "ipam");
 
-	err = find_node_name(agent) ?: open_loop(agent) ?: lock_run_dir(agent);
+	err = open_core(agent);
+	if (!err)
+		err = open_modules(agent);
 	if (err)
 		return err;
-
-	log_info("weftd %s starting on node %s", WEFT_VERSION, agent->node_name);
-	err = open_api(agent) ?: open_modules(agent);
-	if (err)
-		return err;
+	if (agent_every(agent, config_duration_ms(config, "repairInterval"), on_repair_interval,
+			agent))
+		return fail_errno(-ENOMEM, "cannot start");
 
 	agent->private->opened = true;
-	for (const struct module *module = modules; module; module = module->next)
-		if (module->start)
-			module->start(agent);
+	for (; *modules; modules++)
+		if ((*modules)->start)
+			(*modules)->start(agent);
 	event_active(agent->private->readiness_check, EV_TIMEOUT, 0);
 	*out = take(agent);
 	return 0;
 }
 
-int agent_run(struct agent *agent)
-{
-	if (!agent->private->stopped && event_base_dispatch(agent->base) < 0)
-		return fail(-EIO, "the event loop failed");
-	return agent->private->result;
-}
-
-static void close_modules(struct agent *agent, const struct module *module)
-{
-	if (module != agent->private->last_opened)
-		close_modules(agent, module->next);
-	if (module->close)
-		module->close(agent);
-}
-
 void agent_close(struct agent *agent)
 {
 	struct agent_private *private = agent ? agent->private : NULL;
-	struct condition *condition, *next;
 
-	if (!private) {
-		free(agent);
-		return;
+	if (private) {
+		report_close(agent);
+		api_close(take(agent->api));
+		while (private->modules_opened) {
+			const struct module *module = private->modules[--private->modules_opened];
+
+			if (module->close)
+				module->close(agent);
+		}
+		reconcilers_free(agent);
+		readiness_close(agent);
+		loop_close(agent);
+		auto_close(&private->lock_fd);
+		free(private->node_name);
+		free(private);
 	}
-
-	report_close(agent);
-	api_close(take(agent->api));
-	free_hooks(&private->timers);
-	if (private->last_opened)
-		close_modules(agent, modules);
-
-	free_hooks(&private->readiness_hooks);
-	LL_FOREACH_SAFE(private->conditions, condition, next)
-		free(condition);
-	for (size_t i = 0; i < ARRAY_SIZE(private->signals); i++)
-		if (private->signals[i])
-			event_free(private->signals[i]);
-	if (private->readiness_check)
-		event_free(private->readiness_check);
-	if (agent->base)
-		event_base_free(agent->base);
-	auto_close(&private->lock_fd);
-	free(private->node_name);
-	free(private);
 	free(agent);
 }

@@ -1,16 +1,13 @@
 /*
- * The agent is a set of modules on one thread and one event loop. Each declares itself with
- * MODULE(), and finds the ones that opened before it in struct agent.
- *
- *	MODULE(ipam, .stage = STAGE_IPAM, .keys = keys, .open = ipam_module_open, ...);
- *
- * Keys that belong to no module: nodeName, ipam, podCIDRs, runDir, log.level, log.format and
- * metrics.address.
+ * The agent is a set of modules on one thread and one event loop. The table in agent/main.c gives
+ * the order in which they open, and each finds the ones that opened before it in struct agent.
+ * A module that writes to the kernel does so from a reconciler: see reconciler.h.
  */
 #pragma once
 
 #include <cjson/cJSON.h>
 #include <stdbool.h>
+#include <sys/time.h>
 
 #include "lib/config/config.h"
 #include "lib/base/util.h"
@@ -52,29 +49,15 @@ struct agent {
 	struct services *services;
 	struct flows *flows;
 
-	/* Set by a module of the first stage, if its events may run in agent_run_beside(). */
+	/* Set by a module whose events may run before the others open: agent_run_in_thread(). */
 	bool has_early_work;
 
 	struct agent_private *private;
 };
 
-/* Modules open in this order, by name within a stage, and close in reverse. */
-enum stage {
-	STAGE_CLUSTER,
-	STAGE_DATAPATH,
-	STAGE_NODE,
-	STAGE_IPAM,
-	STAGE_POLICY,
-	STAGE_ENDPOINT,
-	STAGE_SERVICE,
-	STAGE_FLOW,
-	STAGE_LAST,
-};
-
 /* Every function is optional. */
 struct module {
 	const char *name;
-	enum stage stage;
 	const struct config_key *keys;
 
 	/* Runs before the agent serves anyone. A failure, which it must log, stops the agent. */
@@ -92,18 +75,9 @@ struct module {
 	/* Writes the module's metrics for one scrape: see lib/http/metrics.h. */
 	void (*metrics)(struct agent *agent, struct metrics *metrics);
 
-	struct module *next;
+	/* Runs at the end of every turn of the loop, so it must be quick. */
+	void (*end_turn)(struct agent *agent);
 };
-
-void module_register(struct module *module);
-
-#define MODULE(id, ...)                                                      \
-	static struct module id##_module_ = { .name = #id, __VA_ARGS__ };    \
-	__attribute__((constructor)) static void id##_module_register_(void) \
-	{                                                                    \
-		module_register(&id##_module_);                              \
-	}                                                                    \
-	_Static_assert(1, "takes the semicolon")
 
 /* ---- Status, for a module's status function ---- */
 
@@ -134,26 +108,32 @@ bool agent_is_ready(const struct agent *agent);
 int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *context),
 		       void *context);
 
-/* ---- Timers, which the agent owns and frees before the modules close ---- */
+/* ---- The loop ---- */
 
+/* The agent owns the timer. */
 int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *context), void *context);
 
+static inline struct timeval timeval_of_ms(uint64_t ms)
+{
+	return (struct timeval){ (time_t)(ms / 1000), (suseconds_t)(ms % 1000 * 1000) };
+}
+
 /*
- * For the datapath's open: returns what `work` does. If there is early work, the loop runs that in
- * the meantime, and `work` has a thread of its own, where it may log but use nothing else shared.
+ * For a slow open: returns what `work` returns. If has_early_work is set, `work` runs in a thread,
+ * where it may log but use nothing else that is shared, while the loop serves the earlier modules.
  */
-int agent_run_beside(struct agent *agent, int (*work)(void *context), void *context);
+int agent_run_in_thread(struct agent *agent, int (*work)(void *context), void *context);
 
 /* Ends the loop. The process exits with 1 unless error is 0. */
 void agent_stop(struct agent *agent, int error);
 
 /* ---- For main() and tests ---- */
 
-/* A config with the agent's own keys and those of every module that is linked in. */
-int agent_config_new(struct config **out);
+/* A config with the agent's own keys and those of the modules, whose list ends with NULL. */
+int agent_config_new(struct config **out, const struct module *const *modules);
 
-/* Opens every module. The config must outlive the agent. */
-int agent_open(struct agent **out, struct config *config);
+/* Opens the modules in order. They close in reverse. The config must outlive the agent. */
+int agent_open(struct agent **out, struct config *config, const struct module *const *modules);
 
 /* Returns what agent_stop() was given. */
 int agent_run(struct agent *agent);

@@ -1,8 +1,10 @@
-/* What agent.c and report.c share. */
+/* What the files behind agent.h and reconciler.h share. */
 #pragma once
 
 #include "agent/core/agent.h"
+#include "lib/http/metrics.h"
 
+/* Something that must hold for the agent to be ready. */
 struct condition {
 	const char *name;
 	bool met;
@@ -11,27 +13,48 @@ struct condition {
 };
 
 struct agent_private {
-	struct module *last_opened; /* or the one whose open failed */
+	/* agent.c */
+	const struct module *const *modules; /* ends with NULL */
+	size_t modules_opened;		     /* counts one whose open failed */
 	bool opened;
-	bool stopped;
-	int result;
 	int lock_fd;
 	uint64_t started_ms;
 	char *node_name;
 
+	/* loop.c */
+	struct timer *timers;
+	struct event *signals[2];
+	struct histogram turn_seconds;
+	double longest_turn_seconds;
+	bool stopped;
+	int result;
+
+	/* readiness.c */
 	struct condition *conditions;
-	struct hook *timers;
-	struct hook *readiness_hooks;
+	struct readiness_observer *readiness_observers;
 	struct event *readiness_check;
 	bool announced_ready;
-	struct event *signals[2];
+	bool has_been_ready;
 
+	/* reconciler.c; the one that ran last is at the end */
+	struct reconciler *reconcilers;
+
+	/* report.c */
 	struct listener *listener;
 	int listener_error;
 };
 
-/* In the order that they open. */
-struct module *module_first(void);
+int loop_open(struct agent *agent);
+void loop_close(struct agent *agent);
+
+int readiness_open(struct agent *agent);
+void readiness_close(struct agent *agent);
+
+bool reconcilers_have_work(const struct agent *agent);
+
+/* Gives one time slice to the reconciler that has waited longest. Returns its name, or NULL. */
+const char *reconcilers_run_one(struct agent *agent);
+void reconcilers_free(struct agent *agent);
 
 /* Serves status, settings, logs and metrics, on the socket and on metrics.address. */
 int report_open(struct agent *agent);

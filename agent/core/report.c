@@ -91,12 +91,12 @@ static cJSON *build_status(struct agent *agent)
 			       config_string(agent->config, "metrics.address"),
 			       strerror(-agent->private->listener_error));
 
-	for (const struct module *module = module_first(); module; module = module->next) {
-		if (!module->status)
+	for (const struct module *const *module = agent->private->modules; *module; module++) {
+		if (!(*module)->status)
 			continue;
-		status.module = module->name;
-		status.fields = cJSON_AddObjectToObject(sections, module->name);
-		module->status(agent, &status);
+		status.module = (*module)->name;
+		status.fields = cJSON_AddObjectToObject(sections, status.module);
+		(*module)->status(agent, &status);
 	}
 	return root;
 }
@@ -133,10 +133,16 @@ static void write_metrics(struct agent *agent, struct evbuffer *out)
 	metrics_sample(&metrics, LABELS("version", WEFT_VERSION), 1);
 	metrics_gauge(&metrics, "weft_ready", "Whether the agent is ready.", agent_is_ready(agent));
 	write_process_metrics(agent, &metrics);
+	metrics_gauge(&metrics, "weft_loop_longest_stall_seconds",
+		      "The longest turn of the event loop since the agent first became ready.",
+		      agent->private->longest_turn_seconds);
+	metrics_family(&metrics, "weft_loop_turn_seconds", METRIC_HISTOGRAM,
+		       "Time between two polls of the event loop, during which requests wait.");
+	metrics_histogram(&metrics, NULL, &agent->private->turn_seconds);
 
-	for (const struct module *module = module_first(); module; module = module->next)
-		if (module->metrics && agent->private->opened)
-			module->metrics(agent, &metrics);
+	for (const struct module *const *module = agent->private->modules; *module; module++)
+		if ((*module)->metrics && agent->private->opened)
+			(*module)->metrics(agent, &metrics);
 }
 
 static void get_status(struct api_request *request, void *agent)

@@ -64,8 +64,17 @@ int datapath_go_live(struct datapath *datapath);
 /* The live value: packets see a write at once. It keeps its content across restarts. */
 struct node_state *datapath_node(struct datapath *datapath);
 
-/* Makes every connection consult the tables again. Call it after a change to any of them. */
-void datapath_advance(struct datapath *datapath);
+/*
+ * ---- Commit ----
+ * A connection caches its verdict and next hop until the node's generation moves. The datapath
+ * notes every write to a table or to the node, and commits them at the end of the loop's turn.
+ */
+
+/* Moves the generation if anything has changed. Call it only if the turn's end is too late. */
+void datapath_commit(struct datapath *datapath);
+
+/* The kernel's routes or neighbours have changed, so the next commit must drop cached next hops. */
+void datapath_invalidate_routes(struct datapath *datapath);
 
 /* ---- Tables. A full one gives -ENOSPC. ---- */
 

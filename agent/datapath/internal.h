@@ -40,6 +40,8 @@ struct datapath {
 	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless loaded apart */
 	char *pin_dir; /* NULL for a private dataplane */
 	struct node_state *node;
+	struct node_state committed_node; /* as of the last commit */
+	bool uncommitted;
 	struct conn_usage *usage;
 	struct table_state tables[TABLE_COUNT];
 	struct handover handover;
@@ -58,6 +60,9 @@ struct datapath {
 	void *context;
 	unsigned int events_left;
 };
+
+/* Moves the generation, so that every connection consults the tables again. */
+void datapath_advance(struct datapath *datapath);
 
 /* Opens the embedded object without loading it. */
 int object_open(struct bpf_object **out);

@@ -172,7 +172,7 @@ static void log_handover(const struct datapath *datapath)
 
 static int datapath_module_open(struct agent *agent)
 {
-	int error = agent_run_beside(agent, load, agent);
+	int error = agent_run_in_thread(agent, load, agent);
 
 	if (error)
 		return error;
@@ -190,6 +190,11 @@ static void datapath_module_start(struct agent *agent)
 {
 	if (!datapath_migration(agent->datapath).must_fill)
 		go_live(agent);
+}
+
+static void datapath_module_end_turn(struct agent *agent)
+{
+	datapath_commit(agent->datapath);
 }
 
 static void datapath_module_close(struct agent *agent)
@@ -255,6 +260,13 @@ static void datapath_module_metrics(struct agent *agent, struct metrics *metrics
 	pressure_metrics(&pressure, agent->datapath, metrics);
 }
 
-MODULE(datapath, .stage = STAGE_DATAPATH, .keys = keys, .open = datapath_module_open,
-       .start = datapath_module_start, .close = datapath_module_close,
-       .status = datapath_module_status, .metrics = datapath_module_metrics);
+const struct module datapath_module = {
+	.name = "datapath",
+	.keys = keys,
+	.open = datapath_module_open,
+	.start = datapath_module_start,
+	.close = datapath_module_close,
+	.status = datapath_module_status,
+	.metrics = datapath_module_metrics,
+	.end_turn = datapath_module_end_turn,
+};

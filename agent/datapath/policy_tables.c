@@ -48,7 +48,7 @@ static uint32_t tables_capacity(void *self, enum table table)
 
 static void tables_advance(void *self)
 {
-	datapath_advance(self);
+	datapath_commit(self);
 }
 
 /* Programs run inside an RCU read section, and this barrier waits for a grace period. */

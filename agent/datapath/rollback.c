@@ -47,5 +47,9 @@ static void rollback_status(struct agent *agent, struct status *status)
 			       "this agent");
 }
 
-MODULE(rollback, .stage = STAGE_DATAPATH, .open = rollback_open, .start = record_format,
-       .status = rollback_status);
+const struct module rollback_module = {
+	.name = "rollback",
+	.open = rollback_open,
+	.start = record_format,
+	.status = rollback_status,
+};

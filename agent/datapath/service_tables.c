@@ -14,7 +14,6 @@ struct service_tables {
 	struct service_sets backends;
 	struct service_sets sources;
 	uint32_t digest; /* of weft_frontends */
-	bool changed;
 };
 
 struct pruning {
@@ -64,8 +63,6 @@ int service_tables_open(struct service_tables **out, struct datapath *datapath)
 	if (error)
 		return error;
 
-	/* The earlier agent may have died between a write and its commit. */
-	tables->changed = table_count(datapath, TABLE_FRONTENDS);
 	*out = take(tables);
 	return 0;
 }
@@ -124,7 +121,6 @@ static void note_change(struct service_tables *tables, const struct frontend_key
 {
 	tables->digest +=
 		(new ? frontend_digest(key, new) : 0) - (old ? frontend_digest(key, old) : 0);
-	tables->changed = true;
 }
 
 /* Whatever it returns, the caller releases the sets in *value. */
@@ -251,13 +247,6 @@ int service_tables_prune(struct service_tables *tables,
 {
 	return table_each(tables->datapath, TABLE_FRONTENDS, prune_frontend,
 			  &(struct pruning){ tables, wanted, context });
-}
-
-void service_tables_commit(struct service_tables *tables)
-{
-	if (tables->changed)
-		datapath_advance(tables->datapath);
-	tables->changed = false;
 }
 
 bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)

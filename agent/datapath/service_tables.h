@@ -82,8 +82,5 @@ int service_tables_prune(struct service_tables *tables,
  */
 int service_tables_check(struct service_tables *tables, enum table *drifted);
 
-/* Makes open connections notice the changes since the last call. */
-void service_tables_commit(struct service_tables *tables);
-
 /* Deletes sets that no frontend has used for the grace period. Says whether others still wait. */
 bool service_tables_collect(struct service_tables *tables, uint64_t now_ms);

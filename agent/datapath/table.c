@@ -91,11 +91,20 @@ static int note_entry(const void *key, const void *value, void *context)
 	return 0;
 }
 
+/* Sets of backends and sources take effect only through a frontend, whose own write counts. */
+static void note_write(struct datapath *datapath, enum table table)
+{
+	if (!tables[table].by_dataplane && table != TABLE_BACKENDS && table != TABLE_SOURCES)
+		datapath->uncommitted = true;
+}
+
 int table_put(struct datapath *datapath, enum table table, const void *key, const void *value)
 {
 	struct table_state *map = &datapath->tables[table];
 	int error = bpf_map_update_elem(map->fd, key, value, map->is_trie ? BPF_ANY : BPF_NOEXIST);
 
+	if (!error || error == -EEXIST)
+		note_write(datapath, table);
 	if (error == -EEXIST)
 		return bpf_map_update_elem(map->fd, key, value, BPF_ANY);
 	if (error)
@@ -116,6 +125,8 @@ int table_delete(struct datapath *datapath, enum table table, const void *key)
 
 	if (error && error != -ENOENT)
 		return error;
+	if (!error)
+		note_write(datapath, table);
 	if (known) {
 		HASH_DEL(map->keys, known);
 		free(known);

@@ -61,13 +61,10 @@ static bool is_local(const struct gateways *gateways, const struct ip_prefix *pr
 static int prune_entry(const void *key, const void *value, void *context)
 {
 	const struct gateways *gateways = context;
-	int err;
 
 	if (is_local(gateways, key))
 		return 0;
-	err = table_delete(gateways->agent->datapath, TABLE_GATEWAYS, key);
-	datapath_advance(gateways->agent->datapath);
-	return err;
+	return table_delete(gateways->agent->datapath, TABLE_GATEWAYS, key);
 }
 
 /* No other route of Weft's in the main table has a next hop. */
@@ -99,10 +96,8 @@ static int install(const struct gateways *gateways, const struct gateway_range *
 	int err = 0;
 
 	if (table_get(datapath, TABLE_GATEWAYS, &range->prefix, &held) ||
-	    memcmp(&held, &value, sizeof(value)) != 0) {
+	    memcmp(&held, &value, sizeof(value)) != 0)
 		err = table_put(datapath, TABLE_GATEWAYS, &range->prefix, &value);
-		datapath_advance(datapath);
-	}
 	if (host_has_addr(host, host_addr(host, family)))
 		route.source = *host_addr(host, family);
 	return err ? err : route_add(gateways->netlink, &route);
@@ -286,5 +281,10 @@ static void gateways_status(struct agent *agent, struct status *status)
 			       strerror(-gateways->error));
 }
 
-MODULE(gateways, .stage = STAGE_SERVICE, .keys = keys, .open = gateways_open,
-       .close = gateways_close, .status = gateways_status);
+const struct module gateways_module = {
+	.name = "gateways",
+	.keys = keys,
+	.open = gateways_open,
+	.close = gateways_close,
+	.status = gateways_status,
+};

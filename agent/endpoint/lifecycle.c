@@ -91,16 +91,13 @@ int endpoint_set_flags(struct endpoints *endpoints, const struct endpoint *endpo
 {
 	struct sandbox *sandbox = sandbox_by_ifindex(endpoints, endpoint->value.ifindex);
 	struct endpoint_value value = endpoint->value;
-	int err;
 
 	if (!sandbox || sandbox->state != SANDBOX_CONNECTED)
 		return -ENOTCONN;
 	value.flags = (value.flags & ~mask) | (flags & mask);
 	if (value.flags == endpoint->value.flags)
 		return 0;
-	err = wiring_write_entries(sandbox, &value);
-	datapath_advance(endpoints->agent->datapath);
-	return err;
+	return wiring_write_entries(sandbox, &value);
 }
 
 static void disconnect(struct sandbox *sandbox)

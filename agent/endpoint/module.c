@@ -25,11 +25,13 @@ static struct sandbox *requested_sandbox(struct endpoints *endpoints, struct api
 /* The plugin has deleted the link. One of that name that is still there is a newer sandbox's. */
 static void handle_del(struct api_request *request, void *context)
 {
-	struct sandbox *sandbox = requested_sandbox(context, request);
+	struct endpoints *endpoints = context;
+	struct sandbox *sandbox = requested_sandbox(endpoints, request);
 	struct link_info link;
 
-	if (sandbox && wiring_get_link(context, &sandbox->endpoint, &link) == -ENODEV)
+	if (sandbox && wiring_get_link(endpoints, &sandbox->endpoint, &link) == -ENODEV)
 		sandbox_remove(sandbox);
+	datapath_commit(endpoints->agent->datapath);
 	api_reply(request, API_OK, cJSON_CreateObject());
 }
 
@@ -219,5 +221,10 @@ static void endpoints_close(struct agent *agent)
 	free(endpoints);
 }
 
-MODULE(endpoints, .stage = STAGE_ENDPOINT, .open = endpoints_open, .close = endpoints_close,
-       .status = report_status, .metrics = report_metrics);
+const struct module endpoints_module = {
+	.name = "endpoints",
+	.open = endpoints_open,
+	.close = endpoints_close,
+	.status = report_status,
+	.metrics = report_metrics,
+};

@@ -118,9 +118,11 @@ int wiring_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE])
 	const struct ip_addr *addr = NULL;
 	int err = wiring_write_entries(sandbox, &sandbox->endpoint.value);
 
-	datapath_advance(datapath);
 	if (err)
 		return explain(why, err, "write the weft_endpoints entry of", sandbox);
+
+	/* Connections of the address's last owner must be checked again before the link is up. */
+	datapath_commit(datapath);
 	err = datapath_attach(datapath, ATTACH_POD, ifindex_of(sandbox));
 	if (err)
 		return explain(why, err, "attach the dataplane to", sandbox);
@@ -147,7 +149,6 @@ void wiring_remove_entries(struct sandbox *sandbox)
 		if (err)
 			log_errno(err, "cannot remove %s from weft_endpoints", addr_text(addr));
 	}
-	datapath_advance(endpoints->agent->datapath);
 }
 
 void wiring_disconnect(struct sandbox *sandbox)
@@ -185,7 +186,6 @@ static int repair_entries(struct sandbox *sandbox)
 		return 0;
 
 	err = wiring_write_entries(sandbox, &sandbox->endpoint.value);
-	datapath_advance(datapath);
 	return counted(sandbox, REPAIR_TABLE, err);
 }
 
@@ -275,7 +275,5 @@ int wiring_prune_entries(struct endpoints *endpoints)
 	struct pruning pruning = { .endpoints = endpoints };
 	int err = table_each(endpoints->agent->datapath, TABLE_ENDPOINTS, prune_entry, &pruning);
 
-	if (pruning.removed)
-		datapath_advance(endpoints->agent->datapath);
 	return err ? err : pruning.removed;
 }

@@ -78,7 +78,6 @@ static int write_table(struct datapath *datapath, const struct route_list *held,
 		       const struct route_list *wanted)
 {
 	const struct route_entry *entry;
-	bool changed = false;
 	int err = 0;
 
 	for (size_t i = 0; i < wanted->count; i++) {
@@ -86,17 +85,13 @@ static int write_table(struct datapath *datapath, const struct route_list *held,
 		if (route_list_has(held, entry))
 			continue;
 		err = table_put(datapath, TABLE_ROUTES, &entry->prefix, &entry->value) ?: err;
-		changed = true;
 	}
 	for (size_t i = 0; i < held->count; i++) {
 		entry = &held->entries[i];
 		if (route_list_find(wanted, &entry->prefix))
 			continue;
 		err = table_delete(datapath, TABLE_ROUTES, &entry->prefix) ?: err;
-		changed = true;
 	}
-	if (changed)
-		datapath_advance(datapath);
 	return err;
 }
 
@@ -344,5 +339,11 @@ static void nodes_metrics(struct agent *agent, struct metrics *metrics)
 		      cJSON_GetArraySize(agent->routes->faults));
 }
 
-MODULE(nodes, .stage = STAGE_NODE, .keys = keys, .open = nodes_open, .close = nodes_close,
-       .status = nodes_status, .metrics = nodes_metrics);
+const struct module nodes_module = {
+	.name = "nodes",
+	.keys = keys,
+	.open = nodes_open,
+	.close = nodes_close,
+	.status = nodes_status,
+	.metrics = nodes_metrics,
+};

@@ -84,12 +84,8 @@ static void publish(const struct tunnel *tunnel)
 {
 	struct node_state *node = datapath_node(tunnel->agent->datapath);
 
-	if (node->tunnel_ifindex == (uint32_t)tunnel->ifindex &&
-	    node->tunnel_port == htons(tunnel->port))
-		return;
 	node->tunnel_port = htons(tunnel->port);
 	node->tunnel_ifindex = (uint32_t)tunnel->ifindex;
-	datapath_advance(tunnel->agent->datapath);
 }
 
 static int find_or_create(struct tunnel *tunnel, struct device_info *device)
@@ -361,5 +357,10 @@ static void tunnel_status(struct agent *agent, struct status *status)
 			       "%s", tunnel->problem);
 }
 
-MODULE(tunnel, .stage = STAGE_NODE, .keys = keys, .open = tunnel_open, .close = tunnel_close,
-       .status = tunnel_status);
+const struct module tunnel_module = {
+	.name = "tunnel",
+	.keys = keys,
+	.open = tunnel_open,
+	.close = tunnel_close,
+	.status = tunnel_status,
+};

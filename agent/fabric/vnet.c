@@ -376,5 +376,10 @@ static void vnet_metrics(struct agent *agent, struct metrics *metrics)
 		poller_metrics(agent->vnet->poller, metrics);
 }
 
-MODULE(vnet, .stage = STAGE_NODE, .keys = keys, .open = vnet_open, .close = vnet_close,
-       .metrics = vnet_metrics);
+const struct module vnet_module = {
+	.name = "vnet",
+	.keys = keys,
+	.open = vnet_open,
+	.close = vnet_close,
+	.metrics = vnet_metrics,
+};

@@ -112,4 +112,7 @@ static int capture_open(struct agent *agent)
 		       ?: api_route(agent->api, API_POST, "/v1/captures", on_capture, agent);
 }
 
-MODULE(capture, .stage = STAGE_FLOW, .open = capture_open);
+const struct module capture_module = {
+	.name = "capture",
+	.open = capture_open,
+};

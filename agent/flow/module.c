@@ -282,6 +282,16 @@ static int declare_needs(struct agent *agent)
 	return 0;
 }
 
-MODULE(flow_needs, .stage = STAGE_CLUSTER, .open = declare_needs);
-MODULE(flows, .stage = STAGE_FLOW, .keys = keys, .open = flows_open, .close = flows_close,
-       .status = flows_status, .metrics = flows_metrics);
+const struct module flow_needs_module = {
+	.name = "flow_needs",
+	.open = declare_needs,
+};
+
+const struct module flows_module = {
+	.name = "flows",
+	.keys = keys,
+	.open = flows_open,
+	.close = flows_close,
+	.status = flows_status,
+	.metrics = flows_metrics,
+};

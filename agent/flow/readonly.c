@@ -43,4 +43,8 @@ static void readonly_close(struct agent *agent)
 	api_close(take(readers_api));
 }
 
-MODULE(readonly, .stage = STAGE_LAST, .open = readonly_open, .close = readonly_close);
+const struct module readonly_module = {
+	.name = "readonly",
+	.open = readonly_open,
+	.close = readonly_close,
+};

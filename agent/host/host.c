@@ -45,9 +45,6 @@ static const struct config_key keys[] = {
 	{ "mtu", CONFIG_INT, "0",
 	  "The largest packet that the network between nodes carries, if that is less than the uplink's MTU. Overlay pods get 50 bytes less. 0 means the uplink's.",
 	  .max = UINT16_MAX },
-	{ "repairInterval", CONFIG_DURATION, "30s",
-	  "How often links, routes, filters and tables are checked for changes that the kernel did not announce.",
-	  .min = 100, .max = 3600 * 1000 },
 	{},
 };
 
@@ -183,8 +180,6 @@ static bool publish(struct host *host)
 	changed = write_if_different(node->uplink, uplinks, sizeof(uplinks));
 	changed |= write_if_different(node->addr, host->survey.addr, sizeof(node->addr));
 	changed |= write_if_different(&node->pod_mtu, &pod_mtu, sizeof(pod_mtu));
-	if (changed)
-		datapath_advance(host->agent->datapath);
 	return changed;
 }
 
@@ -281,7 +276,7 @@ static void on_batch(const struct watch_batch *batch, void *context)
 			NOTIFY(host, link_disturbed, batch->disturbed[i]);
 	}
 	if (batch->lost || batch->next_hops_moved)
-		datapath_advance(host->agent->datapath);
+		datapath_invalidate_routes(host->agent->datapath);
 }
 
 static void on_nodes(void *context)
@@ -470,5 +465,11 @@ static void host_metrics(struct agent *agent, struct metrics *metrics)
 			       (double)agent->host->repairs[what]);
 }
 
-MODULE(host, .stage = STAGE_NODE, .keys = keys, .open = host_open, .close = host_close,
-       .status = host_status, .metrics = host_metrics);
+const struct module host_module = {
+	.name = "host",
+	.keys = keys,
+	.open = host_open,
+	.close = host_close,
+	.status = host_status,
+	.metrics = host_metrics,
+};

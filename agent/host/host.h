@@ -1,6 +1,7 @@
 /*
  * This node's own network, followed by netlink: its uplinks, addresses and MTU. agent->host is
- * valid from STAGE_IPAM on, and always has an uplink and a pod MTU: the last known, if need be.
+ * valid once the host module has opened, and always has an uplink and a pod MTU: the last known, if
+ * need be.
  */
 #pragma once
 

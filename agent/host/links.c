@@ -35,7 +35,6 @@ static struct served_link *find(const struct links *links, int ifindex)
 static int publish(struct agent *agent, const struct host_uplink *link)
 {
 	struct node_uplink wanted = host_link_value(link), held;
-	int err;
 
 	for (enum family family = 0; family < FAMILY_COUNT; family++)
 		if (addr_is_unset(&wanted.addr[family]))
@@ -43,10 +42,7 @@ static int publish(struct agent *agent, const struct host_uplink *link)
 	if (table_get(agent->datapath, TABLE_LINKS, &wanted.ifindex, &held) == 0 &&
 	    memcmp(&held, &wanted, sizeof(held)) == 0)
 		return 0;
-	err = table_put(agent->datapath, TABLE_LINKS, &wanted.ifindex, &wanted);
-	if (!err)
-		datapath_advance(agent->datapath);
-	return err;
+	return table_put(agent->datapath, TABLE_LINKS, &wanted.ifindex, &wanted);
 }
 
 static void check(struct agent *agent, struct served_link *item)
@@ -77,9 +73,8 @@ static int release_if_unwanted(const void *key, const void *value, void *context
 
 	if (find(links, ifindex))
 		return 0;
-	if ((host_uses_link(agent->host, ifindex) || datapath_detach(ifindex) == 0) &&
-	    table_delete(agent->datapath, TABLE_LINKS, key) == 0)
-		datapath_advance(agent->datapath);
+	if (host_uses_link(agent->host, ifindex) || datapath_detach(ifindex) == 0)
+		(void)table_delete(agent->datapath, TABLE_LINKS, key);
 	return 0;
 }
 
@@ -173,5 +168,9 @@ static void links_status(struct agent *agent, struct status *status)
 	status_summary(status, "%s", used ? summary : "none but the uplinks");
 }
 
-MODULE(links, .stage = STAGE_NODE, .open = links_open, .close = links_close,
-       .status = links_status);
+const struct module links_module = {
+	.name = "links",
+	.open = links_open,
+	.close = links_close,
+	.status = links_status,
+};

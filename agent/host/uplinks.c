@@ -259,5 +259,11 @@ static void uplinks_metrics(struct agent *agent, struct metrics *metrics)
 	}
 }
 
-MODULE(uplinks, .stage = STAGE_NODE, .keys = keys, .open = uplinks_open, .close = uplinks_close,
-       .status = uplinks_status, .metrics = uplinks_metrics);
+const struct module uplinks_module = {
+	.name = "uplinks",
+	.keys = keys,
+	.open = uplinks_open,
+	.close = uplinks_close,
+	.status = uplinks_status,
+	.metrics = uplinks_metrics,
+};

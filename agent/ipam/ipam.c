@@ -372,5 +372,11 @@ static const struct config_key keys[] = {
 	{},
 };
 
-MODULE(ipam, .stage = STAGE_IPAM, .keys = keys, .open = ipam_open, .close = ipam_close,
-       .status = ipam_status, .metrics = ipam_metrics);
+const struct module ipam_module = {
+	.name = "ipam",
+	.keys = keys,
+	.open = ipam_open,
+	.close = ipam_close,
+	.status = ipam_status,
+	.metrics = ipam_metrics,
+};

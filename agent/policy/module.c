@@ -212,7 +212,6 @@ static int policy_open(struct agent *agent)
 		settings->pod_range_count = vnet_pod_ranges(agent, &settings->pod_ranges);
 	set_node_flag(agent, NODE_REJECT_DENIED, config_bool(config, "policy.reject"));
 	set_node_flag(agent, NODE_BLOCK_IMDS, settings->block_imds);
-	datapath_advance(agent->datapath);
 	if (settings->audit_all)
 		log_warn(
 			"policy.auditAll is set: only the Admin tier of network policy is enforced");
@@ -298,5 +297,11 @@ static void policy_metrics(struct agent *agent, struct metrics *metrics)
 		      reporter.settings.audit_all);
 }
 
-MODULE(policy, .stage = STAGE_POLICY, .keys = keys, .open = policy_open, .close = policy_close,
-       .status = policy_status, .metrics = policy_metrics);
+const struct module policy_module = {
+	.name = "policy",
+	.keys = keys,
+	.open = policy_open,
+	.close = policy_close,
+	.status = policy_status,
+	.metrics = policy_metrics,
+};

@@ -66,7 +66,6 @@ static void schedule(struct event *timer, int delay_ms)
 
 static void commit(struct services *services)
 {
-	service_tables_commit(services->tables);
 	services->health.updated = time(NULL);
 	services->save_due = true;
 	schedule(services->tidy, SERVICE_SET_GRACE_MS);
@@ -411,5 +410,11 @@ static void services_close(struct agent *agent)
 	service_tables_close(services->tables);
 }
 
-MODULE(services, .stage = STAGE_SERVICE, .keys = keys, .open = services_open,
-       .close = services_close, .status = services_status, .metrics = services_metrics);
+const struct module services_module = {
+	.name = "services",
+	.keys = keys,
+	.open = services_open,
+	.close = services_close,
+	.status = services_status,
+	.metrics = services_metrics,
+};

@@ -11,7 +11,6 @@
 #include <sys/mount.h>
 #include <sys/wait.h>
 
-#include "agent/datapath/internal.h"
 #include "lib/base/file.h"
 #include "test/bpf/check.h"
 

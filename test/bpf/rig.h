@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/datapath/datapath.h"
+#include "agent/datapath/internal.h"
 #include "test/bpf/frame.h"
 
 #define RIG_CONN_ENTRIES 2048

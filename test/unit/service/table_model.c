@@ -78,6 +78,7 @@ int table_put(struct datapath *datapath, enum table table, const void *key, cons
 	if (!entry && datapath->count[table] == table_capacity(datapath, table))
 		return -ENOSPC;
 	assert_true(!entry || table == TABLE_FRONTENDS);
+	datapath->uncommitted |= table == TABLE_FRONTENDS;
 	entry = entry ?: &datapath->entries[table][datapath->count[table]++];
 	memcpy(entry->key, key, sizes[table].key);
 	memcpy(entry->value, value, sizes[table].value);
@@ -100,6 +101,7 @@ int table_delete(struct datapath *datapath, enum table table, const void *key)
 
 	if (is_dead(datapath))
 		return -EIO;
+	datapath->uncommitted |= entry && table == TABLE_FRONTENDS;
 	if (entry)
 		memmove(entry, &datapath->entries[table][--datapath->count[table]], sizeof(*entry));
 	return table_each(datapath, TABLE_FRONTENDS, check_frontend, datapath);
@@ -118,7 +120,8 @@ int table_each(struct datapath *datapath, enum table table,
 	return result;
 }
 
-void datapath_advance(struct datapath *datapath)
+void datapath_commit(struct datapath *datapath)
 {
-	datapath->generation++;
+	datapath->generation += datapath->uncommitted;
+	datapath->uncommitted = false;
 }

@@ -21,5 +21,6 @@ struct datapath {
 	unsigned int writes;
 	unsigned int dies_at; /* no write is taken from this one on; 0 for never */
 	unsigned int generation;
-	bool damaged; /* by the test, so sets need not be whole */
+	bool uncommitted; /* a frontend has changed */
+	bool damaged;	  /* by the test, so sets need not be whole */
 };

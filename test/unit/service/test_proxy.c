@@ -63,7 +63,7 @@ static void settle(struct rig *rig)
 {
 	while (proxy_run(rig->proxy, 2))
 		continue;
-	service_tables_commit(rig->tables);
+	datapath_commit(&rig->kernel);
 	assert_false(service_tables_collect(rig->tables, UINT64_MAX));
 }
 
