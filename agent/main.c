@@ -1,10 +1,12 @@
-/* weftd: the table of modules, the command line, and the settings that apply to the whole process.
- */
+/* weftd: the table of modules, the command line, and the settings of the whole process. */
+#include <errno.h>
 #include <getopt.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sysexits.h>
 
 #include "agent/core/agent.h"
+#include "agent/datapath/datapath.h"
 #include "lib/base/log.h"
 
 #define EXIT_USAGE 2
@@ -53,6 +55,7 @@ static const char usage[] =
 	"      --manifests DIR    Read objects from a folder, not from an API server\n"
 	"      --kubeconfig FILE  Reach the API server with this kubeconfig\n"
 	"      --print-config     Print every key with its meaning and value, and exit\n"
+	"      --preflight        Load every BPF program, attach none, and exit\n"
 	"  -h, --help             Print this help\n"
 	"      --version          Print the version\n";
 
@@ -62,6 +65,7 @@ static const struct option long_options[] = {
 	{ "manifests", required_argument, NULL, 'm' },
 	{ "kubeconfig", required_argument, NULL, 'k' },
 	{ "print-config", no_argument, NULL, 'p' },
+	{ "preflight", no_argument, NULL, 't' },
 	{ "help", no_argument, NULL, 'h' },
 	{ "version", no_argument, NULL, 'v' },
 	{},
@@ -70,6 +74,7 @@ static const struct option long_options[] = {
 struct options {
 	const char *config_path;
 	bool print_config;
+	bool preflight;
 	bool help;
 	bool version;
 };
@@ -89,6 +94,7 @@ static bool parse_options(int argc, char **argv, struct options *options)
 		if (option == 'c')
 			options->config_path = optarg;
 		options->print_config |= option == 'p';
+		options->preflight |= option == 't';
 		options->help |= option == 'h';
 		options->version |= option == 'v';
 	}
@@ -132,6 +138,23 @@ static int serve(struct config *config)
 	return err ? err : agent_run(agent);
 }
 
+/* For weft doctor --preflight, which reads the exit status and the cause on standard output. */
+static int preflight(void)
+{
+	AUTO(datapath_close) struct datapath *datapath = NULL;
+	struct datapath_options options = {};
+	int err;
+
+	/* The node may be short of memory, and the verifier does not care about sizes. */
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		options.capacity[table] = 1024;
+	err = datapath_open(&datapath, &options);
+	if (!err)
+		return EXIT_SUCCESS;
+	puts(*log_last_error() ? log_last_error() : strerror(-err));
+	return err == -EPERM ? EX_NOPERM : EXIT_FAILURE;
+}
+
 static int run(const struct options *options, int argc, char **argv)
 {
 	AUTO(config_free) struct config *config = NULL;
@@ -161,5 +184,5 @@ int main(int argc, char **argv)
 		return EXIT_SUCCESS;
 	}
 
-	return run(&options, argc, argv);
+	return options.preflight ? preflight() : run(&options, argc, argv);
 }

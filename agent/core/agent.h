@@ -11,9 +11,7 @@
 
 #include "lib/config/config.h"
 #include "lib/base/util.h"
-
-#define RUN_DIR_DEFAULT "/run/weft"
-#define SOCKET_NAME "weftd.sock"
+#include "lib/http/unix_client.h"
 
 struct metrics;
 struct status;

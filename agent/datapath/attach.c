@@ -16,8 +16,6 @@
 #include "agent/datapath/internal.h"
 #include "lib/linux/netlink.h"
 
-#define FILTER_PRIORITY 7
-
 static const enum bpf_tc_attach_point directions[PIPELINE_DIRECTIONS] = { BPF_TC_INGRESS,
 									  BPF_TC_EGRESS };
 

@@ -6,6 +6,7 @@
 #include <limits.h>
 
 #include "agent/datapath/datapath.h"
+#include "weft/link.h"
 
 #define PIPELINE_DIRECTIONS 2 /* ingress, then egress */
 
@@ -98,13 +99,7 @@ int map_each(const struct table_state *map,
 
 int events_open(struct datapath *datapath);
 
-/* ---- attach.c: Weft's tc filters share a priority, and differ in their handles ---- */
-
-enum filter_handle {
-	FILTER_USUAL = 0x7765,
-	FILTER_AHEAD,	    /* during a handover */
-	FILTER_AHEAD_AGAIN, /* during a handover that follows an interrupted one */
-};
+/* ---- attach.c ---- */
 
 int filters_attach(struct datapath *datapath, enum attach_point point, int ifindex,
 		   uint32_t handle);

@@ -12,6 +12,15 @@
 #define GATEWAY_V4_TEXT "169.254.1.1"
 #define GATEWAY_V6_TEXT "fe80::1"
 
+/* Weft's tc filters share one priority, and differ in their handles. */
+#define FILTER_PRIORITY 7
+
+enum filter_handle {
+	FILTER_USUAL = 0x7765,
+	FILTER_AHEAD,	    /* during a handover */
+	FILTER_AHEAD_AGAIN, /* during a handover that follows an interrupted one */
+};
+
 #define TUNNEL_DEVICE "weft0"
 #define TUNNEL_VNI 0x7765
 #define TUNNEL_OVERHEAD 50

@@ -8,7 +8,9 @@
 
 #include "lib/base/util.h"
 
-#define AGENT_SOCKET_DEFAULT "/run/weft/weftd.sock"
+#define RUN_DIR_DEFAULT "/run/weft"
+#define SOCKET_NAME "weftd.sock"
+#define AGENT_SOCKET_DEFAULT RUN_DIR_DEFAULT "/" SOCKET_NAME
 
 /* The most that is ever held in memory. A streamed body has no limit. */
 #define HTTP_BODY_MAX (256 << 20)
