@@ -1,7 +1,7 @@
 /* Asking the tables again about a connection that was opened before they changed. */
 #pragma once
 
-#include "bpf/flow/resolve.h"
+#include "bpf/flow/route.h"
 #include "bpf/flow/socket_failover.h"
 
 WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *out)

@@ -1,7 +1,7 @@
 /* Source NAT: whether a flow needs it, and the address that it gets. */
 #pragma once
 
-#include "bpf/flow/resolve.h"
+#include "bpf/flow/route.h"
 
 WEFT_INLINE bool nat_is_needed(const struct plan *plan, const struct node_state *node)
 {
