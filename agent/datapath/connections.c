@@ -41,7 +41,7 @@ static void add_end(cJSON *object, const char *name, const struct ip_addr *addr,
 static cJSON *describe(const struct conn_key *key, const struct conn_value *forward,
 		       const struct conn_value *reply)
 {
-	uint64_t age_ms = (clock_ns(CLOCK_MONOTONIC) - forward->forward.start_ns) / 1000000;
+	uint64_t age_ms = (clock_ns(CLOCK_MONOTONIC) - forward->orig.start_ns) / 1000000;
 	cJSON *object = cJSON_CreateObject();
 
 	cJSON_AddStringToObject(object, "protocol", proto_text(key->proto));
@@ -70,7 +70,7 @@ static bool send_connection(struct listing *listing, const struct conn_key *key,
 	struct conn_key reply_key;
 	struct conn_value reply;
 
-	conn_twin_key(&reply_key, key, forward);
+	conn_reverse_key(&reply_key, key, forward);
 	if (forward->flags & CONN_REPLY ||
 	    table_get(listing->datapath, TABLE_CONNS, &reply_key, &reply))
 		return false;

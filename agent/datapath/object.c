@@ -97,9 +97,9 @@ static int size_conn_index(const struct datapath *datapath)
 	const struct bpf_map *conns =
 		bpf_object__find_map_by_name(datapath->object, table_map_name(TABLE_CONNS));
 	uint32_t flows = bpf_map__max_entries(conns) / 2;
-	int error = set_size(datapath, "weft_tickets", ticket_pages(flows));
+	int error = set_size(datapath, "weft_tickets", queue_pages(flows));
 
-	return error ? error : set_size(datapath, "weft_holds", hold_blocks(flows));
+	return error ? error : set_size(datapath, "weft_holds", reservation_blocks(flows));
 }
 
 static int choose_maps(struct datapath *datapath, const struct datapath_options *options)

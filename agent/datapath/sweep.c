@@ -116,9 +116,9 @@ static int drain_slice(struct datapath *datapath, struct sweep *sweep)
 			  &count);
 	error = more < 0 ? more : 0;
 	for (uint32_t i = 0; !error && i < count; i++)
-		error = nominate(datapath, SWEEP_ADOPT, &sweep->keys[i]);
+		error = nominate(datapath, SWEEP_MIGRATE, &sweep->keys[i]);
 	if (!error)
-		error = flush(datapath, SWEEP_ADOPT);
+		error = flush(datapath, SWEEP_MIGRATE);
 	if (error)
 		return error;
 	sweep->entries += count;
@@ -147,7 +147,7 @@ static bool may_have_expired(const struct node_state *node, const struct conn_ke
 	enum conn_timeout timeout = conn_timeout(key->proto == IPPROTO_TCP, conn->phase);
 	int64_t idle = (int32_t)(now - conn->seen_tick);
 
-	if (timeout >= TIMEOUT_COUNT || conn->state & STATE_ENDED ||
+	if (timeout >= TIMEOUT_COUNT || conn->state & STATE_DYING ||
 	    (conn->awaited & AWAITED_ACK && idle > node->timeout_ticks[TIMEOUT_TCP_UNACKNOWLEDGED]))
 		return true;
 	return idle > node->timeout_ticks[timeout] + (conn->flags & CONN_REPLY ? ORPHAN_TICKS : 0);
@@ -167,7 +167,7 @@ static int visit_entry(struct datapath *datapath, const struct conn_key *key,
 	/* Removing a pod moves the generation. */
 	if (pod_link && conn->generation != datapath->node->generation &&
 	    link_is_gone(sweep, pod_link))
-		return nominate(datapath, SWEEP_ABANDONED, key);
+		return nominate(datapath, SWEEP_POD_GONE, key);
 	return 0;
 }
 
@@ -254,8 +254,8 @@ static int expire_slice(struct datapath *datapath, struct sweep *sweep)
 	error = more < 0 ? more : 0;
 	for (uint32_t i = 0; !error && i < count; i++)
 		error = visit_entry(datapath, &sweep->keys[i], &sweep->values[i], now);
-	if (!error && sweep->inputs[SWEEP_ABANDONED].count)
-		error = flush(datapath, SWEEP_ABANDONED);
+	if (!error && sweep->inputs[SWEEP_POD_GONE].count)
+		error = flush(datapath, SWEEP_POD_GONE);
 	if (!error)
 		error = flush(datapath, SWEEP_EXPIRED);
 	if (error || more)

@@ -39,8 +39,8 @@ struct planner {
 /* 169.254.0.0/16 and fe80::/10 */
 static const struct ip_prefix link_local[] = {
 	{ ADDR_V4_OFFSET_BITS + 16,
-	  { { 0, 0, __constant_htonl(0xffff), __constant_htonl(0xa9fe0000) } } },
-	{ 10, { { __constant_htonl(0xfe800000) } } },
+	  { { 0, 0, CONSTANT_HTONL(0xffff), CONSTANT_HTONL(0xa9fe0000) } } },
+	{ 10, { { CONSTANT_HTONL(0xfe800000) } } },
 };
 
 static int compare_entries(const void *a, const void *b)

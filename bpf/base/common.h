@@ -1,4 +1,4 @@
-/* What every stage needs: kernel types, packet pointers and the outcome of a stage. */
+/* What every file of the dataplane needs: kernel types, result codes and verifier workarounds. */
 #pragma once
 
 #include <linux/bpf.h>
@@ -20,11 +20,12 @@
 #include "weft/link.h"
 
 /*
- * A global function, which the verifier checks once and not at each call. Before Linux 6.2 a
- * pointer argument cannot be a map key, so these copy it, or find the packet's state again. Calls
- * may nest only eight deep, which eviction and the claim of a port both reach.
+ * A global BPF function, which the verifier checks once and not at each call. Before Linux 6.2 a
+ * pointer argument cannot be used as a map key, so these functions copy it to the stack, or call
+ * packet_state() again. Calls may nest only eight deep, and both eviction and the search for a
+ * source port reach that depth.
  */
-#define STAGE __noinline int
+#define SUBPROG __noinline int
 
 #define INT32_MAX 0x7fffffff
 #define AF_INET 2
@@ -34,7 +35,7 @@
 /* In skb->tc_index, which survives forwarding: this pod's packet is not to be masqueraded. */
 #define INDEX_KEEPS_SOURCE 0x7765
 
-/* A stage returns 0 to go on, an enum drop, or one of these. */
+/* A step returns 0 to go on, an enum drop, or one of these. Callers keep it in `why`. */
 enum outcome {
 	OUTCOME_PASS = DROP_SLOTS, /* let the kernel carry on with the packet */
 	OUTCOME_REDIRECTED,
@@ -43,7 +44,7 @@ enum outcome {
 	OUTCOME_AGAIN,	  /* lost a race with another CPU or with the agent */
 };
 
-/* In assembly, because clang merges repeated reads into forms that the verifier refuses. */
+/* Reads data or data_end. In C, clang would merge the reads in ways that the verifier refuses. */
 #define CONTEXT_POINTER(context, field)                                                     \
 	({                                                                                  \
 		void *pointer_;                                                             \
@@ -53,13 +54,14 @@ enum outcome {
 		pointer_;                                                                   \
 	})
 
+/* A tick is a little over a second: see TICK_SHIFT. */
 WEFT_INLINE __u32 tick_now(void)
 {
 	return bpf_ktime_get_coarse_ns() >> TICK_SHIFT;
 }
 
 /* The smaller of two numbers below 2^63, with no branch for the verifier to explore. */
-WEFT_INLINE __u64 least(__u64 a, __u64 b)
+WEFT_INLINE __u64 min_branchless(__u64 a, __u64 b)
 {
 	__u64 mask = (__s64)(b - a) >> 63;
 
@@ -87,7 +89,7 @@ WEFT_INLINE bool mac_equal(const __u8 *a, const __u8 *b)
 	return !((left[0] ^ right[0]) | (left[1] ^ right[1]) | (left[2] ^ right[2]));
 }
 
-/* Spelled out, since an array would be read from a map of constants. */
+/* Stores a constant byte by byte. With memcpy(), clang would put it in a .rodata map. */
 #define MAC_SET(to, ...)                                                                    \
 	do {                                                                                \
 		const __u8 mac_[ETH_ALEN] = __VA_ARGS__;                                    \
@@ -110,8 +112,8 @@ WEFT_INLINE bool scope_is_pod(__u32 scope)
 	return scope < SCOPE_TUNNEL;
 }
 
-/* Shows the verifier that a size is from 1 to max. Any other becomes max. */
-#define size_within(size, max)                             \
+/* Proves to the verifier that a size is between 1 and max. Any other size becomes max. */
+#define verifier_bound(size, max)                          \
 	({                                                 \
 		__u64 less_ = (__u64)(size)-1;             \
 		asm volatile("if %0 < %1 goto +1; %0 = %2" \

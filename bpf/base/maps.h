@@ -1,56 +1,59 @@
-/* The maps. weft/maps.h describes their contents, and the loader sets most of their sizes. */
+/*
+ * The maps, and their simplest lookups. The headers in include/weft describe keys and values. The
+ * agent sets most of the sizes when it loads the programs.
+ */
 #pragma once
 
 #include "bpf/base/common.h"
 
-#define TABLE(name, kind, key_type, value_type, entries, flags) \
-	struct {                                                \
-		__uint(type, BPF_MAP_TYPE_##kind);              \
-		__uint(max_entries, entries);                   \
-		__uint(map_flags, flags);                       \
-		__type(key, key_type);                          \
-		__type(value, value_type);                      \
+#define MAP(name, kind, key_type, value_type, entries, flags) \
+	struct {                                              \
+		__uint(type, BPF_MAP_TYPE_##kind);            \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+		__type(key, key_type);                        \
+		__type(value, value_type);                    \
 	} name SEC(".maps")
 
 #define SPARSE BPF_F_NO_PREALLOC
 
-TABLE(weft_node, ARRAY, __u32, struct node_state, 1, BPF_F_MMAPABLE);
-TABLE(weft_counters, PERCPU_ARRAY, __u32, struct counters, 1, 0);
-TABLE(weft_endpoints, HASH, struct ip_addr, struct endpoint_value, 4096, SPARSE);
-TABLE(weft_routes, LPM_TRIE, struct ip_prefix, struct route_value, 65536, SPARSE);
-TABLE(weft_gateways, LPM_TRIE, struct ip_prefix, struct gateway_value, 4096, SPARSE);
-TABLE(weft_links, HASH, __u32, struct node_uplink, 1024, SPARSE);
-TABLE(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
-TABLE(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);
-TABLE(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);
-TABLE(weft_affinity, HASH, struct affinity_key, struct affinity_value, 65536, SPARSE);
-TABLE(weft_sockets, LRU_HASH, struct socket_key, struct frontend_key, 8192, 0);
-TABLE(weft_connected, HASH, __u64, struct connected_value, 8192, SPARSE);
-TABLE(weft_peers, HASH, struct ip_addr, __u32, 131072, SPARSE);
-TABLE(weft_prefixes, LPM_TRIE, struct ip_prefix, __u32, 65536, SPARSE);
-TABLE(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);
-TABLE(weft_conns, HASH, struct conn_key, struct conn_value, 262144, SPARSE);
-TABLE(weft_usage, ARRAY, __u32, struct conn_usage, 1, BPF_F_MMAPABLE);
-TABLE(weft_queues, ARRAY, __u32, struct conn_queue, SENDERS, 0);
-TABLE(weft_tickets, HASH, struct ticket_page_key, struct ticket_page, 1, SPARSE);
-TABLE(weft_holds, HASH, __u32, struct hold_block, 1, SPARSE);
-TABLE(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
-TABLE(weft_fragments2, LRU_HASH, struct fragment_key, struct fragment_value, 1024, 0);
-TABLE(weft_frag_copy, HASH, __u32, struct fragment_copy, FRAGMENT_COPIES_MAX, SPARSE);
-TABLE(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
+MAP(weft_node, ARRAY, __u32, struct node_state, 1, BPF_F_MMAPABLE);
+MAP(weft_counters, PERCPU_ARRAY, __u32, struct counters, 1, 0);
+MAP(weft_endpoints, HASH, struct ip_addr, struct endpoint_value, 4096, SPARSE);
+MAP(weft_routes, LPM_TRIE, struct ip_prefix, struct route_value, 65536, SPARSE);
+MAP(weft_gateways, LPM_TRIE, struct ip_prefix, struct gateway_value, 4096, SPARSE);
+MAP(weft_links, HASH, __u32, struct node_uplink, 1024, SPARSE);
+MAP(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
+MAP(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);
+MAP(weft_sources, LPM_TRIE, struct source_key, __u8, 65536, SPARSE);
+MAP(weft_affinity, HASH, struct affinity_key, struct affinity_value, 65536, SPARSE);
+MAP(weft_sockets, LRU_HASH, struct socket_key, struct frontend_key, 8192, 0);
+MAP(weft_connected, HASH, __u64, struct connected_value, 8192, SPARSE);
+MAP(weft_peers, HASH, struct ip_addr, __u32, 131072, SPARSE);
+MAP(weft_prefixes, LPM_TRIE, struct ip_prefix, __u32, 65536, SPARSE);
+MAP(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);
+MAP(weft_conns, HASH, struct conn_key, struct conn_value, 262144, SPARSE);
+MAP(weft_usage, ARRAY, __u32, struct conn_usage, 1, BPF_F_MMAPABLE);
+MAP(weft_queues, ARRAY, __u32, struct conn_queue, SENDERS, 0);
+MAP(weft_tickets, HASH, struct queue_page_key, struct queue_page, 1, SPARSE);
+MAP(weft_holds, HASH, __u32, struct reservation_block, 1, SPARSE);
+MAP(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);
+MAP(weft_fragments2, LRU_HASH, struct fragment_key, struct fragment_value, 1024, 0);
+MAP(weft_frag_copy, HASH, __u32, struct fragment_copy, FRAGMENT_COPIES_MAX, SPARSE);
+MAP(weft_path_mtu, LRU_HASH, __be32, struct path_mtu, 2048, 0);
 
-/* The frontend that a TCP socket meant. It lives and dies with the socket. */
-TABLE(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
+/* The frontend that a TCP socket of the host connected to. The kernel frees it with the socket. */
+MAP(weft_tcp_peers, SK_STORAGE, int, struct frontend_key, 0, SPARSE);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 20);
 } weft_events SEC(".maps");
 
-/* New values that are too large for the stack start as this. */
+/* The initial value for map entries that are too large to build on the stack. */
 static const union {
-	struct ticket_page page;
-	struct hold_block block;
+	struct queue_page page;
+	struct reservation_block block;
 	struct fragment_copy copy;
 } zeroes;
 
@@ -88,6 +91,7 @@ WEFT_INLINE struct route_value route_find(const struct ip_addr *addr)
 	return route ? *route : (struct route_value){ .kind = ROUTE_OUTSIDE };
 }
 
+/* An uplink is a NIC that carries the cluster's traffic. NULL for any other link. */
 WEFT_INLINE const struct node_uplink *uplink_slot(const struct node_state *node, __u32 ifindex)
 {
 	if (!ifindex)
@@ -116,9 +120,9 @@ WEFT_INLINE const struct node_uplink *uplink_find(const struct node_state *node,
 	return uplink;
 }
 
-/* Picks from a pair that is indexed by enum family, with no variable offset. */
-WEFT_INLINE const struct ip_addr *addr_like(const struct ip_addr pair[FAMILY_COUNT],
-					    const struct ip_addr *other)
+/* The address in `pair` that has the same family as `other`. It avoids a variable offset. */
+WEFT_INLINE const struct ip_addr *addr_of_family(const struct ip_addr pair[FAMILY_COUNT],
+						 const struct ip_addr *other)
 {
 	const struct ip_addr *chosen = &pair[FAMILY_V4];
 

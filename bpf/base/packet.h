@@ -1,4 +1,7 @@
-/* The state of the one packet that a CPU is working on. */
+/*
+ * The state of the packet that this CPU is working on. It is too large for the BPF stack, so it
+ * lives in a per-CPU map, where every function can find it.
+ */
 #pragma once
 
 #include "bpf/base/common.h"
@@ -7,7 +10,7 @@ enum hook {
 	HOOK_FROM_POD,
 	HOOK_FROM_UPLINK,
 	HOOK_FROM_TUNNEL,
-	HOOK_TO_POD, /* from here on, the packet comes out of the host's stack */
+	HOOK_TO_POD, /* this and the hooks below see packets that come from the host's stack */
 	HOOK_TO_UPLINK,
 	HOOK_TO_TUNNEL,
 };
@@ -31,10 +34,10 @@ struct icmp_header {
 	__u8 code;
 	__sum16 check;
 	__be16 id;
-	__be16 sequence; /* of IPv4's "fragmentation needed", the MTU */
+	__be16 sequence; /* in IPv4's "fragmentation needed", this is the MTU */
 };
 
-/* Offsets count from the start of the frame. */
+/* What the parser found. Offsets count from the start of the frame. */
 struct headers {
 	struct conn_key key;
 	__u32 fragment_id;
@@ -51,42 +54,51 @@ struct headers {
 	__u8 icmp_code;
 } __attribute__((aligned(8)));
 
-/* What the tables say about a flow, in its opening direction. */
-struct plan {
+/*
+ * A flow as the slow path resolves it, step by step, from the Service, route and policy tables. It
+ * always describes the original direction. For a new flow, `orig` and `reply` become the entries.
+ */
+struct flow {
 	struct conn_key key;
-	struct conn_value forward;
+	struct conn_value orig;
 	struct conn_key reply_key;
 	struct conn_value reply;
 	struct endpoint_value client; /* zeroes unless it is a local pod */
 	struct endpoint_value server;
 	__u32 frontend_flags;
 	__u8 route_kind;
-	bool via_host;	  /* the stack gets it only so that netfilter sees it */
+	bool via_host;	  /* it goes to the host's stack only so that netfilter sees it */
 	__u8 source_kind; /* enum route_kind, of a flow from an uplink or the tunnel */
 };
+
+WEFT_INLINE bool flow_is_from_outside(const struct flow *flow)
+{
+	return flow->key.scope == SCOPE_UPLINK || flow->key.scope == SCOPE_TUNNEL;
+}
 
 #define QUOTE_MAX 128
 #define REFRAGMENT_MAX 9216
 
 /*
- * Work that a flood could multiply is limited on each CPU, tick by tick. Past the limit, each group
- * of senders still gets a little, so that a flood does not take the answers that others are due.
+ * Reports and rejections are rate-limited on each CPU, so that a flood cannot multiply the work.
+ * Senders are hashed into groups. Once the limit is reached, each group still gets a small share,
+ * so that a flood does not use up the answers that other senders are due.
  */
-#define BUDGET_GROUPS 64
-#define BUDGET_POD_GROUPS 48
-#define BUDGET_GROUP_SHARE 32
+#define RATE_GROUPS 64
+#define RATE_POD_GROUPS 48
+#define RATE_GROUP_SHARE 32
 
-enum budget {
-	BUDGET_DROP_REPORTS,
-	BUDGET_DNS_REPORTS,
-	BUDGET_REFUSALS,
-	BUDGET_PATH_ERRORS,
-	BUDGET_COUNT,
+enum rate_limit {
+	RATE_DROP_REPORTS,
+	RATE_DNS_REPORTS,
+	RATE_REJECTS,
+	RATE_PATH_ERRORS,
+	RATE_COUNT,
 };
 
 struct packet {
 	struct headers head;
-	struct conn_value conn; /* how it leaves: a copy of its entry, as far as the counters */
+	struct conn_value conn; /* how it leaves: a copy of the forwarding part of its entry */
 	__u32 tick;
 	__u32 generation; /* read before any table, so that a change is never missed */
 	__be32 outer_source;
@@ -94,21 +106,23 @@ struct packet {
 	bool probe_neighbour;
 	bool header_added; /* on an uplink: it came without a link-layer header, and has one now */
 
-	/* The rest serves packets that need more than one lookup. */
-	bool overtaken; /* a first fragment, after a later one */
-	__u32 egress;	/* decisions, for a drop's report */
+	/* Only the slow path uses these. */
+	bool out_of_order; /* this is a first fragment, and a later one has already arrived */
+	__u32 egress;	   /* policy decisions, for the report of a drop */
 	__u32 ingress;
 	struct headers quoted;
-	struct plan plan;
+	struct flow flow;
 	__u8 quote[QUOTE_MAX] __attribute__((aligned(8)));
 	struct dns_event event;
 
-	/* This outlasts the packet. */
-	__u32 budget_tick;
-	__u32 spent[BUDGET_COUNT];
-	__u8 group_spent[BUDGET_COUNT][BUDGET_GROUPS] __attribute__((aligned(8)));
+	/* The rate limiter's counts, which persist from packet to packet. */
+	__u32 rate_tick;
+	__u32 spent[RATE_COUNT];
+	__u8 group_spent[RATE_COUNT][RATE_GROUPS] __attribute__((aligned(8)));
 
-	/* Twice the most that is used, since the verifier bounds an offset and a size apart. */
+	/*
+	 * Twice the size needed, because the verifier adds the largest offset to the largest size.
+	 */
 	__u8 fragment_data[2 * REFRAGMENT_MAX];
 };
 
@@ -127,10 +141,11 @@ WEFT_INLINE struct packet *packet_state(void)
 	return bpf_map_lookup_elem(&weft_scratch, &zero);
 }
 
-/* For the lookups of single-entry arrays, which cannot fail although the verifier thinks so. */
+/* The verifier demands a NULL check even after the lookup of a single-entry array. */
 #define DROP_IMPOSSIBLE DROP_PACKET_REWRITE_FAILED
 
-STAGE weft_budget_spend(__u32 budget, __u32 limit)
+/* Counts one use of an enum rate_limit, whose limit is per tick. Returns whether it is allowed. */
+SUBPROG weft_rate_allows(__u32 rate_limit, __u32 limit)
 {
 	struct packet *pkt = packet_state();
 	const struct conn_key *key;
@@ -139,21 +154,21 @@ STAGE weft_budget_spend(__u32 budget, __u32 limit)
 
 	if (!pkt)
 		return false;
-	if (pkt->budget_tick != pkt->tick) {
-		pkt->budget_tick = pkt->tick;
+	if (pkt->rate_tick != pkt->tick) {
+		pkt->rate_tick = pkt->tick;
 		__builtin_memset(pkt->spent, 0, sizeof(pkt->spent));
 		__builtin_memset(pkt->group_spent, 0, sizeof(pkt->group_spent));
 	}
 	key = &pkt->head.key;
 	group = scope_is_pod(key->scope)
-			? key->scope % BUDGET_POD_GROUPS
-			: BUDGET_POD_GROUPS + backend_hash(&key->tuple.saddr, 0) %
-						      (BUDGET_GROUPS - BUDGET_POD_GROUPS);
+			? key->scope % RATE_POD_GROUPS
+			: RATE_POD_GROUPS + backend_hash(&key->tuple.saddr, 0) %
+						    (RATE_GROUPS - RATE_POD_GROUPS);
 	barrier_var(group);
-	group_spent = &pkt->group_spent[budget % BUDGET_COUNT][group % BUDGET_GROUPS];
-	if (pkt->spent[budget % BUDGET_COUNT]++ >= limit && *group_spent >= BUDGET_GROUP_SHARE)
+	group_spent = &pkt->group_spent[rate_limit % RATE_COUNT][group % RATE_GROUPS];
+	if (pkt->spent[rate_limit % RATE_COUNT]++ >= limit && *group_spent >= RATE_GROUP_SHARE)
 		return false;
-	*group_spent += *group_spent < BUDGET_GROUP_SHARE;
+	*group_spent += *group_spent < RATE_GROUP_SHARE;
 	return true;
 }
 
@@ -162,13 +177,13 @@ WEFT_INLINE bool is_syn(const struct headers *head)
 	return (head->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
 
-/* Whatever entry has its ports, this packet asks for a new connection. */
-WEFT_INLINE bool starts_afresh(const struct headers *head)
+/* Such a packet asks for a new connection, even if an entry has its tuple. */
+WEFT_INLINE bool is_syn_or_init(const struct headers *head)
 {
 	return is_syn(head) || head->traits & TRAIT_SCTP_INIT;
 }
 
-WEFT_INLINE bool moves_tcp_state(const struct headers *head)
+WEFT_INLINE bool has_syn_fin_or_rst(const struct headers *head)
 {
 	return head->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
 }
@@ -178,7 +193,7 @@ WEFT_INLINE bool is_midstream(const struct headers *head)
 	return head->key.proto == IPPROTO_TCP && !is_syn(head);
 }
 
-/* Without the tunnel's headers. */
+/* The size that the counters record: an Ethernet frame without the tunnel's headers. */
 WEFT_INLINE __u32 frame_size(const struct __sk_buff *skb, const struct headers *head)
 {
 	return skb->len + ETH_HLEN - head->l3_off;

@@ -1,4 +1,7 @@
-/* Records for the agent. Nothing wakes it, and a full ring only counts what was lost. */
+/*
+ * Events for the agent, sent through a ring buffer that it polls. When the ring is full, events are
+ * counted as lost.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -23,26 +26,26 @@ WEFT_INLINE void report_send(const void *event, __u64 size)
 }
 
 WEFT_INLINE void event_describe_conn(struct flow_event *event, enum event_type type,
-				     const struct conn_key *key, const struct conn_value *forward,
+				     const struct conn_key *key, const struct conn_value *orig,
 				     const struct conn_value *reply)
 {
 	event->type = type;
 	event->reason = 0;
-	event->flags = forward->flags & ~CONN_KEEPS_SOURCE;
-	event->via = forward->via;
+	event->flags = orig->flags & ~CONN_KEEPS_SOURCE;
+	event->via = orig->via;
 	event->tcp_flags = 0;
 	event->icmp_type = 0;
 	event->icmp_code = 0;
 	event->pad = 0;
-	event->start_ns = forward->forward.start_ns;
+	event->start_ns = orig->orig.start_ns;
 	event->key = *key;
-	event->out = forward->out;
-	event->egress = forward->forward.egress;
-	event->ingress = forward->forward.ingress;
+	event->out = orig->out;
+	event->egress = orig->orig.egress;
+	event->ingress = orig->orig.ingress;
 	event->handshake_us = reply->reply.handshake_us;
-	event->packets[0] = forward->packets;
+	event->packets[0] = orig->packets;
 	event->packets[1] = reply->packets;
-	event->bytes[0] = forward->bytes;
+	event->bytes[0] = orig->bytes;
 	event->bytes[1] = reply->bytes;
 }
 
@@ -80,7 +83,7 @@ WEFT_INLINE void report_drop(const struct __sk_buff *skb, struct packet *pkt, __
 		return;
 	counters->drop_packets[slot]++;
 	counters->drop_bytes[slot] += frame_size(skb, &pkt->head);
-	if (!weft_budget_spend(BUDGET_DROP_REPORTS, DROP_REPORTS_PER_TICK)) {
+	if (!weft_rate_allows(RATE_DROP_REPORTS, DROP_REPORTS_PER_TICK)) {
 		counters->events_lost++;
 		return;
 	}
@@ -104,7 +107,8 @@ WEFT_INLINE bool is_dns(const struct packet *pkt)
 	return in->dport == port || out->dport == port;
 }
 
-STAGE weft_report_dns(struct __sk_buff *skb)
+/* Sends the agent a copy of a pod's DNS message, from which it learns the names of addresses. */
+SUBPROG weft_report_dns(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -118,14 +122,14 @@ STAGE weft_report_dns(struct __sk_buff *skb)
 	    head->traits & TRAIT_LATER_FRAGMENT || skb->len <= head->payload_off ||
 	    (!scope_is_pod(head->key.scope) && pkt->conn.via != VIA_POD))
 		return 0;
-	if (!weft_budget_spend(BUDGET_DNS_REPORTS, DNS_REPORTS_PER_TICK)) {
+	if (!weft_rate_allows(RATE_DNS_REPORTS, DNS_REPORTS_PER_TICK)) {
 		report_lost();
 		return 0;
 	}
 
 	event_describe_packet(&pkt->event.flow, EVENT_DNS, skb, pkt);
 	size = skb->len - head->payload_off;
-	size = size_within(size, DNS_PAYLOAD_MAX);
+	size = verifier_bound(size, DNS_PAYLOAD_MAX);
 	if (!bpf_skb_load_bytes(skb, head->payload_off, pkt->event.payload, size))
 		report_send(&pkt->event, sizeof(pkt->event.flow) + size);
 	return 0;

@@ -1,9 +1,9 @@
 /*
  * Making room in the connection table. The sender with the most flows that are not established
- * loses its oldest. Eviction starts a little before the table is full, so that a run of stale
- * tickets can be worked off over many packets.
+ * loses its oldest. Eviction starts a little before the table is full, so that the work of skipping
+ * a long run of stale keys is spread over many packets.
  *
- * Loops are nested in pairs of functions, since the verifier walks every turn of a loop.
+ * Each long loop is split between two global functions, because the verifier walks every iteration.
  */
 #pragma once
 
@@ -16,34 +16,36 @@ _Static_assert(SCAN_TURNS *SCAN_TURNS == SENDERS, "the scan covers every sender"
 
 enum queue_step {
 	STEP_EMPTY,
-	STEP_PASSED,
+	STEP_SKIPPED,
 	STEP_EVICTED,
 };
 
-/* Takes a queue's oldest ticket. Unless `evicting`, an enum retire or 0, ends its flow, that gets a
- * new one. */
-STAGE weft_queue_step(__u32 queue, __u32 evicting)
+/*
+ * Takes the oldest key from a queue. `evicting` is the enum removal on which its flow is removed,
+ * or 0 to remove nothing. A flow that survives goes back to the tail.
+ */
+SUBPROG weft_queue_step(__u32 queue, __u32 evicting)
 {
 	struct conn_value *conn;
 	struct conn_key key;
-	__u32 ticket;
+	__u32 position;
 
-	if (!queue_pop(queue, &ticket))
+	if (!queue_pop(queue, &position))
 		return STEP_EMPTY;
-	if (!ticket_read(&key, queue, ticket))
-		return STEP_PASSED;
+	if (!queue_read(&key, queue, position))
+		return STEP_SKIPPED;
 	conn = bpf_map_lookup_elem(&weft_conns, &key);
-	if (!conn || conn->flags & CONN_REPLY || conn->forward.ticket != ticket ||
-	    conn->forward.queue != queue)
-		return STEP_PASSED;
-	if (evicting && weft_retire(&key, evicting))
+	if (!conn || conn->flags & CONN_REPLY || conn->orig.position != position ||
+	    conn->orig.queue != queue)
+		return STEP_SKIPPED;
+	if (evicting && weft_conn_remove(&key, evicting))
 		return STEP_EVICTED;
 	weft_queue_push(&key, conn);
-	return STEP_PASSED;
+	return STEP_SKIPPED;
 }
 
-/* Works off a few stale tickets if they outnumber the others. Returns whether they still do. */
-STAGE weft_queue_trim(__u32 number)
+/* Discards a few stale keys if the queue has too many. Returns whether it had. */
+SUBPROG weft_queue_trim(__u32 number)
 {
 	const struct conn_queue *queue = queue_get(number);
 	const struct conn_usage *usage = usage_get();
@@ -55,7 +57,7 @@ STAGE weft_queue_trim(__u32 number)
 	return true;
 }
 
-/* Ranks senders so that the one with the most evictable flows comes least. */
+/* The sender with the most evictable flows gets the lowest rank. The low bits are the sender. */
 WEFT_INLINE __u64 sender_rank(const struct conn_usage *usage, __u32 sender)
 {
 	barrier_var(sender); /* or clang would drop the bound where it can prove it */
@@ -63,7 +65,7 @@ WEFT_INLINE __u64 sender_rank(const struct conn_usage *usage, __u32 sender)
 	return (INT32_MAX - (__s64)usage->counts.sender_evictable[sender]) * SENDERS + sender;
 }
 
-STAGE weft_largest_in_group(__u32 group)
+SUBPROG weft_largest_in_group(__u32 group)
 {
 	const struct conn_usage *usage = usage_get();
 	__u64 best;
@@ -72,12 +74,15 @@ STAGE weft_largest_in_group(__u32 group)
 		return 0;
 	best = sender_rank(usage, group * SCAN_TURNS);
 	for (__u32 i = 1; i < SCAN_TURNS; i++)
-		best = least(best, sender_rank(usage, group * SCAN_TURNS + i));
+		best = min_branchless(best, sender_rank(usage, group * SCAN_TURNS + i));
 	return best % SENDERS;
 }
 
-/* The sender that holds the most, to within a sixteenth. Among equals it is the one who asks. */
-STAGE weft_largest_sender(__u32 asking)
+/*
+ * The sender with the most evictable flows, to within a sixteenth. A tie goes against the sender of
+ * the new flow.
+ */
+SUBPROG weft_largest_sender(__u32 new_sender)
 {
 	struct conn_usage *usage = usage_get();
 	const __s32 *counts;
@@ -85,49 +90,51 @@ STAGE weft_largest_sender(__u32 asking)
 	__u64 best;
 
 	if (!usage)
-		return asking;
+		return new_sender;
 	counts = usage->counts.sender_evictable;
 	sender = usage->largest_sender % SENDERS;
 	if (counts[sender] < usage->largest_floor || counts[sender] <= 0) {
 		best = sender_rank(usage, sender);
 		for (__u32 group = 0; group < SCAN_TURNS; group++)
-			best = least(best, sender_rank(usage, weft_largest_in_group(group)));
+			best = min_branchless(best,
+					      sender_rank(usage, weft_largest_in_group(group)));
 		sender = best % SENDERS;
 		usage->largest_sender = sender;
-		usage->largest_floor = nearly(counts[sender]);
+		usage->largest_floor = fifteen_sixteenths(counts[sender]);
 	}
-	return counts[asking % SENDERS] >= usage->largest_floor ? asking : sender;
+	return counts[new_sender % SENDERS] >= usage->largest_floor ? new_sender : sender;
 }
 
-STAGE weft_evict(__u32 asking, __u32 evicting)
+SUBPROG weft_evict(__u32 new_sender, __u32 evicting)
 {
-	__u32 sender = weft_largest_sender(asking);
+	__u32 sender = weft_largest_sender(new_sender);
 
 	for (int i = 0; i < EVICT_TURNS; i++) {
 		int step = weft_queue_step(sender, evicting);
 
-		if (step != STEP_PASSED)
+		if (step != STEP_SKIPPED)
 			return step;
 	}
-	return STEP_PASSED;
+	return STEP_SKIPPED;
 }
 
-WEFT_INLINE bool table_is_crowded(const struct conn_usage *usage)
+WEFT_INLINE bool table_is_nearly_full(const struct conn_usage *usage)
 {
-	return usage->counts.evictable >= nearly(usage_room(usage));
+	return usage->counts.evictable >= fifteen_sixteenths(quota_room(usage));
 }
 
-/* Evicts while the table is crowded. After an insert has failed, evicts one flow in any case. */
-STAGE weft_make_room(__u32 asking, int failed)
+/* Evicts while the table is nearly full. After a failed insert, evicts one flow in any case. */
+SUBPROG weft_make_room(__u32 new_sender, int failed)
 {
 	const struct conn_usage *usage = usage_get();
 
-	if (!usage || (!failed && !table_is_crowded(usage)))
+	if (!usage || (!failed && !table_is_nearly_full(usage)))
 		return 0;
 	for (int i = 0; i < EVICT_TURNS; i++) {
-		int step = weft_evict(asking, failed ? RETIRE_EVICTABLE_IN_USE : RETIRE_EVICTABLE);
+		int step = weft_evict(new_sender,
+				      failed ? REMOVE_IF_EVICTABLE_OR_BUSY : REMOVE_IF_EVICTABLE);
 
-		if (step == STEP_EMPTY || (step == STEP_EVICTED && !table_is_crowded(usage)))
+		if (step == STEP_EMPTY || (step == STEP_EVICTED && !table_is_nearly_full(usage)))
 			break;
 	}
 	return 0;

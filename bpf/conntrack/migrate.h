@@ -10,7 +10,7 @@
 /* The loader sets this to the format of the old table's entries. */
 const volatile __u32 weft_old_format;
 
-/* Holds the old table until the agent has seen it empty. */
+/* Slot 0 refers to the old table until the agent has seen it empty. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
 	__uint(max_entries, 1);
@@ -47,45 +47,44 @@ WEFT_INLINE void conn_from_old(struct conn_value *conn, const struct conn_value 
 	}
 	__builtin_memset(conn, 0, sizeof(*conn));
 	__builtin_memcpy(conn, old, CONN_V1_SAME_SIZE);
-	__builtin_memcpy(&conn->forward, (const void *)old + CONN_V1_SAME_SIZE,
+	__builtin_memcpy(&conn->orig, (const void *)old + CONN_V1_SAME_SIZE,
 			 CONN_V1_SIZE - CONN_V1_SAME_SIZE);
 	conn->flags = (conn->flags & CONN_V1_FLAGS) | CONN_KEEPS_SOURCE;
-	conn->awaited = AWAITED_NUMBERS;
+	conn->awaited = AWAITED_SEQ;
 }
 
-/* Works out what format 1 did not record. */
-STAGE weft_adopt_place(const struct conn_key *key, struct conn_value *forward)
+/* Works out the owner and the state, which format 1 did not record. */
+SUBPROG weft_migrate_format_1(const struct conn_key *key, struct conn_value *orig)
 {
 	const struct conn_usage *usage = usage_get();
 	struct ip_addr source;
 
-	if (weft_old_format != 1 || !usage || !key || !forward)
+	if (weft_old_format != 1 || !usage || !key || !orig)
 		return 0;
 	source = key->tuple.saddr;
-	owner_of(&forward->owner, key, forward, route_find(&source).kind);
+	owner_of(&orig->owner, key, orig, route_find(&source).kind);
 	barrier(); /* or clang would drop bounds on the owner that Linux 6.1 cannot work out */
-	if (key->proto == IPPROTO_TCP && tcp_is_established(forward->phase))
-		forward->state = STATE_CONNECTED | STATE_ESTABLISHED;
-	else if (key->proto != IPPROTO_TCP && forward->phase == PHASE_OPEN)
-		forward->state = usage_stream_state(usage, &forward->owner, key->proto);
+	if (key->proto == IPPROTO_TCP && tcp_is_established(orig->phase))
+		orig->state = STATE_CONNECTED | STATE_ESTABLISHED;
+	else if (key->proto != IPPROTO_TCP && orig->phase == PHASE_OPEN)
+		orig->state = quota_stream_state(usage, &orig->owner, key->proto);
 	return 0;
 }
 
 /*
- * Inserts the reply entry and then the forward one, as a new flow does, and only then deletes the
- * old pair. Several CPUs may do this for one flow at once: whoever inserts the forward entry wins.
+ * Inserts the reply entry and then the original one, as for a new flow, and only then deletes the
+ * old pair. If several CPUs do this for one flow at once, the one that inserts the original wins.
  */
-WEFT_INLINE int adopt_pair(void *table, const struct conn_key *key,
-			   const struct conn_value *forward, const struct conn_key *reply_key,
-			   const struct conn_value *reply)
+WEFT_INLINE int migrate_pair(void *table, const struct conn_key *key, const struct conn_value *orig,
+			     const struct conn_key *reply_key, const struct conn_value *reply)
 {
 	struct conn_owner owner;
 	struct conn_value conn;
 	__u8 state;
 	int error;
 
-	conn_from_old(&conn, forward);
-	weft_adopt_place(key, &conn);
+	conn_from_old(&conn, orig);
+	weft_migrate_format_1(key, &conn);
 	owner = conn.owner;
 	state = conn.state;
 
@@ -96,7 +95,7 @@ WEFT_INLINE int adopt_pair(void *table, const struct conn_key *key,
 	if (error && error != -EEXIST)
 		return DROP_CT_MAP_INSERTION_FAILED;
 
-	conn_from_old(&conn, forward);
+	conn_from_old(&conn, orig);
 	conn.owner = owner;
 	conn.state = state;
 	weft_queue_push(key, &conn);
@@ -111,10 +110,10 @@ WEFT_INLINE int adopt_pair(void *table, const struct conn_key *key,
 }
 
 /* Moves the flow that has this key in either direction, if the old table has one. */
-STAGE weft_adopt(const struct conn_key *wanted)
+SUBPROG weft_migrate(const struct conn_key *wanted)
 {
-	const struct conn_value *conn, *twin;
-	struct conn_key key, twin_key;
+	const struct conn_value *conn, *reverse;
+	struct conn_key key, reverse_key;
 	void *table = old_table();
 
 	if (!table || !wanted)
@@ -123,16 +122,16 @@ STAGE weft_adopt(const struct conn_key *wanted)
 	conn = bpf_map_lookup_elem(table, &key);
 	if (!conn)
 		return 0;
-	conn_twin_key(&twin_key, &key, conn);
-	twin = bpf_map_lookup_elem(table, &twin_key);
-	if (!conn_is_twin(twin, &key, conn)) {
-		if (!conn_is_young(conn, tick_now()))
+	conn_reverse_key(&reverse_key, &key, conn);
+	reverse = bpf_map_lookup_elem(table, &reverse_key);
+	if (!conn_is_reverse(reverse, &key, conn)) {
+		if (!conn_is_recent(conn, tick_now()))
 			bpf_map_delete_elem(table, &key);
 		return 0;
 	}
 	if (conn->flags & CONN_REPLY)
-		return adopt_pair(table, &twin_key, twin, &key, conn);
-	return adopt_pair(table, &key, conn, &twin_key, twin);
+		return migrate_pair(table, &reverse_key, reverse, &key, conn);
+	return migrate_pair(table, &key, conn, &reverse_key, reverse);
 }
 
 /* The same, making room for it if the new table is the smaller. */
@@ -141,8 +140,8 @@ WEFT_INLINE int migrate_flow(const struct conn_key *key)
 	if (!old_table_has(key))
 		return 0;
 	weft_make_room(SENDER_HOST, false);
-	if (!weft_adopt(key))
+	if (!weft_migrate(key))
 		return 0;
 	weft_make_room(SENDER_HOST, true);
-	return weft_adopt(key);
+	return weft_migrate(key);
 }

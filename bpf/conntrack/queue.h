@@ -1,4 +1,4 @@
-/* The queues of tickets that put each sender's flows in order of age. See weft/eviction.h. */
+/* The queues that keep each sender's flows in order of age. See weft/eviction.h. */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -8,22 +8,22 @@ WEFT_INLINE struct conn_queue *queue_get(__u32 number)
 	return bpf_map_lookup_elem(&weft_queues, &number);
 }
 
-WEFT_INLINE struct conn_key *ticket_slot(struct ticket_page *page, __u32 ticket)
+WEFT_INLINE struct conn_key *queue_slot(struct queue_page *page, __u32 position)
 {
-	__u64 slot = ticket % PAGE_TICKETS;
+	__u64 slot = position % QUEUE_PAGE_KEYS;
 
 	barrier_var(slot);
-	if (!page || slot >= PAGE_TICKETS)
+	if (!page || slot >= QUEUE_PAGE_KEYS)
 		return NULL;
 	barrier_var(page);
 	return &page->keys[slot];
 }
 
-WEFT_INLINE bool ticket_read(struct conn_key *out, __u32 queue, __u32 ticket)
+WEFT_INLINE bool queue_read(struct conn_key *out, __u32 queue, __u32 position)
 {
-	struct ticket_page_key page = { queue, ticket / PAGE_TICKETS };
+	struct queue_page_key page = { queue, position / QUEUE_PAGE_KEYS };
 	const struct conn_key *slot =
-		ticket_slot(bpf_map_lookup_elem(&weft_tickets, &page), ticket);
+		queue_slot(bpf_map_lookup_elem(&weft_tickets, &page), position);
 
 	if (slot)
 		*out = *slot;
@@ -31,59 +31,59 @@ WEFT_INLINE bool ticket_read(struct conn_key *out, __u32 queue, __u32 ticket)
 }
 
 /*
- * Gives a flow a ticket at the tail of the queue where it now belongs. A flow whose ticket is lost,
- * to a race or for lack of memory, cannot be evicted, but the agent's sweep still expires it.
+ * Appends a flow's key to the queue that fits its state, and notes the position in its entry. If a
+ * race or a lack of memory loses the key, the flow cannot be evicted, but the agent's sweep still
+ * expires it.
  */
-STAGE weft_queue_push(const struct conn_key *key, struct conn_value *forward)
+SUBPROG weft_queue_push(const struct conn_key *key, struct conn_value *orig)
 {
-	struct ticket_page_key where;
-	struct ticket_page *page;
+	struct queue_page_key where;
+	struct queue_page *page;
 	struct conn_queue *queue;
 	struct conn_key *slot;
-	__u32 ticket;
+	__u32 position;
 
-	if (!key || !forward)
+	if (!key || !orig)
 		return 0;
-	where.queue =
-		forward->state & STATE_ESTABLISHED ? QUEUE_ESTABLISHED : forward->owner.sender;
+	where.queue = orig->state & STATE_ESTABLISHED ? QUEUE_ESTABLISHED : orig->owner.sender;
 	queue = queue_get(where.queue);
 	if (!queue)
 		return 0;
 	bpf_spin_lock(&queue->lock);
-	ticket = queue->tail++;
+	position = queue->tail++;
 	bpf_spin_unlock(&queue->lock);
-	forward->forward.queue = where.queue;
-	forward->forward.ticket = ticket;
+	orig->orig.queue = where.queue;
+	orig->orig.position = position;
 
-	where.page = ticket / PAGE_TICKETS;
+	where.page = position / QUEUE_PAGE_KEYS;
 	page = bpf_map_lookup_elem(&weft_tickets, &where);
 	if (!page) {
 		bpf_map_update_elem(&weft_tickets, &where, &zeroes.page, BPF_NOEXIST);
 		page = bpf_map_lookup_elem(&weft_tickets, &where);
 	}
-	slot = ticket_slot(page, ticket);
+	slot = queue_slot(page, position);
 	if (slot)
 		*slot = *key;
 	return 0;
 }
 
-/* Takes the oldest ticket. False if there is none. */
-WEFT_INLINE bool queue_pop(__u32 number, __u32 *ticket)
+/* Takes the oldest position, and frees the page before it once that is used up. False if empty. */
+WEFT_INLINE bool queue_pop(__u32 number, __u32 *position)
 {
 	struct conn_queue *queue = queue_get(number);
-	struct ticket_page_key spent;
+	struct queue_page_key spent;
 	bool any;
 
 	if (!queue)
 		return false;
 	bpf_spin_lock(&queue->lock);
-	*ticket = queue->head;
+	*position = queue->head;
 	any = queue->head != queue->tail;
 	queue->head += any;
 	bpf_spin_unlock(&queue->lock);
 
-	if (any && *ticket % PAGE_TICKETS == 0) {
-		spent = (struct ticket_page_key){ number, (*ticket - 1) / PAGE_TICKETS };
+	if (any && *position % QUEUE_PAGE_KEYS == 0) {
+		spent = (struct queue_page_key){ number, (*position - 1) / QUEUE_PAGE_KEYS };
 		bpf_map_delete_elem(&weft_tickets, &spent);
 	}
 	return any;

@@ -1,19 +1,20 @@
-/* Who a flow is charged to, and how much of the connection table each of them may hold. */
+/* Whose limits a flow counts against, and how many established connections each may have. */
 #pragma once
 
 #include "bpf/base/maps.h"
 
 /*
- * A client may hold this many established connections for each one that is still free, which is
- * at most 7/8 of the table. A server's share is larger, so that one greedy client does not close
- * it to the others.
+ * A client may have this many established connections for each slot that is not established, which
+ * comes to at most 7/8 of the table. A server's share is larger, so that one greedy client cannot
+ * lock the others out of it.
  */
 #define CLIENT_SHARE 7
 #define SERVER_SHARE 31
 
 /*
- * A client that reuses its source ports makes one-off UDP exchanges look like streams. So only this
- * many are protected from eviction, which leaves half of the source ports to any one server.
+ * A stream is a UDP flow that lasts. A client that reuses its source ports makes one-off exchanges
+ * look like streams, so only this many are protected from eviction. That leaves half of the source
+ * ports free toward any one server.
  */
 #define STREAMS_MAX 32768
 #define STREAM_SHARE 3
@@ -43,55 +44,59 @@ WEFT_INLINE __u16 sender_of(const struct conn_key *key, enum route_kind source_k
 	return SENDER_CLUSTER + hash % (SENDER_POD - SENDER_CLUSTER);
 }
 
-/* The outside as a whole has a server's share. The host's own probes reach a pod that is full. */
+/*
+ * All outside clients together count as one server, which caps their total. Connections from the
+ * host do not count against the server, so that the kubelet's probes reach a pod that is at its
+ * quota.
+ */
 WEFT_INLINE void owner_of(struct conn_owner *owner, const struct conn_key *key,
-			  const struct conn_value *forward, enum route_kind source_kind)
+			  const struct conn_value *orig, enum route_kind source_kind)
 {
-	__u32 link = forward->forwarded_from ?: key->scope;
+	__u32 link = orig->forwarded_from ?: key->scope;
 
-	owner->sender = forward->forwarded_from ? sender_of_pod(link) : sender_of(key, source_kind);
+	owner->sender = orig->forwarded_from ? sender_of_pod(link) : sender_of(key, source_kind);
 	if (scope_is_pod(link))
-		owner->client = HOLDER_CLIENT_POD + link % HOLDER_POD_COUNT;
+		owner->client = BUCKET_CLIENT_POD + link % BUCKET_POD_COUNT;
 	else if (key->scope == SCOPE_HOST)
-		owner->client = HOLDER_HOST;
+		owner->client = BUCKET_HOST;
 	else
-		owner->client = HOLDER_ADDRESS + backend_hash(&key->tuple.saddr, 0) %
-							 (HOLDER_CLIENT_POD - HOLDER_ADDRESS);
+		owner->client = BUCKET_ADDRESS + backend_hash(&key->tuple.saddr, 0) %
+							 (BUCKET_CLIENT_POD - BUCKET_ADDRESS);
 
 	if (is_outside_source(key, source_kind))
-		owner->server = HOLDER_OUTSIDE;
-	else if (forward->via == VIA_POD && !(forward->flags & CONN_FROM_NODE))
-		owner->server = HOLDER_SERVER_POD + forward->ifindex % HOLDER_POD_COUNT;
+		owner->server = BUCKET_OUTSIDE;
+	else if (orig->via == VIA_POD && !(orig->flags & CONN_FROM_NODE))
+		owner->server = BUCKET_SERVER_POD + orig->ifindex % BUCKET_POD_COUNT;
 	else
-		owner->server = HOLDER_NONE;
+		owner->server = BUCKET_NONE;
 }
 
-/* The flows that the table has room for beside the established ones. */
-WEFT_INLINE __s32 usage_room(const struct conn_usage *usage)
+/* The part of the table, in flows, that established connections do not occupy. */
+WEFT_INLINE __s32 quota_room(const struct conn_usage *usage)
 {
 	return usage->capacity - usage->counts.established;
 }
 
-/* Whether the owner's shares, times `leeway`, have room for another established connection. */
-WEFT_INLINE bool usage_admits(const struct conn_usage *usage, const struct conn_owner *owner,
-			      const int leeway)
+/* Whether both ends' quotas, multiplied by `factor`, allow another established connection. */
+WEFT_INLINE bool quota_admits(const struct conn_usage *usage, const struct conn_owner *owner,
+			      const int factor)
 {
-	const __s32 *held = usage->counts.held;
-	__s64 room = (__s64)usage_room(usage) * leeway;
+	const __s32 *bucket_established = usage->counts.bucket_established;
+	__s64 room = (__s64)quota_room(usage) * factor;
 
-	return held[owner->client % HOLDERS] < CLIENT_SHARE * room &&
-	       (owner->server == HOLDER_NONE ||
-		held[owner->server % HOLDERS] < SERVER_SHARE * room);
+	return bucket_established[owner->client % QUOTA_BUCKETS] < CLIENT_SHARE * room &&
+	       (owner->server == BUCKET_NONE ||
+		bucket_established[owner->server % QUOTA_BUCKETS] < SERVER_SHARE * room);
 }
 
-/* The state that a lasting flow of a protocol other than TCP can have now. */
-WEFT_INLINE __u8 usage_stream_state(const struct conn_usage *usage, const struct conn_owner *owner,
+/* The enum conn_state for a lasting flow that is not TCP: established, if the quotas allow. */
+WEFT_INLINE __u8 quota_stream_state(const struct conn_usage *usage, const struct conn_owner *owner,
 				    __u8 proto)
 {
 	__s32 limit = usage->capacity < 2 * STREAMS_MAX ? usage->capacity / 2 : STREAMS_MAX;
 	const struct conn_counts *counts = &usage->counts;
 
-	if (!usage_admits(usage, owner, 1))
+	if (!quota_admits(usage, owner, 1))
 		return 0;
 	if (proto != IPPROTO_UDP)
 		return STATE_ESTABLISHED;
@@ -101,13 +106,13 @@ WEFT_INLINE __u8 usage_stream_state(const struct conn_usage *usage, const struct
 	return STATE_ESTABLISHED | STATE_STREAM;
 }
 
-WEFT_INLINE __s32 nearly(__s32 count)
+WEFT_INLINE __s32 fifteen_sixteenths(__s32 count)
 {
 	return count - (count >> 4);
 }
 
-/* Counts a flow in, with a change of 1, or out, with -1. */
-STAGE weft_usage_add(const struct conn_owner *owner, __u32 state, __s32 change)
+/* Adds a flow to the counts if `change` is 1, and takes it out if that is -1. */
+SUBPROG weft_usage_add(const struct conn_owner *owner, __u32 state, __s32 change)
 {
 	struct conn_usage *usage = usage_get();
 	__s32 floor;
@@ -115,7 +120,7 @@ STAGE weft_usage_add(const struct conn_owner *owner, __u32 state, __s32 change)
 	if (!usage || !owner)
 		return 0;
 	counts_add(&usage->counts, owner, state, change);
-	floor = nearly(usage->counts.sender_evictable[owner->sender % SENDERS]);
+	floor = fifteen_sixteenths(usage->counts.sender_evictable[owner->sender % SENDERS]);
 	if (floor > usage->largest_floor) {
 		usage->largest_floor = floor;
 		usage->largest_sender = owner->sender;

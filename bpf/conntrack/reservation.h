@@ -1,6 +1,6 @@
 /*
- * Tuples that have no entry in the connection table but are not free: the peer keeps them in
- * TIME_WAIT, or the host is using them. A full set forgets the hold that ends soonest.
+ * Reservations: tuples that have no connection entry but are not free, because the peer keeps them
+ * in TIME_WAIT or the host is using them. A full set drops the reservation that expires first.
  */
 #pragma once
 
@@ -25,18 +25,19 @@ WEFT_INLINE __u64 key_hash(const struct conn_key *key, __u64 seed)
 	return hash_add(seed, 0, 0);
 }
 
-WEFT_INLINE __u16 hold_origin(const struct conn_key *key)
+/* Identifies the client that a tuple was reserved for, by its key before translation. */
+WEFT_INLINE __u16 reservation_origin(const struct conn_key *key)
 {
 	return key_hash(key, 0) >> 32;
 }
 
-/* The set for a key, or NULL if it has never been used and is not to be made. */
-WEFT_INLINE struct tuple_hold *hold_set(const struct conn_key *reply_key, __u32 *fingerprint,
-					const bool make)
+/* The cache set for a key. NULL if its block does not exist, unless `make` creates that. */
+WEFT_INLINE struct reservation *reservation_set(const struct conn_key *reply_key,
+						__u32 *fingerprint, const bool make)
 {
 	const struct conn_usage *usage = usage_get();
 	const struct node_state *node = node_get();
-	struct hold_block *block;
+	struct reservation_block *block;
 	__u32 number;
 	__u64 hash;
 
@@ -44,7 +45,7 @@ WEFT_INLINE struct tuple_hold *hold_set(const struct conn_key *reply_key, __u32 
 		return NULL;
 	hash = key_hash(reply_key, node->handled_mark);
 	*fingerprint = hash >> 32;
-	number = (__u32)hash / HOLD_SETS % hold_blocks(usage->capacity);
+	number = (__u32)hash / RESERVATION_SETS % reservation_blocks(usage->capacity);
 	block = bpf_map_lookup_elem(&weft_holds, &number);
 	if (!block && make) {
 		bpf_map_update_elem(&weft_holds, &number, &zeroes.block, BPF_NOEXIST);
@@ -53,65 +54,72 @@ WEFT_INLINE struct tuple_hold *hold_set(const struct conn_key *reply_key, __u32 
 	if (!block)
 		return NULL;
 	barrier_var(block); /* or clang would add to the pointer before it is checked */
-	return block->sets[hash % HOLD_SETS];
+	return block->sets[hash % RESERVATION_SETS];
 }
 
 /* Sets the hold's fingerprint, and stores it. */
-STAGE weft_hold_write(const struct conn_key *reply_key, struct tuple_hold *hold)
+SUBPROG weft_reservation_write(const struct conn_key *reply_key, struct reservation *reservation)
 {
-	struct tuple_hold *set;
+	struct reservation *set;
 	__u64 best = 0;
 
-	if (!reply_key || !hold || !(set = hold_set(reply_key, &hold->fingerprint, true)))
+	if (!reply_key || !reservation ||
+	    !(set = reservation_set(reply_key, &reservation->fingerprint, true)))
 		return 0;
 #pragma unroll
-	for (__u64 way = 0; way < HOLD_WAYS; way++) {
-		__u64 rank =
-			set[way].fingerprint == hold->fingerprint ? 0 : set[way].expires_tick + 1;
+	for (__u64 slot = 0; slot < RESERVATION_SET_SIZE; slot++) {
+		__u64 rank = set[slot].fingerprint == reservation->fingerprint
+				     ? 0
+				     : set[slot].expires_tick + 1;
 
-		best = way ? least(best, rank << 3 | way) : rank << 3;
+		best = slot ? min_branchless(best, rank << 3 | slot) : rank << 3;
 	}
 	best &= 7;
 	barrier_var(best);
-	if (best < HOLD_WAYS)
-		set[best] = *hold;
+	if (best < RESERVATION_SET_SIZE)
+		set[best] = *reservation;
 	return 0;
 }
 
-/* Returns whether the key is held. */
-STAGE weft_hold_read(const struct conn_key *reply_key, struct tuple_hold *out)
+/* Returns whether the key has a reservation that is still in force. */
+SUBPROG weft_reservation_read(const struct conn_key *reply_key, struct reservation *out)
 {
-	const struct tuple_hold *set;
+	const struct reservation *set;
 	__u32 fingerprint;
 
-	if (!reply_key || !out || !(set = hold_set(reply_key, &fingerprint, false)))
+	if (!reply_key || !out || !(set = reservation_set(reply_key, &fingerprint, false)))
 		return false;
 #pragma unroll
-	for (int way = 0; way < HOLD_WAYS; way++) {
-		if (set[way].fingerprint == fingerprint) {
-			*out = set[way];
+	for (int slot = 0; slot < RESERVATION_SET_SIZE; slot++) {
+		if (set[slot].fingerprint == fingerprint) {
+			*out = set[slot];
 			return out->expires_tick > tick_now();
 		}
 	}
 	return false;
 }
 
-/* As RFC 6191 and Linux decide, except that both numbers must be later, which any peer accepts. */
-WEFT_INLINE bool hold_admits(const struct tuple_hold *hold, const struct tuple_hold *syn)
+/*
+ * Whether a new flow, described by `syn`, may use a reserved tuple. This follows RFC 6191, except
+ * that the sequence number and the timestamp must both be later, which any peer accepts.
+ */
+WEFT_INLINE bool reservation_admits(const struct reservation *reservation,
+				    const struct reservation *syn)
 {
-	if (hold->origin == syn->origin)
+	if (reservation->origin == syn->origin)
 		return true;
-	if (hold->kind >= HOLD_HALF_OPEN || syn->kind == HOLD_IN_USE ||
-	    (__s32)(syn->seq - hold->seq) <= 0)
+	if (reservation->kind >= RESERVED_HALF_OPEN || syn->kind == RESERVED_IN_USE ||
+	    (__s32)(syn->seq - reservation->seq) <= 0)
 		return false;
-	return hold->kind != HOLD_TIME_WAIT_TIMESTAMP || syn->kind != HOLD_TIME_WAIT_TIMESTAMP ||
-	       (__s32)(syn->timestamp - hold->timestamp) > 0;
+	return reservation->kind != RESERVED_TIME_WAIT_TIMESTAMP ||
+	       syn->kind != RESERVED_TIME_WAIT_TIMESTAMP ||
+	       (__s32)(syn->timestamp - reservation->timestamp) > 0;
 }
 
 /*
- * How long after its last SYN-ACK a server may still hold a half-open connection. It resends after
- * 1, 2, 4... seconds, up to an eighth late, so silence for longer means that it gave up, or sent a
- * cookie.
+ * How long after its last SYN-ACK a server may still have a half-open connection. It retransmits
+ * after 1, 2, 4... seconds, up to an eighth late. A longer silence means that it has given up, or
+ * that it used a SYN cookie.
  */
 WEFT_INLINE __u64 half_open_ns(const struct conn_value *reply)
 {

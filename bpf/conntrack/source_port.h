@@ -1,4 +1,8 @@
-/* The source port of a new flow, which is claimed by inserting the reply entry. */
+/*
+ * Choosing a new flow's source port, like netfilter's search for a unique tuple. A port is claimed
+ * by inserting the reply entry, which fails if another flow has the same reply tuple. Start at
+ * port_claim().
+ */
 #pragma once
 
 #include "bpf/conntrack/migrate.h"
@@ -9,23 +13,23 @@
 #define PORT_AZURE_RDMA 4791
 
 /*
- * The first attempt assumes that the client's port is free, and the second looks at who has it. The
- * rest draw one at random, and the more of them fail, the less they spare.
+ * Attempt 0 assumes that the client's own port is free, and attempt 1 removes a finished flow that
+ * has it. Later attempts pick a random port, and grow more willing to take it from another flow.
  */
 enum port_attempt {
-	ATTEMPT_DRAWN = 2,
-	ATTEMPT_EVICTING = 6, /* takes the port of a flow that is idle and not established */
-	ATTEMPT_HASTY = 40,   /* that flow may have been active a moment ago */
-	ATTEMPT_LAST = 80,    /* it may be any sender's, and the peer may be in TIME_WAIT */
+	ATTEMPT_RANDOM = 2,
+	ATTEMPT_EVICTING = 6, /* may evict a flow that is idle and not established */
+	ATTEMPT_URGENT = 40,  /* even if it was active a moment ago */
+	ATTEMPT_LAST = 80,    /* even a small sender's, and ignores TIME_WAIT */
 	ATTEMPT_COUNT = 96,
 };
 
 #define ATTEMPT_GROUP 8
 #define PORT_IDLE_NS (2 * NS_PER_SECOND)
 #define PORT_IDLE_CLOSED_NS NS_PER_SECOND
-#define PORT_IDLE_HASTY_NS (NS_PER_SECOND / 16)
+#define PORT_IDLE_URGENT_NS (NS_PER_SECOND / 16)
 
-WEFT_INLINE bool port_is_reserved(const struct node_state *node, __be16 port)
+WEFT_INLINE bool port_is_excluded(const struct node_state *node, __be16 port)
 {
 	__u16 number = bpf_ntohs(port);
 
@@ -65,20 +69,24 @@ WEFT_INLINE bool port_has_socket(struct __sk_buff *skb, const struct conn_key *k
 	return true;
 }
 
-/* A client's direct connection to a backend on this host has no entries to show its tuple. */
-STAGE weft_port_joins_connection(struct __sk_buff *skb)
+/*
+ * For a Service whose backend is on the host network: whether the translated SYN would match a
+ * socket that is already connected. A direct connection to that backend has no entries, so
+ * inserting the reply entry would not detect it.
+ */
+SUBPROG weft_port_collides_on_host(struct __sk_buff *skb)
 {
 	const struct packet *pkt = packet_state();
-	const struct conn_value *forward;
+	const struct conn_value *orig;
 	struct bpf_sock *socket;
 	__u32 state;
 
 	if (!pkt || !is_syn(&pkt->head))
 		return false;
-	forward = &pkt->plan.forward;
-	if (forward->via != VIA_STACK || !(forward->flags & CONN_SERVICE))
+	orig = &pkt->flow.orig;
+	if (orig->via != VIA_STACK || !(orig->flags & CONN_SERVICE))
 		return false;
-	socket = host_socket_find(skb, &forward->out, IPPROTO_TCP);
+	socket = host_socket_find(skb, &orig->out, IPPROTO_TCP);
 	if (!socket)
 		return false;
 	state = socket->state;
@@ -86,8 +94,8 @@ STAGE weft_port_joins_connection(struct __sk_buff *skb)
 	return state != BPF_TCP_LISTEN && state != BPF_TCP_TIME_WAIT;
 }
 
-/* NFS servers trust only privileged ports, so those stay so, and no other becomes one. */
-WEFT_INLINE __be16 port_draw(const struct conn_key *key)
+/* NFS servers trust privileged ports, so a port is replaced only by one of its own kind. */
+WEFT_INLINE __be16 port_random(const struct conn_key *key)
 {
 	__u32 random = bpf_get_prandom_u32();
 
@@ -97,113 +105,116 @@ WEFT_INLINE __be16 port_draw(const struct conn_key *key)
 	return bpf_htons(PORT_UNPRIVILEGED + random % (65536 - PORT_UNPRIVILEGED));
 }
 
-/* Whether the peer or the host is known to be using the planned tuple. */
-STAGE weft_port_is_held(struct __sk_buff *skb, const struct conn_key *reply_key, __u32 attempt)
+/* Whether a reservation keeps this packet from using the tuple. */
+SUBPROG weft_port_is_reserved(struct __sk_buff *skb, const struct conn_key *reply_key,
+			      __u32 attempt)
 {
-	struct tuple_hold hold = {}, mine = { .kind = HOLD_IN_USE };
+	struct reservation reservation = {}, mine = { .kind = RESERVED_IN_USE };
 	const struct packet *pkt = packet_state();
 
-	if (!pkt || !weft_hold_read(reply_key, &hold))
+	if (!pkt || !weft_reservation_read(reply_key, &reservation))
 		return false;
-	if (hold.kind != HOLD_IN_USE && (attempt >= ATTEMPT_LAST || !is_syn(&pkt->head)))
+	if (reservation.kind != RESERVED_IN_USE && (attempt >= ATTEMPT_LAST || !is_syn(&pkt->head)))
 		return false;
-	mine.origin = hold_origin(&pkt->head.key);
+	mine.origin = reservation_origin(&pkt->head.key);
 	if (is_syn(&pkt->head))
-		weft_tcp_describe(skb, &mine);
-	return !hold_admits(&hold, &mine);
+		weft_tcp_fill_reservation(skb, &mine);
+	return !reservation_admits(&reservation, &mine);
 }
 
-/* Which flows may lose their port to this attempt, given the one that has it. */
-WEFT_INLINE enum retire port_yields(const struct plan *plan, const struct conn_value *reply,
-				    __u32 attempt)
+/* The condition on which this attempt may remove the flow whose entry `reply` has the port. */
+WEFT_INLINE enum removal port_removal_rule(const struct flow *flow, const struct conn_value *reply,
+					   __u32 attempt)
 {
 	const struct conn_usage *usage = usage_get();
 	__u64 idle_ns = bpf_ktime_get_ns() - reply->reply.last_ns;
 	__u64 needed_ns = PORT_IDLE_NS;
 	const __s32 *counts;
 
-	if (!usage || (attempt >= ATTEMPT_DRAWN && attempt < ATTEMPT_EVICTING))
-		return RETIRE_EXPIRED;
+	if (!usage || (attempt >= ATTEMPT_RANDOM && attempt < ATTEMPT_EVICTING))
+		return REMOVE_IF_EXPIRED;
 	if (!(reply->flags & CONN_REPLY))
-		return RETIRE_CLOSED;
+		return REMOVE_IF_CLOSED;
 	/* A new SYN could overtake the last ACK, or meet a FIN that is resent. */
 	if (reply->phase == PHASE_CLOSED)
-		return idle_ns > PORT_IDLE_CLOSED_NS || attempt >= ATTEMPT_HASTY ? RETIRE_CLOSED
-										 : RETIRE_EXPIRED;
+		return idle_ns > PORT_IDLE_CLOSED_NS || attempt >= ATTEMPT_URGENT
+			       ? REMOVE_IF_CLOSED
+			       : REMOVE_IF_EXPIRED;
 
 	counts = usage->counts.sender_evictable;
-	if (attempt < ATTEMPT_DRAWN ||
-	    (attempt < ATTEMPT_LAST && 2 * counts[reply->owner.sender % SENDERS] <
-					       counts[plan->forward.owner.sender % SENDERS]))
-		return RETIRE_EXPIRED;
-	if (attempt >= ATTEMPT_HASTY)
-		needed_ns = PORT_IDLE_HASTY_NS;
-	else if (plan->key.proto == IPPROTO_TCP && reply->phase == PHASE_ANSWERED)
+	if (attempt < ATTEMPT_RANDOM ||
+	    (attempt < ATTEMPT_LAST &&
+	     2 * counts[reply->owner.sender % SENDERS] < counts[flow->orig.owner.sender % SENDERS]))
+		return REMOVE_IF_EXPIRED;
+	if (attempt >= ATTEMPT_URGENT)
+		needed_ns = PORT_IDLE_URGENT_NS;
+	else if (flow->key.proto == IPPROTO_TCP && reply->phase == PHASE_ANSWERED)
 		needed_ns = half_open_ns(reply);
-	return idle_ns > needed_ns ? RETIRE_EVICTABLE : RETIRE_EXPIRED;
+	return idle_ns > needed_ns ? REMOVE_IF_EVICTABLE : REMOVE_IF_EXPIRED;
 }
 
 /*
- * Frees the planned reply key if its flow may go. OUTCOME_PASS means that another CPU is opening
- * this very flow, from either end, and has the key for that.
+ * Frees the reply key that the new flow wants, if its occupant may be removed. OUTCOME_PASS means
+ * that another CPU is creating this very flow, from either end, and has taken the key for that.
  */
-WEFT_INLINE int port_clear(const struct packet *pkt, __u32 attempt)
+WEFT_INLINE int port_free(const struct packet *pkt, __u32 attempt)
 {
-	const struct plan *plan = &pkt->plan;
-	const struct conn_value *holder;
+	const struct flow *flow = &pkt->flow;
+	const struct conn_value *occupant;
 
-	if (old_table_has(&plan->reply_key))
+	if (old_table_has(&flow->reply_key))
 		return OUTCOME_AGAIN;
-	holder = attempt ? bpf_map_lookup_elem(&weft_conns, &plan->reply_key) : NULL;
-	if (!holder)
+	occupant = attempt ? bpf_map_lookup_elem(&weft_conns, &flow->reply_key) : NULL;
+	if (!occupant)
 		return 0;
-	if (conn_is_being_opened(holder, pkt->tick) &&
-	    conn_leads_to(holder, &plan->reply_key, &plan->key))
+	if (conn_is_being_created(occupant, pkt->tick) &&
+	    conn_has_reverse_key(occupant, &flow->reply_key, &flow->key))
 		return OUTCOME_PASS;
-	return weft_retire(&plan->reply_key, port_yields(plan, holder, attempt)) ? 0
-										 : OUTCOME_AGAIN;
+	return weft_conn_remove(&flow->reply_key, port_removal_rule(flow, occupant, attempt))
+		       ? 0
+		       : OUTCOME_AGAIN;
 }
 
 /* OUTCOME_AGAIN means that the port is taken. */
-STAGE weft_port_try(struct __sk_buff *skb, __u32 attempt)
+SUBPROG weft_port_try(struct __sk_buff *skb, __u32 attempt)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct tuple *out;
-	struct plan *plan;
+	struct flow *flow;
 	bool translated;
 	int error; /* not long: before Linux 6.4, map helpers do not extend its sign */
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	out = &plan->forward.out;
-	out->sport = attempt < ATTEMPT_DRAWN ? plan->key.tuple.sport : port_draw(&plan->key);
-	conn_twin_key(&plan->reply_key, &plan->key, &plan->forward);
-	if (!tuple_equal(out, &plan->key.tuple)) {
-		plan->forward.flags |= CONN_NAT;
-		plan->reply.flags |= CONN_NAT;
+	flow = &pkt->flow;
+	out = &flow->orig.out;
+	out->sport = attempt < ATTEMPT_RANDOM ? flow->key.tuple.sport : port_random(&flow->key);
+	conn_reverse_key(&flow->reply_key, &flow->key, &flow->orig);
+	if (!tuple_equal(out, &flow->key.tuple)) {
+		flow->orig.flags |= CONN_NAT;
+		flow->reply.flags |= CONN_NAT;
 	}
-	translated = attempt >= ATTEMPT_DRAWN || !addr_equal(&out->saddr, &plan->key.tuple.saddr);
-	if ((translated || (is_syn(&pkt->head) && conn_can_clash(&plan->key, &plan->forward))) &&
-	    weft_port_is_held(skb, &plan->reply_key, attempt))
+	translated = attempt >= ATTEMPT_RANDOM || !addr_equal(&out->saddr, &flow->key.tuple.saddr);
+	if ((translated || (is_syn(&pkt->head) && conn_can_collide(&flow->key, &flow->orig))) &&
+	    weft_port_is_reserved(skb, &flow->reply_key, attempt))
 		return OUTCOME_AGAIN;
 
-	error = port_clear(pkt, attempt);
+	error = port_free(pkt, attempt);
 	if (error)
 		return error == OUTCOME_PASS ? 0 : error;
-	if (translated && (plan->key.proto == IPPROTO_TCP || plan->key.proto == IPPROTO_UDP) &&
-	    (port_is_reserved(node, out->sport) || port_has_socket(skb, &plan->reply_key)))
+	if (translated && (flow->key.proto == IPPROTO_TCP || flow->key.proto == IPPROTO_UDP) &&
+	    (port_is_excluded(node, out->sport) || port_has_socket(skb, &flow->reply_key)))
 		return OUTCOME_AGAIN;
-	if (weft_port_joins_connection(skb))
+	if (weft_port_collides_on_host(skb))
 		return OUTCOME_AGAIN;
-	error = bpf_map_update_elem(&weft_conns, &plan->reply_key, &plan->reply, BPF_NOEXIST);
+	error = bpf_map_update_elem(&weft_conns, &flow->reply_key, &flow->reply, BPF_NOEXIST);
 	if (error == -EEXIST)
 		return OUTCOME_AGAIN;
 	return error ? DROP_CT_MAP_INSERTION_FAILED : 0;
 }
 
-STAGE weft_port_try_group(struct __sk_buff *skb, __u32 first)
+SUBPROG weft_port_try_group(struct __sk_buff *skb, __u32 first)
 {
 	int why = OUTCOME_AGAIN;
 
@@ -223,7 +234,7 @@ WEFT_INLINE int port_claim(struct __sk_buff *skb, const struct headers *head)
 		return why;
 	if (!proto_has_ports(head->key.proto) && !(head->traits & TRAIT_ECHO_REQUEST))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
-	for (__u32 first = ATTEMPT_DRAWN; first < ATTEMPT_COUNT; first += ATTEMPT_GROUP) {
+	for (__u32 first = ATTEMPT_RANDOM; first < ATTEMPT_COUNT; first += ATTEMPT_GROUP) {
 		why = weft_port_try_group(skb, first);
 		if (why != OUTCOME_AGAIN)
 			return why;

@@ -1,14 +1,17 @@
 /*
- * TCP's state. Each entry keeps the numbers of its direction's latest segment, against which a
- * reset, a FIN or the end of a handshake is checked. No segment is dropped for its numbers: one
- * that is not plausible goes on, and only leaves the state as it is.
+ * TCP state tracking. Each entry keeps the sequence and acknowledgement numbers of its direction's
+ * latest segment. A reset, a FIN or the handshake's last ACK is checked against them, so that a
+ * forged one cannot change the state. Such a segment is still forwarded, and left for the endpoint
+ * to judge.
+ *
+ * Throughout, `conn` is the entry of the segment's direction, and `reverse` is the other.
  */
 #pragma once
 
 #include "bpf/base/packet.h"
 #include "bpf/conntrack/reservation.h"
 
-/* No more than this is believed to be in flight. */
+/* The most unacknowledged bytes that are plausible. */
 #define TCP_FLIGHT_MAX (1U << 26)
 #define TCP_HANDSHAKE_FLIGHT_MAX (1U << 16)
 
@@ -17,7 +20,7 @@
 #define TCP_OPTION_TIMESTAMP 8
 #define TCP_OPTIONS_MAX 10
 
-/* The number that follows the segment's data. */
+/* The sequence number that follows the segment's data. */
 WEFT_INLINE __u32 tcp_data_end(const struct headers *head)
 {
 	return bpf_ntohl(head->tcp_seq) + head->ip_size + head->l3_off - head->payload_off;
@@ -40,119 +43,125 @@ WEFT_INLINE bool tcp_wants_ack(const struct headers *head)
  * acknowledged and what the sender has sent. One less is allowed, for a reset that follows a FIN.
  */
 WEFT_INLINE bool tcp_is_expected(__u32 seq, const struct conn_value *conn,
-				 const struct conn_value *twin)
+				 const struct conn_value *reverse)
 {
-	__u32 flight = conn->next_seq - twin->ack;
+	__u32 flight = conn->next_seq - reverse->ack;
 
-	if (!(twin->sent & SENT_NUMBERS))
-		return conn->sent & SENT_NUMBERS && conn->next_seq - seq <= 1;
-	if (flight > TCP_FLIGHT_MAX || !(conn->sent & SENT_NUMBERS))
+	if (!(reverse->sent & SENT_SEQ))
+		return conn->sent & SENT_SEQ && conn->next_seq - seq <= 1;
+	if (flight > TCP_FLIGHT_MAX || !(conn->sent & SENT_SEQ))
 		flight = 0;
-	return seq - twin->ack + 1 <= flight + 1;
+	return seq - reverse->ack + 1 <= flight + 1;
 }
 
-/* Only a client that has heard the server can acknowledge its numbers. */
+/*
+ * The ACK must match the server's sequence number, which a client with a forged source never saw.
+ */
 WEFT_INLINE bool tcp_ends_handshake(const struct headers *head, const struct conn_value *conn,
-				    const struct conn_value *twin)
+				    const struct conn_value *reverse)
 {
-	__u32 flight_max = twin->sent & SENT_SYN ? TCP_HANDSHAKE_FLIGHT_MAX : TCP_FLIGHT_MAX;
+	__u32 flight_max = reverse->sent & SENT_SYN ? TCP_HANDSHAKE_FLIGHT_MAX : TCP_FLIGHT_MAX;
 
 	if (conn->state & STATE_CONNECTED || conn->flags & CONN_REPLY ||
 	    (head->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) != TCP_ACK)
 		return false;
-	if (twin->awaited & AWAITED_NUMBERS)
+	if (reverse->awaited & AWAITED_SEQ)
 		return conn->phase == PHASE_ANSWERED;
-	return (twin->sent & (SENT_NUMBERS | SENT_RST)) == SENT_NUMBERS &&
-	       twin->next_seq - bpf_ntohl(head->tcp_ack) <= flight_max;
+	return (reverse->sent & (SENT_SEQ | SENT_RST)) == SENT_SEQ &&
+	       reverse->next_seq - bpf_ntohl(head->tcp_ack) <= flight_max;
 }
 
 /* A FIN out of order counts only once the receiver acknowledges it. */
 WEFT_INLINE void tcp_note_fin(const struct headers *head, struct conn_value *conn,
-			      struct conn_value *twin)
+			      struct conn_value *reverse)
 {
 	__u32 seq = bpf_ntohl(head->tcp_seq);
 
-	if (!(twin->sent & SENT_FIN) || bpf_ntohl(head->tcp_ack) != twin->fin_seq)
+	if (!(reverse->sent & SENT_FIN) || bpf_ntohl(head->tcp_ack) != reverse->fin_seq)
 		conn->sent |= SENT_FIN_FIRST;
 	/* With Fast Open, a server may finish before the client has acknowledged anything. */
-	if (tcp_is_expected(seq, conn, twin) || !((conn->sent | twin->sent) & SENT_NUMBERS) ||
+	if (tcp_is_expected(seq, conn, reverse) || !((conn->sent | reverse->sent) & SENT_SEQ) ||
 	    (!(conn->state & STATE_CONNECTED) && seq == conn->next_seq)) {
 		conn->fin_seq = tcp_end(head);
 		conn->sent |= SENT_FIN;
-	} else if (tcp_end(head) - twin->ack <= TCP_FLIGHT_MAX) {
+	} else if (tcp_end(head) - reverse->ack <= TCP_FLIGHT_MAX) {
 		conn->fin_seq = tcp_end(head);
-		twin->awaited |= AWAITED_FIN_ACK;
+		reverse->awaited |= AWAITED_FIN_ACK;
 	}
 }
 
 /* Notes what a segment other than a reset says about both directions. */
 WEFT_INLINE void tcp_note(const struct headers *head, struct conn_value *conn,
-			  struct conn_value *twin, __u32 tick)
+			  struct conn_value *reverse, __u32 tick)
 {
 	__u32 ack = bpf_ntohl(head->tcp_ack);
 
-	if (conn->sent & twin->sent & SENT_FIN && tcp_wants_ack(head))
-		conn->sent |= SENT_AGAIN;
+	if (conn->sent & reverse->sent & SENT_FIN && tcp_wants_ack(head))
+		conn->sent |= SENT_RETRANSMIT;
 	if (head->tcp_flags & TCP_FIN && !(conn->sent & SENT_FIN))
-		tcp_note_fin(head, conn, twin);
+		tcp_note_fin(head, conn, reverse);
 
 	conn->awaited &= AWAITED_FIN_ACK;
-	if (conn->awaited && (__s32)(ack - twin->fin_seq) >= 0) {
+	if (conn->awaited && (__s32)(ack - reverse->fin_seq) >= 0) {
 		conn->awaited = 0;
-		if (ack == twin->fin_seq)
-			twin->sent |= SENT_FIN;
+		if (ack == reverse->fin_seq)
+			reverse->sent |= SENT_FIN;
 	}
-	if (twin->seen_tick != tick && tcp_wants_ack(head))
-		twin->awaited |= AWAITED_ACK;
+	if (reverse->seen_tick != tick && tcp_wants_ack(head))
+		reverse->awaited |= AWAITED_ACK;
 
 	/*
-	 * A reset is disproved if its sender carries on. It is in doubt if its receiver asks for
-	 * another number: that is a challenge, or a segment that crossed the reset.
+	 * A reset is forgotten if its sender goes on sending. It is also forgotten if its receiver
+	 * acknowledges another number, which is a challenge ACK or a segment that crossed the
+	 * reset.
 	 */
-	if (twin->sent & SENT_RST && conn->state & STATE_CONNECTED && ack != twin->next_seq) {
-		twin->sent &= ~SENT_RST;
-		twin->awaited |= AWAITED_ACK;
+	if (reverse->sent & SENT_RST && conn->state & STATE_CONNECTED && ack != reverse->next_seq) {
+		reverse->sent &= ~SENT_RST;
+		reverse->awaited |= AWAITED_ACK;
 	}
-	conn->sent = (conn->sent & ~SENT_RST) | SENT_NUMBERS |
-		     (head->tcp_flags & TCP_SYN ? SENT_SYN : 0);
-	if (twin->sent & SENT_RST)
-		conn->awaited |= AWAITED_DISPROOF;
+	conn->sent =
+		(conn->sent & ~SENT_RST) | SENT_SEQ | (head->tcp_flags & TCP_SYN ? SENT_SYN : 0);
+	if (reverse->sent & SENT_RST)
+		conn->awaited |= AWAITED_AFTER_RST;
 	conn->next_seq = tcp_end(head);
 	conn->ack = ack;
 }
 
 WEFT_INLINE void tcp_note_reset(const struct headers *head, struct conn_value *conn,
-				struct conn_value *twin)
+				struct conn_value *reverse)
 {
 	__u32 seq = bpf_ntohl(head->tcp_seq);
 
-	if (conn->state & STATE_ESTABLISHED && !tcp_is_expected(seq, conn, twin))
+	if (conn->state & STATE_ESTABLISHED && !tcp_is_expected(seq, conn, reverse))
 		return;
 	conn->sent |= SENT_RST;
 	conn->next_seq = seq;
-	conn->awaited |= AWAITED_DISPROOF;
-	twin->awaited |= AWAITED_DISPROOF;
+	conn->awaited |= AWAITED_AFTER_RST;
+	reverse->awaited |= AWAITED_AFTER_RST;
 }
 
-/* An answer to the other end's FIN does not wait for its own ACK, which can then take the fast
- * path. */
-WEFT_INLINE bool tcp_has_delivered(const struct conn_value *conn, const struct conn_value *twin)
+/*
+ * Whether all that this direction sent is acknowledged. The second FIN of a connection need not be,
+ * so that the last ACK can take the fast path.
+ */
+WEFT_INLINE bool tcp_has_delivered(const struct conn_value *conn, const struct conn_value *reverse)
 {
-	return conn->fin_seq - twin->ack <= !(conn->sent & SENT_FIN_FIRST);
+	return conn->fin_seq - reverse->ack <= !(conn->sent & SENT_FIN_FIRST);
 }
 
-WEFT_INLINE __u8 tcp_phase(const struct conn_value *conn, const struct conn_value *twin)
+WEFT_INLINE __u8 tcp_phase(const struct conn_value *conn, const struct conn_value *reverse)
 {
-	__u8 either = conn->sent | twin->sent;
+	__u8 either = conn->sent | reverse->sent;
 
 	if (either & SENT_RST)
 		return PHASE_CLOSED;
 	if (!(conn->state & STATE_CONNECTED))
-		return conn->sent & twin->sent & SENT_NUMBERS ? PHASE_ANSWERED : PHASE_OPENING;
-	if (!(conn->sent & twin->sent & SENT_FIN))
+		return conn->sent & reverse->sent & SENT_SEQ ? PHASE_ANSWERED : PHASE_OPENING;
+	if (!(conn->sent & reverse->sent & SENT_FIN))
 		return either & SENT_FIN ? PHASE_CLOSING : PHASE_OPEN;
 	/* Retransmissions soon come further apart than a closed connection is kept. */
-	if (either & SENT_AGAIN || !tcp_has_delivered(conn, twin) || !tcp_has_delivered(twin, conn))
+	if (either & SENT_RETRANSMIT || !tcp_has_delivered(conn, reverse) ||
+	    !tcp_has_delivered(reverse, conn))
 		return PHASE_LAST_ACK;
 	return PHASE_CLOSED;
 }
@@ -162,15 +171,18 @@ WEFT_INLINE bool tcp_is_established(enum conn_phase phase)
 	return phase == PHASE_OPEN || phase == PHASE_CLOSING || phase == PHASE_LAST_ACK;
 }
 
-/* Describes the packet as a peer in TIME_WAIT would remember it, or would judge it as a SYN. */
-STAGE weft_tcp_describe(struct __sk_buff *skb, struct tuple_hold *out)
+/*
+ * Records the segment's sequence number and timestamp. For a FIN, that is what a peer in TIME_WAIT
+ * remembers. For a SYN, it is what that peer compares them with.
+ */
+SUBPROG weft_tcp_fill_reservation(struct __sk_buff *skb, struct reservation *out)
 {
 	const struct packet *pkt = packet_state();
 	__u32 off;
 
 	if (!pkt || !out)
 		return 0;
-	out->kind = HOLD_TIME_WAIT;
+	out->kind = RESERVED_TIME_WAIT;
 	out->seq = is_syn(&pkt->head) ? bpf_ntohl(pkt->head.tcp_seq) : tcp_end(&pkt->head);
 	out->expires_tick = pkt->tick + TIME_WAIT_TICKS;
 	off = pkt->head.l4_off + sizeof(struct tcphdr);
@@ -187,7 +199,7 @@ STAGE weft_tcp_describe(struct __sk_buff *skb, struct tuple_hold *out)
 		    option.kind == TCP_OPTION_END)
 			break;
 		if (option.kind == TCP_OPTION_TIMESTAMP) {
-			out->kind = HOLD_TIME_WAIT_TIMESTAMP;
+			out->kind = RESERVED_TIME_WAIT_TIMESTAMP;
 			out->timestamp = bpf_ntohl(option.timestamp);
 			break;
 		}

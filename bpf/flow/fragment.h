@@ -1,14 +1,19 @@
-/* Fragments. Later ones borrow the ports of the first, and are then packets like any other. */
+/*
+ * IP fragments, which are never reassembled. The first fragment's ports are stored, and later
+ * fragments take them from there and are then handled like any other packet.
+ */
 #pragma once
 
 #include "bpf/flow/create.h"
 #include "bpf/flow/fragment_replay.h"
 
-/* A sender's further datagrams in a tick go to a second table, where they push out only their like.
+/*
+ * Beyond this rate a sender's datagrams go to a second LRU table, so that a flood evicts only the
+ * records of other floods.
  */
 #define FRAGMENTS_PER_TICK 128
 
-WEFT_INLINE bool fragment_is_in_share(const struct packet *pkt)
+WEFT_INLINE bool fragment_is_within_rate(const struct packet *pkt)
 {
 	struct conn_usage *usage = usage_get();
 	__u32 *sent;
@@ -24,8 +29,8 @@ WEFT_INLINE bool fragment_is_in_share(const struct packet *pkt)
 	return true;
 }
 
-/* If this fails, the rest of the datagram counts as having overtaken its first fragment. */
-STAGE weft_fragment_insert(const struct fragment_key *wanted, const struct fragment_value *first)
+/* If this fails, the later fragments are treated as if they had arrived before the first. */
+SUBPROG weft_fragment_insert(const struct fragment_key *wanted, const struct fragment_value *first)
 {
 	const struct packet *pkt = packet_state();
 	struct fragment_value value;
@@ -35,14 +40,14 @@ STAGE weft_fragment_insert(const struct fragment_key *wanted, const struct fragm
 		return 0;
 	key = *wanted;
 	value = *first;
-	if (fragment_is_in_share(pkt))
+	if (fragment_is_within_rate(pkt))
 		bpf_map_update_elem(&weft_fragments, &key, &value, BPF_ANY);
 	else
 		bpf_map_update_elem(&weft_fragments2, &key, &value, BPF_ANY);
 	return 0;
 }
 
-/* OUTCOME_ABSENT means that this fragment overtook the first. */
+/* Stores or recalls the ports. OUTCOME_ABSENT means that the first fragment has not arrived. */
 WEFT_INLINE int fragment_match(struct packet *pkt)
 {
 	struct headers *head = &pkt->head;
@@ -55,7 +60,7 @@ WEFT_INLINE int fragment_match(struct packet *pkt)
 		known = bpf_map_lookup_elem(&weft_fragments2, &key);
 	recent = known && pkt->tick - known->seen_tick <= FRAGMENT_TICKS;
 	if (head->traits & TRAIT_FIRST_FRAGMENT) {
-		pkt->overtaken = recent && !known->has_first;
+		pkt->out_of_order = recent && !known->has_first;
 		value.sport = head->key.tuple.sport;
 		value.dport = head->key.tuple.dport;
 		value.proto = head->key.proto;
@@ -74,40 +79,40 @@ WEFT_INLINE int fragment_match(struct packet *pkt)
 }
 
 /*
- * A fragment without ports goes on only where no address has to change. That is safe, since it
- * is useless unless policy also admits the first.
+ * The ports are not known yet, so the fragment is forwarded only if no address has to change. That
+ * is safe, because the datagram cannot be reassembled unless policy also allows its first fragment.
  */
-STAGE weft_fragment_early(struct __sk_buff *skb)
+SUBPROG weft_fragment_before_first(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 	const struct tuple *in;
-	struct plan *plan;
+	struct flow *flow;
 	int why;
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
+	flow = &pkt->flow;
 	in = &pkt->head.key.tuple;
-	weft_fragment_keep(skb);
+	weft_fragment_save(skb);
 	if (on_uplink(pkt) && !endpoint_find(&in->daddr))
 		return OUTCOME_PASS;
-	plan_from_packet(skb, pkt);
-	plan->key.proto = RULE_PROTO_FRAGMENT;
-	why = weft_plan_source();
+	flow_from_packet(skb, pkt);
+	flow->key.proto = RULE_PROTO_FRAGMENT;
+	why = weft_flow_check_source();
 	if (why)
 		return why;
-	if (weft_plan_route(skb) || weft_plan_policy() || weft_plan_nat() ||
-	    !tuple_equal(&plan->forward.out, in))
+	if (weft_flow_route(skb) || weft_flow_check_policy() || weft_flow_snat() ||
+	    !tuple_equal(&flow->orig.out, in))
 		return DROP_FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND;
-	conn_copy_way(&pkt->conn, &plan->forward);
+	conn_copy_forwarding(&pkt->conn, &flow->orig);
 	return 0;
 }
 
 /* Whether the fragments that came before this first one needed translation too. */
-WEFT_INLINE bool fragment_is_stranded(const struct packet *pkt)
+WEFT_INLINE bool fragment_needs_replay(const struct packet *pkt)
 {
 	const struct tuple *in = &pkt->head.key.tuple;
 
-	return pkt->overtaken && (!addr_equal(&in->saddr, &pkt->conn.out.saddr) ||
-				  !addr_equal(&in->daddr, &pkt->conn.out.daddr));
+	return pkt->out_of_order && (!addr_equal(&in->saddr, &pkt->conn.out.saddr) ||
+				     !addr_equal(&in->daddr, &pkt->conn.out.daddr));
 }

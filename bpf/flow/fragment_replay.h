@@ -1,6 +1,7 @@
 /*
- * Fragments that overtake the first have no ports, so they cannot be translated. A copy of each is
- * kept. If the first then turns out to need translation, they all pass the hook again, in order.
+ * Fragments that arrive before the first have no ports, so they cannot be translated. A copy of
+ * each is saved. If the first then turns out to need translation, it passes the hook again,
+ * followed by the copies.
  */
 #pragma once
 
@@ -26,7 +27,7 @@ WEFT_INLINE __u32 fragment_sender(const struct conn_key *key)
 }
 
 /* Each sender has its own ring of copies, so it overwrites nobody else's. */
-STAGE weft_fragment_keep(struct __sk_buff *skb)
+SUBPROG weft_fragment_save(struct __sk_buff *skb)
 {
 	struct conn_usage *usage = usage_get();
 	const struct packet *pkt = packet_state();
@@ -44,7 +45,7 @@ STAGE weft_fragment_keep(struct __sk_buff *skb)
 		return 0;
 	copy->key = fragment_key_of(&pkt->head);
 	copy->seen_tick = pkt->tick;
-	size = size_within(pkt->head.ip_size, FRAGMENT_COPY_SIZE);
+	size = verifier_bound(pkt->head.ip_size, FRAGMENT_COPY_SIZE);
 	copy->size = bpf_skb_load_bytes(skb, pkt->head.l3_off, copy->bytes, size) ? 0 : size;
 	return 0;
 }
@@ -57,8 +58,8 @@ struct replay {
 	__u32 flags; /* for bpf_clone_redirect() */
 };
 
-/* Makes the packet into the copy in one slot, if that is of its datagram, and sends a clone. */
-STAGE weft_fragment_replay_one(struct __sk_buff *skb, const struct replay *replay, __u32 index)
+/* If a slot has a fragment of this datagram, copies it into the skb and sends a clone. */
+SUBPROG weft_fragment_replay_one(struct __sk_buff *skb, const struct replay *replay, __u32 index)
 {
 	const struct fragment_copy *copy;
 	__u32 slot;
@@ -74,7 +75,8 @@ STAGE weft_fragment_replay_one(struct __sk_buff *skb, const struct replay *repla
 		return 0;
 	if (!bpf_skb_change_tail(skb, replay->l3_off + copy->size, 0) &&
 	    !bpf_skb_store_bytes(skb, replay->l3_off, copy->bytes,
-				 size_within(copy->size, FRAGMENT_COPY_SIZE), BPF_F_RECOMPUTE_CSUM))
+				 verifier_bound(copy->size, FRAGMENT_COPY_SIZE),
+				 BPF_F_RECOMPUTE_CSUM))
 		bpf_clone_redirect(skb, skb->ifindex, replay->flags);
 	bpf_map_delete_elem(&weft_frag_copy, &slot);
 	return 0;
@@ -86,8 +88,8 @@ WEFT_INLINE __u32 replayed_mark(const struct node_state *node)
 	return ~node->handled_mark;
 }
 
-/* For a first fragment that was overtaken. It is used up. */
-STAGE weft_fragment_replay(struct __sk_buff *skb)
+/* Replays a first fragment that came late, and then the saved ones. This consumes the skb. */
+SUBPROG weft_fragment_replay(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	const struct packet *pkt = packet_state();

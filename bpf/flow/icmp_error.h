@@ -1,4 +1,7 @@
-/* ICMP errors. One follows the connection that it quotes, translated inside and out. */
+/*
+ * ICMP errors, which netfilter calls RELATED. An error follows the connection whose packet it
+ * quotes, and both the error and the quoted packet are translated.
+ */
 #pragma once
 
 #include "bpf/flow/create.h"
@@ -8,9 +11,9 @@
 #define PATH_MTU_MIN 576
 #define PATH_MTU_TICKS 560 /* ten minutes, as in the kernel */
 
-/* The sender of a tunnelled packet is told on its next large one. */
-WEFT_INLINE void related_learn_mtu(struct __sk_buff *skb, const struct packet *pkt,
-				   const struct node_state *node)
+/* Records a smaller path MTU to another node. A pod learns of it with its next large packet. */
+WEFT_INLINE void icmp_error_learn_mtu(struct __sk_buff *skb, const struct packet *pkt,
+				      const struct node_state *node)
 {
 	const struct conn_key *quoted = &pkt->quoted.key;
 	struct path_mtu path = { .expires_tick = pkt->tick + PATH_MTU_TICKS };
@@ -28,8 +31,8 @@ WEFT_INLINE void related_learn_mtu(struct __sk_buff *skb, const struct packet *p
 		bpf_map_update_elem(&weft_path_mtu, &quoted->tuple.daddr.word[3], &path, BPF_ANY);
 }
 
-/* Every change is offset in a checksum, so a sum that the NIC took stays right. */
-STAGE weft_related_rewrite(struct __sk_buff *skb)
+/* Translates the quoted packet. A checksum cancels out each change, so skb->csum stays right. */
+SUBPROG weft_icmp_error_rewrite(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 	const struct headers *quoted;
@@ -74,16 +77,16 @@ STAGE weft_related_rewrite(struct __sk_buff *skb)
 	return error ? DROP_PACKET_REWRITE_FAILED : 0;
 }
 
-/* A strict reverse-path filter takes a node's address only from the uplink. */
-WEFT_INLINE void related_choose_entrance(struct packet *pkt, const struct node_state *node)
+/* A strict rp_filter accepts another node's address only on the uplink. */
+WEFT_INLINE void icmp_error_choose_link(struct packet *pkt, const struct node_state *node)
 {
 	if (pkt->hook == HOOK_FROM_TUNNEL && pkt->conn.via == VIA_STACK && !pkt->conn.ifindex &&
 	    route_find(&pkt->conn.out.saddr).kind == ROUTE_NODE)
 		pkt->conn.ifindex = node->uplink[0].ifindex;
 }
 
-/* The host's own errors, and those sent to it, are the kernel's business. */
-STAGE weft_related_to_nothing(struct __sk_buff *skb)
+/* An error about no known connection passes only if the host sent it or is its destination. */
+SUBPROG weft_icmp_error_unrelated(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 	int why;
@@ -92,22 +95,22 @@ STAGE weft_related_to_nothing(struct __sk_buff *skb)
 		return DROP_IMPOSSIBLE;
 	if (on_uplink(pkt) && !endpoint_find(&pkt->head.key.tuple.daddr))
 		return OUTCOME_PASS;
-	plan_from_packet(skb, pkt);
-	why = weft_plan_source();
+	flow_from_packet(skb, pkt);
+	why = weft_flow_check_source();
 	if (why)
 		return why;
-	if (weft_plan_route(skb) ||
-	    !(pkt->plan.forward.flags & CONN_FROM_NODE ||
-	      (pkt->hook == HOOK_FROM_TUNNEL && pkt->plan.forward.via == VIA_STACK)))
+	if (weft_flow_route(skb) ||
+	    !(pkt->flow.orig.flags & CONN_FROM_NODE ||
+	      (pkt->hook == HOOK_FROM_TUNNEL && pkt->flow.orig.via == VIA_STACK)))
 		return DROP_UNRELATED_ICMP_ERROR;
-	conn_copy_way(&pkt->conn, &pkt->plan.forward);
+	conn_copy_forwarding(&pkt->conn, &pkt->flow.orig);
 	return 0;
 }
 
-WEFT_INLINE bool related_find(struct packet *pkt, const struct node_state *node)
+WEFT_INLINE bool icmp_error_find_conn(struct packet *pkt, const struct node_state *node)
 {
-	const struct conn_value *conn, *twin;
-	struct conn_key *key = &pkt->plan.key;
+	const struct conn_value *conn, *reverse;
+	struct conn_key *key = &pkt->flow.key;
 
 	if (pkt->head.traits & TRAIT_FRAGMENT ||
 	    pkt->quoted.traits & (TRAIT_ICMP_ERROR | TRAIT_LATER_FRAGMENT) ||
@@ -116,19 +119,19 @@ WEFT_INLINE bool related_find(struct packet *pkt, const struct node_state *node)
 	tuple_reverse(&key->tuple, &pkt->quoted.key.tuple);
 	key->proto = pkt->quoted.key.proto;
 	key->scope = pkt->head.key.scope;
-	weft_adopt(key);
+	weft_migrate(key);
 	conn = bpf_map_lookup_elem(&weft_conns, key);
-	twin = conn ? conn_twin(&pkt->plan.reply_key, key, conn) : NULL;
-	if (!twin || conn_is_expired(node, key->proto, conn, twin, pkt->tick))
+	reverse = conn ? conn_find_reverse(&pkt->flow.reply_key, key, conn) : NULL;
+	if (!reverse || conn_is_expired(node, key->proto, conn, reverse, pkt->tick))
 		return false;
-	/* A pod speaks only for itself. */
+	/* A pod may send an error only from the address that the connection leads to. */
 	if (scope_is_pod(key->scope) && !addr_equal(&pkt->head.key.tuple.saddr, &key->tuple.saddr))
 		return false;
-	conn_copy_way(&pkt->conn, conn);
+	conn_copy_forwarding(&pkt->conn, conn);
 	return true;
 }
 
-STAGE weft_related(struct __sk_buff *skb)
+SUBPROG weft_icmp_error(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -138,25 +141,27 @@ STAGE weft_related(struct __sk_buff *skb)
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	if (weft_parse(skb, true))
-		return weft_related_to_nothing(skb);
-	if (!related_find(pkt, node)) {
+		return weft_icmp_error_unrelated(skb);
+	if (!icmp_error_find_conn(pkt, node)) {
 		if (pkt->hook == HOOK_FROM_UPLINK)
-			related_learn_mtu(skb, pkt, node);
-		return weft_related_to_nothing(skb);
+			icmp_error_learn_mtu(skb, pkt, node);
+		return weft_icmp_error_unrelated(skb);
 	}
 
-	why = pkt->conn.flags & CONN_NAT ? weft_related_rewrite(skb) : 0;
+	why = pkt->conn.flags & CONN_NAT ? weft_icmp_error_rewrite(skb) : 0;
 	if (why)
 		return why;
 	if ((pkt->conn.via == VIA_UPLINK || pkt->conn.via == VIA_TUNNEL) && !pkt->conn.mtu)
-		weft_hop_resolve(skb, false);
+		weft_next_hop_resolve(skb, false);
 
-	/* A router's address shows through, unless the connection's own source is translated. */
+	/*
+	 * Keep the address of the router that sent the error, unless the connection has source NAT.
+	 */
 	out = &pkt->conn.out;
-	if (addr_equal(&out->saddr, &pkt->plan.key.tuple.saddr))
+	if (addr_equal(&out->saddr, &pkt->flow.key.tuple.saddr))
 		out->saddr = pkt->head.key.tuple.saddr;
 	out->sport = 0;
 	out->dport = 0;
-	related_choose_entrance(pkt, node);
+	icmp_error_choose_link(pkt, node);
 	return 0;
 }

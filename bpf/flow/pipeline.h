@@ -1,4 +1,10 @@
-/* The steps that every tc hook shares: find the packet's way, and leave by one exit. */
+/*
+ * The steps that all tc hooks share. Start at pipeline().
+ *
+ * The fast path is one lookup in the connection table. Every other packet takes slow_path(), which
+ * updates its connection or creates one. Both leave the result in pkt->conn, which forward_packet()
+ * then carries out. All drops leave through weft_drop().
+ */
 #pragma once
 
 #include "bpf/flow/fragment.h"
@@ -6,7 +12,7 @@
 #include "bpf/flow/update.h"
 #include "bpf/net/reject.h"
 
-/* True, once, for a packet that another of our hooks has dealt with. */
+/* Whether another of Weft's hooks has handled the packet. Removes the mark that says so. */
 WEFT_INLINE bool was_handled(struct __sk_buff *skb, const struct node_state *node)
 {
 	if (skb->mark != node->handled_mark)
@@ -24,8 +30,11 @@ WEFT_INLINE void packet_begin(struct packet *pkt, const struct node_state *node,
 	pkt->probe_neighbour = false;
 }
 
-/* Until its way is known, a packet's report shows it unchanged. */
-WEFT_INLINE void packet_clear_way(struct packet *pkt)
+/*
+ * Sets pkt->conn to no translation, so that the report of an early drop shows the packet as it
+ * came.
+ */
+WEFT_INLINE void packet_clear_forwarding(struct packet *pkt)
 {
 	__builtin_memset(&pkt->conn, 0, offsetof(struct conn_value, packets));
 	pkt->conn.out = pkt->head.key.tuple;
@@ -40,32 +49,36 @@ WEFT_INLINE int packet_parse(struct __sk_buff *skb, struct packet *pkt, __u32 sc
 		why = weft_parse(skb, false);
 	pkt->head.key.scope = scope;
 	if (why)
-		packet_clear_way(pkt);
+		packet_clear_forwarding(pkt);
 	return why;
 }
 
-/* The packet's entry, if it needs nothing else. */
-WEFT_INLINE struct conn_value *way_known(struct packet *pkt, const bool tunnelled)
+/* The packet's entry, or NULL if the packet must take the slow path. */
+WEFT_INLINE struct conn_value *fast_path_lookup(struct packet *pkt, const bool tunnelled)
 {
 	struct conn_value *conn;
 
 	if (pkt->head.traits & (TRAIT_FRAGMENT | TRAIT_ICMP_ERROR | TRAIT_SCTP_INIT) ||
-	    moves_tcp_state(&pkt->head))
+	    has_syn_fin_or_rst(&pkt->head))
 		return NULL;
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn || !conn_is_current(conn, &pkt->head, pkt->tick, pkt->generation) ||
-	    (tunnelled && !conn_knows_sender(conn, pkt->outer_source)))
+	    (tunnelled && !conn_has_tunnel_peer(conn, pkt->outer_source)))
 		return NULL;
 	return conn;
 }
 
-WEFT_INLINE void way_take(const struct __sk_buff *skb, struct packet *pkt, struct conn_value *conn)
+WEFT_INLINE void fast_path_apply(const struct __sk_buff *skb, struct packet *pkt,
+				 struct conn_value *conn)
 {
-	conn_copy_way(&pkt->conn, conn);
-	conn_count(conn, &pkt->head, frame_size(skb, &pkt->head));
+	conn_copy_forwarding(&pkt->conn, conn);
+	conn_note_packet(conn, &pkt->head, frame_size(skb, &pkt->head));
 }
 
-/* The stack forwards whatever it is given, and IPv6 has no reverse-path filter. */
+/*
+ * Whether the host's stack forwarded a packet that has a pod's source but came from another link.
+ * The stack does not catch that itself, since IPv6 has no rp_filter.
+ */
 WEFT_INLINE bool stack_forged_source(const struct __sk_buff *skb, const struct packet *pkt)
 {
 	const struct endpoint_value *pod;
@@ -76,14 +89,14 @@ WEFT_INLINE bool stack_forged_source(const struct __sk_buff *skb, const struct p
 	return pod && pod->ifindex != skb->ingress_ifindex;
 }
 
-STAGE weft_way_prepare(struct __sk_buff *skb)
+SUBPROG weft_slow_path_prepare(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	packet_clear_way(pkt);
-	pkt->overtaken = false;
+	packet_clear_forwarding(pkt);
+	pkt->out_of_order = false;
 	pkt->egress = 0;
 	pkt->ingress = 0;
 	if (stack_forged_source(skb, pkt))
@@ -94,30 +107,30 @@ STAGE weft_way_prepare(struct __sk_buff *skb)
 	return pkt->head.traits & TRAIT_FRAGMENT ? fragment_match(pkt) : 0;
 }
 
-/* Finds the way of any packet that way_known() cannot place. */
-WEFT_INLINE int way_find(struct __sk_buff *skb, struct packet *pkt)
+/* Fills pkt->conn for a packet that fast_path_lookup() did not match. */
+WEFT_INLINE int slow_path(struct __sk_buff *skb, struct packet *pkt)
 {
-	int why = weft_way_prepare(skb);
+	int why = weft_slow_path_prepare(skb);
 
 	if (why)
-		return why == OUTCOME_ABSENT ? weft_fragment_early(skb) : why;
+		return why == OUTCOME_ABSENT ? weft_fragment_before_first(skb) : why;
 	if (pkt->head.traits & TRAIT_ICMP_ERROR)
-		return weft_related(skb);
+		return weft_icmp_error(skb);
 
-	why = weft_track(skb);
+	why = weft_conn_update(skb);
 	if (why == OUTCOME_ABSENT)
-		why = weft_open(skb);
+		why = weft_conn_create(skb);
 	if (why == OUTCOME_AGAIN)
-		why = weft_track(skb);
+		why = weft_conn_update(skb);
 	if (why == OUTCOME_ABSENT)
 		return DROP_CT_MAP_INSERTION_FAILED;
-	if (!why && fragment_is_stranded(pkt))
+	if (!why && fragment_needs_replay(pkt))
 		return weft_fragment_replay(skb);
 	return why;
 }
 
-/* The exit of every drop. Returns tc's action. */
-STAGE weft_drop(struct __sk_buff *skb, int why)
+/* Every drop ends here, to be counted, reported and perhaps answered. Returns tc's action. */
+SUBPROG weft_drop(struct __sk_buff *skb, int why)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -127,11 +140,11 @@ STAGE weft_drop(struct __sk_buff *skb, int why)
 	report_drop(skb, pkt, why);
 	if (link_ensure_header(skb, pkt))
 		return TC_ACT_SHOT;
-	return answer_build(skb, pkt, node, why) ? answer_send(skb, pkt, node) : TC_ACT_SHOT;
+	return reject_build(skb, pkt, node, why) ? send_back(skb, pkt, node) : TC_ACT_SHOT;
 }
 
-/* Passing is TC_ACT_UNSPEC, so that other owners' filters still run. */
-WEFT_INLINE int finish(struct __sk_buff *skb, int outcome)
+/* A packet that passes gets TC_ACT_UNSPEC, so that other software's filters still run. */
+WEFT_INLINE int tc_action(struct __sk_buff *skb, int outcome)
 {
 	if (outcome == OUTCOME_REDIRECTED)
 		return TC_ACT_REDIRECT;
@@ -142,16 +155,16 @@ WEFT_INLINE int finish(struct __sk_buff *skb, int outcome)
 	return weft_drop(skb, outcome);
 }
 
-/* Takes a parsed packet to its end. */
+/* Handles a parsed packet, and returns tc's action. */
 WEFT_INLINE int pipeline(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node,
 			 const enum hook hook)
 {
-	struct conn_value *conn = way_known(pkt, hook == HOOK_FROM_TUNNEL);
+	struct conn_value *conn = fast_path_lookup(pkt, hook == HOOK_FROM_TUNNEL);
 	int why = 0;
 
 	if (conn)
-		way_take(skb, pkt, conn);
+		fast_path_apply(skb, pkt, conn);
 	else
-		why = way_find(skb, pkt);
-	return finish(skb, why ?: forward(skb, pkt, node, hook));
+		why = slow_path(skb, pkt);
+	return tc_action(skb, why ?: forward_packet(skb, pkt, node, hook));
 }

@@ -1,51 +1,55 @@
-/* Asking the tables again about a connection that was opened before they changed. */
+/*
+ * Checking an existing connection against the tables again. The agent changes node->generation
+ * after it changes a table, and every connection comes here with its next packet.
+ */
 #pragma once
 
 #include "bpf/flow/route.h"
 #include "bpf/flow/socket_failover.h"
 
-WEFT_INLINE bool nat_address_holds(const struct plan *plan, const struct tuple *out)
+WEFT_INLINE bool snat_address_is_valid(const struct flow *flow, const struct tuple *out)
 {
 	const struct gateway_value *gateway;
 
-	if (addr_equal(&out->saddr, &plan->key.tuple.saddr) ||
-	    addr_equal(&out->saddr, &plan->key.tuple.daddr) ||
+	if (addr_equal(&out->saddr, &flow->key.tuple.saddr) ||
+	    addr_equal(&out->saddr, &flow->key.tuple.daddr) ||
 	    route_find(&out->saddr).kind == ROUTE_LOCAL)
 		return true;
-	gateway = gateway_find(&plan->key.tuple.saddr);
+	gateway = gateway_find(&flow->key.tuple.saddr);
 	return gateway && addr_equal(&out->saddr, &gateway->pod);
 }
 
 /*
- * Asks the tables about the connection whose key and forward entry are in the plan. OUTCOME_ABSENT
- * means that it leads nowhere now. A drop leaves it in place, so that both directions stop, and
- * go on if the tables allow it again. Only if `choosing` must its backend still be in the Service.
+ * Repeats the steps of a first packet for the connection in pkt->flow, keeping its translation.
+ * OUTCOME_ABSENT means that the connection is no longer valid and must be removed. A drop leaves
+ * the entries in place: both directions stop, and resume if the tables allow it again. With
+ * `check_backend`, its backend must still be in the Service.
  */
-WEFT_INLINE int review(struct __sk_buff *skb, struct packet *pkt, bool choosing)
+WEFT_INLINE int flow_revalidate(struct __sk_buff *skb, struct packet *pkt, bool check_backend)
 {
-	struct conn_value *forward;
-	struct plan *plan;
+	struct conn_value *orig;
+	struct flow *flow;
 	__u32 ifindex;
 	__u8 via;
 	int why;
 
-	plan = &pkt->plan;
-	forward = &plan->forward;
-	via = forward->via;
-	ifindex = forward->ifindex;
-	forward->flags &= ~CONN_CAPTURE;
+	flow = &pkt->flow;
+	orig = &flow->orig;
+	via = orig->via;
+	ifindex = orig->ifindex;
+	orig->flags &= ~CONN_CAPTURE;
 
-	why = weft_plan_source();
+	why = weft_flow_check_source();
 	if (why)
-		return scope_is_pod(plan->key.scope) ? OUTCOME_ABSENT : why;
-	if (!nat_address_holds(plan, &forward->out) || !backend_holds(skb, choosing))
+		return scope_is_pod(flow->key.scope) ? OUTCOME_ABSENT : why;
+	if (!snat_address_is_valid(flow, &orig->out) || !backend_is_valid(skb, check_backend))
 		return OUTCOME_ABSENT;
 	if (via != VIA_UPLINK)
-		forward->ifindex = 0;
-	why = weft_plan_route(skb);
+		orig->ifindex = 0;
+	why = weft_flow_route(skb);
 	if (why)
 		return via == VIA_POD ? OUTCOME_ABSENT : why;
-	if (forward->via != via || (via == VIA_POD && forward->ifindex != ifindex))
+	if (orig->via != via || (via == VIA_POD && orig->ifindex != ifindex))
 		return OUTCOME_ABSENT;
-	return weft_plan_policy();
+	return weft_flow_check_policy();
 }

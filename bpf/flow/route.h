@@ -1,30 +1,29 @@
 /*
- * Consulting the tables about a flow: who sends it, which backend it reaches, and by which way.
- * The same steps serve a first packet and a connection whose generation has passed.
+ * Routing a flow: checking its source, and deciding where each direction goes next. Both steps fill
+ * in pkt->flow, for a new flow (create.h) or for one that is revalidated (revalidate.h).
  */
 #pragma once
 
 #include "bpf/net/gateway.h"
 #include "bpf/net/next_hop.h"
 #include "bpf/policy/policy.h"
-#include "bpf/service/select.h"
 
-/* The caller then sets the key, and the forward entry's tuple and flags. */
-WEFT_INLINE void plan_clear(struct plan *plan)
+/* The caller then sets the key, and the original entry's tuple and flags. */
+WEFT_INLINE void flow_clear(struct flow *flow)
 {
-	__builtin_memset(plan, 0, sizeof(*plan));
+	__builtin_memset(flow, 0, sizeof(*flow));
 }
 
-WEFT_INLINE void plan_from_packet(const struct __sk_buff *skb, struct packet *pkt)
+WEFT_INLINE void flow_from_packet(const struct __sk_buff *skb, struct packet *pkt)
 {
-	plan_clear(&pkt->plan);
-	pkt->plan.key = pkt->head.key;
-	pkt->plan.forward.out = pkt->head.key.tuple;
+	flow_clear(&pkt->flow);
+	pkt->flow.key = pkt->head.key;
+	pkt->flow.orig.out = pkt->head.key.tuple;
 	if (pkt->hook >= HOOK_TO_POD && !skb->ingress_ifindex)
-		pkt->plan.forward.flags = CONN_FROM_NODE;
+		pkt->flow.orig.flags = CONN_FROM_NODE;
 }
 
-WEFT_INLINE void hop_to_pod(struct conn_value *conn, const struct endpoint_value *pod)
+WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_value *pod)
 {
 	conn->via = VIA_POD;
 	conn->ifindex = pod->ifindex;
@@ -58,211 +57,152 @@ WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
 		route_find(&pkt->head.key.tuple.saddr).tunnel == pkt->outer_source);
 }
 
-/* Checks that the source belongs where the flow came from, and sets the way back. */
-STAGE weft_plan_source(void)
+/*
+ * Checks that the source address belongs where the packet came in, and routes replies back there.
+ */
+SUBPROG weft_flow_check_source(void)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	const struct endpoint_value *pod;
 	const struct ip_addr *saddr;
 	struct route_value route;
-	struct plan *plan;
+	struct flow *flow;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	saddr = &plan->key.tuple.saddr;
+	flow = &pkt->flow;
+	saddr = &flow->key.tuple.saddr;
 
-	switch (plan->key.scope) {
+	switch (flow->key.scope) {
 	case SCOPE_HOST:
-		plan->reply.via = VIA_STACK;
-		/* A pod's flow is still the pod's after the stack, which may have redirected it. */
-		pod = plan->forward.flags & CONN_FROM_NODE ? NULL : sender_find(saddr);
+		flow->reply.via = VIA_STACK;
+		/* The stack may be forwarding for a pod, whose egress policy still applies. */
+		pod = flow->orig.flags & CONN_FROM_NODE ? NULL : source_pod_find(saddr);
 		if (pod)
-			plan->client = *pod;
+			flow->client = *pod;
 		return 0;
 	case SCOPE_UPLINK:
-		plan->reply.via = VIA_UPLINK;
-		plan->source_kind = route_find(saddr).kind;
-		return source_fits_uplink(saddr, plan->source_kind, node) ? 0
+		flow->reply.via = VIA_UPLINK;
+		flow->source_kind = route_find(saddr).kind;
+		return source_fits_uplink(saddr, flow->source_kind, node) ? 0
 									  : DROP_INVALID_SOURCE_IP;
 	case SCOPE_TUNNEL:
-		plan->reply.via = VIA_TUNNEL;
+		flow->reply.via = VIA_TUNNEL;
 		route = route_find(saddr);
-		plan->reply.peer = route.tunnel;
-		plan->source_kind = route.kind;
-		return plan->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
+		flow->reply.peer = route.tunnel;
+		flow->source_kind = route.kind;
+		return flow->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
 	}
-	pod = sender_find(saddr);
+	pod = source_pod_find(saddr);
 	if (!pod)
 		return DROP_INVALID_SOURCE_IP;
-	plan->client = *pod;
-	if ((plan->client.ifindex & SCOPE_MASK) != plan->key.scope)
+	flow->client = *pod;
+	if ((flow->client.ifindex & SCOPE_MASK) != flow->key.scope)
 		return DROP_INVALID_SOURCE_IP;
-	hop_to_pod(&plan->reply, &plan->client);
+	next_hop_to_pod(&flow->reply, &flow->client);
 	return 0;
 }
 
-WEFT_INLINE bool plan_is_outside(const struct plan *plan)
-{
-	return plan->key.scope == SCOPE_UPLINK || plan->key.scope == SCOPE_TUNNEL;
-}
-
-/* A pod's traffic to another node's NodePort is translated here, which saves it a hop. */
-WEFT_INLINE bool plan_frontend(const struct plan *plan, struct frontend_value *out)
-{
-	const struct tuple *tuple = &plan->key.tuple;
-
-	if (plan->client.flags & ENDPOINT_NO_SERVICES)
-		return false;
-	return frontend_find(out, &tuple->daddr, tuple->dport, plan->key.proto,
-			     scope_is_pod(plan->key.scope));
-}
-
-/* Translates the destination if it is a frontend. */
-STAGE weft_plan_service(void)
-{
-	struct packet *pkt = packet_state();
-	struct frontend_value frontend;
-	struct service_client client;
-	struct affinity_value backend;
-	struct plan *plan;
-	int why;
-
-	if (!pkt)
-		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	if (!plan_frontend(plan, &frontend))
-		return 0;
-	plan->frontend_flags = frontend.flags;
-	plan->forward.flags |= CONN_SERVICE;
-	if (is_midstream(&pkt->head))
-		return DROP_CONNECTION_NOT_FOUND;
-
-	client.addr = plan->key.tuple.saddr;
-	client.outside = plan_is_outside(plan);
-	client.consistent = client.outside;
-	client.hash = client.outside ? backend_hash(&client.addr, plan->key.tuple.sport)
-				     : bpf_get_prandom_u32();
-	why = service_choose(&backend, &frontend, &client);
-	if (why)
-		return why;
-	plan->forward.out.daddr = backend.addr;
-	plan->forward.out.dport = backend.port;
-	return 0;
-}
-
-/* Whether the flow with the plan's key may go on to the plan's destination. */
-STAGE weft_plan_service_holds(void)
-{
-	struct packet *pkt = packet_state();
-	struct frontend_value frontend;
-	const struct plan *plan;
-
-	if (!pkt)
-		return false;
-	plan = &pkt->plan;
-	if (!plan_frontend(plan, &frontend))
-		return !(plan->forward.flags & CONN_SERVICE);
-	return plan->forward.flags & CONN_SERVICE &&
-	       frontend_admits(&frontend, &plan->key.tuple.saddr) &&
-	       backend_keeps_flows(&frontend, plan_is_outside(plan), &plan->forward.out.daddr,
-				   plan->forward.out.dport);
-}
-
-/* Between nodes only a pod's address needs the tunnel: the reply to a node would not take it. */
-WEFT_INLINE enum conn_via route_via(const struct plan *plan, struct route_value route)
+/*
+ * A packet is tunnelled if either end is a pod. Traffic from node to node is not, because its
+ * replies would not come back through the tunnel.
+ */
+WEFT_INLINE enum conn_via route_via(const struct flow *flow, struct route_value route)
 {
 	if (route.kind == ROUTE_LOCAL)
 		return VIA_STACK;
-	if (route.tunnel && (route.kind == ROUTE_PODS || plan->client.ifindex))
+	if (route.tunnel && (route.kind == ROUTE_PODS || flow->client.ifindex))
 		return VIA_TUNNEL;
 	return VIA_UPLINK;
 }
 
 /*
- * A connection that went straight to an uplink stays there when its range comes to be sent through
- * the host, since netfilter never saw it begin. A new flow's way starts as VIA_STACK.
+ * Whether a pod's flow must pass through the host's stack. A new flow's `via` starts as VIA_STACK.
+ * An existing connection that bypasses the stack goes on doing so, since netfilter never saw it
+ * begin.
  */
-WEFT_INLINE bool takes_host_stack(const struct plan *plan, struct route_value route)
+WEFT_INLINE bool takes_host_stack(const struct flow *flow, struct route_value route)
 {
-	return route.flags & ROUTE_VIA_HOST && scope_is_pod(plan->key.scope) &&
-	       plan->forward.via == VIA_STACK;
+	return route.flags & ROUTE_VIA_HOST && scope_is_pod(flow->key.scope) &&
+	       flow->orig.via == VIA_STACK;
 }
 
-WEFT_INLINE int route_to_pod(struct plan *plan, const struct endpoint_value *pod)
+WEFT_INLINE int route_to_pod(struct flow *flow, const struct endpoint_value *pod)
 {
-	plan->server = *pod;
-	plan->route_kind = ROUTE_PODS;
-	hop_to_pod(&plan->forward, &plan->server);
-	plan->forward.peer = plan->reply.peer;
+	flow->server = *pod;
+	flow->route_kind = ROUTE_PODS;
+	next_hop_to_pod(&flow->orig, &flow->server);
+	flow->orig.peer = flow->reply.peer;
 	return 0;
 }
 
-WEFT_INLINE int route_to_gateway(struct plan *plan)
+WEFT_INLINE int route_to_gateway(struct flow *flow)
 {
-	const struct endpoint_value *pod = gateway_endpoint(&plan->forward.out.daddr);
+	const struct endpoint_value *pod = gateway_endpoint(&flow->orig.out.daddr);
 
-	/* A gateway whose own link is down sends its range to its default route, which is here. */
-	if (!pod || (pod->ifindex == plan->client.ifindex && !(plan->forward.flags & CONN_SERVICE)))
+	/* A gateway whose VPN is down sends its range back to us by its default route. */
+	if (!pod || (pod->ifindex == flow->client.ifindex && !(flow->orig.flags & CONN_SERVICE)))
 		return DROP_STALE_OR_UNROUTABLE_IP;
-	return route_to_pod(plan, pod);
+	return route_to_pod(flow, pod);
 }
 
-/* Sets the way to the destination. */
-STAGE weft_plan_route(struct __sk_buff *skb)
+/*
+ * Routes to the destination after DNAT: a local pod, else whatever weft_routes says. Another node's
+ * pod is reached by the tunnel if the route names that node, and otherwise by an uplink.
+ */
+SUBPROG weft_flow_route(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	const struct endpoint_value *pod;
-	struct conn_value *forward;
+	struct conn_value *orig;
 	struct route_value route;
-	struct plan *plan;
+	struct flow *flow;
 	int why;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	forward = &plan->forward;
-	why = platform_check(plan, node);
+	flow = &pkt->flow;
+	orig = &flow->orig;
+	why = platform_check(flow, node);
 	if (why)
 		return why;
 
-	pod = endpoint_find(&forward->out.daddr);
+	pod = endpoint_find(&orig->out.daddr);
 	if (pod)
-		return route_to_pod(plan, pod);
+		return route_to_pod(flow, pod);
 
-	route = route_find(&forward->out.daddr);
-	plan->route_kind = route.kind;
+	route = route_find(&orig->out.daddr);
+	flow->route_kind = route.kind;
 	if (route.kind == ROUTE_GATEWAY)
-		return route_to_gateway(plan);
-	plan->via_host = takes_host_stack(plan, route);
-	forward->via = plan->via_host ? VIA_STACK : route_via(plan, route);
-	if (route.kind == ROUTE_UNASSIGNED || addr_is_loopback(&forward->out.daddr))
+		return route_to_gateway(flow);
+	flow->via_host = takes_host_stack(flow, route);
+	orig->via = flow->via_host ? VIA_STACK : route_via(flow, route);
+	if (route.kind == ROUTE_UNASSIGNED || addr_is_loopback(&orig->out.daddr))
 		return DROP_STALE_OR_UNROUTABLE_IP;
-	if (route.kind == ROUTE_SERVICES && !plan->via_host)
+	if (route.kind == ROUTE_SERVICES && !flow->via_host)
 		return DROP_SERVICE_NOT_FOUND;
-	forward->peer = forward->via == VIA_TUNNEL ? route.tunnel : plan->reply.peer;
-	if (forward->via == VIA_STACK)
+	orig->peer = orig->via == VIA_TUNNEL ? route.tunnel : flow->reply.peer;
+	if (orig->via == VIA_STACK)
 		return 0;
-	/* This node is no router for others. */
-	if (plan_is_outside(plan) && !(forward->flags & CONN_SERVICE))
+	/* A packet from outside is sent out again only on behalf of a Service. */
+	if (flow_is_from_outside(flow) && !(orig->flags & CONN_SERVICE))
 		return DROP_STALE_OR_UNROUTABLE_IP;
-	if (plan->reply.via != VIA_TUNNEL)
-		plan->reply.peer = forward->peer;
-	/* The stack has chosen this pod's uplink, perhaps by a mark that a lookup here would miss.
-	 */
-	if (pkt->hook == HOOK_TO_UPLINK && plan->client.ifindex && !forward->ifindex &&
-	    !(forward->flags & CONN_SERVICE))
-		forward->ifindex = skb->ifindex;
+	if (flow->reply.via != VIA_TUNNEL)
+		flow->reply.peer = orig->peer;
+	/* Keep the uplink that the stack chose, perhaps by a mark that our lookup would miss. */
+	if (pkt->hook == HOOK_TO_UPLINK && flow->client.ifindex && !orig->ifindex &&
+	    !(orig->flags & CONN_SERVICE))
+		orig->ifindex = skb->ifindex;
 
-	why = weft_hop_resolve(skb, true);
+	why = weft_next_hop_resolve(skb, true);
 	if (why != OUTCOME_PASS)
 		return why;
 	/* Some other link of the host leads there, such as a bridge or a VPN. */
-	if (forward->via == VIA_UPLINK) {
-		forward->via = VIA_STACK;
-		forward->ifindex = 0;
+	if (orig->via == VIA_UPLINK) {
+		orig->via = VIA_STACK;
+		orig->ifindex = 0;
 	}
 	return 0;
 }

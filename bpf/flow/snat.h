@@ -1,83 +1,91 @@
-/* Source NAT: whether a flow needs it, and the address that it gets. */
+/*
+ * Source NAT: whether a flow needs it, and to which address. conntrack/source_port.h picks the
+ * port.
+ */
 #pragma once
 
 #include "bpf/flow/route.h"
 
-WEFT_INLINE bool nat_is_needed(const struct plan *plan, const struct node_state *node)
+/*
+ * A pod keeps its address inside the cluster, even through a Service. The source is translated when
+ * a pod leaves the cluster (masquerade) or reaches itself (hairpin), and when the backend's replies
+ * might otherwise bypass this node, as for a NodePort's client.
+ */
+WEFT_INLINE bool snat_is_needed(const struct flow *flow, const struct node_state *node)
 {
-	const struct ip_addr *saddr = &plan->key.tuple.saddr;
-	const struct conn_value *forward = &plan->forward;
+	const struct ip_addr *saddr = &flow->key.tuple.saddr;
+	const struct conn_value *orig = &flow->orig;
 
-	if (forward->via == VIA_STACK)
+	if (orig->via == VIA_STACK)
 		return false;
-	if (plan->client.ifindex && forward->via == VIA_UPLINK && plan->route_kind == ROUTE_OUTSIDE)
+	if (flow->client.ifindex && orig->via == VIA_UPLINK && flow->route_kind == ROUTE_OUTSIDE)
 		return true;
-	if (scope_is_pod(plan->key.scope))
-		return plan_is_hairpin(plan);
-	if (plan_is_outside(plan))
-		return forward->flags & CONN_SERVICE &&
-		       (forward->via != VIA_POD || !(plan->frontend_flags & FRONTEND_KEEP_SOURCE));
-	/* Other nodes take only the sources that this one owns from its tunnel. */
-	if (forward->via == VIA_TUNNEL)
-		return !plan->client.ifindex && !addr_equal(saddr, addr_like(node->addr, saddr)) &&
+	if (scope_is_pod(flow->key.scope))
+		return flow_is_hairpin(flow);
+	if (flow_is_from_outside(flow))
+		return orig->flags & CONN_SERVICE &&
+		       (orig->via != VIA_POD || !(flow->frontend_flags & FRONTEND_KEEP_SOURCE));
+	/* Other nodes accept from our tunnel only the source addresses that this node owns. */
+	if (orig->via == VIA_TUNNEL)
+		return !flow->client.ifindex &&
+		       !addr_equal(saddr, addr_of_family(node->addr, saddr)) &&
 		       !endpoint_find(saddr);
-	return forward->via == VIA_UPLINK && forward->flags & CONN_SERVICE &&
-	       !(forward->flags & CONN_FROM_NODE);
+	return orig->via == VIA_UPLINK && orig->flags & CONN_SERVICE &&
+	       !(orig->flags & CONN_FROM_NODE);
 }
 
-WEFT_INLINE bool nat_address(struct ip_addr *out, const struct plan *plan,
-			     const struct node_state *node)
+WEFT_INLINE bool snat_address(struct ip_addr *out, const struct flow *flow,
+			      const struct node_state *node)
 {
-	const struct node_uplink *uplink = uplink_find(node, plan->forward.ifindex);
+	const struct node_uplink *uplink = uplink_find(node, flow->orig.ifindex);
 	const struct ip_addr *pair = node->addr;
 
-	if (plan->forward.via == VIA_UPLINK && uplink)
+	if (flow->orig.via == VIA_UPLINK && uplink)
 		pair = uplink->addr;
-	*out = *addr_like(pair, &plan->key.tuple.saddr);
+	*out = *addr_of_family(pair, &flow->key.tuple.saddr);
 	return !addr_is_unset(out);
 }
 
 /* Unless the network carries a gateway's range, it sees the gateway's own address instead. */
-WEFT_INLINE void nat_to_gateway(struct plan *plan)
+WEFT_INLINE void snat_to_gateway(struct flow *flow)
 {
-	const struct gateway_value *gateway = gateway_find(&plan->key.tuple.saddr);
+	const struct gateway_value *gateway = gateway_find(&flow->key.tuple.saddr);
 
 	if (gateway && !(gateway->flags & GATEWAY_ROUTED))
-		plan->forward.out.saddr = gateway->pod;
+		flow->orig.out.saddr = gateway->pod;
 }
 
-/* Whoever can send to a tunnel port from a node's address can forge that node's pods. */
-WEFT_INLINE bool reaches_tunnel_port(const struct plan *plan, const struct node_state *node,
+/* Anyone who could send to a tunnel port from a node's address could forge that node's pods. */
+WEFT_INLINE bool reaches_tunnel_port(const struct flow *flow, const struct node_state *node,
 				     bool translated)
 {
-	return node->tunnel_ifindex && plan->key.proto == IPPROTO_UDP &&
-	       plan->forward.out.dport == node->tunnel_port &&
-	       !(plan->forward.flags & CONN_FROM_NODE) && plan->forward.via != VIA_POD &&
-	       plan->route_kind != ROUTE_PODS &&
-	       (translated || plan->route_kind == ROUTE_LOCAL || plan->route_kind == ROUTE_NODE);
+	return node->tunnel_ifindex && flow->key.proto == IPPROTO_UDP &&
+	       flow->orig.out.dport == node->tunnel_port && !(flow->orig.flags & CONN_FROM_NODE) &&
+	       flow->orig.via != VIA_POD && flow->route_kind != ROUTE_PODS &&
+	       (translated || flow->route_kind == ROUTE_LOCAL || flow->route_kind == ROUTE_NODE);
 }
 
-STAGE weft_plan_nat(void)
+SUBPROG weft_flow_snat(void)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	struct plan *plan;
+	struct flow *flow;
 	bool needed;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	needed = nat_is_needed(plan, node);
-	if (reaches_tunnel_port(plan, node, needed || plan->via_host))
+	flow = &pkt->flow;
+	needed = snat_is_needed(flow, node);
+	if (reaches_tunnel_port(flow, node, needed || flow->via_host))
 		return DROP_TUNNEL_PORT_BLOCKED;
-	if (needed && !nat_address(&plan->forward.out.saddr, plan, node))
+	if (needed && !snat_address(&flow->orig.out.saddr, flow, node))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
-	if (!needed && plan->client.ifindex && plan->forward.via == VIA_UPLINK)
-		nat_to_gateway(plan);
+	if (!needed && flow->client.ifindex && flow->orig.via == VIA_UPLINK)
+		snat_to_gateway(flow);
 
-	/* From the host to itself: the frontend stands in, so that the reply comes back here. */
-	if (plan->key.scope == SCOPE_HOST && plan->forward.via == VIA_STACK &&
-	    plan->forward.flags & CONN_SERVICE)
-		plan->forward.out.saddr = plan->key.tuple.daddr;
+	/* From the host to itself, the source becomes the frontend, so that replies pass a hook. */
+	if (flow->key.scope == SCOPE_HOST && flow->orig.via == VIA_STACK &&
+	    flow->orig.flags & CONN_SERVICE)
+		flow->orig.out.saddr = flow->key.tuple.daddr;
 	return 0;
 }

@@ -1,6 +1,6 @@
 /*
- * A packet of a known connection that needs more than its own entry: the first of a tick, the
- * first after the tables changed, or one that moves TCP's state.
+ * The slow path for a packet that has an entry: the first of a tick, the first after the tables
+ * changed, or one that changes TCP's state. Start at weft_conn_update().
  */
 #pragma once
 
@@ -10,78 +10,81 @@
 /* A datagram flow that is still in use this long after its start gets the longer timeout. */
 #define DATAGRAM_STREAM_NS (2 * NS_PER_SECOND)
 
-WEFT_INLINE void track_report(const struct node_state *node, struct packet *pkt,
-			      const struct conn_key *key, const struct conn_value *forward,
-			      const struct conn_value *reply)
+WEFT_INLINE void update_report(const struct node_state *node, struct packet *pkt,
+			       const struct conn_key *key, const struct conn_value *orig,
+			       const struct conn_value *reply)
 {
 	struct flow_event *event = &pkt->event.flow;
 
 	if (!(node->flags & NODE_REPORT_FLOWS))
 		return;
-	event_describe_conn(event, EVENT_UPDATE, key, forward, reply);
+	event_describe_conn(event, EVENT_UPDATE, key, orig, reply);
 	event->time_ns = bpf_ktime_get_ns();
 	report_send(event, sizeof(*event));
 }
 
-/* Open TCP connections outlive their backend's draining. Everything else follows the Service. */
-WEFT_INLINE bool track_is_choosing(const struct packet *pkt, const struct conn_value *forward)
+/*
+ * A TCP connection keeps its backend after the Service drops it. UDP flows, and attempts to
+ * connect, follow the Service, as they do when kube-proxy clears stale conntrack entries.
+ */
+WEFT_INLINE bool must_check_backend(const struct packet *pkt, const struct conn_value *orig)
 {
 	const struct conn_key *key = &pkt->head.key;
 
 	if (pkt->conn.flags & CONN_REPLY ||
-	    (key->scope == SCOPE_HOST && !(forward->flags & CONN_SERVICE)))
+	    (key->scope == SCOPE_HOST && !(orig->flags & CONN_SERVICE)))
 		return false;
-	return starts_afresh(&pkt->head) || key->proto == IPPROTO_UDP ||
-	       (key->proto == IPPROTO_SCTP && forward->phase == PHASE_OPENING);
+	return is_syn_or_init(&pkt->head) || key->proto == IPPROTO_UDP ||
+	       (key->proto == IPPROTO_SCTP && orig->phase == PHASE_OPENING);
 }
 
 /* Brings this direction's entry up to the current generation. */
-STAGE weft_track_review(struct __sk_buff *skb)
+SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
-	struct conn_value *conn, *twin, *forward;
+	struct conn_value *conn, *reverse, *orig;
 	struct packet *pkt = packet_state();
-	const struct conn_value *planned;
-	struct conn_key twin_key;
-	struct plan *plan;
-	bool verdict_moved;
+	const struct conn_value *resolved;
+	struct conn_key reverse_key;
+	struct flow *flow;
+	bool verdict_changed;
 	int why;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
+	flow = &pkt->flow;
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
-	twin = conn ? conn_twin(&twin_key, &pkt->head.key, conn) : NULL;
-	if (!twin)
+	reverse = conn ? conn_find_reverse(&reverse_key, &pkt->head.key, conn) : NULL;
+	if (!reverse)
 		return OUTCOME_ABSENT;
 
-	plan_clear(plan);
+	flow_clear(flow);
 	if (conn->flags & CONN_REPLY) {
-		plan->key = twin_key;
-		forward = twin;
-		planned = &plan->reply;
+		flow->key = reverse_key;
+		orig = reverse;
+		resolved = &flow->reply;
 	} else {
-		plan->key = pkt->head.key;
-		forward = conn;
-		planned = &plan->forward;
+		flow->key = pkt->head.key;
+		orig = conn;
+		resolved = &flow->orig;
 	}
-	conn_copy_way(&plan->forward, forward);
-	why = review(skb, pkt, track_is_choosing(pkt, forward));
+	conn_copy_forwarding(&flow->orig, orig);
+	why = flow_revalidate(skb, pkt, must_check_backend(pkt, orig));
 	if (why)
-		return starts_afresh(&pkt->head) ? OUTCOME_ABSENT : why;
+		return is_syn_or_init(&pkt->head) ? OUTCOME_ABSENT : why;
 
-	conn->peer = planned->peer;
-	conn->flags = (conn->flags & ~CONN_CAPTURE) | (planned->flags & CONN_CAPTURE);
+	conn->peer = resolved->peer;
+	conn->flags = (conn->flags & ~CONN_CAPTURE) | (resolved->flags & CONN_CAPTURE);
 	if (conn->via == VIA_POD)
-		mac_copy(conn->mac, planned->mac);
+		mac_copy(conn->mac, resolved->mac);
 	conn->generation = pkt->generation;
 
-	verdict_moved = DECISION_VERDICT(forward->forward.egress ^ pkt->egress) ||
-			DECISION_VERDICT(forward->forward.ingress ^ pkt->ingress);
-	forward->forward.egress = pkt->egress;
-	forward->forward.ingress = pkt->ingress;
-	if (verdict_moved)
-		track_report(node, pkt, &plan->key, forward, forward == conn ? twin : conn);
+	verdict_changed = DECISION_VERDICT(orig->orig.egress ^ pkt->egress) ||
+			  DECISION_VERDICT(orig->orig.ingress ^ pkt->ingress);
+	orig->orig.egress = pkt->egress;
+	orig->orig.ingress = pkt->ingress;
+	if (verdict_changed)
+		update_report(node, pkt, &flow->key, orig, orig == conn ? reverse : conn);
 	return 0;
 }
 
@@ -104,42 +107,42 @@ WEFT_INLINE bool report_is_due(const struct node_state *node, __u64 start_ns, __
 }
 
 /*
- * A handshake is admitted at its SYN. Its last step has twice the share, which stops only a client
- * that began a great many at once.
+ * The quota was checked at the SYN. The handshake's last ACK is checked against twice the quota,
+ * which stops only a client that started a great many handshakes at once.
  */
-WEFT_INLINE int track_tcp(const struct packet *pkt, const struct conn_usage *usage,
-			  struct conn_value *conn, struct conn_value *twin)
+WEFT_INLINE int update_tcp(const struct packet *pkt, const struct conn_usage *usage,
+			   struct conn_value *conn, struct conn_value *reverse)
 {
 	const struct headers *head = &pkt->head;
 
 	if (head->traits & TRAIT_LATER_FRAGMENT)
 		return 0;
-	if (tcp_ends_handshake(head, conn, twin)) {
-		if (!usage_admits(usage, &conn->owner, 2))
+	if (tcp_ends_handshake(head, conn, reverse)) {
+		if (!quota_admits(usage, &conn->owner, 2))
 			return DROP_CONNECTION_QUOTA_EXCEEDED;
 		conn->state |= STATE_CONNECTED;
 	}
 	if (head->tcp_flags & TCP_RST)
-		tcp_note_reset(head, conn, twin);
+		tcp_note_reset(head, conn, reverse);
 	else
-		tcp_note(head, conn, twin, pkt->tick);
-	conn->phase = tcp_phase(conn, twin);
+		tcp_note(head, conn, reverse, pkt->tick);
+	conn->phase = tcp_phase(conn, reverse);
 	conn->state = (conn->state & STATE_CONNECTED) |
 		      (tcp_is_established(conn->phase) ? STATE_ESTABLISHED : 0);
 	return 0;
 }
 
-WEFT_INLINE void track_datagram(const struct packet *pkt, const struct conn_usage *usage,
-				struct conn_value *conn, __u64 age_ns)
+WEFT_INLINE void update_datagram(const struct packet *pkt, const struct conn_usage *usage,
+				 struct conn_value *conn, __u64 age_ns)
 {
 	conn->awaited = 0;
 	conn->phase = datagram_phase(conn, age_ns);
 	if (conn->phase == PHASE_OPEN && !conn->state)
-		conn->state = usage_stream_state(usage, &conn->owner, pkt->head.key.proto);
+		conn->state = quota_stream_state(usage, &conn->owner, pkt->head.key.proto);
 }
 
-/* Moves the phase and state of both entries, under a lock: each direction has its own CPU. */
-STAGE weft_track_state(struct conn_value *conn, struct conn_value *twin, __u64 age_ns)
+/* Updates the phase and state of both entries. The lock orders the two directions' CPUs. */
+SUBPROG weft_update_state(struct conn_value *conn, struct conn_value *reverse, __u64 age_ns)
 {
 	const struct conn_usage *usage = usage_get();
 	const struct packet *pkt = packet_state();
@@ -147,17 +150,17 @@ STAGE weft_track_state(struct conn_value *conn, struct conn_value *twin, __u64 a
 	__u8 before, after;
 	int why = 0;
 
-	if (!conn || !twin || !pkt || !usage || !(queue = queue_get(conn->owner.sender)))
+	if (!conn || !reverse || !pkt || !usage || !(queue = queue_get(conn->owner.sender)))
 		return DROP_IMPOSSIBLE;
 	bpf_spin_lock(&queue->lock);
 	before = conn->state;
-	if (!(before & STATE_ENDED)) {
+	if (!(before & STATE_DYING)) {
 		if (pkt->head.key.proto == IPPROTO_TCP)
-			why = track_tcp(pkt, usage, conn, twin);
+			why = update_tcp(pkt, usage, conn, reverse);
 		else
-			track_datagram(pkt, usage, conn, age_ns);
-		twin->phase = conn->phase;
-		twin->state = conn->state;
+			update_datagram(pkt, usage, conn, age_ns);
+		reverse->phase = conn->phase;
+		reverse->state = conn->state;
 		conn->seen_tick = pkt->tick;
 	}
 	barrier();
@@ -171,81 +174,84 @@ STAGE weft_track_state(struct conn_value *conn, struct conn_value *twin, __u64 a
 	return why;
 }
 
-/* After the client's FIN, a server that closed first goes to TIME_WAIT with these numbers. */
-STAGE weft_track_time_wait(struct __sk_buff *skb, const struct conn_key *reply_key)
+/* A server that closed first enters TIME_WAIT at the client's FIN, so its tuple is reserved. */
+SUBPROG weft_update_time_wait(struct __sk_buff *skb, const struct conn_key *reply_key)
 {
 	const struct packet *pkt = packet_state();
-	struct tuple_hold hold = {};
+	struct reservation reservation = {};
 
 	if (!pkt)
 		return 0;
-	hold.origin = hold_origin(&pkt->head.key);
-	weft_tcp_describe(skb, &hold);
-	return weft_hold_write(reply_key, &hold);
+	reservation.origin = reservation_origin(&pkt->head.key);
+	weft_tcp_fill_reservation(skb, &reservation);
+	return weft_reservation_write(reply_key, &reservation);
 }
 
-/* Moves the state and the clocks of both entries. `key` is the forward entry's. */
-WEFT_INLINE int track_advance(const struct node_state *node, struct packet *pkt,
-			      const struct conn_key *key, struct conn_value *forward,
-			      struct conn_value *reply, const bool is_reply)
+/* Updates the state and the clocks of both entries. `key` is the original entry's. */
+WEFT_INLINE int update_entries(const struct node_state *node, struct packet *pkt,
+			       const struct conn_key *key, struct conn_value *orig,
+			       struct conn_value *reply, const bool is_reply)
 {
-	__u32 last_tick = conn_last_tick(forward, reply);
+	__u32 last_tick = conn_last_tick(orig, reply);
 	__u64 now_ns = bpf_ktime_get_ns();
-	__u64 age_ns = now_ns - forward->forward.start_ns;
-	int why = is_reply ? weft_track_state(reply, forward, age_ns)
-			   : weft_track_state(forward, reply, age_ns);
+	__u64 age_ns = now_ns - orig->orig.start_ns;
+	int why = is_reply ? weft_update_state(reply, orig, age_ns)
+			   : weft_update_state(orig, reply, age_ns);
 
-	/* From the SYN to the last step: a whole round trip, at either end's node. */
-	if (!is_reply && forward->state & STATE_CONNECTED && !reply->reply.handshake_us)
+	/* From the SYN to the handshake's last ACK is a whole round trip, on either node. */
+	if (!is_reply && orig->state & STATE_CONNECTED && !reply->reply.handshake_us)
 		reply->reply.handshake_us = age_ns / 1000 ?: 1;
-	if (forward->forward.queue == QUEUE_ESTABLISHED && !(forward->state & STATE_ESTABLISHED))
-		weft_queue_push(key, forward);
+	if (orig->orig.queue == QUEUE_ESTABLISHED && !(orig->state & STATE_ESTABLISHED))
+		weft_queue_push(key, orig);
 	reply->reply.last_ns = now_ns;
-	if (report_is_due(node, forward->forward.start_ns, last_tick, pkt->tick))
-		track_report(node, pkt, key, forward, reply);
+	if (report_is_due(node, orig->orig.start_ns, last_tick, pkt->tick))
+		update_report(node, pkt, key, orig, reply);
 	return why;
 }
 
-WEFT_INLINE void track_hop(struct __sk_buff *skb, struct packet *pkt, struct conn_value *conn,
-			   bool reviewed)
+/* Fills pkt->conn, and refreshes the entry's next hop and MTU once a tick. */
+WEFT_INLINE void update_next_hop(struct __sk_buff *skb, struct packet *pkt, struct conn_value *conn,
+				 bool revalidated)
 {
 	bool new_tick = conn->seen_tick != pkt->tick;
 
-	conn_copy_way(&pkt->conn, conn);
+	conn_copy_forwarding(&pkt->conn, conn);
 	if ((conn->via != VIA_UPLINK && conn->via != VIA_TUNNEL) ||
-	    (conn->mtu && !new_tick && !reviewed) || weft_hop_resolve(skb, false))
+	    (conn->mtu && !new_tick && !revalidated) || weft_next_hop_resolve(skb, false))
 		return;
 	conn->ifindex = pkt->conn.ifindex;
 	conn->mtu = pkt->conn.mtu;
 	mac_copy(conn->mac, pkt->conn.mac);
-	/* A cached MAC alone would never make the kernel check that the neighbour still has it. */
+	/*
+	 * Send one packet a tick through the neighbour table, so that the kernel confirms the MAC.
+	 */
 	pkt->probe_neighbour = new_tick && !is_link_local(&conn->out.daddr);
 }
 
-WEFT_INLINE bool track_is_over(const struct node_state *node, const struct packet *pkt,
-			       const struct conn_value *conn, const struct conn_value *twin)
+WEFT_INLINE bool conn_is_over(const struct node_state *node, const struct packet *pkt,
+			      const struct conn_value *conn, const struct conn_value *reverse)
 {
 	return (is_syn(&pkt->head) && conn->phase >= PHASE_CLOSING) ||
-	       conn_is_expired(node, pkt->head.key.proto, conn, twin, pkt->tick);
+	       conn_is_expired(node, pkt->head.key.proto, conn, reverse, pkt->tick);
 }
 
-STAGE weft_track_end(void)
+SUBPROG weft_update_remove(void)
 {
 	struct packet *pkt = packet_state();
 
 	if (pkt)
-		weft_retire(&pkt->head.key, RETIRE_ALWAYS);
+		weft_conn_remove(&pkt->head.key, REMOVE_ALWAYS);
 	return OUTCOME_ABSENT;
 }
 
-/* Leaves the way in the packet's state. OUTCOME_ABSENT means that the packet starts a flow. */
-STAGE weft_track(struct __sk_buff *skb)
+/* Fills pkt->conn. OUTCOME_ABSENT means that there is no connection, so one must be created. */
+SUBPROG weft_conn_update(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	struct conn_value *conn, *twin;
-	struct conn_key twin_key;
-	bool reviewed;
+	struct conn_value *conn, *reverse;
+	struct conn_key reverse_key;
+	bool revalidated;
 	int why;
 
 	if (!pkt || !node)
@@ -256,31 +262,32 @@ STAGE weft_track(struct __sk_buff *skb)
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn)
 		return OUTCOME_ABSENT;
-	if ((conn->generation != pkt->generation || !conn_knows_sender(conn, pkt->outer_source)) &&
+	if ((conn->generation != pkt->generation ||
+	     !conn_has_tunnel_peer(conn, pkt->outer_source)) &&
 	    !tunnel_source_fits(pkt))
 		return DROP_TUNNEL_SOURCE_MISMATCH;
-	twin = conn_twin(&twin_key, &pkt->head.key, conn);
-	if (!twin && conn->flags & CONN_REPLY && conn_is_being_opened(conn, pkt->tick))
+	reverse = conn_find_reverse(&reverse_key, &pkt->head.key, conn);
+	if (!reverse && conn->flags & CONN_REPLY && conn_is_being_created(conn, pkt->tick))
 		return OUTCOME_ABSENT;
-	if (!twin || track_is_over(node, pkt, conn, twin))
-		return weft_track_end();
+	if (!reverse || conn_is_over(node, pkt, conn, reverse))
+		return weft_update_remove();
 
-	reviewed = conn->generation != pkt->generation || starts_afresh(&pkt->head);
-	if (reviewed) {
-		conn_copy_way(&pkt->conn, conn);
-		why = weft_track_review(skb);
+	revalidated = conn->generation != pkt->generation || is_syn_or_init(&pkt->head);
+	if (revalidated) {
+		conn_copy_forwarding(&pkt->conn, conn);
+		why = weft_update_revalidate(skb);
 		if (why)
-			return why == OUTCOME_ABSENT ? weft_track_end() : why;
+			return why == OUTCOME_ABSENT ? weft_update_remove() : why;
 	}
 
-	track_hop(skb, pkt, conn, reviewed);
+	update_next_hop(skb, pkt, conn, revalidated);
 	conn_add_packet(conn, frame_size(skb, &pkt->head));
 	if (conn->flags & CONN_REPLY)
-		return track_advance(node, pkt, &twin_key, twin, conn, true);
-	why = track_advance(node, pkt, &pkt->head.key, conn, twin, false);
-	if ((twin->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
+		return update_entries(node, pkt, &reverse_key, reverse, conn, true);
+	why = update_entries(node, pkt, &pkt->head.key, conn, reverse, false);
+	if ((reverse->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
 	    (conn->sent & (SENT_FIN | SENT_RST)) == SENT_FIN &&
-	    conn_can_clash(&pkt->head.key, conn))
-		weft_track_time_wait(skb, &twin_key);
+	    conn_can_collide(&pkt->head.key, conn))
+		weft_update_time_wait(skb, &reverse_key);
 	return why;
 }

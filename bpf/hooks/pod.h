@@ -1,4 +1,4 @@
-/* The host end of a pod's veth. */
+/* The hooks on the host end of a pod's veth: from_pod() at ingress, and to_pod() at egress. */
 #pragma once
 
 #include "bpf/flow/pipeline.h"
@@ -12,11 +12,11 @@ WEFT_INLINE bool is_martian(const struct ip_addr *addr)
 }
 
 /*
- * A gateway, or a router behind it, reports on a packet that it could not forward, as when a VPN
- * has a smaller MTU. The error goes on as if that packet's destination had sent it, so it can only
- * be about a connection on this pod's link. Its real source has been checked.
+ * A gateway pod, or a router behind it, reports on a packet that it could not forward, as when a
+ * VPN has a smaller MTU. The error is treated as if that packet's destination had sent it, so it
+ * can only match a connection on this pod's link. Its real source has already been checked.
  */
-STAGE weft_gateway_error(struct __sk_buff *skb)
+SUBPROG weft_gateway_icmp_error(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 	struct ip_addr router;
@@ -26,7 +26,7 @@ STAGE weft_gateway_error(struct __sk_buff *skb)
 		return DROP_UNRELATED_ICMP_ERROR;
 	router = pkt->head.key.tuple.saddr;
 	pkt->head.key.tuple.saddr = pkt->quoted.key.tuple.daddr;
-	why = weft_related(skb);
+	why = weft_icmp_error(skb);
 	pkt->head.key.tuple.saddr = router;
 	if (why)
 		return DROP_UNRELATED_ICMP_ERROR;
@@ -34,7 +34,11 @@ STAGE weft_gateway_error(struct __sk_buff *skb)
 	return 0;
 }
 
-/* Every packet from a pod is checked: a known one by its key, whose scope is this link. */
+/*
+ * Everything that a pod sends starts here. This is pipeline() with checks for link-local traffic
+ * between the fast and the slow path. The fast path needs no check of the source, because the key
+ * includes this link.
+ */
 WEFT_INLINE int from_pod(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
@@ -53,26 +57,28 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 	if (why)
 		return weft_drop(skb, why);
 
-	conn = pkt->head.icmp_type ? NULL : way_known(pkt, false);
+	conn = pkt->head.icmp_type ? NULL : fast_path_lookup(pkt, false);
 	if (conn) {
-		way_take(skb, pkt, conn);
-	} else if (is_multicast(&pkt->head.key.tuple.daddr) && !is_link_chatter(&pkt->head)) {
-		packet_clear_way(pkt);
+		fast_path_apply(skb, pkt, conn);
+	} else if (is_multicast(&pkt->head.key.tuple.daddr) && !is_link_control(&pkt->head)) {
+		packet_clear_forwarding(pkt);
 		why = DROP_MULTICAST_UNSUPPORTED;
 	} else if (stays_on_link(&pkt->head) && !proto_has_ports(pkt->head.key.proto)) {
 		return weft_neighbour_discovery(skb);
 	} else if (is_martian(&pkt->head.key.tuple.daddr)) {
-		packet_clear_way(pkt);
+		packet_clear_forwarding(pkt);
 		why = DROP_STALE_OR_UNROUTABLE_IP;
 	} else {
-		why = way_find(skb, pkt);
+		why = slow_path(skb, pkt);
 		if (why == DROP_UNRELATED_ICMP_ERROR)
-			why = weft_gateway_error(skb);
+			why = weft_gateway_icmp_error(skb);
 	}
-	return finish(skb, why ?: forward(skb, pkt, node, HOOK_FROM_POD));
+	return tc_action(skb, why ?: forward_packet(skb, pkt, node, HOOK_FROM_POD));
 }
 
-/* Sees only what the host's stack sends or forwards: other traffic goes straight to the peer. */
+/*
+ * Sees only what the host's stack sends or forwards. Other packets are redirected past this hook.
+ */
 WEFT_INLINE int to_pod(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();

@@ -1,7 +1,10 @@
 /*
- * Services for the host's own sockets. A destination with no usable backend is left as it is:
- * the hook of the uplink or of loopback then refuses, drops or translates each packet, as it would
- * a pod's. socket_move.h takes over when the backend of a connected UDP socket leaves.
+ * Socket-level load balancing for the host's own sockets: connect() and sendmsg() get a backend in
+ * place of a frontend, and recvmsg() and getpeername() show the frontend again.
+ *
+ * A frontend with no usable backend is left as it is. The tc hook of the uplink or of loopback then
+ * rejects, drops or translates each packet, as it would a pod's. flow/socket_failover.h takes over
+ * when the backend of a connected UDP socket is removed.
  */
 #pragma once
 
@@ -16,9 +19,10 @@
 
 struct socket_call {
 	__u64 cookie;
-	struct frontend_key named; /* the peer, as the hook found it */
+	struct frontend_key peer; /* the address in the system call, before this hook changes it */
 };
 
+/* Fills *call. False unless this is a TCP or UDP socket in the host's network namespace. */
 WEFT_INLINE bool socket_begin(struct socket_call *call, struct bpf_sock_addr *ctx, const bool v6)
 {
 	const struct node_state *node = node_get();
@@ -30,14 +34,14 @@ WEFT_INLINE bool socket_begin(struct socket_call *call, struct bpf_sock_addr *ct
 		return false;
 	*call = (struct socket_call){
 		.cookie = bpf_get_socket_cookie(ctx),
-		.named = { .port = port, .proto = proto },
+		.peer = { .port = port, .proto = proto },
 	};
 	if (v6) {
 #pragma unroll
 		for (int i = 0; i < 4; i++)
-			call->named.addr.word[i] = *(volatile __u32 *)&ctx->user_ip6[i];
+			call->peer.addr.word[i] = *(volatile __u32 *)&ctx->user_ip6[i];
 	} else {
-		call->named.addr = addr_from_v4(ctx->user_ip4);
+		call->peer.addr = addr_from_v4(ctx->user_ip4);
 	}
 	return true;
 }
@@ -64,15 +68,15 @@ WEFT_INLINE struct socket_key socket_key_of(const struct socket_call *call)
 {
 	return (struct socket_key){
 		.cookie = call->cookie,
-		.backend = call->named.addr,
-		.port = call->named.port,
+		.backend = call->peer.addr,
+		.port = call->peer.port,
 	};
 }
 
-/* An unconnected UDP socket asks for every datagram, and keeps its backend as any flow does. */
-WEFT_INLINE bool socket_recall(const struct socket_call *call,
-			       const struct frontend_value *frontend, const struct ip_addr *client,
-			       struct socket_key *chosen)
+/* The hook runs for each datagram of an unconnected UDP socket, which should keep its backend. */
+WEFT_INLINE bool socket_last_backend(const struct socket_call *call,
+				     const struct frontend_value *frontend,
+				     const struct ip_addr *client, struct socket_key *chosen)
 {
 	struct socket_key key = socket_key_of(call);
 	const struct frontend_key *last;
@@ -100,22 +104,22 @@ WEFT_INLINE void socket_remember(const struct socket_call *call, const struct so
 static __noinline int socket_choose(const struct socket_call *call, struct socket_key *chosen,
 				    bool connecting)
 {
-	const struct frontend_key *meant = &call->named;
-	struct ip_addr wildcard = addr_wildcard(addr_family(&meant->addr));
+	const struct frontend_key *key = &call->peer;
+	struct ip_addr wildcard = addr_wildcard(addr_family(&key->addr));
 	const struct node_state *node = node_get();
 	struct frontend_value frontend;
 	struct affinity_value backend;
 	struct service_client client;
 	int why;
 
-	if (!node || addr_equal(&meant->addr, &wildcard) ||
-	    !frontend_find(&frontend, &meant->addr, meant->port, meant->proto, false))
+	if (!node || addr_equal(&key->addr, &wildcard) ||
+	    !frontend_find(&frontend, &key->addr, key->port, key->proto, false))
 		return OUTCOME_ABSENT;
-	client.addr = *addr_like(node->addr, &meant->addr);
+	client.addr = *addr_of_family(node->addr, &key->addr);
 	client.outside = false;
-	client.consistent = meant->proto == IPPROTO_UDP;
+	client.consistent = key->proto == IPPROTO_UDP;
 	client.hash = hash_mix(call->cookie, client.addr.word[3]);
-	if (!connecting && socket_recall(call, &frontend, &client.addr, chosen))
+	if (!connecting && socket_last_backend(call, &frontend, &client.addr, chosen))
 		return 0;
 	why = service_choose(&backend, &frontend, &client);
 	if (why)
@@ -128,8 +132,8 @@ static __noinline int socket_choose(const struct socket_call *call, struct socke
 }
 
 /*
- * False leaves the flow to tc: a UDP client discards replies that it cannot place, as when two of
- * the Services that it calls have one backend.
+ * Records the frontend for reverse translation. False means that this is impossible, as when the
+ * socket uses two Services that share a backend, and that the flow must be left to tc.
  */
 WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct socket_key *chosen,
 				 const bool connecting)
@@ -137,7 +141,7 @@ WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct so
 	const struct frontend_key *known;
 
 	if (connecting) {
-		struct connected_value record = { call->named, chosen->backend, chosen->port, 0 };
+		struct connected_value record = { call->peer, chosen->backend, chosen->port, 0 };
 
 		if (!bpf_map_update_elem(&weft_connected, &call->cookie, &record, BPF_ANY))
 			return true;
@@ -145,9 +149,9 @@ WEFT_INLINE bool socket_note_udp(const struct socket_call *call, const struct so
 		return false;
 	}
 	known = bpf_map_lookup_elem(&weft_sockets, chosen);
-	if (known && frontend_key_equal(known, &call->named))
+	if (known && frontend_key_equal(known, &call->peer))
 		return true;
-	return !known && !bpf_map_update_elem(&weft_sockets, chosen, &call->named, BPF_ANY);
+	return !known && !bpf_map_update_elem(&weft_sockets, chosen, &call->peer, BPF_ANY);
 }
 
 /* A socket that now addresses a former backend directly expects that backend to reply. */
@@ -156,7 +160,7 @@ WEFT_INLINE void socket_forget(struct bpf_sock_addr *ctx, const struct socket_ca
 {
 	struct socket_key key = socket_key_of(call);
 
-	if (call->named.proto == IPPROTO_TCP) {
+	if (call->peer.proto == IPPROTO_TCP) {
 		bpf_sk_storage_delete(&weft_tcp_peers, ctx->sk);
 		return;
 	}
@@ -166,8 +170,8 @@ WEFT_INLINE void socket_forget(struct bpf_sock_addr *ctx, const struct socket_ca
 }
 
 /*
- * A connected socket may still name its peer in each call, and hears replies from that peer alone.
- * Returns whether the destination is settled.
+ * A connected socket may still pass an address to sendmsg(), but receives only from its peer, so it
+ * must not get another backend. Returns whether the destination is settled.
  */
 WEFT_INLINE bool socket_send_connected(struct bpf_sock_addr *ctx, const struct socket_call *call,
 				       const bool v6)
@@ -179,7 +183,7 @@ WEFT_INLINE bool socket_send_connected(struct bpf_sock_addr *ctx, const struct s
 	record = bpf_map_lookup_elem(&weft_connected, &call->cookie);
 	if (!record)
 		return true;
-	if (!frontend_key_equal(&record->meant, &call->named))
+	if (!frontend_key_equal(&record->frontend, &call->peer))
 		return false;
 	socket_set(ctx, &record->backend, record->port, v6);
 	return true;
@@ -193,8 +197,8 @@ WEFT_INLINE bool socket_has_option(struct bpf_sock_addr *ctx, int option)
 }
 
 /*
- * Sockets that are bound to one port would have one tuple if they came to the same backend. So
- * they are left to tc, which can change a source port. Linux 5.15 cannot tell SO_REUSEADDR.
+ * Two sockets that are bound to one port would have the same tuple if they got the same backend. So
+ * they are left to tc, which can change a source port. Linux 5.15 cannot read SO_REUSEADDR here.
  */
 WEFT_INLINE bool socket_shares_port(struct bpf_sock_addr *ctx, const struct socket_call *call)
 {
@@ -203,8 +207,8 @@ WEFT_INLINE bool socket_shares_port(struct bpf_sock_addr *ctx, const struct sock
 	if (!node || !ctx->sk->src_port ||
 	    (!socket_has_option(ctx, SO_REUSEADDR) && !socket_has_option(ctx, SO_REUSEPORT)))
 		return false;
-	if (call->named.proto == IPPROTO_TCP && (addr_is_loopback(&call->named.addr) ||
-						 route_find(&call->named.addr).kind == ROUTE_LOCAL))
+	if (call->peer.proto == IPPROTO_TCP && (addr_is_loopback(&call->peer.addr) ||
+						route_find(&call->peer.addr).kind == ROUTE_LOCAL))
 		node->loopback_tcp = true;
 	return true;
 }
@@ -222,12 +226,12 @@ WEFT_INLINE int socket_translate(struct bpf_sock_addr *ctx, const bool v6, const
 		socket_forget(ctx, &call, connecting);
 		return SOCKET_PROCEED;
 	}
-	if (call.named.proto == IPPROTO_TCP) {
-		struct frontend_key *meant = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL,
-								BPF_SK_STORAGE_GET_F_CREATE);
+	if (call.peer.proto == IPPROTO_TCP) {
+		struct frontend_key *frontend = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL,
+								   BPF_SK_STORAGE_GET_F_CREATE);
 
-		if (meant)
-			*meant = call.named;
+		if (frontend)
+			*frontend = call.peer;
 	} else if (!socket_note_udp(&call, &chosen, connecting)) {
 		return SOCKET_PROCEED;
 	}
@@ -245,32 +249,32 @@ WEFT_INLINE int socket_send(struct bpf_sock_addr *ctx, const bool v6)
 	return socket_translate(ctx, v6, false);
 }
 
-WEFT_INLINE const struct frontend_key *socket_meant_udp(const struct bpf_sock_addr *ctx,
-							const struct socket_call *call)
+WEFT_INLINE const struct frontend_key *socket_udp_frontend(const struct bpf_sock_addr *ctx,
+							   const struct socket_call *call)
 {
 	const struct connected_value *record = bpf_map_lookup_elem(&weft_connected, &call->cookie);
 	struct socket_key key = socket_key_of(call);
 
 	if (record && ctx->sk->state == BPF_TCP_ESTABLISHED && record->port == key.port &&
 	    addr_equal(&record->backend, &key.backend))
-		return &record->meant;
+		return &record->frontend;
 	return bpf_map_lookup_elem(&weft_sockets, &key);
 }
 
-/* Shows the owner the address that it asked for. */
-WEFT_INLINE int socket_restore(struct bpf_sock_addr *ctx, const bool v6)
+/* Shows the application the frontend that it asked for, in place of the backend. */
+WEFT_INLINE int socket_reverse_translate(struct bpf_sock_addr *ctx, const bool v6)
 {
-	const struct frontend_key *meant;
+	const struct frontend_key *frontend;
 	struct socket_call call;
 
 	if (!socket_begin(&call, ctx, v6))
 		return SOCKET_PROCEED;
-	if (call.named.proto == IPPROTO_TCP)
-		meant = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL, 0);
+	if (call.peer.proto == IPPROTO_TCP)
+		frontend = bpf_sk_storage_get(&weft_tcp_peers, ctx->sk, NULL, 0);
 	else
-		meant = socket_meant_udp(ctx, &call);
-	if (meant)
-		socket_set(ctx, &meant->addr, meant->port, v6);
+		frontend = socket_udp_frontend(ctx, &call);
+	if (frontend)
+		socket_set(ctx, &frontend->addr, frontend->port, v6);
 	return SOCKET_PROCEED;
 }
 
@@ -285,10 +289,10 @@ SOCKET_HOOK("connect4", weft_connect4, socket_connect, false)
 SOCKET_HOOK("connect6", weft_connect6, socket_connect, true)
 SOCKET_HOOK("sendmsg4", weft_sendmsg4, socket_send, false)
 SOCKET_HOOK("sendmsg6", weft_sendmsg6, socket_send, true)
-SOCKET_HOOK("recvmsg4", weft_recvmsg4, socket_restore, false)
-SOCKET_HOOK("recvmsg6", weft_recvmsg6, socket_restore, true)
-SOCKET_HOOK("getpeername4", weft_peername4, socket_restore, false)
-SOCKET_HOOK("getpeername6", weft_peername6, socket_restore, true)
+SOCKET_HOOK("recvmsg4", weft_recvmsg4, socket_reverse_translate, false)
+SOCKET_HOOK("recvmsg6", weft_recvmsg6, socket_reverse_translate, true)
+SOCKET_HOOK("getpeername4", weft_peername4, socket_reverse_translate, false)
+SOCKET_HOOK("getpeername6", weft_peername6, socket_reverse_translate, true)
 
 SEC("cgroup/sock_release")
 int weft_release(struct bpf_sock *socket)

@@ -1,7 +1,7 @@
 /*
- * Expiry. The agent finds candidates and runs weft_sweep on their keys, so that one piece of code
- * ends connections. Each run also puts off a timer. If the runs stop, the timer walks the queues of
- * tickets instead, a short slice at a time.
+ * Garbage collection of the connection table. The agent finds candidates and runs weft_sweep on
+ * their keys, so that the same code removes every connection. Each run also postpones a BPF timer.
+ * If the agent stops, that timer fires and walks the eviction queues, a short slice at a time.
  */
 #pragma once
 
@@ -16,11 +16,11 @@
 struct sweeper {
 	struct bpf_timer timer;
 	__u32 queue; /* the next to be started */
-	__u32 ticket;
+	__u32 position;
 	__u32 end;
 };
 
-TABLE(weft_sweeper, ARRAY, __u32, struct sweeper, 1, 0);
+MAP(weft_sweeper, ARRAY, __u32, struct sweeper, 1, 0);
 
 WEFT_INLINE struct sweeper *sweeper_get(void)
 {
@@ -29,8 +29,8 @@ WEFT_INLINE struct sweeper *sweeper_get(void)
 	return bpf_map_lookup_elem(&weft_sweeper, &zero);
 }
 
-/* Looks at one ticket, or moves on to the next queue. Returns false at the end of the last. */
-STAGE weft_sweep_step(void)
+/* Checks one key, or moves on to the next queue. Returns false at the end of the last. */
+SUBPROG weft_sweep_step(void)
 {
 	struct sweeper *sweeper = sweeper_get();
 	const struct conn_queue *queue;
@@ -38,9 +38,9 @@ STAGE weft_sweep_step(void)
 
 	if (!sweeper)
 		return false;
-	if (sweeper->ticket != sweeper->end) {
-		if (ticket_read(&key, sweeper->queue - 1, sweeper->ticket++))
-			weft_retire(&key, RETIRE_EXPIRED);
+	if (sweeper->position != sweeper->end) {
+		if (queue_read(&key, sweeper->queue - 1, sweeper->position++))
+			weft_conn_remove(&key, REMOVE_IF_EXPIRED);
 		return true;
 	}
 	if (weft_queue_trim(sweeper->queue - 1))
@@ -50,12 +50,12 @@ STAGE weft_sweep_step(void)
 		sweeper->queue = 0;
 		return false;
 	}
-	sweeper->ticket = queue->head;
+	sweeper->position = queue->head;
 	sweeper->end = queue->tail;
 	return true;
 }
 
-STAGE weft_sweep_steps(void)
+SUBPROG weft_sweep_steps(void)
 {
 	for (int i = 0; i < SWEEP_TURNS; i++)
 		if (!weft_sweep_step())
@@ -63,7 +63,7 @@ STAGE weft_sweep_steps(void)
 	return true;
 }
 
-WEFT_INLINE void sweeper_put_off(struct sweeper *sweeper)
+WEFT_INLINE void sweeper_postpone(struct sweeper *sweeper)
 {
 	const struct node_state *node = node_get();
 
@@ -75,7 +75,7 @@ static int sweep_slice(void *map, const __u32 *key, struct sweeper *sweeper)
 {
 	for (int i = 0; i < SWEEP_TURNS; i++) {
 		if (!weft_sweep_steps()) {
-			sweeper_put_off(sweeper);
+			sweeper_postpone(sweeper);
 			return 0;
 		}
 	}
@@ -84,7 +84,7 @@ static int sweep_slice(void *map, const __u32 *key, struct sweeper *sweeper)
 }
 
 /* Returns whether there is more to do. */
-STAGE weft_sweep_one(struct __sk_buff *skb, __u32 index)
+SUBPROG weft_sweep_one(struct __sk_buff *skb, __u32 index)
 {
 	enum sweep_job job = skb->cb[0];
 	struct conn_key key;
@@ -93,14 +93,15 @@ STAGE weft_sweep_one(struct __sk_buff *skb, __u32 index)
 		return weft_queue_trim(skb->cb[1]);
 	if (bpf_skb_load_bytes(skb, SWEEP_KEYS_OFFSET + index * sizeof(key), &key, sizeof(key)))
 		return false;
-	if (job == SWEEP_ADOPT)
+	if (job == SWEEP_MIGRATE)
 		migrate_flow(&key);
 	else
-		weft_retire(&key, job == SWEEP_ABANDONED ? RETIRE_ABANDONED : RETIRE_EXPIRED);
+		weft_conn_remove(&key,
+				 job == SWEEP_POD_GONE ? REMOVE_IF_POD_GONE : REMOVE_IF_EXPIRED);
 	return true;
 }
 
-/* Never attached. weft/eviction.h describes its input. */
+/* The agent calls this with BPF_PROG_TEST_RUN. weft/eviction.h describes its input. */
 SEC("tc")
 int weft_sweep(struct __sk_buff *skb)
 {
@@ -109,7 +110,7 @@ int weft_sweep(struct __sk_buff *skb)
 	if (sweeper) {
 		bpf_timer_init(&sweeper->timer, &weft_sweeper, CLOCK_MONOTONIC);
 		bpf_timer_set_callback(&sweeper->timer, sweep_slice);
-		sweeper_put_off(sweeper);
+		sweeper_postpone(sweeper);
 	}
 	for (__u32 i = 0; i < SWEEP_KEYS_MAX; i++)
 		if (!weft_sweep_one(skb, i))

@@ -1,11 +1,14 @@
-/* The tc programs: one for each direction of each kind of link, but for two that share one. */
+/* The entry points of the tc programs. Each calls the function of the same name without weft_. */
 #pragma once
 
 #include "bpf/hooks/pod.h"
 #include "bpf/hooks/tunnel.h"
 #include "bpf/hooks/uplink.h"
 
-/* Neither hook is busy, and verifying a program is a sixth of the agent's start. */
+/*
+ * These two hooks share a program. Neither is busy, and verifying one more program would add a
+ * sixth to the agent's start-up time.
+ */
 WEFT_INLINE int from_host(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
@@ -13,7 +16,10 @@ WEFT_INLINE int from_host(struct __sk_buff *skb)
 	return node && skb->ifindex == node->tunnel_ifindex ? to_tunnel(skb) : to_pod(skb);
 }
 
-/* TC_ACT_OK keeps a packet from the filters behind, among which are the programs being replaced. */
+/*
+ * During a handover the old programs are attached behind these. TC_ACT_UNSPEC passes a packet on to
+ * them, and TC_ACT_OK keeps it from them.
+ */
 #define TC_PROGRAM(hook)                                                                          \
 	SEC("tc")                                                                                 \
 	int weft_##hook(struct __sk_buff *skb)                                                    \

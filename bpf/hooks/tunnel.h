@@ -1,4 +1,7 @@
-/* The kernel's VXLAN device, which carries what the uplink's hook does not take. */
+/*
+ * The hooks on the kernel's VXLAN device, weft0. It carries the host's traffic to and from remote
+ * pods, and the packets that the other hooks cannot encapsulate or decapsulate themselves.
+ */
 #pragma once
 
 #include "bpf/flow/pipeline.h"
@@ -15,7 +18,7 @@ WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 	if (was_handled(skb, node))
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_TUNNEL);
-	pkt->outer_source = weft_tunnel_sender(skb);
+	pkt->outer_source = weft_tunnel_key_source(skb);
 	why = packet_parse(skb, pkt, SCOPE_TUNNEL);
 	if (skb->mark == replayed_mark(node)) {
 		skb->mark = 0;

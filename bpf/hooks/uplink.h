@@ -1,6 +1,6 @@
 /*
- * The node's NICs, and the links of links.h. Whatever is not Weft's, malformed packets included,
- * passes untouched.
+ * The hooks on the node's NICs, on loopback, and on the other links of net/links.h. Packets from
+ * other nodes arrive at from_uplink(). Whatever is not Weft's passes untouched, even if malformed.
  */
 #pragma once
 
@@ -16,8 +16,9 @@ WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
 }
 
 /*
- * Delivers a tunnelled packet to a local pod. Anything else, a drop included, is left to the
- * kernel's device, whose hook decides again and can answer.
+ * Delivers a tunnelled packet straight to a local pod. Any other, including one to be dropped,
+ * passes on to the kernel's VXLAN device, where hooks/tunnel.h decides again and can send an
+ * answer.
  */
 WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 				   const struct node_state *node)
@@ -29,24 +30,24 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 	    pkt->head.ttl <= 1)
 		return OUTCOME_PASS;
 	/*
-	 * No helper clears the marks that say a large packet is tunnelled. TCP takes such a packet
-	 * whole, but UDP must split it into its datagrams, and would look for the tunnel's header.
+	 * No helper clears a GSO packet's tunnel flags. TCP takes such a packet whole, but UDP must
+	 * split it into datagrams, and would then look for the tunnel header that we removed.
 	 */
 	if (pkt->head.key.proto == IPPROTO_UDP && skb->gso_size)
 		return OUTCOME_PASS;
 	pkt->head.key.scope = SCOPE_TUNNEL;
 	pkt->hook = HOOK_FROM_TUNNEL;
 
-	conn = way_known(pkt, true);
+	conn = fast_path_lookup(pkt, true);
 	if (conn && conn->via == VIA_POD && !(conn->flags & CONN_CAPTURE))
-		way_take(skb, pkt, conn);
-	else if (conn || !is_direct_pod(&pkt->head.key.tuple.daddr) || way_find(skb, pkt) ||
+		fast_path_apply(skb, pkt, conn);
+	else if (conn || !is_direct_pod(&pkt->head.key.tuple.daddr) || slow_path(skb, pkt) ||
 		 pkt->conn.via != VIA_POD)
 		return OUTCOME_PASS;
 
 	if (is_dns(pkt))
 		weft_report_dns(skb);
-	return tunnel_strip(skb, &pkt->head) ?:
+	return tunnel_remove_header(skb, &pkt->head) ?:
 		       rewrite(skb, pkt, true)	     ?:
 						       forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
 }
@@ -64,10 +65,10 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	packet_begin(pkt, node, HOOK_FROM_UPLINK);
 	pkt->header_added = false;
 	if (is_ethernet_uplink(node, skb->ifindex)) {
-		pkt->outer_source = tunnel_sender(node, CONTEXT_POINTER(skb, data),
-						  CONTEXT_POINTER(skb, data_end));
+		pkt->outer_source = tunnel_outer_source(node, CONTEXT_POINTER(skb, data),
+							CONTEXT_POINTER(skb, data_end));
 		if (pkt->outer_source)
-			return finish(skb, uplink_decapsulate(skb, pkt, node));
+			return tc_action(skb, uplink_decapsulate(skb, pkt, node));
 		if (packet_parse(skb, pkt, SCOPE_UPLINK))
 			return TC_ACT_UNSPEC;
 	} else if (!weft_link_parse(skb)) {
@@ -76,6 +77,7 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	return pipeline(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
+/* Sees what the host's stack sends or forwards. Pods' redirected packets are already handled. */
 WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();

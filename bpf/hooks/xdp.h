@@ -1,7 +1,7 @@
 /*
- * Service traffic between an outside client and a backend on another node, turned round in the
- * driver. It takes the packets whose entry is current, and passes the rest on to tc, which makes
- * and refreshes the entries. Checksums must be finished, as they are on a wire.
+ * XDP acceleration for Service traffic between an outside client and a backend on another node,
+ * which the driver sends straight back out. This is only a fast path: every other packet goes on to
+ * tc, which creates and refreshes the entries. Checksums must be complete, as they are on a wire.
  */
 #pragma once
 
@@ -69,7 +69,7 @@ WEFT_INLINE bool xdp_rewrite(void *l3, const void *end, const struct headers *he
  * agent may be down, so it is known by the MAC that it shares with its uplink. If two uplinks have
  * that MAC, as a VLAN and its parent do, tc does the work.
  */
-STAGE weft_xdp_is_on_vf(struct xdp_md *ctx, __u32 ifindex)
+SUBPROG weft_xdp_is_on_vf(struct xdp_md *ctx, __u32 ifindex)
 {
 	const struct ethhdr *eth = CONTEXT_POINTER(ctx, data);
 	const struct node_state *node = node_get();
@@ -101,11 +101,11 @@ WEFT_INLINE bool xdp_can_send(struct xdp_md *ctx, const struct node_state *node,
 	       conn_is_current(conn, head, tick_now(), node->generation);
 }
 
-/* The frame has room for the tunnel's header if its way needs one. */
+/* The caller has made room for the tunnel's header if the entry needs one. */
 WEFT_INLINE bool xdp_write(struct xdp_md *ctx, const struct node_state *node,
-			   const struct headers *head, const struct conn_value *way, __u32 size)
+			   const struct headers *head, const struct conn_value *entry, __u32 size)
 {
-	const struct node_uplink *uplink = uplink_slot(node, way->ifindex);
+	const struct node_uplink *uplink = uplink_slot(node, entry->ifindex);
 	struct ethhdr *eth = CONTEXT_POINTER(ctx, data);
 	const void *end = CONTEXT_POINTER(ctx, data_end);
 	struct tunnel_header *outer = (void *)(eth + 1);
@@ -113,17 +113,17 @@ WEFT_INLINE bool xdp_write(struct xdp_md *ctx, const struct node_state *node,
 
 	if (!uplink || (void *)(eth + 1) > end)
 		return false;
-	mac_copy(eth->h_dest, way->mac);
+	mac_copy(eth->h_dest, entry->mac);
 	mac_copy(eth->h_source, uplink->mac);
-	if (way->via == VIA_UPLINK) {
+	if (entry->via == VIA_UPLINK) {
 		eth->h_proto = bpf_htons(v6 ? ETH_P_IPV6 : ETH_P_IP);
-		return xdp_rewrite(eth + 1, end, head, &way->out);
+		return xdp_rewrite(eth + 1, end, head, &entry->out);
 	}
 	if ((void *)(outer + 1) > end)
 		return false;
 	eth->h_proto = bpf_htons(ETH_P_IP);
-	tunnel_write(outer, node, way, size, v6);
-	return xdp_rewrite(outer + 1, end, head, &way->out);
+	tunnel_write_header(outer, node, entry, size, v6);
+	return xdp_rewrite(outer + 1, end, head, &entry->out);
 }
 
 SEC("xdp")
@@ -133,7 +133,7 @@ int weft_xdp(struct xdp_md *ctx)
 	const void *end = CONTEXT_POINTER(ctx, data_end);
 	struct counters *counters = counters_get();
 	const struct node_state *node = node_get();
-	struct conn_value way, *conn;
+	struct conn_value entry, *conn;
 	struct headers head = {};
 	__be32 sender;
 	__u32 size;
@@ -141,7 +141,7 @@ int weft_xdp(struct xdp_md *ctx)
 
 	if (!node || !counters)
 		return XDP_PASS;
-	sender = tunnel_sender(node, data, end);
+	sender = tunnel_outer_source(node, data, end);
 	if (sender ? !parse_plain(&head, data, end, TUNNEL_OVERHEAD)
 		   : !parse_plain(&head, data, end, 0))
 		return XDP_PASS;
@@ -149,19 +149,19 @@ int weft_xdp(struct xdp_md *ctx)
 	size = end - data - head.l3_off;
 	conn = bpf_map_lookup_elem(&weft_conns, &head.key);
 	if (!conn || !xdp_can_send(ctx, node, &head, conn, size) ||
-	    (sender && !conn_knows_sender(conn, sender)))
+	    (sender && !conn_has_tunnel_peer(conn, sender)))
 		return XDP_PASS;
 
-	conn_copy_way(&way, conn);
-	shift = sender ? TUNNEL_OVERHEAD : way.via == VIA_TUNNEL ? -TUNNEL_OVERHEAD : 0;
+	conn_copy_forwarding(&entry, conn);
+	shift = sender ? TUNNEL_OVERHEAD : entry.via == VIA_TUNNEL ? -TUNNEL_OVERHEAD : 0;
 	if (shift && bpf_xdp_adjust_head(ctx, shift))
 		return XDP_PASS;
-	if (!xdp_write(ctx, node, &head, &way, size)) {
+	if (!xdp_write(ctx, node, &head, &entry, size)) {
 		counters->drop_packets[DROP_PACKET_REWRITE_FAILED]++;
 		counters->drop_bytes[DROP_PACKET_REWRITE_FAILED] += size + ETH_HLEN;
 		return XDP_DROP;
 	}
-	conn_count(conn, &head, size + ETH_HLEN);
+	conn_note_packet(conn, &head, size + ETH_HLEN);
 	counters->xdp_packets++;
 	return XDP_TX;
 }

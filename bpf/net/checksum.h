@@ -1,4 +1,4 @@
-/* Internet checksums. Sums are kept wide, in memory order, and folded at the end. */
+/* Internet checksums. Sums are kept in 64 bits and in network order, and folded at the end. */
 #pragma once
 
 #include "bpf/base/common.h"
@@ -22,7 +22,7 @@ WEFT_INLINE __u64 sum_of_addr(const struct ip_addr *addr)
 	return (__u64)addr->word[0] + addr->word[1] + addr->word[2] + addr->word[3];
 }
 
-/* What a sum gains when the addresses change. The prefix of an IPv4 address cancels out. */
+/* What a sum changes by when the addresses change. IPv4's ::ffff: prefix cancels out. */
 WEFT_INLINE __u32 delta_of_addrs(const struct tuple *from, const struct tuple *to)
 {
 	__u16 old = sum_fold(sum_of_addr(&from->saddr) + sum_of_addr(&from->daddr));

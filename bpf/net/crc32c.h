@@ -12,7 +12,7 @@
 #define CRC32C_SIZE_BITS 16
 
 /* Returns the product modulo the polynomial. Masks leave the verifier no branch to explore. */
-STAGE weft_crc_multiply(__u32 a, __u32 b)
+SUBPROG weft_crc_multiply(__u32 a, __u32 b)
 {
 	__u32 product = 0;
 
@@ -31,7 +31,7 @@ STAGE weft_crc_multiply(__u32 a, __u32 b)
  * What the CRC of `size` bytes changes by when the first four change by `difference`. Both are
  * little-endian, as SCTP stores its checksum.
  */
-STAGE weft_crc_change(__u32 difference, __u32 size)
+SUBPROG weft_crc_change(__u32 difference, __u32 size)
 {
 	__u32 power = CRC32C_ONE_BYTE;
 

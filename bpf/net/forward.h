@@ -1,6 +1,9 @@
 /*
- * Sending a packet on its way. A redirect that passes another of our hooks carries the node's
- * secret mark, which that hook removes instead of handling the packet again.
+ * The last step of a packet that is allowed: translating it as pkt->conn says, and redirecting it
+ * to a pod, the tunnel, an uplink or the host's stack. Start at forward_packet().
+ *
+ * A redirect that will pass another of Weft's hooks sets node->handled_mark. That hook only removes
+ * the mark, so that no packet is handled twice.
  */
 #pragma once
 
@@ -14,7 +17,7 @@
 #define IPV6_MTU_MIN 1280
 #define SCTP_HEADER_SIZE 12
 
-/* As a segment size, this says that each packet of the batch has a size of its own. */
+/* This gso_size says that the segments of a GSO packet differ in size, as SCTP's do. */
 #define GSO_BY_FRAGS 0xffff
 
 WEFT_INLINE struct ethhdr *frame_of(struct __sk_buff *skb, const __u32 size)
@@ -38,8 +41,9 @@ WEFT_INLINE int redirect_handled(struct __sk_buff *skb, const struct node_state 
 }
 
 /*
- * The size of the largest IP packet that the wire will carry. Of an SCTP batch only the mean is
- * known. If that hides a packet that is too large, SCTP sends it again alone, and is told then.
+ * The size of the largest IP packet that results from segmentation. For SCTP only the mean is
+ * known. If that hides a segment that is too large, SCTP retransmits it alone, and then gets the
+ * error.
  */
 WEFT_INLINE __u32 wire_size(const struct __sk_buff *skb, const struct headers *head)
 {
@@ -70,7 +74,11 @@ WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 	if (hook == HOOK_TO_UPLINK && loopback_exceeds_veth(skb, node))
 		return loopback_deliver(skb, node);
 
-	/* The veth itself would refuse a packet above the pod's MTU. */
+	/*
+	 * bpf_redirect_peer() puts the packet straight into the pod, but works only at ingress.
+	 * During a capture the packet crosses the veth, where a packet socket sees it, unless it
+	 * exceeds the veth's MTU.
+	 */
 	if (hook >= HOOK_TO_POD ||
 	    (conn->flags & CONN_CAPTURE && (skb->gso_size || skb->len <= node->pod_mtu + ETH_HLEN)))
 		return redirect_handled(skb, node, conn->ifindex, 0);
@@ -79,16 +87,18 @@ WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 }
 
 /*
- * Has the kernel resolve or confirm the neighbour. Without a next hop, bpf_redirect_neigh() looks
- * up a route, and before Linux 6.1.157 and its siblings it then leaks the one that the packet had.
- * A pod's packet has none, whereas each from the tunnel device has one that holds its tunnel key.
- * OUTCOME_ABSENT means that the cached MAC must do.
+ * Sends the packet through the kernel's neighbour table, which resolves or confirms the MAC.
+ * OUTCOME_ABSENT means that the caller must use the cached MAC.
+ *
+ * Given no next hop, bpf_redirect_neigh() looks up a route, and before Linux 6.1.157 and the other
+ * stable releases of its time it leaks the packet's old dst. That is harmless for a pod's packet,
+ * which has none, but each packet from the tunnel device has a dst for its tunnel key.
  */
 WEFT_INLINE int forward_to_neighbour(struct __sk_buff *skb, const struct conn_value *conn,
 				     const enum hook hook)
 {
 	if (hook != HOOK_FROM_POD) {
-		if (weft_hop_redirect(skb))
+		if (weft_next_hop_redirect(skb))
 			return OUTCOME_REDIRECTED;
 		if (!mac_is_unset(conn->mac))
 			return OUTCOME_ABSENT;
@@ -108,7 +118,7 @@ WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pk
 
 	if (!uplink)
 		return DROP_FIB_LOOKUP_FAILED;
-	/* The queue that a veth recorded would put every flow on the NIC's first. */
+	/* The veth has recorded queue 0, which would put every flow on the NIC's first queue. */
 	skb->queue_mapping = 0;
 	skb->mark = node->handled_mark;
 	if ((pkt->probe_neighbour || mac_is_unset(conn->mac)) && !link_is_headerless(uplink)) {
@@ -127,10 +137,10 @@ WEFT_INLINE int forward_to_uplink(struct __sk_buff *skb, const struct packet *pk
 }
 
 /*
- * An IPv4 packet that exceeds its link's MTU and allows fragmentation. OUTCOME_ABSENT means that it
- * goes whole, for the network to split.
+ * Handles an IPv4 packet that exceeds its link's MTU and allows fragmentation. OUTCOME_ABSENT means
+ * that it is to be sent as it is, for the network to fragment.
  */
-STAGE weft_forward_oversized(struct __sk_buff *skb)
+SUBPROG weft_forward_oversized(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
@@ -149,7 +159,7 @@ STAGE weft_forward_oversized(struct __sk_buff *skb)
 	return weft_refragment(skb, pkt->conn.ifindex, pkt->conn.mtu);
 }
 
-/* Lets a packet carry on. Only a redirect can take off a header that it was given here. */
+/* Lets a packet continue on its link. If Weft added an Ethernet header, a redirect removes it. */
 WEFT_INLINE int forward_in_place(struct __sk_buff *skb, const struct packet *pkt,
 				 const struct node_state *node, const enum hook hook)
 {
@@ -159,7 +169,10 @@ WEFT_INLINE int forward_in_place(struct __sk_buff *skb, const struct packet *pkt
 				hook == HOOK_FROM_UPLINK ? BPF_F_INGRESS : 0);
 }
 
-/* Only the kernel's device can split an oversized packet that allows it. */
+/*
+ * A packet from a pod or an uplink gets its VXLAN header here and goes straight to the NIC. The
+ * rest go through the kernel's device, which alone can fragment the outer packet.
+ */
 WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pkt,
 				  const struct node_state *node, const enum hook hook,
 				  bool oversized)
@@ -174,18 +187,21 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 		if (!eth)
 			return DROP_PACKET_REWRITE_FAILED;
 		eth->h_proto = bpf_htons(ETH_P_IP);
-		tunnel_write((void *)(eth + 1), node, &pkt->conn, size,
-			     pkt->head.traits & TRAIT_V6);
+		tunnel_write_header((void *)(eth + 1), node, &pkt->conn, size,
+				    pkt->head.traits & TRAIT_V6);
 		return forward_to_uplink(skb, pkt, node, hook);
 	}
-	why = weft_tunnel_address(skb, pkt->conn.peer, !oversized);
+	why = weft_tunnel_set_key(skb, pkt->conn.peer, !oversized);
 	if (why)
 		return why;
 	return hook == HOOK_TO_TUNNEL ? OUTCOME_PASS
 				      : redirect_handled(skb, node, node->tunnel_ifindex, 0);
 }
 
-/* A flow that the host sent to a frontend by an uplink must seem to come back by it. */
+/*
+ * If the entry names a link, the stack must receive the packet on that link to satisfy rp_filter.
+ * That is so for replies to a flow that the host sent to a frontend through an uplink.
+ */
 WEFT_INLINE int forward_to_stack(struct __sk_buff *skb, const struct packet *pkt,
 				 const struct node_state *node, const enum hook hook)
 {
@@ -216,8 +232,11 @@ WEFT_INLINE bool forbids_fragments(const struct headers *head, __u32 size)
 	return head->traits & TRAIT_DONT_FRAGMENT;
 }
 
-/* The `mtu` key may lower an uplink's MTU, but another link's is what its driver takes. */
-STAGE weft_link_refuses_oversized(void)
+/*
+ * An uplink may carry more than its MTU here, which the `mtu` setting can lower. Any other link's
+ * MTU is its driver's real limit.
+ */
+SUBPROG weft_link_refuses_oversized(void)
 {
 	const struct node_state *node = node_get();
 	const struct packet *pkt = packet_state();
@@ -230,26 +249,29 @@ STAGE weft_link_refuses_oversized(void)
 	return link && !link_is_headerless(link);
 }
 
-/* Whatever can be answered is decided before the packet changes. */
-WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node,
-			const enum hook hook)
+/*
+ * The TTL and MTU checks come before any rewrite, because an ICMP error must quote the packet as it
+ * was sent. The node counts as a router for packets that never enter the host's stack.
+ */
+WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
+			       const struct node_state *node, const enum hook hook)
 {
 	const struct conn_value *conn = &pkt->conn;
-	bool hop = hook < HOOK_TO_POD && conn->via != VIA_STACK;
+	bool routed = hook < HOOK_TO_POD && conn->via != VIA_STACK;
 	__u32 size = wire_size(skb, &pkt->head);
 	bool oversized = conn->mtu && size > conn->mtu;
 	int why;
 
-	if (hop && pkt->head.ttl <= 1)
+	if (routed && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
 	if (oversized &&
-	    (forbids_fragments(&pkt->head, size) || (hop && weft_link_refuses_oversized())))
+	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_dns(pkt))
 		weft_report_dns(skb);
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
 		return DROP_PACKET_REWRITE_FAILED;
-	why = rewrite(skb, pkt, hop);
+	why = rewrite(skb, pkt, routed);
 	if (why)
 		return why;
 
@@ -261,7 +283,7 @@ WEFT_INLINE int forward(struct __sk_buff *skb, struct packet *pkt, const struct 
 	case VIA_UPLINK:
 		if (hook == HOOK_TO_UPLINK && conn->ifindex == skb->ifindex)
 			return forward_in_place(skb, pkt, node, hook);
-		why = hop && oversized ? weft_forward_oversized(skb) : OUTCOME_ABSENT;
+		why = routed && oversized ? weft_forward_oversized(skb) : OUTCOME_ABSENT;
 		return why == OUTCOME_ABSENT ? forward_to_uplink(skb, pkt, node, hook) : why;
 	default:
 		return forward_to_stack(skb, pkt, node, hook);

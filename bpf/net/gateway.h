@@ -1,4 +1,4 @@
-/* Gateways: local pods that route for ranges which the administrator has named. */
+/* Gateways: local pods, such as a VPN's, that route for ranges which the administrator names. */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -10,7 +10,7 @@ WEFT_INLINE const struct gateway_value *gateway_find(const struct ip_addr *addr)
 	return bpf_map_lookup_elem(&weft_gateways, &key);
 }
 
-/* The address must be of ROUTE_GATEWAY, which no address of the cluster ever is. */
+/* The gateway pod for an address, whose route must be of kind ROUTE_GATEWAY. */
 WEFT_INLINE const struct endpoint_value *gateway_endpoint(const struct ip_addr *addr)
 {
 	const struct gateway_value *gateway = gateway_find(addr);
@@ -18,8 +18,8 @@ WEFT_INLINE const struct endpoint_value *gateway_endpoint(const struct ip_addr *
 	return gateway ? endpoint_find(&gateway->pod) : NULL;
 }
 
-/* The local pod that may send from this address: its holder, or else its gateway. */
-WEFT_INLINE const struct endpoint_value *sender_find(const struct ip_addr *addr)
+/* The local pod that may send from this address: the pod that has it, or else its gateway. */
+WEFT_INLINE const struct endpoint_value *source_pod_find(const struct ip_addr *addr)
 {
 	const struct endpoint_value *pod = endpoint_find(addr);
 	const struct gateway_value *gateway;

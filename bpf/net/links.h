@@ -26,10 +26,11 @@ WEFT_INLINE bool is_ethernet_uplink(const struct node_state *node, __u32 ifindex
 }
 
 /*
- * Whatever the host only forwards stays the stack's, whose hooks see it when it leaves. So does
- * what comes from the pod range, as from the bridge of the plugin that Weft is replacing.
+ * Weft takes only packets that are addressed to the host. One that the host forwards is left to the
+ * stack, and meets a hook when it leaves. So is one from the pod range, which may come from the
+ * bridge of the CNI plugin that Weft is replacing.
  */
-WEFT_INLINE bool calls_the_host(const struct tuple *tuple)
+WEFT_INLINE bool is_for_the_host(const struct tuple *tuple)
 {
 	enum route_kind source = route_find(&tuple->saddr).kind;
 
@@ -38,7 +39,7 @@ WEFT_INLINE bool calls_the_host(const struct tuple *tuple)
 }
 
 /* Parses a packet on any link but an Ethernet uplink. Returns whether it may be Weft's. */
-STAGE weft_link_parse(struct __sk_buff *skb)
+SUBPROG weft_link_parse(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -55,10 +56,10 @@ STAGE weft_link_parse(struct __sk_buff *skb)
 		return true;
 	}
 	pkt->head.key.scope = SCOPE_UPLINK;
-	return uplink_slot(node, skb->ifindex) || calls_the_host(&pkt->head.key.tuple);
+	return uplink_slot(node, skb->ifindex) || is_for_the_host(&pkt->head.key.tuple);
 }
 
-STAGE weft_link_add_header(struct __sk_buff *skb)
+SUBPROG weft_link_add_header(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();
 	__be16 proto = skb->protocol;

@@ -1,7 +1,8 @@
 /*
- * The host's loopback device, which has the uplinks' programs. It carries the host's calls to
- * frontends at its own addresses, where no socket hook has replaced them. It is also how a packet
- * reaches a socket of the host when the reverse-path filter would refuse it on every other link.
+ * The host's loopback device, to which the uplinks' programs are also attached. It carries the
+ * host's packets to frontends at its own addresses, when no socket hook has translated them. Weft
+ * also uses it to reach a socket of the host when rp_filter would refuse the packet on every other
+ * link.
  */
 #pragma once
 
@@ -13,7 +14,7 @@ WEFT_INLINE bool on_loopback(const struct __sk_buff *skb)
 	return skb->ifindex == LOOPBACK_IFINDEX;
 }
 
-/* While the socket hooks translate all TCP, the device's busiest protocol costs no lookup. */
+/* TCP on loopback is skipped without a lookup, as long as the socket hooks translate all of it. */
 WEFT_INLINE bool loopback_ignores(struct __sk_buff *skb, const struct node_state *node)
 {
 	const struct ipv6hdr *ip6;
@@ -28,7 +29,7 @@ WEFT_INLINE bool loopback_ignores(struct __sk_buff *skb, const struct node_state
 	return (skb->protocol == bpf_htons(ETH_P_IP) ? ip->protocol : ip6->nexthdr) == IPPROTO_TCP;
 }
 
-/* The device's MTU lets the host send datagrams whole that a pod's veth would refuse. */
+/* Loopback's MTU is large, so the host sends unfragmented datagrams that a veth would refuse. */
 WEFT_INLINE bool loopback_exceeds_veth(const struct __sk_buff *skb, const struct node_state *node)
 {
 	return on_loopback(skb) && !skb->gso_size && skb->len > node->pod_mtu + ETH_HLEN;

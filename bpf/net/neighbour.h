@@ -1,6 +1,7 @@
 /*
- * What a pod says on its link alone. We answer for its gateway, and the host hears nothing but
- * the pod's answers about its own addresses: no router advertisement, redirect or multicast.
+ * ARP and IPv6 neighbour discovery on a pod's veth. The dataplane answers requests for the pod's
+ * default gateway. The host receives only the pod's replies about its own addresses, and never a
+ * router advertisement, a redirect or multicast.
  */
 #pragma once
 
@@ -37,7 +38,7 @@ struct advertisement {
 	__u8 mac[ETH_ALEN];
 };
 
-WEFT_INLINE bool pod_holds(const struct __sk_buff *skb, const struct ip_addr *addr)
+WEFT_INLINE bool pod_has_address(const struct __sk_buff *skb, const struct ip_addr *addr)
 {
 	const struct endpoint_value *pod = endpoint_find(addr);
 
@@ -65,8 +66,8 @@ WEFT_INLINE bool stays_on_link(const struct headers *head)
 	return head->icmp_type == ICMP4_REDIRECT;
 }
 
-/* What a pod's kernel multicasts unasked: group reports, solicitations and advertisements. */
-WEFT_INLINE bool is_link_chatter(const struct headers *head)
+/* Multicast that every kernel sends by itself, and that is therefore dropped without a report. */
+WEFT_INLINE bool is_link_control(const struct headers *head)
 {
 	__u8 type = head->icmp_type;
 
@@ -77,8 +78,8 @@ WEFT_INLINE bool is_link_chatter(const struct headers *head)
 		type != ND_ROUTER_ADVERTISEMENT);
 }
 
-/* These two return tc's action. */
-STAGE weft_arp(struct __sk_buff *skb)
+/* Returns tc's action. */
+SUBPROG weft_arp(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -94,7 +95,7 @@ STAGE weft_arp(struct __sk_buff *skb)
 		return TC_ACT_SHOT;
 	sender = addr_from_v4(arp->sender);
 	if (arp->operation == bpf_htons(ARP_REPLY))
-		return pod_holds(skb, &sender) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+		return pod_has_address(skb, &sender) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 	if (arp->operation != bpf_htons(ARP_REQUEST) || arp->target != bpf_htonl(GATEWAY_V4))
 		return TC_ACT_SHOT;
 
@@ -103,23 +104,25 @@ STAGE weft_arp(struct __sk_buff *skb)
 	arp->target = sender.word[3];
 	MAC_SET(arp->sender_mac, GATEWAY_MAC);
 	arp->sender = bpf_htonl(GATEWAY_V4);
-	return answer_send(skb, pkt, node);
+	return send_back(skb, pkt, node);
 }
 
-STAGE weft_neighbour_discovery(struct __sk_buff *skb)
+/* Returns tc's action. */
+SUBPROG weft_neighbour_discovery(struct __sk_buff *skb)
 {
 	const __u32 icmp_off = ETH_HLEN + sizeof(struct ipv6hdr);
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	struct advertisement answer = {};
-	struct ip_addr *target = &answer.target;
+	struct advertisement advert = {};
+	struct ip_addr *target = &advert.target;
 
 	if (!pkt || !node || !(pkt->head.traits & TRAIT_V6) || !is_icmp(&pkt->head) ||
 	    pkt->head.l4_off != icmp_off ||
 	    bpf_skb_load_bytes(skb, pkt->head.payload_off, target, sizeof(*target)))
 		return TC_ACT_SHOT;
 	if (pkt->head.icmp_type == ICMP6_NEIGHBOUR_ADVERTISEMENT)
-		return pod_holds(skb, target) && pod_holds(skb, &pkt->head.key.tuple.saddr)
+		return pod_has_address(skb, target) &&
+				       pod_has_address(skb, &pkt->head.key.tuple.saddr)
 			       ? TC_ACT_UNSPEC
 			       : TC_ACT_SHOT;
 	if (pkt->head.icmp_type != ICMP6_NEIGHBOUR_SOLICITATION ||
@@ -129,17 +132,17 @@ STAGE weft_neighbour_discovery(struct __sk_buff *skb)
 
 	pkt->conn.out.saddr = *target;
 	pkt->conn.out.daddr = pkt->head.key.tuple.saddr;
-	answer.icmp.type = ICMP6_NEIGHBOUR_ADVERTISEMENT;
-	answer.icmp.id = bpf_htons(ND_ROUTER_SOLICITED_OVERRIDE);
-	answer.option = ND_OPTION_TARGET_MAC;
-	answer.option_size = 1;
-	MAC_SET(answer.mac, GATEWAY_MAC);
-	answer.icmp.check =
-		~sum_fold((__u64)sum_of(&answer, sizeof(answer)) +
-			  sum_of_pseudo(&pkt->conn.out, IPPROTO_ICMPV6, sizeof(answer)));
-	if (bpf_skb_change_tail(skb, icmp_off + sizeof(answer), 0) ||
-	    weft_answer_header(skb, IPPROTO_ICMPV6, sizeof(answer), ND_HOP_LIMIT) ||
-	    bpf_skb_store_bytes(skb, icmp_off, &answer, sizeof(answer), 0))
+	advert.icmp.type = ICMP6_NEIGHBOUR_ADVERTISEMENT;
+	advert.icmp.id = bpf_htons(ND_ROUTER_SOLICITED_OVERRIDE);
+	advert.option = ND_OPTION_TARGET_MAC;
+	advert.option_size = 1;
+	MAC_SET(advert.mac, GATEWAY_MAC);
+	advert.icmp.check =
+		~sum_fold((__u64)sum_of(&advert, sizeof(advert)) +
+			  sum_of_pseudo(&pkt->conn.out, IPPROTO_ICMPV6, sizeof(advert)));
+	if (bpf_skb_change_tail(skb, icmp_off + sizeof(advert), 0) ||
+	    weft_write_ip_header(skb, IPPROTO_ICMPV6, sizeof(advert), ND_HOP_LIMIT) ||
+	    bpf_skb_store_bytes(skb, icmp_off, &advert, sizeof(advert), 0))
 		return TC_ACT_SHOT;
-	return answer_send(skb, pkt, node);
+	return send_back(skb, pkt, node);
 }

@@ -1,4 +1,7 @@
-/* The next hop of an entry that leaves by an uplink, in the tunnel or not. */
+/*
+ * Finding the next hop, in the kernel's FIB, of a packet that leaves by an uplink. The entry caches
+ * the link, the MAC and the MTU, so that the fast path needs no route lookup.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -7,6 +10,7 @@
 /* Any length will do but 0, with which the lookup fails for a large packet. */
 #define FIB_PROBE_LENGTH 64
 
+/* `pinned` is the link that the route must use, or 0 for any. */
 WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 			 const struct conn_value *conn, const struct node_state *node, __u32 pinned)
 {
@@ -21,7 +25,9 @@ WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 	} else {
 		fib->family = AF_INET6;
 		*(struct ip_addr *)fib->ipv6_src = conn->out.saddr;
-		/* The kernel would refuse a load balancer's probe, which source NAT comes to later.
+		/*
+		 * The FIB refuses a link-local source, which a load balancer's health probe has
+		 * until source NAT replaces it.
 		 */
 		if (is_link_local(&conn->out.saddr))
 			*(struct ip_addr *)fib->ipv6_src = node->addr[FAMILY_V6];
@@ -30,10 +36,13 @@ WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 	return bpf_fib_lookup(skb, fib, sizeof(*fib), pinned ? BPF_FIB_LOOKUP_OUTPUT : 0);
 }
 
-/* For IPv6 a pinned link is only a hint, and giving it keeps rules by source from matching. */
-WEFT_INLINE int fib_find_by(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
-			    const struct conn_value *conn, const struct node_state *node,
-			    __u32 pinned)
+/*
+ * IPv6 takes the output link only as a hint, and with that hint, routing rules by source do not
+ * match. So if the result is another link, this asks again without the hint.
+ */
+WEFT_INLINE int fib_find_by_link(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
+				 const struct conn_value *conn, const struct node_state *node,
+				 __u32 pinned)
 {
 	int result = fib_find(skb, fib, conn, node, pinned);
 
@@ -50,11 +59,11 @@ WEFT_INLINE __u16 tunnel_mtu(__be32 peer, __u16 link_mtu, __u32 tick)
 }
 
 /*
- * Sets the link, MAC and MTU of the planned forward entry, or else of the packet's own. A flow
- * outside the tunnel keeps the uplink that it has, and its last next hop if the kernel knows none.
- * OUTCOME_PASS means that the route leads to a link that only the host's stack may send it by.
+ * Sets the link, MAC and MTU of pkt->flow.orig if `resolved`, or else of pkt->conn. A flow outside
+ * the tunnel keeps the uplink that it has, and its last next hop if the kernel knows none.
+ * OUTCOME_PASS means that the route uses a link by which only the host's stack may send it.
  */
-STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
+SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
@@ -67,14 +76,14 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	conn = &pkt->conn;
-	if (planned) {
+	if (resolved) {
 		barrier_var(conn);
-		conn = &pkt->plan.forward;
+		conn = &pkt->flow.orig;
 	}
 	if (conn->via == VIA_UPLINK && uplink_find(node, conn->ifindex))
 		pinned = conn->ifindex;
 
-	result = fib_find_by(skb, &fib, conn, node, pinned);
+	result = fib_find_by_link(skb, &fib, conn, node, pinned);
 	if (result == BPF_FIB_LKUP_RET_SUCCESS && (!pinned || fib.ifindex == pinned)) {
 		conn->ifindex = fib.ifindex;
 		mac_copy(conn->mac, fib.dmac);
@@ -86,8 +95,8 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 		__builtin_memset(conn->mac, 0, sizeof(conn->mac));
 	}
 
-	/* A pod's new flow takes the host's other links through the stack, and so its firewall. */
-	if (conn->via == VIA_UPLINK && (pinned || (planned && !scope_is_pod(pkt->plan.key.scope))))
+	/* A pod's new flow to a link that is no uplink must go through the host's firewall. */
+	if (conn->via == VIA_UPLINK && (pinned || (resolved && !scope_is_pod(pkt->flow.key.scope))))
 		uplink = uplink_find(node, conn->ifindex);
 	else
 		uplink = uplink_slot(node, conn->ifindex);
@@ -99,23 +108,23 @@ STAGE weft_hop_resolve(struct __sk_buff *skb, int planned)
 }
 
 /* Redirects the packet to the next hop that its route names, and returns whether there is one. */
-STAGE weft_hop_redirect(struct __sk_buff *skb)
+SUBPROG weft_next_hop_redirect(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	struct bpf_redir_neigh hop;
+	struct bpf_redir_neigh next_hop;
 	struct bpf_fib_lookup fib;
 	int result;
 
 	if (!pkt || !node)
 		return false;
-	result = fib_find_by(skb, &fib, &pkt->conn, node, pkt->conn.ifindex);
+	result = fib_find_by_link(skb, &fib, &pkt->conn, node, pkt->conn.ifindex);
 	if ((result != BPF_FIB_LKUP_RET_SUCCESS && result != BPF_FIB_LKUP_RET_NO_NEIGH) ||
 	    fib.ifindex != pkt->conn.ifindex)
 		return false;
 	/* The lookup has replaced the destination by the gateway, if the route has one. */
-	hop.nh_family = fib.family;
-	__builtin_memcpy(hop.ipv6_nh, fib.ipv6_dst, sizeof(hop.ipv6_nh));
-	bpf_redirect_neigh(fib.ifindex, &hop, sizeof(hop), 0);
+	next_hop.nh_family = fib.family;
+	__builtin_memcpy(next_hop.ipv6_nh, fib.ipv6_dst, sizeof(next_hop.ipv6_nh));
+	bpf_redirect_neigh(fib.ifindex, &next_hop, sizeof(next_hop), 0);
 	return true;
 }

@@ -1,6 +1,7 @@
 /*
- * Headers into struct headers. parse_plain() reads the common case in place, for tc and XDP;
- * weft_parse() reads anything, wherever in the buffer it lies. Neither sets the key's scope.
+ * Parsing a packet into struct headers. parse_plain() reads ordinary TCP and UDP in place, for tc
+ * and XDP. weft_parse() is slower but reads any packet, even from a non-linear skb. The caller sets
+ * the key's scope.
  */
 #pragma once
 
@@ -89,7 +90,7 @@ WEFT_INLINE bool parse_plain_ports(struct headers *head, const void *l4, const v
 	return true;
 }
 
-/* True for whole TCP or UDP with no IP options, whose Ethernet header starts at eth_off. */
+/* True for unfragmented TCP or UDP without IP options, whose Ethernet header is at eth_off. */
 WEFT_INLINE bool parse_plain(struct headers *head, const void *data, const void *end,
 			     const __u16 eth_off)
 {
@@ -115,8 +116,8 @@ WEFT_INLINE bool parse_plain(struct headers *head, const void *data, const void 
 								 eth_off + ETH_HLEN + sizeof(*ip6));
 }
 
-/* A source route would take a packet somewhere that policy never saw. */
-STAGE weft_check_options(struct __sk_buff *skb, __u32 off, __u32 end)
+/* Refuses source routes, which would take a packet to a destination that policy never checked. */
+SUBPROG weft_check_options(struct __sk_buff *skb, __u32 off, __u32 end)
 {
 	for (int i = 0; i < MAX_IPOPTLEN && off < end; i++) {
 		__u8 option[2];
@@ -142,7 +143,7 @@ WEFT_INLINE int parse_ipv4(struct __sk_buff *skb, struct headers *head, __u32 *e
 	if (bpf_skb_load_bytes(skb, head->l3_off, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
 		return DROP_INVALID_PACKET_DROPPED;
 	parse_ipv4_fields(head, &ip);
-	/* It means nothing in IPv4, and policy would take it for an early fragment. */
+	/* IPv4 has no such protocol, and policy would mistake it for RULE_PROTO_FRAGMENT. */
 	if (ip.protocol == RULE_PROTO_FRAGMENT)
 		return DROP_INVALID_PACKET_DROPPED;
 	head->l4_off = head->l3_off + ip.ihl * 4;
@@ -220,7 +221,7 @@ WEFT_INLINE bool is_icmp(const struct headers *head)
 	return head->key.proto == (head->traits & TRAIT_V6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
 }
 
-/* An ICMP error is only sure to quote the first eight bytes. */
+/* Of a packet that an ICMP error quotes, only the first eight transport bytes are certain. */
 WEFT_INLINE int parse_transport(struct __sk_buff *skb, struct headers *head, bool quoted)
 {
 	union {
@@ -264,8 +265,8 @@ enum parse_subject {
 	PARSE_HEADERLESS, /* a packet that starts with its IP header */
 };
 
-/* Fills the packet's head, or else what its ICMP error quotes. */
-STAGE weft_parse(struct __sk_buff *skb, enum parse_subject subject)
+/* Fills pkt->head, or pkt->quoted for PARSE_QUOTED. */
+SUBPROG weft_parse(struct __sk_buff *skb, enum parse_subject subject)
 {
 	bool quoted = subject == PARSE_QUOTED;
 	struct packet *pkt = packet_state();
@@ -298,7 +299,10 @@ STAGE weft_parse(struct __sk_buff *skb, enum parse_subject subject)
 	if (why || quoted)
 		return why;
 
-	/* Otherwise a first fragment could show us ports that reassembly then replaces. */
+	/*
+	 * Headers must lie inside the packet, or reassembly could replace the ports that we
+	 * checked.
+	 */
 	if (!skb->gso_size && (head->payload_off > end || end > skb->len))
 		return DROP_INVALID_PACKET_DROPPED;
 	if (head->payload_off > skb->len || bpf_skb_pull_data(skb, head->payload_off))

@@ -1,7 +1,7 @@
 /*
- * Splitting an IPv4 fragment that is too large for its link, as a router does. A pod's large
- * datagram is cut to the pod's MTU, and a VPN's is usually smaller. Whole packets cannot be split
- * here, because the kernel may still owe them their checksum.
+ * Splitting an IPv4 fragment that is too large for its link, as a router does. A pod fragments a
+ * large datagram to its own MTU, and a VPN's MTU is usually smaller. Unfragmented packets cannot be
+ * split here, because their checksum may still be offloaded.
  */
 #pragma once
 
@@ -12,11 +12,11 @@
 #define FRAGMENT_DATA_OFF (ETH_HLEN + sizeof(struct iphdr))
 #define PIECES_MAX 17 /* from an MTU of 9,000 bytes to one of 576 */
 
-/* Makes the packet the piece of its saved data that starts at `offset`. */
-STAGE weft_refragment_piece(struct __sk_buff *skb, __u32 offset, __u32 size, __u32 frag_off)
+/* Replaces the packet's data with the part of pkt->fragment_data that starts at `offset`. */
+SUBPROG weft_refragment_piece(struct __sk_buff *skb, __u32 offset, __u32 size, __u32 frag_off)
 {
-	__u64 start = size_within(offset + 1, REFRAGMENT_MAX) - 1;
-	__u64 length = size_within(size, REFRAGMENT_MAX);
+	__u64 start = verifier_bound(offset + 1, REFRAGMENT_MAX) - 1;
+	__u64 length = verifier_bound(size, REFRAGMENT_MAX);
 	struct packet *pkt = packet_state();
 	struct iphdr ip;
 
@@ -39,10 +39,11 @@ WEFT_INLINE bool can_refragment(const struct headers *head)
 }
 
 /*
- * Sends an addressed frame in pieces. A link may wrap each and send it by an uplink at once, whose
- * program reuses the packet's state, so only the saved data is read after the first has gone.
+ * Sends a frame, whose MACs are already set, in pieces. A VPN's link may encapsulate each piece and
+ * send it through an uplink at once, and the program there overwrites the packet's state. So after
+ * the first piece, this reads only pkt->fragment_data.
  */
-STAGE weft_refragment(struct __sk_buff *skb, __u32 ifindex, __u32 mtu)
+SUBPROG weft_refragment(struct __sk_buff *skb, __u32 ifindex, __u32 mtu)
 {
 	__u32 step = (mtu - sizeof(struct iphdr)) & -FRAGMENT_UNIT;
 	struct packet *pkt = packet_state();
@@ -53,7 +54,7 @@ STAGE weft_refragment(struct __sk_buff *skb, __u32 ifindex, __u32 mtu)
 	if (!pkt || bpf_skb_load_bytes(skb, ETH_HLEN, &ip, sizeof(ip)))
 		return DROP_PACKET_REWRITE_FAILED;
 	frag_off = bpf_ntohs(ip.frag_off);
-	total = size_within(bpf_ntohs(ip.tot_len) - sizeof(ip), REFRAGMENT_MAX);
+	total = verifier_bound(bpf_ntohs(ip.tot_len) - sizeof(ip), REFRAGMENT_MAX);
 	if ((frag_off & IP_OFFSET) + total / FRAGMENT_UNIT > IP_OFFSET ||
 	    bpf_skb_load_bytes(skb, FRAGMENT_DATA_OFF, pkt->fragment_data, total))
 		return DROP_INVALID_PACKET_DROPPED;

@@ -1,10 +1,13 @@
-/* Turning a dropped packet into its answer, a TCP reset or an ICMP error, and sending it back. */
+/*
+ * Rejecting a packet, as iptables' REJECT does: the dropped packet is rewritten in place into a TCP
+ * reset or an ICMP error, and sent back by the link that it came from.
+ */
 #pragma once
 
 #include "bpf/net/forward.h"
 
-#define ANSWER_TTL 64
-#define REFUSALS_PER_TICK 2000
+#define REJECT_TTL 64
+#define REJECTS_PER_TICK 2000
 #define PATH_ERRORS_PER_TICK 2000
 
 WEFT_INLINE __u32 ip_header_size(const struct headers *head)
@@ -12,8 +15,8 @@ WEFT_INLINE __u32 ip_header_size(const struct headers *head)
 	return head->traits & TRAIT_V6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
-/* Writes the IP header for the addresses in the packet's way. */
-STAGE weft_answer_header(struct __sk_buff *skb, __u32 proto, __u32 size, __u32 ttl)
+/* Writes an IP header with the addresses in pkt->conn.out. */
+SUBPROG weft_write_ip_header(struct __sk_buff *skb, __u32 proto, __u32 size, __u32 ttl)
 {
 	struct packet *pkt = packet_state();
 	struct ipv6hdr ip6 = {};
@@ -42,8 +45,8 @@ STAGE weft_answer_header(struct __sk_buff *skb, __u32 proto, __u32 size, __u32 t
 	return bpf_skb_store_bytes(skb, ETH_HLEN, &ip, sizeof(ip), 0);
 }
 
-/* The TCP header stays where it was, since the kernel may have noted where its checksum goes. */
-WEFT_INLINE bool answer_with_reset(struct __sk_buff *skb, const struct packet *pkt)
+/* The TCP header keeps its offset, because checksum offload may have recorded that offset. */
+WEFT_INLINE bool reject_with_reset(struct __sk_buff *skb, const struct packet *pkt)
 {
 	const struct headers *head = &pkt->head;
 	__u32 check_off = head->l4_off + offsetof(struct tcphdr, check);
@@ -61,7 +64,7 @@ WEFT_INLINE bool answer_with_reset(struct __sk_buff *skb, const struct packet *p
 		out.ack_seq = bpf_htonl(bpf_ntohl(in.seq) + in.syn + in.fin);
 	}
 	return !bpf_skb_change_tail(skb, head->l4_off + sizeof(out), 0) &&
-	       !weft_answer_header(skb, IPPROTO_TCP, sizeof(out), ANSWER_TTL) &&
+	       !weft_write_ip_header(skb, IPPROTO_TCP, sizeof(out), REJECT_TTL) &&
 	       !bpf_skb_store_bytes(skb, head->l4_off, &out, sizeof(out), 0) &&
 	       !bpf_l4_csum_replace(skb, check_off, 0,
 				    sum_of_pseudo(&pkt->conn.out, IPPROTO_TCP, sizeof(out)),
@@ -70,11 +73,11 @@ WEFT_INLINE bool answer_with_reset(struct __sk_buff *skb, const struct packet *p
 }
 
 /*
- * The kernel may still owe the quoted packet its checksum, and no helper cancels that. Finishing
- * it must not spoil the ICMP checksum, so the field gets the one value that comes out unchanged:
- * half the negated sum of the rest.
+ * The quoted packet's checksum may still be offloaded, and no helper cancels that. When the kernel
+ * later completes it, the field must not change, or the ICMP checksum would be wrong. So the field
+ * gets the one value that the calculation reproduces: half the negated sum of the rest.
  */
-WEFT_INLINE void quote_settle(__u8 *quote, const __u32 l4_off, const __u32 field_off)
+WEFT_INLINE void quote_fix_checksum(__u8 *quote, const __u32 l4_off, const __u32 field_off)
 {
 	__u16 *field = (__u16 *)(quote + l4_off + field_off);
 	__u16 rest;
@@ -84,20 +87,20 @@ WEFT_INLINE void quote_settle(__u8 *quote, const __u32 l4_off, const __u32 field
 	*field = rest >> 1 | rest << 15;
 }
 
-WEFT_INLINE void quote_settle_at(struct packet *pkt, const __u32 l4_off)
+WEFT_INLINE void quote_fix_checksum_at(struct packet *pkt, const __u32 l4_off)
 {
 	if (pkt->head.l4_off != ETH_HLEN + l4_off || pkt->head.traits & TRAIT_FRAGMENT)
 		return;
 	if (pkt->head.key.proto == IPPROTO_TCP)
-		quote_settle(pkt->quote, l4_off, offsetof(struct tcphdr, check));
+		quote_fix_checksum(pkt->quote, l4_off, offsetof(struct tcphdr, check));
 	else if (pkt->head.key.proto == IPPROTO_UDP)
-		quote_settle(pkt->quote, l4_off, offsetof(struct udphdr, check));
+		quote_fix_checksum(pkt->quote, l4_off, offsetof(struct udphdr, check));
 }
 
-STAGE weft_answer_with_icmp(struct __sk_buff *skb, __u32 type, __u32 code, __u32 mtu)
+SUBPROG weft_reject_with_icmp(struct __sk_buff *skb, __u32 type, __u32 code, __u32 mtu)
 {
 	struct icmp_header icmp = { .type = type, .code = code, .sequence = bpf_htons(mtu) };
-	__u64 size = size_within(skb->len - ETH_HLEN, QUOTE_MAX);
+	__u64 size = verifier_bound(skb->len - ETH_HLEN, QUOTE_MAX);
 	struct packet *pkt = packet_state();
 	__u32 icmp_off, proto = IPPROTO_ICMP;
 	__u64 sum = 0;
@@ -110,64 +113,65 @@ STAGE weft_answer_with_icmp(struct __sk_buff *skb, __u32 type, __u32 code, __u32
 	if (pkt->head.traits & TRAIT_V6) {
 		proto = IPPROTO_ICMPV6;
 		sum = sum_of_pseudo(&pkt->conn.out, proto, sizeof(icmp) + size);
-		quote_settle_at(pkt, sizeof(struct ipv6hdr));
+		quote_fix_checksum_at(pkt, sizeof(struct ipv6hdr));
 	} else {
-		quote_settle_at(pkt, sizeof(struct iphdr));
+		quote_fix_checksum_at(pkt, sizeof(struct iphdr));
 	}
 	icmp.check = ~sum_fold(sum + sum_of(&icmp, sizeof(icmp)) + sum_of(pkt->quote, QUOTE_MAX));
 
 	icmp_off = ETH_HLEN + ip_header_size(&pkt->head);
 	return !bpf_skb_change_tail(skb, ETH_HLEN + size, 0) &&
 	       !bpf_skb_adjust_room(skb, icmp_off - ETH_HLEN + sizeof(icmp), BPF_ADJ_ROOM_MAC, 0) &&
-	       !weft_answer_header(skb, proto, sizeof(icmp) + size, ANSWER_TTL) &&
+	       !weft_write_ip_header(skb, proto, sizeof(icmp) + size, REJECT_TTL) &&
 	       !bpf_skb_store_bytes(skb, icmp_off, &icmp, sizeof(icmp), 0) &&
 	       !bpf_skb_store_bytes(skb, icmp_off + sizeof(icmp), pkt->quote, size, 0);
 }
 
-WEFT_INLINE bool answer_refusal(struct __sk_buff *skb, struct packet *pkt, bool by_policy)
+WEFT_INLINE bool reject_unreachable(struct __sk_buff *skb, struct packet *pkt, bool by_policy)
 {
 	const struct headers *head = &pkt->head;
 
-	if (!weft_budget_spend(BUDGET_REFUSALS, REFUSALS_PER_TICK))
+	if (!weft_rate_allows(RATE_REJECTS, REJECTS_PER_TICK))
 		return false;
 	if (head->key.proto == IPPROTO_TCP && head->l4_off == ETH_HLEN + ip_header_size(head))
-		return answer_with_reset(skb, pkt);
+		return reject_with_reset(skb, pkt);
 	if (head->traits & TRAIT_V6)
-		return weft_answer_with_icmp(skb, ICMP6_UNREACHABLE,
+		return weft_reject_with_icmp(skb, ICMP6_UNREACHABLE,
 					     by_policy ? ICMP6_CODE_PROHIBITED : ICMP6_CODE_PORT,
 					     0);
-	return weft_answer_with_icmp(skb, ICMP4_UNREACHABLE,
+	return weft_reject_with_icmp(skb, ICMP4_UNREACHABLE,
 				     by_policy ? ICMP4_CODE_PROHIBITED : ICMP4_CODE_PORT, 0);
 }
 
-WEFT_INLINE bool answer_path_error(struct __sk_buff *skb, struct packet *pkt,
+WEFT_INLINE bool reject_path_error(struct __sk_buff *skb, struct packet *pkt,
 				   const struct node_state *node, int why)
 {
 	bool v6 = pkt->head.traits & TRAIT_V6;
 	struct ip_addr *source = &pkt->conn.out.saddr;
 	__u32 mtu = pkt->conn.mtu;
 
-	if (!weft_budget_spend(BUDGET_PATH_ERRORS, PATH_ERRORS_PER_TICK))
+	if (!weft_rate_allows(RATE_PATH_ERRORS, PATH_ERRORS_PER_TICK))
 		return false;
 	if (why == DROP_TTL_EXCEEDED) {
-		*source = *addr_like(node->addr, source);
+		*source = *addr_of_family(node->addr, source);
 		return !addr_is_unset(source) &&
-		       weft_answer_with_icmp(skb, v6 ? ICMP6_TIME_EXCEEDED : ICMP4_TIME_EXCEEDED, 0,
+		       weft_reject_with_icmp(skb, v6 ? ICMP6_TIME_EXCEEDED : ICMP4_TIME_EXCEEDED, 0,
 					     0);
 	}
 	if (v6)
-		return weft_answer_with_icmp(skb, ICMP6_TOO_BIG, 0,
+		return weft_reject_with_icmp(skb, ICMP6_TOO_BIG, 0,
 					     mtu < IPV6_MTU_MIN ? IPV6_MTU_MIN : mtu);
-	return weft_answer_with_icmp(skb, ICMP4_UNREACHABLE, ICMP4_CODE_TOO_BIG, mtu);
+	return weft_reject_with_icmp(skb, ICMP4_UNREACHABLE, ICMP4_CODE_TOO_BIG, mtu);
 }
 
-/* Returns whether the packet has become an answer. */
-WEFT_INLINE bool answer_build(struct __sk_buff *skb, struct packet *pkt,
+/* Returns whether this drop calls for an answer and the packet has been turned into one. */
+WEFT_INLINE bool reject_build(struct __sk_buff *skb, struct packet *pkt,
 			      const struct node_state *node, int why)
 {
-	__u32 silence = pkt->head.key.scope == SCOPE_UPLINK || pkt->head.key.scope == SCOPE_TUNNEL
-				? FRONTEND_DROP_OUTSIDE
-				: FRONTEND_DROP_INSIDE;
+	__u32 drop_silently =
+		pkt->head.key.scope == SCOPE_UPLINK || pkt->head.key.scope == SCOPE_TUNNEL
+			? FRONTEND_DROP_OUTSIDE
+			: FRONTEND_DROP_INSIDE;
 
 	if (pkt->head.traits & (TRAIT_ICMP_ERROR | TRAIT_LATER_FRAGMENT) ||
 	    pkt->head.tcp_flags & TCP_RST)
@@ -176,35 +180,36 @@ WEFT_INLINE bool answer_build(struct __sk_buff *skb, struct packet *pkt,
 	switch (why) {
 	case DROP_POLICY_DENIED:
 	case DROP_POLICY_DENY:
-		return node->flags & NODE_REJECT_DENIED && answer_refusal(skb, pkt, true);
+		return node->flags & NODE_REJECT_DENIED && reject_unreachable(skb, pkt, true);
 	case DROP_SERVICE_BACKEND_NOT_FOUND:
-		return !(pkt->plan.frontend_flags & silence) && answer_refusal(skb, pkt, false);
+		return !(pkt->flow.frontend_flags & drop_silently) &&
+		       reject_unreachable(skb, pkt, false);
 	case DROP_SERVICE_NOT_FOUND:
 	case DROP_CONNECTION_NOT_FOUND:
-		return answer_refusal(skb, pkt, false);
+		return reject_unreachable(skb, pkt, false);
 	case DROP_TTL_EXCEEDED:
 	case DROP_PACKET_TOO_BIG:
-		return answer_path_error(skb, pkt, node, why);
+		return reject_path_error(skb, pkt, node, why);
 	default:
 		return false;
 	}
 }
 
 /* Sends the frame back where it came from, and returns tc's action. */
-WEFT_INLINE int answer_send(struct __sk_buff *skb, const struct packet *pkt,
-			    const struct node_state *node)
+WEFT_INLINE int send_back(struct __sk_buff *skb, const struct packet *pkt,
+			  const struct node_state *node)
 {
 	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
-	__u8 asker[ETH_ALEN] __attribute__((aligned(2)));
+	__u8 sender_mac[ETH_ALEN] __attribute__((aligned(2)));
 
 	if (!eth)
 		return TC_ACT_SHOT;
-	mac_copy(asker, eth->h_source);
+	mac_copy(sender_mac, eth->h_source);
 	mac_copy(eth->h_source, eth->h_dest);
-	mac_copy(eth->h_dest, asker);
+	mac_copy(eth->h_dest, sender_mac);
 	if (pkt->hook == HOOK_FROM_POD)
 		MAC_SET(eth->h_source, GATEWAY_MAC);
-	if (pkt->hook == HOOK_FROM_TUNNEL && weft_tunnel_address(skb, pkt->outer_source, false))
+	if (pkt->hook == HOOK_FROM_TUNNEL && weft_tunnel_set_key(skb, pkt->outer_source, false))
 		return TC_ACT_SHOT;
 	redirect_handled(skb, node, skb->ifindex, pkt->hook >= HOOK_TO_POD ? BPF_F_INGRESS : 0);
 	return TC_ACT_REDIRECT;

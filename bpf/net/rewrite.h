@@ -1,6 +1,6 @@
 /*
- * Changing a packet's hop limit, addresses and ports under tc. The kernel's helpers adjust the
- * transport checksum, because only they know whether it is finished or left to the NIC.
+ * Changing a packet's TTL, addresses and ports under tc. The kernel's helpers adjust the transport
+ * checksum, because only they know whether it is complete or offloaded to the NIC.
  */
 #pragma once
 
@@ -8,16 +8,14 @@
 #include "bpf/net/crc32c.h"
 #include "bpf/net/parse.h"
 
-/* Adds to an IPv4 header's sum what one hop takes from its TTL. */
-#define DELTA_OF_HOP ((__u16)~bpf_htons(0x0100))
+/* What an IPv4 header's sum changes by when the TTL falls by one. */
+#define DELTA_OF_TTL ((__u16)~bpf_htons(0x0100))
 
 struct sctp_header {
 	__u32 ports;
 	__be32 tag;
 	__le32 check;
 };
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
-	       "SCTP's checksum is used as it is stored");
 
 /* Both ports, as they lie in a packet. */
 WEFT_INLINE __u32 ports_of(const struct tuple *tuple)
@@ -25,23 +23,23 @@ WEFT_INLINE __u32 ports_of(const struct tuple *tuple)
 	return tuple->sport | (__u32)tuple->dport << 16;
 }
 
-WEFT_INLINE void rewrite_ipv4(struct iphdr *ip, const struct tuple *out, __u32 delta, bool hop)
+WEFT_INLINE void rewrite_ipv4(struct iphdr *ip, const struct tuple *out, __u32 delta, bool routed)
 {
-	if (hop) {
+	if (routed) {
 		ip->ttl--;
-		delta += DELTA_OF_HOP;
+		delta += DELTA_OF_TTL;
 	}
 	ip->saddr = out->saddr.word[3];
 	ip->daddr = out->daddr.word[3];
 	ip->check = checksum_adjust(ip->check, delta);
 }
 
-/* IPv6 has no header checksum to offset the change in a sum that the NIC took of the packet. */
-WEFT_INLINE long rewrite_ipv6(struct __sk_buff *skb, struct packet *pkt, bool nat, bool hop)
+/* IPv6 has no header checksum to cancel out the change, so skb->csum must be recomputed. */
+WEFT_INLINE long rewrite_ipv6(struct __sk_buff *skb, struct packet *pkt, bool nat, bool routed)
 {
 	long error = 0;
 
-	if (hop) {
+	if (routed) {
 		pkt->head.ttl--;
 		error = bpf_skb_store_bytes(skb, ETH_HLEN + offsetof(struct ipv6hdr, hop_limit),
 					    &pkt->head.ttl, 1, BPF_F_RECOMPUTE_CSUM);
@@ -54,10 +52,10 @@ WEFT_INLINE long rewrite_ipv6(struct __sk_buff *skb, struct packet *pkt, bool na
 }
 
 /*
- * SCTP's checksum covers the ports and the payload, but no address. It is zero while it is left to
- * the device, which then counts the field in, so it must stay zero.
+ * SCTP's checksum covers the ports and the payload, but no address. While it is offloaded the field
+ * is zero and must stay zero, because the device includes it in its calculation.
  */
-STAGE weft_rewrite_sctp(struct __sk_buff *skb)
+SUBPROG weft_rewrite_sctp(struct __sk_buff *skb)
 {
 	const struct packet *pkt = packet_state();
 	const struct headers *head;
@@ -122,21 +120,21 @@ WEFT_INLINE long rewrite_transport(struct __sk_buff *skb, const struct packet *p
 	       bpf_skb_store_bytes(skb, head->l4_off, &out->sport, 2 * sizeof(out->sport), 0);
 }
 
-/* Makes an untunnelled packet match its way. */
-WEFT_INLINE int rewrite(struct __sk_buff *skb, struct packet *pkt, bool hop)
+/* Applies the NAT in pkt->conn to a packet with no tunnel header. If `routed`, lowers its TTL. */
+WEFT_INLINE int rewrite(struct __sk_buff *skb, struct packet *pkt, bool routed)
 {
 	bool nat = pkt->conn.flags & CONN_NAT;
 	__u32 delta = nat ? delta_of_addrs(&pkt->head.key.tuple, &pkt->conn.out) : 0;
 
 	if (pkt->head.traits & TRAIT_V6) {
-		if (rewrite_ipv6(skb, pkt, nat, hop))
+		if (rewrite_ipv6(skb, pkt, nat, routed))
 			return DROP_PACKET_REWRITE_FAILED;
 	} else {
 		struct iphdr *ip = CONTEXT_POINTER(skb, data) + ETH_HLEN;
 
 		if ((void *)(ip + 1) > CONTEXT_POINTER(skb, data_end))
 			return DROP_PACKET_REWRITE_FAILED;
-		rewrite_ipv4(ip, &pkt->conn.out, delta, hop);
+		rewrite_ipv4(ip, &pkt->conn.out, delta, routed);
 	}
 	if (!nat)
 		return 0;

@@ -1,4 +1,7 @@
-/* VXLAN over IPv4: written and removed by the program, or left to the kernel's device. */
+/*
+ * VXLAN over IPv4. The programs add and remove the header themselves where they can. Other packets
+ * go through the kernel's VXLAN device, weft0.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -28,8 +31,12 @@ struct tunnel_header {
 } __attribute__((packed, aligned(2)));
 _Static_assert(sizeof(struct tunnel_header) == TUNNEL_OVERHEAD, "tunnel header");
 
-/* The sender of a tunnelled frame, or 0 if it is anything else, or needs the kernel's care. */
-WEFT_INLINE __be32 tunnel_sender(const struct node_state *node, const void *data, const void *end)
+/*
+ * The node that sent a packet of Weft's tunnel. 0 for any other packet, and for one that the kernel
+ * must handle: an outer fragment, or one with IP options or a congestion mark.
+ */
+WEFT_INLINE __be32 tunnel_outer_source(const struct node_state *node, const void *data,
+				       const void *end)
 {
 	const struct tunnel_header *outer = data + ETH_HLEN;
 	const struct ethhdr *eth = data;
@@ -45,15 +52,15 @@ WEFT_INLINE __be32 tunnel_sender(const struct node_state *node, const void *data
 	return outer->ip.saddr;
 }
 
-WEFT_INLINE void tunnel_address_frame(struct ethhdr *eth)
+WEFT_INLINE void tunnel_set_macs(struct ethhdr *eth)
 {
 	MAC_SET(eth->h_dest, GATEWAY_MAC);
 	MAC_SET(eth->h_source, TUNNEL_SOURCE_MAC);
 }
 
-/* size is that of the inner IP packet. The outer one is never fragmented. */
-WEFT_INLINE void tunnel_write(struct tunnel_header *outer, const struct node_state *node,
-			      const struct conn_value *conn, __u32 size, bool v6)
+/* `size` is that of the inner IP packet. The outer packet forbids fragmentation. */
+WEFT_INLINE void tunnel_write_header(struct tunnel_header *outer, const struct node_state *node,
+				     const struct conn_value *conn, __u32 size, bool v6)
 {
 	const struct tuple *out = &conn->out;
 	__u32 flow = hash_mix(out->saddr.word[3] ^ out->sport, out->daddr.word[3] ^ out->dport);
@@ -77,11 +84,11 @@ WEFT_INLINE void tunnel_write(struct tunnel_header *outer, const struct node_sta
 	outer->udp.check = 0;
 	outer->flags = bpf_htonl(VXLAN_HAS_VNI);
 	outer->vni = bpf_htonl(TUNNEL_VNI << 8);
-	tunnel_address_frame(&outer->inner);
+	tunnel_set_macs(&outer->inner);
 	outer->inner.h_proto = bpf_htons(v6 ? ETH_P_IPV6 : ETH_P_IP);
 }
 
-/* Fails, with the packet unchanged, if the pod has encapsulated it already. */
+/* Fails, and leaves the packet unchanged, if the pod has already put it in a tunnel of its own. */
 WEFT_INLINE bool tunnel_make_room(struct __sk_buff *skb)
 {
 	return !bpf_skb_adjust_room(skb, TUNNEL_OVERHEAD, BPF_ADJ_ROOM_MAC,
@@ -92,7 +99,7 @@ WEFT_INLINE bool tunnel_make_room(struct __sk_buff *skb)
 }
 
 /* The caller rewrites the Ethernet header. */
-WEFT_INLINE int tunnel_strip(struct __sk_buff *skb, struct headers *head)
+WEFT_INLINE int tunnel_remove_header(struct __sk_buff *skb, struct headers *head)
 {
 	int size = TUNNEL_OVERHEAD;
 
@@ -110,8 +117,8 @@ WEFT_INLINE int tunnel_strip(struct __sk_buff *skb, struct headers *head)
 	return 0;
 }
 
-/* Readies a frame for the kernel's device. */
-STAGE weft_tunnel_address(struct __sk_buff *skb, __be32 peer, int dont_fragment)
+/* Prepares a frame for the kernel's device, which takes the destination from the tunnel key. */
+SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, int dont_fragment)
 {
 	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
 	struct bpf_tunnel_key key = {
@@ -122,7 +129,7 @@ STAGE weft_tunnel_address(struct __sk_buff *skb, __be32 peer, int dont_fragment)
 
 	if ((void *)(eth + 1) > CONTEXT_POINTER(skb, data_end))
 		return DROP_INVALID_PACKET_DROPPED;
-	tunnel_address_frame(eth);
+	tunnel_set_macs(eth);
 	if (bpf_skb_set_tunnel_key(skb, &key, TUNNEL_KEY_SIZE,
 				   BPF_F_ZERO_CSUM_TX | (dont_fragment ? BPF_F_DONT_FRAGMENT : 0)))
 		return DROP_PACKET_REWRITE_FAILED;
@@ -130,10 +137,11 @@ STAGE weft_tunnel_address(struct __sk_buff *skb, __be32 peer, int dont_fragment)
 }
 
 /*
- * The sender of a frame that the kernel's device took out of the tunnel, or 0. As a stage, it keeps
- * the key out of the hook's stack frame, which counts toward the limit of every chain of calls.
+ * The node that sent a frame which the kernel's device decapsulated, or 0. This is not inlined, to
+ * keep the key out of the hook's stack frame, which counts toward the 512 bytes of every call
+ * chain.
  */
-STAGE weft_tunnel_sender(struct __sk_buff *skb)
+SUBPROG weft_tunnel_key_source(struct __sk_buff *skb)
 {
 	struct bpf_tunnel_key key = {};
 

@@ -1,4 +1,8 @@
-/* What a flow may reach: the platform's blocks, then network policy at both local ends. */
+/*
+ * What a flow may reach: Azure's metadata endpoints, and then network policy. Each node checks only
+ * its own pods, so egress is checked on the client's node and ingress on the server's.
+ * weft/policy.h describes the tables.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
@@ -9,7 +13,7 @@
 #define WIRESERVER_AGENT_PORT 32526
 #define IMDS_ADDR 0xa9fea9fe /* 169.254.169.254 */
 
-/* The host's own firewall does this on AKS, but redirected packets never meet it. */
+/* On AKS the host's firewall blocks these, but redirected packets never pass through netfilter. */
 WEFT_INLINE int platform_blocks(const struct tuple *out, __u8 proto, bool no_imds)
 {
 	__be32 daddr = out->daddr.word[3];
@@ -23,15 +27,16 @@ WEFT_INLINE int platform_blocks(const struct tuple *out, __u8 proto, bool no_imd
 	return daddr == bpf_htonl(IMDS_ADDR) && no_imds ? DROP_IMDS_BLOCKED : 0;
 }
 
-WEFT_INLINE int platform_check(const struct plan *plan, const struct node_state *node)
+WEFT_INLINE int platform_check(const struct flow *flow, const struct node_state *node)
 {
-	if (plan->forward.flags & CONN_FROM_NODE)
+	if (flow->orig.flags & CONN_FROM_NODE)
 		return 0;
-	return platform_blocks(&plan->forward.out, plan->key.proto,
-			       plan->client.ifindex ? plan->client.flags & ENDPOINT_NO_IMDS
+	return platform_blocks(&flow->orig.out, flow->key.proto,
+			       flow->client.ifindex ? flow->client.flags & ENDPOINT_NO_IMDS
 						    : node->flags & NODE_BLOCK_IMDS);
 }
 
+/* Addresses that the policies of this node's pods treat alike share a class. */
 WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)
 {
 	const __u32 *found = bpf_map_lookup_elem(&weft_peers, peer);
@@ -44,6 +49,7 @@ WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)
 	return found ? *found : CLASS_ANY;
 }
 
+/* Looks a peer and a port up in a pod's rule set, and returns a DECISION(). */
 WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 proto, __be16 port)
 {
 	struct rule_key key = { .bits = RULE_BITS_PORT, .set = set, .proto = proto };
@@ -62,11 +68,13 @@ WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 prot
 	return decision ? *decision : DECISION(VERDICT_ISOLATED, 0);
 }
 
-WEFT_INLINE bool plan_is_hairpin(const struct plan *plan)
+/* A pod that reaches itself through a Service. */
+WEFT_INLINE bool flow_is_hairpin(const struct flow *flow)
 {
-	return plan->client.ifindex && plan->client.ifindex == plan->server.ifindex;
+	return flow->client.ifindex && flow->client.ifindex == flow->server.ifindex;
 }
 
+/* Stores the decision for reports, and returns the drop that it calls for, if any. */
 WEFT_INLINE int policy_enforce(__u32 *out, __u32 decision, bool hairpin)
 {
 	enum verdict verdict = DECISION_VERDICT(decision);
@@ -82,22 +90,22 @@ WEFT_INLINE int policy_enforce(__u32 *out, __u32 decision, bool hairpin)
 }
 
 /* Policy sees the backend behind a Service, and the client before any source NAT. */
-STAGE weft_plan_policy(void)
+SUBPROG weft_flow_check_policy(void)
 {
 	struct packet *pkt = packet_state();
-	struct plan *plan;
+	struct flow *flow;
 	__u32 decision;
 	int why;
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	plan = &pkt->plan;
-	decision = policy_decide(plan->client.egress_set, &plan->forward.out.daddr, plan->key.proto,
-				 plan->forward.out.dport);
-	why = policy_enforce(&pkt->egress, decision, plan_is_hairpin(plan));
-	if (why || plan->forward.flags & CONN_FROM_NODE)
+	flow = &pkt->flow;
+	decision = policy_decide(flow->client.egress_set, &flow->orig.out.daddr, flow->key.proto,
+				 flow->orig.out.dport);
+	why = policy_enforce(&pkt->egress, decision, flow_is_hairpin(flow));
+	if (why || flow->orig.flags & CONN_FROM_NODE)
 		return why;
-	decision = policy_decide(plan->server.ingress_set, &plan->key.tuple.saddr, plan->key.proto,
-				 plan->forward.out.dport);
-	return policy_enforce(&pkt->ingress, decision, plan_is_hairpin(plan));
+	decision = policy_decide(flow->server.ingress_set, &flow->key.tuple.saddr, flow->key.proto,
+				 flow->orig.out.dport);
+	return policy_enforce(&pkt->ingress, decision, flow_is_hairpin(flow));
 }

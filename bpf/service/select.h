@@ -1,11 +1,14 @@
-/* Frontends and the choice of a backend, for tc and the socket hooks alike. */
+/*
+ * Finding a Service's frontend and choosing one of its backends, for tc and the socket hooks alike.
+ * frontend_find() and service_choose() are the two entry points.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
 
 /* Rendezvous hashing runs over this many neighbours on the ring of backend hashes. */
 #define RING_CANDIDATES 32
-#define HASH_TWINS_MAX 4
+#define HASH_COLLISIONS_MAX 4
 
 struct service_client {
 	struct ip_addr addr;
@@ -14,6 +17,7 @@ struct service_client {
 	bool consistent; /* the same hash must give the same backend, on any node */
 };
 
+/* Whether a NodePort or hostPort, whose key has the wildcard address, is served at `addr`. */
 WEFT_INLINE bool serves_wildcard(__u32 frontend_flags, const struct ip_addr *addr, bool any_node)
 {
 	struct route_value route = route_find(addr);
@@ -23,7 +27,11 @@ WEFT_INLINE bool serves_wildcard(__u32 frontend_flags, const struct ip_addr *add
 	return route.flags & ROUTE_NODE_PORTS && (any_node || route.kind == ROUTE_LOCAL);
 }
 
-/* Copies the frontend, so that the agent may replace it. any_node admits other nodes' NodePorts. */
+/*
+ * Tries the exact address and port, then a NodePort or hostPort, and then the entry that refuses a
+ * ClusterIP's other ports. With `any_node`, other nodes' NodePorts match too. The result is a copy,
+ * because the agent may replace the entry at any time.
+ */
 WEFT_INLINE bool frontend_find(struct frontend_value *out, const struct ip_addr *addr, __be16 port,
 			       __u8 proto, bool any_node)
 {
@@ -54,8 +62,8 @@ WEFT_INLINE const struct backend_value *backend_at(__u32 set, __u32 slot)
 	return bpf_map_lookup_elem(&weft_backends, &key);
 }
 
-/* The first slot from `slot` on whose hash is not below this one, or count. */
-STAGE weft_ring_find(__u32 set, __u32 slot, __u32 count, __u32 hash)
+/* A binary search from `slot` for the first backend whose hash is at least `hash`, or `count`. */
+SUBPROG weft_ring_find(__u32 set, __u32 slot, __u32 count, __u32 hash)
 {
 	for (__u32 step = (BACKEND_SET_MAX + 1) / 2; step; step /= 2) {
 		const struct backend_value *backend;
@@ -71,15 +79,19 @@ STAGE weft_ring_find(__u32 set, __u32 slot, __u32 count, __u32 hash)
 	return slot;
 }
 
-STAGE weft_ring_score(__u32 set, __u32 slot, __u32 hash)
+SUBPROG weft_ring_score(__u32 set, __u32 slot, __u32 hash)
 {
 	const struct backend_value *backend = backend_at(set, slot);
 
 	return backend ? hash_mix(backend->hash, hash) >> 1 : 0;
 }
 
-/* Adding or removing a backend moves few flows of the others, and the table is only the set. */
-STAGE weft_ring_choose(__u32 set, __u32 count, __u32 hash)
+/*
+ * Consistent hashing: returns the slot of the candidate with the highest score for this client.
+ * Adding or removing a backend moves few of the other backends' flows, and unlike Maglev it needs
+ * no table but the set itself.
+ */
+SUBPROG weft_ring_choose(__u32 set, __u32 count, __u32 hash)
 {
 	__u32 first = count > RING_CANDIDATES ? weft_ring_find(set, 0, count, hash) : 0;
 	__u64 best = 0;
@@ -102,7 +114,7 @@ WEFT_INLINE bool backend_in_slots(__u32 set, __u32 first, __u32 end, const struc
 	__u32 hash = backend_hash(addr, port);
 	__u32 slot = weft_ring_find(set, first, end, hash);
 
-	for (__u32 i = 0; i < HASH_TWINS_MAX && slot + i < end; i++) {
+	for (__u32 i = 0; i < HASH_COLLISIONS_MAX && slot + i < end; i++) {
 		const struct backend_value *backend = backend_at(set, slot + i);
 
 		if (!backend || backend->hash != hash)
@@ -129,6 +141,7 @@ WEFT_INLINE bool backend_keeps_flows(const struct frontend_value *frontend, bool
 		backend_in_slots(set.id, set.count, set.count + frontend->draining, addr, port));
 }
 
+/* Checks loadBalancerSourceRanges. */
 WEFT_INLINE bool frontend_admits(const struct frontend_value *frontend,
 				 const struct ip_addr *client)
 {
@@ -158,8 +171,8 @@ WEFT_INLINE bool affinity_store(const struct affinity_key *key, const struct aff
 }
 
 /*
- * Sets out's address and port. OUTCOME_AGAIN means that the agent has replaced the set since the
- * frontend was read.
+ * Chooses a backend: the client's last one under session affinity, and otherwise by the client's
+ * hash. OUTCOME_AGAIN means that the agent has replaced the set since the frontend was read.
  */
 WEFT_INLINE int service_choose(struct affinity_value *out, const struct frontend_value *frontend,
 			       const struct service_client *client)
@@ -198,7 +211,7 @@ WEFT_INLINE int service_choose(struct affinity_value *out, const struct frontend
 	if (!frontend->affinity_seconds || affinity_store(&key, out, known, client->outside))
 		return 0;
 
-	/* With the table full, the client's address alone keeps it on one backend. */
+	/* The affinity table is full, so hash the client's address to keep it on one backend. */
 	backend = backend_at(set.id,
 			     weft_ring_choose(set.id, set.count, backend_hash(&client->addr, 0)));
 	if (!backend)

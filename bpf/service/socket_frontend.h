@@ -1,9 +1,12 @@
-/* Which Service a packet of the host was meant for, after the socket hooks chose its backend. */
+/*
+ * The socket hooks (hooks/socket.h) replace a frontend with a backend before any packet exists.
+ * These functions let tc find out which frontend the application had asked for.
+ */
 #pragma once
 
 #include "bpf/base/maps.h"
 
-/* The record of the UDP socket that sent this packet to the backend it is connected to, or NULL. */
+/* The weft_connected record of the socket that sent this UDP packet to its peer, or NULL. */
 WEFT_INLINE const struct connected_value *socket_connected(struct __sk_buff *skb,
 							   const struct conn_key *key)
 {
@@ -25,8 +28,8 @@ WEFT_INLINE const struct connected_value *socket_connected(struct __sk_buff *skb
 }
 
 /* The frontend that the socket hooks replaced with this packet's destination, or NULL. */
-WEFT_INLINE const struct frontend_key *frontend_dialled(struct __sk_buff *skb,
-							const struct conn_key *key)
+WEFT_INLINE const struct frontend_key *socket_frontend_find(struct __sk_buff *skb,
+							    const struct conn_key *key)
 {
 	const struct connected_value *connected;
 	struct bpf_sock *socket = skb->sk;
@@ -40,7 +43,7 @@ WEFT_INLINE const struct frontend_key *frontend_dialled(struct __sk_buff *skb,
 		return NULL;
 	connected = socket_connected(skb, key);
 	if (connected)
-		return &connected->meant;
+		return &connected->frontend;
 	sender.cookie = bpf_get_socket_cookie(skb);
 	sender.backend = key->tuple.daddr;
 	sender.port = key->tuple.dport;

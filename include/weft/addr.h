@@ -1,9 +1,20 @@
 /* The one address type of the dataplane and the programs. IPv4 is held as ::ffff:a.b.c.d. */
 #pragma once
 
-#include <asm/byteorder.h>
-#include <linux/types.h>
 #include <stdbool.h>
+
+/* The CLI also builds for systems that have no Linux headers. */
+#if defined(__linux__) || defined(__bpf__)
+#include <linux/types.h>
+#else
+typedef unsigned char __u8;
+typedef unsigned short __u16, __be16;
+typedef unsigned int __u32, __be32;
+typedef unsigned long long __u64;
+#endif
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Weft needs a little-endian machine");
+#define CONSTANT_HTONL(value) __builtin_bswap32(value)
 
 #define WEFT_INLINE static inline __attribute__((always_inline))
 
@@ -30,12 +41,12 @@ struct ip_prefix {
 
 WEFT_INLINE struct ip_addr addr_from_v4(__be32 v4)
 {
-	return (struct ip_addr){ { 0, 0, __constant_htonl(0xffff), v4 } };
+	return (struct ip_addr){ { 0, 0, CONSTANT_HTONL(0xffff), v4 } };
 }
 
 WEFT_INLINE bool addr_is_v4(const struct ip_addr *addr)
 {
-	return !(addr->word[0] | addr->word[1] | (addr->word[2] ^ __constant_htonl(0xffff)));
+	return !(addr->word[0] | addr->word[1] | (addr->word[2] ^ CONSTANT_HTONL(0xffff)));
 }
 
 WEFT_INLINE enum family addr_family(const struct ip_addr *addr)
@@ -58,14 +69,13 @@ WEFT_INLINE bool addr_is_unset(const struct ip_addr *addr)
 /* 0.0.0.0 or :: */
 WEFT_INLINE struct ip_addr addr_wildcard(enum family family)
 {
-	return (struct ip_addr){ { 0, 0, family == FAMILY_V4 ? __constant_htonl(0xffff) : 0, 0 } };
+	return (struct ip_addr){ { 0, 0, family == FAMILY_V4 ? CONSTANT_HTONL(0xffff) : 0, 0 } };
 }
 
 WEFT_INLINE bool addr_is_loopback(const struct ip_addr *addr)
 {
 	if (addr_is_v4(addr))
-		return (addr->word[3] & __constant_htonl(0xff000000)) ==
-		       __constant_htonl(0x7f000000);
+		return (addr->word[3] & CONSTANT_HTONL(0xff000000)) == CONSTANT_HTONL(0x7f000000);
 	return !(addr->word[0] | addr->word[1] | addr->word[2] |
-		 (addr->word[3] ^ __constant_htonl(1)));
+		 (addr->word[3] ^ CONSTANT_HTONL(1)));
 }

@@ -1,4 +1,10 @@
-/* The connection table, and the other tables in which the dataplane remembers traffic. */
+/*
+ * The connection table, and the other tables in which the dataplane remembers traffic.
+ *
+ * As in netfilter's conntrack, a connection has an original direction, that of its first packet,
+ * and a reply direction. Each direction has its own entry. The key is a packet as it arrives, and
+ * the value says how that packet leaves, so an established packet needs one lookup.
+ */
 #pragma once
 
 #include "weft/node.h"
@@ -6,7 +12,10 @@
 
 /* ---- weft_conns: one entry for each direction; written by the dataplane ---- */
 
-/* Where a packet came from: one of these, or else the low 24 bits of a pod's host ifindex. */
+/*
+ * A key's scope says where the packet entered the dataplane: one of these, or else the low 24 bits
+ * of the ifindex of a pod's veth. So a packet with a forged source cannot match another's entry.
+ */
 #define SCOPE_MASK 0xffffff
 #define SCOPE_HOST 0xffffff
 #define SCOPE_UPLINK 0xfffffe
@@ -27,6 +36,7 @@ struct conn_key {
 };
 ASSERT_SIZE(conn_key, 40);
 
+/* Where a packet goes next: to the host's stack, a local pod, another node by VXLAN, or a NIC. */
 enum conn_via {
 	VIA_STACK,
 	VIA_POD,
@@ -37,12 +47,13 @@ enum conn_via {
 enum conn_flag {
 	CONN_REPLY = 1 << 0,
 	CONN_SERVICE = 1 << 1,
-	CONN_FROM_NODE = 1 << 2, /* this host opened it, so ingress policy does not apply */
+	CONN_FROM_NODE = 1 << 2, /* the host is the client, so ingress policy does not apply */
 	CONN_NAT = 1 << 3,	 /* the tuple changes */
 	CONN_CAPTURE = 1 << 4,
-	CONN_KEEPS_SOURCE = 1 << 5, /* it began under format 1, which masqueraded only on uplinks */
+	CONN_KEEPS_SOURCE = 1 << 5, /* from format 1, which masqueraded only on uplinks */
 };
 
+/* TCP's state, simplified. It selects the timeout. */
 enum conn_phase {
 	PHASE_OPENING,	/* no reply yet */
 	PHASE_ANSWERED, /* TCP: the handshake's last step is missing. Others: one short exchange. */
@@ -57,33 +68,37 @@ enum conn_sent {
 	SENT_FIN = 1 << 0,
 	SENT_RST = 1 << 1,
 	SENT_SYN = 1 << 2,
-	SENT_NUMBERS = 1 << 3,	 /* any segment, so next_seq and ack are known */
-	SENT_FIN_FIRST = 1 << 4, /* before it had the other's FIN, so it will be in TIME_WAIT */
-	SENT_AGAIN = 1 << 5,	 /* a retransmission, after both FINs */
+	SENT_SEQ = 1 << 3,	  /* any segment, so next_seq and ack are valid */
+	SENT_FIN_FIRST = 1 << 4,  /* it closed first, so it will be in TIME_WAIT */
+	SENT_RETRANSMIT = 1 << 5, /* a retransmission, after both FINs */
 };
 
-/* Why one direction's next packet needs a closer look. */
+/* What the tracker expects of a direction. While any is set, its packets take the slow path. */
 enum conn_awaited {
-	AWAITED_ACK = 1 << 0,	  /* it has been silent since it was sent data */
-	AWAITED_FIN_ACK = 1 << 1, /* it was sent a FIN out of order */
-	AWAITED_NUMBERS = 1 << 2,
-	AWAITED_DISPROOF = 1 << 3, /* there has been a reset */
+	AWAITED_ACK = 1 << 0,	    /* it has been silent since it was sent data */
+	AWAITED_FIN_ACK = 1 << 1,   /* it was sent an out-of-order FIN, and may acknowledge it */
+	AWAITED_SEQ = 1 << 2,	    /* migrated from format 1, which had no sequence numbers */
+	AWAITED_AFTER_RST = 1 << 3, /* a reset was seen, which further traffic would disprove */
 };
 
 enum conn_state {
 	STATE_CONNECTED = 1 << 0,   /* TCP's handshake has been completed */
-	STATE_ESTABLISHED = 1 << 1, /* it is never evicted */
+	STATE_ESTABLISHED = 1 << 1, /* it is never evicted, as with netfilter's ASSURED */
 	STATE_STREAM = 1 << 2,	    /* it is established, and UDP */
-	STATE_ENDED = 1 << 3,	    /* its entries are being deleted */
+	STATE_DYING = 1 << 3,	    /* its entries are being deleted */
 };
 
-/* Who a flow is charged to: see weft/eviction.h. */
+/* Whose limits a connection counts against. weft/eviction.h defines the numbers. */
 struct conn_owner {
 	__u16 sender;
-	__u16 client; /* holders */
+	__u16 client; /* quota buckets */
 	__u16 server;
 };
 
+/*
+ * The fields before `packets` are the forwarding part: all that is needed to translate a packet and
+ * send it on. The union holds what is stored once for the connection, half in each entry.
+ */
 struct conn_value {
 	struct tuple out; /* the packet as it leaves; reversed, it is the other entry's key */
 	__u32 generation;
@@ -92,27 +107,27 @@ struct conn_value {
 	__u8 via;      /* enum conn_via */
 	__u8 phase;    /* enum conn_phase, the same in both entries */
 	__u8 sent;     /* enum conn_sent */
-	__u32 ifindex; /* of the pod or the uplink */
-	__be32 peer;   /* the node that it is tunnelled to, or else from */
+	__u32 ifindex; /* of the pod's veth or the uplink that the packet goes to */
+	__be32 peer;   /* the node that the packet is tunnelled to, or else came from */
 	__u8 mac[6];   /* of the next hop; zero while unknown */
 	__u16 mtu;
 	__u64 packets;
 	__u64 bytes;	/* of Ethernet frames, without the tunnel's headers */
-	__u32 next_seq; /* what follows this direction's latest TCP segment */
-	__u32 ack;	/* in that segment */
+	__u32 next_seq; /* the sequence number after this direction's latest TCP segment */
+	__u32 ack;	/* that segment's acknowledgement number */
 	__u8 awaited;	/* enum conn_awaited */
 	__u8 state;	/* enum conn_state, the same in both entries, as is the owner */
 	struct conn_owner owner;
-	__u32 fin_seq;	      /* what follows this direction's FIN */
-	__u32 forwarded_from; /* the link of the pod whose flow the stack has forwarded, or 0 */
+	__u32 fin_seq;	      /* the sequence number after this direction's FIN */
+	__u32 forwarded_from; /* the client pod's veth, if the host's stack forwarded the flow */
 	union {
 		struct {
 			__u64 start_ns;
-			__u32 egress; /* decisions */
+			__u32 egress; /* policy decisions: see weft/policy.h */
 			__u32 ingress;
 			__u32 queue;
-			__u32 ticket;
-		} forward;
+			__u32 position;
+		} orig;
 		struct {
 			__u64 last_ns; /* exact for TCP that closed, otherwise within a tick */
 			__u32 handshake_us;
@@ -122,7 +137,10 @@ struct conn_value {
 };
 ASSERT_SIZE(conn_value, 128);
 
-/* Format 1 is the same as far as `bytes`. The start of the union follows, and ends the entry. */
+/*
+ * An entry of format 1 is the same up to and including `bytes`. Then come the first 16 bytes of the
+ * union, and nothing more.
+ */
 #define CONN_V1_SAME_SIZE 80
 #define CONN_V1_SIZE 96
 #define CONN_V1_FLAGS (CONN_REPLY | CONN_SERVICE | CONN_FROM_NODE | CONN_NAT | CONN_CAPTURE)
@@ -136,8 +154,9 @@ WEFT_INLINE void tuple_reverse(struct tuple *to, const struct tuple *from)
 	to->dport = from->sport;
 }
 
-WEFT_INLINE void conn_twin_key(struct conn_key *twin, const struct conn_key *key,
-			       const struct conn_value *conn)
+/* The key of the connection's other entry: what an answer to the translated packet looks like. */
+WEFT_INLINE void conn_reverse_key(struct conn_key *reverse, const struct conn_key *key,
+				  const struct conn_value *conn)
 {
 	__u32 scope = conn->ifindex;
 
@@ -147,9 +166,9 @@ WEFT_INLINE void conn_twin_key(struct conn_key *twin, const struct conn_key *key
 		scope = SCOPE_TUNNEL;
 	else if (conn->via == VIA_UPLINK)
 		scope = SCOPE_UPLINK;
-	tuple_reverse(&twin->tuple, &conn->out);
-	twin->proto = key->proto;
-	twin->scope = scope;
+	tuple_reverse(&reverse->tuple, &conn->out);
+	reverse->proto = key->proto;
+	reverse->scope = scope;
 }
 
 WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
@@ -182,9 +201,9 @@ struct fragment_value {
 /* Short, because an IPv4 sender soon uses an id again. */
 #define FRAGMENT_TICKS 3
 
-/* ---- weft_frag_copy: fragments that overtook the first, by a __u32 slot ---- */
+/* ---- weft_frag_copy: fragments that arrived before the first, by a __u32 slot ---- */
 
-/* For each sender: enough for the largest datagram, in fragments of IPv6's least size. */
+/* Each sender has this many slots: enough for a 64 KiB datagram at IPv6's minimum MTU. */
 #define FRAGMENT_COPIES 64
 #define FRAGMENT_COPIES_MAX 2048
 #define FRAGMENT_COPY_SIZE 3968

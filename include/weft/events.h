@@ -26,9 +26,9 @@ enum event_end {
 #define TCP_ACK 0x10
 
 /*
- * Connection events describe the opening direction. A drop or a DNS message describes its own
- * packet, with CONN_REPLY set if that is a reply; a drop's out equals its key until a backend or
- * a connection is found.
+ * Connection events describe the original direction. A drop or a DNS message describes its own
+ * packet, and has CONN_REPLY set if that is a reply. In a drop, `out` equals the key unless a
+ * backend or a connection had been found.
  */
 struct flow_event {
 	__u8 type;   /* enum event_type */
@@ -43,29 +43,35 @@ struct flow_event {
 	__u64 start_ns;
 	struct conn_key key; /* as it arrived */
 	struct tuple out;    /* as it left */
-	__u32 egress;	     /* decisions */
+	__u32 egress;	     /* policy decisions: see weft/policy.h */
 	__u32 ingress;
 	__u32 handshake_us;
-	__u64 packets[2]; /* forward and reply, since the start */
+	__u64 packets[2]; /* original and reply, since the start */
 	__u64 bytes[2];
 };
 ASSERT_SIZE(flow_event, 144);
 
-/* The start of a host's connection whose socket was given a backend in place of this frontend. */
-struct dialled_event {
+/*
+ * EVENT_START for a host socket whose destination the socket hooks translated. Its packets show
+ * only the backend, so this adds the Service frontend that the application asked for.
+ */
+struct socket_lb_event {
 	struct flow_event flow;
 	struct frontend_key frontend;
 };
 
 #define DNS_PAYLOAD_MAX 1232
 
-/* A pod's packet to or from port 53. The record ends with the payload; TCP's has its length. */
+/*
+ * A pod's packet to or from port 53. The record ends with the payload, which over TCP starts with
+ * DNS's length prefix.
+ */
 struct dns_event {
 	struct flow_event flow;
 	__u8 payload[DNS_PAYLOAD_MAX];
 };
 
-/* What an evicted flow was. */
+/* The state that a flow was in when it was evicted. */
 enum eviction {
 	EVICTION_UNANSWERED, /* or TCP that had not finished its handshake */
 	EVICTION_ANSWERED,   /* of a protocol other than TCP */
@@ -73,14 +79,14 @@ enum eviction {
 	EVICTION_COUNT,
 };
 
-/* weft_counters holds one for each CPU. */
+/* ---- weft_counters: one value for each CPU ---- */
 #define DROP_SLOTS 64
 _Static_assert(DROP_COUNT <= DROP_SLOTS, "drop counters");
 
 struct counters {
 	__u64 drop_packets[DROP_SLOTS];
 	__u64 drop_bytes[DROP_SLOTS];
-	__u64 connections; /* opened */
+	__u64 connections; /* created */
 	__u64 events_lost; /* to a full ring or the limit on drop reports */
 	__u64 xdp_packets;
 	__u64 evictions[EVICTION_COUNT];

@@ -1,6 +1,7 @@
 /*
- * How the connection table makes room: who holds how much of it, and the order in which each
- * sender's flows are evicted.
+ * How the connection table is shared. Flows that are not established can be evicted: they are
+ * counted and queued by sender, and the sender with the most loses its oldest. Established
+ * connections are never evicted, so a quota limits how many each client and server may have.
  */
 #pragma once
 
@@ -9,8 +10,9 @@
 #include "weft/conntrack.h"
 
 /*
- * Senders are hashed to a fixed set of numbers. The outside has only a few, so that a flood with
- * forged sources cannot pass for many small senders.
+ * A sender is the source of a flow's first packet, hashed into one of these ranges: the host,
+ * addresses outside the cluster, addresses inside it, and local pods. The outside has only a few
+ * numbers, so that a flood with forged sources cannot pass for many small senders.
  */
 #define SENDERS 1024
 #define SENDER_HOST 1
@@ -19,15 +21,15 @@
 #define SENDER_CLUSTER (SENDER_OUTSIDE + SENDER_OUTSIDE_COUNT)
 #define SENDER_POD 512
 
-/* Established connections are counted for both of their ends, which are hashed more finely. */
-#define HOLDERS 16384
-#define HOLDER_NONE 0
-#define HOLDER_HOST 1
-#define HOLDER_OUTSIDE 2
-#define HOLDER_ADDRESS 3
-#define HOLDER_CLIENT_POD 8192
-#define HOLDER_SERVER_POD 12288
-#define HOLDER_POD_COUNT 4096
+/* An established connection counts in two quota buckets, its client's and its server's. */
+#define QUOTA_BUCKETS 16384
+#define BUCKET_NONE 0
+#define BUCKET_HOST 1
+#define BUCKET_OUTSIDE 2
+#define BUCKET_ADDRESS 3
+#define BUCKET_CLIENT_POD 8192
+#define BUCKET_SERVER_POD 12288
+#define BUCKET_POD_COUNT 4096
 
 /* ---- weft_usage: one value, which the agent maps into its memory ---- */
 
@@ -38,7 +40,7 @@ struct conn_counts {
 	__s32 streams; /* the established flows that are UDP */
 	__s32 sender_evictable[SENDERS];
 	__s32 sender_streams[SENDERS];
-	__s32 held[HOLDERS];
+	__s32 bucket_established[QUOTA_BUCKETS];
 };
 
 struct conn_usage {
@@ -46,14 +48,16 @@ struct conn_usage {
 	__u32 affinity_capacity;
 	__s32 affinities;
 
-	/* No sender's evictable flows exceed this by more than a fifteenth. */
+	/*
+	 * A cache of the sender with the most evictable flows, and 15/16 of its count. No sender's
+	 * count exceeds largest_floor by more than a fifteenth.
+	 */
 	__s32 largest_floor;
 	__u32 largest_sender;
-	struct ip_addr last_evicted; /* the source of that flow */
+	struct ip_addr last_evicted; /* the source of the latest flow evicted */
 	struct conn_counts counts;
 
-	/* A tick, shifted left by eight bits, plus the sender's fragmented datagrams in that tick.
-	 */
+	/* The upper 24 bits are a tick, and the lower 8 count the fragmented datagrams in it. */
 	__u32 fragments[SENDERS];
 	__u8 fragment_copies[SENDERS]; /* made so far, which gives the next slot */
 };
@@ -67,9 +71,10 @@ WEFT_INLINE void counts_add(struct conn_counts *counts, const struct conn_owner 
 		return;
 	}
 	__sync_fetch_and_add(&counts->established, change);
-	__sync_fetch_and_add(&counts->held[owner->client % HOLDERS], change);
-	if (owner->server != HOLDER_NONE)
-		__sync_fetch_and_add(&counts->held[owner->server % HOLDERS], change);
+	__sync_fetch_and_add(&counts->bucket_established[owner->client % QUOTA_BUCKETS], change);
+	if (owner->server != BUCKET_NONE)
+		__sync_fetch_and_add(&counts->bucket_established[owner->server % QUOTA_BUCKETS],
+				     change);
 	if (state & STATE_STREAM) {
 		__sync_fetch_and_add(&counts->streams, change);
 		__sync_fetch_and_add(&counts->sender_streams[owner->sender % SENDERS], change);
@@ -79,8 +84,9 @@ WEFT_INLINE void counts_add(struct conn_counts *counts, const struct conn_owner 
 /* ---- weft_queues: one for each sender, and one more for all established connections ---- */
 
 /*
- * A queue is a range of ticket numbers, and a ticket holds a flow's key. Tickets are only taken
- * from the head: one whose flow has ended, or has a newer ticket, is stale and is skipped there.
+ * A queue lists flows' keys, oldest first, at the positions from `head` to `tail`. Keys leave only
+ * at the head. So when a flow ends, or is queued again, its key stays behind as a stale one, which
+ * is skipped when it reaches the head.
  */
 #define QUEUE_ESTABLISHED 0
 
@@ -103,61 +109,66 @@ WEFT_INLINE bool queue_needs_trim(const struct conn_queue *queue, __u32 number,
 	return length > QUEUE_SLACK && length > 2 * flows + QUEUE_SLACK;
 }
 
-/* ---- weft_tickets: pages of tickets, which exist only while a queue uses them ---- */
+/* ---- weft_tickets: the keys in the queues, in pages that exist only while in use ---- */
 
-#define PAGE_TICKETS 24
+#define QUEUE_PAGE_KEYS 24
 
-struct ticket_page_key {
+struct queue_page_key {
 	__u32 queue;
 	__u32 page;
 };
 
-struct ticket_page {
-	struct conn_key keys[PAGE_TICKETS];
+struct queue_page {
+	struct conn_key keys[QUEUE_PAGE_KEYS];
 };
 
-WEFT_INLINE __u32 ticket_pages(__u32 flows)
+WEFT_INLINE __u32 queue_pages(__u32 flows)
 {
-	return 2 * flows / PAGE_TICKETS + (QUEUE_SLACK / PAGE_TICKETS + 3) * SENDERS;
+	return 2 * flows / QUEUE_PAGE_KEYS + (QUEUE_SLACK / QUEUE_PAGE_KEYS + 3) * SENDERS;
 }
 
-/* ---- weft_holds: a cache of tuples that have no entry but are not free, by __u32 block ---- */
+/*
+ * ---- weft_holds: reservations, by __u32 block number ----
+ *
+ * A reservation marks a tuple that has no connection entry but that source NAT must not hand out,
+ * because the peer or the host still uses it. The map is a set-associative cache.
+ */
 
-enum hold_kind {
-	HOLD_TIME_WAIT,		  /* the peer accepts a later sequence number */
-	HOLD_TIME_WAIT_TIMESTAMP, /* it also wants a later timestamp */
-	HOLD_HALF_OPEN,		  /* the peer accepts no other SYN */
-	HOLD_IN_USE,		  /* by the host */
+enum reservation_kind {
+	RESERVED_TIME_WAIT,	      /* the peer accepts a later sequence number */
+	RESERVED_TIME_WAIT_TIMESTAMP, /* it also wants a later timestamp */
+	RESERVED_HALF_OPEN,	      /* the peer accepts no other SYN */
+	RESERVED_IN_USE,	      /* by the host */
 };
 
-struct tuple_hold {
+struct reservation {
 	__u32 fingerprint; /* of the key that replies would have */
 	__u32 expires_tick;
 	__u32 seq;
 	__u32 timestamp;
-	__u16 origin; /* a hash of the tuple before translation, whose sender may use it again */
-	__u16 kind;   /* enum hold_kind */
+	__u16 origin; /* a hash of the untranslated key; that client may reuse the tuple */
+	__u16 kind;   /* enum reservation_kind */
 };
 
-#define HOLD_SETS 8
-#define HOLD_WAYS 6
+#define RESERVATION_SETS 8
+#define RESERVATION_SET_SIZE 6
 
-struct hold_block {
-	struct tuple_hold sets[HOLD_SETS][HOLD_WAYS];
+struct reservation_block {
+	struct reservation sets[RESERVATION_SETS][RESERVATION_SET_SIZE];
 };
 
-WEFT_INLINE __u32 hold_blocks(__u32 flows)
+WEFT_INLINE __u32 reservation_blocks(__u32 flows)
 {
 	return flows < 4096 ? 256 : flows / 16;
 }
 
-/* ---- The sweep program's input: cb[0] is a job, and keys follow the start of the packet ---- */
+/* ---- The input of weft_sweep: cb[0] is a job, and the packet's data is a list of keys ---- */
 
 enum sweep_job {
 	SWEEP_EXPIRED,
-	SWEEP_ABANDONED, /* the keys are of entries that lead to a pod which has gone */
-	SWEEP_ADOPT,	 /* the keys are of the old table */
-	SWEEP_TRIM,	 /* cb[1] is a queue; the result says whether it is still too long */
+	SWEEP_POD_GONE, /* the keys are of entries that lead to a pod which has gone */
+	SWEEP_MIGRATE,	/* the keys are of the old table */
+	SWEEP_TRIM,	/* cb[1] is a queue; the result says whether it is still too long */
 	SWEEP_JOB_COUNT,
 };
 

@@ -6,10 +6,14 @@
 #pragma once
 
 #include "weft/conntrack.h"
-#include "weft/eviction.h"
 #include "weft/node.h"
 #include "weft/policy.h"
 #include "weft/routes.h"
 #include "weft/services.h"
+
+/* This one needs <linux/bpf.h>, and the portable CLI has no use for it. */
+#if defined(__linux__) || defined(__bpf__)
+#include "weft/eviction.h"
+#endif
 
 #define MAPS_VERSION 2

@@ -17,7 +17,7 @@ struct node_uplink {
 	struct ip_addr addr[FAMILY_COUNT]; /* what traffic that leaves here is masqueraded to */
 };
 
-/* weft_links holds the same for each of the host's other links, by its __u32 ifindex. */
+/* weft_links maps the __u32 ifindex of each of the host's other links to a node_uplink. */
 
 enum node_flag {
 	NODE_REJECT_DENIED = 1 << 0, /* answer a policy drop with a reset or an ICMP error */
@@ -37,16 +37,19 @@ enum conn_timeout {
 	TIMEOUT_COUNT,
 };
 
-/* While programs are replaced together with their tables, the new ones run ahead of the old. */
+/*
+ * When an upgrade replaces the programs together with their maps, the new tc filters are attached
+ * in front of the old ones. This says what the new ones do.
+ */
 enum handover_stage {
 	HANDOVER_NONE,
-	HANDOVER_STANDBY,   /* they leave every packet to the filters behind them */
-	HANDOVER_EXCLUSIVE, /* they leave none */
+	HANDOVER_STANDBY,   /* they pass every packet to the old filters */
+	HANDOVER_EXCLUSIVE, /* they handle every packet, and the old filters see none */
 };
 
 struct node_state {
 	__u32 version;		 /* MAPS_VERSION */
-	__u32 generation;	 /* moving it makes every connection consult the tables again */
+	__u32 generation;	 /* a change makes every connection revalidate its entries */
 	__u64 host_netns_cookie; /* 0 without the socket hooks */
 	__u32 flags;		 /* enum node_flag */
 	__u32 sweep_ticks;	 /* with no sweep for this long, the dataplane sweeps by itself */
@@ -60,8 +63,9 @@ struct node_state {
 	__u32 timeout_ticks[TIMEOUT_COUNT];
 	struct ip_addr addr[FAMILY_COUNT]; /* as other nodes know us; tunnels use the IPv4 one */
 	struct node_uplink uplink[UPLINKS_MAX];
-	__u32 handled_mark;    /* a random skb->mark, so that no pod can set it */
-	__u32 handover_handle; /* of the filters that run ahead */
+	/* marks packets that Weft has handled; random, so no pod can guess it */
+	__u32 handled_mark;
+	__u32 handover_handle; /* the tc handle of the new filters */
 	__u32 loopback_tcp;    /* set by the dataplane once TCP on loopback needs translation */
 	__u32 reserved[55];
 };

@@ -13,7 +13,7 @@
 
 #define CLASS_ANY 0
 
-/* Looked up, with port 0, for a fragment that overtook the one with the ports. */
+/* The protocol that is looked up, with port 0, for a fragment that arrives before the first. */
 #define RULE_PROTO_FRAGMENT 44
 
 struct rule_key {

@@ -29,11 +29,11 @@ enum route_kind {
 	ROUTE_OUTSIDE,
 	ROUTE_LOCAL,	  /* an address of this host, on any interface */
 	ROUTE_NODE,	  /* an address of another node */
-	ROUTE_PODS,	  /* another node's block */
+	ROUTE_PODS,	  /* in another node's block of pod addresses */
 	ROUTE_UNASSIGNED, /* pod addresses that nobody is known to hold */
-	ROUTE_NATIVE,	  /* reached with the pod's own address */
-	ROUTE_SERVICES,	  /* a Service range: whatever is no frontend is refused */
-	ROUTE_GATEWAY,	  /* behind a local pod, which weft_gateways names */
+	ROUTE_NATIVE,	  /* the network routes it, and pods reach it without masquerading */
+	ROUTE_SERVICES, /* a Service range, whose addresses are refused unless they are frontends */
+	ROUTE_GATEWAY,	/* behind a local pod, which weft_gateways names */
 };
 
 enum route_flag {

@@ -1,9 +1,12 @@
-/* The tables of Services and host ports. */
+/*
+ * The tables of Services and host ports. A frontend is an address, port and protocol that clients
+ * connect to, such as a ClusterIP's. A backend is an endpoint that serves it.
+ */
 #pragma once
 
 #include "weft/addr.h"
 
-/* The host calls frontends at its own addresses by this link, whose index is fixed. */
+/* The host reaches frontends at its own addresses through `lo`, whose index is always 1. */
 #define LOOPBACK_IFINDEX 1
 
 /* ---- weft_frontends ---- */
@@ -21,7 +24,7 @@ struct frontend_key {
 ASSERT_SIZE(frontend_key, 20);
 
 enum frontend_flag {
-	FRONTEND_CLUSTER_IP = 1 << 0,  /* yields if the host holds the address */
+	FRONTEND_CLUSTER_IP = 1 << 0,  /* ignored if the host itself has the address */
 	FRONTEND_HOST_PORT = 1 << 1,   /* as a wildcard: every local address, but no other node's */
 	FRONTEND_KEEP_SOURCE = 1 << 2, /* outside clients of a local backend keep their address */
 	FRONTEND_DROP_INSIDE = 1 << 3, /* with no inside backends, drop instead of refusing */
@@ -43,8 +46,7 @@ struct frontend_value {
 	__u32 affinity_seconds; /* 0 for no affinity */
 	__u32 source_set;	/* in weft_sources; 0 admits every client */
 	__u16 flags;		/* enum frontend_flag */
-	/* This many more entries follow each set: backends that keep their flows, but get no more.
-	 */
+	/* The number of backends after each set that keep their flows but get no new ones. */
 	__u16 draining;
 };
 ASSERT_SIZE(frontend_value, 32);
@@ -79,8 +81,7 @@ WEFT_INLINE __u32 backend_hash(const struct ip_addr *addr, __be16 port)
 			addr->word[3]);
 }
 
-/* ---- weft_sources: trie of the clients that a frontend admits; the value is one unused byte ----
- */
+/* ---- weft_sources: trie of loadBalancerSourceRanges; the value is one unused byte ---- */
 
 struct source_key {
 	__u32 bits; /* 32 for the set, plus the prefix's bits */
@@ -102,14 +103,18 @@ struct affinity_value {
 	__u32 expires_seconds; /* CLOCK_MONOTONIC */
 };
 
-/* ---- weft_sockets: the frontend_key that a host UDP socket meant; written by the dataplane ----
+/*
+ * ---- weft_sockets: written by the dataplane ----
+ *
+ * Maps an unconnected UDP socket of the host and a backend to the frontend_key that the socket sent
+ * to, so that replies can be shown as coming from the frontend.
  */
 
 struct socket_key {
 	__u64 cookie;
 	struct ip_addr backend;
 	__be16 port;
-	/* The other way round: the key names a frontend, and the value the socket's backend. */
+	/* If set, the entry is the inverse: the key has a frontend, and the value its backend. */
 	__u16 is_choice;
 	__u16 pad[2];
 };
@@ -118,7 +123,7 @@ ASSERT_SIZE(socket_key, 32);
 /* ---- weft_connected: the same for connected UDP, by __u64 cookie, and never evicted ---- */
 
 struct connected_value {
-	struct frontend_key meant;
+	struct frontend_key frontend;
 	struct ip_addr backend;
 	__be16 port;
 	__u16 pad;

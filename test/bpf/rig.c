@@ -308,7 +308,7 @@ static int age_entry(const void *key, const void *value, void *context)
 	if (conn.flags & CONN_REPLY)
 		conn.reply.last_ns -= (uint64_t)ticks << TICK_SHIFT;
 	else
-		conn.forward.start_ns -= (uint64_t)ticks << TICK_SHIFT;
+		conn.orig.start_ns -= (uint64_t)ticks << TICK_SHIFT;
 	return table_put(rig, TABLE_CONNS, key, &conn);
 }
 

@@ -77,7 +77,8 @@ static void table_is_all_established(void)
 static void a_holds_its_share(void)
 {
 	rig->usage->counts.established = RIG_FLOWS * 7 / 8;
-	rig->usage->counts.held[HOLDER_CLIENT_POD + rig_ifindex[LINK_A]] = RIG_FLOWS * 7 / 8;
+	rig->usage->counts.bucket_established[BUCKET_CLIENT_POD + rig_ifindex[LINK_A]] =
+		RIG_FLOWS * 7 / 8;
 }
 
 static void service_range(void)

@@ -213,8 +213,8 @@ static int count_page(const void *key, const void *value, void *context)
 static uint32_t ticket_pages_in_use(void)
 {
 	struct table_state pages = { .fd = object_map_fd(rig, "weft_tickets"),
-				     .key_size = sizeof(struct ticket_page_key),
-				     .value_size = sizeof(struct ticket_page) };
+				     .key_size = sizeof(struct queue_page_key),
+				     .value_size = sizeof(struct queue_page) };
 	uint32_t count = 0;
 
 	assert_int_equal(map_each(&pages, count_page, &count), 0);

@@ -154,7 +154,7 @@ static void put_v1(int fd, const struct conn_key *key, const struct conn_value *
 	uint8_t value[CONN_V1_SIZE];
 
 	memcpy(value, conn, CONN_V1_SAME_SIZE);
-	memcpy(value + CONN_V1_SAME_SIZE, &conn->forward, CONN_V1_SIZE - CONN_V1_SAME_SIZE);
+	memcpy(value + CONN_V1_SAME_SIZE, &conn->orig, CONN_V1_SIZE - CONN_V1_SAME_SIZE);
 	assert_int_equal(bpf_map_update_elem(fd, key, value, BPF_ANY), 0);
 }
 
@@ -171,14 +171,14 @@ static void connections_of_format_1_are_drained(void **state)
 		.out = key.tuple,
 		.phase = PHASE_OPEN,
 		.packets = 9,
-		.forward.egress = 77,
+		.orig.egress = 77,
 		.seen_tick = clock_ns(CLOCK_MONOTONIC) >> TICK_SHIFT,
 	};
 
 	reply = conn;
 	reply.flags = CONN_REPLY;
 	tuple_reverse(&reply.out, &key.tuple);
-	conn_twin_key(&reply_key, &key, &conn);
+	conn_reverse_key(&reply_key, &key, &conn);
 	put_v1(fd, &key, &conn);
 	put_v1(fd, &reply_key, &reply);
 	datapath_node(datapath)->version = 1;
@@ -193,7 +193,7 @@ static void connections_of_format_1_are_drained(void **state)
 	drain(datapath);
 	assert_int_equal(table_get(datapath, TABLE_CONNS, &key, &conn), 0);
 	assert_int_equal(conn.packets, 9);
-	assert_int_equal(conn.forward.egress, 77);
+	assert_int_equal(conn.orig.egress, 77);
 	assert_int_equal(datapath_usage(datapath)->counts.established, 1);
 }
 

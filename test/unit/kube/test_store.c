@@ -142,7 +142,7 @@ static void only_real_changes_are_announced(void **state)
 
 static void an_address_belongs_to_the_pod_that_holds_it_now(void **state)
 {
-	const struct ip_addr addr = addr_from_v4(__constant_htonl(0x0a000001));
+	const struct ip_addr addr = addr_from_v4(CONSTANT_HTONL(0x0a000001));
 
 #define HOLDER                                                                               \
 	"{kind: Pod, metadata: {name: %s, creationTimestamp: '202%d-01-01T00:00:00Z', %s}, " \
@@ -162,7 +162,7 @@ static void an_address_belongs_to_the_pod_that_holds_it_now(void **state)
 static void check_indexes(int which)
 {
 	char namespace[8], node[8];
-	const struct ip_addr addr = addr_from_v4(__constant_htonl(0x0a000000 + which));
+	const struct ip_addr addr = addr_from_v4(CONSTANT_HTONL(0x0a000000 + which));
 	const struct kube_object *object;
 	long in = 0, on = 0, at = 0;
 
