@@ -41,8 +41,19 @@ WEFT_INLINE int flow_resolve(struct __sk_buff *skb, struct packet *pkt)
 		if (why)
 			return why == OUTCOME_AGAIN ? DROP_STALE_OR_UNROUTABLE_IP : why;
 	}
-	why = weft_socket_failover(skb) ?: weft_flow_route(skb) ?: weft_flow_check_policy();
-	return why ?: weft_flow_snat() ?: weft_loopback_snat(skb);
+	why = weft_socket_failover(skb);
+	if (why)
+		return why;
+	why = weft_flow_route(skb);
+	if (why)
+		return why;
+	why = weft_flow_check_policy();
+	if (why)
+		return why;
+	why = weft_flow_snat();
+	if (why)
+		return why;
+	return weft_loopback_snat(skb);
 }
 
 /* Completes both entries with their clocks, counters, TCP state and owner. */

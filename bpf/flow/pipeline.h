@@ -166,5 +166,7 @@ WEFT_INLINE int pipeline(struct __sk_buff *skb, struct packet *pkt, const struct
 		fast_path_apply(skb, pkt, conn);
 	else
 		why = slow_path(skb, pkt);
-	return tc_action(skb, why ?: forward_packet(skb, pkt, node, hook));
+	if (!why)
+		why = forward_packet(skb, pkt, node, hook);
+	return tc_action(skb, why);
 }

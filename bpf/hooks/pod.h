@@ -73,7 +73,9 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 		if (why == DROP_UNRELATED_ICMP_ERROR)
 			why = weft_gateway_icmp_error(skb);
 	}
-	return tc_action(skb, why ?: forward_packet(skb, pkt, node, HOOK_FROM_POD));
+	if (!why)
+		why = forward_packet(skb, pkt, node, HOOK_FROM_POD);
+	return tc_action(skb, why);
 }
 
 /*

@@ -24,6 +24,7 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 				   const struct node_state *node)
 {
 	struct conn_value *conn;
+	int why;
 
 	if (!parse_plain(&pkt->head, CONTEXT_POINTER(skb, data), CONTEXT_POINTER(skb, data_end),
 			 TUNNEL_OVERHEAD) ||
@@ -47,9 +48,13 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 
 	if (is_dns(pkt))
 		weft_report_dns(skb);
-	return tunnel_remove_header(skb, &pkt->head) ?:
-		       rewrite(skb, pkt, true)	     ?:
-						       forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
+	why = tunnel_remove_header(skb, &pkt->head);
+	if (why)
+		return why;
+	why = rewrite(skb, pkt, true);
+	if (why)
+		return why;
+	return forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
 WEFT_INLINE int from_uplink(struct __sk_buff *skb)
