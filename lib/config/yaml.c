@@ -1,35 +1,43 @@
 /*
- * YAML or JSON text to cJSON trees. Leading documents that are strict JSON go to cJSON, which is
- * faster and knows JSON's escapes and streams. libyaml takes the rest.
+ * Builds cJSON trees from libyaml's events, and enforces the limits while it does. libyaml decodes
+ * the text, and reads JSON as the subset of YAML that it is. Its own tree builder is not used,
+ * because that has no limits and looks up anchors in quadratic time.
  */
 #include "lib/config/yaml.h"
 
 #include <errno.h>
 #include <string.h>
-#include <uthash.h>
 #include <yaml.h>
 
-#include "lib/config/yaml_internal.h"
+#include "lib/base/array.h"
+#include "lib/base/hash_index.h"
+#include "lib/config/yaml_scalar.h"
 
 #define BOM "\xef\xbb\xbf"
-#define BOM_SIZE 3
 
 struct anchor {
+	struct hash_node by_name;
+	char *name;
 	const cJSON *node;
-	UT_hash_handle hh;
-	char name[];
+};
+
+struct member {
+	cJSON *node;
+	size_t position;
 };
 
 struct yaml_reader {
-	struct yaml_source source;
-	bool started;
+	const char *text;
+	size_t size;
+	size_t offset; /* how much of the text libyaml has taken */
 	yaml_parser_t parser;
 	yaml_event_t event;
+	struct parse_error *error;
 	size_t alias_bytes;
 
-	/* Of the document being read. Anchors point into it, or into `spare`. */
-	struct anchor *anchors;
-	cJSON *spare;
+	/* These belong to the document that is being read. */
+	struct hash_index anchors;
+	cJSON *detached; /* keys and "<<" values: not in the tree, but anchors may point to them */
 	size_t nodes;
 };
 
@@ -38,267 +46,98 @@ unsigned int yaml_line(const cJSON *value)
 	return value ? value->valueint : 0;
 }
 
-static int fail_nodes(struct yaml_reader *reader, unsigned int line)
+#define fail_here(reader, code, ...) \
+	parse_fail((reader)->error, code, (reader)->event.start_mark.line + 1, __VA_ARGS__)
+
+/* ---- Events ---- */
+
+static bool has_too_many_tags(const yaml_parser_t *parser)
 {
-	return parse_fail(reader->source.error, -E2BIG, line, "more than %u values in one document",
-			  YAML_MAX_NODES);
+	size_t bytes = 0;
+
+	for (const yaml_tag_directive_t *tag = parser->tag_directives.start;
+	     tag < parser->tag_directives.top; tag++)
+		bytes += strlen((char *)tag->handle) + strlen((char *)tag->prefix);
+	return bytes > YAML_MAX_TAG_BYTES;
 }
 
-static int fail_depth(struct yaml_reader *reader, unsigned int line)
+/*
+ * libyaml compares each %TAG directive with all the earlier ones, and yields no event until the
+ * last. Its request for more input is the only chance to stop it.
+ */
+static int give_input(void *context, unsigned char *buffer, size_t room, size_t *given)
 {
-	return parse_fail(reader->source.error, -E2BIG, line, "nested more than %d deep",
-			  JSON_MAX_DEPTH);
+	struct yaml_reader *reader = context;
+	size_t left = reader->size - reader->offset;
+
+	*given = left < room ? left : room;
+	memcpy(buffer, reader->text + reader->offset, *given);
+	reader->offset += *given;
+	return !has_too_many_tags(&reader->parser);
 }
 
-static unsigned int event_line(const struct yaml_reader *reader)
+/* Names a hard-to-see cause of a syntax error, if there is one on this line or the one before. */
+static const char *find_hint(const struct yaml_reader *reader, unsigned int line)
 {
-	return reader->source.line + reader->event.start_mark.line;
-}
-
-/* What libyaml's messages leave out: characters that are hard to see, on this line or the last. */
-static const char *find_hint(const struct yaml_source *source, unsigned int line)
-{
-	unsigned int at = source->line;
+	const char *end = reader->text + reader->size;
 	bool indenting = true;
+	unsigned int at = 1;
 
-	for (const char *c = source->text; c < source->end && at <= line; at += *c++ == '\n') {
+	if (strstr(reader->parser.problem, "Unicode character escape"))
+		return "; write the character itself, not a surrogate pair such as \\ud83d\\ude00";
+	for (const char *c = reader->text; c < end && at <= line; at += *c++ == '\n') {
 		bool near = at + 1 >= line;
 
 		if (near && indenting && *c == '\t')
 			return "; indent with spaces, not tabs";
 		if (near && indenting && *c == '`')
 			return "; remove the Markdown fence";
-		if (near && *c == '\xc2' && c + 1 < source->end && c[1] == '\xa0')
+		if (near && *c == '\xc2' && c + 1 < end && c[1] == '\xa0')
 			return "; replace the no-break space (U+00A0) on this line or the one before";
 		indenting = *c == '\n' || (indenting && *c == ' ');
 	}
 	return "";
 }
 
-static int advance(struct yaml_reader *reader)
+static int fail_syntax(struct yaml_reader *reader)
 {
 	const yaml_parser_t *parser = &reader->parser;
-	unsigned int line;
+	unsigned int line = parser->problem_mark.line + 1;
 	const char *hint;
 
-	yaml_event_delete(&reader->event);
-	if (yaml_parser_parse(&reader->parser, &reader->event))
-		return 0;
 	if (parser->error == YAML_MEMORY_ERROR)
 		return -ENOMEM;
-
 	if (parser->error == YAML_READER_ERROR)
-		line = reader->source.line - 1 +
-		       line_at(reader->source.text, parser->problem_offset);
-	else
-		line = reader->source.line + parser->problem_mark.line;
-	hint = find_hint(&reader->source, line);
+		line = line_at(reader->text, parser->problem_offset);
+	hint = find_hint(reader, line);
 	if (!parser->context || *hint)
-		return parse_fail(reader->source.error, -EINVAL, line, "%s%s", parser->problem,
-				  hint);
-	return parse_fail(reader->source.error, -EINVAL, line, "%s (%s, from line %zu)",
-			  parser->problem, parser->context,
-			  reader->source.line + parser->context_mark.line);
+		return parse_fail(reader->error, -EINVAL, line, "%s%s", parser->problem, hint);
+	return parse_fail(reader->error, -EINVAL, line, "%s (%s, from line %zu)", parser->problem,
+			  parser->context, parser->context_mark.line + 1);
 }
 
-static int set_anchor(struct yaml_reader *reader, const char *name, const cJSON *node)
+static int next_event(struct yaml_reader *reader)
 {
-	struct anchor *anchor;
+	bool ok;
 
-	HASH_FIND_STR(reader->anchors, name, anchor);
-	if (!anchor) {
-		anchor = calloc(1, sizeof(*anchor) + strlen(name) + 1);
-		if (!anchor)
-			return -ENOMEM;
-		memcpy(anchor->name, name, strlen(name));
-		HASH_ADD_STR(reader->anchors, name, anchor);
-	}
-	anchor->node = node;
-	return 0;
+	yaml_event_delete(&reader->event);
+	ok = yaml_parser_parse(&reader->parser, &reader->event);
+	if ((!ok || reader->event.type == YAML_DOCUMENT_START_EVENT) &&
+	    has_too_many_tags(&reader->parser))
+		return parse_fail(reader->error, -E2BIG, reader->parser.mark.line + 1,
+				  "more than %u KiB of %%TAG directives", YAML_MAX_TAG_BYTES >> 10);
+	return ok ? 0 : fail_syntax(reader);
 }
 
-static void forget_document(struct yaml_reader *reader)
+/* ---- Anchors and aliases ---- */
+
+static void anchor_free(void *anchor)
 {
-	struct anchor *anchor = reader->anchors;
-
-	HASH_CLEAR(hh, reader->anchors);
-	while (anchor) {
-		struct anchor *next = anchor->hh.next;
-
-		free(anchor);
-		anchor = next;
-	}
-	cJSON_Delete(take(reader->spare));
-	reader->nodes = 0;
+	free(((struct anchor *)anchor)->name);
+	free(anchor);
 }
 
-/* Counts a copy of `node` against the limits before it is made. */
-static int charge(struct yaml_reader *reader, const cJSON *node, unsigned int depth)
-{
-	const cJSON *child;
-	int err;
-
-	reader->alias_bytes += sizeof(*node) + (node->string ? strlen(node->string) : 0) +
-			       (node->valuestring ? strlen(node->valuestring) : 0);
-	if (reader->alias_bytes > YAML_MAX_ALIAS_BYTES)
-		return parse_fail(reader->source.error, -E2BIG, event_line(reader),
-				  "aliases expand to more than %u MiB", YAML_MAX_ALIAS_BYTES >> 20);
-	if (depth >= JSON_MAX_DEPTH && (cJSON_IsArray(node) || cJSON_IsObject(node)))
-		return fail_depth(reader, event_line(reader));
-	cJSON_ArrayForEach(child, node) {
-		err = charge(reader, child, depth + 1);
-		if (err)
-			return err;
-	}
-	return 0;
-}
-
-static int copy_node(struct yaml_reader *reader, const cJSON *node, unsigned int depth, cJSON **out)
-{
-	int err = charge(reader, node, depth);
-
-	if (err)
-		return err;
-	*out = cJSON_Duplicate(node, true);
-	return *out ? 0 : -ENOMEM;
-}
-
-static int read_alias(struct yaml_reader *reader, unsigned int depth, cJSON **out)
-{
-	const char *name = (const char *)reader->event.data.alias.anchor;
-	struct anchor *anchor;
-	int err;
-
-	HASH_FIND_STR(reader->anchors, name, anchor);
-	if (!anchor)
-		return parse_fail(reader->source.error, -EINVAL, event_line(reader),
-				  "alias *%.80s has no anchor that ends before it", name);
-	err = copy_node(reader, anchor->node, depth, out);
-	if (!err)
-		cJSON_free(take((*out)->string));
-	return err;
-}
-
-static int read_scalar(struct yaml_reader *reader, bool is_key, cJSON **out)
-{
-	const yaml_event_t *event = &reader->event;
-	const char *text = (const char *)event->data.scalar.value;
-	const char *tag = (const char *)event->data.scalar.tag;
-	bool resolve = event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
-
-	if (strlen(text) != event->data.scalar.length)
-		return parse_fail(reader->source.error, -EINVAL, event_line(reader),
-				  "a string holds a NUL character");
-	/* Joining files leaves their byte order marks in the middle. */
-	if (event->start_mark.column == 0 && strncmp(text, BOM, BOM_SIZE) == 0)
-		text += BOM_SIZE;
-	if (tag)
-		resolve = strcmp(tag, YAML_INT_TAG) == 0 || strcmp(tag, YAML_FLOAT_TAG) == 0 ||
-			  strcmp(tag, YAML_BOOL_TAG) == 0 || strcmp(tag, YAML_NULL_TAG) == 0;
-
-	*out = resolve && !is_key ? yaml_resolve_scalar(text) : cJSON_CreateString(text);
-	return *out ? 0 : -ENOMEM;
-}
-
-static int read_node(struct yaml_reader *reader, unsigned int depth, bool is_key, cJSON **out);
-
-static int read_sequence(struct yaml_reader *reader, unsigned int depth, cJSON *list)
-{
-	for (;;) {
-		cJSON *item = NULL;
-		int err = advance(reader);
-
-		if (err || reader->event.type == YAML_SEQUENCE_END_EVENT)
-			return err;
-		err = read_node(reader, depth + 1, false, &item);
-		if (err)
-			return err;
-		cJSON_AddItemToArray(list, item);
-	}
-}
-
-/* Appends copies of the members of a mapping, or of each mapping in a list. */
-static int merge(struct yaml_reader *reader, const cJSON *source, unsigned int depth, cJSON *into)
-{
-	const cJSON *child;
-
-	if (!cJSON_IsObject(source) && !cJSON_IsArray(source))
-		return parse_fail(reader->source.error, -EINVAL, yaml_line(source),
-				  "<< merges mappings, not %s", json_type_name(source));
-	cJSON_ArrayForEach(child, source) {
-		cJSON *copy = NULL;
-		int err = cJSON_IsArray(source) ? merge(reader, child, depth, into)
-						: copy_node(reader, child, depth + 1, &copy);
-
-		if (err)
-			return err;
-		cJSON_AddItemToArray(into, copy);
-	}
-	return 0;
-}
-
-static int read_member(struct yaml_reader *reader, unsigned int depth, cJSON *mapping,
-		       cJSON *merged)
-{
-	bool plain = reader->event.type == YAML_SCALAR_EVENT &&
-		     reader->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
-	AUTO(cJSON_Delete) cJSON *owned = NULL;
-	int err = read_node(reader, depth + 1, true, &owned);
-	const cJSON *key = owned;
-	cJSON *value = NULL;
-
-	if (err)
-		return err;
-	if (reader->anchors)
-		cJSON_AddItemToArray(reader->spare, take(owned));
-	if (!cJSON_IsString(key))
-		return parse_fail(reader->source.error, -EINVAL, yaml_line(key),
-				  "a key must be a string, not %s", json_type_name(key));
-
-	err = advance(reader) ?: read_node(reader, depth + 1, false, &value);
-	if (err)
-		return err;
-	value->valueint = key->valueint;
-	if (plain && strcmp(key->valuestring, "<<") == 0) {
-		cJSON_AddItemToArray(reader->spare, value);
-		return merge(reader, value, depth, merged);
-	}
-	if (cJSON_AddItemToObject(mapping, key->valuestring, value))
-		return 0;
-	cJSON_Delete(value);
-	return -ENOMEM;
-}
-
-static int read_mapping(struct yaml_reader *reader, unsigned int depth, cJSON *mapping)
-{
-	AUTO(cJSON_Delete) cJSON *merged = cJSON_CreateObject();
-	size_t written;
-	int err = merged ? advance(reader) : -ENOMEM;
-
-	while (!err && reader->event.type != YAML_MAPPING_END_EVENT)
-		err = read_member(reader, depth, mapping, merged) ?: advance(reader);
-	if (err)
-		return err;
-
-	written = cJSON_GetArraySize(mapping);
-	while (merged->child)
-		cJSON_AddItemToArray(mapping, cJSON_DetachItemViaPointer(merged, merged->child));
-	return yaml_settle_keys(mapping, written, reader->source.error);
-}
-
-static int read_collection(struct yaml_reader *reader, unsigned int depth, cJSON **out)
-{
-	bool mapping = reader->event.type == YAML_MAPPING_START_EVENT;
-
-	if (depth >= JSON_MAX_DEPTH)
-		return fail_depth(reader, event_line(reader));
-	*out = mapping ? cJSON_CreateObject() : cJSON_CreateArray();
-	if (!*out)
-		return -ENOMEM;
-	return mapping ? read_mapping(reader, depth, *out) : read_sequence(reader, depth, *out);
-}
-
-static char *take_anchor(yaml_event_t *event)
+static char *take_anchor_name(yaml_event_t *event)
 {
 	switch (event->type) {
 	case YAML_SCALAR_EVENT:
@@ -312,16 +151,239 @@ static char *take_anchor(yaml_event_t *event)
 	}
 }
 
+static int set_anchor(struct yaml_reader *reader, char **name, const cJSON *node)
+{
+	struct anchor *anchor = hash_find_string(&reader->anchors, *name);
+
+	if (!anchor) {
+		anchor = malloc(sizeof(*anchor));
+		if (!anchor)
+			return -ENOMEM;
+		anchor->name = take(*name);
+		hash_add_string(&reader->anchors, anchor, by_name, name);
+	}
+	anchor->node = node;
+	return 0;
+}
+
+/* Counts a copy of `node` against the limits, before the copy is made. */
+static int check_copy(struct yaml_reader *reader, const cJSON *node, unsigned int depth)
+{
+	int err = 0;
+
+	reader->alias_bytes +=
+		sizeof(*node) + strlen(node->string ?: "") + strlen(node->valuestring ?: "");
+	if (reader->alias_bytes > YAML_MAX_ALIAS_BYTES)
+		return fail_here(reader, -E2BIG, "aliases expand to more than %u MiB",
+				 YAML_MAX_ALIAS_BYTES >> 20);
+	if (depth >= JSON_MAX_DEPTH && (cJSON_IsArray(node) || cJSON_IsObject(node)))
+		return fail_here(reader, -E2BIG, "nested more than %d deep", JSON_MAX_DEPTH);
+	for (const cJSON *child = node->child; child && !err; child = child->next)
+		err = check_copy(reader, child, depth + 1);
+	return err;
+}
+
+static int copy_node(struct yaml_reader *reader, const cJSON *node, unsigned int depth, cJSON **out)
+{
+	int err = check_copy(reader, node, depth);
+
+	if (err)
+		return err;
+	*out = cJSON_Duplicate(node, true);
+	return *out ? 0 : -ENOMEM;
+}
+
+static int read_alias(struct yaml_reader *reader, unsigned int depth, cJSON **out)
+{
+	const char *name = (const char *)reader->event.data.alias.anchor;
+	const struct anchor *anchor = hash_find_string(&reader->anchors, name);
+	int err;
+
+	if (!anchor)
+		return fail_here(reader, -EINVAL, "alias *%.80s has no anchor that ends before it",
+				 name);
+	err = copy_node(reader, anchor->node, depth, out);
+	if (!err)
+		free(take((*out)->string));
+	return err;
+}
+
+/* Appends copies of the members of a mapping, or of each mapping in a list. */
+static int merge(struct yaml_reader *reader, const cJSON *source, unsigned int depth, cJSON *into)
+{
+	int err = 0;
+
+	if (!cJSON_IsObject(source) && !cJSON_IsArray(source))
+		return parse_fail(reader->error, -EINVAL, yaml_line(source),
+				  "<< merges mappings, not %s", json_type_name(source));
+	for (const cJSON *child = source->child; child && !err; child = child->next) {
+		cJSON *copy = NULL;
+
+		if (cJSON_IsArray(source))
+			err = merge(reader, child, depth, into);
+		else
+			err = copy_node(reader, child, depth + 1, &copy);
+		cJSON_AddItemToArray(into, copy);
+	}
+	return err;
+}
+
+/* ---- Values ---- */
+
+static int read_node(struct yaml_reader *reader, unsigned int depth, bool is_key, cJSON **out);
+
+static int read_scalar(struct yaml_reader *reader, bool is_key, cJSON **out)
+{
+	yaml_event_t *event = &reader->event;
+	char *text = (char *)event->data.scalar.value;
+	const char *tag = (const char *)event->data.scalar.tag;
+	bool resolve = event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
+
+	if (strlen(text) != event->data.scalar.length)
+		return fail_here(reader, -EINVAL, "a string holds a NUL character");
+	/* YAML lets each document start with a byte order mark, but libyaml only the first. */
+	if (event->start_mark.column == 0 && strncmp(text, BOM, strlen(BOM)) == 0)
+		memmove(text, text + strlen(BOM), strlen(text) - strlen(BOM) + 1);
+	if (tag)
+		resolve = strcmp(tag, YAML_INT_TAG) == 0 || strcmp(tag, YAML_FLOAT_TAG) == 0 ||
+			  strcmp(tag, YAML_BOOL_TAG) == 0 || strcmp(tag, YAML_NULL_TAG) == 0;
+
+	/* The node takes over libyaml's string, which saves a copy. */
+	*out = cJSON_CreateNull();
+	if (!*out)
+		return -ENOMEM;
+	(*out)->type = cJSON_String;
+	(*out)->valuestring = (char *)take(event->data.scalar.value);
+	if (resolve && !is_key)
+		yaml_resolve_scalar(*out);
+	return 0;
+}
+
+static int read_sequence(struct yaml_reader *reader, unsigned int depth, cJSON *list)
+{
+	for (;;) {
+		cJSON *item = NULL;
+		int err = next_event(reader);
+
+		if (err || reader->event.type == YAML_SEQUENCE_END_EVENT)
+			return err;
+		err = read_node(reader, depth + 1, false, &item);
+		if (err)
+			return err;
+		cJSON_AddItemToArray(list, item);
+	}
+}
+
+/* Adds a key and its value to `mapping`. The value of the merge key, <<, goes to `merges`. */
+static int read_member(struct yaml_reader *reader, unsigned int depth, cJSON *mapping,
+		       cJSON *merges)
+{
+	bool plain = reader->event.type == YAML_SCALAR_EVENT &&
+		     reader->event.data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
+	AUTO(cJSON_Delete) cJSON *key = NULL;
+	cJSON *value = NULL;
+	int err = read_node(reader, depth + 1, true, &key);
+
+	if (err)
+		return err;
+	if (!cJSON_IsString(key))
+		return parse_fail(reader->error, -EINVAL, yaml_line(key),
+				  "a key must be a string, not %s", json_type_name(key));
+	err = next_event(reader);
+	if (!err)
+		err = read_node(reader, depth + 1, false, &value);
+	if (err)
+		return err;
+
+	value->valueint = key->valueint;
+	cJSON_AddItemToArray(plain && strcmp(key->valuestring, "<<") == 0 ? merges : mapping,
+			     value);
+	if (reader->anchors.count) {
+		value->string = strdup(key->valuestring);
+		cJSON_AddItemToArray(reader->detached, take(key));
+	} else {
+		value->string = take(key->valuestring);
+	}
+	return value->string ? 0 : -ENOMEM;
+}
+
+static int compare_members(const void *left, const void *right)
+{
+	const struct member *a = left, *b = right;
+
+	return strcmp(a->node->string, b->node->string) ?: ORDER(a->position, b->position);
+}
+
+/* A key may be written only once. Members after the first `written` were merged, and give way. */
+static int drop_repeated_keys(struct yaml_reader *reader, cJSON *mapping, size_t written)
+{
+	AUTO(free) struct member *members = NULL;
+	size_t count = 0;
+
+	if (!mapping->child || !mapping->child->next)
+		return 0;
+	for (cJSON *node = mapping->child; node; node = node->next) {
+		if (!array_push(members, count, { node, count }))
+			return -ENOMEM;
+	}
+	array_sort(members, count, compare_members);
+
+	for (size_t i = count; i-- > 1;) {
+		cJSON *node = members[i].node;
+
+		if (strcmp(node->string, members[i - 1].node->string) != 0)
+			continue;
+		if (members[i].position < written)
+			return parse_fail(reader->error, -EINVAL, yaml_line(node),
+					  "key \"%.80s\" was already set on line %u", node->string,
+					  yaml_line(members[i - 1].node));
+		cJSON_Delete(cJSON_DetachItemViaPointer(mapping, node));
+	}
+	return 0;
+}
+
+static int read_mapping(struct yaml_reader *reader, unsigned int depth, cJSON *mapping)
+{
+	cJSON merges = { .type = cJSON_Array };
+	int err = next_event(reader);
+	size_t written;
+
+	while (!err && reader->event.type != YAML_MAPPING_END_EVENT) {
+		err = read_member(reader, depth, mapping, &merges);
+		if (!err)
+			err = next_event(reader);
+	}
+	written = cJSON_GetArraySize(mapping);
+	if (!err)
+		err = merge(reader, &merges, depth, mapping);
+	while (merges.child)
+		cJSON_AddItemToArray(reader->detached, cJSON_DetachItemFromArray(&merges, 0));
+	return err ? err : drop_repeated_keys(reader, mapping, written);
+}
+
+static int read_collection(struct yaml_reader *reader, unsigned int depth, cJSON **out)
+{
+	bool mapping = reader->event.type == YAML_MAPPING_START_EVENT;
+
+	if (depth >= JSON_MAX_DEPTH)
+		return fail_here(reader, -E2BIG, "nested more than %d deep", JSON_MAX_DEPTH);
+	*out = mapping ? cJSON_CreateObject() : cJSON_CreateArray();
+	if (!*out)
+		return -ENOMEM;
+	return mapping ? read_mapping(reader, depth, *out) : read_sequence(reader, depth, *out);
+}
+
 /* Reads the node that starts at the current event, and stops at its last event. */
 static int read_node(struct yaml_reader *reader, unsigned int depth, bool is_key, cJSON **out)
 {
-	AUTO(free) char *anchor = take_anchor(&reader->event);
+	AUTO(free) char *anchor = take_anchor_name(&reader->event);
 	AUTO(cJSON_Delete) cJSON *node = NULL;
-	unsigned int line = event_line(reader);
+	size_t line = reader->event.start_mark.line + 1;
 	int err;
 
 	if (!is_key && ++reader->nodes > YAML_MAX_NODES)
-		err = fail_nodes(reader, line);
+		err = fail_here(reader, -E2BIG, "more than %u values in one document",
+				YAML_MAX_NODES);
 	else if (reader->event.type == YAML_ALIAS_EVENT)
 		err = read_alias(reader, depth, &node);
 	else if (reader->event.type == YAML_SCALAR_EVENT)
@@ -329,7 +391,7 @@ static int read_node(struct yaml_reader *reader, unsigned int depth, bool is_key
 	else
 		err = read_collection(reader, depth, &node);
 	if (!err && anchor)
-		err = set_anchor(reader, anchor, node);
+		err = set_anchor(reader, &anchor, node);
 	if (err || !node)
 		return err ?: -EINVAL;
 
@@ -338,26 +400,44 @@ static int read_node(struct yaml_reader *reader, unsigned int depth, bool is_key
 	return 0;
 }
 
-static int next_yaml(struct yaml_reader *reader, cJSON **out)
+/* ---- Documents ---- */
+
+/* Reads from the event that starts a document to the one that ends it. */
+static int read_document(struct yaml_reader *reader, cJSON **out)
 {
+	AUTO(cJSON_Delete) cJSON *detached = cJSON_CreateArray();
+	int err = detached ? next_event(reader) : -ENOMEM;
+	bool in_braces = reader->event.type == YAML_MAPPING_START_EVENT &&
+			 reader->event.data.mapping_start.style == YAML_FLOW_MAPPING_STYLE;
+
+	reader->detached = detached;
+	reader->nodes = 0;
+	if (!err)
+		err = read_node(reader, 0, false, out);
+	if (!err)
+		err = next_event(reader);
+	hash_clear(&reader->anchors, anchor_free);
+
+	/* As for kubectl, JSON objects may follow one another with no "---" between them. */
+	if (!err && in_braces && reader->event.data.document_end.implicit)
+		reader->parser.state = YAML_PARSE_IMPLICIT_DOCUMENT_START_STATE;
+	return err;
+}
+
+int yaml_reader_next(struct yaml_reader *reader, cJSON **out, struct parse_error *error)
+{
+	reader->error = error;
 	for (;;) {
 		AUTO(cJSON_Delete) cJSON *document = NULL;
-		int err = advance(reader);
+		int err = next_event(reader);
 
-		if (err || reader->event.type == YAML_STREAM_END_EVENT ||
-		    reader->event.type == YAML_NO_EVENT)
+		if (!err && reader->event.type == YAML_DOCUMENT_START_EVENT)
+			err = read_document(reader, &document);
+		if (err == -ENOMEM)
+			return parse_fail(error, err, 0, "out of memory");
+		if (err || reader->event.type == YAML_NO_EVENT)
 			return err;
-		if (reader->event.type != YAML_DOCUMENT_START_EVENT)
-			continue;
-
-		reader->spare = cJSON_CreateArray();
-		err = reader->spare ? advance(reader) : -ENOMEM;
-		/* Junk after the root shows only at the document's end. */
-		err = err ?: read_node(reader, 0, false, &document) ?: advance(reader);
-		forget_document(reader);
-		if (err)
-			return err;
-		if (!cJSON_IsNull(document)) {
+		if (document && !cJSON_IsNull(document)) {
 			*out = take(document);
 			return 1;
 		}
@@ -375,11 +455,9 @@ int yaml_reader_new(struct yaml_reader **out, const char *text, size_t size,
 	if (!reader || !yaml_parser_initialize(&reader->parser))
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 
-	reader->source.text = text;
-	reader->source.end = text + size;
-	reader->source.line = 1;
-	if (size >= BOM_SIZE && memcmp(text, BOM, BOM_SIZE) == 0)
-		reader->source.text += BOM_SIZE;
+	reader->text = text;
+	reader->size = size;
+	yaml_parser_set_input(&reader->parser, give_input, reader);
 	*out = take(reader);
 	return 0;
 }
@@ -391,24 +469,6 @@ void yaml_reader_free(struct yaml_reader *reader)
 	yaml_event_delete(&reader->event);
 	yaml_parser_delete(&reader->parser);
 	free(reader);
-}
-
-int yaml_reader_next(struct yaml_reader *reader, cJSON **out, struct parse_error *error)
-{
-	int result = 0;
-
-	reader->source.error = error;
-	if (!reader->started)
-		result = yaml_next_json(&reader->source, out);
-	if (!result && !reader->started) {
-		yaml_parser_set_input_string(&reader->parser,
-					     (const unsigned char *)reader->source.text,
-					     reader->source.end - reader->source.text);
-		reader->started = true;
-	}
-	if (!result)
-		result = next_yaml(reader, out);
-	return result == -ENOMEM ? parse_fail(error, result, 0, "out of memory") : result;
 }
 
 int yaml_parse(cJSON **out, const char *text, size_t size, struct parse_error *error)

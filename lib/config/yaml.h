@@ -11,6 +11,7 @@
 #define YAML_MAX_BYTES (256u << 20)
 #define YAML_MAX_NODES 4000000u		 /* in one document */
 #define YAML_MAX_ALIAS_BYTES (16u << 20) /* copied by all the aliases of one text */
+#define YAML_MAX_TAG_BYTES 1024u	 /* in the %TAG directives of one document */
 
 struct yaml_reader;
 
@@ -27,7 +28,7 @@ int yaml_reader_next(struct yaml_reader *reader, cJSON **out, struct parse_error
 int yaml_parse(cJSON **out, const char *text, size_t size, struct parse_error *error);
 
 /*
- * The line, from 1, of a value in a tree from this reader; for a member of a mapping, its key's.
- * It is kept in `valueint`, so read numbers from `valuedouble`. Meaningless on other trees.
+ * The line, counted from 1, of a value that this reader made. A member of a mapping has its key's
+ * line. The line is kept in `valueint`, so read numbers from `valuedouble`.
  */
 unsigned int yaml_line(const cJSON *value);

@@ -1,11 +1,12 @@
-/* The meaning of an unquoted YAML scalar. Dates and base-60 numbers stay strings. */
+#include "lib/config/yaml_scalar.h"
+
 #include <errno.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "lib/config/yaml_internal.h"
+#include "lib/base/util.h"
 
 #define NUMBER_TEXT_MAX 80
 
@@ -71,17 +72,22 @@ static bool parse_number(const char *text, double *out)
 	return !*end && isfinite(*out);
 }
 
-cJSON *yaml_resolve_scalar(const char *text)
+void yaml_resolve_scalar(cJSON *string)
 {
+	const char *text = string->valuestring;
 	double number;
 
-	if (is_one_of(text, nulls))
-		return cJSON_CreateNull();
-	if (is_one_of(text, trues))
-		return cJSON_CreateTrue();
-	if (is_one_of(text, falses))
-		return cJSON_CreateFalse();
-	if (parse_number(text, &number))
-		return cJSON_CreateNumber(number);
-	return cJSON_CreateString(text);
+	if (is_one_of(text, nulls)) {
+		string->type = cJSON_NULL;
+	} else if (is_one_of(text, trues)) {
+		string->type = cJSON_True;
+	} else if (is_one_of(text, falses)) {
+		string->type = cJSON_False;
+	} else if (parse_number(text, &number)) {
+		string->type = cJSON_Number;
+		string->valuedouble = number;
+	} else {
+		return;
+	}
+	free(take(string->valuestring));
 }

@@ -56,12 +56,20 @@ BOMBS = {
         f"- &a {'x' * 400_000}\n" + "- *a\n" * 100_000,
         "more than 16 MiB",
     ),
+    "many directives": (
+        "".join(f"%TAG !{n:x}! t\n" for n in range(70_000)) + "---\na: 1\n",
+        "more than 1 KiB of %TAG",
+    ),
+    "tags with a long prefix": (
+        f"%TAG ! {'x' * 500_000}\n---\n" + "- !a\n" * 100_000,
+        "more than 1 KiB of %TAG",
+    ),
 }
 
 
 @pytest.mark.parametrize("read", [explain, read_config])
 @pytest.mark.parametrize("bomb", BOMBS)
-def test_nesting_and_aliases_are_refused_by_name(tmp_path, read, bomb):
+def test_nesting_aliases_and_directives_are_refused_by_name(tmp_path, read, bomb):
     text, message = BOMBS[bomb]
     (path := tmp_path / "input.yaml").write_text(text)
     done = read(path)
@@ -105,6 +113,14 @@ WIDE = {
     "json keys": ('{"apiVersion": "v1", "kind": "ConfigMap", ', '"k{n}":0,', '"z":0}'),
     "yaml keys": ("apiVersion: v1\nkind: ConfigMap\n", "k{n}: 0\n", ""),
     "anchors": ("apiVersion: v1\nkind: ConfigMap\nlist:\n", "- &a{n} 0\n", ""),
+    "aliases": ("apiVersion: v1\nkind: ConfigMap\nlist:\n", "- [&a{n} 0, *a{n}]\n", ""),
+    "merge keys": ("apiVersion: v1\nkind: ConfigMap\n", "<<: {{k{n}: 0}}\n", ""),
+    "deep flow lists": (
+        "apiVersion: v1\nkind: ConfigMap\nlist: " + "[" * 98,
+        "{n},",
+        "]" * 98,
+    ),
+    "documents with directives": ("", "%TAG !t{n}! t\n---\n...\n", ""),
     "labels": ("apiVersion: v1\nkind: Pod\nmetadata:\n name: a\n labels:\n", "  k{n}: v\n", ""),
     "one string": ("apiVersion: v1\nkind: ConfigMap\ntext: |\n", " line {n}\n", ""),
     "documents": ("", '{{"apiVersion": "v1", "kind": "ConfigMap", "n": {n}}}\n', ""),

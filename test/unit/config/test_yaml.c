@@ -54,8 +54,11 @@ static void text_means_what_it_does_to_kubectl(void **state)
 		  "[{\"k\":1,\"l\":1},{\"l\":2,\"m\":2},{\"k\":3,\"l\":1,\"m\":2}]" },
 		{ "- {<<: &a {k: 1}, k: 2}\n- *a\n- {&b c: 1, d: *b}",
 		  "[{\"k\":2},{\"k\":1},{\"c\":1,\"d\":\"c\"}]" },
-		{ "{\n\t\"a\": \"\\ud83d\\ude00\"\n}{\"b\":1}\n---\nc: 2",
+		{ "{\n\t\"a\": \"\xf0\x9f\x98\x80\"\n}{\"b\":1}\n---\nc: 2",
 		  "{\"a\":\"\xf0\x9f\x98\x80\"}{\"b\":1}{\"c\":2}" },
+		{ "\xef\xbb\xbf{\"a\":\"\\u00e9\\/\"}\r\n{\"b\":1}\r\n",
+		  "{\"a\":\"\xc3\xa9/\"}{\"b\":1}" },
+		{ "%YAML 1.1\n%TAG !y! tag:yaml.org,2002:\n---\na: !y!int '1'", "{\"a\":1}" },
 		{ "{a: 1}", "{\"a\":1}" },
 		{ "", "" },
 	};
@@ -93,6 +96,9 @@ static void faults_name_their_line(void **state)
 		{ "a: 1\n{{ b }}: 2", "2: a key must be a string" },
 		{ "a: 1\nb: \"\\0\"", "2: a string holds a NUL" },
 		{ "{\"a\":\n\"\\u0000\"}", "2: a string holds a NUL" },
+		{ "{\"a\":\n\"\\ud83d\\ude00\"}",
+		  "2: found invalid Unicode character escape code; write the character itself" },
+		{ "[1]\njunk", "2: did not find expected <document start>" },
 		{ "a: 1\nb: \xff", "2: invalid leading UTF-8 octet" },
 		{ "{\"a\": 1}\n\n{\"b\": [1,\n2}", "4: did not find expected ',' or ']'" },
 	};
