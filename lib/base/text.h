@@ -36,3 +36,9 @@ void nearest_offer(struct nearest *nearest, const char *candidate);
 
 /* Percent-encodes all but unreserved characters. The caller frees the result. */
 char *text_url_encode(const char *text);
+
+/* As asprintf(), but returns the text, which the caller frees, or NULL without memory. */
+char *text_printf(const char *format, ...) PRINTF(1, 2);
+
+/* Appends to the string in a buffer of `size` bytes, and cuts what does not fit. */
+void text_append(char *out, size_t size, const char *format, ...) PRINTF(3, 4);
