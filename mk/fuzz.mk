@@ -4,8 +4,7 @@
 FUZZ_SECONDS ?= 5
 FUZZ_DIR := $(BUILD)/fuzz
 FUZZERS := $(patsubst test/fuzz/fuzz_%.c,%,$(wildcard test/fuzz/fuzz_*.c))
-FUZZ_CFLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all \
-	-Wno-missing-field-initializers
+FUZZ_CFLAGS := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 fuzzed = $(patsubst %.c,$(FUZZ_DIR)/obj/%.o,$(filter-out %/main.c,$(1)))
 
 .PHONY: fuzz-setup
@@ -14,7 +13,8 @@ fuzz-setup:
 
 $(FUZZ_DIR)/obj/%.o: %.c | fuzz-setup
 	@mkdir -p $(@D)
-	$(CLANG) $(BASE_CFLAGS) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
+	$(CLANG) $(BASE_CFLAGS) $(FUZZ_CFLAGS) -fsanitize=fuzzer-no-link \
+		-Wno-missing-field-initializers -MMD -MP -c $< -o $@
 
 $(call fuzzed,$(AGENT_SOURCES)): | $(SKELETONS)
 
@@ -25,7 +25,13 @@ $(FUZZ_DIR)/fuzz_%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/libfuzzed.a
 	$(CLANG) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) \
 		-Wl,--as-needed $(LIBS) -o $@
 
-.PHONY: fuzz $(FUZZERS:%=fuzz-%)
+.PHONY: fuzzers check-fuzzers fuzz $(FUZZERS:%=fuzz-%)
+fuzzers: $(FUZZERS:%=$(FUZZ_DIR)/fuzz_%)
+
+# For CI: shows that the fuzzers still build. Optimisation and sanitizers would only add time.
+check-fuzzers:
+	@$(MAKE) --no-print-directory fuzzers FUZZ_DIR=$(BUILD)/fuzz-check FUZZ_CFLAGS=-O0
+
 fuzz: $(FUZZERS:%=fuzz-%)
 $(FUZZERS:%=fuzz-%): fuzz-%: $(FUZZ_DIR)/fuzz_%
 	@mkdir -p $(FUZZ_DIR)/corpus/$*

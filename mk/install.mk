@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 DIST := $(BUILD)/weft-$(VERSION).tar.gz
 installed = $(DESTDIR)$(PREFIX)
 
-.PHONY: install dist push chart cross-arm64 compile
+.PHONY: install dist push docs chart cross-arm64 compile
 install: all
 	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd $(BUILD)/weft-azure
 	ln -sf weft "$(installed)/bin/kubectl-weft"
@@ -26,6 +26,10 @@ push: $(IMAGES)
 	$(if $(REGISTRY),,$(error give a registry: make push REGISTRY=HOST[/PATH]))
 	tools/setup push
 	tools/image/push.py $(PUSH_FLAGS) $(REGISTRY) $(IMAGES)
+
+# Brings the docs' tables into step with the config keys and the commands. A test checks them.
+docs: $(BUILD)/weftd $(BUILD)/weft
+	tools/reference.py
 
 # Brings the chart's schema into step with the agent's keys, and the kustomize base with the chart.
 chart: $(BUILD)/weftd

@@ -8,16 +8,21 @@ PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
 TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
 TEST_GROUPS := build lab kubernetes kube-proxy kubelet test
+NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load flood traffic) image lab-images \
+	previous-release
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
 
 $(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
+
+$(BUILD)/weft-traffic: $(call objects,$(call sources,test/load)) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
 $(BUILD)/obj/tools/bench/flood.o: $(BUILD)/gen/flood.skel.h
 $(BUILD)/weft-flood: $(call objects,tools/bench/flood.c) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -lbpf -o $@
 
-.PHONY: demo test test-netns test-slow bench
+.PHONY: demo test test-netns bench
 demo:
 	@$(LAB_ENV) tools/demo
 
@@ -25,20 +30,37 @@ test:
 	@tools/preflight
 	@tools/setup $(TEST_GROUPS)
 	@echo building
-	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood $(UNIT_TESTS) $(BPF_TESTS)
+	@+$(parallel_make) $(NETNS_NEEDS) $(UNIT_TESTS) $(BPF_TESTS)
 	@$(MAKE) --no-print-directory test-unit test-bpf test-netns
 
-test-netns: all image lab-images
+test-netns: $(NETNS_NEEDS)
 	$(PYTEST) -m 'not slow'
-
-test-slow:
-	@tools/preflight
-	@tools/setup $(TEST_GROUPS) deploy
-	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
-	$(PYTEST) -m slow
 
 bench:
 	@tools/preflight
 	@tools/setup build lab kubernetes kube-proxy
 	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
+
+# The previous release, built from git history, which the upgrade tests start from. Its sources are
+# unpacked under the commit's name, and $(PREVIOUS_RELEASE) is a link to its build folder.
+
+PREVIOUS_COMMIT := 46dae9e75ce4eec52ddddd9dd35d386a000a1491
+PREVIOUS_SOURCES := $(BUILD)/releases/$(PREVIOUS_COMMIT)
+PREVIOUS_RELEASE := $(BUILD)/previous-release
+
+$(PREVIOUS_SOURCES)/Makefile:
+	@git cat-file -e '$(PREVIOUS_COMMIT)^{commit}' 2>/dev/null || { \
+		echo "The upgrade tests build commit $(PREVIOUS_COMMIT), which is not here." >&2; \
+		echo "Run them in a clone with its history: git fetch --unshallow" >&2; exit 1; }
+	@rm -rf $(@D) $(@D).tmp && mkdir -p $(@D).tmp
+	git archive $(PREVIOUS_COMMIT) | tar -x -C $(@D).tmp
+	@mv $(@D).tmp $(@D)
+
+.PHONY: previous-release previous-image
+previous-release: $(PREVIOUS_SOURCES)/Makefile
+	@$(MAKE) --no-print-directory -C $(PREVIOUS_SOURCES) BUILD=build all
+	@ln -sfn releases/$(PREVIOUS_COMMIT)/build $(PREVIOUS_RELEASE)
+
+previous-image: previous-release
+	@$(MAKE) --no-print-directory -C $(PREVIOUS_SOURCES) BUILD=build image

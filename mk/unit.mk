@@ -25,6 +25,12 @@ $(UNIT_TESTS) $(BPF_TESTS): $(BUILD)/%: $(BUILD)/san/%.o $(BUILD)/san/libtested.
 	@mkdir -p $(@D)
 	$(CC) $(SANITIZE) $(filter %.o,$^) $(filter %.a,$^) -Wl,--as-needed $(LIBS) -lcmocka -o $@
 
+# The agent, from the same objects, for test/netns/reliability/test_sanitizers.py.
+.PHONY: sanitized
+sanitized: $(BUILD)/san/weftd
+$(BUILD)/san/weftd: $(call sanitized,$(AGENT_SOURCES) $(LIB_SOURCES))
+	$(CC) $(SANITIZE) $^ -Wl,--as-needed $(LIBS) -o $@
+
 run_each = @status=0; for t in $(1); do $$t || status=1; done; exit $$status
 
 .PHONY: test-unit test-bpf

@@ -1,5 +1,5 @@
-# Publishes the image, its SBOMs and the chart for a tag. The repository needs the variable
-# REGISTRY (HOST[/PATH]) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
+# Tests a tag, and then publishes the image, its SBOMs and the chart. The repository needs the
+# variable REGISTRY (HOST[/PATH]) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
 name: release
 on:
   push:
@@ -8,6 +8,30 @@ permissions:
   contents: read
 
 jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    container:
+      image: debian:12
+      # The lab makes namespaces and cgroups, and loads BPF programs.
+      options: --privileged --init
+    steps:
+      # With git installed, the checkout has the history from which the upgrade tests build.
+      - run: apt-get update && apt-get install -y --no-install-recommends git ca-certificates
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: test/upstream/go.mod
+          cache: false
+      # tools/setup takes Kubernetes, Helm and Ruff from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: .ci/run
+
   image:
     strategy:
       matrix:
@@ -24,7 +48,7 @@ jobs:
           path: build/images/weft.tar
 
   publish:
-    needs: image
+    needs: [test, image]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
