@@ -120,9 +120,7 @@ struct packet {
 	__u32 spent[RATE_COUNT];
 	__u8 group_spent[RATE_COUNT][RATE_GROUPS] __attribute__((aligned(8)));
 
-	/*
-	 * Twice the size needed, because the verifier adds the largest offset to the largest size.
-	 */
+	/* Doubled, because the verifier adds the largest offset to the largest size. */
 	__u8 fragment_data[2 * REFRAGMENT_MAX];
 };
 

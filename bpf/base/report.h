@@ -1,7 +1,4 @@
-/*
- * Events for the agent, sent through a ring buffer that it polls. When the ring is full, events are
- * counted as lost.
- */
+/* Events for the agent, in a ring buffer that it polls. If that is full, they count as lost. */
 #pragma once
 
 #include "bpf/base/maps.h"

@@ -78,10 +78,7 @@ SUBPROG weft_largest_in_group(__u32 group)
 	return best % SENDERS;
 }
 
-/*
- * The sender with the most evictable flows, to within a sixteenth. A tie goes against the sender of
- * the new flow.
- */
+/* The sender with the most evictable flows, to within a sixteenth. Ties go to `new_sender`. */
 SUBPROG weft_largest_sender(__u32 new_sender)
 {
 	struct conn_usage *usage = usage_get();

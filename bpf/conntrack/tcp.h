@@ -54,9 +54,7 @@ WEFT_INLINE bool tcp_is_expected(__u32 seq, const struct conn_value *conn,
 	return seq - reverse->ack + 1 <= flight + 1;
 }
 
-/*
- * The ACK must match the server's sequence number, which a client with a forged source never saw.
- */
+/* The ACK must match the server's sequence number, which a spoofing client never saw. */
 WEFT_INLINE bool tcp_ends_handshake(const struct headers *head, const struct conn_value *conn,
 				    const struct conn_value *reverse)
 {

@@ -154,9 +154,7 @@ SUBPROG weft_icmp_error(struct __sk_buff *skb)
 	if ((pkt->conn.via == VIA_UPLINK || pkt->conn.via == VIA_TUNNEL) && !pkt->conn.mtu)
 		weft_next_hop_resolve(skb, false);
 
-	/*
-	 * Keep the address of the router that sent the error, unless the connection has source NAT.
-	 */
+	/* The error keeps its router's address, unless the connection has source NAT. */
 	out = &pkt->conn.out;
 	if (addr_equal(&out->saddr, &pkt->flow.key.tuple.saddr))
 		out->saddr = pkt->head.key.tuple.saddr;

@@ -30,10 +30,7 @@ WEFT_INLINE void packet_begin(struct packet *pkt, const struct node_state *node,
 	pkt->probe_neighbour = false;
 }
 
-/*
- * Sets pkt->conn to no translation, so that the report of an early drop shows the packet as it
- * came.
- */
+/* Resets pkt->conn, so that the report of an early drop shows the packet untranslated. */
 WEFT_INLINE void packet_clear_forwarding(struct packet *pkt)
 {
 	__builtin_memset(&pkt->conn, 0, offsetof(struct conn_value, packets));

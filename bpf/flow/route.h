@@ -57,9 +57,7 @@ WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
 		route_find(&pkt->head.key.tuple.saddr).tunnel == pkt->outer_source);
 }
 
-/*
- * Checks that the source address belongs where the packet came in, and routes replies back there.
- */
+/* Checks that the source belongs where the packet came in, and routes replies back there. */
 SUBPROG weft_flow_check_source(void)
 {
 	const struct node_state *node = node_get();

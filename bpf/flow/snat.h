@@ -1,7 +1,4 @@
-/*
- * Source NAT: whether a flow needs it, and to which address. conntrack/source_port.h picks the
- * port.
- */
+/* Source NAT: whether a flow needs it, and its address. conntrack/source_port.h picks the port. */
 #pragma once
 
 #include "bpf/flow/route.h"

@@ -25,9 +25,7 @@ WEFT_INLINE void flow_set_destination(struct flow *flow, const struct ip_addr *a
 	flow->key.tuple.dport = port;
 }
 
-/*
- * Whether the frontend that the socket connected to still has the flow's destination as a backend.
- */
+/* Whether the flow's destination is still a backend of the socket's frontend. */
 SUBPROG weft_socket_check_backend(struct __sk_buff *skb)
 {
 	struct packet *pkt = packet_state();

@@ -222,9 +222,7 @@ WEFT_INLINE void update_next_hop(struct __sk_buff *skb, struct packet *pkt, stru
 	conn->ifindex = pkt->conn.ifindex;
 	conn->mtu = pkt->conn.mtu;
 	mac_copy(conn->mac, pkt->conn.mac);
-	/*
-	 * Send one packet a tick through the neighbour table, so that the kernel confirms the MAC.
-	 */
+	/* One packet a tick uses the neighbour table, so that the kernel confirms the MAC. */
 	pkt->probe_neighbour = new_tick && !is_link_local(&conn->out.daddr);
 }
 

@@ -58,18 +58,14 @@ SUBPROG weft_uplink_needs_tracking(struct __sk_buff *skb)
 	if ((!node->tunnel_ifindex || !is_midstream(&pkt->head)) &&
 	    destination_needs_tracking(pkt, node))
 		return true;
-	/*
-	 * Metadata endpoints stay blocked for a pod that kube-proxy has masqueraded in the stack.
-	 */
+	/* Metadata endpoints stay blocked for a pod that kube-proxy has masqueraded. */
 	if (pkt->hook == HOOK_TO_UPLINK && skb->ingress_ifindex &&
 	    (forwarded_from_pod(skb, &key->tuple.saddr) ||
 	     platform_blocks(&key->tuple, key->proto, node->flags & NODE_BLOCK_IMDS)))
 		return true;
 	if (is_midstream(&pkt->head))
 		return false;
-	/*
-	 * Take a forged pod source in order to drop it: IPv6 has no rp_filter to protect the host.
-	 */
+	/* Take a forged pod source in order to drop it, since IPv6 has no rp_filter. */
 	if (pkt->hook == HOOK_FROM_UPLINK && pkt->head.traits & TRAIT_V6 &&
 	    belongs_inside(route_find(&key->tuple.saddr).kind, node))
 		return true;

@@ -78,9 +78,7 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 	return tc_action(skb, why);
 }
 
-/*
- * Sees only what the host's stack sends or forwards. Other packets are redirected past this hook.
- */
+/* Sees only what the host's stack sends or forwards. Redirects bypass this hook. */
 WEFT_INLINE int to_pod(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();

@@ -25,10 +25,7 @@ WEFT_INLINE int fib_find(struct __sk_buff *skb, struct bpf_fib_lookup *fib,
 	} else {
 		fib->family = AF_INET6;
 		*(struct ip_addr *)fib->ipv6_src = conn->out.saddr;
-		/*
-		 * The FIB refuses a link-local source, which a load balancer's health probe has
-		 * until source NAT replaces it.
-		 */
+		/* The FIB would refuse the link-local source of a load balancer's probe. */
 		if (is_link_local(&conn->out.saddr))
 			*(struct ip_addr *)fib->ipv6_src = node->addr[FAMILY_V6];
 		*(struct ip_addr *)fib->ipv6_dst = conn->out.daddr;

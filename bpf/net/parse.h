@@ -299,10 +299,7 @@ SUBPROG weft_parse(struct __sk_buff *skb, enum parse_subject subject)
 	if (why || quoted)
 		return why;
 
-	/*
-	 * Headers must lie inside the packet, or reassembly could replace the ports that we
-	 * checked.
-	 */
+	/* Headers must lie inside the packet, or reassembly could replace the ports we check. */
 	if (!skb->gso_size && (head->payload_off > end || end > skb->len))
 		return DROP_INVALID_PACKET_DROPPED;
 	if (head->payload_off > skb->len || bpf_skb_pull_data(skb, head->payload_off))

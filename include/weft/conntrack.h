@@ -137,10 +137,7 @@ struct conn_value {
 };
 ASSERT_SIZE(conn_value, 128);
 
-/*
- * An entry of format 1 is the same up to and including `bytes`. Then come the first 16 bytes of the
- * union, and nothing more.
- */
+/* An entry of format 1 has the fields up to `bytes`, and then the union's first 16 bytes. */
 #define CONN_V1_SAME_SIZE 80
 #define CONN_V1_SIZE 96
 #define CONN_V1_FLAGS (CONN_REPLY | CONN_SERVICE | CONN_FROM_NODE | CONN_NAT | CONN_CAPTURE)
