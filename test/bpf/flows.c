@@ -48,7 +48,7 @@ struct flow_event only_event(enum event_type type)
 	return event.flow;
 }
 
-void shake_hands(void)
+void complete_handshake(void)
 {
 	send_packet(FROM_A, "tcp a:5 > c:6 S");
 	send_packet(FROM_N2, "tcp c:6 > a:5 SA");

@@ -15,7 +15,7 @@ uint16_t leaves_from_port(enum entrance from, const char *format, ...) PRINTF(2,
 struct flow_event only_event(enum event_type type);
 
 /* Opens a connection from a:5 to c:6. */
-void shake_hands(void);
+void complete_handshake(void);
 
 /* Checks that the one connection outlasts most of this timeout, but not all of it. */
 struct flow_event expires_by(enum conn_timeout timeout);

@@ -197,7 +197,7 @@ void rig_empty_map(const char *name)
 	assert_int_equal(map_each(&state, delete_entry, &state.fd), 0);
 }
 
-/* The budgets for reports and answers are in there. */
+/* The rate limiter's counts are in the scratch map. */
 static void clear_scratch(void)
 {
 	const struct bpf_map *map = bpf_object__find_map_by_name(rig->object, "weft_scratch");
@@ -207,7 +207,7 @@ static void clear_scratch(void)
 	assert_int_equal(bpf_map_update_elem(bpf_map__fd(map), &zero, zeroes, BPF_ANY), 0);
 }
 
-/* Tickets stay: those of flows that have gone are stale, as they are on a real node. */
+/* The eviction queues keep their keys, which become stale, as they would on a real node. */
 static void clear_usage(void)
 {
 	*rig->usage = (struct conn_usage){ .capacity = rig->usage->capacity,

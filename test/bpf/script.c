@@ -14,11 +14,11 @@
 static const uint8_t gateway_mac[6] = GATEWAY_MAC;
 static const uint8_t tunnel_source_mac[6] = { 0xee, 0x77, 0x65, 0x66, 0x74, 0x02 };
 
-static const struct door {
+static const struct entrance_info {
 	struct rig_run run;
 	const uint8_t *dest_mac, *source_mac;
 	const char *tunnelled_by;
-} doors[] = {
+} entrances[] = {
 	[FROM_A] = { { "weft_from_pod", .link = LINK_A }, gateway_mac, rig_a_mac, NULL },
 	[FROM_B] = { { "weft_from_pod", .link = LINK_B }, gateway_mac, rig_b_mac, NULL },
 	[FROM_WIRE] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, NULL },
@@ -58,12 +58,12 @@ bool entrance_exists(enum entrance from)
 	struct utsname kernel;
 
 	assert_int_equal(uname(&kernel), 0);
-	return !doors[from].run.forwarded || strverscmp(kernel.release, "5.16") >= 0;
+	return !entrances[from].run.forwarded || strverscmp(kernel.release, "5.16") >= 0;
 }
 
 const char *entrance_program(enum entrance from)
 {
-	return doors[from].run.program;
+	return entrances[from].run.program;
 }
 
 static bool from_host(enum entrance from)
@@ -82,11 +82,11 @@ static void set_macs(struct frame *frame, const uint8_t *dest, const uint8_t *so
 	memcpy(frame->bytes + 6, source, 6);
 }
 
-static void dress(enum entrance from, struct frame *frame)
+static void add_outer_headers(enum entrance from, struct frame *frame)
 {
-	if (doors[from].tunnelled_by)
-		frame_wrap(frame, doors[from].tunnelled_by, "n1", TUNNEL_PORT_MIN);
-	set_macs(frame, doors[from].dest_mac, doors[from].source_mac);
+	if (entrances[from].tunnelled_by)
+		frame_wrap(frame, entrances[from].tunnelled_by, "n1", TUNNEL_PORT_MIN);
+	set_macs(frame, entrances[from].dest_mac, entrances[from].source_mac);
 }
 
 static uint64_t tick(void)
@@ -94,7 +94,7 @@ static uint64_t tick(void)
 	return clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT;
 }
 
-/* XDP leaves the first packet of a tick to tc, so that one must not come between. */
+/* XDP passes the first packet of a tick to tc, so no tick may begin during the step. */
 static int run_xdp(struct rig_run *run, struct frame *frame)
 {
 	for (;;) {
@@ -110,9 +110,9 @@ static int run_xdp(struct rig_run *run, struct frame *frame)
 
 int step_send_frame(enum entrance from, struct frame *frame, uint32_t gso_size)
 {
-	struct rig_run run = doors[from].run;
+	struct rig_run run = entrances[from].run;
 
-	dress(from, frame);
+	add_outer_headers(from, frame);
 	run.gso_size = gso_size;
 	if (from == FROM_DEVICE) {
 		rig_inject(frame);
@@ -151,7 +151,7 @@ static void build_expected(struct frame *expected, const struct step *step,
 static void address_expected(struct frame *expected, const struct step *step,
 			     const struct frame *actual)
 {
-	const struct door *door = &doors[step->from];
+	const struct entrance_info *entrance = &entrances[step->from];
 	uint16_t outer_port = get16(actual->bytes + ETHERNET_SIZE + 20);
 
 	switch (step->to) {
@@ -165,9 +165,9 @@ static void address_expected(struct frame *expected, const struct step *step,
 		frame_wrap(expected, "n1", "n2", outer_port);
 		/* fall through */
 	case TO_WIRE:
-		/* The first packet of a tick has its MACs filled in by the kernel, afterwards. */
-		if (memcmp(actual->bytes, door->dest_mac, 6) == 0)
-			set_macs(expected, door->dest_mac, door->source_mac);
+		/* The kernel fills in the MACs of a tick's first packet, after the program. */
+		if (memcmp(actual->bytes, entrance->dest_mac, 6) == 0)
+			set_macs(expected, entrance->dest_mac, entrance->source_mac);
 		else
 			set_macs(expected, rig_router_mac, rig_uplink_mac);
 		break;
@@ -175,16 +175,16 @@ static void address_expected(struct frame *expected, const struct step *step,
 		set_macs(expected, gateway_mac, tunnel_source_mac);
 		break;
 	case TO_LOOPBACK:
-		set_macs(expected, (uint8_t[6]){}, door->source_mac);
+		set_macs(expected, (uint8_t[6]){}, entrance->source_mac);
 		break;
 	case TO_HOST:
-		set_macs(expected, rig_uplink_mac, door->source_mac);
+		set_macs(expected, rig_uplink_mac, entrance->source_mac);
 		break;
 	case BACK:
-		set_macs(expected, door->source_mac, door->dest_mac);
+		set_macs(expected, entrance->source_mac, entrance->dest_mac);
 		break;
 	default:
-		dress(step->from, expected);
+		add_outer_headers(step->from, expected);
 	}
 }
 
@@ -213,7 +213,7 @@ static int expected_action(const struct step *step)
 
 	if (from_xdp(step->from))
 		return passes ? XDP_PASS : XDP_TX;
-	if (step->to == GONE)
+	if (step->to == DROPPED)
 		return TC_ACT_SHOT;
 	return passes ? TC_ACT_UNSPEC : TC_ACT_REDIRECT;
 }
@@ -271,7 +271,7 @@ void step_run(const struct step *step)
 		await_packet(packets_before);
 	check_drop(step, &before);
 	assert_int_equal(action, expected_action(step));
-	if (step->to != GONE) {
+	if (step->to != DROPPED) {
 		build_expected(&expected, step, &actual);
 		address_expected(&expected, step, &actual);
 		check_bytes(&expected, &actual);

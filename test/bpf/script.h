@@ -24,8 +24,8 @@ enum entrance {
 	CHANGE, /* no packet: the row's function runs */
 };
 
-enum destiny {
-	GONE,
+enum result {
+	DROPPED,
 	UNTOUCHED, /* passed on, byte for byte */
 	PASSED,	   /* passed on as `out` */
 	TO_A,
@@ -41,7 +41,7 @@ enum destiny {
 struct step {
 	enum entrance from;
 	const char *in;
-	enum destiny to;
+	enum result to;
 	const char *out; /* NULL for the same as in. The source port "?" is any, and sets "$". */
 	enum drop drop;
 	uint32_t gso_size;

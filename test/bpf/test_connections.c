@@ -51,14 +51,14 @@ static void each_phase_has_its_own_timeout(void)
 	send_packet(FROM_A, "tcp a:5 > c:6 S");
 	assert_int_equal(expires_by(TIMEOUT_TCP_OPENING).reason, END_UNANSWERED);
 
-	shake_hands();
+	complete_handshake();
 	assert_int_equal(expires_by(TIMEOUT_TCP_OPEN).reason, END_IDLE);
 
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
 	assert_int_equal(expires_by(TIMEOUT_TCP_CLOSING).reason, END_FIN);
 
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 R");
 	assert_int_equal(expires_by(TIMEOUT_TCP_CLOSED).reason, END_RESET);
 
@@ -96,7 +96,7 @@ static void an_expired_entry_admits_no_reply(void)
 
 static void a_new_syn_ends_a_closed_connection(void)
 {
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_A, "tcp a:5 > c:6 R");
 	send_packet(FROM_A, "tcp a:5 > c:6 S");
 	assert_int_equal(only_event(EVENT_END).packets[0], 3);
@@ -116,7 +116,7 @@ static void a_closed_connection_gives_up_its_masqueraded_port(void)
 static void a_long_connection_is_reported_once_a_period(void)
 {
 	datapath_node(rig)->report_ticks = 1000;
-	shake_hands();
+	complete_handshake();
 	rig_age(500);
 	send_packet(FROM_A, "tcp a:5 > c:6 A");
 	assert_int_equal(rig_events(EVENT_UPDATE, NULL, 0), 0);
@@ -142,17 +142,17 @@ static void dns_payloads_are_reported_without_the_tunnel(void)
 	assert_memory_equal(events[1].payload, answer.bytes + answer.l4_off + 8, DNS_PAYLOAD_MAX);
 }
 
-static int delete_forward(const void *key, const void *value, void *context)
+static int delete_original(const void *key, const void *value, void *context)
 {
 	const struct conn_value *conn = value;
 
 	return conn->flags & CONN_REPLY ? 0 : table_delete(rig, TABLE_CONNS, key);
 }
 
-static void an_entry_without_its_twin_is_swept(void)
+static void an_entry_without_its_reverse_is_swept(void)
 {
 	send_packet(FROM_A, "udp a:5 > c:6");
-	assert_int_equal(table_each(rig, TABLE_CONNS, delete_forward, NULL), 0);
+	assert_int_equal(table_each(rig, TABLE_CONNS, delete_original, NULL), 0);
 	rig_age(400);
 	rig_sweep();
 	assert_int_equal(rig_conn_entries(), 0);
@@ -166,7 +166,7 @@ static void a_deleted_pods_connections_go_at_the_next_sweep(void)
 
 	assert_int_equal(table_put(rig, TABLE_ENDPOINTS, &b, &gone), 0);
 	send_packet(FROM_N2, "tcp c:5 > b:6 S");
-	shake_hands();
+	complete_handshake();
 	datapath_advance(rig);
 	rig_sweep();
 	assert_int_equal(rig_conn_entries(), 4);
@@ -181,7 +181,7 @@ static void a_lost_endpoint_entry_ends_no_connection(void)
 {
 	struct ip_addr a = host_named("a");
 
-	shake_hands();
+	complete_handshake();
 	assert_int_equal(table_delete(rig, TABLE_ENDPOINTS, &a), 0);
 	datapath_advance(rig);
 	rig_sweep();
@@ -215,7 +215,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(a_closed_connection_gives_up_its_masqueraded_port),
 	SCENARIO(a_long_connection_is_reported_once_a_period),
 	SCENARIO(dns_payloads_are_reported_without_the_tunnel),
-	SCENARIO(an_entry_without_its_twin_is_swept),
+	SCENARIO(an_entry_without_its_reverse_is_swept),
 	SCENARIO(a_deleted_pods_connections_go_at_the_next_sweep),
 	SCENARIO(a_lost_endpoint_entry_ends_no_connection),
 	SCENARIO(entries_expire_with_no_agent_to_sweep),

@@ -74,7 +74,7 @@ static void table_is_all_established(void)
 	rig->usage->counts.established = RIG_FLOWS;
 }
 
-static void a_holds_its_share(void)
+static void a_is_at_its_quota(void)
 {
 	rig->usage->counts.established = RIG_FLOWS * 7 / 8;
 	rig->usage->counts.bucket_established[BUCKET_CLIENT_POD + rig_ifindex[LINK_A]] =
@@ -154,7 +154,7 @@ static const struct script scripts[] = {
 	       DROP(FROM_DEVICE, "udp c:5 > x:6", STALE_OR_UNROUTABLE_IP),
 	       DROP(FROM_A, "udp a:5 > nowhere:6", FIB_LOOKUP_FAILED)),
 	SCRIPT("established connections leave no room for another",
-	       THEN(a_holds_its_share),
+	       THEN(a_is_at_its_quota),
 	       DROP(FROM_A, "tcp a:5 > c:6 S", CONNECTION_QUOTA_EXCEEDED),
 	       SEND(FROM_B, "tcp b:5 > c:6 S", TO_N2),
 	       THEN(table_is_all_established),

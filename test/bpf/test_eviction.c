@@ -1,4 +1,7 @@
-/* The four promises of a connection table that is full. */
+/*
+ * A full connection table: established connections stay, new flows find room, a flood costs only
+ * the flooder, and no pod can take the whole table.
+ */
 #include <arpa/inet.h>
 #include <linux/pkt_cls.h>
 #include <stdio.h>
@@ -118,7 +121,7 @@ static void one_pod_cannot_take_the_last_of_the_table(void)
 	assert_int_equal(held, RIG_FLOWS * 7 / 8);
 	step_run(&(struct step)DROP(FROM_A, "tcp a:9999 > c:6 S", CONNECTION_QUOTA_EXCEEDED));
 
-	/* What is left still turns over, for the greedy pod too. */
+	/* The remaining entries are still evicted and reused, for the greedy pod too. */
 	for (unsigned int port = 1; port <= RIG_FLOWS; port++)
 		exchange("a", port);
 	while (connects("b", more + 1))
@@ -210,7 +213,7 @@ static int count_page(const void *key, const void *value, void *context)
 	return 0;
 }
 
-static uint32_t ticket_pages_in_use(void)
+static uint32_t queue_pages_in_use(void)
 {
 	struct table_state pages = { .fd = object_map_fd(rig, "weft_tickets"),
 				     .key_size = sizeof(struct queue_page_key),
@@ -221,25 +224,25 @@ static uint32_t ticket_pages_in_use(void)
 	return count;
 }
 
-static void stale_tickets_do_not_pile_up(void)
+static void stale_queue_keys_do_not_pile_up(void)
 {
 	uint32_t at_rest;
 
 	rig_sweep();
-	at_rest = ticket_pages_in_use();
+	at_rest = queue_pages_in_use();
 	send_packet(FROM_A, "udp a:1 > c:6");
 	for (int i = 0; i < FLOOD; i++) {
 		assert_true(connects("a", 5));
 		send_packet(FROM_A, "tcp a:5 > c:6 R");
 	}
-	assert_in_range(ticket_pages_in_use(), 1, at_rest + 6);
+	assert_in_range(queue_pages_in_use(), 1, at_rest + 6);
 	assert_true(has_flow("a", 1, IPPROTO_UDP));
 
 	for (unsigned int port = 1; port <= RIG_FLOWS; port++)
 		send_formatted(FROM_B, "udp b:%u > c:6", port);
 	rig_age(400);
 	rig_sweep();
-	assert_in_range(ticket_pages_in_use(), 1, at_rest + 12);
+	assert_in_range(queue_pages_in_use(), 1, at_rest + 12);
 }
 
 /* Privileged ports are replaced from a range of 424, which is small enough to run out here. */
@@ -275,7 +278,7 @@ static void an_evicted_handshake_keeps_its_tuple_while_the_server_may(void)
 
 static void the_sweep_corrects_a_count_that_has_drifted(void)
 {
-	shake_hands();
+	complete_handshake();
 	exchange("b", 1);
 	rig->usage->counts.established += 3;
 	rig->usage->counts.sender_evictable[SENDER_HOST] -= 2;
@@ -303,7 +306,7 @@ static void a_flood_of_refused_packets_leaves_others_their_answers(void)
 	int tries = 0;
 
 	rig_service("svc", 80, IPPROTO_UDP, "", (struct frontend_value){});
-	/* A slow machine may never spend a tick's budget, and then has nothing to show. */
+	/* A slow machine may never reach the rate limit, and then there is nothing to check. */
 	while (step_send(FROM_A, "udp a:5 > svc:80", &frame) == TC_ACT_REDIRECT && tries++ < 6000)
 		;
 	assert_int_equal(step_send(FROM_B, "udp b:5 > svc:80", &frame), TC_ACT_REDIRECT);
@@ -319,7 +322,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(reused_ports_do_not_fill_the_table_with_streams),
 	SCENARIO(busy_streams_beyond_a_pods_share_do_not_keep_others_out),
 	SCENARIO(a_flow_through_the_stack_is_still_its_pods),
-	SCENARIO(stale_tickets_do_not_pile_up),
+	SCENARIO(stale_queue_keys_do_not_pile_up),
 	SCENARIO(source_ports_make_room_as_the_table_does),
 	SCENARIO(an_evicted_handshake_keeps_its_tuple_while_the_server_may),
 	SCENARIO(the_sweep_corrects_a_count_that_has_drifted),

@@ -85,7 +85,7 @@ static bool helper_is_old(enum bpf_prog_type type, int helper)
 	return type == BPF_PROG_TYPE_XDP && listed(helper, xdp_helpers);
 }
 
-/* Whether the instructions before this one cannot be on the straight way to the call. */
+/* Whether execution cannot fall straight through from this instruction to the call. */
 static bool ends_the_search(const struct bpf_insn *insn, const struct bpf_insn *call)
 {
 	if (insn->code == (BPF_JMP | BPF_JA))

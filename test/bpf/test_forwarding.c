@@ -99,7 +99,7 @@ static const struct script scripts[] = {
 	SCRIPT("the host hears no link-local chatter from a pod",
 	       DROP(FROM_A, "udp a:5353 > everyone:5353", MULTICAST_UNSUPPORTED),
 	       DROP(FROM_A, "ping a:1 > everyone", MULTICAST_UNSUPPORTED),
-	       SEND(FROM_A, "redirect a > n1", GONE),
+	       SEND(FROM_A, "redirect a > n1", DROPPED),
 	       DROP(FROM_A, "udp a:5 > loopback:6", STALE_OR_UNROUTABLE_IP),
 	       DROP(FROM_A, "udp a:5 > any:6", STALE_OR_UNROUTABLE_IP)),
 	SCRIPT("a pod under capture is reached through the kernel's device",
@@ -194,7 +194,8 @@ static void masquerade_avoids_the_hosts_sockets(void)
 	AUTO(close) int tcp = socket(AF_INET6, SOCK_STREAM, 0);
 
 	assert_int_equal(bind(udp, (void *)&address, sizeof(address)), 0);
-	assert_int_equal(bind(tcp, (void *)&address, sizeof(address)) ?: listen(tcp, 1), 0);
+	assert_int_equal(bind(tcp, (void *)&address, sizeof(address)), 0);
+	assert_int_equal(listen(tcp, 1), 0);
 	step_run(&(struct step)SEND_AS(FROM_A, "udp a:40000 > x:6", TO_WIRE, "udp n1:? > x:6"));
 	assert_int_not_equal(frame_port, 40000);
 	step_run(&(struct step)SEND_AS(FROM_A, "tcp a:40000 > x:6 S", TO_WIRE, "tcp n1:? > x:6 S"));

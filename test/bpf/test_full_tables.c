@@ -1,4 +1,4 @@
-/* The tables that the dataplane fills for itself and that no setting sizes, overfilled. */
+/* Overfilling the fixed-size tables that the dataplane itself writes. */
 #include <arpa/inet.h>
 #include <linux/pkt_cls.h>
 #include <sched.h>

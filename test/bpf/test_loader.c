@@ -1,4 +1,4 @@
-/* What one agent leaves pinned and attached, the next takes over. */
+/* A new agent takes over the maps and programs that the last one left pinned and attached. */
 #include <bpf/bpf.h>
 #include <errno.h>
 #include <net/if.h>

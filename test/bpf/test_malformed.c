@@ -155,7 +155,7 @@ static bool one_drop_follows(uint64_t before)
 	return drops() == before + 1;
 }
 
-static void hail(const struct path *path)
+static void send_malformed(const struct path *path)
 {
 	for (int round = 0; round < ROUNDS && entrance_exists(path->from); round++) {
 		const char *const *seed = seeds[roll(ARRAY_SIZE(seeds))];
@@ -178,18 +178,18 @@ static void hail(const struct path *path)
 	}
 }
 
-static void hail_paths(bool unjudged)
+static void send_malformed_on_paths(bool unjudged)
 {
 	memcpy(dice, (unsigned short[]){ 1, 2, frame_family }, sizeof(dice));
 	rig_endpoint("a", LINK_A, SET_CLOSED, SET_CLOSED, 0);
 	for (size_t i = 0; i < ARRAY_SIZE(paths); i++)
 		if (paths[i].unjudged == unjudged)
-			hail(&paths[i]);
+			send_malformed(&paths[i]);
 }
 
 static void no_malformed_packet_gets_to_or_from_an_isolated_pod(void)
 {
-	hail_paths(false);
+	send_malformed_on_paths(false);
 	assert_int_equal(rig_conn_entries(), 0);
 }
 
@@ -200,7 +200,7 @@ static int is_not_the_hosts(const void *key, const void *value, void *context)
 
 static void the_hosts_malformed_packets_open_only_its_own_connections(void)
 {
-	hail_paths(true);
+	send_malformed_on_paths(true);
 	assert_int_not_equal(rig_counters().drop_packets[DROP_INVALID_PACKET_DROPPED], 0);
 	assert_int_not_equal(rig_conn_entries(), 0);
 	assert_int_equal(table_each(rig, TABLE_CONNS, is_not_the_hosts, NULL), 0);

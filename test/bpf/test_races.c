@@ -1,4 +1,4 @@
-/* Two packets at once, on two CPUs. Each round shifts one a little against the other. */
+/* Two packets at once, on two CPUs. Each round changes the delay between them. */
 #include <linux/pkt_cls.h>
 #include <pthread.h>
 #include <sched.h>

@@ -1,9 +1,9 @@
-/* TCP's state: what a segment's numbers must be to move it, and tuples that peers still hold. */
+/* TCP tracking: which sequence numbers change the state, and tuples reserved for TIME_WAIT. */
 #include "test/bpf/flows.h"
 
 static void close_both_ways(void)
 {
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_A, "tcp a:5 > c:6 FA");
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002");
 	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1002");
@@ -20,7 +20,7 @@ static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
 	send_packet(FROM_A, "tcp a:5 > c:6 A seq=1002 ack=1002");
 	assert_int_equal(expires_by(TIMEOUT_TCP_OPENING).reason, END_FIN);
 
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_A, "tcp a:5 > c:6 FA");
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA ack=1002 data=100");
 	expires_by(TIMEOUT_TCP_OPENING);
@@ -44,7 +44,7 @@ static void a_reset_counts_only_with_a_number_that_the_receiver_could_expect(voi
 	for (size_t i = 0; i < 2 * ARRAY_SIZE(cases); i++) {
 		uint32_t seq = cases[i / 2].seq;
 
-		shake_hands();
+		complete_handshake();
 		if (i % 2) {
 			send_packet(FROM_A, "tcp a:5 > c:6 A data=500");
 			send_formatted(FROM_A, "tcp a:5 > c:6 R seq=%u", seq);
@@ -62,19 +62,19 @@ static void a_reset_counts_only_with_a_number_that_the_receiver_could_expect(voi
 
 static void a_reset_is_disproved_by_its_sender_or_by_a_challenge(void)
 {
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 R");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A");
 	expires_by(TIMEOUT_TCP_OPEN);
 
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 A data=500");
 	send_packet(FROM_N2, "tcp c:6 > a:5 R seq=1200");
 	send_packet(FROM_A, "tcp a:5 > c:6 A ack=1501");
 	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
 
 	/* This segment only crossed the reset. */
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 R");
 	send_packet(FROM_A, "tcp a:5 > c:6 A");
 	expires_by(TIMEOUT_TCP_CLOSED);
@@ -82,14 +82,14 @@ static void a_reset_is_disproved_by_its_sender_or_by_a_challenge(void)
 
 static void a_fin_out_of_order_counts_once_it_is_acknowledged(void)
 {
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=3000000000");
 	send_packet(FROM_A, "tcp a:5 > c:6 FA seq=90000");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A");
 	send_packet(FROM_A, "tcp a:5 > c:6 A");
 	expires_by(TIMEOUT_TCP_OPEN);
 
-	shake_hands();
+	complete_handshake();
 	send_packet(FROM_A, "tcp a:5 > c:6 FA");
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=1501 ack=1002");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1002 data=500");
@@ -121,19 +121,19 @@ static void only_a_client_that_heard_the_server_opens_a_connection(void)
 	expires_by(TIMEOUT_TCP_OPENING);
 }
 
-static void a_connection_whose_peer_went_dark_goes_early(void)
+static void a_connection_whose_peer_stops_acknowledging_expires_early(void)
 {
-	shake_hands();
+	complete_handshake();
 	rig_age(1);
 	send_packet(FROM_A, "tcp a:5 > c:6 A data=100");
 	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
 
-	shake_hands();
+	complete_handshake();
 	rig_age(1);
 	send_packet(FROM_N2, "tcp c:6 > a:5 A data=100");
 	expires_by(TIMEOUT_TCP_UNACKNOWLEDGED);
 
-	shake_hands();
+	complete_handshake();
 	rig_age(1);
 	send_packet(FROM_A, "tcp a:5 > c:6 A data=100");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A ack=1101");
@@ -236,7 +236,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(a_fin_out_of_order_counts_once_it_is_acknowledged),
 	SCENARIO(a_fast_open_server_may_finish_before_the_handshake_does),
 	SCENARIO(only_a_client_that_heard_the_server_opens_a_connection),
-	SCENARIO(a_connection_whose_peer_went_dark_goes_early),
+	SCENARIO(a_connection_whose_peer_stops_acknowledging_expires_early),
 	SCENARIO(a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it),
 	SCENARIO(a_client_that_closed_first_frees_its_tuple_once_the_last_ack_has_arrived),
 	SCENARIO(two_services_with_one_backend_do_not_share_a_tuple_in_time_wait),

@@ -32,7 +32,7 @@ class Agents:
         self.overridden: set[str] = set()
 
     def install_plugin(self, node: str, build: Path = programs.BUILD) -> None:
-        """By rename, as `weft prepare-node` does, so that it can replace one that is running."""
+        """Installs by rename, as `weft prepare-node` does, so a running plugin can be replaced."""
         folder = self.cluster.path(node, cni.BIN)
         for libraries in build.glob("weft-cni-lib-*"):
             if not (folder / libraries.name).exists():
@@ -141,7 +141,7 @@ class Agents:
         return json.loads(done.stdout)
 
     def flows(self, node: str, *filters: Argument) -> list[Any]:
-        """A name that the agent has yet to hear of gives no records, so that tests can wait."""
+        """Flow records. A name that the agent does not know yet gives none, so tests can poll."""
         done = self.cluster.run(node, "weft", "flows", *filters, "-o", "json", check=False)
         if done.returncode and "there is no " not in done.stderr:
             raise LabError(f"weft flows on {node}: exit status {done.returncode}\n{done.stderr}")

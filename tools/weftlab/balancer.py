@@ -14,7 +14,7 @@ from .cluster import Cluster
 
 PROBE_TIMEOUT = 5
 
-# A flow's mark is its node's number, and so is the table that leads there, after this offset.
+# A flow's mark is its node's number. That plus this offset is the routing table to the node.
 TABLE_OFFSET = 1000
 RULE_PRIORITY = 100
 
@@ -41,7 +41,7 @@ class LoadBalancer:
         cluster.patch("Service", service, {"status": {"loadBalancer": {"ingress": ingress}}})
 
     def _claim_number(self) -> int:
-        """Never the same twice, so that no flow of an earlier balancer is remembered."""
+        """Unique to each balancer, so that an earlier one's conntrack entries never match."""
         counter = self.cluster.directory / fabric.HOST / "balancers"
         number = int(counter.read_text()) + 1 if counter.exists() else 4
         counter.write_text(str(number))

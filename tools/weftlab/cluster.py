@@ -39,13 +39,13 @@ class Cluster(Hosts):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Undoes, in reverse order, what is made inside it."""
+        """When the block ends, undoes what was made inside it, in reverse order."""
         with contextlib.ExitStack() as stack:
             self.scopes.append(stack)
             try:
                 yield
             finally:
-                # What the undoing itself does is not for an outer scope to undo again.
+                # Changes made while undoing must not be recorded in an outer scope.
                 outer, self.scopes = self.scopes[:-1], []
                 try:
                     stack.close()

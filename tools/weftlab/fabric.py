@@ -17,7 +17,7 @@ from .manifests import Object
 HOST = "fabric"
 OWN_ADDRESSES = (*plan.GATEWAY, plan.WIRESERVER, plan.IMDS)
 
-# Stand-ins for the far end of each port, whose MAC is fixed in the neighbour table.
+# Dummy next hops for each port, with the NIC's MAC fixed in the neighbour table.
 NEXT_HOP = {4: "169.254.0.1", 6: "fe80::2"}
 
 # IPv6 has no rp_filter, so assigned sources are let through by rule and the rest are dropped.
@@ -182,14 +182,14 @@ class Fabric:
             self.hosts.configure(HOST, rules, family=6)
 
     def prepare_for_xdp(self, host: str, nic: str = "eth0") -> None:
-        """Makes a port finish checksums, as a wire would, and poll, so that it takes XDP_TX."""
+        """Makes a port complete checksums, as a NIC would, and use NAPI, which XDP_TX needs."""
         self.hosts.run(HOST, "ethtool", "-K", port_name(host, nic), "tx", "off", "gro", "on")
 
     def route_limit(self) -> str:
         return self.path_mtu_file.read_text() if self.path_mtu_file.exists() else ""
 
     def set_mtu(self, mtu: int | None, icmp: bool = True) -> None:
-        """Narrows every path, leaving the NICs' MTU alone. Without ICMP it is a black hole."""
+        """Lowers every path's MTU, but not the NICs'. Without ICMP it is a black hole."""
         limit = f"mtu lock {mtu}" if mtu and mtu < self.mtu else ""
         self.path_mtu_file.write_text(limit)
         for family, protocol in ((4, 1), (6, 58)):

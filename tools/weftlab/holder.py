@@ -1,4 +1,4 @@
-"""The process that makes a host's namespaces and keeps them alive.
+"""The process that makes a host's namespaces and keeps them alive, like a pod's pause container.
 
 Usage: holder NAME CGROUP SOCKET [DIRECTORY]. With a directory the host is a node, and keeps its own
 files there. Nothing is mounted on the machine, so a host is gone once its processes are.

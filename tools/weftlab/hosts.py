@@ -109,7 +109,7 @@ class Hosts:
         return str(host), Path(f"/proc/{self.holder(str(host))}/ns/net")
 
     def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Ours, less whatever points at a proxy or at a real cluster."""
+        """This process's environment, without variables that name a proxy or a real cluster."""
         env = {
             key: value
             for key, value in os.environ.items()

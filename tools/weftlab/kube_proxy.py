@@ -67,14 +67,14 @@ class KubeProxy:
         return response.status == 200 and b'"lastUpdated":"0001' not in body.replace(b" ", b"")
 
     def stop(self, node: str, cleanup: bool = False) -> None:
-        """As when its DaemonSet is deleted, the rules stay, unless they are asked to go."""
+        """Stops kube-proxy. As when its DaemonSet is deleted, its rules stay by default."""
         self.cluster.stop_daemon(node, UNIT, signal.SIGKILL)
         if cleanup:
             command = (programs.find("kube-proxy"), "--cleanup")
             self.cluster.run(node, *command, env=self._environment(node), timeout=600)
 
     def _environment(self, node: str, mode: str | None = None) -> dict[str, str]:
-        """Puts the iptables of the chosen backend first on the PATH. A node keeps its first."""
+        """Puts the iptables of the chosen backend first on the PATH. A node cannot switch later."""
         path = self.cluster.environment()["PATH"]
         folder = self.cluster.directory / node / "xtables"
         if not folder.exists():

@@ -14,9 +14,9 @@ from policy_tools import (
     block,
     check,
     explain,
-    hailing,
     pods,
     policy_status,
+    sending_datagrams,
 )
 from tables import PINS
 from traffic import blocked, reaches, serve
@@ -116,7 +116,7 @@ def test_a_policy_widens_the_watch_and_its_end_narrows_it_without_a_wrong_packet
     wait_for(lambda: policy_status(lab)["networkPolicies"] == 2, "both policies")
     assert cluster(lab)["remotePodsNeededBy"] == []
 
-    with hailing(lab, shop.web, [shop.friend, shop.stranger, shop.stranger]) as hails:
+    with sending_datagrams(lab, shop.web, [shop.friend, shop.stranger, shop.stranger]) as senders:
         lab.apply(admits("web", pods(app="friend")))
         becomes(lab, "listing", 2)
         assert cluster(lab)["remotePodsNeededBy"] == ["policy"]
@@ -131,7 +131,7 @@ def test_a_policy_widens_the_watch_and_its_end_narrows_it_without_a_wrong_packet
 
         lab.apply(admits("web", *by_address(shop.friend)))
         becomes(lab, "node", 2)
-    assert_only_the_first_arrives(hails)
+    assert_only_the_first_arrives(senders)
 
     # Narrowing took no list, and the watch goes on for this node alone.
     lab.add_pod("shop/far", "node2")
@@ -160,7 +160,7 @@ def test_a_restart_in_either_scope_neither_leaks_nor_loses_a_packet(lab, shop, g
     by_block, by_label = admits("web", *by_address(shop.friend)), admits("web", pods(app="friend"))
     lab.apply(by_block)
     blocked(lab, shop.stranger, shop.web.address(), 8080)
-    with hailing(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as hails:
+    with sending_datagrams(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as senders:
         lab.restart_agent(NODE, gate.settings)
         assert not wide(gate, "lists")
         for policy in (by_label, by_label, by_block):
@@ -175,7 +175,7 @@ def test_a_restart_in_either_scope_neither_leaks_nor_loses_a_packet(lab, shop, g
             gate.open()
             lab.agents.wait_until_ready(NODE)
         becomes(lab, "node", 2)
-    assert_only_the_first_arrives(hails)
+    assert_only_the_first_arrives(senders)
 
 
 def test_explain_widens_the_watch_after_a_wait_that_grows_with_the_cluster(lab, shop, gate):

@@ -13,9 +13,9 @@ from policy_tools import (
     cluster_policy,
     enforce,
     explain,
-    hailing,
     pods,
     policy_status,
+    sending_datagrams,
     settle,
 )
 from traffic import Stream, serve
@@ -56,24 +56,24 @@ def versions(lab, shop):
 def test_an_update_neither_leaks_nor_loses_a_packet(lab, shop):
     policies = versions(lab, shop)
     enforce(lab, policies[-1])
-    with hailing(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as hails:
+    with sending_datagrams(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as senders:
         for number in range(60):
             policy = policies[number % len(policies)]
             policy["spec"]["ingress"].append({"from": [pods(round=str(number))]})
             enforce(lab, policy)
-    assert_only_the_first_arrives(hails)
+    assert_only_the_first_arrives(senders)
 
 
 def test_a_restart_neither_leaks_nor_loses_a_packet(lab, shop):
     policies = versions(lab, shop)
     enforce(lab, policies[0])
-    with hailing(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as hails:
+    with sending_datagrams(lab, shop.web, [shop.friend, shop.stranger, shop.neighbour]) as senders:
         for policy in policies:
             lab.kill_agent("node1")
             lab.apply(policy)
             lab.start_agent("node1")
         wait_for(lambda: policy_status(lab)["ruleSets"] == 1, "the old rule sets to go")
-    assert_only_the_first_arrives(hails)
+    assert_only_the_first_arrives(senders)
 
 
 def test_revoked_connections_stop_and_the_rest_lose_nothing(lab, shop):

@@ -73,7 +73,7 @@ def clock(seconds):
 
 
 def record(source, destination, at=0, ports=(40000, 80), start=None, sent=(0, 0), **fields):
-    """A line as an agent writes it: of a connection from 10.0.0.1 to 10.0.0.2, unless told."""
+    """A flow record as an agent writes it, by default of 10.0.0.1 connecting to 10.0.0.2."""
     start = at if start is None else start
     flow = {
         "time": clock(at),

@@ -164,7 +164,7 @@ def dataplane_drops(lab):
 
 
 class Losses:
-    """Says where packets have been dropped since it was made."""
+    """Counts the packets dropped since its creation, by where they were dropped."""
 
     def __init__(self, lab):
         self.lab = lab
@@ -186,7 +186,7 @@ class Losses:
 
 
 def assert_offered(counts, rate):
-    """Every flow was sent. Only a run at full length must also have kept its pace."""
+    """Checks that every flow was sent and, in a run at full length, at the rate asked for."""
     assert counts["sent"] >= rate * SECONDS
     if FULL_LENGTH:
         assert counts["rate"] >= 0.97 * rate, "the machine was too busy to offer the load"

@@ -34,7 +34,7 @@ def connected(lab, client, server):
 
 @contextlib.contextmanager
 def counted(lab, node, metric, **labels):
-    """The block must make a counter rise."""
+    """Asserts that a counter rises during the block."""
     before = lab.metrics(node).value(metric, **labels)
     yield
     wait_for(lambda: lab.metrics(node).value(metric, **labels) > before, f"{metric} {labels}")

@@ -1,4 +1,4 @@
-"""NetworkPolicy and ClusterNetworkPolicy as the API's text words them, sharing nothing with Weft.
+"""NetworkPolicy and ClusterNetworkPolicy evaluated from the API's text, independently of Weft.
 
 Objects are the API's own dictionaries. A Host is a pod, a node, or neither.
 """
@@ -60,7 +60,7 @@ def port_matches(entry, destination, protocol, port):
 
 
 def network_policies(policies, direction, subject, other, traffic):
-    """True or False if they isolate the pod, else None."""
+    """Whether NetworkPolicies allow the flow, or None if none isolates the pod."""
     verdict, home = None, subject.pod["metadata"]["namespace"]
     for policy in policies:
         spec = policy["spec"]

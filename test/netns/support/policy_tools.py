@@ -48,7 +48,7 @@ def policy_status(lab, node="node1"):
 def settle(lab):
     """Returns once the manifest folder is in force.
 
-    An agent reads the folder before it explains, but takes a moment to believe that a file is gone.
+    An explain request makes an agent read the folder, but it notices a deleted file only later.
     """
     kinds = {"networkPolicies": "NetworkPolicy", "clusterNetworkPolicies": "ClusterNetworkPolicy"}
     files = {key: len([*lab.manifest_folder.glob(f"lab_{kind}_*")]) for key, kind in kinds.items()}
@@ -74,19 +74,19 @@ def check(lab, allowed=(), denied=()):
         assert reply.outcome == TIMEOUT, tuple(map(str, target))
 
 
-class Hail:
-    """Numbered datagrams, each of a new flow, so that every one consults the tables."""
+class DatagramSender:
+    """Sends UDP datagrams from one pod to another, and counts those that arrive."""
 
     def __init__(self, lab, source, target, port):
         self.listener = lab.socket(target, 4, socket.SOCK_DGRAM)
         self.listener.bind(("", port))
-        self.sender = lab.socket(source, 4, socket.SOCK_DGRAM)
+        self.socket = lab.socket(source, 4, socket.SOCK_DGRAM)
         self.listener.setblocking(False)
         self.to = target.address(), port
         self.sent = self.received = 0
 
     def step(self):
-        self.sender.sendto(b"x", self.to)
+        self.socket.sendto(b"x", self.to)
         self.sent += 1
         self.drain()
 
@@ -98,30 +98,36 @@ class Hail:
 
 
 @contextlib.contextmanager
-def hailing(lab, target, sources):
-    """A flow that is denied has no entry, and one that is allowed is judged again at each write."""
-    hails = [Hail(lab, source, target, 9000 + index) for index, source in enumerate(sources)]
+def sending_datagrams(lab, target, sources):
+    """Sends from every source throughout the block, to catch any moment of a wrong verdict.
+
+    A denied flow has no entry, so each datagram is checked against the policy tables. An allowed
+    flow is checked again whenever the agent changes them.
+    """
+    senders = [
+        DatagramSender(lab, source, target, 9000 + index) for index, source in enumerate(sources)
+    ]
     done = threading.Event()
 
     def run():
         while not done.wait(0.0002):
-            for hail in hails:
-                hail.step()
+            for sender in senders:
+                sender.step()
 
     thread = threading.Thread(target=run)
     thread.start()
     try:
-        yield hails
+        yield senders
     finally:
         done.set()
         thread.join()
-    for hail in hails:
-        lab.defer(hail.listener.close)
-        lab.defer(hail.sender.close)
+    for sender in senders:
+        lab.defer(sender.listener.close)
+        lab.defer(sender.socket.close)
 
 
-def assert_only_the_first_arrives(hails):
-    friend, *others = hails
+def assert_only_the_first_arrives(senders):
+    friend, *others = senders
     assert friend.sent > 50
     wait_for(lambda: friend.drain() == friend.sent, "every allowed datagram", 5)
-    assert [hail.drain() for hail in others] == [0, 0]
+    assert [sender.drain() for sender in others] == [0, 0]

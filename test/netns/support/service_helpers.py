@@ -29,7 +29,7 @@ def client_and_servers(lab):
 
 
 def new_name():
-    """No two tests share a Service's name, so none can take the last one's for its own."""
+    """No two tests share a Service's name, so none can match a previous test's Service."""
     return f"shop/web{next(_numbers)}"
 
 
@@ -64,7 +64,7 @@ def listed(lab, node, name):
 
 
 def wait_for_backends(lab, name, hosts, port=TARGET):
-    """Until every node sends the Service's ClusterIPs to exactly these hosts."""
+    """Waits until every node sends the Service's ClusterIPs to exactly these hosts."""
 
     def programmed():
         for node in lab.nodes:

@@ -139,7 +139,7 @@ class Workload:
             ]
 
     def _make_affinities(self):
-        """Each begins with the only backend that there is, so a fresh choice would show."""
+        """Binds every client to the first backend, then adds one, so that lost affinity shows."""
         lab, name = self.lab, "shop/sticky"
         ports = [(port, TARGET, "TCP") for port in STICKY_PORTS]
         first, second = self.webs.values()
@@ -161,7 +161,7 @@ class Workload:
         assert not moved, moved
 
     def open(self):
-        """A connection on every path, each with what its server first saw of it."""
+        """Connects on every path. Returns each path with its stream and its first reply."""
         opened = []
         for path in self.paths:
             stream = Stream(self.lab, *path.target)
@@ -171,7 +171,7 @@ class Workload:
         return opened
 
     def _push(self, path, stream, first):
-        """The server speaks first, which only a connection that was kept can carry."""
+        """Sends from the server, which gets through only if the connection is still tracked."""
         server, peer = self.servers[first.backend], (first.source, first.source_port)
         if path.protocol == "tcp":
             (end,) = (end for end in list(server.connections) if _peer_of(end) == peer)
@@ -188,7 +188,7 @@ class Workload:
 
     @contextlib.contextmanager
     def idle(self):
-        """Connections that say nothing until the block has ended."""
+        """Keeps connections idle during the block, and then checks that they still work."""
         opened = self.open()
         yield
         for path, stream, first in opened:
@@ -205,7 +205,7 @@ class Workload:
             self.failures.append(f"new {path}: {reply}")
 
     def _knock(self, path, stream):
-        """An answer to an earlier knock is waiting by now, if there was one."""
+        """Sends on a denied path, after checking that the last datagram got no answer."""
         with contextlib.suppress(BlockingIOError):
             self.failures.append(f"denied {path} was answered: {stream.socket.recv(256)}")
         stream.socket.sendto(b"knock\n", stream.peer)
