@@ -5,9 +5,9 @@
 
 #include "agent/core/agent.h"
 #include "lib/http/metrics.h"
-#include "agent/datapath/connections.h"
+#include "agent/datapath/conntrack/listing.h"
 #include "agent/datapath/datapath.h"
-#include "agent/datapath/pressure.h"
+#include "agent/datapath/conntrack/pressure.h"
 #include "lib/base/log.h"
 
 #define FLOWS_MIN 131072

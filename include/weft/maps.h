@@ -1,7 +1,7 @@
 /*
  * Every map key and value, for both sides. Pinned maps outlive the agent, so these layouts are a
- * stored format: a change needs a new MAPS_VERSION and a row in agent/datapath/formats.c. Padding
- * must be zero.
+ * stored format: a change needs a new MAPS_VERSION and a row in agent/datapath/migration/formats.c.
+ * Padding must be zero.
  */
 #pragma once
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/kube/store/store.h"
-#include "agent/datapath/service_tables.h"
+#include "agent/datapath/service/tables.h"
 #include "agent/endpoint/endpoint.h"
 
 /* When two owners ask for one address, the earlier kind wins. */

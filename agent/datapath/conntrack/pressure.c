@@ -1,4 +1,4 @@
-#include "agent/datapath/pressure.h"
+#include "agent/datapath/conntrack/pressure.h"
 
 #include "lib/http/metrics.h"
 #include "lib/base/addr.h"

@@ -1,5 +1,5 @@
 /* The table is sent a slice at a time, as fast as the client reads. */
-#include "agent/datapath/connections.h"
+#include "agent/datapath/conntrack/listing.h"
 
 #include <arpa/inet.h>
 
