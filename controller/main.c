@@ -8,7 +8,7 @@
 
 #include "lib/http/listener.h"
 #include "lib/http/metrics.h"
-#include "controller/fleet.h"
+#include "controller/nodes.h"
 #include "controller/leader.h"
 #include "lib/base/log.h"
 

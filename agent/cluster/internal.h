@@ -2,7 +2,7 @@
 #pragma once
 
 #include "agent/cluster/cluster.h"
-#include "agent/cluster/scope.h"
+#include "agent/cluster/pod_scope.h"
 #include "lib/kube/watch/watch.h"
 
 struct cluster {

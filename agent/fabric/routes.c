@@ -9,7 +9,7 @@
 #include "agent/datapath/datapath.h"
 #include "agent/host/host.h"
 #include "agent/fabric/tunnel.h"
-#include "agent/fabric/vnet.h"
+#include "agent/host/vnet.h"
 #include "lib/base/log.h"
 
 #define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SERVICE_CIDR))

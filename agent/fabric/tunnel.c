@@ -7,7 +7,7 @@
 #include "agent/core/agent.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
-#include "agent/host/device.h"
+#include "agent/fabric/vxlan.h"
 #include "agent/host/host.h"
 #include "agent/fabric/routes.h"
 #include "lib/base/log.h"

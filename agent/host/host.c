@@ -10,7 +10,7 @@
 #include "lib/http/metrics.h"
 #include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"
-#include "agent/host/watch.h"
+#include "agent/host/monitor.h"
 #include "lib/base/log.h"
 #include "weft/link.h"
 

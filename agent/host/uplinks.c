@@ -9,7 +9,7 @@
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/datapath/datapath.h"
-#include "agent/host/device.h"
+#include "agent/fabric/vxlan.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
 

@@ -9,7 +9,7 @@
 
 #include "lib/kube/store/store.h"
 #include "agent/ipam/source.h"
-#include "agent/fabric/vnet.h"
+#include "agent/host/vnet.h"
 #include "lib/base/log.h"
 
 /* Pods too, because their published addresses must not be handed out. */

@@ -8,7 +8,7 @@
 #include "agent/host/host.h"
 #include "agent/policy/engine.h"
 #include "agent/policy/explain_api.h"
-#include "agent/fabric/vnet.h"
+#include "agent/host/vnet.h"
 
 #define TICK_MS 1000
 #define CONDITION "policy"

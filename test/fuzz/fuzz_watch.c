@@ -1,5 +1,5 @@
 /* Lists and watch streams of every kind. The store must not depend on how they are cut. */
-#include "lib/kube/watch/mirror.h"
+#include "lib/kube/watch/reflector.h"
 #include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
 

@@ -1,7 +1,7 @@
 /* Lists and then watches one kind for ever, whatever the API server and the network do. */
 #pragma once
 
-#include "lib/kube/watch/mirror.h"
+#include "lib/kube/watch/reflector.h"
 #include "lib/kube/client/client.h"
 
 struct watch_options {

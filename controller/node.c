@@ -3,7 +3,7 @@
  * when that need outgrows what was last seen there, when the node reboots or is made again, and
  * now and then in case something else took addresses away.
  */
-#include "controller/member.h"
+#include "controller/node.h"
 
 #include <string.h>
 

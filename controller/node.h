@@ -3,8 +3,8 @@
 
 #include <uthash.h>
 
-#include "controller/fleet.h"
-#include "controller/visit.h"
+#include "controller/nodes.h"
+#include "controller/nic_sync.h"
 #include "lib/azure/pod_network.h"
 
 struct member {

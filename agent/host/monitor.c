@@ -1,4 +1,4 @@
-#include "agent/host/watch.h"
+#include "agent/host/monitor.h"
 
 #include <errno.h>
 #include <event2/event.h>

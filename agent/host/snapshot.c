@@ -1,4 +1,4 @@
-#include "agent/host/survey.h"
+#include "agent/host/snapshot.h"
 
 #include <errno.h>
 #include <fnmatch.h>

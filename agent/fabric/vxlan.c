@@ -1,4 +1,4 @@
-#include "agent/host/device.h"
+#include "agent/fabric/vxlan.h"
 
 #include <arpa/inet.h>
 #include <linux/if_link.h>

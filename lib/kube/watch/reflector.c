@@ -3,7 +3,7 @@
  * mirror's, is not undone by older news. Anything else yields to a list, even to an older one, so
  * that a cluster restored from a backup is followed.
  */
-#include "lib/kube/watch/mirror.h"
+#include "lib/kube/watch/reflector.h"
 
 #include <errno.h>
 #include <stdio.h>

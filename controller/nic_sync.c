@@ -1,5 +1,5 @@
 /* The ARM calls of one visit. Each step either starts the next or finishes. */
-#include "controller/visit.h"
+#include "controller/nic_sync.h"
 
 #include <errno.h>
 #include <event2/event.h>

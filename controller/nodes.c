@@ -1,11 +1,11 @@
 /* Which nodes there are and how many pods each has, and whose turn it is for a visit. */
-#include "controller/fleet.h"
+#include "controller/nodes.h"
 
 #include <errno.h>
 #include <string.h>
 
 #include "lib/http/metrics.h"
-#include "controller/member.h"
+#include "controller/node.h"
 #include "lib/base/log.h"
 
 #define VISITS_MAX 32

@@ -1,7 +1,7 @@
 /* Turns the kernel's network notifications into a few coalesced calls. */
 #pragma once
 
-#include "agent/host/survey.h"
+#include "agent/host/snapshot.h"
 
 struct event_base;
 struct watch;

@@ -2,7 +2,7 @@
  * The store claims to have all pods only from the time that a list and its watch have brought them,
  * and gives that up only while nobody needs them, before the first one goes.
  */
-#include "agent/cluster/scope.h"
+#include "agent/cluster/pod_scope.h"
 
 #include <errno.h>
 #include <event2/event.h>

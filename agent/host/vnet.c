@@ -1,4 +1,4 @@
-#include "agent/fabric/vnet.h"
+#include "agent/host/vnet.h"
 
 #include <errno.h>
 #include <event2/event.h>
