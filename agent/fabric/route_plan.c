@@ -7,6 +7,7 @@
 
 #include "agent/ipam/claim.h"
 #include "lib/azure/imds.h"
+#include "lib/linux/via_host.h"
 
 /* Who gets a prefix that several ask for, strongest first. */
 enum rank {
@@ -34,13 +35,6 @@ struct planner {
 	struct candidate *candidates;
 	size_t count, capacity;
 	bool failed;
-};
-
-/* 169.254.0.0/16 and fe80::/10 */
-static const struct ip_prefix link_local[] = {
-	{ ADDR_V4_OFFSET_BITS + 16,
-	  { { 0, 0, CONSTANT_HTONL(0xffff), CONSTANT_HTONL(0xa9fe0000) } } },
-	{ 10, { { CONSTANT_HTONL(0xfe800000) } } },
 };
 
 static int compare_entries(const void *a, const void *b)
@@ -386,12 +380,6 @@ static void offer_via_host(struct planner *planner, const struct ip_prefix *rang
 	keep_ipv4_apart(planner, range);
 }
 
-bool route_goes_via_host(const struct ip_prefix *range, const struct ip_prefix *extra, size_t count)
-{
-	return covered_by(link_local, ARRAY_SIZE(link_local), range) ||
-	       covered_by(extra, count, range);
-}
-
 static void flag_via_host(const struct route_inputs *inputs, struct route_entry *entry)
 {
 	entry->value.flags &= ~ROUTE_VIA_HOST;
@@ -449,8 +437,8 @@ int route_plan(struct route_list *out, const struct route_inputs *inputs)
 		offer_cluster(&planner);
 	else
 		offer_held(&planner);
-	for (size_t i = 0; i < ARRAY_SIZE(link_local); i++)
-		offer_via_host(&planner, &link_local[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(link_local_ranges); i++)
+		offer_via_host(&planner, &link_local_ranges[i]);
 	for (size_t i = 0; i < inputs->via_host_count; i++)
 		offer_via_host(&planner, &inputs->via_host[i]);
 

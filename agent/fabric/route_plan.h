@@ -46,11 +46,6 @@ struct route_inputs {
 /* Returns 0 or -ENOMEM. */
 int route_plan(struct route_list *out, const struct route_inputs *inputs);
 
-/* Whether pods' traffic to all of a range goes through the host's stack, given these extra ranges.
- */
-bool route_goes_via_host(const struct ip_prefix *range, const struct ip_prefix *extra,
-			 size_t count);
-
 void route_list_clear(struct route_list *list);
 void route_list_sort(struct route_list *list);
 

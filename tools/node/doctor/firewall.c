@@ -9,10 +9,10 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "agent/fabric/route_plan.h"
 #include "lib/azure/imds.h"
 #include "lib/linux/netlink.h"
 #include "tools/node/doctor/doctor.h"
+#include "lib/linux/via_host.h"
 #include "weft/cni.h"
 
 #define CHECK "netfilter"
