@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "lib/base/backoff.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
@@ -75,7 +76,7 @@ struct arm {
 		asprintf(&text_, __VA_ARGS__) < 0 ? NULL : text_; \
 	})
 
-/* Charts and webhooks set what they do not know to "". */
+/* A key or else an environment variable, or NULL. Charts and webhooks write "" for unset. */
 static const char *setting(const struct config *config, const char *key, const char *variable)
 {
 	const char *value = key ? config_string(config, key) : "";
@@ -103,6 +104,8 @@ static bool uses_managed_identity(const struct arm *arm)
 int arm_open(struct arm **out, struct event_base *base, const struct config *config)
 {
 	const char *ca_file = setting(config, "azure.caFile", NULL);
+	const char *endpoint = setting(config, "azure.resourceManager", NULL);
+	const char *authority = setting(config, "azure.authorityHost", "AZURE_AUTHORITY_HOST");
 	int cloud = config_enum(config, "azure.cloud");
 	struct arm *arm = *out = calloc(1, sizeof(*arm));
 	int err;
@@ -123,12 +126,10 @@ int arm_open(struct arm **out, struct event_base *base, const struct config *con
 	if (err)
 		return fail_errno(err, "cannot read %s", ca_file);
 	arm->tls.ca = arm->ca;
-	err = set_url(&arm->endpoint, setting(config, "azure.resourceManager", NULL)
-					      ?: clouds[cloud].resource_manager);
-	return err
-		       ?: set_url(&arm->authority,
-				  setting(config, "azure.authorityHost", "AZURE_AUTHORITY_HOST")
-					  ?: clouds[cloud].authority);
+	err = set_url(&arm->endpoint, endpoint ?: clouds[cloud].resource_manager);
+	if (err)
+		return err;
+	return set_url(&arm->authority, authority ?: clouds[cloud].authority);
 }
 
 void arm_close(struct arm *arm)
@@ -145,9 +146,7 @@ void arm_close(struct arm *arm)
 
 static void token_failed(struct arm *arm, unsigned int retry_after_s)
 {
-	unsigned int doubled = arm->backoff_ms * 2 ?: RETRY_MIN_MS;
-
-	arm->backoff_ms = doubled < RETRY_MAX_MS ? doubled : RETRY_MAX_MS;
+	backoff_double(&arm->backoff_ms, RETRY_MIN_MS, RETRY_MAX_MS);
 	arm->renew_ms = monotonic_ms() + arm->backoff_ms + retry_after_s * 1000ULL;
 	log_warn("cannot get a token for ARM: %s; trying again", arm->failure.message);
 }
@@ -179,8 +178,8 @@ static void on_token(void *context, const struct fetch_result *result)
 	arm->failure.message[0] = '\0';
 }
 
-/* Files are read each time, since the kubelet rotates them. */
-static int read_proof(struct arm *arm, char **out)
+/* The federated token or the client secret. Files are read each time, since they are rotated. */
+static int read_secret(struct arm *arm, char **out)
 {
 	const char *path = arm->assertion_file ?: arm->secret_file;
 	AUTO(free) char *text = NULL;
@@ -203,7 +202,7 @@ static int ask_for_token(struct arm *arm)
 	AUTO(free) char *client = text_url_encode(arm->client ?: "");
 	AUTO(free) char *tenant = text_url_encode(arm->tenant ?: "");
 	const char *const metadata[] = { "Metadata: true", NULL };
-	AUTO(free) char *proof = NULL;
+	AUTO(free) char *secret = NULL;
 	AUTO(free) char *form = NULL;
 	AUTO(free) char *url = NULL;
 	int err = resource && client && tenant ? 0 : -ENOMEM;
@@ -213,18 +212,20 @@ static int ask_for_token(struct arm *arm)
 				 *client ? "&client_id=" : "", client);
 		request.headers = metadata;
 		request.proxy = "";
-	} else if (!err && !(err = read_proof(arm, &proof))) {
+	} else if (!err && !(err = read_secret(arm, &secret))) {
 		form = format_new(
 			"grant_type=client_credentials&client_id=%s&scope=%s%%2F.default&%s=%s",
 			client, resource, arm->assertion_file ? ASSERTION_FIELDS : "client_secret",
-			proof);
+			secret);
 		url = form ? format_new("%s/%s/oauth2/v2.0/token", arm->authority, tenant) : NULL;
 		request.method = "POST";
 		request.tls = &arm->tls;
 	}
 	request.url = url;
 	request.body = form;
-	return url ? fetch_start(arm->fetcher, &request, NULL) : err ?: -ENOMEM;
+	if (!url)
+		return err ?: -ENOMEM;
+	return fetch_start(arm->fetcher, &request, NULL);
 }
 
 bool arm_ready(struct arm *arm)

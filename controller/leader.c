@@ -1,4 +1,7 @@
-/* A leader stops writing after two thirds of the time for which the others wait. */
+/*
+ * Another replica takes over once the Lease has not changed for its whole duration. The leader
+ * stops writing two thirds of that time after its last renewal, so the two never overlap.
+ */
 #include "controller/leader.h"
 
 #include <errno.h>
@@ -9,9 +12,9 @@
 #include "lib/base/log.h"
 
 #define LEASE_NAME "weft-azure"
-#define ROUNDS 6
+#define ROUNDS 6 /* attempts to renew or acquire the Lease, in one duration */
 
-static void end_round(struct leader *leader, const struct cluster_reply *reply)
+static void end_round(struct leader *leader, const struct kube_reply *reply)
 {
 	bool failing = reply->error && reply->error != -EEXIST;
 
@@ -21,7 +24,7 @@ static void end_round(struct leader *leader, const struct cluster_reply *reply)
 	leader->asking = false;
 }
 
-static void on_written(void *context, const struct cluster_reply *reply)
+static void on_written(void *context, const struct kube_reply *reply)
 {
 	struct leader *leader = context;
 
@@ -35,7 +38,7 @@ static void on_written(void *context, const struct cluster_reply *reply)
 static void write_lease(struct leader *leader, bool exists)
 {
 	AUTO(free)
-	char *path = kube_path(KUBE_LEASE, leader->cluster->namespace, exists ? LEASE_NAME : NULL);
+	char *path = kube_path(KUBE_LEASE, leader->session->namespace, exists ? LEASE_NAME : NULL);
 	AUTO(cJSON_Delete) cJSON *lease = cJSON_CreateObject();
 	cJSON *metadata = cJSON_AddObjectToObject(lease, "metadata");
 	cJSON *spec = cJSON_AddObjectToObject(lease, "spec");
@@ -54,11 +57,11 @@ static void write_lease(struct leader *leader, bool exists)
 					leader->resigned ? "" : leader->identity) &&
 		cJSON_AddNumberToObject(spec, "leaseDurationSeconds", seconds) &&
 		cJSON_AddStringToObject(spec, "renewTime", renewed) &&
-		request_send(leader->cluster, exists ? "PUT" : "POST", path, lease, KUBE_LEASE,
-			     on_written, leader) == 0;
+		kube_requests_send(&leader->session->requests, exists ? "PUT" : "POST", path, lease,
+				   KUBE_LEASE, on_written, leader) == 0;
 }
 
-static void on_read(void *context, const struct cluster_reply *reply)
+static void on_read(void *context, const struct kube_reply *reply)
 {
 	const struct kube_lease *lease = kube_as_lease(reply->object);
 	struct leader *leader = context;
@@ -84,8 +87,9 @@ static void on_read(void *context, const struct cluster_reply *reply)
 static void start_round(struct leader *leader)
 {
 	leader->asked_ms = monotonic_ms();
-	leader->asking = cluster_get(leader->cluster, KUBE_LEASE, leader->cluster->namespace,
-				     LEASE_NAME, on_read, leader) == 0;
+	leader->asking =
+		kube_requests_get(&leader->session->requests, KUBE_LEASE,
+				  leader->session->namespace, LEASE_NAME, on_read, leader) == 0;
 }
 
 bool leader_poll(struct leader *leader)
@@ -102,6 +106,6 @@ void leader_resign(struct leader *leader)
 {
 	leader->resigned = true;
 	leader->until_ms = 0;
-	cluster_cancel(leader->cluster, leader);
+	kube_requests_cancel(&leader->session->requests, leader);
 	start_round(leader);
 }

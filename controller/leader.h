@@ -1,11 +1,11 @@
 /* Leader election by a Lease. Clocks are never compared: a Lease that stops changing is free. */
 #pragma once
 
-#include "agent/cluster/internal.h"
+#include "lib/kube/session/session.h"
 
 /* Set the first three members, and zero the rest. */
 struct leader {
-	struct cluster *cluster;
+	struct kube_session *session;
 	const char *identity;
 	unsigned int duration_ms;
 

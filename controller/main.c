@@ -1,6 +1,5 @@
 /* weft-azure: the command line, the loop, and the probes. */
 #include <errno.h>
-#include <event2/event.h>
 #include <getopt.h>
 #include <limits.h>
 #include <signal.h>
@@ -11,6 +10,7 @@
 #include "controller/nodes.h"
 #include "controller/leader.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 #define EXIT_USAGE 2
 #define TICK_MS 100
@@ -57,10 +57,12 @@ static const struct config_key keys[] = {
 struct controller {
 	struct config *config;
 	struct store *store;
-	struct cluster cluster;
+	struct event_base *base;
+	struct kube_session *session;
 	struct leader leader;
 	struct arm *arm;
-	struct fleet *fleet;
+	struct nodes_options options;
+	struct nodes *nodes;
 	struct listener *listener;
 	struct event *events[3];
 	char host[HOST_NAME_MAX + 1];
@@ -74,17 +76,17 @@ struct controller {
 static void stop(struct controller *controller, int status)
 {
 	controller->status = status;
-	event_base_loopbreak(controller->cluster.base);
+	event_base_loopbreak(controller->base);
 }
 
-static void survey(struct controller *controller)
+static void step_dry_run(struct controller *controller)
 {
 	size_t failures;
 
 	if (!store_synced(controller->store, KINDS))
 		return;
-	fleet_tend(controller->fleet);
-	if (fleet_surveyed(controller->fleet, &failures))
+	nodes_reconcile(controller->nodes);
+	if (nodes_all_checked(controller->nodes, &failures))
 		stop(controller, failures ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
@@ -94,17 +96,17 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
 	bool leading;
 
 	if (controller->dry_run) {
-		survey(controller);
+		step_dry_run(controller);
 		return;
 	}
 	leading = store_synced(controller->store, KINDS) && leader_poll(&controller->leader);
 	if (leading != controller->leading) {
 		log_info("%s", leading ? "leading" : "no longer leading");
-		fleet_forget(controller->fleet);
+		nodes_forget(controller->nodes);
 	}
 	controller->leading = leading;
 	if (leading)
-		fleet_tend(controller->fleet);
+		nodes_reconcile(controller->nodes);
 	if (controller->stop_by_ms &&
 	    (!controller->leader.asking || monotonic_ms() > controller->stop_by_ms))
 		stop(controller, EXIT_SUCCESS);
@@ -139,7 +141,7 @@ static void serve(const char *path, struct listener_reply *reply, void *context)
 	if (strcmp(path, "/metrics") == 0) {
 		metrics_gauge(&metrics, "weft_azure_leader", "1 on the replica that leads.",
 			      controller->leading);
-		fleet_metrics(controller->fleet, &metrics);
+		nodes_metrics(controller->nodes, &metrics);
 	} else if (strcmp(path, "/readyz") == 0) {
 		reply->code = store_synced(controller->store, KINDS) ? HTTP_OK : HTTP_SERVUNAVAIL;
 	} else if (strcmp(path, "/livez") != 0) {
@@ -147,45 +149,39 @@ static void serve(const char *path, struct listener_reply *reply, void *context)
 	}
 }
 
-static int open_cluster(struct controller *controller)
+static int open_session(struct controller *controller)
 {
-	struct cluster *cluster = &controller->cluster;
-	struct kube_options client = { .kubeconfig =
-					       config_string(controller->config, "kubeconfig"),
-				       .server = config_string(controller->config, "apiServer"),
-				       .default_namespace = "kube-system",
-				       .no_exec = !controller->dry_run };
-	struct watch_options options = { .base = cluster->base,
-					 .store = controller->store,
-					 .silence_ms = SILENCE_MS,
-					 .on_failure = on_watch_failure,
-					 .context = controller };
+	const struct kube_session_options options = {
+		.client = { .kubeconfig = config_string(controller->config, "kubeconfig"),
+			    .server = config_string(controller->config, "apiServer"),
+			    .default_namespace = "kube-system",
+			    .no_exec = !controller->dry_run },
+		.watch = { .base = controller->base,
+			   .store = controller->store,
+			   .silence_ms = SILENCE_MS,
+			   .on_failure = on_watch_failure,
+			   .context = controller },
+		.kinds = KINDS,
+		.component = "weft-azure",
+		.node_name = getenv("NODE_NAME") ?: controller->host,
+	};
 	struct parse_error error;
-	int err = kube_client_open(&cluster->client, cluster->base, &client, &error);
+	int err = kube_session_open(&controller->session, &options, &error);
 
 	if (err)
 		return fail(err, "no way to the API server: %s", error.message);
 	gethostname(controller->host, sizeof(controller->host) - 1);
-	cluster->component = "weft-azure";
-	cluster->node_name = getenv("NODE_NAME") ?: controller->host;
-	cluster->namespace = kube_client_namespace(cluster->client);
 	snprintf(controller->identity, sizeof(controller->identity), "%.253s_%08x",
-		 cluster->node_name, arc4random());
-	controller->leader.cluster = cluster;
+		 options.node_name, arc4random());
+	controller->leader.session = controller->options.session = controller->session;
 	controller->leader.identity = controller->identity;
 	controller->leader.duration_ms = config_duration_ms(controller->config, "leaseDuration");
-
-	options.client = cluster->client;
-	if (recorder_open(cluster) ||
-	    watch_start(&cluster->watches[KUBE_NODE], KUBE_NODE, &options) ||
-	    watch_start(&cluster->watches[KUBE_POD], KUBE_POD, &options))
-		return fail_errno(-ENOMEM, "cannot start");
 	return 0;
 }
 
 static int open_loop(struct controller *controller)
 {
-	struct event_base *base = controller->cluster.base = event_base_new();
+	struct event_base *base = controller->base = event_base_new();
 	struct event **events = controller->events;
 
 	if (!base || store_new(&controller->store))
@@ -201,56 +197,54 @@ static int open_loop(struct controller *controller)
 	return 0;
 }
 
-static int run(struct controller *controller)
+static int controller_open(struct controller *controller)
 {
 	const char *address = config_string(controller->config, "metrics.address");
-	struct fleet_options fleet = { .cluster = &controller->cluster,
-				       .config = controller->config,
-				       .may_write_until_ms = &controller->leader.until_ms,
-				       .dry_run = controller->dry_run };
-	int err;
+	int err = open_loop(controller);
 
+	if (err)
+		return err;
+	err = arm_open(&controller->arm, controller->base, controller->config);
+	if (err)
+		return err;
+	controller->options = (struct nodes_options){
+		.base = controller->base,
+		.store = controller->store,
+		.arm = controller->arm,
+		.config = controller->config,
+		.may_write_until_ms = &controller->leader.until_ms,
+		.dry_run = controller->dry_run,
+	};
+	err = nodes_open(&controller->nodes, &controller->options);
+	if (!err)
+		err = open_session(controller);
+	if (err || !*address || controller->dry_run)
+		return err;
+	err = listener_open(&controller->listener, controller->base, address, serve, controller);
+	return err ? fail_errno(err, "cannot serve metrics on %s", address) : 0;
+}
+
+static int run(struct controller *controller)
+{
 	if (!controller->dry_run)
 		log_set_format(config_enum(controller->config, "log.format") ? LOG_FORMAT_JSON
 									     : LOG_FORMAT_TEXT);
-	if (open_loop(controller) ||
-	    arm_open(&controller->arm, controller->cluster.base, controller->config))
+	if (controller_open(controller) || event_base_dispatch(controller->base) < 0)
 		return EXIT_FAILURE;
-	fleet.store = controller->store;
-	fleet.arm = controller->arm;
-	if (fleet_open(&controller->fleet, &fleet) || open_cluster(controller))
-		return EXIT_FAILURE;
-	if (*address && !controller->dry_run) {
-		err = listener_open(&controller->listener, controller->cluster.base, address, serve,
-				    controller);
-		if (err) {
-			log_errno(err, "cannot serve metrics on %s", address);
-			return EXIT_FAILURE;
-		}
-	}
-	return event_base_dispatch(controller->cluster.base) < 0 ? EXIT_FAILURE
-								 : controller->status;
+	return controller->status;
 }
 
 static void auto_controller_close(struct controller *controller)
 {
-	struct cluster *cluster = &controller->cluster;
-
 	listener_close(controller->listener);
-	requests_close(cluster);
-	recorder_close(cluster);
-	watch_stop(&cluster->watches[KUBE_NODE]);
-	watch_stop(&cluster->watches[KUBE_POD]);
-	kube_client_close(cluster->client);
-	fleet_close(controller->fleet);
+	kube_session_close(controller->session);
+	nodes_close(controller->nodes);
 	arm_close(controller->arm);
 	store_free(controller->store);
-	for (size_t i = 0; i < ARRAY_SIZE(controller->events); i++) {
-		if (controller->events[i])
-			event_free(controller->events[i]);
-	}
-	if (cluster->base)
-		event_base_free(cluster->base);
+	for (size_t i = 0; i < ARRAY_SIZE(controller->events); i++)
+		timer_free(controller->events[i]);
+	if (controller->base)
+		event_base_free(controller->base);
 	config_free(controller->config);
 }
 
@@ -261,7 +255,7 @@ int main(int argc, char **argv)
 	int err = config_new(&controller.config);
 
 	if (err || config_declare(controller.config, keys) ||
-	    config_declare(controller.config, fleet_keys) ||
+	    config_declare(controller.config, nodes_keys) ||
 	    config_declare(controller.config, arm_keys))
 		return EXIT_FAILURE;
 	for (int option;

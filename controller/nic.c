@@ -142,7 +142,7 @@ static int set_group(cJSON *nic, const char *id, bool *changed)
 	return cJSON_AddStringToObject(group, "id", id) ? 0 : -ENOMEM;
 }
 
-/* Whole batches, and only for a family that the host itself has. */
+/* How many addresses to add: up to a whole batch, and only in a family that the host itself has. */
 static unsigned int shortfall(const cJSON *nic, const struct nic_goal *goal, enum family family)
 {
 	unsigned int have = nic_secondaries(nic, family);
@@ -164,7 +164,8 @@ int nic_grow(cJSON *nic, const struct nic_goal *goal, struct nic_change *out)
 	if (!*json_string(primary_config(nic), "properties.subnet.id", ""))
 		return -EINVAL;
 
-	/* By turns, since a pod needs one of each and the families share the limit. */
+	/* The families take turns, since a pod needs one address of each and they share the limit.
+	 */
 	for (enum family family = 0;
 	     nic_size(nic) < NIC_ADDRESSES_MAX && out->added < wanted[0] + wanted[1];
 	     family = !family) {
@@ -196,7 +197,10 @@ unsigned int nic_take_back(cJSON *nic, unsigned int count)
 	return taken;
 }
 
-/* As the cloud controller does. The image reference in the rest needs rights that nobody has. */
+/*
+ * Only these fields are sent, as by Azure's cloud controller. The rest has the image reference, and
+ * writing that back needs rights to an image gallery that the cluster's identity lacks.
+ */
 cJSON *instance_update(const cJSON *instance)
 {
 	AUTO(cJSON_Delete) cJSON *update = cJSON_CreateObject();

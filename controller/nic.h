@@ -29,18 +29,18 @@ unsigned int nic_size(const cJSON *nic);
 
 struct nic_goal {
 	unsigned int families; /* 1 << family */
-	unsigned int need;     /* of each */
+	unsigned int need;     /* addresses of each family */
 	unsigned int batch;
 	unsigned int step_max; /* the most to add of each in one write */
 	const char *security_group_id;
-	bool standalone;
+	bool standalone; /* a networkInterfaces resource, not a part of an instance */
 };
 
 struct nic_change {
 	unsigned int added;
 	unsigned int step; /* the most that one family got */
-	bool regrouped;
-	bool at_limit; /* the need is not met, and nothing more fits */
+	bool regrouped;	   /* its security group was set */
+	bool at_limit;	   /* the need is not met, and nothing more fits */
 };
 
 /* Returns 0, -ENOMEM, or -EINVAL if it has no ipconfig with a subnet. */

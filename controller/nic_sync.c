@@ -1,9 +1,11 @@
-/* The ARM calls of one visit. Each step either starts the next or finishes. */
+/* The ARM calls of one sync. Each step either starts the next or finishes. */
 #include "controller/nic_sync.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <string.h>
+#include <sys/param.h>
+
+#include "lib/base/timer.h"
 
 #define COMPUTE_VERSION "2024-07-01"
 #define NETWORK_VERSION "2024-05-01"
@@ -11,141 +13,135 @@
 #define POLL_MAX_S 120
 #define OPERATION_MAX_MS (15 * 60 * 1000)
 
-struct visit {
-	struct visit_plan plan;
-	struct visit_result result;
+struct nic_sync {
+	struct nic_sync_plan plan;
+	struct nic_sync_result result;
 	struct arm *arm;
 	struct event *timer;
 	struct fetch *fetch;
-	void (*step)(struct visit *visit, const struct fetch_result *reply, cJSON *body);
+	void (*step)(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body);
 	bool finished;
 	bool writing;
 
 	char *path; /* of what was read last */
 	cJSON *vm;
 	const cJSON *nic_reference; /* in `vm`: the one being read */
-	char *operation;
-	bool by_location;
+	char *operation;	    /* the URL to poll while a write is under way */
+	bool by_location; /* it came from the Location header, so the HTTP status tells the state */
 	uint64_t deadline_ms;
 };
 
-static void wake_in(struct visit *visit, unsigned int seconds)
+static void finish(struct nic_sync *sync, enum arm_fault fault, const char *why)
 {
-	evtimer_add(visit->timer, &(struct timeval){ .tv_sec = seconds });
-}
-
-static void finish(struct visit *visit, enum arm_fault fault, const char *why)
-{
-	visit->result.fault = fault;
+	sync->result.fault = fault;
 	if (why)
-		parse_fail(&visit->result.why, 0, 0, "%s", why);
-	visit->finished = true;
-	wake_in(visit, 0);
+		parse_fail(&sync->result.why, 0, 0, "%s", why);
+	sync->finished = true;
+	timer_arm(sync->timer, 0);
 }
 
-static void poll_later(struct visit *visit, const struct fetch_result *reply)
+static void poll_later(struct nic_sync *sync, const struct fetch_result *reply)
 {
 	unsigned int seconds = reply->retry_after_s ?: POLL_DEFAULT_S;
 
-	if (monotonic_ms() > visit->deadline_ms)
-		finish(visit, ARM_FAILED, "the operation did not end in 15 minutes");
+	if (monotonic_ms() > sync->deadline_ms)
+		finish(sync, ARM_FAILED, "the operation did not end in 15 minutes");
 	else
-		wake_in(visit, seconds < POLL_MAX_S ? seconds : POLL_MAX_S);
+		timer_arm(sync->timer, MIN(seconds, POLL_MAX_S) * 1000ULL);
 }
 
 static void on_reply(void *context, const struct fetch_result *reply)
 {
 	AUTO(cJSON_Delete) cJSON *body = NULL;
-	struct visit *visit = context;
-	bool passing = reply->error || reply->status == 429 || reply->status == 401 ||
-		       reply->status >= 500;
-	struct fetch *fetch = visit->fetch;
+	struct nic_sync *sync = context;
+	bool transient = reply->error || reply->status == 429 || reply->status == 401 ||
+			 reply->status >= 500;
+	struct fetch *fetch = sync->fetch;
 
 	json_parse(&body, reply->body, reply->body_size, NULL);
 	if (reply->status == 401 || reply->status == 403)
-		arm_renew_token(visit->arm);
+		arm_renew_token(sync->arm);
 
 	if (!reply->error && reply->status / 100 == 2) {
-		visit->step(visit, reply, body);
-	} else if (visit->operation && passing) {
-		poll_later(visit, reply);
+		sync->step(sync, reply, body);
+	} else if (sync->operation && transient) {
+		poll_later(sync, reply);
 	} else if (reply->error) {
-		finish(visit, ARM_FAILED, reply->message);
+		finish(sync, ARM_FAILED, reply->message);
 	} else {
 		const char *code = json_string(body, "error.code", "");
 
-		visit->result.retry_after_s = reply->retry_after_s;
-		visit->result.throttles_all =
-			reply->status == 429 &&
-			(!visit->writing || strstr(code, "RequestsThrottled"));
-		finish(visit, reply_fault(reply->status, body, &visit->result.why), NULL);
+		sync->result.retry_after_s = reply->retry_after_s;
+		sync->result.throttles_all = reply->status == 429 &&
+					     (!sync->writing || strstr(code, "RequestsThrottled"));
+		finish(sync, reply_fault(reply->status, body, &sync->result.why), NULL);
 	}
-	if (visit->fetch == fetch)
-		visit->fetch = NULL;
+	if (sync->fetch == fetch)
+		sync->fetch = NULL;
 }
 
-static void call(struct visit *visit, const char *method, const char *target, const char *etag,
+static void call(struct nic_sync *sync, const char *method, const char *target, const char *etag,
 		 const cJSON *body)
 {
-	int err = arm_start(visit->arm, method, target, etag, body, on_reply, visit, &visit->fetch);
+	int err = arm_start(sync->arm, method, target, etag, body, on_reply, sync, &sync->fetch);
 
 	if (err)
-		finish(visit, ARM_FAILED,
+		finish(sync, ARM_FAILED,
 		       err == -EPERM ? "ARM named an operation on another host" : strerror(-err));
 }
 
-static void on_poll(struct visit *visit, const struct fetch_result *reply, cJSON *body)
+static void on_poll(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
 	enum operation_state state = reply_operation(body);
 
-	if (visit->by_location)
+	if (sync->by_location)
 		state = reply->status == 202 ? OPERATION_RUNNING : OPERATION_SUCCEEDED;
 	if (state == OPERATION_RUNNING)
-		poll_later(visit, reply);
+		poll_later(sync, reply);
 	else if (state == OPERATION_FAILED)
-		finish(visit, reply_fault(reply->status, body, &visit->result.why), NULL);
+		finish(sync, reply_fault(reply->status, body, &sync->result.why), NULL);
 	else
-		finish(visit, ARM_OK, NULL);
+		finish(sync, ARM_OK, NULL);
 }
 
 /* Status 200 does not mean that it has finished. */
-static void on_written(struct visit *visit, const struct fetch_result *reply, cJSON *body)
+static void on_written(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
-	const char *url = fetch_header(visit->fetch, "Azure-AsyncOperation");
+	const char *url = fetch_header(sync->fetch, "Azure-AsyncOperation");
 
-	visit->result.wrote = true;
-	visit->by_location = !url;
-	url = url ?: fetch_header(visit->fetch, "Location");
-	visit->operation = url ? strdup(url) : NULL;
-	visit->deadline_ms = monotonic_ms() + OPERATION_MAX_MS;
-	visit->step = on_poll;
-	if (visit->operation)
-		poll_later(visit, reply);
+	sync->result.wrote = true;
+	sync->by_location = !url;
+	url = url ?: fetch_header(sync->fetch, "Location");
+	sync->operation = url ? strdup(url) : NULL;
+	sync->deadline_ms = monotonic_ms() + OPERATION_MAX_MS;
+	sync->step = on_poll;
+	if (sync->operation)
+		poll_later(sync, reply);
 	else
-		finish(visit, ARM_OK, NULL);
+		finish(sync, ARM_OK, NULL);
 }
 
-static void write_back(struct visit *visit, const cJSON *resource)
+static void write_back(struct nic_sync *sync, const cJSON *resource)
 {
-	const char *etag = json_string(resource, "etag", fetch_header(visit->fetch, "ETag"));
-	bool standalone = visit->plan.goal.standalone;
+	const char *etag = json_string(resource, "etag", fetch_header(sync->fetch, "ETag"));
+	bool standalone = sync->plan.goal.standalone;
 	AUTO(cJSON_Delete) cJSON *update = standalone ? NULL : instance_update(resource);
 
-	visit->step = on_written;
-	visit->writing = true;
+	sync->step = on_written;
+	sync->writing = true;
 	if (!etag || !*etag)
-		finish(visit, ARM_FAILED, "ARM gave no ETag, so a write could undo another's");
+		finish(sync, ARM_FAILED, "ARM gave no ETag, so a write could undo another's");
 	else if (!standalone && !update)
-		finish(visit, ARM_FAILED, "out of memory");
-	else if (monotonic_ms() >= *visit->plan.may_write_until_ms)
-		finish(visit, ARM_BUSY, "no longer the leader");
+		finish(sync, ARM_FAILED, "out of memory");
+	else if (monotonic_ms() >= *sync->plan.may_write_until_ms)
+		finish(sync, ARM_BUSY, "no longer the leader");
 	else
-		call(visit, "PUT", visit->path, etag, update ?: resource);
+		call(sync, "PUT", sync->path, etag, update ?: resource);
 }
 
-static void count(struct visit *visit, const cJSON *nic)
+static void count(struct nic_sync *sync, const cJSON *nic)
 {
-	struct visit_result *result = &visit->result;
+	struct nic_sync_result *result = &sync->result;
 
 	result->counted = true;
 	result->pods = NIC_ADDRESSES_MAX;
@@ -153,141 +149,141 @@ static void count(struct visit *visit, const cJSON *nic)
 		unsigned int have = nic_secondaries(nic, family);
 
 		result->secondaries += have;
-		if (visit->plan.goal.families & 1u << family && have < result->pods)
+		if (sync->plan.goal.families & 1u << family && have < result->pods)
 			result->pods = have;
 	}
 }
 
 /* `nic` is `resource`, or a part of it. */
-static void stock(struct visit *visit, const cJSON *resource, cJSON *nic)
+static void grow(struct nic_sync *sync, const cJSON *resource, cJSON *nic)
 {
 	const char *state = json_string(resource, "properties.provisioningState", "");
-	struct nic_change *change = &visit->result.change;
+	struct nic_change *change = &sync->result.change;
 	unsigned int taken = 0;
 	int err;
 
-	if (!visit->plan.dry_run &&
+	if (!sync->plan.dry_run &&
 	    (strcmp(state, "Updating") == 0 || strcmp(state, "Deleting") == 0)) {
-		finish(visit, ARM_BUSY, "another operation is under way");
+		finish(sync, ARM_BUSY, "another operation is under way");
 		return;
 	}
 	if (strcmp(state, "Failed") == 0)
-		taken = nic_take_back(nic, visit->plan.unassigned);
-	count(visit, nic);
-	err = nic_grow(nic, &visit->plan.goal, change);
+		taken = nic_take_back(nic, sync->plan.unassigned);
+	count(sync, nic);
+	err = nic_grow(nic, &sync->plan.goal, change);
 	if (err)
-		finish(visit, ARM_FAILED, "ARM's description of the NIC names no subnet");
-	else if ((change->added || change->regrouped || taken) && !visit->plan.dry_run)
-		write_back(visit, resource);
+		finish(sync, ARM_FAILED, "ARM's description of the NIC names no subnet");
+	else if ((change->added || change->regrouped || taken) && !sync->plan.dry_run)
+		write_back(sync, resource);
 	else if (change->at_limit)
-		finish(visit, ARM_LIMIT, "it holds 256 addresses, which is Azure's limit");
-	else if (!change->added && !change->regrouped && visit->result.pods < visit->plan.goal.need)
-		finish(visit, ARM_NO_NIC, "the host has no address in one of podCIDRs' families");
+		finish(sync, ARM_LIMIT, "it holds 256 addresses, which is Azure's limit");
+	else if (!change->added && !change->regrouped && sync->result.pods < sync->plan.goal.need)
+		finish(sync, ARM_NO_NIC, "the host has no address in one of podCIDRs' families");
 	else
-		finish(visit, ARM_OK, NULL);
+		finish(sync, ARM_OK, NULL);
 }
 
-static void no_nic(struct visit *visit)
+static void no_nic(struct nic_sync *sync)
 {
-	const char *subnet = strrchr(visit->plan.subnet_id, '/');
+	const char *subnet = strrchr(sync->plan.subnet_id, '/');
 
-	parse_fail(&visit->result.why, 0, 0, "ARM shows none %s%s",
+	parse_fail(&sync->result.why, 0, 0, "ARM shows none %s%s",
 		   subnet ? "in subnet " : "that is primary", subnet ? subnet + 1 : "");
-	finish(visit, ARM_NO_NIC, NULL);
+	finish(sync, ARM_NO_NIC, NULL);
 }
 
-static void on_instance(struct visit *visit, const struct fetch_result *reply, cJSON *body)
+static void on_instance(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
 	const cJSON *nics = json_get(body, INSTANCE_NICS);
 	cJSON *nic;
 
 	cJSON_ArrayForEach(nic, nics) {
-		if (nic_is_wanted(nic, visit->plan.subnet_id, !nics->child->next)) {
-			stock(visit, body, nic);
+		if (nic_is_wanted(nic, sync->plan.subnet_id, !nics->child->next)) {
+			grow(sync, body, nic);
 			return;
 		}
 	}
-	no_nic(visit);
+	no_nic(sync);
 }
 
-static void read_resource(struct visit *visit, const char *id, const char *version)
+static void read_resource(struct nic_sync *sync, const char *id, const char *version)
 {
-	free(visit->path);
-	if (asprintf(&visit->path, "%s?api-version=%s", id, version) < 0) {
-		visit->path = NULL;
-		finish(visit, ARM_FAILED, "out of memory");
+	free(sync->path);
+	if (asprintf(&sync->path, "%s?api-version=%s", id, version) < 0) {
+		sync->path = NULL;
+		finish(sync, ARM_FAILED, "out of memory");
 		return;
 	}
-	call(visit, "GET", visit->path, NULL, NULL);
+	call(sync, "GET", sync->path, NULL, NULL);
 }
 
-static void read_nic(struct visit *visit, const cJSON *reference)
+static void read_nic(struct nic_sync *sync, const cJSON *reference)
 {
 	const char *id = json_string(reference, "id", "");
 
-	visit->nic_reference = reference;
+	sync->nic_reference = reference;
 	if (resource_type_of(id) == RESOURCE_NIC)
-		read_resource(visit, id, NETWORK_VERSION);
+		read_resource(sync, id, NETWORK_VERSION);
 	else
-		no_nic(visit);
+		no_nic(sync);
 }
 
-static void on_nic(struct visit *visit, const struct fetch_result *reply, cJSON *body)
+static void on_nic(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
-	const cJSON *reference = visit->nic_reference;
+	const cJSON *reference = sync->nic_reference;
 	bool primary =
 		reference->prev == reference || json_bool(reference, "properties.primary", false);
 
-	if (nic_is_wanted(body, visit->plan.subnet_id, primary))
-		stock(visit, body, body);
+	if (nic_is_wanted(body, sync->plan.subnet_id, primary))
+		grow(sync, body, body);
 	else
-		read_nic(visit, reference->next);
+		read_nic(sync, reference->next);
 }
 
-static void on_vm(struct visit *visit, const struct fetch_result *reply, cJSON *body)
+static void on_vm(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
-	visit->vm = cJSON_Duplicate(json_get(body, "properties.networkProfile.networkInterfaces"),
-				    true);
-	visit->step = on_nic;
-	read_nic(visit, visit->vm ? visit->vm->child : NULL);
+	sync->vm = cJSON_Duplicate(json_get(body, "properties.networkProfile.networkInterfaces"),
+				   true);
+	sync->step = on_nic;
+	read_nic(sync, sync->vm ? sync->vm->child : NULL);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-	struct visit *visit = context;
+	struct nic_sync *sync = context;
 
-	if (visit->finished)
-		visit->plan.on_done(visit->plan.context, &visit->result);
+	if (sync->finished)
+		sync->plan.on_done(sync->plan.context, &sync->result);
 	else
-		call(visit, "GET", visit->operation, NULL, NULL);
+		call(sync, "GET", sync->operation, NULL, NULL);
 }
 
-int visit_start(struct visit **out, struct event_base *base, struct arm *arm,
-		const struct visit_plan *plan)
+int nic_sync_start(struct nic_sync **out, struct event_base *base, struct arm *arm,
+		   const struct nic_sync_plan *plan)
 {
-	struct visit *visit = calloc(1, sizeof(*visit));
+	struct nic_sync *sync = calloc(1, sizeof(*sync));
 
-	if (!visit || !(visit->timer = evtimer_new(base, on_timer, visit))) {
-		free(visit);
+	if (!sync || !(sync->timer = evtimer_new(base, on_timer, sync))) {
+		free(sync);
 		return -ENOMEM;
 	}
-	visit->plan = *plan;
-	visit->arm = arm;
-	visit->plan.goal.standalone = resource_type_of(plan->resource_id) == RESOURCE_VM;
-	visit->step = visit->plan.goal.standalone ? on_vm : on_instance;
-	read_resource(visit, plan->resource_id, COMPUTE_VERSION);
-	*out = visit;
+	sync->plan = *plan;
+	sync->arm = arm;
+	sync->plan.goal.standalone = resource_type_of(plan->resource_id) == RESOURCE_VM;
+	sync->step = sync->plan.goal.standalone ? on_vm : on_instance;
+	read_resource(sync, plan->resource_id, COMPUTE_VERSION);
+	*out = sync;
 	return 0;
 }
 
-void visit_free(struct visit *visit)
+void nic_sync_free(struct nic_sync *sync)
 {
-	if (!visit)
+	if (!sync)
 		return;
-	fetch_cancel(visit->fetch);
-	event_free(visit->timer);
-	cJSON_Delete(visit->vm);
-	free(visit->operation);
-	free(visit->path);
-	free(visit);
+	fetch_cancel(sync->fetch);
+	event_free(sync->timer);
+	cJSON_Delete(sync->vm);
+	free(sync->operation);
+	free(sync->path);
+	free(sync);
 }

@@ -1,17 +1,17 @@
 /*
- * A node needs an address for each pod that is bound to it, and some to spare. Its NIC is visited
+ * A node needs an address for each pod that is bound to it, and some to spare. Its NIC is synced
  * when that need outgrows what was last seen there, when the node reboots or is made again, and
  * now and then in case something else took addresses away.
  */
 #include "controller/node.h"
 
 #include <string.h>
+#include <sys/param.h>
 
+#include "lib/base/backoff.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
 
-#define STOCK_KEY "weft.io/addresses"
-#define STOCK_ERROR_KEY "weft.io/address-error"
 #define PROVIDER_PREFIX "azure://"
 #define RETRY_MIN_MS 1000
 #define RETRY_MAX_MS 60000
@@ -44,66 +44,63 @@ const char *node_resource_id(const struct kube_node *node)
 								   : node->provider_id + length;
 }
 
-void member_end_visit(struct member *member)
+void node_end_sync(struct node *node)
 {
-	if (!member->visit)
+	if (!node->sync)
 		return;
-	visit_free(take(member->visit));
-	kube_object_unref(&take(member->visited)->meta);
-	member->fleet->visiting--;
+	nic_sync_free(take(node->sync));
+	kube_object_unref(&take(node->syncing_object)->meta);
+	node->nodes->running_syncs--;
 }
 
-void member_start_over(struct member *member)
+void node_reset(struct node *node)
 {
-	member_end_visit(member);
-	member->known = false;
-	member->due_ms = member->backoff_ms = member->unassigned = 0;
-	member->step_max = NIC_ADDRESSES_MAX;
-	member->fault = ARM_OK;
-	member->problem[0] = '\0';
+	node_end_sync(node);
+	node->known = false;
+	node->due_ms = node->backoff_ms = node->unassigned = 0;
+	node->step_max = NIC_ADDRESSES_MAX;
+	node->fault = ARM_OK;
+	node->problem[0] = '\0';
 }
 
 /* ---- Results ---- */
 
-void member_set_problem(struct member *member, enum arm_fault fault, const char *why)
+void node_set_problem(struct node *node, enum arm_fault fault, const char *why)
 {
-	const struct fleet_options *options = &member->fleet->options;
-	const char *name = member->node->meta.name;
+	const struct nodes_options *options = node->nodes->options;
+	const char *name = node->name;
+	char text[KUBE_EVENT_MESSAGE_MAX];
 
 	/* Azure's messages carry times and request ids, so only another kind of fault is news. */
-	if (fault == member->fault)
+	if (fault == node->fault)
 		return;
-	member->fault = fault;
-	member->problem[0] = '\0';
+	node->fault = fault;
+	node->problem[0] = '\0';
 	if (fault == ARM_OK) {
 		log_info("node %s has no problem now", name);
 		return;
 	}
-	snprintf(member->problem, sizeof(member->problem), "%s: %s", faults[fault].summary,
+	snprintf(node->problem, sizeof(node->problem), "%s: %s", faults[fault].summary,
 		 text_escape((char[sizeof(struct parse_error)]){ 0 }, sizeof(struct parse_error),
 			     why));
-	log_warn("cannot add addresses to node %s: %s", name, member->problem);
+	log_warn("cannot add addresses to node %s: %s", name, node->problem);
+	snprintf(text, sizeof(text), "Cannot add pod addresses: %s", node->problem);
 	if (!options->dry_run)
-		cluster_event(options->cluster, &member->node->meta, KUBE_WARNING,
-			      faults[fault].reason, "Cannot add pod addresses: %s",
-			      member->problem);
+		kube_record_event(options->session->recorder, &node->object->meta, KUBE_WARNING,
+				  faults[fault].reason, text);
 }
 
-static void back_off(struct member *member, unsigned int retry_after_s)
+static void back_off(struct node *node, unsigned int retry_after_s)
 {
-	unsigned int doubled = member->backoff_ms * 2 ?: RETRY_MIN_MS;
+	unsigned int delay_ms = backoff_double(&node->backoff_ms, RETRY_MIN_MS, RETRY_MAX_MS);
 
-	member->backoff_ms = doubled < RETRY_MAX_MS ? doubled : RETRY_MAX_MS;
-	member->due_ms = 0;
-	member->not_before_ms = monotonic_ms() + member->backoff_ms / 2 +
-				arc4random_uniform(member->backoff_ms / 2) +
-				retry_after_s * 1000ULL;
+	node->due_ms = 0;
+	node->not_before_ms = monotonic_ms() + backoff_jitter(delay_ms) + retry_after_s * 1000ULL;
 }
 
-static void print_plan(const struct member *member, const struct visit_result *result)
+static void print_plan(const struct node *node, const struct nic_sync_result *result)
 {
-	printf("%s: %u pods, %u addresses", member->node->meta.name, member->pods,
-	       result->secondaries);
+	printf("%s: %u pods, %u addresses", node->name, node->pods, result->secondaries);
 	if (result->change.added)
 		printf("; would add %u", result->change.added);
 	if (result->change.regrouped)
@@ -111,146 +108,146 @@ static void print_plan(const struct member *member, const struct visit_result *r
 	putchar('\n');
 }
 
-static void note_success(struct member *member, const struct visit_result *result)
+static void note_success(struct node *node, const struct nic_sync_result *result)
 {
-	uint64_t resync_ms = member->fleet->resync_ms;
+	uint64_t resync_ms = node->nodes->resync_ms;
 
-	member->unassigned = 0;
+	node->unassigned = 0;
 	if (result->wrote) {
-		/* It is read again to learn what is there, but not in a loop if nothing stuck. */
-		log_info("added %u addresses to node %s", result->change.added,
-			 member->node->meta.name);
-		back_off(member, 0);
-		if (member->backoff_ms == RETRY_MIN_MS)
-			member->not_before_ms = 0;
+		/* Read it back at once. If writes keep having no effect, the back-off grows. */
+		log_info("added %u addresses to node %s", result->change.added, node->name);
+		back_off(node, 0);
+		if (node->backoff_ms == RETRY_MIN_MS)
+			node->not_before_ms = 0;
 		return;
 	}
-	member->backoff_ms = 0;
-	member->step_max = NIC_ADDRESSES_MAX;
-	member->due_ms = monotonic_ms() + resync_ms - arc4random_uniform(resync_ms / 4);
-	member_set_problem(member, ARM_OK, "");
-	if (member->fleet->options.dry_run)
-		print_plan(member, result);
+	node->backoff_ms = 0;
+	node->step_max = NIC_ADDRESSES_MAX;
+	node->due_ms = monotonic_ms() + resync_ms - arc4random_uniform(resync_ms / 4);
+	node_set_problem(node, ARM_OK, "");
+	if (node->nodes->options->dry_run)
+		print_plan(node, result);
 }
 
-static void on_visited(void *context, const struct visit_result *result)
+static void on_synced(void *context, const struct nic_sync_result *result)
 {
-	struct member *member = context;
-	struct fleet *fleet = member->fleet;
-	unsigned int wait_s = result->retry_after_s < RETRY_AFTER_MAX_S ? result->retry_after_s
-									: RETRY_AFTER_MAX_S;
+	struct node *node = context;
+	struct nodes *nodes = node->nodes;
+	unsigned int wait_s = MIN(result->retry_after_s, RETRY_AFTER_MAX_S);
 
-	fleet->visits[result->fault]++;
-	fleet->writes += result->wrote;
-	member->surveyed = result->fault != ARM_BUSY;
+	nodes->syncs[result->fault]++;
+	nodes->writes += result->wrote;
+	node->checked = result->fault != ARM_BUSY;
 	if (result->counted) {
-		if (result->secondaries > member->secondaries)
-			member->backoff_ms = 0;
-		member->known = true;
-		member->secondaries = result->secondaries;
-		member->capacity = result->pods;
+		if (result->secondaries > node->secondaries)
+			node->backoff_ms = 0;
+		node->known = true;
+		node->secondaries = result->secondaries;
+		node->capacity = result->pods;
 	}
 	if (result->throttles_all)
-		fleet->paused_until_ms = monotonic_ms() + wait_s * 1000ULL;
+		nodes->paused_until_ms = monotonic_ms() + wait_s * 1000ULL;
 	if (result->fault == ARM_SUBNET_FULL) {
-		/* Fewer may still fit. */
-		member->step_max = result->change.step / 2 ?: 1;
-		member->unassigned = result->wrote ? result->change.added : member->unassigned;
-		member->backoff_ms = result->change.step > 1 ? 0 : member->backoff_ms;
+		/* A smaller number of addresses may still fit. */
+		node->step_max = result->change.step / 2 ?: 1;
+		node->unassigned = result->wrote ? result->change.added : node->unassigned;
+		node->backoff_ms = result->change.step > 1 ? 0 : node->backoff_ms;
 	} else if (result->wrote || (result->counted && result->fault == ARM_FAILED)) {
 		/* The write may have taken effect, and then the last ipconfigs are real ones. */
-		member->unassigned = 0;
+		node->unassigned = 0;
 	}
 
 	if (result->fault == ARM_OK) {
-		note_success(member, result);
+		note_success(node, result);
 	} else {
-		back_off(member, wait_s);
+		back_off(node, wait_s);
 		/* Busy for a minute is a failure like any other. */
-		if (result->fault != ARM_BUSY || member->backoff_ms == RETRY_MAX_MS)
-			member_set_problem(member,
-					   result->fault == ARM_BUSY ? ARM_FAILED : result->fault,
-					   result->why.message);
+		if (result->fault != ARM_BUSY || node->backoff_ms == RETRY_MAX_MS)
+			node_set_problem(node,
+					 result->fault == ARM_BUSY ? ARM_FAILED : result->fault,
+					 result->why.message);
 	}
-	/* Nothing but a fall in need, or the next resync, changes a full NIC's lot. */
+	/* A full NIC is left alone until the need falls or the next resync is due. */
 	if (result->fault == ARM_LIMIT)
-		member->due_ms = monotonic_ms() + fleet->resync_ms;
-	member_end_visit(member);
+		node->due_ms = monotonic_ms() + nodes->resync_ms;
+	node_end_sync(node);
 }
 
-static void on_published(void *context, const struct cluster_reply *reply)
+static void on_published(void *context, const struct kube_reply *reply)
 {
-	struct fleet *fleet = context;
+	struct nodes *nodes = context;
 
-	if (reply->error && !fleet->cannot_publish)
+	if (reply->error && !nodes->cannot_publish)
 		log_warn("cannot annotate a Node: %s; trying again", reply->message);
-	fleet->cannot_publish = reply->error;
+	nodes->cannot_publish = reply->error;
 }
 
 /* The count tells the agent to read IMDS again, and the error goes into a failed ADD. */
-void member_publish(struct member *member, uint64_t now)
+void node_publish(struct node *node, uint64_t now)
 {
-	const struct labels *shown = &member->node->meta.annotations;
+	const struct labels *shown = &node->object->meta.annotations;
 	AUTO(cJSON_Delete) cJSON *patch = NULL;
 	AUTO(free) char *path = NULL;
 	cJSON *annotations;
 	char count[12];
 
-	snprintf(count, sizeof(count), "%u", member->secondaries);
-	if ((!member->known && !member->fault) || now - member->published_ms < REPUBLISH_MS ||
-	    ((!member->known || strcmp(labels_get(shown, STOCK_KEY) ?: "", count) == 0) &&
-	     strcmp(labels_get(shown, STOCK_ERROR_KEY) ?: "", member->problem) == 0))
+	snprintf(count, sizeof(count), "%u", node->secondaries);
+	if ((!node->known && !node->fault) || now - node->published_ms < REPUBLISH_MS ||
+	    ((!node->known || strcmp(labels_get(shown, ADDRESS_COUNT_KEY) ?: "", count) == 0) &&
+	     strcmp(labels_get(shown, ADDRESS_ERROR_KEY) ?: "", node->problem) == 0))
 		return;
 
-	member->published_ms = now;
+	node->published_ms = now;
 	patch = cJSON_CreateObject();
 	annotations =
 		cJSON_AddObjectToObject(cJSON_AddObjectToObject(patch, "metadata"), "annotations");
-	if (member->known)
-		cJSON_AddStringToObject(annotations, STOCK_KEY, count);
-	if (member->fault)
-		cJSON_AddStringToObject(annotations, STOCK_ERROR_KEY, member->problem);
+	if (node->known)
+		cJSON_AddStringToObject(annotations, ADDRESS_COUNT_KEY, count);
+	if (node->fault)
+		cJSON_AddStringToObject(annotations, ADDRESS_ERROR_KEY, node->problem);
 	else
-		cJSON_AddNullToObject(annotations, STOCK_ERROR_KEY);
-	path = kube_path(KUBE_NODE, NULL, member->node->meta.name);
-	request_send(member->fleet->options.cluster, "PATCH", path, patch, KUBE_NODE, on_published,
-		     member->fleet);
+		cJSON_AddNullToObject(annotations, ADDRESS_ERROR_KEY);
+	path = kube_path(KUBE_NODE, NULL, node->name);
+	kube_requests_send(&node->nodes->options->session->requests, "PATCH", path, patch,
+			   KUBE_NODE, on_published, node->nodes);
 }
 
-/* ---- Visits ---- */
+/* ---- Syncs ---- */
 
-bool member_is_short(const struct member *member)
+bool node_is_short(const struct node *node)
 {
-	return !member->known || member->capacity < member->pods + member->fleet->spare;
+	return !node->known || node->capacity < node->pods + node->nodes->spare;
 }
 
-bool member_wants_visit(const struct member *member, uint64_t now)
+bool node_needs_sync(const struct node *node, uint64_t now)
 {
-	if (member->visit || now < member->not_before_ms)
+	if (node->sync || now < node->not_before_ms)
 		return false;
-	if (member->fleet->options.dry_run)
-		return !member->surveyed;
-	return now >= member->due_ms || member_is_short(member) != (member->fault == ARM_LIMIT);
+	if (node->nodes->options->dry_run)
+		return !node->checked;
+	/* A shortage calls for a sync, unless the NIC is full: then the end of the shortage does.
+	 */
+	return now >= node->due_ms || node_is_short(node) != (node->fault == ARM_LIMIT);
 }
 
-void member_visit(struct member *member)
+void node_start_sync(struct node *node)
 {
-	const struct pod_network *network = member->network;
-	struct fleet *fleet = member->fleet;
-	struct visit_plan plan = { .resource_id = node_resource_id(member->node),
-				   .subnet_id = network ? network->subnet_id : "",
-				   .goal = fleet->goal,
-				   .unassigned = member->unassigned,
-				   .may_write_until_ms = fleet->options.may_write_until_ms,
-				   .dry_run = fleet->options.dry_run,
-				   .on_done = on_visited,
-				   .context = member };
+	const struct pod_network *network = node->network;
+	struct nodes *nodes = node->nodes;
+	struct nic_sync_plan plan = { .resource_id = node_resource_id(node->object),
+				      .subnet_id = network ? network->subnet_id : "",
+				      .goal = nodes->goal,
+				      .unassigned = node->unassigned,
+				      .may_write_until_ms = nodes->options->may_write_until_ms,
+				      .dry_run = nodes->options->dry_run,
+				      .on_done = on_synced,
+				      .context = node };
 
-	plan.goal.need = member->pods + fleet->spare;
-	plan.goal.step_max = member->step_max;
+	plan.goal.need = node->pods + nodes->spare;
+	plan.goal.step_max = node->step_max;
 	plan.goal.security_group_id = network ? network->security_group_id : "";
-	if (visit_start(&member->visit, fleet->options.cluster->base, fleet->options.arm, &plan))
+	if (nic_sync_start(&node->sync, nodes->options->base, nodes->options->arm, &plan))
 		return;
-	member->visited = kube_as_node(kube_object_ref(&member->node->meta));
-	fleet->visiting++;
+	node->syncing_object = kube_as_node(kube_object_ref(&node->object->meta));
+	nodes->running_syncs++;
 }

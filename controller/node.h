@@ -1,46 +1,49 @@
-/* One node of the fleet: its visits, and what they lead to. Only fleet.c uses this. */
+/* One node: when its NIC is synced, and what follows from the result. Only nodes.c uses this. */
 #pragma once
-
-#include <uthash.h>
 
 #include "controller/nodes.h"
 #include "controller/nic_sync.h"
 #include "lib/azure/pod_network.h"
+#include "lib/base/hash_index.h"
 
-struct member {
-	struct fleet *fleet;
-	const struct kube_node *node;
-	const struct kube_node *visited; /* keeps the visit's strings */
+struct node {
+	struct hash_node by_name;
+	const char *name;
+	struct node *prev, *next;
+	struct nodes *nodes;
+	const struct kube_node *object;
+	const struct kube_node
+		*syncing_object; /* the version whose strings the running sync uses */
 	const struct pod_network *network;
-	struct visit *visit;
+	struct nic_sync *sync;
 	unsigned int pods;
 
-	bool known; /* the next two are */
+	bool known; /* the NIC has been read, so the next two are valid */
 	unsigned int secondaries;
-	unsigned int capacity;
-	unsigned int step_max;
-	unsigned int unassigned;
+	unsigned int capacity;	 /* how many pods those addresses are enough for */
+	unsigned int step_max;	 /* halved while the subnet is too full for a whole batch */
+	unsigned int unassigned; /* as in struct nic_sync_plan */
 	enum arm_fault fault;
 	char problem[320];
 
-	uint64_t due_ms;
-	uint64_t not_before_ms;
+	uint64_t due_ms;	/* of the next routine sync */
+	uint64_t not_before_ms; /* the end of a back-off */
 	uint64_t published_ms;
 	unsigned int backoff_ms;
-	bool surveyed;
-	UT_hash_handle hh;
+	bool checked; /* a sync has given an answer, which is what a dry run waits for */
 };
 
-struct fleet {
-	struct fleet_options options;
+struct nodes {
+	const struct nodes_options *options;
 	struct pod_networks networks;
 	struct nic_goal goal;
 	unsigned int spare;
 	uint64_t resync_ms;
-	struct member *members;
-	unsigned int visiting;
+	struct node *list; /* oldest first, which is the order of a dry run's output */
+	struct hash_index by_name;
+	unsigned int running_syncs;
 	uint64_t paused_until_ms;
-	uint64_t visits[ARM_FAULT_COUNT];
+	uint64_t syncs[ARM_FAULT_COUNT];
 	uint64_t writes;
 	bool cannot_publish;
 };
@@ -51,16 +54,17 @@ const char *fault_reason(enum arm_fault fault);
 /* "" for a node that is not in Azure. */
 const char *node_resource_id(const struct kube_node *node);
 
-/* Forgets what is known of the NIC, and cancels any visit. */
-void member_start_over(struct member *member);
+/* Forgets what is known of the NIC, and cancels any sync. */
+void node_reset(struct node *node);
 
-bool member_is_short(const struct member *member);
-bool member_wants_visit(const struct member *member, uint64_t now);
-void member_visit(struct member *member);
-void member_end_visit(struct member *member);
+/* Whether the NIC has too few addresses, or has not been read. */
+bool node_is_short(const struct node *node);
+bool node_needs_sync(const struct node *node, uint64_t now);
+void node_start_sync(struct node *node);
+void node_end_sync(struct node *node);
 
 /* Logs and raises an Event, if the fault is of another kind than the last. */
-void member_set_problem(struct member *member, enum arm_fault fault, const char *why);
+void node_set_problem(struct node *node, enum arm_fault fault, const char *why);
 
 /* Brings the Node's annotations up to date. */
-void member_publish(struct member *member, uint64_t now);
+void node_publish(struct node *node, uint64_t now);

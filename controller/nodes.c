@@ -1,16 +1,17 @@
-/* Which nodes there are and how many pods each has, and whose turn it is for a visit. */
+/* Which nodes there are and how many pods each has, and which of their NICs are synced next. */
 #include "controller/nodes.h"
 
 #include <errno.h>
 #include <string.h>
+#include <utlist.h>
 
 #include "lib/http/metrics.h"
 #include "controller/node.h"
 #include "lib/base/log.h"
 
-#define VISITS_MAX 32
+#define SYNCS_MAX 32 /* at one time */
 
-const struct config_key fleet_keys[] = {
+const struct config_key nodes_keys[] = {
 	{ "podCIDRs", CONFIG_PREFIXES, "10.224.0.0/16",
 	  .help = "As the agents have it. Only its families matter here." },
 	{ "vnet.podNetworks", CONFIG_JSON, .help = "As the agents have it." },
@@ -24,10 +25,10 @@ const struct config_key fleet_keys[] = {
 	{},
 };
 
-static bool is_ours(const struct kube_node *node)
+static bool is_linux_azure_vm(const struct kube_node *object)
 {
-	enum resource_type type = resource_type_of(node_resource_id(node));
-	const char *os = labels_get(&node->meta.labels, "kubernetes.io/os") ?: "linux";
+	enum resource_type type = resource_type_of(node_resource_id(object));
+	const char *os = labels_get(&object->meta.labels, "kubernetes.io/os") ?: "linux";
 
 	return (type == RESOURCE_INSTANCE || type == RESOURCE_VM) && strcmp(os, "linux") == 0;
 }
@@ -37,73 +38,68 @@ static const char *node_label(const void *node, const char *key)
 	return labels_get(&((const struct kube_object *)node)->labels, key);
 }
 
-static struct member *find_member(const struct fleet *fleet, const char *name)
+static void drop_node(struct nodes *nodes, struct node *node)
 {
-	struct member *member;
-
-	HASH_FIND_STR(fleet->members, name, member);
-	return member;
+	node_end_sync(node);
+	hash_remove(&nodes->by_name, node);
+	DL_DELETE(nodes->list, node);
+	kube_object_unref(&node->object->meta);
+	free(node);
 }
 
-static void drop_member(struct fleet *fleet, struct member *member)
+static void add_node(struct nodes *nodes, const struct kube_node *object,
+		     const struct pod_network *network)
 {
-	member_end_visit(member);
-	HASH_DEL(fleet->members, member);
-	kube_object_unref(&member->node->meta);
-	free(member);
-}
+	const struct kube_pod *pod = store_first_pod_on(nodes->options->store, object->meta.name);
+	struct node *node = calloc(1, sizeof(*node));
 
-static void add_member(struct fleet *fleet, const struct kube_node *node,
-		       const struct pod_network *network)
-{
-	const struct kube_pod *pod = store_first_pod_on(fleet->options.store, node->meta.name);
-	struct member *member = calloc(1, sizeof(*member));
-
-	if (!member) {
-		log_errno(-ENOMEM, "cannot follow node %s", node->meta.name);
+	if (!node) {
+		log_errno(-ENOMEM, "cannot follow node %s", object->meta.name);
 		return;
 	}
-	member->fleet = fleet;
-	member->node = kube_as_node(kube_object_ref(&node->meta));
-	member->network = network;
+	node->nodes = nodes;
+	node->object = kube_as_node(kube_object_ref(&object->meta));
+	node->network = network;
 	for (; pod; pod = store_next_pod_on(pod))
-		member->pods += kube_pod_holds_addresses(pod);
-	member_start_over(member);
-	HASH_ADD_KEYPTR(hh, fleet->members, node->meta.name, strlen(node->meta.name), member);
+		node->pods += kube_pod_holds_addresses(pod);
+	node_reset(node);
+	node->name = object->meta.name;
+	hash_add_string(&nodes->by_name, node, by_name, name);
+	DL_APPEND(nodes->list, node);
 }
 
-static void on_node(struct fleet *fleet, const char *name, const struct kube_node *node)
+static void on_node(struct nodes *nodes, const char *name, const struct kube_node *object)
 {
-	struct member *member = find_member(fleet, name);
+	struct node *node = hash_find_string(&nodes->by_name, name);
 	const struct pod_network *network;
 	const struct kube_node *old;
 
-	if (!node || !is_ours(node)) {
-		if (member)
-			drop_member(fleet, member);
+	if (!object || !is_linux_azure_vm(object)) {
+		if (node)
+			drop_node(nodes, node);
 		return;
 	}
-	network = pod_networks_match(&fleet->networks, node_label, node);
-	if (!member) {
-		add_member(fleet, node, network);
+	network = pod_networks_match(&nodes->networks, node_label, object);
+	if (!node) {
+		add_node(nodes, object, network);
 		return;
 	}
 	/* A reimage shows as a reboot, and may have taken the addresses away. */
-	old = member->node;
-	if (old->meta.uid != node->meta.uid || old->boot_id != node->boot_id ||
-	    old->provider_id != node->provider_id || member->network != network)
-		member_start_over(member);
-	member->network = network;
-	member->node = kube_as_node(kube_object_ref(&node->meta));
+	old = node->object;
+	if (old->meta.uid != object->meta.uid || old->boot_id != object->boot_id ||
+	    old->provider_id != object->provider_id || node->network != network)
+		node_reset(node);
+	node->network = network;
+	node->object = kube_as_node(kube_object_ref(&object->meta));
 	kube_object_unref(&old->meta);
 }
 
-static void count_pod(struct fleet *fleet, const struct kube_pod *pod, int change)
+static void count_pod(struct nodes *nodes, const struct kube_pod *pod, int change)
 {
-	struct member *member = pod ? find_member(fleet, pod->node) : NULL;
+	struct node *node = pod ? hash_find_string(&nodes->by_name, pod->node) : NULL;
 
-	if (member && kube_pod_holds_addresses(pod))
-		member->pods += change;
+	if (node && kube_pod_holds_addresses(pod))
+		node->pods += change;
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -116,63 +112,63 @@ static void on_change(void *context, const struct kube_object *old, const struct
 	count_pod(context, kube_as_pod(new), 1);
 }
 
-void fleet_tend(struct fleet *fleet)
+void nodes_reconcile(struct nodes *nodes)
 {
-	const char *no_token = arm_token_failure(fleet->options.arm);
-	bool ready = arm_ready(fleet->options.arm);
+	const char *no_token = arm_token_failure(nodes->options->arm);
+	bool ready = arm_ready(nodes->options->arm);
 	uint64_t now = monotonic_ms();
-	struct member *member;
+	struct node *node;
 
 	/* Nodes that are short of addresses go before routine reads. */
-	for (int round = 0; round < 2 && ready && now >= fleet->paused_until_ms; round++) {
-		for (member = fleet->members; member; member = member->hh.next) {
-			if (fleet->visiting < VISITS_MAX && member_wants_visit(member, now) &&
-			    (round || member_is_short(member)))
-				member_visit(member);
+	for (int round = 0; round < 2 && ready && now >= nodes->paused_until_ms; round++) {
+		for (node = nodes->list; node; node = node->next) {
+			if (nodes->running_syncs < SYNCS_MAX && node_needs_sync(node, now) &&
+			    (round || node_is_short(node)))
+				node_start_sync(node);
 		}
 	}
-	for (member = fleet->members; member; member = member->hh.next) {
-		if (!ready && *no_token && member_is_short(member)) {
-			member_set_problem(member, ARM_DENIED, no_token);
-			member->surveyed = true;
+	for (node = nodes->list; node; node = node->next) {
+		if (!ready && *no_token && node_is_short(node)) {
+			node_set_problem(node, ARM_DENIED, no_token);
+			node->checked = true;
 		}
-		if (!fleet->options.dry_run && fleet->options.cluster->request_count < VISITS_MAX)
-			member_publish(member, now);
+		if (!nodes->options->dry_run && nodes->options->session->requests.count < SYNCS_MAX)
+			node_publish(node, now);
 	}
 }
 
-void fleet_forget(struct fleet *fleet)
+void nodes_forget(struct nodes *nodes)
 {
-	for (struct member *member = fleet->members; member; member = member->hh.next)
-		member_start_over(member);
+	for (struct node *node = nodes->list; node; node = node->next)
+		node_reset(node);
 }
 
-bool fleet_surveyed(const struct fleet *fleet, size_t *failures)
+bool nodes_all_checked(const struct nodes *nodes, size_t *failures)
 {
 	*failures = 0;
-	for (const struct member *member = fleet->members; member; member = member->hh.next) {
-		if (!member->surveyed)
+	for (const struct node *node = nodes->list; node; node = node->next) {
+		if (!node->checked)
 			return false;
-		*failures += member->fault != ARM_OK;
+		*failures += node->fault != ARM_OK;
 	}
 	return true;
 }
 
-void fleet_metrics(const struct fleet *fleet, struct metrics *metrics)
+void nodes_metrics(const struct nodes *nodes, struct metrics *metrics)
 {
 	unsigned int nodes[ARM_FAULT_COUNT] = {};
 	unsigned int addresses = 0;
 
-	for (const struct member *member = fleet->members; member; member = member->hh.next) {
-		nodes[member->fault]++;
-		addresses += member->known ? member->secondaries : 0;
+	for (const struct node *node = nodes->list; node; node = node->next) {
+		nodes[node->fault]++;
+		addresses += node->known ? node->secondaries : 0;
 	}
 	metrics_gauge(metrics, "weft_azure_nodes", "Linux nodes that are Azure VMs.",
-		      HASH_COUNT(fleet->members));
+		      nodes->by_name.count);
 	metrics_gauge(metrics, "weft_azure_addresses", "Secondary addresses on their NICs.",
 		      addresses);
 	metrics_counter(metrics, "weft_azure_writes_total", "Writes that ARM accepted.",
-			fleet->writes);
+			nodes->writes);
 	metrics_family(metrics, "weft_azure_failing_nodes", METRIC_GAUGE,
 		       "Nodes whose stock cannot grow.");
 	for (enum arm_fault fault = ARM_DENIED; fault < ARM_FAULT_COUNT; fault++)
@@ -180,44 +176,43 @@ void fleet_metrics(const struct fleet *fleet, struct metrics *metrics)
 	metrics_family(metrics, "weft_azure_reconciles_total", METRIC_COUNTER,
 		       "Attempts to read a NIC and bring it up to need.");
 	for (enum arm_fault fault = 0; fault < ARM_FAULT_COUNT; fault++)
-		metrics_sample(metrics, LABELS("result", fault_reason(fault)),
-			       fleet->visits[fault]);
+		metrics_sample(metrics, LABELS("result", fault_reason(fault)), nodes->syncs[fault]);
 }
 
-int fleet_open(struct fleet **out, const struct fleet_options *options)
+int nodes_open(struct nodes **out, const struct nodes_options *options)
 {
-	struct fleet *fleet = *out = calloc(1, sizeof(*fleet));
+	struct nodes *nodes = *out = calloc(1, sizeof(*nodes));
 	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD), on_change,
-					       NULL, fleet };
+					       NULL, nodes };
 	const struct ip_prefix *ranges;
 	struct parse_error error;
 
-	if (!fleet || store_subscribe(options->store, &subscriber))
+	if (!nodes || store_subscribe(options->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot start");
-	fleet->options = *options;
-	fleet->spare = config_int(options->config, "spareAddresses");
-	fleet->resync_ms = config_duration_ms(options->config, "resyncInterval");
-	fleet->goal.batch = config_int(options->config, "batchSize");
+	nodes->options = options;
+	nodes->spare = config_int(options->config, "spareAddresses");
+	nodes->resync_ms = config_duration_ms(options->config, "resyncInterval");
+	nodes->goal.batch = config_int(options->config, "batchSize");
 	for (size_t i = config_prefixes(options->config, "podCIDRs", &ranges); i-- > 0;)
-		fleet->goal.families |= 1u << prefix_family(&ranges[i]);
-	if (!fleet->goal.families)
+		nodes->goal.families |= 1u << prefix_family(&ranges[i]);
+	if (!nodes->goal.families)
 		return fail(-EINVAL, "podCIDRs is empty");
 
-	if (pod_networks_parse(&fleet->networks, config_json(options->config, "vnet.podNetworks"),
+	if (pod_networks_parse(&nodes->networks, config_json(options->config, "vnet.podNetworks"),
 			       &error))
 		return fail(-EINVAL, "vnet.podNetworks: %s", error.message);
-	for (size_t i = 0; i < fleet->networks.count; i++) {
-		if (!*fleet->networks.items[i].subnet_id)
+	for (size_t i = 0; i < nodes->networks.count; i++) {
+		if (!*nodes->networks.items[i].subnet_id)
 			return fail(-EINVAL,
 				    "vnet.podNetworks: %s needs a subnetID, to find its NICs by",
-				    fleet->networks.items[i].name);
+				    nodes->networks.items[i].name);
 	}
 	return 0;
 }
 
-void fleet_close(struct fleet *fleet)
+void nodes_close(struct nodes *nodes)
 {
-	while (fleet && fleet->members)
-		drop_member(fleet, fleet->members);
-	free(fleet);
+	while (nodes && nodes->list)
+		drop_node(nodes, nodes->list);
+	free(nodes);
 }

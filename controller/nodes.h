@@ -1,34 +1,36 @@
-/* Every node's stock of addresses: when to visit its NIC, and what to tell its agent. */
+/* Keeps enough secondary addresses on every node's NIC, and tells each agent by annotations. */
 #pragma once
 
-#include "agent/cluster/internal.h"
 #include "controller/arm.h"
+#include "lib/kube/session/session.h"
 
-extern const struct config_key fleet_keys[];
+extern const struct config_key nodes_keys[];
 
-struct fleet;
+struct nodes;
 struct metrics;
 
-struct fleet_options {
-	struct cluster *cluster;
+struct nodes_options {
+	struct event_base *base;
+	struct kube_session *session;
 	struct store *store;
 	struct arm *arm;
 	const struct config *config;
-	const uint64_t *may_write_until_ms;
-	bool dry_run; /* visit each node once, write nothing anywhere, and print what is lacking */
+	const uint64_t *may_write_until_ms; /* when this process stops being the leader */
+	bool dry_run; /* sync each node once, write nothing anywhere, and print what is lacking */
 };
 
-/* Logs. The fleet needs closing after a failure too. */
-int fleet_open(struct fleet **out, const struct fleet_options *options);
-void fleet_close(struct fleet *fleet);
+/* The options must last, and need a session only once the loop runs. Close it after a failure too.
+ */
+int nodes_open(struct nodes **out, const struct nodes_options *options);
+void nodes_close(struct nodes *nodes);
 
-/* Starts the visits that are due, and publishes results. For the leader to call often. */
-void fleet_tend(struct fleet *fleet);
+/* Starts the syncs that are due, and publishes results. For the leader to call often. */
+void nodes_reconcile(struct nodes *nodes);
 
 /* Drops what is known of the NICs, which another leader is about to change. */
-void fleet_forget(struct fleet *fleet);
+void nodes_forget(struct nodes *nodes);
 
-/* Whether every node has been visited. `failures` counts those with a problem. */
-bool fleet_surveyed(const struct fleet *fleet, size_t *failures);
+/* Whether every node has been synced once. `failures` counts those with a problem. */
+bool nodes_all_checked(const struct nodes *nodes, size_t *failures);
 
-void fleet_metrics(const struct fleet *fleet, struct metrics *metrics);
+void nodes_metrics(const struct nodes *nodes, struct metrics *metrics);

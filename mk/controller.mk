@@ -1,6 +1,6 @@
-# weft-azure. It takes the store, the watches and the config reader from the agent's archive.
+# weft-azure, the controller that adds VNet addresses to NICs.
 
 all: $(BUILD)/weft-azure
 
-$(BUILD)/weft-azure: $(call objects,$(call sources,controller)) $(AGENT_ARCHIVE) $(LIB_ARCHIVE)
+$(BUILD)/weft-azure: $(call objects,$(call sources,controller)) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@

@@ -1,15 +1,24 @@
-/* The cluster module: opens the source of objects, and reports on it. */
+#include "agent/cluster/cluster.h"
+
 #include <errno.h>
+#include <stdarg.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
-#include "lib/http/metrics.h"
 #include "agent/cluster/folder.h"
-#include "agent/cluster/internal.h"
+#include "agent/cluster/pod_scope.h"
+#include "agent/core/agent.h"
 #include "lib/base/log.h"
+#include "lib/http/metrics.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
 #define POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
+
+struct cluster {
+	struct agent *agent;
+	struct folder *folder; /* exactly one of these two is set */
+	struct kube_session *session;
+	struct pod_scope scope;
+};
 
 static const struct config_key keys[] = {
 	{ .name = "manifests",
@@ -42,9 +51,48 @@ static const struct config_key keys[] = {
 	{},
 };
 
-const char *cluster_namespace(const struct cluster *cluster)
+struct kube_session *cluster_session(const struct cluster *cluster)
 {
-	return cluster->namespace;
+	return cluster ? cluster->session : NULL;
+}
+
+int cluster_get(struct cluster *cluster, enum kube_kind kind, const char *namespace,
+		const char *name, kube_done_fn *done, void *context)
+{
+	if (!cluster_has_api(cluster))
+		return -ENOTSUP;
+	return kube_requests_get(&cluster->session->requests, kind, namespace, name, done, context);
+}
+
+void cluster_cancel(struct cluster *cluster, const void *context)
+{
+	if (cluster_has_api(cluster))
+		kube_requests_cancel(&cluster->session->requests, context);
+}
+
+void cluster_event(struct cluster *cluster, const struct kube_object *object,
+		   enum kube_event_type type, const char *reason, const char *format, ...)
+{
+	char text[KUBE_EVENT_MESSAGE_MAX];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(text, sizeof(text), format, arguments);
+	va_end(arguments);
+	if (cluster_has_api(cluster))
+		kube_record_event(cluster->session->recorder, object, type, reason, text);
+}
+
+void cluster_warn(struct cluster *cluster, const char *reason, const char *format, ...)
+{
+	char text[LOG_MESSAGE_MAX];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(text, sizeof(text), format, arguments);
+	va_end(arguments);
+	log_warn("%s", text);
+	cluster_event(cluster, NULL, KUBE_WARNING, reason, "%s", text);
 }
 
 void cluster_refresh(struct cluster *cluster)
@@ -59,7 +107,8 @@ static void update_readiness(void *context)
 	struct agent *agent = cluster->agent;
 
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
-		const char *failure = cluster->watches[kind].failure.message;
+		const char *failure =
+			cluster->session ? cluster->session->watches[kind].failure.message : "";
 
 		if (!store_synced(agent->store, KUBE_BIT(kind))) {
 			agent_not_ready(agent, "cluster", "%s have not been read yet%s%s",
@@ -83,42 +132,36 @@ static void on_policy(void *context, const struct kube_object *old, const struct
 static int open_api(struct cluster *cluster)
 {
 	struct agent *agent = cluster->agent;
-	struct kube_options client = { .kubeconfig = config_string(agent->config, "kubeconfig"),
-				       .server = config_string(agent->config, "apiServer"),
-				       .default_namespace = NAMESPACE_DEFAULT,
-				       .no_exec = true };
-	struct watch_options options = {
-		.base = agent->base,
-		.store = agent->store,
-		.silence_ms = config_duration_ms(agent->config, "apiSilenceTimeout"),
-		.paused = true,
-		.on_failure = update_readiness,
-		.context = cluster,
+	const struct kube_session_options options = {
+		.client = { .kubeconfig = config_string(agent->config, "kubeconfig"),
+			    .server = config_string(agent->config, "apiServer"),
+			    .default_namespace = NAMESPACE_DEFAULT,
+			    .no_exec = true },
+		.watch = { .base = agent->base,
+			   .store = agent->store,
+			   .namespace = config_string(agent->config, "namespace"),
+			   .silence_ms = config_duration_ms(agent->config, "apiSilenceTimeout"),
+			   .paused = true,
+			   .on_failure = update_readiness,
+			   .context = cluster },
+		.kinds = KUBE_ALL_KINDS,
+		.component = "weftd",
+		.node_name = agent->node_name,
 	};
 	struct parse_error error;
-	int err = kube_client_open(&cluster->client, agent->base, &client, &error);
+	int err = kube_session_open(&cluster->session, &options, &error);
 
 	if (err)
 		return fail(err, "no way to the API server: %s; give --kubeconfig or --manifests",
 			    error.message);
-	if (!config_string(agent->config, "namespace")[0])
-		cluster->namespace = kube_client_namespace(cluster->client);
-	options.client = cluster->client;
-	options.namespace = cluster->namespace;
-
 	agent->has_early_work = true;
-	err = recorder_open(cluster);
-	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
-		err = watch_start(&cluster->watches[kind], kind, &options);
-	if (!err)
-		err = scope_start(&cluster->scope, &cluster->watches[KUBE_POD], agent->node_name,
-				  config_duration_ms(agent->config, "remotePodsLinger"));
+	err = scope_start(&cluster->scope, &cluster->session->watches[KUBE_POD], agent->node_name,
+			  config_duration_ms(agent->config, "remotePodsLinger"));
 	return err ? fail_errno(err, "cannot start the watches") : 0;
 }
 
 static int cluster_open(struct agent *agent)
 {
-	const char *namespace = config_string(agent->config, "namespace");
 	const char *manifests = config_string(agent->config, "manifests");
 	struct cluster *cluster = calloc(1, sizeof(*cluster));
 	struct store_subscriber subscriber = { POLICY_KINDS, on_policy, update_readiness, cluster };
@@ -127,10 +170,6 @@ static int cluster_open(struct agent *agent)
 	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot make the store");
 	cluster->agent = agent;
-	cluster->base = agent->base;
-	cluster->component = "weftd";
-	cluster->node_name = agent->node_name;
-	cluster->namespace = *namespace ? namespace : NAMESPACE_DEFAULT;
 	update_readiness(cluster);
 
 	if (!*manifests)
@@ -145,8 +184,8 @@ static int cluster_open(struct agent *agent)
 /* Subscribers are not told of objects that were there before them, so the store fills only now. */
 static void cluster_start(struct agent *agent)
 {
-	for (enum kube_kind kind = 0; agent->cluster->client && kind < KUBE_KIND_COUNT; kind++)
-		watch_resume(&agent->cluster->watches[kind]);
+	for (enum kube_kind kind = 0; agent->cluster->session && kind < KUBE_KIND_COUNT; kind++)
+		watch_resume(&agent->cluster->session->watches[kind]);
 }
 
 static void cluster_close(struct agent *agent)
@@ -154,12 +193,8 @@ static void cluster_close(struct agent *agent)
 	struct cluster *cluster = take(agent->cluster);
 
 	if (cluster) {
-		requests_close(cluster);
-		recorder_close(cluster);
 		scope_stop(&cluster->scope);
-		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
-			watch_stop(&cluster->watches[kind]);
-		kube_client_close(cluster->client);
+		kube_session_close(cluster->session);
 		folder_close(cluster->folder);
 	}
 	free(cluster);
@@ -196,7 +231,7 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 	unsigned int failing = 0;
 
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
-		const struct watch *watch = &cluster->watches[kind];
+		const struct watch *watch = &cluster->session->watches[kind];
 		cJSON *fields = cJSON_AddObjectToObject(all, kube_kinds[kind].resource);
 
 		cJSON_AddBoolToObject(fields, "synced",
@@ -213,7 +248,7 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 			"Check the API server, the node's route to it, and the agent's "
 			"credentials and role. Traffic follows the last state that was read.",
 			"%u of %d watches are failing; %s, %.0f s old: %s", failing,
-			KUBE_KIND_COUNT, kube_kinds[worst->mirror.kind].resource,
+			KUBE_KIND_COUNT, kube_kinds[worst->reflector.kind].resource,
 			age_seconds(worst), worst->failure.message);
 }
 
@@ -251,8 +286,8 @@ static void report_scope(const struct cluster *cluster, cJSON *fields)
 static void cluster_status(struct agent *agent, struct status *status)
 {
 	const struct cluster *cluster = agent->cluster;
-	const char *source = cluster->client ? kube_client_server(cluster->client)
-					     : config_string(agent->config, "manifests");
+	const char *source = cluster->session ? kube_client_server(cluster->session->client)
+					      : config_string(agent->config, "manifests");
 	cJSON *fields = status_fields(status);
 	cJSON *counts;
 
@@ -262,7 +297,7 @@ static void cluster_status(struct agent *agent, struct status *status)
 		       store_count(agent->store, KUBE_POLICY) +
 			       store_count(agent->store, KUBE_CLUSTER_POLICY),
 		       source);
-	cJSON_AddStringToObject(fields, cluster->client ? "apiServer" : "manifests", source);
+	cJSON_AddStringToObject(fields, cluster->session ? "apiServer" : "manifests", source);
 	report_scope(cluster, fields);
 	counts = cJSON_AddObjectToObject(fields, "objects");
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
@@ -294,17 +329,18 @@ static const struct {
 
 static void write_watch_sample(struct metrics *metrics, const struct watch *watch, size_t family)
 {
-	const struct mirror *mirror = &watch->mirror;
+	const struct reflector *reflector = &watch->reflector;
 	const double values[ARRAY_SIZE(watch_families)] = {
 		age_seconds(watch),
-		store_synced(mirror->store, KUBE_BIT(mirror->kind)) && !*watch->failure.message,
+		store_synced(reflector->store, KUBE_BIT(reflector->kind)) &&
+			!*watch->failure.message,
 		watch->lists,
-		mirror->changes,
+		reflector->changes,
 		watch->errors,
-		mirror->unreadable,
+		reflector->unreadable,
 	};
 
-	metrics_sample(metrics, LABELS("resource", kube_kinds[mirror->kind].resource),
+	metrics_sample(metrics, LABELS("resource", kube_kinds[reflector->kind].resource),
 		       values[family]);
 }
 
@@ -332,7 +368,7 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 		metrics_family(metrics, watch_families[i].name, watch_families[i].type,
 			       watch_families[i].help);
 		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
-			write_watch_sample(metrics, &cluster->watches[kind], i);
+			write_watch_sample(metrics, &cluster->session->watches[kind], i);
 	}
 }
 

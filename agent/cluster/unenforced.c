@@ -1,8 +1,8 @@
 /* Looks for the policies of other network plugins, which Weft does not enforce, and says so. */
 #include <stdio.h>
 
+#include "agent/cluster/cluster.h"
 #include "agent/core/agent.h"
-#include "agent/cluster/internal.h"
 #include "lib/base/log.h"
 
 #define PERIOD_MS (10 * 60 * 1000)
@@ -10,14 +10,14 @@
 #define NAME_SIZE 320
 #define REMEDY "Rewrite it as a NetworkPolicy or ClusterNetworkPolicy, then delete it."
 
-struct foreign_kind {
+struct unenforced_kind {
 	const char *name;
 	const char *path;
 	struct agent *agent;
 	char example[NAME_SIZE]; /* empty while there is none */
 };
 
-static struct foreign_kind kinds[] = {
+static struct unenforced_kind kinds[] = {
 	{ .name = "CiliumNetworkPolicy", .path = "cilium.io/v2/ciliumnetworkpolicies" },
 	{ .name = "CiliumClusterwideNetworkPolicy",
 	  .path = "cilium.io/v2/ciliumclusterwidenetworkpolicies" },
@@ -26,10 +26,10 @@ static struct foreign_kind kinds[] = {
 	  .path = "crd.projectcalico.org/v1/globalnetworkpolicies" },
 };
 
-/* Any other failure leaves the last answer standing. */
-static void listed(void *context, const struct fetch_result *result)
+/* 404 means that the CRD is not installed. After any other failure the last answer stands. */
+static void on_listed(void *context, const struct fetch_result *result)
 {
-	struct foreign_kind *kind = context;
+	struct unenforced_kind *kind = context;
 	AUTO(cJSON_Delete) cJSON *list = NULL;
 	bool was_known = kind->example[0];
 	const char *namespace;
@@ -44,12 +44,11 @@ static void listed(void *context, const struct fetch_result *result)
 		 json_string(first, "metadata.name", ""));
 	if (was_known || !kind->example[0])
 		return;
-	log_warn("%s objects, such as %s, are not enforced", kind->name, kind->example);
-	cluster_event(kind->agent->cluster, NULL, KUBE_WARNING, "PolicyNotEnforced",
-		      "%s objects, such as %s, are not enforced", kind->name, kind->example);
+	cluster_warn(kind->agent->cluster, "PolicyNotEnforced",
+		     "%s objects, such as %s, are not enforced", kind->name, kind->example);
 }
 
-static void look(void *context)
+static void list_kinds(void *context)
 {
 	struct agent *agent = context;
 
@@ -58,12 +57,12 @@ static void look(void *context)
 		struct parse_error error;
 		const struct kube_request request = { .path = path,
 						      .timeout_ms = TIMEOUT_MS,
-						      .on_done = listed,
+						      .on_done = on_listed,
 						      .context = &kinds[i] };
 
 		kinds[i].agent = agent;
 		snprintf(path, sizeof(path), "/apis/%s?limit=1", kinds[i].path);
-		if (kube_start(agent->cluster->client, &request, NULL, &error))
+		if (kube_start(cluster_session(agent->cluster)->client, &request, NULL, &error))
 			log_debug("cannot look for %s objects: %s", kinds[i].name, error.message);
 	}
 }
@@ -71,20 +70,22 @@ static void look(void *context)
 static void readiness_changed(bool ready, void *context)
 {
 	if (ready)
-		look(context);
+		list_kinds(context);
 }
 
-static int foreign_open(struct agent *agent)
+static int unenforced_open(struct agent *agent)
 {
 	int err;
 
 	if (!cluster_has_api(agent->cluster))
 		return 0;
 	err = agent_on_readiness(agent, readiness_changed, agent);
-	return err ?: agent_every(agent, PERIOD_MS, look, agent);
+	if (err)
+		return err;
+	return agent_every(agent, PERIOD_MS, list_kinds, agent);
 }
 
-static void foreign_status(struct agent *agent, struct status *status)
+static void unenforced_status(struct agent *agent, struct status *status)
 {
 	unsigned int found = 0;
 
@@ -100,6 +101,6 @@ static void foreign_status(struct agent *agent, struct status *status)
 
 const struct module migration_module = {
 	.name = "migration",
-	.open = foreign_open,
-	.status = foreign_status,
+	.open = unenforced_open,
+	.status = unenforced_status,
 };

@@ -196,7 +196,7 @@ static void cannot_fetch(struct pending_add *add, const char *cause)
 	refuse(add, ADD_TRY_AGAIN);
 }
 
-static void on_fetched(void *context, const struct cluster_reply *reply)
+static void on_fetched(void *context, const struct kube_reply *reply)
 {
 	struct pending_add *add = context;
 

@@ -1,10 +1,10 @@
 #include "agent/ipam/claim.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/kube/objects/objects.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
 
@@ -58,4 +58,61 @@ int claim_from_lease(const struct kube_lease *lease, struct claim *out)
 
 	*out = claim;
 	return 0;
+}
+
+static bool add_decimal(cJSON *object, const char *key, uint64_t number)
+{
+	char text[24];
+
+	snprintf(text, sizeof(text), "%" PRIu64, number);
+	return cJSON_AddStringToObject(object, key, text);
+}
+
+/* With an owner, Kubernetes deletes the Lease when the Node is deleted. */
+static bool add_owner(cJSON *metadata, const struct kube_node *node)
+{
+	cJSON *owners = cJSON_AddArrayToObject(metadata, "ownerReferences");
+	cJSON *owner = owners ? cJSON_CreateObject() : NULL;
+
+	return cJSON_AddItemToArray(owners, owner) &&
+	       cJSON_AddStringToObject(owner, "apiVersion", "v1") &&
+	       cJSON_AddStringToObject(owner, "kind", "Node") &&
+	       cJSON_AddStringToObject(owner, "name", node->meta.name) &&
+	       cJSON_AddStringToObject(owner, "uid", node->meta.uid);
+}
+
+cJSON *claim_to_lease(const struct kube_node *node, const struct ip_prefix *range,
+		      unsigned int block_length, uint32_t index, const struct kube_lease *replaced)
+{
+	AUTO(cJSON_Delete) cJSON *lease = cJSON_CreateObject();
+	cJSON *metadata = cJSON_AddObjectToObject(lease, "metadata");
+	cJSON *labels = cJSON_AddObjectToObject(metadata, "labels");
+	cJSON *annotations = cJSON_AddObjectToObject(metadata, "annotations");
+	cJSON *spec = cJSON_AddObjectToObject(lease, "spec");
+	char name[CLAIM_NAME_SIZE];
+
+	claim_name(name, prefix_family(range), index);
+	if (cJSON_AddStringToObject(lease, "apiVersion", kube_kinds[KUBE_LEASE].api_version) &&
+	    cJSON_AddStringToObject(lease, "kind", "Lease") &&
+	    cJSON_AddStringToObject(metadata, "name", name) &&
+	    cJSON_AddStringToObject(labels, KUBE_LEASE_LABEL, "") &&
+	    add_decimal(annotations, CLAIM_BLOCK_SIZE_KEY, block_length) &&
+	    cJSON_AddStringToObject(annotations, CLAIM_RANGE_KEY, prefix_text(range)) &&
+	    cJSON_AddStringToObject(annotations, CLAIM_VERSION_KEY, CLAIM_VERSION) &&
+	    cJSON_AddStringToObject(spec, "holderIdentity", node->meta.name) &&
+	    (!*node->meta.uid || add_owner(metadata, node)) &&
+	    (!replaced || add_decimal(metadata, "resourceVersion", replaced->meta.version)))
+		return take(lease);
+	return NULL;
+}
+
+cJSON *claim_delete_options(const struct kube_lease *lease)
+{
+	AUTO(cJSON_Delete) cJSON *options = cJSON_CreateObject();
+	cJSON *conditions = cJSON_AddObjectToObject(options, "preconditions");
+
+	if (cJSON_AddStringToObject(conditions, "uid", lease->meta.uid) &&
+	    add_decimal(conditions, "resourceVersion", lease->meta.version))
+		return take(options);
+	return NULL;
 }

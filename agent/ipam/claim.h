@@ -4,16 +4,13 @@
  */
 #pragma once
 
-#include <stdint.h>
-
-#include "weft/addr.h"
+#include "lib/base/json.h"
+#include "lib/kube/objects/objects.h"
 
 #define CLAIM_VERSION "1"
 #define CLAIM_VERSION_KEY "weft.io/version"
 #define CLAIM_RANGE_KEY "weft.io/range"
 #define CLAIM_BLOCK_SIZE_KEY "weft.io/block-size"
-
-struct kube_lease;
 
 struct claim {
 	const char *node; /* borrowed from the Lease */
@@ -27,6 +24,16 @@ struct claim {
  * -EPROTONOSUPPORT if its format is newer, -EINVAL if it is malformed.
  */
 int claim_from_lease(const struct kube_lease *lease, struct claim *out);
+
+/*
+ * The Lease by which a Node claims block number `index`. `replaced` is the Lease of that name that
+ * it takes over, or NULL. The caller frees the result, which is NULL without memory.
+ */
+cJSON *claim_to_lease(const struct kube_node *node, const struct ip_prefix *range,
+		      unsigned int block_length, uint32_t index, const struct kube_lease *replaced);
+
+/* The options of a DELETE that removes this very Lease, and no later one of its name. */
+cJSON *claim_delete_options(const struct kube_lease *lease);
 
 #define CLAIM_NAME_SIZE sizeof("weft-v4-4294967295")
 

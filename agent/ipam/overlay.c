@@ -1,13 +1,14 @@
 /* Overlay blocks: follows Nodes and Leases, and carries out the plan one write at a time. */
 #include <errno.h>
-#include <event2/event.h>
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
 #include "agent/host/host.h"
+#include "lib/base/backoff.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 /* Pods too, because their published addresses must not be handed out. */
 #define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POD))
@@ -29,7 +30,6 @@ struct overlay {
 	/* The write in flight, or the pause after it failed. */
 	bool busy;
 	enum plan_action action;
-	enum family family;
 	char name[CLAIM_NAME_SIZE];
 
 	unsigned int conflicts;
@@ -55,24 +55,21 @@ static void on_pause_over(evutil_socket_t fd, short what, void *context)
 
 static void back_off(struct overlay *overlay, const char *cause)
 {
-	unsigned int pause_ms = overlay->backoff_ms ? overlay->backoff_ms : BACKOFF_MIN_MS;
-	struct timeval pause;
+	unsigned int delay_ms =
+		backoff_double(&overlay->backoff_ms, BACKOFF_MIN_MS, BACKOFF_MAX_MS);
 
-	overlay->backoff_ms = pause_ms * 2 < BACKOFF_MAX_MS ? pause_ms * 2 : BACKOFF_MAX_MS;
-	pause_ms += clock_ns(CLOCK_MONOTONIC) / 1000 % (pause_ms / 2);
-	pause = (struct timeval){ pause_ms / 1000, pause_ms % 1000 * 1000L };
 	snprintf(overlay->failure, sizeof(overlay->failure), "cannot write the Lease %s: %s",
 		 overlay->name, cause);
-	evtimer_add(overlay->pause_over, &pause);
+	timer_arm(overlay->pause_over, delay_ms / 2 + backoff_jitter(delay_ms));
 	schedule(overlay);
 }
 
-static void on_reread(void *context, const struct cluster_reply *reply)
+static void on_reread(void *context, const struct kube_reply *reply)
 {
 	resume(context);
 }
 
-static void on_written(void *context, const struct cluster_reply *reply)
+static void on_written(void *context, const struct kube_reply *reply)
 {
 	struct overlay *overlay = context;
 	bool conflict = reply->error == -EEXIST || reply->error == -ENOENT;
@@ -94,44 +91,40 @@ static void on_written(void *context, const struct cluster_reply *reply)
 	back_off(overlay, reply->message);
 }
 
-static int write_claim(struct overlay *overlay, const struct kube_lease *replaced)
+static int write_lease(struct overlay *overlay)
 {
+	struct kube_requests *requests = &cluster_session(overlay->agent->cluster)->requests;
 	const struct plan_input *input = &overlay->input;
-	char size[sizeof("4294967295")];
-	const struct label annotations[] = {
-		{ CLAIM_BLOCK_SIZE_KEY, size },
-		{ CLAIM_RANGE_KEY, prefix_text(&input->family[overlay->family].range) },
-		{ CLAIM_VERSION_KEY, CLAIM_VERSION },
-	};
-	const struct lease_spec spec = {
-		.name = overlay->name,
-		.holder = input->node_name,
-		.owner_name = input->node_name,
-		.owner_uid = store_node(input->store, input->node_name)->meta.uid,
-		.annotations = { annotations, ARRAY_SIZE(annotations) },
-		.version = replaced ? replaced->meta.version : 0,
-	};
+	const struct plan *plan = &overlay->plan;
+	AUTO(free)
+	char *path =
+		kube_path(KUBE_LEASE, input->lease_namespace, plan->lease ? overlay->name : NULL);
+	AUTO(cJSON_Delete) cJSON *body = NULL;
 
-	snprintf(size, sizeof(size), "%u", input->family[overlay->family].block_length);
-	if (replaced)
-		return cluster_lease_update(overlay->agent->cluster, &spec, on_written, overlay);
-	return cluster_lease_create(overlay->agent->cluster, &spec, on_written, overlay);
+	if (plan->action == PLAN_DELETE)
+		body = claim_delete_options(plan->lease);
+	else
+		body = claim_to_lease(store_node(input->store, input->node_name),
+				      &input->family[plan->family].range,
+				      input->family[plan->family].block_length, plan->index,
+				      plan->lease);
+	if (!body)
+		return -ENOMEM;
+	if (plan->action == PLAN_DELETE)
+		return kube_requests_send(requests, "DELETE", path, body, KUBE_NO_REPLY, on_written,
+					  overlay);
+	return kube_requests_send(requests, plan->lease ? "PUT" : "POST", path, body, KUBE_LEASE,
+				  on_written, overlay);
 }
 
 static void act(struct overlay *overlay)
 {
-	const struct plan *plan = &overlay->plan;
 	int err;
 
 	overlay->busy = true;
-	overlay->action = plan->action;
-	overlay->family = plan->family;
-	claim_name(overlay->name, plan->family, plan->index);
-	if (plan->action == PLAN_DELETE)
-		err = cluster_lease_delete(overlay->agent->cluster, plan->lease, on_written,
-					   overlay);
-	else
-		err = write_claim(overlay, plan->lease);
+	overlay->action = overlay->plan.action;
+	claim_name(overlay->name, overlay->plan.family, overlay->plan.index);
+	err = write_lease(overlay);
 	if (err)
 		back_off(overlay, strerror(-err));
 }
@@ -281,7 +274,7 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	overlay->input.context = agent->host;
 	overlay->input.node_name = agent->node_name;
 	if (cluster_has_api(agent->cluster))
-		overlay->input.lease_namespace = cluster_namespace(agent->cluster);
+		overlay->input.lease_namespace = cluster_session(agent->cluster)->namespace;
 	err = read_ranges(&overlay->input, agent->config);
 	if (err)
 		return err;

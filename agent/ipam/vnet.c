@@ -15,10 +15,6 @@
 /* Pods too, because their published addresses must not be handed out. */
 #define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD))
 
-/* What weft-azure writes on a Node: how many addresses it has added, and why it cannot add more. */
-#define STOCK_KEY "weft.io/addresses"
-#define STOCK_ERROR_KEY "weft.io/address-error"
-
 /* IMDS may leave an address out for a while. */
 #define WITHDRAWN_PATIENCE_INTERVALS 2
 
@@ -123,7 +119,7 @@ static bool supply_family(struct stock *stock, const struct kube_node *node, enu
 	const struct pod_networks *networks = vnet_pod_networks(vnet);
 	const struct pod_network *network =
 		node ? pod_networks_match(networks, label_of, node) : NULL;
-	const char *refusal = annotation_of(node, STOCK_ERROR_KEY);
+	const char *refusal = annotation_of(node, ADDRESS_ERROR_KEY);
 	struct vnet_nic nic = vnet_nic_for(vnet, network);
 	struct supply *supply = &stock->supply;
 	size_t count;
@@ -142,7 +138,7 @@ static bool supply_family(struct stock *stock, const struct kube_node *node, enu
 		report(supply, family, "AddressesRefused",
 		       "See the Node's Events and the log of weft-azure.",
 		       "weft-azure cannot add addresses: %.260s", refusal);
-	else if (annotation_of(node, STOCK_KEY))
+	else if (annotation_of(node, ADDRESS_COUNT_KEY))
 		supply->family[family].can_grow = true;
 	else if (!count)
 		report(supply, family, "NoSecondaryAddresses",
@@ -262,8 +258,8 @@ static void on_change(void *context, const struct kube_object *old, const struct
 
 	if (strcmp((new ? new : old)->name, stock->agent->node_name) != 0)
 		return;
-	if (annotation_of(kube_as_node(old), STOCK_KEY) !=
-	    annotation_of(kube_as_node(new), STOCK_KEY))
+	if (annotation_of(kube_as_node(old), ADDRESS_COUNT_KEY) !=
+	    annotation_of(kube_as_node(new), ADDRESS_COUNT_KEY))
 		vnet_hurry(stock->agent->vnet);
 	schedule(stock);
 }

@@ -6,6 +6,10 @@
 
 #define POD_NETWORKS_MAX 64
 
+/* weft-azure's annotations on a Node: its NIC's secondary addresses, and why it cannot add more. */
+#define ADDRESS_COUNT_KEY "weft.io/addresses"
+#define ADDRESS_ERROR_KEY "weft.io/address-error"
+
 /* Points into the JSON that it was read from. An absent string is "". */
 struct pod_network {
 	const char *name;

@@ -6,20 +6,20 @@
 static struct store *feed(enum kube_kind kind, bool list, const char *data, size_t size,
 			  size_t step)
 {
-	struct mirror mirror = { .kind = kind };
+	struct reflector reflector = { .kind = kind };
 	AUTO(free) char *next_page = NULL;
-	int err = store_new(&mirror.store);
+	int err = store_new(&reflector.store);
 
 	if (list)
-		mirror_begin_page(&mirror);
+		reflector_begin_page(&reflector);
 	else
-		mirror_begin_watch(&mirror);
+		reflector_begin_watch(&reflector);
 	for (size_t at = 0; !err && at < size; at += step)
-		err = mirror_feed(&mirror, data + at, step < size - at ? step : size - at);
+		err = reflector_feed(&reflector, data + at, step < size - at ? step : size - at);
 	if (!err && list)
-		mirror_end_page(&mirror, &next_page);
-	mirror_clear(&mirror);
-	return mirror.store;
+		reflector_end_page(&reflector, &next_page);
+	reflector_clear(&reflector);
+	return reflector.store;
 }
 
 static void compare(enum kube_kind kind, bool list, const char *data, size_t size)

@@ -1,21 +1,20 @@
 /*
- * Kubernetes Events. Each distinct one is a record that counts its repeats, and one request at a
- * time brings the server up to date, so that an outage loses nothing and a storm costs little.
+ * Each distinct Event is a record that counts its repeats. One request at a time brings the server
+ * up to date, so an outage loses nothing and a storm of Events costs little.
  */
+#include "lib/kube/session/recorder.h"
+
 #include <errno.h>
-#include <event2/event.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/cluster/internal.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
+#include "lib/base/timer.h"
 
 #define RECORDS_MAX 256
-#define MESSAGE_MAX 1024
 #define BURST 25
 #define SPACING_MS 2000
 #define REPEAT_MS 10000
@@ -34,22 +33,19 @@ struct record {
 	struct record *prev, *next;
 };
 
-struct recorder {
-	struct cluster *cluster;
+struct kube_recorder {
+	struct kube_requests *requests;
+	const char *component;
+	const char *node_name;
 	struct record *records; /* the least recently seen first */
 	size_t count;
 	struct record *sending;
 	unsigned int count_sending;
-	uint64_t paid_until_ms; /* each request moves it on by SPACING_MS */
+	uint64_t paid_until_ms; /* a token bucket: each request adds SPACING_MS */
 	struct event *timer;
 };
 
-static void wake_in(struct recorder *recorder, uint64_t ms)
-{
-	evtimer_add(recorder->timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000 }));
-}
-
-static void forget(struct recorder *recorder, struct record *record)
+static void forget(struct kube_recorder *recorder, struct record *record)
 {
 	DL_DELETE(recorder->records, record);
 	recorder->count--;
@@ -57,9 +53,9 @@ static void forget(struct recorder *recorder, struct record *record)
 	free(record);
 }
 
-static void on_sent(void *context, const struct cluster_reply *reply)
+static void on_sent(void *context, const struct kube_reply *reply)
 {
-	struct recorder *recorder = context;
+	struct kube_recorder *recorder = context;
 	struct record *record = take(recorder->sending);
 	uint64_t now = monotonic_ms();
 
@@ -77,7 +73,7 @@ static void on_sent(void *context, const struct cluster_reply *reply)
 	} else {
 		record->due_ms = now + RETRY_MS;
 	}
-	wake_in(recorder, 0);
+	timer_arm(recorder->timer, 0);
 }
 
 static bool add_time(cJSON *event, const char *key, time_t time)
@@ -88,7 +84,7 @@ static bool add_time(cJSON *event, const char *key, time_t time)
 	return cJSON_AddStringToObject(event, key, text);
 }
 
-static int send_record(struct recorder *recorder, struct record *record)
+static int send_record(struct kube_recorder *recorder, struct record *record)
 {
 	const char *stem = json_string(record->subject, "involvedObject.name", "");
 	AUTO(cJSON_Delete) cJSON *event = cJSON_Duplicate(record->subject, true);
@@ -105,13 +101,13 @@ static int send_record(struct recorder *recorder, struct record *record)
 	    !add_time(event, "firstTimestamp", record->first) ||
 	    !add_time(event, "lastTimestamp", record->last))
 		return -ENOMEM;
-	return request_send(recorder->cluster, record->exists ? "PATCH" : "POST", path, event,
-			    KUBE_KIND_COUNT, on_sent, recorder);
+	return kube_requests_send(recorder->requests, record->exists ? "PATCH" : "POST", path,
+				  event, KUBE_NO_REPLY, on_sent, recorder);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-	struct recorder *recorder = context;
+	struct kube_recorder *recorder = context;
 	uint64_t now = monotonic_ms();
 	struct record *next = NULL;
 	struct record *record;
@@ -126,10 +122,10 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 		recorder->paid_until_ms = now;
 
 	if (next->due_ms > now) {
-		wake_in(recorder, next->due_ms - now);
+		timer_arm(recorder->timer, next->due_ms - now);
 	} else if (recorder->paid_until_ms - now >= BURST * SPACING_MS ||
 		   send_record(recorder, next)) {
-		wake_in(recorder, SPACING_MS);
+		timer_arm(recorder->timer, SPACING_MS);
 	} else {
 		recorder->paid_until_ms += SPACING_MS;
 		recorder->sending = next;
@@ -138,11 +134,11 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 }
 
 /* The kubelet gives a Node's name as its uid, and `kubectl describe` looks for that. */
-static cJSON *make_subject(const struct cluster *cluster, const struct kube_object *object,
+static cJSON *make_subject(const struct kube_recorder *recorder, const struct kube_object *object,
 			   enum kube_event_type type, const char *reason, const char *message)
 {
 	const struct kube_kind_info *kind = &kube_kinds[object ? object->kind : KUBE_NODE];
-	const char *node = cluster->node_name;
+	const char *node = recorder->node_name;
 	AUTO(cJSON_Delete) cJSON *event = cJSON_CreateObject();
 	cJSON *involved = cJSON_AddObjectToObject(event, "involvedObject");
 	cJSON *source = cJSON_AddObjectToObject(event, "source");
@@ -153,7 +149,7 @@ static cJSON *make_subject(const struct cluster *cluster, const struct kube_obje
 	    cJSON_AddStringToObject(involved, "uid", object ? object->uid : node) &&
 	    (!object || !kind->namespaced ||
 	     cJSON_AddStringToObject(involved, "namespace", object->namespace)) &&
-	    cJSON_AddStringToObject(source, "component", cluster->component) &&
+	    cJSON_AddStringToObject(source, "component", recorder->component) &&
 	    cJSON_AddStringToObject(source, "host", node) &&
 	    cJSON_AddStringToObject(event, "type", type == KUBE_WARNING ? "Warning" : "Normal") &&
 	    cJSON_AddStringToObject(event, "reason", reason) &&
@@ -162,8 +158,8 @@ static cJSON *make_subject(const struct cluster *cluster, const struct kube_obje
 	return NULL;
 }
 
-/* Takes `subject`. The record leaves the list, for the caller to put at its end. */
-static struct record *take_record(struct recorder *recorder, cJSON *subject)
+/* Finds or makes the record of `subject`, which it consumes. The record is in no list. */
+static struct record *take_record(struct kube_recorder *recorder, cJSON *subject)
 {
 	const char *message = json_string(subject, "message", "");
 	struct record *record;
@@ -192,54 +188,45 @@ static struct record *take_record(struct recorder *recorder, cJSON *subject)
 	return record;
 }
 
-void cluster_event(struct cluster *cluster, const struct kube_object *object,
-		   enum kube_event_type type, const char *reason, const char *format, ...)
+void kube_record_event(struct kube_recorder *recorder, const struct kube_object *object,
+		       enum kube_event_type type, const char *reason, const char *text)
 {
-	struct recorder *recorder = cluster ? cluster->recorder : NULL;
-	char message[MESSAGE_MAX];
-	char text[MESSAGE_MAX];
-	struct record *record;
-	va_list arguments;
-	cJSON *subject;
+	char message[KUBE_EVENT_MESSAGE_MAX];
+	cJSON *subject = make_subject(recorder, object, type, reason,
+				      text_escape(message, sizeof(message), text));
+	struct record *record = subject ? take_record(recorder, subject) : NULL;
 
-	if (!recorder)
-		return;
-	va_start(arguments, format);
-	vsnprintf(text, sizeof(text), format, arguments);
-	va_end(arguments);
-
-	subject = make_subject(cluster, object, type, reason,
-			       text_escape(message, sizeof(message), text));
-	record = subject ? take_record(recorder, subject) : NULL;
 	if (!record)
 		return;
 	DL_APPEND(recorder->records, record);
 	record->count++;
 	record->last = time(NULL);
-	wake_in(recorder, 0);
+	timer_arm(recorder->timer, 0);
 }
 
-int recorder_open(struct cluster *cluster)
+int kube_recorder_new(struct kube_recorder **out, struct kube_requests *requests,
+		      const char *component, const char *node_name)
 {
-	struct recorder *recorder = calloc(1, sizeof(*recorder));
+	AUTO(free) struct kube_recorder *recorder = calloc(1, sizeof(*recorder));
 
 	if (!recorder)
 		return -ENOMEM;
-	cluster->recorder = recorder;
-	recorder->cluster = cluster;
-	recorder->timer = evtimer_new(cluster->base, on_timer, recorder);
-	return recorder->timer ? 0 : -ENOMEM;
+	recorder->requests = requests;
+	recorder->component = component;
+	recorder->node_name = node_name;
+	recorder->timer = evtimer_new(requests->base, on_timer, recorder);
+	if (!recorder->timer)
+		return -ENOMEM;
+	*out = take(recorder);
+	return 0;
 }
 
-void recorder_close(struct cluster *cluster)
+void kube_recorder_free(struct kube_recorder *recorder)
 {
-	struct recorder *recorder = take(cluster->recorder);
-
 	if (!recorder)
 		return;
 	while (recorder->records)
 		forget(recorder, recorder->records);
-	if (recorder->timer)
-		event_free(recorder->timer);
+	event_free(recorder->timer);
 	free(recorder);
 }

@@ -1,7 +1,7 @@
 /*
  * The reply to a request can be ahead of the watch. Such an object, known by a version above the
- * mirror's, is not undone by older news. Anything else yields to a list, even to an older one, so
- * that a cluster restored from a backup is followed.
+ * reflector's, is not undone by older news. Anything else yields to a list, even to an older one,
+ * so that a cluster restored from a backup is followed.
  */
 #include "lib/kube/watch/reflector.h"
 
@@ -19,73 +19,74 @@ static uint64_t version_of(const cJSON *json)
 	return kube_parse_version(json_string(json, "metadata.resourceVersion", ""));
 }
 
-static const struct kube_object *find_stored(const struct mirror *mirror, const cJSON *json)
+static const struct kube_object *find_stored(const struct reflector *reflector, const cJSON *json)
 {
-	return store_get(mirror->store, mirror->kind, json_string(json, "metadata.namespace", ""),
+	return store_get(reflector->store, reflector->kind,
+			 json_string(json, "metadata.namespace", ""),
 			 json_string(json, "metadata.name", ""));
 }
 
-static bool is_ahead(const struct mirror *mirror, const struct kube_object *stored,
+static bool is_ahead(const struct reflector *reflector, const struct kube_object *stored,
 		     uint64_t version)
 {
-	return stored && stored->version > version && stored->version > mirror->version;
+	return stored && stored->version > version && stored->version > reflector->version;
 }
 
 /* Part of a list, over older objects, may leave a pod with no policy though it always had one. */
-static bool takes_whole_lists(const struct mirror *mirror)
+static bool takes_whole_lists(const struct reflector *reflector)
 {
-	return mirror->kind == KUBE_POLICY || mirror->kind == KUBE_CLUSTER_POLICY;
+	return reflector->kind == KUBE_POLICY || reflector->kind == KUBE_CLUSTER_POLICY;
 }
 
-static int put_or_hold(struct mirror *mirror, const struct kube_object *object)
+static int put_or_hold(struct reflector *reflector, const struct kube_object *object)
 {
-	if (mirror->splitter.is_list && (mirror->paused || takes_whole_lists(mirror)))
-		return manifest_add(&mirror->held, object);
-	return store_put(mirror->store, object);
+	if (reflector->splitter.is_list && (reflector->paused || takes_whole_lists(reflector)))
+		return manifest_add(&reflector->held, object);
+	return store_put(reflector->store, object);
 }
 
-static int release_held(struct mirror *mirror)
+static int release_held(struct reflector *reflector)
 {
 	int err = 0;
 
-	for (size_t i = 0; !err && i < mirror->held.count; i++)
-		err = store_put(mirror->store, mirror->held.objects[i]);
-	manifest_clear(&mirror->held);
+	for (size_t i = 0; !err && i < reflector->held.count; i++)
+		err = store_put(reflector->store, reflector->held.objects[i]);
+	manifest_clear(&reflector->held);
 	return err;
 }
 
 static int take_object(void *context, const cJSON *json)
 {
 	AUTO(kube_object_unref) const struct kube_object *object = NULL;
-	struct mirror *mirror = context;
-	const struct kube_object *stored = find_stored(mirror, json);
+	struct reflector *reflector = context;
+	const struct kube_object *stored = find_stored(reflector, json);
 	struct parse_error error;
 	int err;
 
 	if (stored)
-		store_set_fresh(mirror->store, stored, true);
-	if (is_ahead(mirror, stored, version_of(json)))
+		store_set_fresh(reflector->store, stored, true);
+	if (is_ahead(reflector, stored, version_of(json)))
 		return 0;
-	err = kube_decode(&object, mirror->kind, json, DECODE_API, &error);
+	err = kube_decode(&object, reflector->kind, json, DECODE_API, &error);
 	if (err == -EINVAL) {
-		mirror->unreadable++;
+		reflector->unreadable++;
 		log_warn("ignoring an object that cannot be read: %s", error.message);
 		return 0;
 	}
-	if (err || put_or_hold(mirror, object))
-		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
+	if (err || put_or_hold(reflector, object))
+		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
 	return 0;
 }
 
-static int take_error(struct mirror *mirror, const cJSON *status)
+static int take_error(struct reflector *reflector, const cJSON *status)
 {
 	double retry_after = json_number(status, "details.retryAfterSeconds", 0);
 	double code = json_number(status, "code", 0);
 
-	mirror->status = code >= 400 && code < 600 ? (int)code : 500;
+	reflector->status = code >= 400 && code < 600 ? (int)code : 500;
 	if (retry_after > 0 && retry_after < RETRY_AFTER_MAX_S)
-		mirror->retry_after_s = (unsigned int)retry_after;
-	return parse_fail(&mirror->error, -EREMOTEIO, 0, "HTTP %d: %s", mirror->status,
+		reflector->retry_after_s = (unsigned int)retry_after;
+	return parse_fail(&reflector->error, -EREMOTEIO, 0, "HTTP %d: %s", reflector->status,
 			  json_string(status, "message", "the watch failed"));
 }
 
@@ -94,140 +95,142 @@ static int take_event(void *context, const cJSON *event)
 	const char *type = json_string(event, "type", "");
 	const cJSON *json = json_get(event, "object");
 	uint64_t version = version_of(json);
-	struct mirror *mirror = context;
+	struct reflector *reflector = context;
 	int err = 0;
 
 	if (strcmp(type, "ERROR") == 0)
-		return take_error(mirror, json);
+		return take_error(reflector, json);
 	if (!version)
-		return parse_fail(&mirror->error, -EINVAL, 0, "an event has no resourceVersion");
+		return parse_fail(&reflector->error, -EINVAL, 0, "an event has no resourceVersion");
 
 	if (strcmp(type, "ADDED") == 0 || strcmp(type, "MODIFIED") == 0) {
-		err = take_object(mirror, json);
+		err = take_object(reflector, json);
 	} else if (strcmp(type, "DELETED") == 0) {
-		const struct kube_object *stored = find_stored(mirror, json);
+		const struct kube_object *stored = find_stored(reflector, json);
 
-		if (stored && !is_ahead(mirror, stored, version))
-			store_remove(mirror->store, mirror->kind, stored->namespace, stored->name);
+		if (stored && !is_ahead(reflector, stored, version))
+			store_remove(reflector->store, reflector->kind, stored->namespace,
+				     stored->name);
 	} else if (strcmp(type, "BOOKMARK") != 0) {
-		err = parse_fail(&mirror->error, -EINVAL, 0, "an event has type \"%.40s\"", type);
+		err = parse_fail(&reflector->error, -EINVAL, 0, "an event has type \"%.40s\"",
+				 type);
 	}
 	if (!err) {
-		mirror->version = version;
-		mirror->changes++;
+		reflector->version = version;
+		reflector->changes++;
 	}
 	return err;
 }
 
-static void begin_stream(struct mirror *mirror, bool is_list)
+static void begin_stream(struct reflector *reflector, bool is_list)
 {
-	splitter_clear(&mirror->splitter);
-	mirror->splitter = (struct splitter){ .is_list = is_list,
-					      .on_object = is_list ? take_object : take_event,
-					      .context = mirror };
-	mirror->status = 0;
-	mirror->retry_after_s = 0;
+	splitter_clear(&reflector->splitter);
+	reflector->splitter = (struct splitter){ .is_list = is_list,
+						 .on_object = is_list ? take_object : take_event,
+						 .context = reflector };
+	reflector->status = 0;
+	reflector->retry_after_s = 0;
 }
 
-void mirror_begin_list(struct mirror *mirror)
+void reflector_begin_list(struct reflector *reflector)
 {
-	manifest_clear(&mirror->held);
-	mirror->held_version = 0;
-	store_sweep_begin(mirror->store, mirror->kind);
+	manifest_clear(&reflector->held);
+	reflector->held_version = 0;
+	store_sweep_begin(reflector->store, reflector->kind);
 }
 
-void mirror_begin_page(struct mirror *mirror)
+void reflector_begin_page(struct reflector *reflector)
 {
-	begin_stream(mirror, true);
+	begin_stream(reflector, true);
 }
 
-void mirror_begin_watch(struct mirror *mirror)
+void reflector_begin_watch(struct reflector *reflector)
 {
-	begin_stream(mirror, false);
+	begin_stream(reflector, false);
 }
 
-int mirror_feed(struct mirror *mirror, const char *data, size_t size)
+int reflector_feed(struct reflector *reflector, const char *data, size_t size)
 {
-	int err = splitter_feed(&mirror->splitter, data, size, &mirror->error);
+	int err = splitter_feed(&reflector->splitter, data, size, &reflector->error);
 
-	store_flush(mirror->store);
+	store_flush(reflector->store);
 	return err;
 }
 
-static void end_list(struct mirror *mirror, uint64_t version)
+static void end_list(struct reflector *reflector, uint64_t version)
 {
-	store_sweep_end(mirror->store, mirror->kind);
-	mirror->version = version;
-	store_mark_synced(mirror->store, KUBE_BIT(mirror->kind));
-	store_flush(mirror->store);
+	store_sweep_end(reflector->store, reflector->kind);
+	reflector->version = version;
+	store_mark_synced(reflector->store, KUBE_BIT(reflector->kind));
+	store_flush(reflector->store);
 }
 
-static int commit_list(struct mirror *mirror, uint64_t version)
+static int commit_list(struct reflector *reflector, uint64_t version)
 {
-	if (release_held(mirror))
-		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
-	for (const struct kube_object *stored = store_first(mirror->store, mirror->kind); stored;
-	     stored = store_next(stored)) {
-		if (is_ahead(mirror, stored, version))
-			store_set_fresh(mirror->store, stored, true);
+	if (release_held(reflector))
+		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
+	for (const struct kube_object *stored = store_first(reflector->store, reflector->kind);
+	     stored; stored = store_next(stored)) {
+		if (is_ahead(reflector, stored, version))
+			store_set_fresh(reflector->store, stored, true);
 	}
-	end_list(mirror, version);
+	end_list(reflector, version);
 	return 0;
 }
 
-int mirror_end_page(struct mirror *mirror, char **next_page)
+int reflector_end_page(struct reflector *reflector, char **next_page)
 {
 	AUTO(cJSON_Delete) cJSON *list = NULL;
 	const char *token;
 	uint64_t version;
 	char kind[40];
-	int err = splitter_finish(&mirror->splitter, &list, &mirror->error);
+	int err = splitter_finish(&reflector->splitter, &list, &reflector->error);
 
 	if (err)
 		return err;
 	/* Whatever else answered with 200 must not be taken for an empty cluster. */
-	snprintf(kind, sizeof(kind), "%sList", kube_kinds[mirror->kind].name);
+	snprintf(kind, sizeof(kind), "%sList", kube_kinds[reflector->kind].name);
 	version = version_of(list);
 	if (!version || strcmp(json_string(list, "kind", ""), kind) != 0)
-		return parse_fail(&mirror->error, -EINVAL, 0, "the reply is not a %s", kind);
+		return parse_fail(&reflector->error, -EINVAL, 0, "the reply is not a %s", kind);
 
 	token = json_string(list, "metadata.continue", "");
 	*next_page = *token ? strdup(token) : NULL;
 	if (*token)
-		return *next_page ? 0 : parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
+		return *next_page ? 0 : parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
 
-	if (!mirror->paused)
-		return commit_list(mirror, version);
-	mirror->held_version = version;
+	if (!reflector->paused)
+		return commit_list(reflector, version);
+	reflector->held_version = version;
 	return 0;
 }
 
-int mirror_resume(struct mirror *mirror)
+int reflector_resume(struct reflector *reflector)
 {
-	mirror->paused = false;
-	if (mirror->held_version)
-		return commit_list(mirror, mirror->held_version);
-	if (!takes_whole_lists(mirror) && release_held(mirror))
-		return parse_fail(&mirror->error, -ENOMEM, 0, "out of memory");
-	store_flush(mirror->store);
+	reflector->paused = false;
+	if (reflector->held_version)
+		return commit_list(reflector, reflector->held_version);
+	if (!takes_whole_lists(reflector) && release_held(reflector))
+		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
+	store_flush(reflector->store);
 	return 0;
 }
 
-void mirror_set_empty(struct mirror *mirror)
+void reflector_set_empty(struct reflector *reflector)
 {
-	mirror_begin_list(mirror);
-	end_list(mirror, 0);
+	reflector_begin_list(reflector);
+	end_list(reflector, 0);
 }
 
-int mirror_offer(struct mirror *mirror, const struct kube_object *object)
+int reflector_offer(struct reflector *reflector, const struct kube_object *object)
 {
-	struct store *store = mirror->store;
+	struct store *store = reflector->store;
 	const struct kube_object *stored =
 		store_get(store, object->kind, object->namespace, object->name);
 	bool listed = stored && store_is_fresh(store, stored);
 	int err;
 
-	if (object->version <= mirror->version || (stored && stored->version >= object->version))
+	if (object->version <= reflector->version || (stored && stored->version >= object->version))
 		return 0;
 	err = store_put(store, object);
 	if (err)
@@ -239,8 +242,8 @@ int mirror_offer(struct mirror *mirror, const struct kube_object *object)
 	return 0;
 }
 
-void mirror_clear(struct mirror *mirror)
+void reflector_clear(struct reflector *reflector)
 {
-	manifest_clear(&mirror->held);
-	splitter_clear(&mirror->splitter);
+	manifest_clear(&reflector->held);
+	splitter_clear(&reflector->splitter);
 }

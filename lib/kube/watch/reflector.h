@@ -9,7 +9,7 @@
 #include "lib/kube/watch/splitter.h"
 
 /* Set the first two members, and zero the rest. */
-struct mirror {
+struct reflector {
 	struct store *store;
 	enum kube_kind kind;
 
@@ -27,24 +27,24 @@ struct mirror {
 };
 
 /* A list is one beginning, then any number of pages. A watch is a stream alone. */
-void mirror_begin_list(struct mirror *mirror);
-void mirror_begin_page(struct mirror *mirror);
-void mirror_begin_watch(struct mirror *mirror);
-int mirror_feed(struct mirror *mirror, const char *data, size_t size);
+void reflector_begin_list(struct reflector *reflector);
+void reflector_begin_page(struct reflector *reflector);
+void reflector_begin_watch(struct reflector *reflector);
+int reflector_feed(struct reflector *reflector, const char *data, size_t size);
 
 /*
  * Gives the token of the next page, which the caller frees. After the last page it gives NULL,
  * removes what the list did not have, and marks the kind as synced.
  */
-int mirror_end_page(struct mirror *mirror, char **next_page);
+int reflector_end_page(struct reflector *reflector, char **next_page);
 
 /* Ends the pause, and gives the store what it has missed. A list may be under way. */
-int mirror_resume(struct mirror *mirror);
+int reflector_resume(struct reflector *reflector);
 
 /* The server does not serve this kind, so there are none. */
-void mirror_set_empty(struct mirror *mirror);
+void reflector_set_empty(struct reflector *reflector);
 
 /* Takes an object from the reply to a request, unless the watch already knows better. */
-int mirror_offer(struct mirror *mirror, const struct kube_object *object);
+int reflector_offer(struct reflector *reflector, const struct kube_object *object);
 
-void mirror_clear(struct mirror *mirror);
+void reflector_clear(struct reflector *reflector);

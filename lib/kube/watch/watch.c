@@ -5,13 +5,15 @@
 #include "lib/kube/watch/watch.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
+#include "lib/base/backoff.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
+#include "lib/base/timer.h"
 
 #define PAGE_LIMIT "500"
 #define BACKOFF_MIN_MS 200
@@ -47,27 +49,15 @@ char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
 
 static const char *resource(const struct watch *watch)
 {
-	return kube_kinds[watch->mirror.kind].resource;
-}
-
-/* From half to all of `most`, so that the nodes do not come back together. */
-static unsigned int jitter(unsigned int most)
-{
-	return most - arc4random_uniform(most / 2 + 1);
-}
-
-static void again_in(struct watch *watch, unsigned int ms)
-{
-	evtimer_add(watch->timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000L }));
+	return kube_kinds[watch->reflector.kind].resource;
 }
 
 static void back_off(struct watch *watch, unsigned int retry_after_s)
 {
-	unsigned int doubled = watch->backoff_ms ? watch->backoff_ms * 2 : BACKOFF_MIN_MS;
+	unsigned int delay_ms = backoff_double(&watch->backoff_ms, BACKOFF_MIN_MS, BACKOFF_MAX_MS);
 
-	watch->backoff_ms = doubled < BACKOFF_MAX_MS ? doubled : BACKOFF_MAX_MS;
-	retry_after_s = retry_after_s < RETRY_AFTER_MAX_S ? retry_after_s : RETRY_AFTER_MAX_S;
-	again_in(watch, retry_after_s * 1000 + jitter(watch->backoff_ms));
+	timer_arm(watch->timer,
+		  MIN(retry_after_s, RETRY_AFTER_MAX_S) * 1000 + backoff_jitter(delay_ms));
 }
 
 static void failed(struct watch *watch, const struct parse_error *why, unsigned int retry_after_s)
@@ -108,7 +98,7 @@ static int on_data(void *context, const char *data, size_t size)
 {
 	struct watch *watch = context;
 
-	watch->feed_error = mirror_feed(&watch->mirror, data, size);
+	watch->feed_error = reflector_feed(&watch->reflector, data, size);
 	if (!watch->listing && !watch->feed_error)
 		is_current(watch);
 	return watch->feed_error;
@@ -125,8 +115,8 @@ static void set_absent(struct watch *watch, bool absent)
 static void page_done(struct watch *watch)
 {
 	free(take(watch->next_page));
-	if (mirror_end_page(&watch->mirror, &watch->next_page)) {
-		failed(watch, &watch->mirror.error, 0);
+	if (reflector_end_page(&watch->reflector, &watch->next_page)) {
+		failed(watch, &watch->reflector.error, 0);
 		return;
 	}
 	if (!watch->next_page) {
@@ -137,8 +127,8 @@ static void page_done(struct watch *watch)
 		set_absent(watch, false);
 		is_current(watch);
 	}
-	if (watch->listing || !watch->mirror.paused)
-		again_in(watch, 0);
+	if (watch->listing || !watch->reflector.paused)
+		timer_arm(watch->timer, 0);
 }
 
 static void on_version(void *context, const struct fetch_result *result)
@@ -150,7 +140,7 @@ static void on_version(void *context, const struct fetch_result *result)
 	watch->fetch = NULL;
 	json_parse(&json, result->body, result->body_size, NULL);
 	if (json_get(json, "gitVersion")) {
-		again_in(watch, 0);
+		timer_arm(watch->timer, 0);
 		return;
 	}
 	kube_describe(result, &why);
@@ -172,29 +162,29 @@ static void not_served(struct watch *watch)
 	free(take(watch->next_page));
 	watch->other_version = !watch->other_version;
 	if (++watch->misses % 2) {
-		again_in(watch, 0);
+		timer_arm(watch->timer, 0);
 	} else if (watch->misses == 2) {
 		if (kube_start(watch->options.client, &request, &watch->fetch, &why))
 			failed(watch, &why, 0);
 	} else {
 		set_absent(watch, true);
 		is_current(watch);
-		mirror_set_empty(&watch->mirror);
+		reflector_set_empty(&watch->reflector);
 		watch->backoff_ms = 0;
-		again_in(watch, jitter(ABSENT_POLL_MS));
+		timer_arm(watch->timer, backoff_jitter(ABSENT_POLL_MS));
 	}
 }
 
 static void on_list_done(void *context, const struct fetch_result *result)
 {
 	struct watch *watch = context;
-	struct parse_error why = watch->mirror.error;
+	struct parse_error why = watch->reflector.error;
 
 	watch->fetch = NULL;
 	if (!kube_errno(result)) {
 		page_done(watch);
 	} else if (kube_errno(result) == -ENOENT &&
-		   kube_kinds[watch->mirror.kind].other_api_version) {
+		   kube_kinds[watch->reflector.kind].other_api_version) {
 		not_served(watch);
 	} else {
 		/* 410: the version or the page is too old. 504: the version is too new. */
@@ -209,30 +199,30 @@ unsigned int watch_spread_ms(size_t pods)
 {
 	uint64_t most = (uint64_t)pods * 1000 / SPREAD_PODS_PER_S;
 
-	return arc4random_uniform((most < SPREAD_MAX_MS ? most : SPREAD_MAX_MS) + 1);
+	return arc4random_uniform(MIN(most, SPREAD_MAX_MS) + 1);
 }
 
 /* A server that restarts makes every agent list again, and a list of pods costs it seconds. */
 static unsigned int spread_s(const struct watch *watch)
 {
-	if (watch->mirror.kind != KUBE_POD)
+	if (watch->reflector.kind != KUBE_POD)
 		return 0;
-	return watch_spread_ms(store_count(watch->mirror.store, KUBE_POD)) / 1000;
+	return watch_spread_ms(store_count(watch->reflector.store, KUBE_POD)) / 1000;
 }
 
 static void on_watch_done(void *context, const struct fetch_result *result)
 {
 	struct watch *watch = context;
-	struct mirror *mirror = &watch->mirror;
-	int status = mirror->status ?: result->status;
-	struct parse_error why = mirror->error;
+	struct reflector *reflector = &watch->reflector;
+	int status = reflector->status ?: result->status;
+	struct parse_error why = reflector->error;
 	bool healthy = watch->opened_ms && !watch->feed_error &&
-		       (mirror->changes != watch->changes_before ||
+		       (reflector->changes != watch->changes_before ||
 			monotonic_ms() - watch->opened_ms >= HEALTHY_WATCH_MS);
 
 	watch->fetch = NULL;
 	/* The server opens a watch before it finds that it cannot serve it. */
-	if (watch->feed_error && mirror->changes == watch->changes_before)
+	if (watch->feed_error && reflector->changes == watch->changes_before)
 		watch->heard_ms = watch->heard_before_ms;
 	if (healthy) {
 		/* If the server is in trouble, the next request will say so. */
@@ -252,7 +242,7 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	} else {
 		if (!watch->feed_error)
 			kube_describe(result, &why);
-		failed(watch, &why, mirror->retry_after_s ?: result->retry_after_s);
+		failed(watch, &why, reflector->retry_after_s ?: result->retry_after_s);
 		watch->listing = status == 504 || (watch->feed_error && status != 429);
 	}
 }
@@ -268,31 +258,32 @@ static void on_watch_done(void *context, const struct fetch_result *result)
  */
 static void write_query(const struct watch *watch, const char *page, FILE *out)
 {
-	uint64_t version = watch->mirror.version;
+	uint64_t version = watch->reflector.version;
 
 	if (!watch->listing)
 		fprintf(out,
 			"?watch=1&allowWatchBookmarks=true&resourceVersion=%" PRIu64
 			"&timeoutSeconds=%u",
-			version, jitter(WATCH_SECONDS));
+			version, backoff_jitter(WATCH_SECONDS));
 	else if (*page)
 		fprintf(out, "?limit=" PAGE_LIMIT "&continue=%s", page);
-	else if (watch->needs_latest || KUBE_BIT(watch->mirror.kind) & NEVER_STALE)
+	else if (watch->needs_latest || KUBE_BIT(watch->reflector.kind) & NEVER_STALE)
 		fputs("?limit=" PAGE_LIMIT, out);
 	else if (version)
 		fprintf(out, "?resourceVersion=%" PRIu64 "&resourceVersionMatch=NotOlderThan",
 			version);
 	else
 		fputs("?limit=" PAGE_LIMIT "&resourceVersion=0", out);
-	if (watch->mirror.kind == KUBE_LEASE)
+	if (watch->reflector.kind == KUBE_LEASE)
 		fputs("&labelSelector=" KUBE_LEASE_LABEL, out);
 }
 
 static char *make_path(const struct watch *watch)
 {
-	const struct kube_kind_info *info = &kube_kinds[watch->mirror.kind];
+	const struct kube_kind_info *info = &kube_kinds[watch->reflector.kind];
 	const char *version = watch->other_version ? info->other_api_version : info->api_version;
-	const char *namespace = watch->mirror.kind == KUBE_LEASE ? watch->options.namespace : NULL;
+	const char *namespace =
+		watch->reflector.kind == KUBE_LEASE ? watch->options.namespace : NULL;
 	AUTO(free) char *collection = path_of(info, version, namespace, NULL);
 	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");
 	AUTO(free) char *node = text_url_encode(watch->node ?: "");
@@ -325,13 +316,13 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	watch->opened_ms = 0;
 	watch->feed_error = 0;
 	watch->heard_before_ms = watch->heard_ms;
-	watch->changes_before = watch->mirror.changes;
+	watch->changes_before = watch->reflector.changes;
 	if (watch->listing && !watch->next_page)
-		mirror_begin_list(&watch->mirror);
+		reflector_begin_list(&watch->reflector);
 	if (watch->listing)
-		mirror_begin_page(&watch->mirror);
+		reflector_begin_page(&watch->reflector);
 	else
-		mirror_begin_watch(&watch->mirror);
+		reflector_begin_watch(&watch->reflector);
 	if (!path || kube_start(watch->options.client, &request, &watch->fetch, &why))
 		failed(watch, &why, 0);
 }
@@ -339,9 +330,9 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options)
 {
 	watch->options = *options;
-	watch->mirror.store = options->store;
-	watch->mirror.kind = kind;
-	watch->mirror.paused = options->paused;
+	watch->reflector.store = options->store;
+	watch->reflector.kind = kind;
+	watch->reflector.paused = options->paused;
 	watch->listing = true;
 	watch->heard_ms = monotonic_ms();
 	watch->timer = evtimer_new(options->base, on_timer, watch);
@@ -349,18 +340,18 @@ int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_opt
 		return -ENOMEM;
 	/* These are not read ahead: they are small, and a pod may be waiting for its policy. */
 	if (!options->paused || !(KUBE_BIT(kind) & NEVER_STALE))
-		again_in(watch, 0);
+		timer_arm(watch->timer, 0);
 	return 0;
 }
 
 void watch_resume(struct watch *watch)
 {
-	if (mirror_resume(&watch->mirror)) {
+	if (reflector_resume(&watch->reflector)) {
 		fetch_cancel(take(watch->fetch));
 		watch->listing = true;
-		failed(watch, &watch->mirror.error, 0);
+		failed(watch, &watch->reflector.error, 0);
 	} else if (!watch->fetch && !evtimer_pending(watch->timer, NULL)) {
-		again_in(watch, 0);
+		timer_arm(watch->timer, 0);
 	}
 }
 
@@ -373,7 +364,22 @@ void watch_select_node(struct watch *watch, const char *node)
 	if (!watch->fetch)
 		return;
 	fetch_cancel(take(watch->fetch));
-	again_in(watch, 0);
+	timer_arm(watch->timer, 0);
+}
+
+static bool is_watched(const struct watch *watch, const struct kube_object *object)
+{
+	if (!watch->timer)
+		return false;
+	if (object->kind == KUBE_LEASE)
+		return strcmp(object->namespace, watch->options.namespace) == 0 &&
+		       labels_get(&object->labels, KUBE_LEASE_LABEL);
+	return !watch->node || strcmp(kube_as_pod(object)->node, watch->node) == 0;
+}
+
+int watch_offer(struct watch *watch, const struct kube_object *object)
+{
+	return is_watched(watch, object) ? reflector_offer(&watch->reflector, object) : 0;
 }
 
 uint64_t watch_open_for_ms(const struct watch *watch)
@@ -386,8 +392,7 @@ uint64_t watch_open_for_ms(const struct watch *watch)
 void watch_stop(struct watch *watch)
 {
 	fetch_cancel(watch->fetch);
-	if (watch->timer)
-		event_free(watch->timer);
+	timer_free(watch->timer);
 	free(watch->next_page);
-	mirror_clear(&watch->mirror);
+	reflector_clear(&watch->reflector);
 }

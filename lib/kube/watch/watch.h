@@ -18,7 +18,7 @@ struct watch_options {
 
 struct watch {
 	struct watch_options options;
-	struct mirror mirror;
+	struct reflector reflector;
 
 	/* For status and metrics. */
 	uint64_t heard_ms; /* when the store was last known to be current */
@@ -54,6 +54,9 @@ void watch_stop(struct watch *watch);
  * which takes a list. Not for the store's subscribers, which may run within the watch's request.
  */
 void watch_select_node(struct watch *watch, const char *node);
+
+/* Stores an object from the reply to a request, if this watch will keep it current. */
+int watch_offer(struct watch *watch, const struct kube_object *object);
 
 /* How long the present watch request has been answered; 0 during a list or a wait. */
 uint64_t watch_open_for_ms(const struct watch *watch);

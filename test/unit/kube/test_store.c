@@ -21,7 +21,7 @@
 #define EVENT(type, object) "{'type':'" type "','object':" object "}\n"
 
 static struct store *store;
-static struct mirror mirror;
+static struct reflector reflector;
 static char changes[4096];
 static unsigned int batches;
 
@@ -53,7 +53,7 @@ static int set_up(void **state)
 	struct store_subscriber subscriber = { KUBE_BIT(KUBE_POD), on_change, on_batch, NULL };
 	int err = store_new(&store) ?: store_subscribe(store, &subscriber);
 
-	mirror = (struct mirror){ .store = store, .kind = KUBE_POD };
+	reflector = (struct reflector){ .store = store, .kind = KUBE_POD };
 	changes[0] = '\0';
 	batches = 0;
 	return err;
@@ -61,7 +61,7 @@ static int set_up(void **state)
 
 static int tear_down(void **state)
 {
-	mirror_clear(&mirror);
+	reflector_clear(&reflector);
 	store_free(store);
 	return (int)intern_count();
 }
@@ -95,27 +95,27 @@ static int feed_by(const char *text, size_t step)
 	int err = 0;
 
 	for (size_t at = 0; !err && at < size; at += step)
-		err = mirror_feed(&mirror, json + at, step < size - at ? step : size - at);
+		err = reflector_feed(&reflector, json + at, step < size - at ? step : size - at);
 	return err;
 }
 
 static int page(const char *text, char **next)
 {
-	mirror_begin_page(&mirror);
-	return feed_by(text, 7) ?: mirror_end_page(&mirror, next);
+	reflector_begin_page(&reflector);
+	return feed_by(text, 7) ?: reflector_end_page(&reflector, next);
 }
 
 static int list(const char *text)
 {
 	AUTO(free) char *next = NULL;
 
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	return page(text, &next);
 }
 
 static int watch(const char *text)
 {
-	mirror_begin_watch(&mirror);
+	reflector_begin_watch(&reflector);
 	return feed_by(text, 7);
 }
 
@@ -126,7 +126,7 @@ static void offer(const char *text)
 	AUTO(cJSON_Delete) cJSON *tree = cJSON_Parse(json);
 
 	assert_int_equal(kube_decode(&object, KUBE_POD, tree, DECODE_API, NULL), 0);
-	assert_int_equal(mirror_offer(&mirror, object), 0);
+	assert_int_equal(reflector_offer(&reflector, object), 0);
 }
 
 static void only_real_changes_are_announced(void **state)
@@ -224,11 +224,11 @@ static void a_list_reads_the_same_however_it_is_cut(void **state)
 	for (size_t step = 1; step <= strlen(text); step++) {
 		char *next;
 
-		mirror_begin_list(&mirror);
-		mirror_begin_page(&mirror);
+		reflector_begin_list(&reflector);
+		reflector_begin_page(&reflector);
 		assert_int_equal(feed_by(text, step), 0);
-		assert_int_equal(mirror_end_page(&mirror, &next), 0);
-		mirror_set_empty(&mirror);
+		assert_int_equal(reflector_end_page(&reflector, &next), 0);
+		reflector_set_empty(&reflector);
 		assert_changes("+a+b-a-b");
 	}
 }
@@ -238,7 +238,7 @@ static void nothing_is_removed_or_synced_before_the_last_page(void **state)
 	char *next = NULL;
 
 	offer(POD("gone", 3));
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	assert_int_equal(page("{'kind':'PodList','metadata':{'resourceVersion':'9','continue':'t'},"
 			      "'items':[" POD("a", 4) "]}",
 			      &next),
@@ -255,30 +255,30 @@ static void nothing_is_removed_or_synced_before_the_last_page(void **state)
 
 static void a_list_that_is_read_ahead_reaches_the_store_when_the_pause_ends(void **state)
 {
-	mirror.paused = true;
+	reflector.paused = true;
 	assert_int_equal(list(LIST(9, POD("a", 4) "," POD("b", 5))), 0);
 	assert_changes("");
 	assert_false(store_synced(store, KUBE_BIT(KUBE_POD)));
 
-	assert_int_equal(mirror_resume(&mirror), 0);
+	assert_int_equal(reflector_resume(&reflector), 0);
 	assert_changes("+a+b");
 	assert_true(store_synced(store, KUBE_BIT(KUBE_POD)));
-	assert_int_equal(mirror.version, 9);
+	assert_int_equal(reflector.version, 9);
 }
 
 static void a_pause_may_end_in_the_middle_of_a_list(void **state)
 {
 	char *next = NULL;
 
-	mirror.paused = true;
+	reflector.paused = true;
 	assert_int_equal(list(LIST(8, POD("superseded", 3))), 0);
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	assert_int_equal(page("{'kind':'PodList','metadata':{'resourceVersion':'9','continue':'t'},"
 			      "'items':[" POD("a", 4) "]}",
 			      &next),
 			 0);
 	free(next);
-	assert_int_equal(mirror_resume(&mirror), 0);
+	assert_int_equal(reflector_resume(&reflector), 0);
 	assert_changes("+a");
 	assert_false(store_synced(store, KUBE_BIT(KUBE_POD)));
 
@@ -309,12 +309,12 @@ static void policies_of_a_list_take_effect_together(void **state)
 	"'},'items':[" items "]}"
 	char *next = NULL;
 
-	mirror.kind = KUBE_POLICY;
+	reflector.kind = KUBE_POLICY;
 	assert_int_equal(list(POLICIES("", POD("a", 4) "," POD("gone", 4))), 0);
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	assert_int_equal(page(POLICIES("t", POD("abandoned", 5)), &next), 0);
 	free(next);
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	assert_int_equal(page(POLICIES("t", POD("a", 7)), &next), 0);
 	free(next);
 	assert_int_equal(store_get(store, KUBE_POLICY, "n", "a")->version, 4);
@@ -341,7 +341,7 @@ static void a_reply_that_is_not_a_whole_list_removes_nothing(void **state)
 	for (size_t i = 0; i < ARRAY_SIZE(replies); i++)
 		assert_int_equal(list(replies[i]), -EINVAL);
 	assert_changes("+a");
-	assert_int_equal(mirror.version, 5);
+	assert_int_equal(reflector.version, 5);
 }
 
 static void one_bad_object_keeps_its_last_version_and_stops_no_other(void **state)
@@ -351,7 +351,7 @@ static void one_bad_object_keeps_its_last_version_and_stops_no_other(void **stat
 		list(LIST(7, "{'metadata':{'namespace':'n','name':'a'},'spec':7}," POD("b", 6))),
 		0);
 	assert_changes("+a+b");
-	assert_int_equal(mirror.unreadable, 1);
+	assert_int_equal(reflector.unreadable, 1);
 }
 
 static void bookmarks_advance_the_version_and_errors_end_the_watch(void **state)
@@ -362,8 +362,8 @@ static void bookmarks_advance_the_version_and_errors_end_the_watch(void **state)
 						       EVENT("ADDED", POD("b", 81))),
 			 -EREMOTEIO);
 	assert_changes("+a-a");
-	assert_int_equal(mirror.version, 80);
-	assert_int_equal(mirror.status, 410);
+	assert_int_equal(reflector.version, 80);
+	assert_int_equal(reflector.status, 410);
 }
 
 static void an_endless_object_is_refused_at_the_limit(void **state)
@@ -373,9 +373,9 @@ static void an_endless_object_is_refused_at_the_limit(void **state)
 
 	memset(filler, '[', sizeof(filler));
 	assert_int_equal(watch("{'a':"), 0);
-	while (mirror_feed(&mirror, filler, sizeof(filler)) == 0)
+	while (reflector_feed(&reflector, filler, sizeof(filler)) == 0)
 		assert_true((fed += sizeof(filler)) < SPLITTER_OBJECT_MAX);
-	assert_string_equal(mirror.error.message, "an object is larger than 16384 KiB");
+	assert_string_equal(reflector.error.message, "an object is larger than 16384 KiB");
 }
 
 static void a_reply_ahead_of_the_watch_is_not_undone(void **state)
@@ -398,7 +398,7 @@ static void a_late_reply_does_not_bring_an_object_back(void **state)
 	offer(POD("a", 5));
 	assert_changes("+a-a");
 
-	mirror_begin_list(&mirror);
+	reflector_begin_list(&reflector);
 	offer(POD("brief", 8));
 	assert_int_equal(page(LIST(9, ""), &next), 0);
 	assert_changes("+brief-brief");
