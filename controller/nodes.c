@@ -156,11 +156,11 @@ bool nodes_all_checked(const struct nodes *nodes, size_t *failures)
 
 void nodes_metrics(const struct nodes *nodes, struct metrics *metrics)
 {
-	unsigned int nodes[ARM_FAULT_COUNT] = {};
+	unsigned int failing[ARM_FAULT_COUNT] = {};
 	unsigned int addresses = 0;
 
 	for (const struct node *node = nodes->list; node; node = node->next) {
-		nodes[node->fault]++;
+		failing[node->fault]++;
 		addresses += node->known ? node->secondaries : 0;
 	}
 	metrics_gauge(metrics, "weft_azure_nodes", "Linux nodes that are Azure VMs.",
@@ -172,7 +172,7 @@ void nodes_metrics(const struct nodes *nodes, struct metrics *metrics)
 	metrics_family(metrics, "weft_azure_failing_nodes", METRIC_GAUGE,
 		       "Nodes whose stock cannot grow.");
 	for (enum arm_fault fault = ARM_DENIED; fault < ARM_FAULT_COUNT; fault++)
-		metrics_sample(metrics, LABELS("reason", fault_reason(fault)), nodes[fault]);
+		metrics_sample(metrics, LABELS("reason", fault_reason(fault)), failing[fault]);
 	metrics_family(metrics, "weft_azure_reconciles_total", METRIC_COUNTER,
 		       "Attempts to read a NIC and bring it up to need.");
 	for (enum arm_fault fault = 0; fault < ARM_FAULT_COUNT; fault++)

@@ -1,23 +1,28 @@
 /*
- * inotify says when to look, and which files are being written. What changed is decided by stat(),
- * which also sees through the symbolic links of a mounted ConfigMap.
+ * A scan lists the folder, reads the files that have changed, and at its end gives the store all of
+ * their changes together. A long scan is spread over many turns of the loop.
+ *
+ * inotify says when to scan, and which files are being written. What has changed is decided by
+ * stat(), which also sees through the symbolic links of a mounted ConfigMap.
  */
 #include "agent/cluster/folder.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/inotify.h>
+#include <sys/param.h>
 #include <sys/stat.h>
-#include <uthash.h>
 
 #include "lib/kube/manifest/manifest.h"
 #include "lib/base/file.h"
+#include "lib/base/hash_index.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 #define COPIES_NAME "manifests.v1"
 #define RESCAN_MS 2000
+#define SLICE_MS 4
 /* Some editors move a file away just before they write its successor. */
 #define ABSENCE_MS 200
 #define WRITER_PATIENCE_MS 30000
@@ -26,32 +31,51 @@
 	 IN_EXCL_UNLINK)
 
 struct file {
-	struct manifest manifest;
+	struct manifest
+		manifest; /* its last good content; first, since apply_all() casts it back */
+	struct hash_node node;
 	char *fault;
-	struct stat status;  /* when it was read; zeroes to have it read again */
+	struct stat status;  /* when it was read; an inode of 0 has it read again */
 	uint64_t written_ms; /* the last write by a writer that has not closed it, or 0 */
-	uint64_t missing_ms; /* since when, or 0 */
-	unsigned int touches;
-	bool listed;
-	UT_hash_handle hh;
+	uint64_t missing_ms; /* since when it has been missing, or 0 */
+	unsigned int events; /* how many inotify has reported for it */
+	bool listed;	     /* by the present scan */
 	char name[];
+};
+
+/* The file that a scan is in the middle of. */
+struct reading {
+	struct file *file;
+	char *text;
+	size_t size;
+	struct yaml_reader *reader;
+	struct manifest manifest;
 };
 
 struct folder {
 	struct store *store;
 	char *path;
-	char *copies;
+	char *copies; /* the folder that has the last good text of each file */
 	int notify_fd;
 	struct event *notify;
 	struct event *timer;
-	struct file *files;
+	struct hash_index files;
 	struct parse_error fault; /* of the folder itself */
-	struct manifest removed;  /* since the store was last brought up to date */
-	struct manifest added;
+	bool started;		  /* a scan has been completed */
+
+	/* The scan under way, if `scanning` is set. */
+	bool scanning;
+	bool rescan; /* inotify has reported something since it began */
+	struct dirent **names;
+	int name_count;
+	int next_name;
+	struct reading reading;
+
+	/* What the store has yet to be given. */
 	bool changed;
-	bool can_replace; /* those two are all that the store lacks */
-	bool stirred;	  /* since the scan began */
-	bool started;
+	bool can_replace; /* `removed` and `added` are all of it */
+	struct manifest removed;
+	struct manifest added;
 };
 
 static char *path_in(char out[PATH_MAX], const char *folder, const char *name)
@@ -60,26 +84,21 @@ static char *path_in(char out[PATH_MAX], const char *folder, const char *name)
 	return out;
 }
 
-static void scan_in(struct folder *folder, unsigned int ms)
-{
-	evtimer_add(folder->timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000L }));
-}
-
 static struct file *get_file(struct folder *folder, const char *name)
 {
-	struct file *file;
+	struct file *file = hash_find_string(&folder->files, name);
 
-	HASH_FIND_STR(folder->files, name, file);
 	if (!file && (file = calloc(1, sizeof(*file) + strlen(name) + 1))) {
 		memcpy(file->name, name, strlen(name));
-		HASH_ADD_STR(folder->files, name, file);
+		hash_add_string(&folder->files, file, node, name);
 	}
 	return file;
 }
 
-static void drop_file(struct folder *folder, struct file *file)
+static void file_free(void *entry)
 {
-	HASH_DEL(folder->files, file);
+	struct file *file = entry;
+
 	manifest_clear(&file->manifest);
 	free(file->fault);
 	free(file);
@@ -89,10 +108,10 @@ static void note_event(struct folder *folder, const struct inotify_event *event)
 {
 	struct file *file;
 
-	folder->stirred = true;
+	folder->rescan = true;
 	if (event->mask & IN_Q_OVERFLOW) {
-		for (file = folder->files; file; file = file->hh.next)
-			file->written_ms = file->status.st_ino = 0;
+		hash_for_each(struct file, each, &folder->files)
+			each->written_ms = each->status.st_ino = 0;
 	}
 	if (!event->len ||
 	    !(event->mask & (IN_MODIFY | IN_CLOSE_WRITE | IN_MOVED_TO | IN_DELETE)) ||
@@ -103,7 +122,7 @@ static void note_event(struct folder *folder, const struct inotify_event *event)
 		return;
 	file->written_ms = event->mask & IN_MODIFY ? monotonic_ms() : 0;
 	file->status.st_ino = 0;
-	file->touches++;
+	file->events++;
 }
 
 static void read_events(struct folder *folder)
@@ -128,31 +147,27 @@ static void note_change(struct folder *folder, struct manifest *notes,
 		folder->can_replace = manifest_add(notes, objects->objects[i]) == 0;
 }
 
-static int set_content(struct folder *folder, struct file *file, const char *text, size_t size,
-		       struct parse_error *error)
+/* Takes over the manifest's objects. */
+static void set_content(struct folder *folder, struct file *file, struct manifest *manifest)
 {
-	struct manifest manifest = {};
-	int err = manifest_parse(&manifest, text, size, error);
-
-	if (err) {
-		manifest_clear(&manifest);
-		return err;
-	}
 	note_change(folder, &folder->removed, &file->manifest);
-	note_change(folder, &folder->added, &manifest);
+	note_change(folder, &folder->added, manifest);
 	manifest_clear(&file->manifest);
-	file->manifest = manifest;
-	return 0;
+	file->manifest = *manifest;
+	*manifest = (struct manifest){};
 }
 
 static void restore_copy(struct folder *folder, struct file *file)
 {
 	AUTO(free) char *text = NULL;
+	struct manifest manifest = {};
 	char path[PATH_MAX];
 	size_t size;
 
-	if (!manifest_read_text(path_in(path, folder->copies, file->name), &text, &size, NULL))
-		set_content(folder, file, text, size, NULL);
+	if (!manifest_read_text(path_in(path, folder->copies, file->name), &text, &size, NULL) &&
+	    !manifest_parse(&manifest, text, size, NULL))
+		set_content(folder, file, &manifest);
+	manifest_clear(&manifest);
 }
 
 static void set_fault(struct folder *folder, struct file *file, const char *message)
@@ -168,36 +183,77 @@ static void set_fault(struct folder *folder, struct file *file, const char *mess
 	file->fault = strdup(message);
 }
 
-static void read_file(struct folder *folder, struct file *file, const char *path)
+static void reading_clear(struct reading *reading)
 {
-	unsigned int touches = file->touches;
-	AUTO(free) char *text = NULL;
-	struct parse_error error;
-	char copy[PATH_MAX];
-	size_t size = 0;
-	int err = manifest_read_text(path, &text, &size, &error);
+	yaml_reader_free(reading->reader);
+	manifest_clear(&reading->manifest);
+	free(reading->text);
+	*reading = (struct reading){};
+}
 
-	/* A writer that came meanwhile may have shown us half of its work. */
+static void fail_reading(struct folder *folder, int err, struct parse_error *error)
+{
+	struct file *file = folder->reading.file;
+	char path[PATH_MAX];
+
+	manifest_locate_error(error, err, path_in(path, folder->path, file->name));
+	set_fault(folder, file, error->message);
+	reading_clear(&folder->reading);
+}
+
+static void begin_reading(struct folder *folder, struct file *file, const char *path)
+{
+	struct reading *reading = &folder->reading;
+	unsigned int events = file->events;
+	struct parse_error error;
+	int err = manifest_read_text(path, &reading->text, &reading->size, &error);
+
+	/* If a writer came meanwhile, the text may be half of its work. */
 	read_events(folder);
-	if ((file->touches != touches && folder->started) || err == -ENOENT)
-		return;
-	if (err)
-		file->status.st_ino = 0;
-	err = err ?: set_content(folder, file, text, size, &error);
-	if (err) {
-		manifest_blame(&error, err, path);
-		set_fault(folder, file, error.message);
+	if ((file->events != events && folder->started) || err == -ENOENT) {
+		reading_clear(reading);
 		return;
 	}
+	reading->file = file;
+	if (err)
+		file->status.st_ino = 0;
+	else
+		err = yaml_reader_new(&reading->reader, reading->text, reading->size, &error);
+	if (err)
+		fail_reading(folder, err, &error);
+}
+
+static void finish_reading(struct folder *folder)
+{
+	struct reading *reading = &folder->reading;
+	struct file *file = reading->file;
+	char path[PATH_MAX], copy[PATH_MAX];
+	int err;
+
+	path_in(path, folder->path, file->name);
+	set_content(folder, file, &reading->manifest);
 	if (file->fault)
 		log_info("%s is good again", path);
 	free(take(file->fault));
-	err = file_write_atomic(path_in(copy, folder->copies, file->name), text, size, 0600);
+	err = file_write_atomic(path_in(copy, folder->copies, file->name), reading->text,
+				reading->size, 0600);
 	if (err) {
 		log_warn("cannot keep a copy of %s in %s: %s", path, folder->copies,
 			 strerror(-err));
 		unlink(copy);
 	}
+	reading_clear(reading);
+}
+
+static void read_document(struct folder *folder)
+{
+	struct parse_error error;
+	int result = manifest_parse_next(&folder->reading.manifest, folder->reading.reader, &error);
+
+	if (result < 0)
+		fail_reading(folder, result, &error);
+	else if (result == 0)
+		finish_reading(folder);
 }
 
 static bool is_unchanged(const struct stat *a, const struct stat *b)
@@ -206,7 +262,7 @@ static bool is_unchanged(const struct stat *a, const struct stat *b)
 	       a->st_ctim.tv_sec == b->st_ctim.tv_sec && a->st_ctim.tv_nsec == b->st_ctim.tv_nsec;
 }
 
-static void visit_file(struct folder *folder, const char *name)
+static void check_file(struct folder *folder, const char *name)
 {
 	struct file *file = get_file(folder, name);
 	struct parse_error error;
@@ -229,47 +285,50 @@ static void visit_file(struct folder *folder, const char *name)
 	     monotonic_ms() - file->written_ms < WRITER_PATIENCE_MS))
 		return;
 	file->status = status;
-	read_file(folder, file, path);
+	begin_reading(folder, file, path);
 }
 
-/* Returns whether some file's absence is still in doubt. */
+/* Returns whether any file is missing, but not yet for long enough to be dropped. */
 static bool drop_missing(struct folder *folder)
 {
 	uint64_t now = monotonic_ms();
-	struct file *file, *next;
-	bool in_doubt = false;
+	bool waiting = false;
 	char copy[PATH_MAX];
 
-	HASH_ITER(hh, folder->files, file, next) {
+	hash_for_each(struct file, file, &folder->files) {
 		if (!file->listed && !file->missing_ms)
 			file->missing_ms = now;
 		if (!file->listed && now - file->missing_ms >= ABSENCE_MS) {
 			unlink(path_in(copy, folder->copies, file->name));
 			note_change(folder, &folder->removed, &file->manifest);
-			drop_file(folder, file);
+			hash_remove(&folder->files, file);
+			file_free(file);
 			continue;
 		}
-		in_doubt |= !file->listed;
+		waiting |= !file->listed;
 		file->listed = false;
 	}
-	return in_doubt;
+	return waiting;
 }
 
-static int compare_files(const struct file *a, const struct file *b)
+static int compare_by_file_name(const void *left, const void *right)
 {
-	return strcmp(a->name, b->name);
+	const struct file *const *a = left, *const *b = right;
+
+	return strcmp((*a)->name, (*b)->name);
 }
 
 static int apply_all(struct folder *folder)
 {
-	size_t room = HASH_COUNT(folder->files) + 1;
-	AUTO(free) const struct manifest **all = calloc(room, sizeof(*all));
+	AUTO(free) const struct manifest **all = calloc(folder->files.count + 1, sizeof(*all));
 	size_t count = 0;
 
-	HASH_SORT(folder->files, compare_files);
-	for (struct file *file = folder->files; all && file; file = file->hh.next)
+	if (!all)
+		return -ENOMEM;
+	hash_for_each(struct file, file, &folder->files)
 		all[count++] = &file->manifest;
-	return all ? manifest_apply(folder->store, all, count) : -ENOMEM;
+	qsort(all, count, sizeof(*all), compare_by_file_name);
+	return manifest_apply(folder->store, all, count);
 }
 
 static void apply(struct folder *folder)
@@ -285,38 +344,36 @@ static void apply(struct folder *folder)
 	manifest_clear(&folder->added);
 }
 
-static int visit_all(struct folder *folder, const char *path,
-		     void (*visit)(struct folder *folder, const char *name))
+/* A file may have been deleted while the agent was down, and then its copy must go too. */
+static void note_copies(struct folder *folder)
 {
 	AUTO(free) struct dirent **names = NULL;
-	int count = manifest_list_folder(path, &names);
+	int count = manifest_list_folder(folder->copies, &names);
 
 	for (int i = 0; i < count; i++) {
-		visit(folder, names[i]->d_name);
+		get_file(folder, names[i]->d_name);
 		free(names[i]);
 	}
-	return count < 0 ? count : 0;
 }
 
-/* So that the copy of a file that went while the agent was down goes too. */
-static void visit_copy(struct folder *folder, const char *name)
+static void begin_scan(struct folder *folder)
 {
-	get_file(folder, name);
-}
-
-void folder_refresh(struct folder *folder)
-{
-	bool in_doubt = false;
-	int err;
-
-	/* Every time, since the folder itself may have been replaced. */
+	/* This is done every time, since the folder itself may have been replaced. */
 	inotify_add_watch(folder->notify_fd, folder->path, WATCHED_EVENTS);
 	read_events(folder);
-	folder->stirred = false;
-	if (!folder->started)
-		visit_all(folder, folder->copies, visit_copy);
+	folder->rescan = false;
+	folder->scanning = true;
+	folder->next_name = 0;
+	folder->name_count = manifest_list_folder(folder->path, &folder->names);
+}
 
-	err = visit_all(folder, folder->path, visit_file);
+static void end_scan(struct folder *folder)
+{
+	int err = MIN(folder->name_count, 0);
+	unsigned int pause_ms = RESCAN_MS;
+
+	folder->scanning = false;
+	free(take(folder->names));
 	if (err && !*folder->fault.message) {
 		parse_fail(&folder->fault, err, 0, "%s: %s", folder->path, strerror(-err));
 		log_error("%s; its last content stays in force", folder->fault.message);
@@ -324,16 +381,47 @@ void folder_refresh(struct folder *folder)
 		folder->fault.message[0] = '\0';
 		folder->changed |= !folder->started;
 		folder->started = true;
-		in_doubt = drop_missing(folder);
+		if (drop_missing(folder))
+			pause_ms = ABSENCE_MS;
 	}
-	scan_in(folder, folder->stirred ? 0 : in_doubt ? ABSENCE_MS : RESCAN_MS);
+	timer_arm(folder->timer, folder->rescan ? 0 : pause_ms);
 	if (folder->changed)
 		apply(folder);
 }
 
+/* Goes on with the scan under way, or begins one. */
+static void scan_until(struct folder *folder, uint64_t deadline_ms)
+{
+	if (folder->scanning)
+		read_events(folder);
+	else
+		begin_scan(folder);
+
+	while (monotonic_ms() < deadline_ms) {
+		if (folder->reading.file) {
+			read_document(folder);
+		} else if (folder->next_name < folder->name_count) {
+			AUTO(free) struct dirent *entry = folder->names[folder->next_name++];
+
+			check_file(folder, entry->d_name);
+		} else {
+			end_scan(folder);
+			return;
+		}
+	}
+	timer_arm(folder->timer, 0);
+}
+
+void folder_refresh(struct folder *folder)
+{
+	if (folder->scanning)
+		scan_until(folder, UINT64_MAX);
+	scan_until(folder, UINT64_MAX);
+}
+
 static void on_change(evutil_socket_t fd, short what, void *context)
 {
-	folder_refresh(context);
+	scan_until(context, monotonic_ms() + SLICE_MS);
 }
 
 int folder_open(struct folder **out, struct event_base *base, struct store *store, const char *path,
@@ -367,7 +455,8 @@ int folder_open(struct folder **out, struct event_base *base, struct store *stor
 	if (!folder->path || !folder->copies || !folder->notify || !folder->timer ||
 	    event_add(folder->notify, NULL))
 		return fail_errno(-ENOMEM, "manifests");
-	scan_in(folder, 0);
+	note_copies(folder);
+	timer_arm(folder->timer, 0);
 	*out = take(folder);
 	return 0;
 }
@@ -376,12 +465,15 @@ void folder_close(struct folder *folder)
 {
 	if (!folder)
 		return;
-	while (folder->files)
-		drop_file(folder, folder->files);
-	if (folder->notify)
-		event_free(folder->notify);
-	if (folder->timer)
-		event_free(folder->timer);
+	while (folder->next_name < folder->name_count)
+		free(folder->names[folder->next_name++]);
+	free(folder->names);
+	reading_clear(&folder->reading);
+	manifest_clear(&folder->removed);
+	manifest_clear(&folder->added);
+	hash_clear(&folder->files, file_free);
+	timer_free(folder->notify);
+	timer_free(folder->timer);
 	auto_close(&folder->notify_fd);
 	free(folder->path);
 	free(folder->copies);
@@ -392,22 +484,22 @@ size_t folder_file_count(const struct folder *folder)
 {
 	size_t count = 0;
 
-	for (const struct file *file = folder->files; file; file = file->hh.next)
+	hash_for_each(struct file, file, &folder->files)
 		count += !file->missing_ms;
 	return count;
 }
 
 size_t folder_each_fault(const struct folder *folder,
-			 void (*visit)(void *context, const char *message), void *context)
+			 void (*report)(void *context, const char *message), void *context)
 {
 	size_t count = *folder->fault.message != '\0';
 
-	if (count && visit)
-		visit(context, folder->fault.message);
-	for (const struct file *file = folder->files; file; file = file->hh.next) {
+	if (count && report)
+		report(context, folder->fault.message);
+	hash_for_each(struct file, file, &folder->files) {
 		count += file->fault != NULL;
-		if (file->fault && visit)
-			visit(context, file->fault);
+		if (file->fault && report)
+			report(context, file->fault);
 	}
 	return count;
 }

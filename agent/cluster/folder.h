@@ -15,10 +15,12 @@ int folder_open(struct folder **out, struct event_base *base, struct store *stor
 void folder_close(struct folder *folder);
 DEFINE_AUTO(struct folder *, folder_close)
 
+/* Scans the whole folder now, however long that takes. */
 void folder_refresh(struct folder *folder);
 
 size_t folder_file_count(const struct folder *folder);
 
-/* Visits each "FILE:LINE: cause" that holds now, and returns their number. `visit` may be NULL. */
+/* Reports each "FILE:LINE: cause" that holds now, and returns their number. `report` may be NULL.
+ */
 size_t folder_each_fault(const struct folder *folder,
-			 void (*visit)(void *context, const char *message), void *context);
+			 void (*report)(void *context, const char *message), void *context);

@@ -1,21 +1,21 @@
 /*
- * The store claims to have all pods only from the time that a list and its watch have brought them,
- * and gives that up only while nobody needs them, before the first one goes.
+ * The store claims to have all pods only once a list and its watch have brought them. It gives up
+ * that claim only while nobody needs them, and before the first remote pod is dropped.
  */
 #include "agent/cluster/pod_scope.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <malloc.h>
 #include <string.h>
 
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
-/* A long list is out of date by its end. This is for the watch to bring what happened meanwhile. */
+/* A long list is out of date by its end, so the watch gets this long to catch up. */
 #define CATCH_UP_MS 250
 #define POLL_MS 50
 #define LINGER_POLL_MS 1000
-#define DROP_SLICE 2000
+#define DROP_SLICE 1000
 
 /* The agent cannot count pods that it does not watch. This is the ratio of Kubernetes' limits. */
 #define PODS_PER_NODE 30
@@ -23,11 +23,6 @@
 static struct store *store_of(const struct pod_scope *scope)
 {
 	return scope->watch->options.store;
-}
-
-static void again_in(struct pod_scope *scope, uint64_t ms)
-{
-	evtimer_add(scope->timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000 }));
 }
 
 static void enter(struct pod_scope *scope, enum scope_state state)
@@ -68,7 +63,7 @@ static void narrow(struct pod_scope *scope)
 		watch_select_node(scope->watch, scope->node);
 	enter(scope, POD_SCOPE_NODE);
 	if (drop_remote_pods(scope))
-		again_in(scope, 0);
+		timer_arm(scope->timer, 0);
 }
 
 static void widen(struct pod_scope *scope)
@@ -99,9 +94,9 @@ static void widen(struct pod_scope *scope)
 		enter(scope, POD_SCOPE_CLUSTER);
 	}
 	if (scope->state != POD_SCOPE_CLUSTER)
-		again_in(scope, POLL_MS);
+		timer_arm(scope->timer, POLL_MS);
 	else if (!store_pod_needs(store))
-		again_in(scope, LINGER_POLL_MS);
+		timer_arm(scope->timer, LINGER_POLL_MS);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
@@ -115,7 +110,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 		narrow(scope);
 }
 
-/* This may run within the watch's own callback, which is no place to end its request. */
+/* This may run inside the watch's own callback, where its request cannot be cancelled. */
 static void on_needs(void *context)
 {
 	struct pod_scope *scope = context;

@@ -17,7 +17,7 @@ struct pod_scope {
 
 	enum scope_state state;
 	uint64_t needed_ms; /* when a need or the state last changed; 0 if none has */
-	uint64_t turn_ms;
+	uint64_t turn_ms;   /* when POD_SCOPE_WAITING ends */
 	struct event *timer;
 };
 

@@ -18,27 +18,23 @@ struct kube_client {
 	struct fetcher *fetcher;
 	struct kube_config config;
 	cJSON *exec_credential;
-	unsigned int refusals; /* the fetcher's count when that was made */
+	unsigned int refusals; /* the fetcher's count of 401 replies when that was obtained */
 };
 
-/* What one request is sent with. */
-struct dress {
-	char *ca;
-	char *certificate;
-	char *key;
-	char *token;
+/* The credentials and headers of one request. */
+struct request_auth {
+	char *secrets[SECRET_COUNT];
 	char *headers[HEADERS_MAX + 1];
 	size_t header_count;
+	int error;
 };
 
-static void auto_dress_clear(struct dress *dress)
+static void auto_request_auth_clear(struct request_auth *auth)
 {
-	free(dress->ca);
-	free(dress->certificate);
-	free(dress->key);
-	free(dress->token);
-	while (dress->header_count)
-		free(dress->headers[--dress->header_count]);
+	for (enum kube_secret_type type = 0; type < SECRET_COUNT; type++)
+		free(auth->secrets[type]);
+	while (auth->header_count)
+		free(auth->headers[--auth->header_count]);
 }
 
 int kube_client_open(struct kube_client **out, struct event_base *base,
@@ -91,12 +87,14 @@ static bool has_expired(const cJSON *credential)
 	return timegm(&expiry) - offset < time(NULL) + EXPIRY_MARGIN_S;
 }
 
-static int read_exec_credential(struct kube_client *client, struct dress *dress,
+static int read_exec_credential(struct kube_client *client, struct request_auth *auth,
 				struct parse_error *error)
 {
-	const char *const keys[] = { "status.token", "status.clientCertificateData",
-				     "status.clientKeyData" };
-	char **places[] = { &dress->token, &dress->certificate, &dress->key };
+	static const char *const keys[SECRET_COUNT] = {
+		[SECRET_CERTIFICATE] = "status.clientCertificateData",
+		[SECRET_KEY] = "status.clientKeyData",
+		[SECRET_TOKEN] = "status.token",
+	};
 	int err = 0;
 
 	if (!client->exec_credential || has_expired(client->exec_credential) ||
@@ -105,33 +103,37 @@ static int read_exec_credential(struct kube_client *client, struct dress *dress,
 		client->refusals = fetcher_refusals(client->fetcher);
 		err = kube_exec_run(&client->config, &client->exec_credential, error);
 	}
-	for (size_t i = 0; !err && i < ARRAY_SIZE(keys); i++) {
+	for (size_t i = SECRET_CERTIFICATE; !err && i < SECRET_COUNT; i++) {
 		char *text = (char *)json_string(client->exec_credential, keys[i], NULL);
 
-		err = kube_secret_read(&(struct kube_secret){ .text = text }, places[i], error);
+		err = kube_secret_read(&(struct kube_secret){ .text = text }, &auth->secrets[i],
+				       error);
 	}
 	return err;
 }
 
-static int read_credentials(struct kube_client *client, struct dress *dress,
+static int read_credentials(struct kube_client *client, struct request_auth *auth,
 			    struct parse_error *error)
 {
 	const struct kube_config *config = &client->config;
-	int err;
 
 	/* As with kubectl, nothing secret is sent in the clear. */
 	if (strncmp(config->server, "https:", strlen("https:")) != 0)
 		return 0;
-	err = kube_secret_read(&config->ca, &dress->ca, error);
-	err = err ?: kube_secret_read(&config->certificate, &dress->certificate, error);
-	err = err ?: kube_secret_read(&config->key, &dress->key, error);
-	err = err ?: kube_secret_read(&config->token, &dress->token, error);
-	if (!err && config->exec_command && !dress->token && !dress->certificate && !dress->key)
-		return read_exec_credential(client, dress, error);
-	return err;
+	for (enum kube_secret_type type = 0; type < SECRET_COUNT; type++) {
+		int err = kube_secret_read(&config->secrets[type], &auth->secrets[type], error);
+
+		if (err)
+			return err;
+	}
+	if (config->exec_command && !auth->secrets[SECRET_TOKEN] &&
+	    !auth->secrets[SECRET_CERTIFICATE] && !auth->secrets[SECRET_KEY])
+		return read_exec_credential(client, auth, error);
+	return 0;
 }
 
-static int add_header(struct dress *dress, const char *start, const char *value)
+/* An empty value adds nothing. A failure is left in auth->error. */
+static void add_header(struct request_auth *auth, const char *start, const char *value)
 {
 	size_t length;
 	char *header;
@@ -141,45 +143,45 @@ static int add_header(struct dress *dress, const char *start, const char *value)
 	while (length && strchr(SPACE, value[length - 1]))
 		length--;
 	if (!length)
-		return 0;
-	if (dress->header_count == HEADERS_MAX)
-		return -E2BIG;
-	if (asprintf(&header, "%s%.*s", start, (int)length, value) < 0)
-		return -ENOMEM;
-	dress->headers[dress->header_count++] = header;
-	return 0;
+		return;
+	if (auth->header_count == HEADERS_MAX)
+		auth->error = -E2BIG;
+	else if (asprintf(&header, "%s%.*s", start, (int)length, value) < 0)
+		auth->error = -ENOMEM;
+	else
+		auth->headers[auth->header_count++] = header;
 }
 
-static int add_headers(const cJSON *user, const struct kube_request *request, struct dress *dress)
+static int add_headers(const cJSON *user, const struct kube_request *request,
+		       struct request_auth *auth)
 {
 	const cJSON *groups = json_get(user, "as-groups");
-	int err = add_header(dress, "Accept: ", "application/json, */*");
 	const cJSON *group;
 
-	if (!err && request->body)
-		err = add_header(dress,
-				 "Content-Type:", request->content_type ?: "application/json");
-	err = err ?: add_header(dress, "Authorization: Bearer ", dress->token);
-	err = err ?: add_header(dress, "Impersonate-User: ", json_string(user, "as", ""));
-	err = err ?: add_header(dress, "Impersonate-Uid: ", json_string(user, "as-uid", ""));
+	add_header(auth, "Accept: ", "application/json, */*");
+	if (request->body)
+		add_header(auth, "Content-Type:", request->content_type ?: "application/json");
+	add_header(auth, "Authorization: Bearer ", auth->secrets[SECRET_TOKEN]);
+	add_header(auth, "Impersonate-User: ", json_string(user, "as", ""));
+	add_header(auth, "Impersonate-Uid: ", json_string(user, "as-uid", ""));
 	cJSON_ArrayForEach(group, groups)
-		err = err ?: add_header(dress, "Impersonate-Group: ", json_string(group, "", ""));
+		add_header(auth, "Impersonate-Group: ", json_string(group, "", ""));
 	for (const char *const *header = request->headers; header && *header; header++)
-		err = err ?: add_header(dress, "", *header);
-	return err;
+		add_header(auth, "", *header);
+	return auth->error;
 }
 
 static int send_request(struct kube_client *client, const struct kube_request *request,
-			const struct dress *dress, struct fetch **out)
+			const struct request_auth *auth, struct fetch **out)
 {
 	const struct kube_config *config = &client->config;
-	struct fetch_tls tls = { .ca = dress->ca,
-				 .certificate = dress->certificate,
-				 .key = dress->key,
+	struct fetch_tls tls = { .ca = auth->secrets[SECRET_CA],
+				 .certificate = auth->secrets[SECRET_CERTIFICATE],
+				 .key = auth->secrets[SECRET_KEY],
 				 .server_name = config->server_name,
 				 .insecure = config->insecure };
 	struct fetch_request fetch = { .method = request->method,
-				       .headers = (const char *const *)dress->headers,
+				       .headers = (const char *const *)auth->headers,
 				       .body = request->body,
 				       .tls = &tls,
 				       .proxy = config->proxy,
@@ -204,13 +206,14 @@ static int send_request(struct kube_client *client, const struct kube_request *r
 int kube_start(struct kube_client *client, const struct kube_request *request, struct fetch **out,
 	       struct parse_error *error)
 {
-	AUTO(dress_clear) struct dress dress = {};
-	int err = read_credentials(client, &dress, error);
+	AUTO(request_auth_clear) struct request_auth auth = {};
+	int err = read_credentials(client, &auth, error);
 
 	if (err)
 		return err;
-	err = add_headers(client->config.user, request, &dress)
-		      ?: send_request(client, request, &dress, out);
+	err = add_headers(client->config.user, request, &auth);
+	if (!err)
+		err = send_request(client, request, &auth, out);
 	if (err == -EINVAL)
 		return parse_fail(error, err, 0,
 				  "the token has several lines, or the server's name is not valid");

@@ -26,9 +26,9 @@ static char *make_exec_info(const struct kube_config *config, const cJSON *exec,
 	return cJSON_PrintUnformatted(info);
 }
 
-/* In the child. The failure of a start goes back by way of the exit status, as in a shell. */
-static void become_plugin(const struct kube_config *config, const cJSON *exec, bool interactive,
-			  int output)
+/* Runs in the child. If the plugin cannot start, the exit status is 126 or 127, as in a shell. */
+static void exec_plugin(const struct kube_config *config, const cJSON *exec, bool interactive,
+			int output)
 {
 	const cJSON *arguments = json_get(exec, "args");
 	const cJSON *variables = json_get(exec, "env");
@@ -80,15 +80,18 @@ static int run(const struct kube_config *config, const cJSON *exec, bool interac
 	pid_t child;
 	int err;
 
-	if (pipe2(ends, O_CLOEXEC))
+	if (pipe(ends))
 		return -errno;
+	fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+	fcntl(ends[1], F_SETFD, FD_CLOEXEC);
 	fcntl(ends[0], F_SETFL, O_NONBLOCK);
 	child = fork();
 	if (child == 0)
-		become_plugin(config, exec, interactive, ends[1]);
+		exec_plugin(config, exec, interactive, ends[1]);
 	err = child < 0 ? -errno : 0;
 	close(ends[1]);
-	err = err ?: read_output(ends[0], buffer, size);
+	if (!err)
+		err = read_output(ends[0], buffer, size);
 	close(ends[0]);
 	if (child > 0 && err)
 		kill(child, SIGKILL);

@@ -93,29 +93,6 @@ struct section {
 	const char *file;
 };
 
-/* `files` maps each path to its tree. */
-static int find_section(const cJSON *files, const char *sort, const char *name, struct section *out,
-			struct parse_error *error)
-{
-	const cJSON *entry;
-	const cJSON *file;
-	char list[16];
-
-	snprintf(list, sizeof(list), "%ss", sort);
-	cJSON_ArrayForEach(file, files) {
-		const cJSON *entries = json_get(file, list);
-
-		cJSON_ArrayForEach(entry, entries) {
-			if (strcmp(json_string(entry, "name", ""), name) == 0) {
-				*out = (struct section){ json_get(entry, sort), file->string };
-				return 0;
-			}
-		}
-	}
-	return parse_fail(error, -EINVAL, 0, "%s: there is no %s named \"%s\"",
-			  files->child->string, sort, name);
-}
-
 static int fail_at(const struct section *section, const char *key, const char *problem,
 		   struct parse_error *error)
 {
@@ -154,6 +131,29 @@ static int check_strings(const struct section *section, struct parse_error *erro
 	return 0;
 }
 
+/* `files` maps each path to its tree. Returns 0 or -EINVAL. */
+static int find_section(const cJSON *files, const char *sort, const char *name, struct section *out,
+			struct parse_error *error)
+{
+	const cJSON *entry;
+	const cJSON *file;
+	char list[16];
+
+	snprintf(list, sizeof(list), "%ss", sort);
+	cJSON_ArrayForEach(file, files) {
+		const cJSON *entries = json_get(file, list);
+
+		cJSON_ArrayForEach(entry, entries) {
+			if (strcmp(json_string(entry, "name", ""), name) == 0) {
+				*out = (struct section){ json_get(entry, sort), file->string };
+				return check_strings(out, error);
+			}
+		}
+	}
+	return parse_fail(error, -EINVAL, 0, "%s: there is no %s named \"%s\"",
+			  files->child->string, sort, name);
+}
+
 static int read_pem(const struct section *section, const char *key, struct kube_secret *out,
 		    struct parse_error *error)
 {
@@ -178,24 +178,28 @@ static int keep_body(cJSON **out, const struct section *section)
 static int read_cluster(struct kube_config *config, const struct section *cluster,
 			struct parse_error *error)
 {
-	int err = check_strings(cluster, error);
+	struct kube_secret *ca = &config->secrets[SECRET_CA];
+	int err = read_pem(cluster, "certificate-authority", ca, error);
 
+	if (err)
+		return err;
 	config->insecure = json_bool(cluster->body, "insecure-skip-tls-verify", false);
-	err = err ?: copy(&config->server, json_string(cluster->body, "server", ""));
-	err = err ?: copy(&config->server_name, json_string(cluster->body, "tls-server-name", ""));
-	err = err ?: copy(&config->proxy, json_string(cluster->body, "proxy-url", ""));
-	err = err ?: read_pem(cluster, "certificate-authority", &config->ca, error);
-	if (!err && config->insecure && (config->ca.text || config->ca.path))
+	if (config->insecure && (ca->text || ca->path))
 		return fail_at(cluster, "insecure-skip-tls-verify",
 			       "cannot go with a certificate authority", error);
-	return err ?: keep_body(&config->cluster, cluster);
+	if (copy(&config->server, json_string(cluster->body, "server", "")) ||
+	    copy(&config->server_name, json_string(cluster->body, "tls-server-name", "")) ||
+	    copy(&config->proxy, json_string(cluster->body, "proxy-url", "")))
+		return -ENOMEM;
+	return keep_body(&config->cluster, cluster);
 }
 
 static int read_user(struct kube_config *config, const struct section *user, bool no_exec,
 		     struct parse_error *error)
 {
 	const char *command = json_string(user->body, "exec.command", "");
-	int err = check_strings(user, error);
+	struct kube_secret *token = &config->secrets[SECRET_TOKEN];
+	int err;
 
 	if (json_get(user->body, "auth-provider"))
 		return fail_at(user, "auth-provider",
@@ -208,25 +212,23 @@ static int read_user(struct kube_config *config, const struct section *user, boo
 	if (json_get(user->body, "exec") && !*command)
 		return fail_at(user, "exec", "needs a command", error);
 
-	err = err ?: read_pem(user, "client-certificate", &config->certificate, error);
-	err = err ?: read_pem(user, "client-key", &config->key, error);
-	err = err ?: copy(&config->token.text, json_string(user->body, "token", ""));
-	err = err
-		      ?: resolve(&config->token.path, user->file,
-				 json_string(user->body, "tokenFile", ""));
-	err = err
-		      ?: resolve(&config->exec_command, strchr(command, '/') ? user->file : "",
-				 command);
-	return err ?: keep_body(&config->user, user);
+	err = read_pem(user, "client-certificate", &config->secrets[SECRET_CERTIFICATE], error);
+	if (!err)
+		err = read_pem(user, "client-key", &config->secrets[SECRET_KEY], error);
+	if (err)
+		return err;
+	if (copy(&token->text, json_string(user->body, "token", "")) ||
+	    resolve(&token->path, user->file, json_string(user->body, "tokenFile", "")) ||
+	    resolve(&config->exec_command, strchr(command, '/') ? user->file : "", command))
+		return -ENOMEM;
+	return keep_body(&config->user, user);
 }
 
 static int read_context(struct kube_config *config, const cJSON *files,
 			const struct kube_options *options, struct parse_error *error)
 {
 	const char *name = options->context;
-	struct section context = {};
-	struct section cluster = {};
-	struct section user = {};
+	struct section context = {}, cluster = {}, user = {};
 	const cJSON *file;
 	int err;
 
@@ -236,19 +238,22 @@ static int read_context(struct kube_config *config, const cJSON *files,
 		return parse_fail(error, -EINVAL, 0, "%s: current-context is not set",
 				  files->child->string);
 
-	err = find_section(files, "context", name, &context, error);
-	err = err ?: check_strings(&context, error);
-	err = err
-		      ?: find_section(files, "cluster", json_string(context.body, "cluster", ""),
-				      &cluster, error);
+	if (find_section(files, "context", name, &context, error) ||
+	    find_section(files, "cluster", json_string(context.body, "cluster", ""), &cluster,
+			 error))
+		return -EINVAL;
 	name = json_string(context.body, "user", "");
-	if (!err && *name)
-		err = find_section(files, "user", name, &user, error)
-			      ?: read_user(config, &user, options->no_exec, error);
-	err = err ?: read_cluster(config, &cluster, error);
-	if (!err && !config->server && !is_set(options->server))
+	if (*name && find_section(files, "user", name, &user, error))
+		return -EINVAL;
+
+	err = *name ? read_user(config, &user, options->no_exec, error) : 0;
+	if (!err)
+		err = read_cluster(config, &cluster, error);
+	if (err)
+		return err;
+	if (!config->server && !is_set(options->server))
 		return fail_at(&cluster, "server", "is missing", error);
-	return err ?: copy(&config->namespace, json_string(context.body, "namespace", ""));
+	return copy(&config->namespace, json_string(context.body, "namespace", ""));
 }
 
 static int add_file(cJSON *files, const char *path, struct parse_error *error)
@@ -301,9 +306,10 @@ static int load_service_account(struct kube_config *config, struct parse_error *
 		 bare_v6 ? "]" : "", port);
 	if (file_read(SERVICE_ACCOUNT "/namespace", KUBE_FILE_MAX, &config->namespace, NULL) == 0)
 		config->namespace[strcspn(config->namespace, SPACE)] = '\0';
-	return copy(&config->server, server)
-		       ?: copy(&config->token.path, SERVICE_ACCOUNT "/token")
-				  ?: copy(&config->ca.path, SERVICE_ACCOUNT "/ca.crt");
+	if (copy(&config->server, server) ||
+	    copy(&config->secrets[SECRET_TOKEN].path, SERVICE_ACCOUNT "/token"))
+		return -ENOMEM;
+	return copy(&config->secrets[SECRET_CA].path, SERVICE_ACCOUNT "/ca.crt");
 }
 
 static int load_any(struct kube_config *config, const struct kube_options *options,
@@ -327,7 +333,7 @@ static int load_any(struct kube_config *config, const struct kube_options *optio
 	return load_files(config, path, options, error);
 }
 
-static int settle_server(struct kube_config *config, struct parse_error *error)
+static int normalize_server(struct kube_config *config, struct parse_error *error)
 {
 	const char *server = config->server;
 	struct ip_addr addr;
@@ -361,8 +367,10 @@ int kube_config_load(struct kube_config *config, const struct kube_options *opti
 {
 	int err = load_any(config, options, error);
 
-	err = err ?: copy(&config->server, options->server);
-	err = err ?: settle_server(config, error);
+	if (!err)
+		err = copy(&config->server, options->server);
+	if (!err)
+		err = normalize_server(config, error);
 	if (!err && !is_set(config->namespace))
 		err = copy(&config->namespace, options->default_namespace ?: "default");
 	return err == -ENOMEM ? parse_fail(error, err, 0, "out of memory") : err;
@@ -370,12 +378,9 @@ int kube_config_load(struct kube_config *config, const struct kube_options *opti
 
 void kube_config_clear(struct kube_config *config)
 {
-	struct kube_secret *secrets[] = { &config->ca, &config->certificate, &config->key,
-					  &config->token };
-
-	for (size_t i = 0; i < ARRAY_SIZE(secrets); i++) {
-		free(secrets[i]->text);
-		free(secrets[i]->path);
+	for (enum kube_secret_type type = 0; type < SECRET_COUNT; type++) {
+		free(config->secrets[type].text);
+		free(config->secrets[type].path);
 	}
 	free(config->server);
 	free(config->namespace);

@@ -5,6 +5,14 @@
 
 #define KUBE_FILE_MAX (16u << 20)
 
+enum kube_secret_type {
+	SECRET_CA,
+	SECRET_CERTIFICATE,
+	SECRET_KEY,
+	SECRET_TOKEN,
+	SECRET_COUNT,
+};
+
 /* Given in place, or in a file that may be replaced at any time. Both may be NULL. */
 struct kube_secret {
 	char *text;
@@ -18,10 +26,7 @@ struct kube_config {
 	char *server_name;
 	char *proxy;
 	bool insecure;
-	struct kube_secret ca;
-	struct kube_secret certificate;
-	struct kube_secret key;
-	struct kube_secret token;
+	struct kube_secret secrets[SECRET_COUNT];
 	cJSON *cluster; /* the entries as they were written */
 	cJSON *user;
 	char *exec_command; /* with its path resolved */

@@ -7,8 +7,7 @@
 enum decode_source {
 	/* A faulty policy is returned in a form that fails closed, with meta.error set. */
 	DECODE_API,
-	/* The tree is from lib/config/yaml.h, so faults have lines. Mistyped keys are faults too.
-	 */
+	/* The tree is from the YAML reader, so faults have lines. Mistyped keys are faults too. */
 	DECODE_FILE,
 };
 

@@ -9,13 +9,14 @@
 #include <string.h>
 
 #include "lib/base/addr.h"
+#include "lib/base/array.h"
 #include "lib/base/intern.h"
 #include "lib/base/text.h"
 #include "lib/config/yaml.h"
 
 #define PATH_SIZE 120
 
-/* Writes the way from `from` down to `to`, as in ".spec.ports[0]". */
+/* Writes the path from `from` down to `to`, as in ".spec.ports[0]". */
 static bool find_path(const cJSON *from, const cJSON *to, char *path, size_t used)
 {
 	const cJSON *child;
@@ -56,21 +57,9 @@ void decode_fail(struct decoder *d, const cJSON *at, const char *format, ...)
 
 static const void *hold(struct decoder *d, const void *interned)
 {
-	if (interned && d->held_count == d->held_room) {
-		size_t room = d->held_room * 2 + 64;
-		const void **held = reallocarray(d->held, room, sizeof(*held));
-
-		if (held) {
-			d->held = held;
-			d->held_room = room;
-		} else {
-			intern_unref(take(interned));
-		}
-	}
-	if (interned)
-		d->held[d->held_count++] = interned;
-	else
-		d->out_of_memory = true;
+	if (interned && !array_push(d->held, d->held_count, interned))
+		intern_unref(take(interned));
+	d->out_of_memory |= !interned;
 	return interned;
 }
 
@@ -335,20 +324,13 @@ void decode_list_add(struct decoder *d, struct decode_list *list, const cJSON *v
 		     decode_item_fn *read)
 {
 	size_t mark = d->held_count;
-	void *item;
+	void *item = array_reserve(&list->items, list->count, 1, list->item_size);
 
-	if (list->count == list->room) {
-		size_t room = list->room * 2 + 8;
-		char *items = reallocarray(list->items, room, list->item_size);
-
-		if (!items) {
-			d->out_of_memory = true;
-			return;
-		}
-		list->items = items;
-		list->room = room;
+	if (!item) {
+		d->out_of_memory = true;
+		return;
 	}
-	item = memset(list->items + list->count * list->item_size, 0, list->item_size);
+	memset(item, 0, list->item_size);
 	if (read(d, value, item))
 		list->count++;
 	else
@@ -366,17 +348,7 @@ void decode_list_add_each(struct decoder *d, struct decode_list *list, const cJS
 
 void decode_list_sort(struct decode_list *list, int (*compare)(const void *, const void *))
 {
-	size_t size = list->item_size;
-	size_t kept = 1;
-
-	if (list->count < 2)
-		return;
-	qsort(list->items, list->count, size, compare);
-	for (size_t i = 1; i < list->count; i++) {
-		if (compare(list->items + (kept - 1) * size, list->items + i * size))
-			memmove(list->items + kept++ * size, list->items + i * size, size);
-	}
-	list->count = kept;
+	list->count = array_sort_unique_items(list->items, list->count, list->item_size, compare);
 }
 
 const void *decode_list_end(struct decoder *d, struct decode_list *list, size_t *count)

@@ -16,13 +16,12 @@ struct decoder {
 	const cJSON *root;
 	bool from_file;
 	bool out_of_memory;
-	bool deny_only; /* the policy's subject is in doubt, so its rules must not allow */
+	bool deny_only; /* the policy's subject is unreadable, so its rules must not allow */
 	unsigned int faults;
 	char warning[200];	  /* the first about a value that did not stop the decoding */
 	struct parse_error error; /* the first */
 	const void **held;
 	size_t held_count;
-	size_t held_room;
 };
 
 /* The message is prefixed with the path of `at`. */
@@ -82,7 +81,6 @@ struct decode_list {
 	size_t mark;
 	char *items;
 	size_t count;
-	size_t room;
 };
 
 struct decode_list decode_list_start(const struct decoder *d, size_t item_size);

@@ -1,4 +1,3 @@
-/* Manifests into a store in one call. */
 #include "lib/kube/manifest/load.h"
 
 #include <errno.h>
@@ -13,7 +12,7 @@ static void auto_manifest_clear(struct manifest *manifest)
 	manifest_clear(manifest);
 }
 
-/* Stops just past the limit, which the parser then names. */
+/* It stops just past the size limit, so that the parser reports the excess. */
 static int read_standard_input(char **text, size_t *size, struct parse_error *error)
 {
 	FILE *out = open_memstream(text, size);
@@ -38,8 +37,9 @@ static int add_file(struct manifest *manifest, const char *path, struct parse_er
 	int err = piped ? read_standard_input(&text, &size, error)
 			: manifest_read_text(path, &text, &size, error);
 
-	err = err ?: manifest_parse(manifest, text, size, error);
-	return err ? manifest_blame(error, err, piped ? "standard input" : path) : 0;
+	if (!err)
+		err = manifest_parse(manifest, text, size, error);
+	return err ? manifest_locate_error(error, err, piped ? "standard input" : path) : 0;
 }
 
 static int add_path(struct manifest *manifest, const char *path, struct parse_error *error)
@@ -56,7 +56,8 @@ static int add_path(struct manifest *manifest, const char *path, struct parse_er
 		char file[PATH_MAX];
 
 		snprintf(file, sizeof(file), "%s/%s", path, names[i]->d_name);
-		err = err ?: add_file(manifest, file, error);
+		if (!err)
+			err = add_file(manifest, file, error);
 		free(names[i]);
 	}
 	return err;

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "lib/kube/decode/decode.h"
+#include "lib/base/array.h"
 #include "lib/base/file.h"
-#include "lib/config/yaml.h"
 
 #define LIST_SUFFIX "List"
 #define PATH_SHOWN_MAX 80
@@ -21,16 +21,9 @@ void manifest_clear(struct manifest *manifest)
 
 int manifest_add(struct manifest *manifest, const struct kube_object *object)
 {
-	if (manifest->count == manifest->room) {
-		size_t room = manifest->room * 2 + 4;
-		void *objects = reallocarray(manifest->objects, room, sizeof(object));
-
-		if (!objects)
-			return -ENOMEM;
-		manifest->objects = objects;
-		manifest->room = room;
-	}
-	manifest->objects[manifest->count++] = kube_object_ref(object);
+	if (!array_push(manifest->objects, manifest->count, object))
+		return -ENOMEM;
+	kube_object_ref(object);
 	return 0;
 }
 
@@ -92,7 +85,7 @@ static int add_workload(struct manifest *manifest, const cJSON *json, const char
 }
 
 /* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
-static bool is_foreign(const char *api_version, const struct kube_kind_info *kind)
+static bool is_other_group(const char *api_version, const struct kube_kind_info *kind)
 {
 	size_t group_length = strcspn(api_version, "/");
 
@@ -106,7 +99,7 @@ static int add_named_kind(struct manifest *manifest, const cJSON *json, const ch
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		const struct kube_kind_info *info = &kube_kinds[kind];
 
-		if (strcasecmp(name, info->name) != 0 || is_foreign(api_version, info))
+		if (strcasecmp(name, info->name) != 0 || is_other_group(api_version, info))
 			continue;
 		if (strcmp(name, info->name) != 0 ||
 		    (*api_version && strcmp(api_version, info->api_version) != 0 &&
@@ -159,21 +152,29 @@ static int add_document(struct manifest *manifest, const cJSON *json, const char
 	return 0;
 }
 
+int manifest_parse_next(struct manifest *manifest, struct yaml_reader *reader,
+			struct parse_error *error)
+{
+	AUTO(cJSON_Delete) cJSON *document = NULL;
+	int result = yaml_reader_next(reader, &document, error);
+
+	if (result <= 0)
+		return result;
+	return add_document(manifest, document, "", "", error) ?: 1;
+}
+
 int manifest_parse(struct manifest *manifest, const char *text, size_t size,
 		   struct parse_error *error)
 {
 	AUTO(yaml_reader_free) struct yaml_reader *reader = NULL;
-	int err = yaml_reader_new(&reader, text, size, error);
+	int result = yaml_reader_new(&reader, text, size, error);
 
-	while (!err) {
-		AUTO(cJSON_Delete) cJSON *document = NULL;
-		int result = yaml_reader_next(reader, &document, error);
-
-		if (result <= 0)
-			return result;
-		err = add_document(manifest, document, "", "", error);
-	}
-	return err;
+	if (result)
+		return result;
+	do {
+		result = manifest_parse_next(manifest, reader, error);
+	} while (result > 0);
+	return result;
 }
 
 int manifest_read_text(const char *path, char **text, size_t *size, struct parse_error *error)
@@ -185,7 +186,7 @@ int manifest_read_text(const char *path, char **text, size_t *size, struct parse
 	return err ? parse_fail(error, err, 0, "%s", strerror(-err)) : 0;
 }
 
-int manifest_blame(struct parse_error *error, int code, const char *path)
+int manifest_locate_error(struct parse_error *error, int code, const char *path)
 {
 	size_t cut = strlen(path) > PATH_SHOWN_MAX ? strlen(path) - PATH_SHOWN_MAX : 0;
 	const char *dots = cut ? "..." : "";

@@ -4,19 +4,21 @@
 #include <dirent.h>
 
 #include "lib/kube/store/store.h"
-#include "lib/base/json.h"
+#include "lib/config/yaml.h"
 
 /* All zeroes is an empty one. */
 struct manifest {
 	const struct kube_object **objects;
 	size_t count;
-	size_t room;
 	struct manifest *workloads; /* if set, takes a Pod for each Deployment, Job and so on */
 };
 
 /* Appends every object of a kind that the agent uses. On failure some may have been appended. */
 int manifest_parse(struct manifest *manifest, const char *text, size_t size,
 		   struct parse_error *error);
+/* The same for one document. Returns 1, or 0 at the end of the text, or a negative errno. */
+int manifest_parse_next(struct manifest *manifest, struct yaml_reader *reader,
+			struct parse_error *error);
 /* Takes its own reference. */
 int manifest_add(struct manifest *manifest, const struct kube_object *object);
 void manifest_clear(struct manifest *manifest);
@@ -25,7 +27,7 @@ void manifest_clear(struct manifest *manifest);
 int manifest_read_text(const char *path, char **text, size_t *size, struct parse_error *error);
 
 /* Puts "PATH:LINE: " before the message. Returns `code`. */
-int manifest_blame(struct parse_error *error, int code, const char *path);
+int manifest_locate_error(struct parse_error *error, int code, const char *path);
 
 /* Whether a file of this name in a folder is read. */
 bool manifest_is_named(const char *name);
@@ -41,6 +43,6 @@ int manifest_apply(struct store *store, const struct manifest *const *manifests,
 
 /*
  * Exchanges some of the objects that were applied, at a cost that does not depend on the others.
- * If it returns false, as when one of them has a namesake, manifest_apply() must finish the work.
+ * If it returns false, as when a name is defined twice, manifest_apply() must finish the work.
  */
 bool manifest_replace(struct store *store, const struct manifest *old, const struct manifest *new);

@@ -1,7 +1,6 @@
 /* Labels and label selectors. */
 #include "lib/kube/objects/selector.h"
 
-#include <stdio.h>
 #include <string.h>
 
 const char *labels_get(const struct labels *labels, const char *key)
@@ -44,38 +43,4 @@ bool selector_matches(const struct selector *selector, const struct labels *labe
 			return false;
 	}
 	return true;
-}
-
-static void append(char *buffer, size_t size, const char *first, const char *second)
-{
-	size_t used = strlen(buffer);
-
-	snprintf(buffer + used, size - used, "%s%s", first, second);
-}
-
-static void append_term(char *buffer, size_t size, const struct selector_term *term)
-{
-	bool in = term->op == SELECTOR_IN;
-
-	append(buffer, size, term->op == SELECTOR_DOES_NOT_EXIST ? "!" : "", term->key);
-	if (!in && term->op != SELECTOR_NOT_IN)
-		return;
-	if (term->value_count == 1) {
-		append(buffer, size, in ? "=" : "!=", term->values[0]);
-		return;
-	}
-	append(buffer, size, in ? " in" : " notin", " (");
-	for (unsigned int i = 0; i < term->value_count; i++)
-		append(buffer, size, i ? "," : "", term->values[i]);
-	append(buffer, size, ")", "");
-}
-
-const char *selector_format(const struct selector *selector, char *buffer, size_t size)
-{
-	buffer[0] = '\0';
-	for (size_t i = 0; i < selector->count; i++) {
-		append(buffer, size, i ? "," : "", "");
-		append_term(buffer, size, &selector->terms[i]);
-	}
-	return buffer;
 }

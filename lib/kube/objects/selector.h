@@ -42,6 +42,3 @@ struct selector {
 const char *labels_get(const struct labels *labels, const char *key);
 
 bool selector_matches(const struct selector *selector, const struct labels *labels);
-
-/* In kubectl's notation, such as "app=web,tier in (a,b)", cut to fit. Returns `buffer`. */
-const char *selector_format(const struct selector *selector, char *buffer, size_t size);

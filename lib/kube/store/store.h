@@ -94,7 +94,7 @@ const struct kube_slice *store_next_slice(const struct kube_slice *slice);
 const struct kube_pod *store_first_pod_on(const struct store *store, const char *node);
 const struct kube_pod *store_next_pod_on(const struct kube_pod *pod);
 
-/* For sources of objects, and tests. */
+/* ---- For the sources of objects (watches and manifests), and for tests ---- */
 
 /* Takes its own reference. Nobody is told if an equal object is already there. */
 int store_put(struct store *store, const struct kube_object *object);
@@ -108,14 +108,26 @@ void store_on_pod_needs(struct store *store, void (*changed)(void *context), voi
 void store_flush(struct store *store);
 
 /*
- * Replacing everything of a kind: the beginning makes every object stale, putting one makes it
- * fresh, and the end removes those that are stale.
+ * Mark and sweep, to replace everything of a kind: store_sweep_begin() makes every object stale,
+ * store_put() makes one fresh, and store_sweep_end() removes those that are still stale.
  */
 void store_sweep_begin(struct store *store, enum kube_kind kind);
 void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh);
 bool store_is_fresh(const struct store *store, const struct kube_object *stored);
 void store_sweep_end(struct store *store, enum kube_kind kind);
 
-/* A mark on a name that its source has more than once. It outlasts the object's versions. */
-void store_set_repeated(const struct kube_object *stored, bool repeated);
-bool store_is_repeated(const struct kube_object *stored);
+/*
+ * Does the work of store_sweep_end() for at most `limit` objects, and returns whether there are
+ * more. A stale object stays if its version is higher than `keep_above`.
+ */
+bool store_sweep_some(struct store *store, enum kube_kind kind, uint64_t keep_above, size_t limit);
+
+/* How a set of manifests came by a name. The store keeps this across the object's versions. */
+enum store_origin {
+	ORIGIN_DEFINED,
+	ORIGIN_REPEATED, /* it is defined more than once */
+	ORIGIN_IMPLIED,	 /* a Namespace that objects are in, but that nothing defines */
+};
+
+void store_set_origin(const struct kube_object *stored, enum store_origin origin);
+enum store_origin store_origin(const struct kube_object *stored);

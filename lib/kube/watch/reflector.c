@@ -1,18 +1,20 @@
 /*
- * The reply to a request can be ahead of the watch. Such an object, known by a version above the
- * reflector's, is not undone by older news. Anything else yields to a list, even to an older one,
- * so that a cluster restored from a backup is followed.
+ * The reply to a single request can be newer than the watch. Such an object has a version above the
+ * reflector's, and older events and lists do not undo it. Every other object yields to a list, even
+ * to an older one, so that a cluster that is restored from a backup is followed.
  */
 #include "lib/kube/watch/reflector.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "lib/kube/decode/decode.h"
 #include "lib/base/log.h"
 
 #define RETRY_AFTER_MAX_S 3600
+#define SWEEP_SLICE 1000 /* objects */
 
 static uint64_t version_of(const cJSON *json)
 {
@@ -32,7 +34,10 @@ static bool is_ahead(const struct reflector *reflector, const struct kube_object
 	return stored && stored->version > version && stored->version > reflector->version;
 }
 
-/* Part of a list, over older objects, may leave a pod with no policy though it always had one. */
+/*
+ * A list of policies takes effect all at once. A mix of its objects with older ones could leave a
+ * pod without a policy, although the cluster had one for it at all times.
+ */
 static bool takes_whole_lists(const struct reflector *reflector)
 {
 	return reflector->kind == KUBE_POLICY || reflector->kind == KUBE_CLUSTER_POLICY;
@@ -86,7 +91,7 @@ static int take_error(struct reflector *reflector, const cJSON *status)
 	reflector->status = code >= 400 && code < 600 ? (int)code : 500;
 	if (retry_after > 0 && retry_after < RETRY_AFTER_MAX_S)
 		reflector->retry_after_s = (unsigned int)retry_after;
-	return parse_fail(&reflector->error, -EREMOTEIO, 0, "HTTP %d: %s", reflector->status,
+	return parse_fail(&reflector->error, -EPROTO, 0, "HTTP %d: %s", reflector->status,
 			  json_string(status, "message", "the watch failed"));
 }
 
@@ -135,7 +140,7 @@ static void begin_stream(struct reflector *reflector, bool is_list)
 void reflector_begin_list(struct reflector *reflector)
 {
 	manifest_clear(&reflector->held);
-	reflector->held_version = 0;
+	reflector->held_version = reflector->sweep_version = 0;
 	store_sweep_begin(reflector->store, reflector->kind);
 }
 
@@ -159,22 +164,30 @@ int reflector_feed(struct reflector *reflector, const char *data, size_t size)
 
 static void end_list(struct reflector *reflector, uint64_t version)
 {
-	store_sweep_end(reflector->store, reflector->kind);
 	reflector->version = version;
+	reflector->sweep_version = 0;
 	store_mark_synced(reflector->store, KUBE_BIT(reflector->kind));
+}
+
+bool reflector_sweep(struct reflector *reflector)
+{
+	uint64_t version = reflector->sweep_version;
+
+	if (!version)
+		return false;
+	if (!store_sweep_some(reflector->store, reflector->kind, MAX(version, reflector->version),
+			      takes_whole_lists(reflector) ? SIZE_MAX : SWEEP_SLICE))
+		end_list(reflector, version);
 	store_flush(reflector->store);
+	return reflector->sweep_version;
 }
 
 static int commit_list(struct reflector *reflector, uint64_t version)
 {
 	if (release_held(reflector))
 		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
-	for (const struct kube_object *stored = store_first(reflector->store, reflector->kind);
-	     stored; stored = store_next(stored)) {
-		if (is_ahead(reflector, stored, version))
-			store_set_fresh(reflector->store, stored, true);
-	}
-	end_list(reflector, version);
+	reflector->sweep_version = version;
+	reflector_sweep(reflector);
 	return 0;
 }
 
@@ -219,7 +232,9 @@ int reflector_resume(struct reflector *reflector)
 void reflector_set_empty(struct reflector *reflector)
 {
 	reflector_begin_list(reflector);
+	store_sweep_end(reflector->store, reflector->kind);
 	end_list(reflector, 0);
+	store_flush(reflector->store);
 }
 
 int reflector_offer(struct reflector *reflector, const struct kube_object *object)
@@ -235,7 +250,8 @@ int reflector_offer(struct reflector *reflector, const struct kube_object *objec
 	err = store_put(store, object);
 	if (err)
 		return err;
-	/* It may be gone again by the time of a list that is under way. */
+	/* A list that is under way decides whether it stays, since it may have been deleted again.
+	 */
 	store_set_fresh(store, store_get(store, object->kind, object->namespace, object->name),
 			listed);
 	store_flush(store);

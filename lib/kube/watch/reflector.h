@@ -21,12 +21,13 @@ struct reflector {
 	bool paused;		  /* a first list is decoded, but kept out of the store */
 	uint64_t held_version;	  /* of a list that ended while paused, else 0 */
 	struct manifest held;	  /* from such a list, or the policies of one that has not ended */
+	uint64_t sweep_version;	  /* of a list whose sweep is under way, else 0 */
 	struct parse_error error; /* why the last call failed */
-	int status;		  /* with -EREMOTEIO: the code of a watch's ERROR event */
+	int status;		  /* with -EPROTO: the code of a watch's ERROR event */
 	unsigned int retry_after_s;
 };
 
-/* A list is one beginning, then any number of pages. A watch is a stream alone. */
+/* A list is _begin_list(), then _begin_page(), _feed() and _end_page() for each page. */
 void reflector_begin_list(struct reflector *reflector);
 void reflector_begin_page(struct reflector *reflector);
 void reflector_begin_watch(struct reflector *reflector);
@@ -34,9 +35,15 @@ int reflector_feed(struct reflector *reflector, const char *data, size_t size);
 
 /*
  * Gives the token of the next page, which the caller frees. After the last page it gives NULL,
- * removes what the list did not have, and marks the kind as synced.
+ * and makes the first call of reflector_sweep().
  */
 int reflector_end_page(struct reflector *reflector, char **next_page);
+
+/*
+ * Removes a slice of the objects that the last list did not have, and returns whether it must be
+ * called again. After the last slice the kind is synced, and a watch can begin.
+ */
+bool reflector_sweep(struct reflector *reflector);
 
 /* Ends the pause, and gives the store what it has missed. A list may be under way. */
 int reflector_resume(struct reflector *reflector);

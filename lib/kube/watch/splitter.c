@@ -5,6 +5,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "lib/base/array.h"
+
 #define ITEMS_OPENING "\"items\":["
 
 /* Its first quote cannot be an escaped one, and so this is never part of a string. */
@@ -13,19 +15,15 @@
 static int append(struct splitter_text *text, const char *data, size_t size, size_t limit,
 		  struct parse_error *error)
 {
+	char *end;
+
 	if (text->size + size > limit)
 		return parse_fail(error, -E2BIG, 0, "an object is larger than %zu KiB",
 				  limit >> 10);
-	if (text->size + size > text->room) {
-		size_t room = (text->size + size) * 2;
-		char *larger = realloc(text->data, room);
-
-		if (!larger)
-			return parse_fail(error, -ENOMEM, 0, "out of memory");
-		text->data = larger;
-		text->room = room;
-	}
-	memcpy(text->data + text->size, data, size);
+	end = array_reserve(&text->data, text->size, size, 1);
+	if (!end)
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
+	memcpy(end, data, size);
 	text->size += size;
 	return 0;
 }
@@ -53,7 +51,7 @@ static int feed_envelope(struct splitter *splitter, char c, struct parse_error *
 	return err;
 }
 
-/* Nothing reads them, and they are often half of an object's values. */
+/* Nothing reads managedFields, and they are often half of an object's values. */
 static void cut_managed_fields(struct splitter_text *text)
 {
 	char *start = memmem(text->data, text->size, MANAGED_FIELDS, strlen(MANAGED_FIELDS));
@@ -83,7 +81,8 @@ static ssize_t feed_object(struct splitter *splitter, const char *data, size_t s
 	cut_managed_fields(text);
 	err = json_parse(&object, text->data, text->size, error);
 	clear_text(text);
-	err = err ?: splitter->on_object(splitter->context, object);
+	if (!err)
+		err = splitter->on_object(splitter->context, object);
 	return err ?: (ssize_t)used;
 }
 

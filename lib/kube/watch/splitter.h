@@ -13,7 +13,6 @@
 struct splitter_text {
 	char *data;
 	size_t size;
-	size_t room;
 };
 
 /* Set the first three members, and zero the rest. */

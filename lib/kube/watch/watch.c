@@ -77,7 +77,7 @@ static void failed(struct watch *watch, const struct parse_error *why, unsigned 
 	watch->options.on_failure(watch->options.context);
 }
 
-static void is_current(struct watch *watch)
+static void note_current(struct watch *watch)
 {
 	if (*watch->failure.message)
 		log_info("reading %s again", resource(watch));
@@ -91,7 +91,7 @@ static void on_open(void *context)
 
 	watch->opened_ms = monotonic_ms();
 	if (!watch->listing)
-		is_current(watch);
+		note_current(watch);
 }
 
 static int on_data(void *context, const char *data, size_t size)
@@ -100,7 +100,7 @@ static int on_data(void *context, const char *data, size_t size)
 
 	watch->feed_error = reflector_feed(&watch->reflector, data, size);
 	if (!watch->listing && !watch->feed_error)
-		is_current(watch);
+		note_current(watch);
 	return watch->feed_error;
 }
 
@@ -125,7 +125,7 @@ static void page_done(struct watch *watch)
 		watch->listed_ms = monotonic_ms();
 		watch->listing = watch->needs_latest = false;
 		set_absent(watch, false);
-		is_current(watch);
+		note_current(watch);
 	}
 	if (watch->listing || !watch->reflector.paused)
 		timer_arm(watch->timer, 0);
@@ -168,7 +168,7 @@ static void not_served(struct watch *watch)
 			failed(watch, &why, 0);
 	} else {
 		set_absent(watch, true);
-		is_current(watch);
+		note_current(watch);
 		reflector_set_empty(&watch->reflector);
 		watch->backoff_ms = 0;
 		timer_arm(watch->timer, backoff_jitter(ABSENT_POLL_MS));
@@ -202,7 +202,7 @@ unsigned int watch_spread_ms(size_t pods)
 	return arc4random_uniform(MIN(most, SPREAD_MAX_MS) + 1);
 }
 
-/* A server that restarts makes every agent list again, and a list of pods costs it seconds. */
+/* When a server restarts, every agent lists again, and each list of pods costs it seconds. */
 static unsigned int spread_s(const struct watch *watch)
 {
 	if (watch->reflector.kind != KUBE_POD)
@@ -233,7 +233,7 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	} else if (status == 410 || status == 404) {
 		log_info("listing %s again, since the watch cannot be resumed", resource(watch));
 		watch->listing = true;
-		/* The waits of an outage are over. Lists that expire at once still slow down. */
+		/* Forget the back-off of an outage, unless lists keep expiring at once. */
 		if (monotonic_ms() - watch->listed_ms > BACKOFF_MAX_MS)
 			watch->backoff_ms = 0;
 		back_off(watch, spread_s(watch));
@@ -247,7 +247,10 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	}
 }
 
-/* Leases decide who owns addresses. Old policies would undo what the previous agent enforced. */
+/*
+ * These kinds are never listed from a cache. Stale Leases could give two nodes the same addresses,
+ * and stale policies or Namespaces would undo what the previous agent enforced.
+ */
 #define NEVER_STALE                                                                     \
 	(KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY) | \
 	 KUBE_BIT(KUBE_NAMESPACE))
@@ -301,9 +304,8 @@ static char *make_path(const struct watch *watch)
 	return path;
 }
 
-static void on_timer(evutil_socket_t fd, short what, void *context)
+static void send_request(struct watch *watch)
 {
-	struct watch *watch = context;
 	AUTO(free) char *path = make_path(watch);
 	struct parse_error why = { .message = "out of memory" };
 	struct kube_request request = { .path = path,
@@ -325,6 +327,16 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 		reflector_begin_watch(&watch->reflector);
 	if (!path || kube_start(watch->options.client, &request, &watch->fetch, &why))
 		failed(watch, &why, 0);
+}
+
+static void on_timer(evutil_socket_t fd, short what, void *context)
+{
+	struct watch *watch = context;
+
+	if (!watch->listing && reflector_sweep(&watch->reflector))
+		timer_arm(watch->timer, 0);
+	else
+		send_request(watch);
 }
 
 int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_options *options)
@@ -355,7 +367,7 @@ void watch_resume(struct watch *watch)
 	}
 }
 
-/* With no request under way a wait is, which the server may have asked for. */
+/* If no request is under way, a wait is. It is not cut short: the server may have asked for it. */
 void watch_select_node(struct watch *watch, const char *node)
 {
 	watch->node = node;

@@ -10,8 +10,8 @@ struct watch_options {
 	struct store *store;
 	const char *namespace; /* of Leases */
 	unsigned int silence_ms;
-	bool paused; /* until watch_resume(), at most a first list is read, and the store is left
-			alone */
+	/* Until watch_resume(), at most a first list is read, and the store is left alone. */
+	bool paused;
 	void (*on_failure)(void *context);
 	void *context;
 };
@@ -31,13 +31,13 @@ struct watch {
 	struct event *timer;
 	struct fetch *fetch;
 	char *next_page;
-	uint64_t opened_ms; /* of the present reply; 0 until it has begun */
-	uint64_t changes_before;
+	uint64_t opened_ms;	 /* of the present reply; 0 until it has begun */
+	uint64_t changes_before; /* these two as they were when the present request began */
 	uint64_t heard_before_ms;
 	uint64_t listed_ms;
 	uint64_t logged_ms;
 	unsigned int misses; /* lists in a row that found no CRD */
-	bool other_version;  /* of the API is the one in use */
+	bool other_version;  /* the kind's other_api_version is in use */
 	unsigned int backoff_ms;
 	int feed_error;
 	bool listing;

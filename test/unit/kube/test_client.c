@@ -47,8 +47,8 @@ static void the_first_file_to_define_a_name_wins(void **state)
 			      (struct kube_options){ .kubeconfig = "no:config::other/config" }),
 			 0);
 	assert_string_equal(config.server, "https://api.test");
-	assert_string_equal(config.token.path, "other/t");
-	assert_string_equal(config.key.text, "-----BEGIN X");
+	assert_string_equal(config.secrets[SECRET_TOKEN].path, "other/t");
+	assert_string_equal(config.secrets[SECRET_KEY].text, "-----BEGIN X");
 	assert_string_equal(config.namespace, "default");
 }
 

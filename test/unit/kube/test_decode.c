@@ -17,8 +17,24 @@
 #define META "metadata: {name: x}\n"
 #define CLUSTER_SPEC META "spec:\n tier: Admin\n priority: 7\n subject: {namespaces: {}}\n"
 #define assert_addr(addr, text) assert_string_equal(addr_text(addr), text)
-#define assert_selector(selector, text) \
-	assert_string_equal(selector_format(selector, (char[200]){ 0 }, 200), text)
+
+/* `expected` has each term as KEY OP VALUES, in the selector's order. */
+static void assert_selector(const struct selector *selector, const char *expected)
+{
+	static const char *const ops[] = { "in", "notin", "exists", "absent" };
+	char text[200] = "";
+	FILE *out = fmemopen(text, sizeof(text), "w");
+
+	for (size_t i = 0; i < selector->count; i++) {
+		const struct selector_term *term = &selector->terms[i];
+
+		fprintf(out, "%s%s %s", i ? ", " : "", term->key, ops[term->op]);
+		for (unsigned int v = 0; v < term->value_count; v++)
+			fprintf(out, " %s", term->values[v]);
+	}
+	fclose(out);
+	assert_string_equal(text, expected);
+}
 
 static const struct kube_object *made[16];
 static size_t made_count;
@@ -230,7 +246,7 @@ static void equal_selectors_are_one_pointer(void **state)
 
 	assert_ptr_equal(a->pods.terms, b->pods.terms);
 	assert_true(kube_object_equal(&a->meta, &b->meta));
-	assert_selector(&a->pods, "a notin (p,q),b=x");
+	assert_selector(&a->pods, "a notin p q, b in x");
 }
 
 static void every_operator_treats_a_missing_label_rightly(void **state)
@@ -275,7 +291,7 @@ static void a_cluster_policy_keeps_its_peers_and_ports(void **state)
 	assert_string_equal(prefix_text(&rule->peers[1].cidr), "::/0");
 	assert_int_equal(rule->peers[2].kind, KUBE_PEER_NODES);
 	assert_string_equal(rule->peers[3].domains[0], "a.b");
-	assert_selector(&rule->peers[4].selector, "a=b");
+	assert_selector(&rule->peers[4].selector, "a in b");
 	assert_true(rule->ports[0].protocol == IPPROTO_UDP && rule->ports[0].first == 5 &&
 		    rule->ports[0].last == 9);
 	assert_true(rule->ports[1].protocol == IPPROTO_SCTP && rule->ports[1].last == 65535);
@@ -331,7 +347,7 @@ static void a_subject_in_doubt_accepts_nothing(void **state)
 		" ingress: [{action: Accept, from: [{namespaces: {}}]},"
 		" {action: Pass, from: [{namespaces: {}}]}]");
 
-	assert_selector(&policy->namespaces, "a=b");
+	assert_selector(&policy->namespaces, "a in b");
 	assert_int_equal(policy->ingress.items[0].peers[0].kind, KUBE_PEER_UNKNOWN);
 	assert_int_equal(policy->ingress.items[1].action, KUBE_DENY);
 	assert_int_equal(policy->ingress.items[1].peers[0].kind, KUBE_PEER_PODS);

@@ -360,7 +360,7 @@ static void bookmarks_advance_the_version_and_errors_end_the_watch(void **state)
 				       EVENT("BOOKMARK", "{'metadata':{'resourceVersion':'80'}}")
 					       EVENT("ERROR", "{'code':410,'message':'too old'}")
 						       EVENT("ADDED", POD("b", 81))),
-			 -EREMOTEIO);
+			 -EPROTO);
 	assert_changes("+a-a");
 	assert_int_equal(reflector.version, 80);
 	assert_int_equal(reflector.status, 410);
