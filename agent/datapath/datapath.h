@@ -41,7 +41,7 @@ DEFINE_AUTO(struct datapath *, datapath_close)
 
 /*
  * ---- Handover ----
- * If running programs use maps that these cannot share, the datapath opens beside them, with
+ * If running programs use maps that these cannot share, the datapath opens on standby, with
  * copies of the tables. Until it goes live, packets see nothing that the agent writes, and
  * attaching leaves the running programs in place.
  */
@@ -92,16 +92,35 @@ int table_get(struct datapath *datapath, enum table table, const void *key, void
 /* Succeeds if the key is absent. */
 int table_delete(struct datapath *datapath, enum table table, const void *key);
 
-/* Stops at, and returns, the first result that is not 0. The visitor may delete its own key. */
-int table_each(struct datapath *datapath, enum table table,
-	       int (*visit)(const void *key, const void *value, void *context), void *context);
+/* Whether the agent has written exactly this key to a trie. */
+bool table_holds(const struct datapath *datapath, enum table table, const void *key);
+
+/* Returns 0 to go on. It may change or delete its own entry. */
+typedef int table_visit_fn(const void *key, const void *value, void *context);
+
+/* Where a scan of one table has got to. All zeroes is the start. */
+struct table_cursor {
+	bool started;
+	bool trie_key_was_held;
+	uint32_t bucket;      /* of a hash table */
+	uint32_t trie_key[8]; /* the next one to visit */
+};
 
 /*
- * Reads up to *count connection entries from *cursor on, which starts as 0, and sets both. Returns
- * 1 if more follow.
+ * Visits the next few hundred entries. Returns 1 if more follow, or else rewinds the cursor and
+ * returns 0 or a negative errno, which may be the visitor's. The table may change between calls:
+ * an entry that is there throughout is visited at least once.
  */
-int datapath_read_conns(struct datapath *datapath, uint32_t *cursor, struct conn_key *keys,
-			struct conn_value *values, uint32_t *count);
+int table_scan(struct datapath *datapath, enum table table, struct table_cursor *cursor,
+	       table_visit_fn *visit, void *context);
+
+/*
+ * Visits a whole table, so it is for small ones and for start-up. Stops at, and returns, the first
+ * result that is not 0.
+ */
+int table_each(struct datapath *datapath, enum table table, table_visit_fn *visit, void *context);
+
+/* ---- Connections ---- */
 
 /* The live counts of the connection table. */
 const struct conn_usage *datapath_usage(const struct datapath *datapath);

@@ -6,14 +6,16 @@
 #include <limits.h>
 
 #include "agent/datapath/datapath.h"
+#include "lib/base/hash_index.h"
 #include "weft/link.h"
 
 #define PIPELINE_DIRECTIONS 2 /* ingress, then egress */
 
+#define TRIE_KEY_SHARDS 32
+
 #define MAP_PREFIX "weft_"
 #define OLD_CONNS_PIN "weft_conns_old"
 
-struct trie_key;
 struct sweep;
 
 struct table_state {
@@ -24,7 +26,12 @@ struct table_state {
 	uint32_t capacity;
 	uint32_t count;
 	bool is_trie;
-	struct trie_key *keys; /* of a trie, which cannot be asked for an exact key */
+
+	/*
+	 * The keys of a trie, because the kernel cannot look up an exact one. They are split over
+	 * several hash tables so that none takes long to grow.
+	 */
+	struct hash_index trie_keys[TRIE_KEY_SHARDS];
 };
 
 struct handover {
@@ -93,9 +100,10 @@ bool table_is_written_by_agent(const char *map_name);
 int tables_open(struct datapath *datapath);
 void tables_close(struct datapath *datapath);
 
-/* Visits any map that has keys. The visitor may delete its own. */
-int map_each(const struct table_state *map,
-	     int (*visit)(const void *key, const void *value, void *context), void *context);
+/* As table_scan() and table_each(), for any hash table or trie. */
+int map_scan(const struct table_state *map, struct table_cursor *cursor, table_visit_fn *visit,
+	     void *context);
+int map_each(const struct table_state *map, table_visit_fn *visit, void *context);
 
 int events_open(struct datapath *datapath);
 

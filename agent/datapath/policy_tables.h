@@ -6,8 +6,6 @@
 
 #include "agent/datapath/datapath.h"
 
-typedef int table_visit_fn(const void *key, const void *value, void *context);
-
 /* The first six are datapath.h's calls. Every value is a __u32. */
 struct policy_tables {
 	int (*put)(void *self, enum table table, const void *key, uint32_t value);

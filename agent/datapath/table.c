@@ -1,20 +1,17 @@
 /* Reading and writing the tables, and counting their entries. */
+#include <assert.h>
 #include <errno.h>
 #include <string.h>
-#include <uthash.h>
+#include <sys/param.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
 
-#define BATCH_ENTRIES 512
-
-/* Large enough for a key or a value of any table. */
-union field {
-	struct conn_value largest;
-};
+#define HASH_BATCH_ENTRIES 512
+#define TRIE_BATCH_ENTRIES 128 /* each costs two system calls */
 
 struct trie_key {
-	UT_hash_handle hh;
+	struct hash_node node;
 	uint8_t bytes[];
 };
 
@@ -65,12 +62,20 @@ uint32_t table_count(const struct datapath *datapath, enum table table)
 	return datapath->tables[table].count;
 }
 
+/* By the hash's high bits, since the low ones choose the bucket. */
+static size_t trie_shard(const struct table_state *trie, const void *key)
+{
+	return (hash_bytes(key, trie->key_size) >> 24) % TRIE_KEY_SHARDS;
+}
+
 static struct trie_key *trie_find(const struct table_state *trie, const void *key)
 {
-	struct trie_key *found;
+	return hash_find(&trie->trie_keys[trie_shard(trie, key)], key, trie->key_size);
+}
 
-	HASH_FIND(hh, trie->keys, key, trie->key_size, found);
-	return found;
+bool table_holds(const struct datapath *datapath, enum table table, const void *key)
+{
+	return trie_find(&datapath->tables[table], key);
 }
 
 static int note_entry(const void *key, const void *value, void *context)
@@ -85,7 +90,8 @@ static int note_entry(const void *key, const void *value, void *context)
 		if (!known)
 			return -ENOMEM;
 		memcpy(known->bytes, key, map->key_size);
-		HASH_ADD_KEYPTR(hh, map->keys, known->bytes, map->key_size, known);
+		hash_add_sized(&map->trie_keys[trie_shard(map, key)], known, node, bytes,
+			       map->key_size);
 	}
 	map->count++;
 	return 0;
@@ -128,7 +134,7 @@ int table_delete(struct datapath *datapath, enum table table, const void *key)
 	if (!error)
 		note_write(datapath, table);
 	if (known) {
-		HASH_DEL(map->keys, known);
+		hash_remove(&map->trie_keys[trie_shard(map, key)], known);
 		free(known);
 	}
 	if ((map->is_trie ? known != NULL : !error) && map->count && !tables[table].by_dataplane)
@@ -136,60 +142,88 @@ int table_delete(struct datapath *datapath, enum table table, const void *key)
 	return 0;
 }
 
-/* The next key is fetched before the visit, since a walk from a deleted key starts again. */
-static int trie_each(const struct table_state *trie,
-		     int (*visit)(const void *key, const void *value, void *context), void *context)
+/* The kernel finds a key's successor only while the key exists, so that comes before the visit. */
+static int trie_batch(const struct table_state *trie, struct table_cursor *cursor,
+		      table_visit_fn *visit, void *context)
 {
-	union field key, next, value;
-	int more = bpf_map_get_next_key(trie->fd, NULL, &next);
+	uint32_t key[ARRAY_SIZE(cursor->trie_key)], value[ARRAY_SIZE(key)];
+	uint32_t *next = cursor->trie_key;
+	int end = 0;
 
-	while (!more) {
-		int result;
+	if (!cursor->started || (cursor->trie_key_was_held && !trie_find(trie, next)))
+		end = bpf_map_get_next_key(trie->fd, NULL, next);
+	for (int i = 0; !end && i < TRIE_BATCH_ENTRIES; i++) {
+		int result = 0;
 
-		key = next;
-		more = bpf_map_get_next_key(trie->fd, &key, &next);
-		result =
-			bpf_map_lookup_elem(trie->fd, &key, &value) ?: visit(&key, &value, context);
+		memcpy(key, next, sizeof(key));
+		end = bpf_map_get_next_key(trie->fd, key, next);
+		if (!bpf_map_lookup_elem(trie->fd, key, value))
+			result = visit(key, value, context);
 		if (result)
 			return result;
 	}
-	return more == -ENOENT ? 0 : more;
+	cursor->started = !end;
+	cursor->trie_key_was_held = trie_find(trie, next);
+	return end == -ENOENT ? 0 : end;
 }
 
-int map_each(const struct table_state *map,
-	     int (*visit)(const void *key, const void *value, void *context), void *context)
+static int hash_batch(const struct table_state *map, struct table_cursor *cursor,
+		      table_visit_fn *visit, void *context)
 {
-	AUTO(free) uint8_t *values = NULL;
-	AUTO(free) uint8_t *keys = NULL;
-	uint32_t bucket = 0;
-	int end = 0;
+	AUTO(free) uint8_t *keys = reallocarray(NULL, HASH_BATCH_ENTRIES, map->key_size);
+	AUTO(free) uint8_t *values = reallocarray(NULL, HASH_BATCH_ENTRIES, map->value_size);
+	uint32_t count = HASH_BATCH_ENTRIES;
+	int end, result = 0;
 
-	if (map->is_trie)
-		return trie_each(map, visit, context);
-	keys = calloc(BATCH_ENTRIES, map->key_size);
-	values = calloc(BATCH_ENTRIES, map->value_size);
 	if (!keys || !values)
 		return -ENOMEM;
-
-	while (!end) {
-		uint32_t count = BATCH_ENTRIES;
-
-		end = bpf_map_lookup_batch(map->fd, &bucket, &bucket, keys, values, &count, NULL);
-		if (end && end != -ENOENT)
-			return end;
-		for (uint32_t i = 0; i < count; i++) {
-			int result = visit(keys + i * map->key_size, values + i * map->value_size,
-					   context);
-
-			if (result)
-				return result;
-		}
-	}
-	return 0;
+	end = bpf_map_lookup_batch(map->fd, cursor->started ? &cursor->bucket : NULL,
+				   &cursor->bucket, keys, values, &count, NULL);
+	if (end && end != -ENOENT)
+		return end;
+	cursor->started = !end;
+	for (size_t i = 0; !result && i < count; i++)
+		result = visit(keys + i * map->key_size, values + i * map->value_size, context);
+	return result;
 }
 
-int table_each(struct datapath *datapath, enum table table,
-	       int (*visit)(const void *key, const void *value, void *context), void *context)
+/* Returns the result that stopped it, or 0. The cursor stays started if more entries follow. */
+static int visit_batch(const struct table_state *map, struct table_cursor *cursor,
+		       table_visit_fn *visit, void *context)
+{
+	int result = (map->is_trie ? trie_batch : hash_batch)(map, cursor, visit, context);
+
+	if (result)
+		cursor->started = false;
+	return result;
+}
+
+int map_scan(const struct table_state *map, struct table_cursor *cursor, table_visit_fn *visit,
+	     void *context)
+{
+	int error = visit_batch(map, cursor, visit, context);
+
+	return error ? error : cursor->started;
+}
+
+int map_each(const struct table_state *map, table_visit_fn *visit, void *context)
+{
+	struct table_cursor cursor = {};
+	int result;
+
+	do
+		result = visit_batch(map, &cursor, visit, context);
+	while (cursor.started);
+	return result;
+}
+
+int table_scan(struct datapath *datapath, enum table table, struct table_cursor *cursor,
+	       table_visit_fn *visit, void *context)
+{
+	return map_scan(&datapath->tables[table], cursor, visit, context);
+}
+
+int table_each(struct datapath *datapath, enum table table, table_visit_fn *visit, void *context)
 {
 	return map_each(&datapath->tables[table], visit, context);
 }
@@ -209,6 +243,8 @@ int tables_open(struct datapath *datapath)
 			.capacity = bpf_map__max_entries(map),
 			.is_trie = bpf_map__type(map) == BPF_MAP_TYPE_LPM_TRIE,
 		};
+		assert(!state->is_trie || MAX(state->key_size, state->value_size) <=
+						  sizeof((struct table_cursor){}.trie_key));
 		error = tables[table].by_dataplane ? 0 : map_each(state, note_entry, state);
 		if (error)
 			return fail_errno(error, "cannot read %s", tables[table].map);
@@ -218,15 +254,7 @@ int tables_open(struct datapath *datapath)
 
 void tables_close(struct datapath *datapath)
 {
-	for (enum table table = 0; table < TABLE_COUNT; table++) {
-		struct trie_key *key = datapath->tables[table].keys;
-
-		HASH_CLEAR(hh, datapath->tables[table].keys);
-		while (key) {
-			struct trie_key *next = key->hh.next;
-
-			free(key);
-			key = next;
-		}
-	}
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		for (size_t shard = 0; shard < TRIE_KEY_SHARDS; shard++)
+			hash_clear(&datapath->tables[table].trie_keys[shard], free);
 }

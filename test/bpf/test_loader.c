@@ -87,6 +87,57 @@ static void tables_are_counted_kept_and_resized(void **state)
 	assert_int_equal(table_count(datapath, TABLE_PREFIXES), 0);
 }
 
+#define SCANNED_ENTRIES 3000
+
+/* The value of each entry is its number. */
+static int note_visit(const void *key, const void *value, void *context)
+{
+	bool *visited = context;
+
+	visited[*(const uint32_t *)value] = true;
+	return 0;
+}
+
+static void delete_peer(struct datapath *datapath, enum table table, uint32_t number)
+{
+	struct ip_addr addr = addr_from_v4(number);
+	struct ip_prefix prefix = prefix_of_addr(&addr);
+
+	assert_int_equal(
+		table_delete(datapath, table, table == TABLE_PEERS ? (void *)&addr : &prefix), 0);
+}
+
+static void check_scan(struct datapath *datapath, enum table table, uint32_t parity)
+{
+	bool visited[SCANNED_ENTRIES] = {};
+	struct table_cursor cursor = {};
+	int more;
+
+	for (uint32_t i = 0; i < SCANNED_ENTRIES; i++)
+		assert_int_equal(put_peer(datapath, table, i, i), 0);
+	assert_int_equal(table_scan(datapath, table, &cursor, note_visit, visited), 1);
+
+	/* With one parity or the other, this deletes the key at which the cursor stands. */
+	for (uint32_t i = parity; i < SCANNED_ENTRIES; i += 2)
+		delete_peer(datapath, table, i);
+	while ((more = table_scan(datapath, table, &cursor, note_visit, visited)) > 0)
+		;
+	assert_int_equal(more, 0);
+	for (uint32_t i = !parity; i < SCANNED_ENTRIES; i += 2)
+		assert_true(visited[i]);
+}
+
+static void a_scan_misses_nothing_while_other_entries_are_deleted(void **state)
+{
+	AUTO(datapath_close) struct datapath *datapath = NULL;
+
+	assert_int_equal(datapath_open(&datapath, &(struct datapath_options){}), 0);
+	for (uint32_t parity = 0; parity < 2; parity++) {
+		check_scan(datapath, TABLE_PEERS, parity);
+		check_scan(datapath, TABLE_PREFIXES, parity);
+	}
+}
+
 static void a_new_agent_replaces_the_attachments(void **state)
 {
 	AUTO(datapath_close) struct datapath *old = open_pinned(10, 4, 128);
@@ -214,6 +265,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(tables_are_counted_kept_and_resized),
+		cmocka_unit_test(a_scan_misses_nothing_while_other_entries_are_deleted),
 		cmocka_unit_test(a_new_agent_replaces_the_attachments),
 		cmocka_unit_test(running_programs_keep_their_tables_until_the_new_ones_are_filled),
 		cmocka_unit_test(connections_of_format_1_are_drained),

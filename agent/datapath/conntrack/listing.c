@@ -1,4 +1,4 @@
-/* The table is sent a slice at a time, as fast as the client reads. */
+/* The table is sent a batch at a time, as fast as the client reads. */
 #include "agent/datapath/conntrack/listing.h"
 
 #include <arpa/inet.h>
@@ -8,14 +8,11 @@
 #include "lib/base/addr.h"
 #include "lib/base/json.h"
 
-#define SLICE_ENTRIES 256
-
 struct listing {
 	struct datapath *datapath;
 	struct api_request *request;
-	uint32_t cursor;
-	struct conn_key keys[SLICE_ENTRIES];
-	struct conn_value values[SLICE_ENTRIES];
+	struct table_cursor cursor;
+	bool wrote; /* since the client last asked for more */
 };
 
 static const char *const phase_names[] = {
@@ -62,36 +59,33 @@ static cJSON *describe(const struct conn_key *key, const struct conn_value *forw
 	return object;
 }
 
-/* Returns whether anything was written. */
-static bool send_connection(struct listing *listing, const struct conn_key *key,
-			    const struct conn_value *forward)
+static int send_connection(const void *key, const void *value, void *context)
 {
+	const struct conn_value *forward = value;
 	AUTO(cJSON_Delete) cJSON *object = NULL;
+	struct listing *listing = context;
 	struct conn_key reply_key;
 	struct conn_value reply;
 
 	conn_reverse_key(&reply_key, key, forward);
 	if (forward->flags & CONN_REPLY ||
 	    table_get(listing->datapath, TABLE_CONNS, &reply_key, &reply))
-		return false;
+		return 0;
 	object = describe(key, forward, &reply);
-	return object && !api_stream_json(listing->request, object);
+	listing->wrote |= object && !api_stream_json(listing->request, object);
+	return 0;
 }
 
 static void send_slice(void *context)
 {
 	struct listing *listing = context;
-	bool wrote = false;
 	int more;
 
-	do {
-		uint32_t count = SLICE_ENTRIES;
-
-		more = datapath_read_conns(listing->datapath, &listing->cursor, listing->keys,
-					   listing->values, &count);
-		for (uint32_t i = 0; more >= 0 && i < count; i++)
-			wrote |= send_connection(listing, &listing->keys[i], &listing->values[i]);
-	} while (more > 0 && !wrote);
+	listing->wrote = false;
+	do
+		more = table_scan(listing->datapath, TABLE_CONNS, &listing->cursor, send_connection,
+				  listing);
+	while (more > 0 && !listing->wrote);
 
 	if (more <= 0) {
 		api_stream_end(listing->request);

@@ -8,21 +8,18 @@
 
 #include "agent/datapath/internal.h"
 
-/* Each ended connection is an event, so a slice must stay well within the ring. */
-#define SLICE_ENTRIES 1024
+/*
+ * How much one slice does. Each ended connection is an event, so a slice of the connection table
+ * must also stay well within the ring buffer.
+ */
+#define SLICE_CONN_BATCHES 2
+#define SLICE_OTHER_BATCHES 8
 #define SLICE_TRIM_RUNS 16
 
 /* A reply entry goes with its forward entry. One that outstays it by this much has none. */
 #define ORPHAN_TICKS 30
 
 #define LINK_CACHE_SLOTS 1024
-
-/* A pass goes through these in turn. */
-enum sweep_stage {
-	STAGE_DRAIN,
-	STAGE_EXPIRE,
-	STAGE_TRIM,
-};
 
 struct sweep_input {
 	uint8_t frame[SWEEP_KEYS_OFFSET];
@@ -31,21 +28,21 @@ struct sweep_input {
 };
 
 struct sweep {
-	enum sweep_stage stage;
-	uint32_t cursor; /* a bucket of a table, or a queue */
-	uint32_t entries;
+	size_t stage;
+	struct table_cursor cursor;
+	uint32_t entries; /* counted in this stage */
+	uint32_t queue;	  /* the next to be trimmed */
+	uint32_t now;	  /* in ticks, as of the start of the slice */
 	struct conn_counts at_start, tally;
 	struct {
 		uint32_t ifindex;
 		bool gone;
 	} links[LINK_CACHE_SLOTS];
 	struct sweep_input inputs[SWEEP_JOB_COUNT];
-	struct conn_key keys[SLICE_ENTRIES];
-	struct conn_value values[SLICE_ENTRIES];
 	struct conn_queue queues[SENDERS];
 };
 
-/* Returns the program's result. Even with no keys, a run says that the agent is at work. */
+/* Returns the program's result. Any run, even with no keys, postpones the kernel's own sweep. */
 static int run_job(struct datapath *datapath, enum sweep_job job, uint32_t queue)
 {
 	struct sweep_input *input = &datapath->sweep->inputs[job];
@@ -74,19 +71,15 @@ static int nominate(struct datapath *datapath, enum sweep_job job, const struct 
 	return input->count == SWEEP_KEYS_MAX ? flush(datapath, job) : 0;
 }
 
-static int read_batch(int fd, uint32_t *cursor, void *keys, void *values, uint32_t *count)
+/* Returns as table_scan() does. The visitor's context is the datapath. */
+static int scan_slice(struct datapath *datapath, const struct table_state *map, int batches,
+		      table_visit_fn *visit)
 {
-	int error = bpf_map_lookup_batch(fd, cursor, cursor, keys, values, count, NULL);
+	int more = 1;
 
-	if (error == -ENOENT)
-		return 0;
-	return error ? error : 1;
-}
-
-int datapath_read_conns(struct datapath *datapath, uint32_t *cursor, struct conn_key *keys,
-			struct conn_value *values, uint32_t *count)
-{
-	return read_batch(datapath->tables[TABLE_CONNS].fd, cursor, keys, values, count);
+	while (more > 0 && batches--)
+		more = map_scan(map, &datapath->sweep->cursor, visit, datapath);
+	return more;
 }
 
 /* ---- Draining the table that this one replaced ---- */
@@ -104,26 +97,25 @@ static int drop_old_table(struct datapath *datapath)
 	return 0;
 }
 
+static int migrate_conn(const void *key, const void *value, void *context)
+{
+	struct datapath *datapath = context;
+
+	datapath->sweep->entries++;
+	return nominate(datapath, SWEEP_MIGRATE, key);
+}
+
 /* The first pass never drops the table: a packet may still be on its way through an old program. */
 static int drain_slice(struct datapath *datapath, struct sweep *sweep)
 {
-	uint32_t count = SLICE_ENTRIES;
 	int more, error;
 
 	if (datapath->old_conns.fd < 0)
 		return 0;
-	more = read_batch(datapath->old_conns.fd, &sweep->cursor, sweep->keys, sweep->values,
-			  &count);
-	error = more < 0 ? more : 0;
-	for (uint32_t i = 0; !error && i < count; i++)
-		error = nominate(datapath, SWEEP_MIGRATE, &sweep->keys[i]);
-	if (!error)
-		error = flush(datapath, SWEEP_MIGRATE);
-	if (error)
-		return error;
-	sweep->entries += count;
-	if (more)
-		return more;
+	more = scan_slice(datapath, &datapath->old_conns, SLICE_CONN_BATCHES, migrate_conn);
+	error = more < 0 ? more : flush(datapath, SWEEP_MIGRATE);
+	if (error || more)
+		return error ? error : more;
 	return datapath->drain_passes++ && !sweep->entries ? drop_old_table(datapath) : 0;
 }
 
@@ -153,25 +145,29 @@ static bool may_have_expired(const struct node_state *node, const struct conn_ke
 	return idle > node->timeout_ticks[timeout] + (conn->flags & CONN_REPLY ? ORPHAN_TICKS : 0);
 }
 
-static int visit_entry(struct datapath *datapath, const struct conn_key *key,
-		       const struct conn_value *conn, uint32_t now)
+static int check_conn(const void *key, const void *value, void *context)
 {
+	const struct conn_value *conn = value;
 	uint32_t pod_link = conn->via == VIA_POD ? conn->ifindex : conn->forwarded_from;
+	struct datapath *datapath = context;
 	struct sweep *sweep = datapath->sweep;
 
 	sweep->entries++;
 	if (!(conn->flags & CONN_REPLY))
 		counts_add(&sweep->tally, &conn->owner, conn->state, 1);
-	if (may_have_expired(datapath->node, key, conn, now))
+	if (may_have_expired(datapath->node, key, conn, sweep->now))
 		return nominate(datapath, SWEEP_EXPIRED, key);
-	/* Removing a pod moves the generation. */
+	/* Removing a pod moves the generation, so a connection of the current one has its pod. */
 	if (pod_link && conn->generation != datapath->node->generation &&
 	    link_is_gone(sweep, pod_link))
 		return nominate(datapath, SWEEP_POD_GONE, key);
 	return 0;
 }
 
-/* The tally took a while, so it is believed only for a count that has not moved or is absurd. */
+/*
+ * Connections came and went during the pass, so the tally replaces a live count only if that count
+ * has not changed since the pass began, or is negative.
+ */
 static void correct_counts(struct conn_counts *counts, const struct sweep *sweep)
 {
 	const int32_t *at_start = (const int32_t *)&sweep->at_start;
@@ -186,89 +182,99 @@ static void correct_counts(struct conn_counts *counts, const struct sweep *sweep
 	}
 }
 
-static int expire_affinity(const void *key, const void *value, void *context)
+static int conns_slice(struct datapath *datapath, struct sweep *sweep)
 {
-	const struct affinity_value *affinity = value;
-	struct datapath *datapath = context;
-
-	if (affinity->expires_seconds < monotonic_ms() / 1000)
-		return table_delete(datapath, TABLE_AFFINITY, key);
-	datapath->tables[TABLE_AFFINITY].count++;
-	return 0;
-}
-
-static int count_socket(const void *key, const void *value, void *context)
-{
-	struct datapath *datapath = context;
-
-	datapath->tables[TABLE_SOCKETS].count++;
-	return 0;
-}
-
-/* Most copies are never replayed, because their datagram needed no translation. */
-static void expire_fragment_copies(const struct datapath *datapath)
-{
-	uint32_t now = clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT, slot, next;
-	int fd = object_map_fd(datapath, "weft_frag_copy");
-	int end = bpf_map_get_next_key(fd, NULL, &next);
-	struct fragment_copy copy;
-
-	for (int i = 0; !end && i < FRAGMENT_COPIES_MAX; i++) {
-		slot = next;
-		end = bpf_map_get_next_key(fd, &slot, &next);
-		if (!bpf_map_lookup_elem(fd, &slot, &copy) &&
-		    (int32_t)(now - copy.seen_tick) > FRAGMENT_TICKS)
-			bpf_map_delete_elem(fd, &slot);
-	}
-}
-
-static int finish_expiry(struct datapath *datapath, struct sweep *sweep)
-{
-	uint32_t numbers[SENDERS], count = SENDERS, end;
-	int error;
-
-	correct_counts(&datapath->usage->counts, sweep);
-	expire_fragment_copies(datapath);
-	datapath->tables[TABLE_CONNS].count = sweep->entries;
-	datapath->tables[TABLE_AFFINITY].count = 0;
-	datapath->tables[TABLE_SOCKETS].count = 0;
-	error = table_each(datapath, TABLE_AFFINITY, expire_affinity, datapath);
-	datapath->usage->affinities = (int32_t)datapath->tables[TABLE_AFFINITY].count;
-	if (!error)
-		error = table_each(datapath, TABLE_SOCKETS, count_socket, datapath);
-	if (!error)
-		error = bpf_map_lookup_batch(object_map_fd(datapath, "weft_queues"), NULL, &end,
-					     numbers, sweep->queues, &count, NULL);
-	return error == -ENOENT ? 0 : error;
-}
-
-static int expire_slice(struct datapath *datapath, struct sweep *sweep)
-{
-	uint32_t now = clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT;
-	uint32_t count = SLICE_ENTRIES;
 	int more, error;
 
-	if (!sweep->cursor)
+	if (!sweep->cursor.started)
 		sweep->at_start = datapath->usage->counts;
-	more = datapath_read_conns(datapath, &sweep->cursor, sweep->keys, sweep->values, &count);
+	more = scan_slice(datapath, &datapath->tables[TABLE_CONNS], SLICE_CONN_BATCHES, check_conn);
 	error = more < 0 ? more : 0;
-	for (uint32_t i = 0; !error && i < count; i++)
-		error = visit_entry(datapath, &sweep->keys[i], &sweep->values[i], now);
 	if (!error && sweep->inputs[SWEEP_POD_GONE].count)
 		error = flush(datapath, SWEEP_POD_GONE);
 	if (!error)
 		error = flush(datapath, SWEEP_EXPIRED);
 	if (error || more)
 		return error ? error : more;
-	return finish_expiry(datapath, sweep);
+	correct_counts(&datapath->usage->counts, sweep);
+	datapath->tables[TABLE_CONNS].count = sweep->entries;
+	return 0;
 }
 
-/* ---- Stale tickets, which a sender that has fallen silent does not work off itself ---- */
+/* ---- The other tables that the dataplane writes ---- */
+
+static int count_entry(const void *key, const void *value, void *context)
+{
+	struct datapath *datapath = context;
+
+	datapath->sweep->entries++;
+	return 0;
+}
+
+static int check_affinity(const void *key, const void *value, void *datapath)
+{
+	const struct affinity_value *affinity = value;
+
+	if (affinity->expires_seconds < monotonic_ms() / 1000)
+		return table_delete(datapath, TABLE_AFFINITY, key);
+	return count_entry(key, value, datapath);
+}
+
+static int affinity_slice(struct datapath *datapath, struct sweep *sweep)
+{
+	struct table_state *table = &datapath->tables[TABLE_AFFINITY];
+	int more = scan_slice(datapath, table, SLICE_OTHER_BATCHES, check_affinity);
+
+	if (!more) {
+		table->count = sweep->entries;
+		datapath->usage->affinities = (int32_t)sweep->entries;
+	}
+	return more;
+}
+
+static int sockets_slice(struct datapath *datapath, struct sweep *sweep)
+{
+	struct table_state *table = &datapath->tables[TABLE_SOCKETS];
+	int more = scan_slice(datapath, table, SLICE_OTHER_BATCHES, count_entry);
+
+	if (!more)
+		table->count = sweep->entries;
+	return more;
+}
+
+/* The dataplane removes only the copies that it replays, and most datagrams need no replay. */
+static int expire_fragment_copies(struct datapath *datapath, struct sweep *sweep)
+{
+	int fd = object_map_fd(datapath, "weft_frag_copy");
+	struct fragment_copy copy;
+	uint32_t slot, next;
+	int end = bpf_map_get_next_key(fd, NULL, &next);
+
+	for (int i = 0; !end && i < FRAGMENT_COPIES_MAX; i++) {
+		slot = next;
+		end = bpf_map_get_next_key(fd, &slot, &next);
+		if (!bpf_map_lookup_elem(fd, &slot, &copy) &&
+		    (int32_t)(sweep->now - copy.seen_tick) > FRAGMENT_TICKS)
+			bpf_map_delete_elem(fd, &slot);
+	}
+	return 0;
+}
+
+/* ---- Eviction queues. A sender trims its own as it sends, so this is for silent ones. ---- */
+
+static int read_queues(struct datapath *datapath, struct sweep *sweep)
+{
+	uint32_t numbers[SENDERS], count = SENDERS, end;
+	int error = bpf_map_lookup_batch(object_map_fd(datapath, "weft_queues"), NULL, &end,
+					 numbers, sweep->queues, &count, NULL);
+
+	return error == -ENOENT ? 0 : error;
+}
 
 static int trim_slice(struct datapath *datapath, struct sweep *sweep)
 {
-	for (int runs = 0; sweep->cursor < SENDERS;) {
-		uint32_t queue = sweep->cursor;
+	for (int runs = 0; sweep->queue < SENDERS;) {
+		uint32_t queue = sweep->queue;
 		int more = 0;
 
 		if (queue_needs_trim(&sweep->queues[queue], queue, &datapath->usage->counts)) {
@@ -278,17 +284,17 @@ static int trim_slice(struct datapath *datapath, struct sweep *sweep)
 		}
 		if (more < 0)
 			return more;
-		sweep->cursor += !more;
+		sweep->queue += !more;
 	}
 	return 0;
 }
 
 int datapath_sweep(struct datapath *datapath)
 {
-	static int (*const slices[])(struct datapath *datapath, struct sweep *sweep) = {
-		[STAGE_DRAIN] = drain_slice,
-		[STAGE_EXPIRE] = expire_slice,
-		[STAGE_TRIM] = trim_slice,
+	/* A pass goes through these in turn. Each returns 1 if it needs another slice. */
+	static int (*const stages[])(struct datapath *datapath, struct sweep *sweep) = {
+		drain_slice, conns_slice, affinity_slice, sockets_slice, expire_fragment_copies,
+		read_queues, trim_slice,
 	};
 	struct sweep *sweep = datapath->sweep;
 	int result;
@@ -298,11 +304,10 @@ int datapath_sweep(struct datapath *datapath)
 		return 0;
 	if (!sweep && !(sweep = datapath->sweep = calloc(1, sizeof(*sweep))))
 		return -ENOMEM;
-	while (!(result = slices[sweep->stage](datapath, sweep)) &&
-	       ++sweep->stage < ARRAY_SIZE(slices)) {
-		sweep->cursor = 0;
+	sweep->now = clock_ns(CLOCK_MONOTONIC_COARSE) >> TICK_SHIFT;
+	while (!(result = stages[sweep->stage](datapath, sweep)) &&
+	       ++sweep->stage < ARRAY_SIZE(stages))
 		sweep->entries = 0;
-	}
 	if (result <= 0)
 		free(take(datapath->sweep));
 	return result;
