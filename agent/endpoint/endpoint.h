@@ -9,18 +9,11 @@
 #include <stdint.h>
 
 #include "agent/ipam/ipam.h"
+#include "lib/service/host_port.h"
 #include "weft/maps.h"
 
 struct endpoints;
 struct kube_pod;
-
-/* From the runtime's portMappings capability. */
-struct port_mapping {
-	struct ip_addr host_addr; /* unset for every address; else as given, even 0.0.0.0 or :: */
-	uint16_t host_port;	  /* host order */
-	uint16_t container_port;
-	uint8_t proto; /* IPPROTO_* */
-};
 
 /* Read-only outside this module, and valid until observers have heard of its removal. */
 struct endpoint {

@@ -85,10 +85,13 @@ static void set_outcome(struct proxy *proxy, struct owner *owner, const struct o
 
 static int owner_compile(struct proxy *proxy, struct owner *owner, struct service_plan *plan)
 {
+	const struct endpoint *pod = owner->key.endpoint;
 	const struct kube_service *service;
 
-	if (owner->key.endpoint)
-		return owner->gone ? 0 : host_ports_compile(plan, owner->key.endpoint);
+	if (pod && owner->gone)
+		return 0;
+	if (pod)
+		return host_ports_compile(plan, pod->ports, pod->port_count, pod->addrs.addr);
 
 	service = store_service(proxy->store, owner->key.namespace, owner->key.name);
 	owner->gone = !service_is_proxied(service);

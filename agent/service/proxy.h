@@ -4,8 +4,10 @@
  */
 #pragma once
 
-#include "lib/service/compile.h"
+#include "agent/datapath/service/tables.h"
+#include "agent/endpoint/endpoint.h"
 #include "lib/base/hash_index.h"
+#include "lib/service/compile.h"
 
 /* Interned. The endpoint is set for a pod's hostPorts, and NULL for a Service. */
 struct owner_key {

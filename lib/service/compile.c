@@ -5,17 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/base/addr.h"
+#include "lib/service/backends.h"
 
 struct plan_block {
 	struct plan_block *next;
 	uint64_t data[];
-};
-
-/* An endpoint, with the number that its slice gives the Service's port. */
-struct candidate {
-	const struct kube_endpoint *endpoint;
-	uint16_t port;
 };
 
 /* One family of one Service. */
@@ -26,18 +20,7 @@ struct compiler {
 	const struct service_node *node;
 	enum family family;
 	struct source_list sources;
-	struct candidate *candidates; /* of the port in hand */
-	size_t candidate_count;
-	unsigned int hint; /* the enum pick by which its ready endpoints are narrowed, or 0 */
-};
-
-enum pick {
-	PICK_READY = 1 << 0,
-	PICK_DRAINING = 1 << 1,
-	PICK_LOCAL = 1 << 2,
-	PICK_NODE_HINT = 1 << 3,
-	PICK_ZONE_HINT = 1 << 4,
-	PICK_KEEPS_FLOWS = 1 << 5, /* it serves, though new flows may go elsewhere */
+	struct backends backends; /* of the port that is being compiled */
 };
 
 static void *plan_alloc(struct service_plan *plan, size_t count, size_t size)
@@ -56,20 +39,10 @@ static void *plan_alloc(struct service_plan *plan, size_t count, size_t size)
 static void plan_add(struct service_plan *plan, struct planned_frontend frontend,
 		     struct ip_addr addr, uint16_t port)
 {
-	if (plan->count == plan->capacity) {
-		size_t capacity = plan->capacity ? 2 * plan->capacity : 8;
-		void *grown = reallocarray(plan->frontends, capacity, sizeof(frontend));
-
-		if (!grown) {
-			plan->out_of_memory = true;
-			return;
-		}
-		plan->frontends = grown;
-		plan->capacity = capacity;
-	}
 	frontend.key.addr = addr;
 	frontend.key.port = htons(port);
-	plan->frontends[plan->count++] = frontend;
+	if (!array_push(plan->frontends, plan->count, frontend))
+		plan->out_of_memory = true;
 }
 
 void service_plan_clear(struct service_plan *plan)
@@ -82,21 +55,6 @@ void service_plan_clear(struct service_plan *plan)
 	}
 	free(plan->frontends);
 	*plan = (struct service_plan){};
-}
-
-/* Returns how many are left. */
-static size_t sort_unique(void *items, size_t count, size_t size,
-			  int (*compare)(const void *, const void *))
-{
-	char *bytes = items;
-	size_t kept = 0;
-
-	qsort(items, count, size, compare);
-	for (size_t i = 0; i < count; i++) {
-		if (!kept || compare(bytes + (kept - 1) * size, bytes + i * size))
-			memmove(bytes + kept++ * size, bytes + i * size, size);
-	}
-	return kept;
 }
 
 static struct backend_value backend_make(const struct ip_addr *addr, uint16_t port)
@@ -120,110 +78,31 @@ static struct frontend_content local_content(struct service_plan *plan, const st
 	};
 }
 
-static const struct kube_slice *first_slice(const struct compiler *c)
+static void find_backends(struct compiler *c, const struct kube_service_port *port)
 {
-	return store_first_slice(c->store, c->service->meta.namespace, c->service->meta.name);
+	struct backend_query query = { c->store,  c->service,	 port,
+				       c->family, c->node->name, c->node->zone };
+
+	c->backends.count = 0;
+	if (service_backends(&c->backends, &query))
+		c->plan->out_of_memory = true;
 }
 
-static uint16_t slice_port(const struct kube_slice *slice, const struct kube_service_port *port)
+static struct backend_list pick(const struct compiler *c, enum backend_role role)
 {
-	for (size_t i = 0; i < slice->port_count; i++) {
-		if (slice->ports[i].name == port->name &&
-		    slice->ports[i].protocol == port->protocol)
-			return slice->ports[i].port;
-	}
-	return 0;
-}
-
-static void gather_candidates(struct compiler *c, const struct kube_service_port *port)
-{
-	c->candidate_count = 0;
-	for (const struct kube_slice *s = first_slice(c); s; s = store_next_slice(s)) {
-		uint16_t number = s->family == c->family ? slice_port(s, port) : 0;
-
-		for (size_t i = 0; number && i < s->endpoint_count; i++)
-			c->candidates[c->candidate_count++] =
-				(struct candidate){ &s->endpoints[i], number };
-	}
-}
-
-static bool names_hold(const char *const *names, size_t count, const char *name)
-{
-	for (size_t i = 0; i < count; i++) {
-		if (names[i] == name)
-			return true;
-	}
-	return false;
-}
-
-/* Every enum pick that the endpoint satisfies. */
-static unsigned int traits(const struct compiler *c, const struct kube_endpoint *endpoint)
-{
-	unsigned int found = 0;
-
-	if (endpoint->ready)
-		found |= PICK_READY;
-	if (endpoint->serving && endpoint->terminating)
-		found |= PICK_DRAINING;
-	if (endpoint->node == c->node->name)
-		found |= PICK_LOCAL;
-	if (names_hold(endpoint->node_hints, endpoint->node_hint_count, c->node->name))
-		found |= PICK_NODE_HINT;
-	if (names_hold(endpoint->zone_hints, endpoint->zone_hint_count, c->node->zone))
-		found |= PICK_ZONE_HINT;
-	if (found & PICK_DRAINING || (endpoint->ready && c->hint & ~found))
-		found |= PICK_KEEPS_FLOWS;
-	return found;
-}
-
-static struct backend_list pick(const struct compiler *c, unsigned int wanted)
-{
-	struct backend_value *items = plan_alloc(c->plan, c->candidate_count, sizeof(*items));
+	struct backend_value *items = plan_alloc(c->plan, c->backends.count, sizeof(*items));
 	size_t count = 0;
 
 	if (!items)
 		return (struct backend_list){};
-	for (size_t i = 0; i < c->candidate_count; i++) {
-		const struct candidate *candidate = &c->candidates[i];
+	for (size_t i = 0; i < c->backends.count; i++) {
+		const struct backend *backend = &c->backends.items[i];
 
-		if ((traits(c, candidate->endpoint) & wanted) == wanted)
-			items[count++] = backend_make(&candidate->endpoint->addr, candidate->port);
+		if (backend->roles & role)
+			items[count++] = backend_make(&backend->endpoint->addr, backend->port);
 	}
-	return (struct backend_list){ items,
-				      sort_unique(items, count, sizeof(*items), backend_compare) };
-}
-
-/* Hints of a kind count only if every ready endpoint has one, and one of them names us. */
-static unsigned int usable_hint(const struct compiler *c)
-{
-	unsigned int complete = PICK_NODE_HINT | PICK_ZONE_HINT, ours = 0;
-
-	for (size_t i = 0; i < c->candidate_count; i++) {
-		const struct kube_endpoint *endpoint = c->candidates[i].endpoint;
-
-		if (!endpoint->ready)
-			continue;
-		if (!endpoint->node_hint_count)
-			complete &= ~PICK_NODE_HINT;
-		if (!endpoint->zone_hint_count)
-			complete &= ~PICK_ZONE_HINT;
-		ours |= traits(c, endpoint);
-	}
-	return complete & ours & PICK_NODE_HINT ?: complete & ours & PICK_ZONE_HINT;
-}
-
-static struct backend_list pick_cluster(const struct compiler *c)
-{
-	struct backend_list ready = pick(c, PICK_READY | c->hint);
-
-	return ready.count ? ready : pick(c, PICK_DRAINING);
-}
-
-static struct backend_list pick_local(const struct compiler *c)
-{
-	struct backend_list ready = pick(c, PICK_READY | PICK_LOCAL);
-
-	return ready.count ? ready : pick(c, PICK_DRAINING | PICK_LOCAL);
+	array_sort_unique(items, count, backend_compare);
+	return (struct backend_list){ items, count };
 }
 
 /*
@@ -232,9 +111,9 @@ static struct backend_list pick_local(const struct compiler *c)
  */
 static struct backend_list pick_draining(const struct compiler *c, uint8_t protocol)
 {
-	if (protocol != IPPROTO_UDP || c->candidate_count > BACKEND_SET_MAX / 2)
+	if (protocol != IPPROTO_UDP || c->backends.count > BACKEND_SET_MAX / 2)
 		return (struct backend_list){};
-	return pick(c, PICK_KEEPS_FLOWS);
+	return pick(c, BACKEND_KEEPS_FLOWS);
 }
 
 /* The same list, with the draining backends behind its end. */
@@ -256,7 +135,7 @@ static struct backend_list followed_by(const struct compiler *c, struct backend_
 
 static void count_local_endpoints(struct compiler *c)
 {
-	uint32_t count = pick(c, PICK_READY | PICK_LOCAL).count;
+	uint32_t count = pick(c, BACKEND_LOCAL_READY).count;
 
 	if (count > c->plan->local_endpoints)
 		c->plan->local_endpoints = count;
@@ -324,13 +203,12 @@ static void compile_port(struct compiler *c, const struct kube_service_port *por
 	struct backend_list draining, cluster, local = {};
 	bool elsewhere;
 
-	gather_candidates(c, port);
-	c->hint = usable_hint(c);
+	find_backends(c, port);
 	draining = pick_draining(c, port->protocol);
 	content->draining = draining.count;
-	cluster = followed_by(c, pick_cluster(c), draining);
+	cluster = followed_by(c, pick(c, BACKEND_CLUSTER), draining);
 	if (service->internal_local || service->external_local)
-		local = followed_by(c, pick_local(c), draining);
+		local = followed_by(c, pick(c, BACKEND_LOCAL), draining);
 	if (c->plan->health_port)
 		count_local_endpoints(c);
 	if (service->affinity_timeout_s) {
@@ -398,20 +276,14 @@ static struct source_list compile_sources(const struct compiler *c)
 	/* An empty list would admit every client. */
 	if (!count && service->source_range_lost)
 		items[count++] = prefix_of_addr(&nobody);
-	return (struct source_list){ items,
-				     sort_unique(items, count, sizeof(*items), source_compare) };
+	array_sort_unique(items, count, source_compare);
+	return (struct source_list){ items, count };
 }
 
 static void compile_family(struct compiler *c)
 {
 	const struct kube_service *service = c->service;
-	size_t endpoints = 0;
 
-	for (const struct kube_slice *s = first_slice(c); s; s = store_next_slice(s))
-		endpoints += s->family == c->family ? s->endpoint_count : 0;
-	c->candidates = plan_alloc(c->plan, endpoints, sizeof(*c->candidates));
-	if (!c->candidates)
-		return;
 	c->sources = compile_sources(c);
 
 	for (size_t i = 0; i < service->port_count; i++)
@@ -447,6 +319,7 @@ int service_compile(struct service_plan *plan, const struct store *store,
 		if (!addr_is_unset(&service->cluster_ip[c.family]))
 			compile_family(&c);
 	}
+	free(c.backends.items);
 	return plan->out_of_memory ? -ENOMEM : 0;
 }
 
@@ -466,14 +339,13 @@ static void compile_host_port(struct service_plan *plan, const struct port_mappi
 	plan_add(plan, frontend, addr, mapping->host_port);
 }
 
-int host_ports_compile(struct service_plan *plan, const struct endpoint *endpoint)
+int host_ports_compile(struct service_plan *plan, const struct port_mapping *ports, size_t count,
+		       const struct ip_addr pod[FAMILY_COUNT])
 {
-	for (size_t i = 0; i < endpoint->port_count; i++) {
+	for (size_t i = 0; i < count; i++) {
 		for (enum family family = 0; family < FAMILY_COUNT; family++) {
-			const struct ip_addr *pod = &endpoint->addrs.addr[family];
-
-			if (!addr_is_unset(pod))
-				compile_host_port(plan, &endpoint->ports[i], pod);
+			if (!addr_is_unset(&pod[family]))
+				compile_host_port(plan, &ports[i], &pod[family]);
 		}
 	}
 	return plan->out_of_memory ? -ENOMEM : 0;

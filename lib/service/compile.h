@@ -2,8 +2,8 @@
 #pragma once
 
 #include "lib/kube/store/store.h"
-#include "agent/datapath/service/tables.h"
-#include "agent/endpoint/endpoint.h"
+#include "lib/service/frontend.h"
+#include "lib/service/host_port.h"
 
 /* When two owners ask for one address, the earlier kind wins. */
 enum frontend_kind {
@@ -32,7 +32,7 @@ struct planned_frontend {
 	struct frontend_content content;
 };
 
-/* Frontends are in the order in which to write them, and no key is wanted by a later kind first. */
+/* Frontends are in the order in which to write them. If a key occurs twice, the first counts. */
 struct service_plan {
 	struct planned_frontend *frontends;
 	size_t count;
@@ -43,7 +43,6 @@ struct service_plan {
 	struct ip_addr refused_addr; /* an external one that cannot be served */
 	bool has_refused_addr;
 
-	size_t capacity;
 	struct plan_block *blocks; /* hold the lists */
 	bool out_of_memory;
 };
@@ -54,7 +53,8 @@ bool service_is_proxied(const struct kube_service *service);
 /* Both fill a zeroed plan, which must be cleared whatever they return: 0 or -ENOMEM. */
 int service_compile(struct service_plan *plan, const struct store *store,
 		    const struct kube_service *service, const struct service_node *node);
-int host_ports_compile(struct service_plan *plan, const struct endpoint *endpoint);
+int host_ports_compile(struct service_plan *plan, const struct port_mapping *ports, size_t count,
+		       const struct ip_addr pod[FAMILY_COUNT]);
 
 void service_plan_clear(struct service_plan *plan);
 

@@ -289,12 +289,12 @@ static void a_host_port_follows_its_host_ip(void **state)
 		{ addr_wildcard(FAMILY_V4), 2, 8, IPPROTO_UDP },
 		{ .host_port = 3, .container_port = 8, .proto = IPPROTO_TCP },
 	};
-	struct endpoint endpoint = { .ports = ports, .port_count = ARRAY_SIZE(ports) };
+	struct ip_addr pod[FAMILY_COUNT];
 
 	assert_int_equal(addr_parse("fd07::1", &ports[2].host_addr), 0);
-	assert_int_equal(addr_parse("10.0.0.1", &endpoint.addrs.addr[FAMILY_V4]), 0);
-	assert_int_equal(addr_parse("fd01::1", &endpoint.addrs.addr[FAMILY_V6]), 0);
-	assert_int_equal(host_ports_compile(&plan, &endpoint), 0);
+	assert_int_equal(addr_parse("10.0.0.1", &pod[FAMILY_V4]), 0);
+	assert_int_equal(addr_parse("fd01::1", &pod[FAMILY_V6]), 0);
+	assert_int_equal(host_ports_compile(&plan, ports, ARRAY_SIZE(ports), pod), 0);
 	assert_plan(&plan, "HostPort 0.0.0.0:1/TCP 10.0.0.1:8 keep\n"
 			   "HostPort [::]:1/TCP [fd01::1]:8 keep\n"
 			   "HostPort 0.0.0.0:2/UDP 10.0.0.1:8 keep\n"
