@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/datapath/service/tables.h"
+#include "agent/service/tables.h"
 #include "agent/endpoint/endpoint.h"
 #include "lib/base/hash_index.h"
 #include "lib/service/compile.h"

@@ -1,11 +1,11 @@
-#include "agent/datapath/service/tables.h"
+#include "agent/service/tables.h"
 
 #include <errno.h>
 #include <netinet/in.h>
 #include <string.h>
 #include <sys/param.h>
 
-#include "agent/datapath/service/sets.h"
+#include "agent/service/sets.h"
 #include "lib/base/addr.h"
 
 /* Frontends are not copied here: reading one back costs a system call, and no memory. */

@@ -1,10 +1,10 @@
-#include "agent/datapath/service/sets.h"
+#include "agent/service/sets.h"
 
 #include <errno.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/datapath/service/tables.h"
+#include "agent/service/tables.h"
 #include "lib/base/addr.h"
 
 #define SOURCE_SET_BITS 32
