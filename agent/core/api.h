@@ -51,12 +51,12 @@ int api_route(struct api *api, enum api_method method, const char *path,
 	      void (*handle)(struct api_request *request, void *context), void *context);
 
 /*
- * Copies a route to a second socket, for readers; -ENOENT if there is none. That socket then
+ * Copies a route to a second, read-only socket; -ENOENT if there is none. That socket then
  * serves any user who can reach its file, so it must have no routes but shared ones.
  */
 int api_share(struct api *to, const struct api *from, enum api_method method, const char *path);
 
-/* For start-up, before any request: clients wait in the socket's backlog while it is paused. */
+/* While the API is paused, as during start-up, new clients wait in the socket's backlog. */
 void api_pause(struct api *api, bool paused);
 
 /* Open requests get their gone callbacks. The agent does this before it closes the modules. */
@@ -73,7 +73,8 @@ const char *api_query(const struct api_request *request, const char *name);
 
 /* Every parameter in order, repeats included. Stops at, and returns, a result that is not 0. */
 int api_query_each(const struct api_request *request,
-		   int (*visit)(const char *name, const char *value, void *context), void *context);
+		   int (*callback)(const char *name, const char *value, void *context),
+		   void *context);
 
 /* ---- Replies ---- */
 
@@ -83,7 +84,7 @@ void api_reply_error(struct api_request *request, int code, const char *format, 
 void api_reply_bytes(struct api_request *request, int code, const char *content_type,
 		     const void *data, size_t size);
 
-/* Keeps the request open. gone runs, from the loop, if the client leaves before it has ended. */
+/* Keeps the request open. The loop calls `gone` if the client leaves before the request ends. */
 void api_defer(struct api_request *request, void (*gone)(void *context), void *context);
 
 /* ---- Streams: status 200, then a body that ends when the connection closes ---- */

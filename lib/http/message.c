@@ -78,11 +78,3 @@ const char *http_reason(int code)
 			return reasons[i].reason;
 	return "Status";
 }
-
-void http_reply_begin(struct evbuffer *out, int code, const char *content_type)
-{
-	evbuffer_add_printf(out,
-			    "HTTP/1.1 %d %s\r\nContent-Type: %s\r\n"
-			    "X-Content-Type-Options: nosniff\r\nConnection: close\r\n",
-			    code, http_reason(code), content_type);
-}

@@ -1,4 +1,4 @@
-/* The little of HTTP/1.1 that the agent's servers speak: one request a connection. */
+/* Parses the head of an HTTP/1.1 request. Of its headers, only the body's length is kept. */
 #pragma once
 
 #include <stddef.h>
@@ -17,10 +17,8 @@ struct http_head {
 /* The size of the head at the start of the buffer, its empty line included, or 0 if incomplete. */
 size_t http_head_size(struct evbuffer *input);
 
-/* Cuts the text up. Returns 0, or the status code that refuses the request. */
+/* Splits the text in place. Returns 0, or the status code that refuses the request. */
 int http_head_parse(char *text, struct http_head *out);
 
-/* The status line and the usual headers. The caller adds its own, and the empty line. */
-void http_reply_begin(struct evbuffer *out, int code, const char *content_type);
-
+/* The words that follow a status code, such as "Not Found". */
 const char *http_reason(int code);
