@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "lib/config/config_internal.h"
+#include "lib/config/config_value.h"
 #include "lib/base/text.h"
 #include "lib/config/yaml.h"
 
