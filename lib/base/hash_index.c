@@ -2,16 +2,28 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <uthash.h>
 
 #define ENTRIES_PER_BUCKET 2
 
+/* A multiplication carries bits only upward, so the high half is folded back into the low. */
+static uint64_t mix(uint64_t value)
+{
+	value *= 0x9e3779b97f4a7c15;
+	return value ^ value >> 32;
+}
+
 uint32_t hash_bytes(const void *data, size_t size)
 {
-	unsigned int hash;
+	const unsigned char *bytes = data;
+	uint64_t hash = mix(size), word;
 
-	HASH_VALUE(data, size, hash);
-	return hash;
+	for (; size >= sizeof(word); size -= sizeof(word), bytes += sizeof(word)) {
+		memcpy(&word, bytes, sizeof(word));
+		hash = mix(hash ^ word);
+	}
+	for (word = 0; size; size--)
+		word = word << 8 | *bytes++;
+	return (uint32_t)mix(mix(hash ^ word));
 }
 
 static void *entry_of(const struct hash_index *index, const struct hash_node *node)

@@ -84,6 +84,7 @@ void *hash_next(const struct hash_index *index, const void *entry);
 	for (type *entry = hash_next(index, NULL), *entry##_next_ = NULL; \
 	     entry && (entry##_next_ = hash_next(index, entry), true); entry = entry##_next_)
 
+/* For tables in memory only: it is not keyed, and may differ between releases and machines. */
 uint32_t hash_bytes(const void *data, size_t size);
 
 /*

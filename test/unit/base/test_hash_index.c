@@ -114,11 +114,29 @@ static void finds_entries_by_each_kind_of_key(void **state)
 	hash_clear(&ids, free);
 }
 
+/* Addresses, ports and numbered names differ in a few bits, which may be anywhere in a key. */
+static void similar_keys_spread_over_the_buckets(void **state)
+{
+	for (size_t size = 2; size <= 24; size++) {
+		for (size_t at = 0; at + 1 < size; at++) {
+			unsigned int load[1024] = {};
+			uint8_t key[24] = {};
+
+			for (unsigned int i = 0; i < 2048; i++) {
+				key[at] = i >> 8;
+				key[at + 1] = i;
+				assert_in_range(++load[hash_bytes(key, size) % 1024], 1, 14);
+			}
+		}
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(finds_and_walks_exactly_what_is_listed),
 		cmocka_unit_test(finds_entries_by_each_kind_of_key),
+		cmocka_unit_test(similar_keys_spread_over_the_buckets),
 	};
 
 	return cmocka_run_group_tests_name("hash index", tests, NULL, NULL);
