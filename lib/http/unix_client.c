@@ -1,30 +1,28 @@
-/* The blocking client of the agent's socket. */
 #include "lib/http/unix_client.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <poll.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+
+#include "lib/base/array.h"
+#include "lib/base/text.h"
 
 #define BUFFER_SIZE 16384 /* also the longest line */
 #define HEADERS_MAX 100
 #define NO_DEADLINE UINT64_MAX
-#define UNTIL_CLOSED SIZE_MAX
+#define UNTIL_CLOSED INT64_MAX
 
 struct call {
 	const struct http_request *request;
 	int fd;
 	uint64_t deadline_ms;
-	int status;
-	bool chunked;
-	size_t length;
-	struct http_reply *reply;
-	size_t capacity;
-	size_t start; /* the unread part of the buffer */
+	int64_t length;		  /* of what remains of the body */
+	struct http_reply *reply; /* an array of bytes, which grows with the body */
+	size_t start;		  /* the unread part of the buffer */
 	size_t end;
 	char buffer[BUFFER_SIZE];
 };
@@ -64,25 +62,21 @@ static int connect_to(int fd, const struct http_request *request)
 static int send_request(const struct call *call)
 {
 	const struct http_request *request = call->request;
-	const char *body = request->body ? request->body : "";
+	const char *body = request->body ?: "";
 	AUTO(free) char *text = NULL;
-	int size;
 
 	if (strpbrk(request->target, " \r\n"))
 		return -EINVAL;
-	size = asprintf(&text,
-			"%s %s HTTP/1.1\r\nHost: weftd\r\nConnection: close\r\n%s"
-			"Content-Length: %zu\r\n\r\n%s",
-			request->method ? request->method : "GET", request->target,
-			request->body ? "Content-Type: application/json\r\n" : "", strlen(body),
-			body);
-	if (size < 0) {
-		text = NULL;
+	text = text_printf("%s %s HTTP/1.1\r\nHost: weftd\r\nConnection: close\r\n%s"
+			   "Content-Length: %zu\r\n\r\n%s",
+			   request->method ?: "GET", request->target,
+			   request->body ? "Content-Type: application/json\r\n" : "", strlen(body),
+			   body);
+	if (!text)
 		return -ENOMEM;
-	}
-	for (ssize_t done = 0; done < size;) {
-		ssize_t sent = send(call->fd, text + done, (size_t)(size - done),
-				    MSG_NOSIGNAL | MSG_DONTWAIT);
+	for (size_t done = 0, size = strlen(text); done < size;) {
+		ssize_t sent =
+			send(call->fd, text + done, size - done, MSG_NOSIGNAL | MSG_DONTWAIT);
 		int err = 0;
 
 		if (sent >= 0)
@@ -137,132 +131,86 @@ static int read_line(struct call *call, char **line)
 	return 0;
 }
 
-static int parse_size(const char *text, int base, size_t *out)
+static int parse_header(struct call *call, char *line)
 {
-	unsigned long long size;
-	char *end;
+	const char *name = strsep(&line, ":");
 
-	if (!isxdigit((unsigned char)text[0]))
+	if (strcasecmp(name, "Transfer-Encoding") == 0)
 		return -EPROTO;
-	size = strtoull(text, &end, base);
-	if (end == text || size >= UNTIL_CLOSED || (*end && !strchr("; \t", *end)))
-		return -EPROTO;
-	*out = size;
-	return 0;
-}
-
-static const char *header_value(const char *line, const char *name)
-{
-	size_t length = strlen(name);
-
-	if (strncasecmp(line, name, length) != 0 || line[length] != ':')
-		return NULL;
-	return line + length + 1 + strspn(line + length + 1, " \t");
+	if (!line || strcasecmp(name, "Content-Length") != 0)
+		return 0;
+	line += strspn(line, " \t");
+	return text_parse_int(line, 0, UNTIL_CLOSED - 1, &call->length) ? -EPROTO : 0;
 }
 
 static int read_head(struct call *call)
 {
-	static const char example[] = "HTTP/1.1 200";
-	size_t status;
+	int64_t status;
 	char *line;
 	int err = read_line(call, &line);
 
 	if (err)
 		return err;
-	if (strlen(line) < strlen(example) || strncmp(line, example, strlen("HTTP/1.")) != 0 ||
-	    parse_size(line + strlen("HTTP/1.1 "), 10, &status) || status < 200 || status > 599)
+	if (strncmp(strsep(&line, " "), "HTTP/1.", strlen("HTTP/1.")) != 0 || !line ||
+	    text_parse_int(strsep(&line, " "), 200, 599, &status))
 		return -EPROTO;
-	call->status = (int)status;
-	call->length = status == 204 || status == 304 ? 0 : UNTIL_CLOSED;
+	if (!array_reserve(&call->reply, 0, sizeof(*call->reply) + 1, 1))
+		return -ENOMEM;
+	*call->reply = (struct http_reply){ .status = (int)status };
+	call->reply->body[0] = '\0';
 
 	for (int count = 0; count <= HEADERS_MAX; count++) {
-		const char *value;
-
 		err = read_line(call, &line);
 		if (err || !line[0])
 			return err;
-		value = header_value(line, "Content-Length");
-		if (value && parse_size(value, 10, &call->length))
-			return -EPROTO;
-		value = header_value(line, "Transfer-Encoding");
-		if (value && strcasestr(value, "chunked"))
-			call->chunked = true;
+		err = parse_header(call, line);
+		if (err)
+			return err;
 	}
 	return -EPROTO;
 }
 
-static bool is_streamed(const struct call *call)
-{
-	return call->request->receive && call->status / 100 == 2;
-}
-
 static int append(struct call *call, const char *data, size_t size)
 {
-	size_t held = call->reply ? call->reply->size : 0;
+	size_t held = call->reply->size;
 
-	if (held + size >= call->capacity) {
-		size_t capacity = (held + size) * 3 / 2 + 1;
-		struct http_reply *reply = realloc(call->reply, sizeof(*reply) + capacity);
-
-		if (!reply)
-			return -ENOMEM;
-		call->reply = reply;
-		call->capacity = capacity;
-	}
+	if (held + size > HTTP_BODY_MAX)
+		return -EMSGSIZE;
+	if (!array_reserve(&call->reply, sizeof(*call->reply) + held + 1, size, 1))
+		return -ENOMEM;
 	memcpy(call->reply->body + held, data, size);
-	call->reply->status = call->status;
 	call->reply->size = held + size;
 	call->reply->body[held + size] = '\0';
 	return 0;
 }
 
-static int read_body(struct call *call, size_t length)
+static int read_body(struct call *call)
 {
 	const struct http_request *request = call->request;
+	bool streamed = request->receive && call->reply->status / 100 == 2;
 
-	if (!is_streamed(call) && length != UNTIL_CLOSED && length > HTTP_BODY_MAX)
+	if (streamed)
+		call->deadline_ms = NO_DEADLINE;
+	else if (call->length != UNTIL_CLOSED && call->length > HTTP_BODY_MAX)
 		return -EMSGSIZE;
-	while (length) {
+	while (call->length) {
 		int err = call->start == call->end ? fill(call) : 0;
-		size_t size = call->end - call->start < length ? call->end - call->start : length;
+		size_t size = MIN(call->end - call->start, (uint64_t)call->length);
 		const char *data = call->buffer + call->start;
 
 		if (err == -ENODATA)
-			return length == UNTIL_CLOSED ? 0 : -ECONNRESET;
+			return call->length == UNTIL_CLOSED ? 0 : -ECONNRESET;
 		if (err)
 			return err;
-		if (is_streamed(call))
-			err = request->receive(data, size, request->context);
-		else if (call->reply->size + size > HTTP_BODY_MAX)
-			err = -EMSGSIZE;
-		else
-			err = append(call, data, size);
+		err = streamed ? request->receive(data, size, request->context)
+			       : append(call, data, size);
 		if (err)
 			return err;
 		call->start += size;
-		if (length != UNTIL_CLOSED)
-			length -= size;
+		if (call->length != UNTIL_CLOSED)
+			call->length -= (int64_t)size;
 	}
 	return 0;
-}
-
-static int read_chunks(struct call *call)
-{
-	for (;;) {
-		size_t size = 0;
-		char *line;
-		int err = read_line(call, &line);
-
-		if (!err)
-			err = parse_size(line, 16, &size);
-		if (err || !size)
-			return err;
-		err = read_body(call, size);
-		if (!err)
-			err = read_line(call, &line);
-		if (err || line[0])
-			return err ? err : -EPROTO;
-	}
 }
 
 static int exchange(struct call *call)
@@ -273,19 +221,13 @@ static int exchange(struct call *call)
 		err = send_request(call);
 	if (!err)
 		err = read_head(call);
-	if (!err)
-		err = append(call, "", 0);
-	if (err)
-		return err;
-	if (is_streamed(call))
-		call->deadline_ms = NO_DEADLINE;
-	return call->chunked ? read_chunks(call) : read_body(call, call->length);
+	return err ? err : read_body(call);
 }
 
 int http_call(const struct http_request *request, struct http_reply **out)
 {
 	AUTO(close) int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-	struct call call = { .request = request, .fd = fd };
+	struct call call = { .request = request, .fd = fd, .length = UNTIL_CLOSED };
 	int result;
 
 	if (fd < 0)

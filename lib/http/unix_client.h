@@ -1,5 +1,8 @@
 /*
- * A blocking HTTP/1.1 client for the agent's socket: one request a connection, libc only.
+ * A blocking HTTP/1.1 client for the agent's socket, with one request a connection. It uses only
+ * libc, because the plugin runs on the host, without libcurl. The agent never sends chunks: a body
+ * has a length, or ends when the connection closes.
+ *
  * Functions return 0 or a negative errno and never log: -ENOENT or -ECONNREFUSED if nobody listens,
  * -ETIMEDOUT, -ECONNRESET for a reply that was cut short, -EPROTO for one that is not HTTP,
  * -EMSGSIZE past the limit, and -EINTR if a signal handler ran.
@@ -21,7 +24,7 @@ struct http_request {
 	const char *target; /* path and query, already escaped */
 	const char *body;   /* JSON text, or NULL */
 
-	/* For the whole exchange; with receive set, for as far as the reply's head. */
+	/* For the whole exchange; with `receive` set, only until the reply's head has come. */
 	unsigned int timeout_ms;
 
 	/*
