@@ -5,7 +5,7 @@
 #include "weft/cni.h"
 
 /* Long enough for an agent to restart. */
-#define AGENT_PATIENCE_MS 5000
+#define AGENT_RETRY_MS 5000
 
 /* The agent gives up, with a reason, well before this. */
 #define AGENT_TIMEOUT_MS 40000
@@ -54,7 +54,7 @@ static int connect_pair(struct call *call, struct veth *veth)
 	const struct client_request request = {
 		.path = CNI_PATH_ADD,
 		.body = body,
-		.patience_ms = AGENT_PATIENCE_MS,
+		.retry_ms = AGENT_RETRY_MS,
 		.timeout_ms = AGENT_TIMEOUT_MS,
 	};
 	struct pod_network network = {};

@@ -1,6 +1,6 @@
 /*
  * CHECK: compares the kernel with prevResult, then asks the agent about its own part. Traffic does
- * not depend on a running agent, so a sandbox is not failed for the agent's silence.
+ * not depend on a running agent, so the check passes if the agent does not answer.
  */
 #include <linux/pkt_cls.h>
 #include <linux/pkt_sched.h>
@@ -14,7 +14,7 @@
 #define AGENT_TIMEOUT_MS 5000
 #define PROGRAM_PREFIX "weft_"
 
-/* What the visitors below return to end a search. */
+/* What the callbacks below return to end a search. */
 #define FOUND 1
 
 static int check_link(struct call *call, struct netlink *netlink, const char *name,

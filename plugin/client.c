@@ -41,7 +41,7 @@ int client_ask(struct call *call, const struct client_request *request, cJSON **
 		.body = body,
 		.timeout_ms = request->timeout_ms,
 	};
-	uint64_t deadline_ms = monotonic_ms() + request->patience_ms;
+	uint64_t deadline_ms = monotonic_ms() + request->retry_ms;
 	AUTO(free) struct http_reply *answer = NULL;
 	AUTO(cJSON_Delete) cJSON *json = NULL;
 	int err;

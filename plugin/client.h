@@ -5,9 +5,9 @@
 
 struct client_request {
 	const char *path;
-	const cJSON *body;	  /* NULL for a GET */
-	unsigned int patience_ms; /* how long to keep trying while no agent answers */
-	unsigned int timeout_ms;  /* for each try */
+	const cJSON *body;	 /* NULL for a GET */
+	unsigned int retry_ms;	 /* how long to keep trying while no agent answers */
+	unsigned int timeout_ms; /* for each try */
 };
 
 /*
@@ -16,6 +16,5 @@ struct client_request {
  */
 int client_ask(struct call *call, const struct client_request *request, cJSON **reply);
 
-/* Has the agent free a sandbox at once. One that cannot answer learns it from the link's removal.
- */
+/* Asks the agent to free a sandbox now. If it is down, it finds later that the link is gone. */
 void client_release(const struct call *call, const char *host_interface);

@@ -33,8 +33,9 @@ static void delete_and_exit(int ifindex)
 }
 
 /*
- * The kernel announces a link's removal, by when both names are free, long before it answers the
- * request. So a child waits for the answer. True if the announcement came.
+ * The kernel announces a link's removal long before it answers the request, and by then both names
+ * are free. So a child process sends the request and waits for the answer, while this one waits
+ * only for the announcement. Returns whether the announcement came.
  */
 static bool delete_in_background(int ifindex)
 {
@@ -125,7 +126,7 @@ int cni_gc(struct call *call)
 	const cJSON *endpoint;
 	int code;
 
-	/* An empty list condemns every sandbox, but no list says nothing about any. */
+	/* An empty list means that every sandbox is stale. Without a list, none is known to be. */
 	if (!valid)
 		return 0;
 	if (!is_attachment_list(valid))

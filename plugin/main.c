@@ -13,7 +13,7 @@ static const char usage[] =
 	"Weft's CNI plugin. A container runtime runs it with CNI_COMMAND set to ADD, DEL, CHECK,\n"
 	"GC, STATUS or VERSION, and the network configuration on standard input.\n";
 
-/* Running pods do not depend on the agent, so the code is never 51. */
+/* Code 51 would say that running pods are affected too, but they do not depend on the agent. */
 static int cni_status(struct call *call)
 {
 	const struct client_request request = { .path = CNI_PATH_STATUS,
@@ -50,7 +50,7 @@ static int read_config(struct call *call)
 	return call_read_config(call, text, size);
 }
 
-/* Answers whatever the input is: a runtime asks before it knows what the plugin can read. */
+/* Bad input is ignored, because a runtime asks before it knows what the plugin can read. */
 static int report_versions(struct call *call)
 {
 	const char *version;

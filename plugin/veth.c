@@ -18,7 +18,7 @@
 #define SETTLE_PAUSE_MIN_US 50
 #define SETTLE_PAUSE_MAX_US 20000
 
-/* Above the default of both families. */
+/* For a second interface's routes. It is above the default metric of both families. */
 #define SECONDARY_METRIC 2048
 
 static const uint8_t gateway_mac[MAC_SIZE] = GATEWAY_MAC;
@@ -98,7 +98,7 @@ static void put_end(struct nlmsghdr *message, const char *name, const uint8_t *m
 		mnl_attr_put(message, IFLA_ADDRESS, MAC_SIZE, mac);
 }
 
-/* The pod's end is born in its namespace: moving it there would cost an RCU wait. */
+/* The pod's end is created in its namespace: moving it there would cost an RCU wait. */
 static int request_pair(const struct call *call, struct veth *veth)
 {
 	struct nlmsghdr *message = link_begin(veth->host, 0);

@@ -26,8 +26,9 @@ struct veth {
 struct pod_network {
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
 	uint32_t mtu;
-	uint32_t
-		metric[FAMILY_COUNT]; /* set by veth_configure(); 0 for the sandbox's first route */
+
+	/* Set by veth_configure(). It is 0 unless the sandbox already has a default route. */
+	uint32_t metric[FAMILY_COUNT];
 };
 
 /* Opens a socket in each namespace, and leaves the process in the sandbox's. */

@@ -8,32 +8,26 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 
+#include "lib/base/array.h"
 #include "lib/base/text.h"
 
+#define READ_SIZE 16384
 #define NOMINAL_SIZE_MAX (1u << 20)
 
 static int read_all(int fd, size_t limit, char **out, size_t *size)
 {
 	AUTO(free) char *data = NULL;
-	size_t capacity = 0;
 	size_t used = 0;
 
 	for (;;) {
+		/* Asking for one byte past the limit shows whether the file is too long. */
+		size_t wanted = MIN(READ_SIZE - 1, limit - used) + 1;
+		char *end = array_reserve(&data, used, wanted, 1);
 		ssize_t got;
 
-		if (used == capacity) {
-			char *grown;
-
-			capacity = capacity ? 2 * capacity : 4096;
-			if (capacity > limit)
-				capacity = limit + 1;
-			grown = realloc(data, capacity + 1);
-			if (!grown)
-				return -ENOMEM;
-			data = grown;
-		}
-
-		got = TEMP_FAILURE_RETRY(read(fd, data + used, capacity - used));
+		if (!end)
+			return -ENOMEM;
+		got = TEMP_FAILURE_RETRY(read(fd, end, wanted));
 		if (got < 0)
 			return -errno;
 		if (got == 0)

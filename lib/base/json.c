@@ -1,4 +1,3 @@
-/* Bounded JSON parsing with positions in its errors, and accessors over cJSON. */
 #include "lib/base/json.h"
 
 #include <errno.h>
@@ -14,7 +13,7 @@ int parse_fail(struct parse_error *error, int code, unsigned int line, const cha
 	if (!error)
 		return code;
 
-	/* By way of a copy, so that a caller may quote the message that it replaces. */
+	/* Format into a copy, because an argument may be the message that this replaces. */
 	va_start(arguments, format);
 	vsnprintf(message, sizeof(message), format, arguments);
 	va_end(arguments);

@@ -22,7 +22,7 @@ static char last_error[LOG_MESSAGE_MAX];
 static char recent[RECENT_BYTES];
 static size_t recent_total;
 
-/* At start-up several threads write. Nothing reads until only one is left. */
+/* Several threads log during start-up. Readers run only after that, so they take no lock. */
 static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
 
 void log_set_level(enum log_level level)

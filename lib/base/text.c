@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define NEAREST_WORD_MAX 64
 #define DURATION_MAX_MS 1e15
@@ -32,7 +33,7 @@ static size_t utf8_decode(const unsigned char *text, uint32_t *code)
 	return length;
 }
 
-static bool is_inert(uint32_t code)
+static bool is_safe_to_print(uint32_t code)
 {
 	bool control = code < 0x20 || (code >= 0x7f && code <= 0x9f);
 	bool reorders = code == 0x61c || code == 0x200e || code == 0x200f ||
@@ -49,7 +50,7 @@ char *text_escape(char *out, size_t size, const char *text)
 	while (*in) {
 		uint32_t code;
 		size_t length = utf8_decode(in, &code);
-		bool copy = length && is_inert(code);
+		bool copy = length && is_safe_to_print(code);
 
 		if (used + (copy ? length : 4) >= size)
 			break;
@@ -161,7 +162,7 @@ char *text_format_duration(char out[DURATION_TEXT_SIZE], uint64_t ms)
 	return out;
 }
 
-/* Levenshtein's, ignoring case. b is at most NEAREST_WORD_MAX long. */
+/* The Levenshtein distance, ignoring case. b is at most NEAREST_WORD_MAX long. */
 static size_t edit_distance(const char *a, const char *b)
 {
 	size_t row[NEAREST_WORD_MAX + 1] = { 0 };
@@ -178,9 +179,7 @@ static size_t edit_distance(const char *a, const char *b)
 						  tolower((unsigned char)b[j - 1]));
 
 			diagonal = row[j];
-			if (row[j] + 1 < best)
-				best = row[j] + 1;
-			row[j] = row[j - 1] + 1 < best ? row[j - 1] + 1 : best;
+			row[j] = MIN(best, MIN(row[j], row[j - 1]) + 1);
 		}
 	}
 	return row[length];

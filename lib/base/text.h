@@ -1,4 +1,4 @@
-/* Text from users, packets and objects: strict parsing, and quoting that keeps it inert. */
+/* Text from users, packets and objects: strict parsing, and quoting that makes it safe to print. */
 #pragma once
 
 #include <stdbool.h>

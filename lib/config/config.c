@@ -3,10 +3,11 @@
 #include <errno.h>
 #include <string.h>
 
-#include "lib/config/config_value.h"
+#include "lib/base/array.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
+#include "lib/config/config_value.h"
 #include "lib/config/yaml.h"
 
 #define CONFIG_FILE_MAX (1 << 20)
@@ -51,29 +52,25 @@ static struct setting *find(const struct config *config, const char *name)
 
 static int declare(struct config *config, const struct config_key *key)
 {
-	struct setting setting = { .key = key };
-	struct setting *settings;
+	struct setting *setting;
 	struct parse_error error;
-	size_t at = config->count;
 	int err;
 
 	if (find(config, key->name))
 		return fail(-EEXIST, "the key %s is declared twice", key->name);
-
-	settings = reallocarray(config->settings, config->count + 1, sizeof(*settings));
-	if (!settings)
+	setting = array_push(config->settings, config->count, { .key = key });
+	if (!setting)
 		return fail_errno(-ENOMEM, "cannot hold the settings");
-	config->settings = settings;
 
-	err = config_value_from_text(&setting.value, key, key->fallback, &error);
-	if (err)
-		return fail(err, "the default of %s: %s", key->name, error.message);
+	err = config_value_from_text(&setting->value, key, key->fallback, &error);
+	return err ? fail(err, "the default of %s: %s", key->name, error.message) : 0;
+}
 
-	for (; at && strcmp(settings[at - 1].key->name, key->name) > 0; at--)
-		settings[at] = settings[at - 1];
-	settings[at] = setting;
-	config->count++;
-	return 0;
+static int compare_settings(const void *left, const void *right)
+{
+	const struct setting *a = left, *b = right;
+
+	return strcmp(a->key->name, b->key->name);
 }
 
 int config_declare(struct config *config, const struct config_key *keys)
@@ -82,6 +79,7 @@ int config_declare(struct config *config, const struct config_key *keys)
 
 	for (; keys && keys->name && !err; keys++)
 		err = declare(config, keys);
+	array_sort(config->settings, config->count, compare_settings);
 	return err;
 }
 
@@ -187,7 +185,7 @@ static int load_section(struct config *config, const char *path, const char *sec
 		setting = find(config, name);
 		is_section = first_in_section(config, name);
 
-		/* A mistyped section is entered too, since its keys make the better suggestion. */
+		/* Descend into a mistyped section too: a whole key gets a better suggestion. */
 		if (cJSON_IsObject(item) && (is_section || (!setting && item->child && !*section)))
 			err = load_section(config, path, name, item);
 		else if (setting)

@@ -1,9 +1,9 @@
-/* Checks one setting against its key's type, whether it came as text or from a file. */
+#include "lib/config/config_value.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 
-#include "lib/config/config_value.h"
 #include "lib/base/text.h"
 #include "lib/config/yaml.h"
 
@@ -23,14 +23,9 @@ static bool has_range(const struct config_key *key)
 
 static void describe_choices(char *out, size_t size, const char *const *choices)
 {
-	size_t used = 0;
-
-	for (size_t i = 0; choices[i] && used < size; i++) {
-		const char *joint = choices[i + 1] ? ", " : " or ";
-
-		used += (size_t)snprintf(out + used, size - used, "%s%s", i ? joint : "",
-					 choices[i]);
-	}
+	snprintf(out, size, "%s", choices[0]);
+	for (size_t i = 1; choices[i]; i++)
+		text_append(out, size, "%s%s", choices[i + 1] ? ", " : " or ", choices[i]);
 }
 
 char *config_describe_type(char *out, size_t size, const struct config_key *key)

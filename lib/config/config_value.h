@@ -1,8 +1,8 @@
-/* What the files behind lib/config/config.h share. */
+/* Checks one setting against its key's type, whether it came as text or from a file. */
 #pragma once
 
-#include "lib/config/config.h"
 #include "lib/base/json.h"
+#include "lib/config/config.h"
 
 /* A checked value. json is its normal form, from which the other members are derived. */
 struct config_value {

@@ -11,6 +11,7 @@
 #include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <utlist.h>
 
 #define PIECE_MAX (64 << 10)
@@ -31,7 +32,7 @@ struct fetcher {
 	struct event *timer;
 	struct fetch *fetches;
 	struct socket_watch *sockets;
-	uint64_t distrust_until_ms; /* idle connections may be as dead as one that timed out */
+	uint64_t no_reuse_until_ms; /* after a timeout, idle connections may be dead too */
 	unsigned int refusals;
 };
 
@@ -47,15 +48,15 @@ struct fetch {
 	int status;
 	int error;
 	char message[CURL_ERROR_SIZE];
-	bool announced;
+	bool announced; /* on_open has been called */
 	bool paused;
 	bool finished;
-	bool calling;
+	bool calling; /* a callback is running, so freeing must wait */
 	bool cancelled;
 	struct fetch *prev, *next;
 };
 
-static void arm(struct event *timer, long ms)
+static void set_timeout(struct event *timer, long ms)
 {
 	evtimer_add(timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000 }));
 }
@@ -97,7 +98,7 @@ static bool is_streaming(const struct fetch *fetch)
 	return fetch->request.on_data && succeeded(fetch);
 }
 
-/* The first cause stands. Not for libcurl's callbacks. */
+/* Ends the transfer, and keeps the first error. libcurl's callbacks must not call this. */
 static void finish(struct fetch *fetch, int error, const char *message)
 {
 	if (!fetch->error) {
@@ -106,19 +107,19 @@ static void finish(struct fetch *fetch, int error, const char *message)
 			snprintf(fetch->message, sizeof(fetch->message), "%s", message);
 	}
 	if (error == -ETIMEDOUT)
-		fetch->fetcher->distrust_until_ms = monotonic_ms() + IDLE_CONNECTION_S * 1000;
+		fetch->fetcher->no_reuse_until_ms = monotonic_ms() + IDLE_CONNECTION_S * 1000;
 	curl_easy_setopt(fetch->easy, CURLOPT_ERRORBUFFER, NULL);
 	curl_multi_remove_handle(fetch->fetcher->multi, fetch->easy);
 	fetch->finished = true;
 	fetch->paused = false;
 	evtimer_del(fetch->silence);
-	arm(fetch->deliver, 0);
+	set_timeout(fetch->deliver, 0);
 }
 
-static void heard(struct fetch *fetch)
+static void restart_silence_timer(struct fetch *fetch)
 {
 	if (fetch->request.silence_ms)
-		arm(fetch->silence, fetch->request.silence_ms);
+		set_timeout(fetch->silence, fetch->request.silence_ms);
 }
 
 static void on_silence(evutil_socket_t fd, short what, void *context)
@@ -127,7 +128,7 @@ static void on_silence(evutil_socket_t fd, short what, void *context)
 	char message[64];
 
 	if (fetch->paused) {
-		heard(fetch);
+		restart_silence_timer(fetch);
 		return;
 	}
 	snprintf(message, sizeof(message), "the server sent nothing for %g seconds",
@@ -140,12 +141,12 @@ static size_t on_header(char *data, size_t one, size_t size, void *context)
 	struct fetch *fetch = context;
 	long status = 0;
 
-	heard(fetch);
+	restart_silence_timer(fetch);
 	if (size && (*data == '\r' || *data == '\n')) {
 		curl_easy_getinfo(fetch->easy, CURLINFO_RESPONSE_CODE, &status);
 		fetch->status = status;
 		fetch->fetcher->refusals += status == 401;
-		arm(fetch->deliver, 0);
+		set_timeout(fetch->deliver, 0);
 	}
 	return size;
 }
@@ -155,9 +156,9 @@ static size_t on_body(char *data, size_t one, size_t size, void *context)
 	struct fetch *fetch = context;
 	size_t queued = evbuffer_get_length(fetch->queue);
 
-	heard(fetch);
+	restart_silence_timer(fetch);
 	if (is_streaming(fetch)) {
-		arm(fetch->deliver, 0);
+		set_timeout(fetch->deliver, 0);
 		fetch->paused = queued >= QUEUE_MAX;
 		if (fetch->paused)
 			return CURL_WRITEFUNC_PAUSE;
@@ -174,9 +175,7 @@ static void deliver_piece(struct fetch *fetch)
 	const char *data;
 	int err;
 
-	size = size && size < PIECE_MAX ? size : PIECE_MAX;
-	if (size > evbuffer_get_length(fetch->queue))
-		size = evbuffer_get_length(fetch->queue);
+	size = MIN(size ?: evbuffer_get_length(fetch->queue), PIECE_MAX);
 	data = (const char *)evbuffer_pullup(fetch->queue, size);
 	err = data ? fetch->request.on_data(fetch->request.context, data, size) : -ENOMEM;
 	evbuffer_drain(fetch->queue, err < 0 ? SIZE_MAX : size);
@@ -188,7 +187,7 @@ static void deliver_piece(struct fetch *fetch)
 		if (curl_easy_pause(fetch->easy, CURLPAUSE_CONT))
 			finish(fetch, -EIO, "the transfer could not be resumed");
 	}
-	arm(fetch->deliver, 0);
+	set_timeout(fetch->deliver, 0);
 }
 
 static void deliver_result(struct fetch *fetch)
@@ -222,7 +221,7 @@ static void on_deliver(evutil_socket_t fd, short what, void *context)
 	if (!fetch->announced && succeeded(fetch) && fetch->request.on_open) {
 		fetch->announced = true;
 		fetch->request.on_open(fetch->request.context);
-		arm(fetch->deliver, 0);
+		set_timeout(fetch->deliver, 0);
 	} else if (is_streaming(fetch) && evbuffer_get_length(fetch->queue)) {
 		deliver_piece(fetch);
 	} else if (fetch->finished) {
@@ -256,7 +255,7 @@ static int errno_of(CURLcode code)
 	}
 }
 
-static void act(struct fetcher *fetcher, curl_socket_t fd, int events)
+static void run_curl(struct fetcher *fetcher, curl_socket_t fd, int events)
 {
 	const CURLMsg *message;
 	int count;
@@ -273,13 +272,13 @@ static void act(struct fetcher *fetcher, curl_socket_t fd, int events)
 
 static void on_ready(evutil_socket_t fd, short what, void *context)
 {
-	act(context, fd,
-	    (what & EV_READ ? CURL_CSELECT_IN : 0) | (what & EV_WRITE ? CURL_CSELECT_OUT : 0));
+	run_curl(context, fd,
+		 (what & EV_READ ? CURL_CSELECT_IN : 0) | (what & EV_WRITE ? CURL_CSELECT_OUT : 0));
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
 {
-	act(context, CURL_SOCKET_TIMEOUT, 0);
+	run_curl(context, CURL_SOCKET_TIMEOUT, 0);
 }
 
 static int set_timer(CURLM *multi, long ms, void *context)
@@ -289,7 +288,7 @@ static int set_timer(CURLM *multi, long ms, void *context)
 	if (ms < 0)
 		evtimer_del(fetcher->timer);
 	else
-		arm(fetcher->timer, ms);
+		set_timeout(fetcher->timer, ms);
 	return 0;
 }
 
@@ -375,7 +374,7 @@ static bool list_add(struct curl_slist **list, const char *text)
 DEFINE_AUTO(CURLU *, curl_url_cleanup)
 DEFINE_AUTO(char *, curl_free)
 
-/* Asks for the name in the URL, and connects to the host that was there. */
+/* Puts `name` in the URL, so that TLS verifies it, but still connects to the original host. */
 static int set_server_name(struct fetch *fetch, const char *text, const char *name)
 {
 	AUTO(curl_url_cleanup) CURLU *url = curl_url();
@@ -425,7 +424,7 @@ static int set_request(struct fetch *fetch, const struct fetch_request *request)
 static int set_transport(struct fetch *fetch)
 {
 	long upgrade = fetch->request.upgrade;
-	long fresh = upgrade || monotonic_ms() < fetch->fetcher->distrust_until_ms;
+	long fresh = upgrade || monotonic_ms() < fetch->fetcher->no_reuse_until_ms;
 
 	/* QUICK_EXIT keeps a cancellation from waiting for the resolver's thread. */
 	if (SET(PRIVATE, fetch) || SET(ERRORBUFFER, fetch->message) || SET(NOSIGNAL, 1L) ||
@@ -460,10 +459,14 @@ int fetch_start(struct fetcher *fetcher, const struct fetch_request *request, st
 	if (!fetch->easy || !fetch->queue || !fetch->deliver || !fetch->silence)
 		return -ENOMEM;
 
-	err = set_transport(fetch) ?: set_request(fetch, request);
-	if (err || curl_multi_add_handle(fetcher->multi, fetch->easy))
-		return err ?: -ENOMEM;
-	heard(fetch);
+	err = set_transport(fetch);
+	if (!err)
+		err = set_request(fetch, request);
+	if (err)
+		return err;
+	if (curl_multi_add_handle(fetcher->multi, fetch->easy))
+		return -ENOMEM;
+	restart_silence_timer(fetch);
 	if (out)
 		*out = fetch;
 	fetch = NULL;

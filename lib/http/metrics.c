@@ -17,9 +17,9 @@ static const double bounds[HISTOGRAM_BUCKETS] = {
 /* Prometheus rejects a whole scrape for one newline or one byte that is not UTF-8. */
 static void add_escaped(struct evbuffer *out, const char *text, const char *special)
 {
-	char inert[LABEL_VALUE_MAX];
+	char safe[LABEL_VALUE_MAX];
 
-	for (text = text_escape(inert, sizeof(inert), text); *text;) {
+	for (text = text_escape(safe, sizeof(safe), text); *text;) {
 		size_t plain = strcspn(text, special);
 
 		evbuffer_add(out, text, plain);
@@ -33,18 +33,18 @@ static void add_sample(struct metrics *metrics, const char *suffix, const char *
 		       const char *le, double value)
 {
 	struct evbuffer *out = metrics->out;
-	char opener = '{';
+	char separator = '{';
 
 	evbuffer_add_printf(out, "%s%s", metrics->family, suffix);
 	for (; labels && labels[0]; labels += 2) {
-		evbuffer_add_printf(out, "%c%s=\"", opener, labels[0]);
+		evbuffer_add_printf(out, "%c%s=\"", separator, labels[0]);
 		add_escaped(out, labels[1] ? labels[1] : "", "\\\"");
 		evbuffer_add(out, "\"", 1);
-		opener = ',';
+		separator = ',';
 	}
 	if (le)
-		evbuffer_add_printf(out, "%cle=\"%s\"", opener, le);
-	if (le || opener == ',')
+		evbuffer_add_printf(out, "%cle=\"%s\"", separator, le);
+	if (le || separator == ',')
 		evbuffer_add(out, "}", 1);
 
 	if (isnan(value))

@@ -22,7 +22,7 @@ struct metrics {
 	const char *family;
 };
 
-/* Names and values by turns. Values may hold any text. NULL stands for no labels. */
+/* Alternating names and values. Values may hold any text. NULL stands for no labels. */
 #define LABELS(...) ((const char *const[]){ __VA_ARGS__, NULL })
 
 /* Starts a family, once a scrape. Its samples follow. */

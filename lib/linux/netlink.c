@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "lib/base/array.h"
 #include "lib/linux/netlink_internal.h"
 
 #define REQUEST_SIZE 4096
@@ -26,7 +27,7 @@ struct netlink {
 
 /* The state of one request while its reply is read. */
 struct exchange {
-	netlink_visitor *visit;
+	netlink_callback *callback;
 	void *context;
 	int result;
 	bool raced;
@@ -101,32 +102,30 @@ struct nlmsghdr *netlink_begin(struct netlink *netlink, uint16_t type, uint16_t 
 	return message;
 }
 
-static void index_attributes(const char *start, const char *end, const struct nlattr **table,
-			     unsigned int max)
+void index_attributes(const void *start, size_t size, const struct nlattr **table, unsigned int max)
 {
-	const struct nlattr *attribute = (const struct nlattr *)start;
+	const struct nlattr *attr;
 
 	for (unsigned int type = 0; type <= max; type++)
 		table[type] = NULL;
-	while (mnl_attr_ok(attribute, (int)(end - (const char *)attribute))) {
-		if (mnl_attr_get_type(attribute) <= max)
-			table[mnl_attr_get_type(attribute)] = attribute;
-		attribute = mnl_attr_next(attribute);
+	mnl_attr_for_each_payload(start, size) {
+		if (mnl_attr_get_type(attr) <= max)
+			table[mnl_attr_get_type(attr)] = attr;
 	}
 }
 
 void netlink_attributes(const struct nlmsghdr *message, size_t header_size,
 			const struct nlattr **table, unsigned int max)
 {
-	index_attributes(mnl_nlmsg_get_payload_offset(message, header_size),
-			 (const char *)message + message->nlmsg_len, table, max);
+	const char *start = mnl_nlmsg_get_payload_offset(message, header_size);
+	const char *end = (const char *)message + message->nlmsg_len;
+
+	index_attributes(start, end > start ? end - start : 0, table, max);
 }
 
 void netlink_nested(const struct nlattr *nest, const struct nlattr **table, unsigned int max)
 {
-	const char *start = mnl_attr_get_payload(nest);
-
-	index_attributes(start, start + mnl_attr_get_payload_len(nest), table, max);
+	index_attributes(mnl_attr_get_payload(nest), mnl_attr_get_payload_len(nest), table, max);
 }
 
 uint32_t attribute_u32(const struct nlattr *attribute)
@@ -183,15 +182,15 @@ static void read_part(struct netlink *netlink, int size, struct exchange *exchan
 			exchange->done = true;
 			return;
 		}
-		if (exchange->visit && !exchange->result)
-			exchange->result = exchange->visit(message, exchange->context);
+		if (exchange->callback && !exchange->result)
+			exchange->result = exchange->callback(message, exchange->context);
 	}
 }
 
-int netlink_send(struct netlink *netlink, netlink_visitor *visit, void *context)
+int netlink_send(struct netlink *netlink, netlink_callback *callback, void *context)
 {
 	struct nlmsghdr *request = (struct nlmsghdr *)netlink->request;
-	struct exchange exchange = { .visit = visit, .context = context };
+	struct exchange exchange = { .callback = callback, .context = context };
 
 	netlink->explanation[0] = '\0';
 	request->nlmsg_seq = ++netlink->sequence;
@@ -218,7 +217,7 @@ const char *netlink_strerror(struct netlink *netlink, int error)
 	return netlink->description;
 }
 
-int netlink_read_events(struct netlink *netlink, netlink_visitor *visit, void *context)
+int netlink_read_events(struct netlink *netlink, netlink_callback *callback, void *context)
 {
 	for (int count = 0; count < EVENT_BATCH; count++) {
 		const struct nlmsghdr *message = (const struct nlmsghdr *)netlink->received;
@@ -230,7 +229,7 @@ int netlink_read_events(struct netlink *netlink, netlink_visitor *visit, void *c
 		if (size < 0)
 			return errno == ENOSPC ? -ENOBUFS : -errno; /* ENOSPC: one was truncated */
 		for (; mnl_nlmsg_ok(message, size); message = mnl_nlmsg_next(message, &size)) {
-			int result = visit(message, context);
+			int result = callback(message, context);
 
 			if (result)
 				return result;
@@ -242,17 +241,11 @@ int netlink_read_events(struct netlink *netlink, netlink_visitor *visit, void *c
 static int collect(const struct nlmsghdr *message, void *context)
 {
 	struct listing *listing = context;
+	void *item = array_reserve(&listing->items, listing->count, 1, listing->item_size);
 
-	if (listing->count == listing->capacity) {
-		size_t capacity = listing->capacity ? listing->capacity * 2 : 32;
-		void *items = reallocarray(listing->items, capacity, listing->item_size);
-
-		if (!items)
-			return -ENOMEM;
-		listing->items = items;
-		listing->capacity = capacity;
-	}
-	if (!listing->parse(message, (char *)listing->items + listing->count * listing->item_size))
+	if (!item)
+		return -ENOMEM;
+	if (!listing->parse(message, item))
 		listing->count++;
 	return 0;
 }

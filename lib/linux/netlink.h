@@ -15,10 +15,13 @@
 
 struct netlink;
 
-/* Any result but 0 is returned once the reply has been drained. It must not use the same socket. */
-typedef int netlink_visitor(const struct nlmsghdr *message, void *context);
+/*
+ * Takes one message, and must not use the socket that it came from. Any result but 0 ends the
+ * callbacks, and is returned once the rest of the reply has been read.
+ */
+typedef int netlink_callback(const struct nlmsghdr *message, void *context);
 
-/* The protocol is NETLINK_ROUTE for everything below "Links". */
+/* Links, addresses, routes, rules and neighbours need the protocol NETLINK_ROUTE. */
 int netlink_open(struct netlink **out, int protocol);
 void netlink_close(struct netlink *netlink);
 DEFINE_AUTO(struct netlink *, netlink_close)
@@ -31,10 +34,10 @@ struct nlmsghdr *netlink_begin(struct netlink *netlink, uint16_t type, uint16_t 
 			       size_t header_size);
 
 /*
- * Sends that request and waits for its acknowledgement or the end of its dump. The visitor may be
+ * Sends that request and waits for its acknowledgement or the end of its dump. The callback may be
  * NULL. -EINTR means that a dump was complete but raced with a change, and may have gaps.
  */
-int netlink_send(struct netlink *netlink, netlink_visitor *visit, void *context);
+int netlink_send(struct netlink *netlink, netlink_callback *callback, void *context);
 
 /* Describes an error that the socket's latest request returned. Valid until the next request. */
 const char *netlink_strerror(struct netlink *netlink, int error);
@@ -50,8 +53,8 @@ void netlink_nested(const struct nlattr *nest, const struct nlattr **table, unsi
 int netlink_subscribe(struct netlink **out, unsigned int groups);
 int netlink_fd(const struct netlink *netlink);
 
-/* Visits waiting events, a bounded number a call. -ENOBUFS means some were lost: list again. */
-int netlink_read_events(struct netlink *netlink, netlink_visitor *visit, void *context);
+/* Reads a bounded number of waiting events. -ENOBUFS means that some were lost: list again. */
+int netlink_read_events(struct netlink *netlink, netlink_callback *callback, void *context);
 
 /* ---- Links ---- */
 
@@ -75,8 +78,8 @@ int link_parse(const struct nlmsghdr *message, struct link_info *out);
 int link_get(struct netlink *netlink, int ifindex, struct link_info *out);
 int link_find(struct netlink *netlink, const char *name, struct link_info *out);
 
-/* Each _each() lists first and visits afterwards, so its visitor may use the same socket. */
-int link_each(struct netlink *netlink, int (*visit)(const struct link_info *link, void *context),
+/* Each _each() reads the whole dump first, so its callback may use the same socket. */
+int link_each(struct netlink *netlink, int (*callback)(const struct link_info *link, void *context),
 	      void *context);
 
 /* Starts an RTM_NEWLINK request: with ifindex 0 it creates a link, otherwise it changes one. */
@@ -102,9 +105,9 @@ struct address_info {
 
 int address_parse(const struct nlmsghdr *message, struct address_info *out);
 int address_each(struct netlink *netlink,
-		 int (*visit)(const struct address_info *address, void *context), void *context);
+		 int (*callback)(const struct address_info *address, void *context), void *context);
 
-/* Adding replaces: also for routes and neighbours. Deleting an absent route succeeds. */
+/* Adding an address, route or neighbour replaces one that exists. Deleting nothing succeeds. */
 int address_add(struct netlink *netlink, const struct address_info *address);
 
 /* ---- Routes ---- */
@@ -128,8 +131,8 @@ struct route_info {
 int route_parse(const struct nlmsghdr *message, struct route_info *out);
 
 /* Both families, all tables. */
-int route_each(struct netlink *netlink, int (*visit)(const struct route_info *route, void *context),
-	       void *context);
+int route_each(struct netlink *netlink,
+	       int (*callback)(const struct route_info *route, void *context), void *context);
 
 /* The kernel's choice for a destination, as `ip route get` shows it. */
 int route_lookup(struct netlink *netlink, const struct ip_addr *dst, struct route_info *out);
@@ -138,7 +141,7 @@ int route_delete(struct netlink *netlink, const struct route_info *route);
 
 /* ---- Rules ---- */
 
-/* One that looks up a table. Its two prefixes are of one family, and may be of length 0. */
+/* A rule that looks up a table. Its prefixes are of one family, and may have length 0. */
 struct rule_info {
 	struct ip_prefix from;
 	struct ip_prefix to;
@@ -149,7 +152,7 @@ struct rule_info {
 	uint8_t protocol;
 };
 
-int rule_each(struct netlink *netlink, int (*visit)(const struct rule_info *rule, void *context),
+int rule_each(struct netlink *netlink, int (*callback)(const struct rule_info *rule, void *context),
 	      void *context);
 int rule_add(struct netlink *netlink, const struct rule_info *rule);
 int rule_delete(struct netlink *netlink, const struct rule_info *rule);
@@ -165,7 +168,7 @@ struct neighbour_info {
 
 int neighbour_parse(const struct nlmsghdr *message, struct neighbour_info *out);
 int neighbour_each(struct netlink *netlink,
-		   int (*visit)(const struct neighbour_info *neighbour, void *context),
+		   int (*callback)(const struct neighbour_info *neighbour, void *context),
 		   void *context);
 
 /* -ENOENT if the link has no entry for the address. */

@@ -37,15 +37,6 @@ static const void *ip_header(const struct nlmsghdr *message, uint16_t new_type, 
 	return *family == AF_INET || *family == AF_INET6 ? family : NULL;
 }
 
-static int send_deletion(struct netlink *netlink)
-{
-	int err = netlink_send(netlink, NULL, NULL);
-
-	if (err == -ENOENT || err == -ESRCH || err == -ENODEV || err == -EADDRNOTAVAIL)
-		return 0;
-	return err;
-}
-
 int address_parse(const struct nlmsghdr *message, struct address_info *out)
 {
 	const struct ifaddrmsg *header = ip_header(message, RTM_NEWADDR, sizeof(*header));
@@ -71,23 +62,16 @@ static int parse_address(const struct nlmsghdr *message, void *item)
 }
 
 int address_each(struct netlink *netlink,
-		 int (*visit)(const struct address_info *address, void *context), void *context)
+		 int (*callback)(const struct address_info *address, void *context), void *context)
 {
-	AUTO(listing_clear)
-	struct listing all = { .parse = parse_address, .item_size = sizeof(struct address_info) };
-	int result;
-
 	netlink_begin(netlink, RTM_GETADDR, NLM_F_DUMP, sizeof(struct ifaddrmsg));
-	result = listing_fill(&all, netlink);
-	for (size_t i = 0; !result && i < all.count; i++)
-		result = visit((struct address_info *)all.items + i, context);
-	return result;
+	return listing_each(netlink, struct address_info, parse_address, callback, context);
 }
 
-static void begin_address(struct netlink *netlink, uint16_t type, uint16_t flags,
-			  const struct address_info *address)
+int address_add(struct netlink *netlink, const struct address_info *address)
 {
-	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct ifaddrmsg));
+	struct nlmsghdr *message = netlink_begin(netlink, RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE,
+						 sizeof(struct ifaddrmsg));
 	struct ifaddrmsg *header = mnl_nlmsg_get_payload(message);
 
 	header->ifa_family = addr_af(&address->prefix.addr);
@@ -97,11 +81,6 @@ static void begin_address(struct netlink *netlink, uint16_t type, uint16_t flags
 	put_addr(message, IFA_LOCAL, &address->prefix.addr);
 	put_addr(message, IFA_ADDRESS, &address->prefix.addr);
 	mnl_attr_put_u32(message, IFA_FLAGS, address->flags);
-}
-
-int address_add(struct netlink *netlink, const struct address_info *address)
-{
-	begin_address(netlink, RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE, address);
 	return netlink_send(netlink, NULL, NULL);
 }
 
@@ -109,17 +88,13 @@ static void read_first_hop(const struct nlattr *multipath, struct route_info *ro
 {
 	const struct rtnexthop *hop = mnl_attr_get_payload(multipath);
 	size_t size = mnl_attr_get_payload_len(multipath);
-	const struct nlattr *attribute = (const struct nlattr *)(hop + 1);
+	const struct nlattr *table[RTA_GATEWAY + 1];
 
-	if (size < sizeof(*hop) || hop->rtnh_len > size)
+	if (size < sizeof(*hop) || hop->rtnh_len < sizeof(*hop) || hop->rtnh_len > size)
 		return;
 	route->ifindex = hop->rtnh_ifindex;
-	while (mnl_attr_ok(attribute,
-			   (int)((const char *)hop + hop->rtnh_len - (const char *)attribute))) {
-		if (mnl_attr_get_type(attribute) == RTA_GATEWAY)
-			attribute_addr(attribute, &route->gateway);
-		attribute = mnl_attr_next(attribute);
-	}
+	index_attributes(hop + 1, hop->rtnh_len - sizeof(*hop), table, RTA_GATEWAY);
+	attribute_addr(table[RTA_GATEWAY], &route->gateway);
 }
 
 int route_parse(const struct nlmsghdr *message, struct route_info *out)
@@ -166,19 +141,11 @@ static int parse_listed_route(const struct nlmsghdr *message, void *item)
 	return header && !(header->rtm_flags & RTM_F_CLONED) ? route_parse(message, item) : -ENOMSG;
 }
 
-int route_each(struct netlink *netlink, int (*visit)(const struct route_info *route, void *context),
-	       void *context)
+int route_each(struct netlink *netlink,
+	       int (*callback)(const struct route_info *route, void *context), void *context)
 {
-	AUTO(listing_clear)
-	struct listing all = { .parse = parse_listed_route,
-			       .item_size = sizeof(struct route_info) };
-	int result;
-
 	netlink_begin(netlink, RTM_GETROUTE, NLM_F_DUMP, sizeof(struct rtmsg));
-	result = listing_fill(&all, netlink);
-	for (size_t i = 0; !result && i < all.count; i++)
-		result = visit((struct route_info *)all.items + i, context);
-	return result;
+	return listing_each(netlink, struct route_info, parse_listed_route, callback, context);
 }
 
 int route_lookup(struct netlink *netlink, const struct ip_addr *dst, struct route_info *out)
@@ -239,8 +206,11 @@ int route_add(struct netlink *netlink, const struct route_info *route)
 
 int route_delete(struct netlink *netlink, const struct route_info *route)
 {
+	int err;
+
 	begin_route(netlink, RTM_DELROUTE, 0, route);
-	return send_deletion(netlink);
+	err = netlink_send(netlink, NULL, NULL);
+	return err == -ENOENT || err == -ESRCH || err == -ENODEV || err == -EADDRNOTAVAIL ? 0 : err;
 }
 
 int neighbour_parse(const struct nlmsghdr *message, struct neighbour_info *out)
@@ -264,19 +234,11 @@ static int parse_neighbour(const struct nlmsghdr *message, void *item)
 }
 
 int neighbour_each(struct netlink *netlink,
-		   int (*visit)(const struct neighbour_info *neighbour, void *context),
+		   int (*callback)(const struct neighbour_info *neighbour, void *context),
 		   void *context)
 {
-	AUTO(listing_clear)
-	struct listing all = { .parse = parse_neighbour,
-			       .item_size = sizeof(struct neighbour_info) };
-	int result;
-
 	netlink_begin(netlink, RTM_GETNEIGH, NLM_F_DUMP, sizeof(struct ndmsg));
-	result = listing_fill(&all, netlink);
-	for (size_t i = 0; !result && i < all.count; i++)
-		result = visit((struct neighbour_info *)all.items + i, context);
-	return result;
+	return listing_each(netlink, struct neighbour_info, parse_neighbour, callback, context);
 }
 
 static struct nlmsghdr *begin_neighbour(struct netlink *netlink, uint16_t type, uint16_t flags,

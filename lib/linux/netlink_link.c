@@ -68,18 +68,11 @@ int link_find(struct netlink *netlink, const char *name, struct link_info *out)
 	return netlink_send(netlink, parse_item, out);
 }
 
-int link_each(struct netlink *netlink, int (*visit)(const struct link_info *link, void *context),
+int link_each(struct netlink *netlink, int (*callback)(const struct link_info *link, void *context),
 	      void *context)
 {
-	AUTO(listing_clear)
-	struct listing links = { .parse = parse_item, .item_size = sizeof(struct link_info) };
-	int result;
-
 	begin(netlink, RTM_GETLINK, NLM_F_DUMP, 0);
-	result = listing_fill(&links, netlink);
-	for (size_t i = 0; !result && i < links.count; i++)
-		result = visit((struct link_info *)links.items + i, context);
-	return result;
+	return listing_each(netlink, struct link_info, parse_item, callback, context);
 }
 
 struct nlmsghdr *link_begin(struct netlink *netlink, int ifindex)

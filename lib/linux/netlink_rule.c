@@ -41,18 +41,11 @@ static int parse_rule(const struct nlmsghdr *message, void *item)
 	return 0;
 }
 
-int rule_each(struct netlink *netlink, int (*visit)(const struct rule_info *rule, void *context),
+int rule_each(struct netlink *netlink, int (*callback)(const struct rule_info *rule, void *context),
 	      void *context)
 {
-	AUTO(listing_clear)
-	struct listing all = { .parse = parse_rule, .item_size = sizeof(struct rule_info) };
-	int result;
-
 	netlink_begin(netlink, RTM_GETRULE, NLM_F_DUMP, sizeof(struct fib_rule_hdr));
-	result = listing_fill(&all, netlink);
-	for (size_t i = 0; !result && i < all.count; i++)
-		result = visit((struct rule_info *)all.items + i, context);
-	return result;
+	return listing_each(netlink, struct rule_info, parse_rule, callback, context);
 }
 
 static int send_rule(struct netlink *netlink, uint16_t type, uint16_t flags,

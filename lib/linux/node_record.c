@@ -96,10 +96,11 @@ static bool set_number(cJSON *record, const char *key, unsigned int value)
 }
 
 /*
- * A container that restarts skips its pod's `weft prepare-node`. A link to the folder itself
- * cannot be opened for writing, so a supervisor of format 1 exits instead of taking the node.
+ * A container that restarts skips its pod's `weft prepare-node`, and a supervisor of format 1 reads
+ * no record. So its lock file is replaced by a symlink to the folder, which cannot be opened for
+ * writing. That supervisor then exits instead of taking over the node.
  */
-static int withdraw_first_lock(const char *run_dir)
+static int block_format_1_supervisors(const char *run_dir)
 {
 	char path[PATH_MAX], draft[PATH_MAX];
 
@@ -117,7 +118,7 @@ int node_record_require_format(const char *run_dir, unsigned int format)
 
 	if (format == 1)
 		return 0;
-	err = withdraw_first_lock(run_dir);
+	err = block_format_1_supervisors(run_dir);
 	if (!err)
 		err = node_record_load(run_dir, &record);
 	if (err || maps_format(record) >= format)

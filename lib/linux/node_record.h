@@ -5,7 +5,8 @@
  * `weft prepare-node`, `weft supervise` and `weft uninstall` read it first, and so a release that
  * cannot read the pinned maps stops before it disturbs the agent that can. Version 1 has no
  * mapsFormat, and is the only one that releases of maps format 1 accept, so a record keeps that
- * version until the maps have moved on. Functions return 0, or log the cause and return an errno.
+ * version until the maps have a later format. Functions return 0, or log the cause and return an
+ * errno.
  */
 #pragma once
 

@@ -67,11 +67,12 @@ static uint32_t table_of(const struct plan *plan, size_t nic)
 	return TABLE_BASE + (uint32_t)plan->steering->nics[nic].ifindex % TABLE_COUNT;
 }
 
-static void plan_route(struct plan *plan, size_t owner, struct ip_prefix dst, size_t by)
+/* Plans a route, in the table of the NIC `owner`, that leaves by the NIC `via`. */
+static void plan_route(struct plan *plan, size_t owner, struct ip_prefix dst, size_t via)
 {
-	const struct steered_nic *nic = &plan->steering->nics[by];
+	const struct steered_nic *nic = &plan->steering->nics[via];
 	enum family family = prefix_family(&dst);
-	struct ip_addr gateway = plan->gateways[by][family];
+	struct ip_addr gateway = plan->gateways[via][family];
 
 	if (addr_is_unset(&gateway) && family == FAMILY_V4)
 		prefix_addr_at(&nic->subnet[family], 1, &gateway);
@@ -141,7 +142,7 @@ static int inspect_route(const struct route_info *route, void *context)
 	for (size_t i = 0; i < plan->route_count; i++) {
 		const struct route_info *wanted = &plan->routes[i];
 
-		/* One with another next hop is replaced, so that there is no moment without. */
+		/* A wrong next hop is replaced later, not deleted, so traffic never stops. */
 		if (wanted->table == route->table && prefix_equal(&wanted->dst, &route->dst)) {
 			plan->route_present[i] |= wanted->ifindex == route->ifindex &&
 						  addr_equal(&wanted->gateway, &route->gateway);
@@ -164,7 +165,6 @@ static int inspect_rule(const struct rule_info *rule, void *context)
 		if (wanted->priority == rule->priority && wanted->table == rule->table &&
 		    wanted->longer_than == rule->longer_than &&
 		    strcmp(wanted->input, rule->input) == 0 &&
-
 		    prefix_equal(&wanted->from, &rule->from) &&
 		    prefix_equal(&wanted->to, &rule->to)) {
 			plan->rule_present[i] = true;
@@ -189,8 +189,10 @@ int steering_apply(struct netlink *netlink, const struct steering *steering, uns
 
 	for (enum family family = 0; family < FAMILY_COUNT; family++)
 		plan_family(&plan, family);
-	err = err ?: rule_each(netlink, inspect_rule, &plan);
-	err = err ?: route_each(netlink, inspect_route, &plan);
+	if (!err)
+		err = rule_each(netlink, inspect_rule, &plan);
+	if (!err)
+		err = route_each(netlink, inspect_route, &plan);
 	if (err)
 		return err;
 

@@ -6,8 +6,8 @@
  *	from SUBNET	the subnet's NIC; but IMDS, which answers only the primary one
  *	to SUBNET	the primary NIC, so that other nodes see the node's own address
  *
- * Each way is its reverse's too, so strict reverse-path filtering can stay. All are marked as the
- * kernel's, which systemd-networkd leaves alone. Nothing here logs.
+ * The paths are symmetric, so strict reverse-path filtering can stay on. The rules and routes have
+ * the protocol "kernel", because systemd-networkd does not delete those. Nothing here logs.
  */
 #pragma once
 
@@ -27,7 +27,9 @@ struct steering {
 	struct steered_nic nics[UPLINKS_MAX];
 };
 
-/* Does all that it can, and returns the first error. *added, unless NULL, counts what was absent.
+/*
+ * Carries on past a rule or route that cannot be added, and returns the first error. `added`,
+ * unless it is NULL, is raised for each one that was missing.
  */
 int steering_apply(struct netlink *netlink, const struct steering *steering, unsigned int *added);
 

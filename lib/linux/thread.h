@@ -2,5 +2,8 @@
 
 #include <pthread.h>
 
-/* It gets no heap of its own, and no signals: those are the loop's, and interrupt the verifier. */
+/*
+ * Starts a thread that shares the main heap and blocks all signals. The event loop handles those,
+ * and one that reached this thread would interrupt the BPF verifier.
+ */
 int thread_start(pthread_t *thread, void *(*run)(void *context), void *context);

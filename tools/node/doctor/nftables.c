@@ -330,7 +330,7 @@ static int read_rule(const struct nlmsghdr *message, void *context)
 	return firewall_add(reader->firewall, rule);
 }
 
-static int dump(struct netlink *netlink, uint16_t request, netlink_visitor *visit,
+static int dump(struct netlink *netlink, uint16_t request, netlink_callback *visit,
 		struct reader *reader)
 {
 	netlink_begin(netlink, NFNL_SUBSYS_NFTABLES << 8 | request, NLM_F_DUMP,
