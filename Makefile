@@ -42,12 +42,16 @@ $(AGENT_ARCHIVE): $(call objects,$(filter-out agent/main.c,$(AGENT_SOURCES)))
 	$(AR) rcs $@ $^
 
 $(BUILD)/weftd: $(call objects,$(AGENT_SOURCES)) $(LIB_ARCHIVE)
-$(BUILD)/weft: $(call objects,$(CLI_SOURCES)) $(AGENT_ARCHIVE) $(LIB_ARCHIVE)
+$(BUILD)/weft: $(call objects,$(filter-out tools/cli/main.c,$(CLI_SOURCES))) $(LIB_ARCHIVE)
 $(BUILD)/weftd $(BUILD)/weft:
-	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) -Wl,--start-group $^ -Wl,--end-group $(LIBS) -o $@
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+
+# The assembler embeds the service map's page, so the compiler's dependency files miss it.
+$(foreach kind,obj san portable,$(BUILD)/$(kind)/tools/cli/commands/map.o): \
+	$(wildcard tools/cli/commands/map/*)
 
 clean:
 	rm -rf $(BUILD)
 
 include $(sort $(wildcard mk/*.mk))
--include $(shell find $(BUILD)/obj $(BUILD)/san $(BUILD)/bpf -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/obj $(BUILD)/san $(BUILD)/bpf $(BUILD)/portable -name '*.d' 2>/dev/null)

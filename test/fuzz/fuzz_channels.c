@@ -18,8 +18,8 @@ static size_t feed(const uint8_t *data, size_t size, size_t step)
 	int err = 0;
 
 	for (size_t at = 0; !err && at < size; at += step)
-		err = channels_feed(&channels, data + at, step < size - at ? step : size - at,
-				    receive, &total);
+		err = channels_parse(&channels, data + at, step < size - at ? step : size - at,
+				     receive, &total);
 	return total;
 }
 

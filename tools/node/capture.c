@@ -4,7 +4,6 @@
  * nothing.
  */
 #include <arpa/inet.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/if_ether.h>
@@ -13,10 +12,6 @@
 #include <signal.h>
 #include <string.h>
 
-#include "lib/http/unix_client.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
-#include "lib/base/text.h"
 #include "tools/cli/core/cli.h"
 
 #define SNAP_LENGTH_MAX 262144
@@ -46,7 +41,7 @@ struct capture {
 	uint8_t *packet;
 	int64_t snap_length, limit, count;
 	uint64_t duration_ms;
-	bool unrenewed;
+	bool renewal_failed;
 };
 
 static volatile sig_atomic_t interrupted;
@@ -127,7 +122,9 @@ static int copy_packet(struct capture *capture)
 	return 0;
 }
 
-/* The agent undoes its part when it stops hearing from us. A restarted agent does it afresh. */
+/*
+ * Renews the lease, without which the agent stops the capture. This also tells a restarted agent.
+ */
 static void renew(struct capture *capture)
 {
 	AUTO(free) char *body = cJSON_PrintUnformatted(capture->request);
@@ -139,9 +136,9 @@ static void renew(struct capture *capture)
 	AUTO(free) struct http_reply *reply = NULL;
 	bool failed = http_call(&request, &reply) != 0;
 
-	if (failed && !capture->unrenewed && !interrupted)
+	if (failed && !capture->renewal_failed && !interrupted)
 		log_warn("the agent does not answer; packets to the pod may be missed");
-	capture->unrenewed = failed;
+	capture->renewal_failed = failed;
 }
 
 static int copy_packets(struct capture *capture)
@@ -189,8 +186,9 @@ static int run_capture(struct capture *capture)
 	int error = cli_call(capture->cli, "POST", "/v1/captures", capture->request, &reply);
 
 	if (!error)
-		error = open_socket(capture, (int)json_number(reply, "ifindex", -1))
-				?: open_output(capture);
+		error = open_socket(capture, (int)json_number(reply, "ifindex", -1));
+	if (!error)
+		error = open_output(capture);
 	if (error)
 		return error;
 	sigaction(SIGINT, &action, NULL);
@@ -215,12 +213,11 @@ static int capture_run(struct cli *cli)
 				   .packet = packet,
 				   .snap_length = SNAP_LENGTH_MAX,
 				   .limit = INT64_MAX };
-	int result = cli_int(cli, "count", 1, INT64_MAX, &capture.limit)
-			     ?: cli_int(cli, "snap-length", ETH_HLEN, SNAP_LENGTH_MAX,
-					&capture.snap_length);
+	int result;
 
-	if (result)
-		return result;
+	if (cli_int(cli, "count", 1, INT64_MAX, &capture.limit) ||
+	    cli_int(cli, "snap-length", ETH_HLEN, SNAP_LENGTH_MAX, &capture.snap_length))
+		return CLI_USAGE;
 	if (span && (text_parse_duration(span, &capture.duration_ms) || !capture.duration_ms))
 		return cli_usage_error(cli, "--for: expected a duration such as 30s, not \"%s\"",
 				       span);
@@ -246,8 +243,15 @@ static const struct cli_option options[] = {
 
 static const char *const outputs[] = { "pcap", NULL };
 
-COMMAND(capture, .name = "capture", .summary = "Write the packets of a pod on this node as pcap",
+const struct command capture_command = {
+	.name = "capture",
+	.summary = "Write the packets of a pod on this node as pcap",
 	.usage = "NAMESPACE/POD",
 	.details = "Packets are as the pod sends and receives them.\n\n"
 		   "  weft capture shop/cart | tcpdump -nr - port 53",
-	.options = options, .outputs = outputs, .min_args = 1, .max_args = 1, .run = capture_run);
+	.options = options,
+	.outputs = outputs,
+	.min_args = 1,
+	.max_args = 1,
+	.run = capture_run,
+};

@@ -13,7 +13,7 @@
 #define NODE_PLUGIN_LIBS "weft-cni-lib-*"
 #define NODE_CLI_DIR "/opt/weft"
 
-/* The text lasts until the end of the enclosing block. Empty, and so never found, if too long. */
+/* The result lasts until the end of the enclosing block. A path that is too long becomes empty. */
 #define path_join(folder, name) path_join_into((char[PATH_MAX]){ 0 }, folder, name)
 char *path_join_into(char out[PATH_MAX], const char *folder, const char *name);
 
@@ -23,7 +23,7 @@ int install_file(const char *source, const char *folder, const char *name);
 /* Follows no link. Succeeds if the path is absent. */
 int remove_tree(const char *path);
 
-/* Removes the folder's entries that match a shell pattern, but for the one named keep, if any. */
+/* Removes the folder's entries that match a shell pattern, except `keep`, which may be NULL. */
 int remove_matching(const char *folder, const char *pattern, const char *keep);
 
 int sysctl_read(const char *name, long *out);

@@ -15,4 +15,8 @@ static int idle_run(struct cli *cli)
 	return sigwait(&signals, &number) ? CLI_FAILED : CLI_OK;
 }
 
-COMMAND(idle, .name = "idle", .summary = "Do nothing until told to stop", .run = idle_run);
+const struct command idle_command = {
+	.name = "idle",
+	.summary = "Do nothing until told to stop",
+	.run = idle_run,
+};

@@ -2,28 +2,23 @@
  * weft prepare-node: the steps that need more privilege than the agent has. Each is idempotent,
  * and is recorded before it is taken, so that `weft uninstall` can undo it.
  */
-#include <errno.h>
 #include <glob.h>
 #include <libgen.h>
-#include <link.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/auxv.h>
 #include <sys/mount.h>
 #include <sys/vfs.h>
 #include <zlib.h>
 
-#include "agent/core/agent.h"
 #include "lib/base/file.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
 #include "lib/linux/node_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
+#include "tools/node/program.h"
 
-#define SELF "/proc/self/exe"
-#define LIBRARIES_MAX 128
+#define BUNDLE_FILES_MAX 128
+#define LISTING_SIZE 16384
 #define LIBRARY_SIZE_MAX (256 << 20)
 
 static int mount_bpffs(const char *root, cJSON *changes)
@@ -45,7 +40,7 @@ static int mount_bpffs(const char *root, cJSON *changes)
 	return err;
 }
 
-/* The first value seen is the one to go back to. */
+/* Only the first value is recorded, since that is the one to restore. */
 static int remember_sysctl(cJSON *changes, const char *name)
 {
 	cJSON *sysctls = cJSON_GetObjectItemCaseSensitive(changes, "sysctls");
@@ -73,7 +68,7 @@ static int enable_sysctl(const char *root, cJSON *changes, const char *name,
 		err = remember_sysctl(changes, side_effect);
 	if (!err)
 		err = node_record_save(path_join(root, RUN_DIR_DEFAULT), changes);
-	return err ?: sysctl_write(name, 1);
+	return err ? err : sysctl_write(name, 1);
 }
 
 static int install_plugin_libraries(const char *source, const char *target)
@@ -93,43 +88,64 @@ static int install_plugin_libraries(const char *source, const char *target)
 	return err;
 }
 
-/* The libraries go first. Older ones stay, since a plugin that is starting may yet need them. */
-static int install_plugin(const char *root)
+/* The libraries go first. Older ones stay, since a plugin that is starting may still need them. */
+static int install_plugin(const char *root, const char *folder)
 {
 	const char *target = path_join(root, NODE_PLUGIN_DIR);
-	const char *beside, *installed, *source;
-	char self[PATH_MAX];
-	int err;
+	const char *installed = path_join(folder, "../lib/weft");
+	const char *source = access(path_join(folder, NODE_PLUGIN), F_OK) ? installed : folder;
+	int err = install_plugin_libraries(source, target);
 
-	if (!realpath(SELF, self))
-		return fail_errno(-errno, "cannot find this program");
-	beside = dirname(self);
-	installed = path_join(beside, "../lib/weft");
-	source = access(path_join(beside, NODE_PLUGIN), F_OK) ? installed : beside;
-
-	err = install_plugin_libraries(source, target);
-	return err ?: install_file(path_join(source, NODE_PLUGIN), target, NODE_PLUGIN);
+	return err ? err : install_file(path_join(source, NODE_PLUGIN), target, NODE_PLUGIN);
 }
 
-/* This program and what it has loaded. A node has other versions of those, or none. */
+/*
+ * The CLI as a node gets it: weft, weftd for `weft doctor --preflight`, and their libraries and
+ * dynamic loader, of which the node has other versions or none.
+ */
 struct bundle {
-	const char *paths[LIBRARIES_MAX];
+	const char *paths[BUNDLE_FILES_MAX];
 	size_t count;
-	const char *loader;
+	const char *loader; /* its file name */
 };
 
-static int bundle_add(struct dl_phdr_info *info, size_t size, void *context)
+static int bundle_add(struct bundle *bundle, const char *path)
 {
-	struct bundle *bundle = context;
-
-	if (info->dlpi_name[0] != '/')
-		return 0;
+	for (size_t i = 0; i < bundle->count; i++)
+		if (strcmp(bundle->paths[i], path) == 0)
+			return 0;
 	if (bundle->count == ARRAY_SIZE(bundle->paths))
-		return -E2BIG;
-	if (info->dlpi_addr == getauxval(AT_BASE))
-		bundle->loader = strrchr(info->dlpi_name, '/') + 1;
-	bundle->paths[bundle->count++] = info->dlpi_name;
+		return fail(-E2BIG, "the CLI has too many libraries");
+	bundle->paths[bundle->count++] = path;
 	return 0;
+}
+
+/*
+ * Has the loader list the libraries, as ldd does: "NAME => PATH (ADDRESS)" for each, and
+ * "PATH (ADDRESS)" for itself. The bundle's paths point into the listing.
+ */
+static int bundle_add_program(struct bundle *bundle, char *program, char listing[LISTING_SIZE])
+{
+	AUTO(free)
+	char *search = text_printf("LD_LIBRARY_PATH=%s", getenv("LD_LIBRARY_PATH") ?: "");
+	char *const environment[] = { "LD_TRACE_LOADED_OBJECTS=1", search, NULL };
+	int err = bundle_add(bundle, program);
+
+	if (program_run((char *[]){ program, "--version", NULL }, environment, listing,
+			LISTING_SIZE))
+		return fail(-EINVAL, "cannot list the libraries of %s", program);
+	while (!err && listing) {
+		char *line = strsep(&listing, "\n");
+		char *path = strchr(line, '/'), *end = strrchr(line, ' ');
+
+		if (!path || !end)
+			continue;
+		*end = '\0';
+		if (!strstr(line, " => "))
+			bundle->loader = strrchr(path, '/') + 1;
+		err = bundle_add(bundle, path);
+	}
+	return err;
 }
 
 static int bundle_checksum(const struct bundle *bundle, unsigned long *out)
@@ -149,17 +165,23 @@ static int bundle_checksum(const struct bundle *bundle, unsigned long *out)
 	return 0;
 }
 
-/* Each build has a folder of its own, and the launcher moves to it in one step. */
-static int install_cli(const char *root)
+/* Each build has a folder of its own, and one rename switches the launcher script to it. */
+static int install_cli(const char *root, const char *folder)
 {
 	const char *home = path_join(root, NODE_CLI_DIR);
-	struct bundle bundle = { .paths = { SELF }, .count = 1 };
+	char *weftd = path_join(folder, "weftd");
+	char listings[2][LISTING_SIZE];
+	struct bundle bundle = {};
 	char name[32], launcher[PATH_MAX];
 	unsigned long sum = 0;
-	int err;
+	int err = bundle_add_program(&bundle, SELF, listings[0]);
 
-	if (dl_iterate_phdr(bundle_add, &bundle) || !bundle.loader)
-		return fail(-EINVAL, "cannot list this program's libraries");
+	if (!err)
+		err = bundle_add_program(&bundle, weftd, listings[1]);
+	if (err)
+		return err;
+	if (!bundle.loader)
+		return fail(-EINVAL, "cannot find the dynamic loader");
 	err = bundle_checksum(&bundle, &sum);
 	snprintf(name, sizeof(name), "build-%08lx", sum);
 	for (size_t i = 0; !err && i < bundle.count; i++)
@@ -181,8 +203,11 @@ static int prepare_run(struct cli *cli)
 {
 	const char *root = cli_value(cli, "root") ?: "";
 	AUTO(cJSON_Delete) cJSON *changes = NULL;
+	char folder[PATH_MAX];
 	int err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
 
+	if (!err)
+		err = program_folder(folder);
 	if (!err)
 		err = mount_bpffs(root, changes);
 	if (!err)
@@ -191,9 +216,9 @@ static int prepare_run(struct cli *cli)
 	if (!err && cli_flag(cli, "ipv6"))
 		err = enable_sysctl(root, changes, "net/ipv6/conf/all/forwarding", NULL);
 	if (!err)
-		err = install_plugin(root);
+		err = install_plugin(root, folder);
 	if (!err && !cli_flag(cli, "no-cli"))
-		err = install_cli(root);
+		err = install_cli(root, folder);
 	if (!err)
 		cli_print_line("The node is prepared for Weft %s.", WEFT_VERSION);
 	return err;
@@ -206,6 +231,9 @@ static const struct cli_option options[] = {
 	{},
 };
 
-COMMAND(prepare, .name = "prepare-node",
-	.summary = "Mount bpffs, turn on forwarding and install the CNI plugin", .options = options,
-	.run = prepare_run);
+const struct command prepare_command = {
+	.name = "prepare-node",
+	.summary = "Mount bpffs, turn on forwarding and install the CNI plugin",
+	.options = options,
+	.run = prepare_run,
+};

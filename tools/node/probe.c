@@ -1,12 +1,10 @@
 /* weft probe: the server and the client that `helm test` runs in ordinary pods. */
-#include <errno.h>
 #include <netdb.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
-#include "lib/base/log.h"
 #include "tools/cli/core/cli.h"
 
 #define PORT_DEFAULT 8080
@@ -17,8 +15,8 @@
 
 DEFINE_AUTO(struct addrinfo *, freeaddrinfo)
 
-/* A container's first process gets no default action for a signal. */
-static void leave(int number)
+/* The kernel ignores a signal to a container's first process unless it has a handler. */
+static void exit_on_signal(int number)
 {
 	_exit(CLI_OK);
 }
@@ -50,7 +48,7 @@ static int serve_run(struct cli *cli)
 	if (fd < 0)
 		return fail_errno(fd, "cannot listen on port %d", (int)port);
 
-	signal(SIGTERM, leave);
+	signal(SIGTERM, exit_on_signal);
 	for (;;) {
 		AUTO(close) int client = accept4(fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
@@ -82,7 +80,7 @@ struct round {
 	char port[8];
 	const char *own_node; /* NULL if any node will do */
 	bool expect_denied;
-	bool crossed;
+	bool reached_other_node;
 	char problem[512]; /* empty if there is none */
 };
 
@@ -96,7 +94,7 @@ static void try_address(struct round *round, const char *host, const struct addr
 	cli_print_line("%s at %s: %s%s", host, address, err ? strerror(-err) : "answered from ",
 		       node);
 	if (!err && round->own_node && strcmp(node, round->own_node) != 0)
-		round->crossed = true;
+		round->reached_other_node = true;
 	if (round->expect_denied == !err)
 		snprintf(round->problem, sizeof(round->problem), "%.255s at %.64s: %s", host,
 			 address, err ? strerror(-err) : "answered, although policy denies it");
@@ -130,7 +128,7 @@ static int connect_run(struct cli *cli)
 		for (size_t i = 0; i < cli->arg_count; i++)
 			try_host(&round, cli->args[i]);
 		fflush(stdout);
-		if (!round.problem[0] && round.own_node && !round.crossed)
+		if (!round.problem[0] && round.own_node && !round.reached_other_node)
 			snprintf(round.problem, sizeof(round.problem),
 				 "no server answered from a node other than %s", round.own_node);
 		if (!round.problem[0])
@@ -154,8 +152,19 @@ static const struct cli_option connect_options[] = {
 	{},
 };
 
-COMMAND(probe_serve, .name = "probe serve", .summary = "Answer connectivity probes",
-	.options = serve_options, .run = serve_run);
-COMMAND(probe_connect, .name = "probe connect",
-	.summary = "Check that every address of each host answers a probe", .usage = "HOST...",
-	.options = connect_options, .min_args = 1, .max_args = SIZE_MAX, .run = connect_run);
+const struct command probe_serve_command = {
+	.name = "probe serve",
+	.summary = "Answer connectivity probes",
+	.options = serve_options,
+	.run = serve_run,
+};
+
+const struct command probe_connect_command = {
+	.name = "probe connect",
+	.summary = "Check that every address of each host answers a probe",
+	.usage = "HOST...",
+	.options = connect_options,
+	.min_args = 1,
+	.max_args = SIZE_MAX,
+	.run = connect_run,
+};

@@ -1,5 +1,4 @@
-/* weft relay: the end of kubectl weft that runs on a node. */
-#include <errno.h>
+/* weft relay: what kubectl weft runs on a node to get the answer of its agent. */
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
@@ -7,12 +6,12 @@
 #include <sys/stat.h>
 
 #include "lib/base/file.h"
-#include "lib/base/log.h"
 #include "tools/cli/core/cli.h"
 
 /*
- * A container runtime lets a command run on when its client has gone, and only closes its input.
- * SIGIO ends this process then, even in the middle of a write that nobody will read.
+ * When the client of an exec goes away, the runtime only closes the command's input. This makes
+ * SIGIO end the process then, even in the middle of a write that nobody will read. Returns false if
+ * the input has already ended.
  */
 static bool end_with_input(void)
 {
@@ -27,7 +26,7 @@ static bool end_with_input(void)
 	return poll(&input, 1, 0) <= 0;
 }
 
-static int copy_out(const void *data, size_t size, void *context)
+static int copy_out(const char *data, size_t size, void *context)
 {
 	int error = file_write_all(STDOUT_FILENO, data, size);
 
@@ -45,6 +44,12 @@ static int relay_run(struct cli *cli)
 	return cli_stream(cli, path, copy_out, NULL);
 }
 
-COMMAND(relay, .name = "relay", .summary = "Copy the agent's answer to a GET, for kubectl weft",
-	.usage = "PATH", .details = "It ends when a pipe on standard input does.", .min_args = 1,
-	.max_args = 1, .run = relay_run);
+const struct command relay_command = {
+	.name = "relay",
+	.summary = "Copy the agent's answer to a GET, for kubectl weft",
+	.usage = "PATH",
+	.details = "It ends when a pipe on standard input does.",
+	.min_args = 1,
+	.max_args = 1,
+	.run = relay_run,
+};

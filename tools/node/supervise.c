@@ -1,27 +1,25 @@
 /*
- * weft supervise: lets an agent's pod start beside the pod that it replaces.
+ * weft supervise: lets an agent's pod start while the pod that it replaces still runs.
  *
- * Supervisors on a node share one file. Each locks the byte at its own start time, and only the
- * newest runs its agent, while it holds byte 0. So the old agent works until the new image has
- * been pulled, and works again if the new one exits or never gets ready. Locks die with their
- * holders. A supervisor whose agent could not read the node's maps exits before it locks anything:
- * if it waited instead, its pod would turn Ready by probing the running agent's port.
+ * The supervisors on a node share one lock file. Each locks the byte whose offset is its own start
+ * time, and so can see whether a newer one exists. Only the newest runs its agent, and it holds
+ * byte 0 meanwhile. So the old agent works until the new image has been pulled, and works again if
+ * the new one exits or never gets ready. The kernel releases a process's locks when it dies.
+ *
+ * A supervisor whose agent could not read the node's maps exits before it locks anything. If it
+ * waited instead, its pod would turn Ready by probing the running agent's port.
  */
-#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
-#include "agent/core/agent.h"
 #include "lib/base/file.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
 #include "lib/linux/node_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 
-#define TURN_BYTE 0
+#define RUNNING_BYTE 0
 #define POLL_RUNNING_MS 500
 #define POLL_WAITING_MS 50
 #define STOP_GRACE_MS 5000
@@ -33,8 +31,7 @@ struct supervisor {
 	uint64_t ready_by_ms; /* 0 once it has been checked */
 	bool gave_up;
 	int fd;
-	off_t rank;
-	char **argv;
+	off_t start_byte;
 	sigset_t signals;
 	pid_t child;	     /* 0 for none */
 	uint64_t kill_at_ms; /* 0 unless the child has been told to stop */
@@ -50,7 +47,7 @@ static int lock_byte(int fd, off_t offset, short type)
 
 static bool has_successor(const struct supervisor *self)
 {
-	struct flock lock = { .l_type = F_WRLCK, .l_start = self->rank + 1 };
+	struct flock lock = { .l_type = F_WRLCK, .l_start = self->start_byte + 1 };
 
 	return !fcntl(self->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
 }
@@ -58,8 +55,8 @@ static bool has_successor(const struct supervisor *self)
 static bool has_predecessor(const struct supervisor *self)
 {
 	struct flock lock = { .l_type = F_WRLCK,
-			      .l_start = TURN_BYTE + 1,
-			      .l_len = self->rank - TURN_BYTE - 1 };
+			      .l_start = RUNNING_BYTE + 1,
+			      .l_len = self->start_byte - RUNNING_BYTE - 1 };
 
 	return !fcntl(self->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
 }
@@ -80,6 +77,7 @@ static void check_readiness(struct supervisor *self)
 
 static int start_child(struct supervisor *self)
 {
+	char **argv = self->cli->args;
 	posix_spawnattr_t attributes;
 	sigset_t none;
 	int err;
@@ -88,9 +86,9 @@ static int start_child(struct supervisor *self)
 	posix_spawnattr_init(&attributes);
 	posix_spawnattr_setsigmask(&attributes, &none);
 	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-	err = posix_spawnp(&self->child, self->argv[0], NULL, &attributes, self->argv, environ);
+	err = posix_spawnp(&self->child, argv[0], NULL, &attributes, argv, environ);
 	posix_spawnattr_destroy(&attributes);
-	return err ? fail_errno(-err, "cannot run %s", self->argv[0]) : 0;
+	return err ? fail_errno(-err, "cannot run %s", argv[0]) : 0;
 }
 
 static void stop_child(struct supervisor *self)
@@ -124,7 +122,7 @@ static int supervise(struct supervisor *self)
 			log_info("a newer agent has taken over this node; standing by");
 			self->child = 0;
 			self->kill_at_ms = 0;
-			lock_byte(self->fd, TURN_BYTE, F_UNLCK);
+			lock_byte(self->fd, RUNNING_BYTE, F_UNLCK);
 		}
 		if (self->child) {
 			check_readiness(self);
@@ -132,7 +130,7 @@ static int supervise(struct supervisor *self)
 				stop_child(self);
 		} else if (self->ending) {
 			return CLI_OK;
-		} else if (!has_successor(self) && !lock_byte(self->fd, TURN_BYTE, F_WRLCK) &&
+		} else if (!has_successor(self) && !lock_byte(self->fd, RUNNING_BYTE, F_WRLCK) &&
 			   start_child(self)) {
 			return CLI_FAILED;
 		}
@@ -140,14 +138,17 @@ static int supervise(struct supervisor *self)
 }
 
 /* A damaged record says nothing about the maps, and is no reason to go without an agent. */
-static bool node_has_moved_on(const char *run_dir)
+static bool maps_are_too_new(const char *run_dir)
 {
 	AUTO(cJSON_Delete) cJSON *record = NULL;
 
 	return node_record_load(run_dir, &record) == -EPROTO;
 }
 
-/* Returns a descriptor. The first release's name for the file is gone once the maps migrate. */
+/*
+ * Returns a descriptor. Until the maps migrate, the file also has the name that releases of maps
+ * format 1 lock. After that a folder has that name, which makes those releases fail.
+ */
 static int open_lock(const char *run_dir)
 {
 	const char *first_path = path_join(run_dir, SUPERVISORS_LOCK_FORMAT_1);
@@ -167,27 +168,23 @@ static int open_lock(const char *run_dir)
 static int supervise_run(struct cli *cli)
 {
 	const char *run_dir = cli_value(cli, "run-dir") ?: RUN_DIR_DEFAULT;
-	AUTO(free) char **argv = calloc(cli->arg_count + 1, sizeof(*argv));
 	AUTO(close) int fd = -1;
-	struct supervisor self = { .rank = (off_t)clock_ns(CLOCK_BOOTTIME), .argv = argv };
+	struct supervisor self = { .cli = cli, .start_byte = (off_t)clock_ns(CLOCK_BOOTTIME) };
 	int64_t ready_s = READY_DEFAULT_S;
 	int err;
 
 	if (cli_int(cli, "ready-within", 1, READY_MAX_S, &ready_s))
 		return CLI_USAGE;
-	if (node_has_moved_on(run_dir))
+	if (maps_are_too_new(run_dir))
 		return CLI_FAILED;
-	self.cli = cli;
 	self.ready_by_ms = monotonic_ms() + (uint64_t)ready_s * 1000;
-	err = argv ? file_make_dirs(run_dir, 0700) : -ENOMEM;
+	err = file_make_dirs(run_dir, 0700);
 	if (!err) {
 		self.fd = fd = open_lock(run_dir);
-		err = fd < 0 ? fd : lock_byte(fd, self.rank, F_WRLCK);
+		err = fd < 0 ? fd : lock_byte(fd, self.start_byte, F_WRLCK);
 	}
 	if (err)
 		return fail_errno(err, "cannot lock %s/" SUPERVISORS_LOCK, run_dir);
-	for (size_t i = 0; i < cli->arg_count; i++)
-		argv[i] = cli->args[i];
 
 	sigemptyset(&self.signals);
 	sigaddset(&self.signals, SIGTERM);
@@ -206,7 +203,12 @@ static const struct cli_option options[] = {
 	{},
 };
 
-COMMAND(supervise, .name = "supervise",
+const struct command supervise_command = {
+	.name = "supervise",
 	.summary = "Run the agent for as long as no newer one wants this node",
-	.usage = "-- PROGRAM [ARGUMENT...]", .options = options, .min_args = 1,
-	.max_args = SIZE_MAX, .run = supervise_run);
+	.usage = "-- PROGRAM [ARGUMENT...]",
+	.options = options,
+	.min_args = 1,
+	.max_args = SIZE_MAX,
+	.run = supervise_run,
+};

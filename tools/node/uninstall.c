@@ -3,26 +3,20 @@
  * the runtime asks for no more pods, and the record of changes last, so that a failed run can be
  * repeated.
  */
-#include <bpf/libbpf.h>
-#include <errno.h>
 #include <fnmatch.h>
 #include <glob.h>
-#include <linux/pkt_sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "agent/core/agent.h"
-#include "agent/datapath/datapath.h"
 #include "lib/linux/steering.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
 #include "lib/linux/netlink.h"
 #include "lib/linux/node_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
+#include "tools/node/tc.h"
 #include "weft/link.h"
 
 #define CONFLIST "/etc/cni/net.d/05-weft.conflist"
@@ -65,49 +59,11 @@ static int count_pod(const struct link_info *link, void *context)
 	return 0;
 }
 
-static int count_message(const struct nlmsghdr *message, void *context)
-{
-	++*(int *)context;
-	return 0;
-}
-
-/* Both directions together, or a negative errno. */
-static int count_filters(struct netlink *netlink, int ifindex)
-{
-	int count = 0, err = 0;
-
-	for (uint32_t hook = TC_H_MIN_INGRESS; !err && hook <= TC_H_MIN_EGRESS; hook++) {
-		struct tcmsg *request = mnl_nlmsg_get_payload(
-			netlink_begin(netlink, RTM_GETTFILTER, NLM_F_DUMP, sizeof(*request)));
-
-		request->tcm_ifindex = ifindex;
-		request->tcm_parent = TC_H_MAKE(TC_H_CLSACT, hook);
-		err = netlink_send(netlink, count_message, &count);
-	}
-	return err ?: count;
-}
-
-/* The qdisc goes too if only Weft's filters were in it. */
-static int detach_link(struct netlink *netlink, int ifindex)
-{
-	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
-		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
-	int filters = count_filters(netlink, ifindex);
-	int err;
-
-	if (filters <= 0)
-		return filters;
-	err = datapath_detach(ifindex);
-	if (err)
-		return err;
-	return count_filters(netlink, ifindex) ? 0 : bpf_tc_hook_destroy(&hook);
-}
-
 static int clean_link(const struct link_info *link, void *context)
 {
 	bool is_tunnel = !strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan");
 	int err = is_tunnel || is_pod_link(link) ? link_delete(context, link->ifindex)
-						 : detach_link(context, link->ifindex);
+						 : tc_remove_filters(context, link->ifindex);
 
 	return err && err != -ENODEV ? fail_errno(err, "cannot clean up %s", link->name) : 0;
 }
@@ -119,9 +75,12 @@ static int clean_route(const struct route_info *route, void *context)
 
 static int clean_network(struct netlink *netlink)
 {
-	int err = link_each(netlink, clean_link, netlink)
-			  ?: route_each(netlink, clean_route, netlink) ?: steering_remove(netlink);
+	int err = link_each(netlink, clean_link, netlink);
 
+	if (!err)
+		err = route_each(netlink, clean_route, netlink);
+	if (!err)
+		err = steering_remove(netlink);
 	return err ? fail_errno(err, "cannot remove Weft's links and routes") : 0;
 }
 
@@ -134,7 +93,7 @@ static int remove_programs(const char *root)
 		err = remove_tree(path_join(plugins, NODE_PLUGIN));
 	if (!err)
 		err = remove_matching(plugins, NODE_PLUGIN_LIBS, NULL);
-	return err ?: remove_tree(path_join(root, NODE_CLI_DIR));
+	return err ? err : remove_tree(path_join(root, NODE_CLI_DIR));
 }
 
 /* Unmounting would also drop what others have pinned since. The .debug files are the kernel's. */
@@ -172,8 +131,10 @@ static int uninstall(const char *root, bool disconnect_pods)
 	AUTO(netlink_close) struct netlink *netlink = NULL;
 	AUTO(cJSON_Delete) cJSON *changes = NULL;
 	unsigned int pods = 0;
-	int err = netlink_open(&netlink, NETLINK_ROUTE) ?: link_each(netlink, count_pod, &pods);
+	int err = netlink_open(&netlink, NETLINK_ROUTE);
 
+	if (!err)
+		err = link_each(netlink, count_pod, &pods);
 	if (err)
 		return fail_errno(err, "cannot list the node's links");
 	if (pods && !disconnect_pods)
@@ -207,7 +168,7 @@ static int uninstall_run(struct cli *cli)
 	if (geteuid() != 0)
 		return fail(-EPERM, "only root can uninstall");
 	err = wait_for_agent_to_stop(root, wait_s);
-	return err ?: uninstall(root, cli_flag(cli, "disconnect-pods"));
+	return err ? err : uninstall(root, cli_flag(cli, "disconnect-pods"));
 }
 
 static const struct cli_option options[] = {
@@ -217,5 +178,9 @@ static const struct cli_option options[] = {
 	{},
 };
 
-COMMAND(uninstall, .name = "uninstall", .summary = "Remove everything that Weft put on this node",
-	.options = options, .run = uninstall_run);
+const struct command uninstall_command = {
+	.name = "uninstall",
+	.summary = "Remove everything that Weft put on this node",
+	.options = options,
+	.run = uninstall_run,
+};

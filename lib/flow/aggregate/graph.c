@@ -1,23 +1,23 @@
 #include "lib/flow/aggregate/graph.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <math.h>
 #include <netinet/in.h>
+#include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/flow/record/dns.h"
 #include "lib/base/addr.h"
 #include "lib/base/log.h"
 
-#define OUTSIDE_PARTIES_MAX 40
+/* With by_workload, outside addresses past this many share one vertex. */
+#define OUTSIDE_VERTICES_MAX 40
 #define EDGES_MAX 200000
 
 /* How far apart two nodes may date the start of one connection. */
 #define SKEW_NS (2 * NS_PER_S)
 
-/* A sliding tally forgets what has been silent for this long. */
+/* A sliding graph forgets what has been silent for this long. */
 #define FORGET_NS (300 * NS_PER_S)
 
 /* The packet as it crosses between the nodes, which both of them know. */
@@ -26,80 +26,79 @@ struct connection_key {
 	uint32_t proto;
 };
 
-/* Connections that had the same key hang off the first, newest first. */
+/* Only the newest connection with a key is in the table. Older ones follow it in `next`. */
 struct connection {
 	struct connection_key key;
 	struct edge *edge; /* NULL while only a drop has been seen */
 	struct {
-		uint32_t node;
+		uint32_t node; /* a hash of its name */
 		uint64_t start_ns;
-	} views[2];
+	} views[2]; /* from the nodes that have reported it */
 	size_t view_count;
 	uint64_t used_ns;
-	uint64_t reported[2];
+	uint64_t reported[2]; /* the highest byte counts so far */
 	struct amounts amounts;
-	struct amounts counted; /* what the edge holds of them */
-	bool stopped;
+	struct amounts counted; /* how much of `amounts` is in the edge */
+	bool dropped;
 	struct connection *next;
-	UT_hash_handle hh;
+	struct hash_node node;
 };
 
-static bool is_outside(const struct tally *tally, const struct flow_name *name)
+static bool is_outside(const struct flow_graph *graph, const struct flow_name *name)
 {
-	return tally->by_workload && flow_name_kind(name) == NAME_WORLD;
+	return graph->by_workload && flow_name_kind(name) == NAME_WORLD;
 }
 
-static void format_id(char id[PARTY_ID_SIZE], const struct tally *tally,
+static void format_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
 		      const struct flow_name *name, const struct ip_addr *addr)
 {
 	enum name_kind kind = flow_name_kind(name);
 
 	if (kind == NAME_POD)
-		snprintf(id, PARTY_ID_SIZE, "%s/%s", name->namespace,
-			 tally->by_workload && *name->workload ? name->workload : name->name);
+		snprintf(id, VERTEX_ID_SIZE, "%s/%s", name->namespace,
+			 graph->by_workload && *name->workload ? name->workload : name->name);
 	else if (kind == NAME_SERVICE)
-		snprintf(id, PARTY_ID_SIZE, "svc/%s/%s", name->namespace, name->name);
-	else if ((kind == NAME_HOST || kind == NAME_NODE) && tally->by_workload)
-		snprintf(id, PARTY_ID_SIZE, "nodes");
+		snprintf(id, VERTEX_ID_SIZE, "svc/%s/%s", name->namespace, name->name);
+	else if ((kind == NAME_HOST || kind == NAME_NODE) && graph->by_workload)
+		snprintf(id, VERTEX_ID_SIZE, "nodes");
 	else if (kind == NAME_HOST || kind == NAME_NODE)
-		snprintf(id, PARTY_ID_SIZE, "node/%s", *name->name ? name->name : addr_text(addr));
+		snprintf(id, VERTEX_ID_SIZE, "node/%s", *name->name ? name->name : addr_text(addr));
 	else
-		snprintf(id, PARTY_ID_SIZE, "%s", name ? name->name : addr_text(addr));
+		snprintf(id, VERTEX_ID_SIZE, "%s", name ? name->name : addr_text(addr));
 }
 
-static struct party *party_of(struct tally *tally, struct flow_name *name,
-			      const struct ip_addr *addr, bool is_source)
+static struct vertex *vertex_of(struct flow_graph *graph, struct flow_name *name,
+				const struct ip_addr *addr, bool is_source)
 {
-	char id[PARTY_ID_SIZE];
-	struct party *party;
-	const char *slash;
+	char id[VERTEX_ID_SIZE];
+	struct vertex *vertex;
 
-	format_id(id, tally, name, addr);
-	HASH_FIND_STR(tally->parties, id, party);
-	if (is_outside(tally, name) &&
-	    ((is_source && !name) || (!party && tally->outside_count++ >= OUTSIDE_PARTIES_MAX))) {
+	format_id(id, graph, name, addr);
+	vertex = hash_find_string(&graph->vertices, id);
+	if (is_outside(graph, name) &&
+	    ((is_source && !name) || (!vertex && graph->outside_count++ >= OUTSIDE_VERTICES_MAX))) {
 		snprintf(id, sizeof(id), is_source ? "outside clients" : "other destinations");
 		name = NULL;
-		HASH_FIND_STR(tally->parties, id, party);
+		vertex = hash_find_string(&graph->vertices, id);
 	}
-	if (party)
-		return party;
-	party = calloc(1, sizeof(*party) + strlen(id) + 1);
-	if (!party)
+	if (vertex)
+		return vertex;
+	vertex = calloc(1, sizeof(*vertex) + strlen(id) + 1);
+	if (!vertex)
 		return NULL;
-	memcpy(party->id, id, strlen(id));
-	party->kind = flow_name_kind(name) == NAME_HOST ? NAME_NODE : flow_name_kind(name);
-	party->name = flow_name_ref(name);
-	slash = party->kind == NAME_POD || party->kind == NAME_SERVICE ? strrchr(party->id, '/')
-								       : NULL;
-	party->label = slash ? slash + 1 : party->id;
-	party->index = tally->party_count++;
-	HASH_ADD_KEYPTR(hh, tally->parties, party->id, strlen(party->id), party);
-	return party;
+	memcpy(vertex->id, id, strlen(id));
+	vertex->kind = flow_name_kind(name) == NAME_HOST ? NAME_NODE : flow_name_kind(name);
+	vertex->name = flow_name_ref(name);
+	vertex->label = vertex->id;
+	if ((vertex->kind == NAME_POD || vertex->kind == NAME_SERVICE) && strchr(id, '/'))
+		vertex->label = strrchr(vertex->id, '/') + 1;
+	hash_add_string(&graph->vertices, vertex, node, id);
+	return vertex;
 }
 
 /* A reply is turned round, so that an edge always runs from client to server. */
-static struct edge_key key_of(struct tally *tally, const struct flow *flow, enum edge_kind kind)
+static struct edge_key key_of(struct flow_graph *graph, const struct flow *flow,
+			      enum edge_kind kind)
 {
 	bool reply = flow->flags & FLOW_REPLY;
 	const struct tuple *tuple = &flow->tuple;
@@ -111,30 +110,33 @@ static struct edge_key key_of(struct tally *tally, const struct flow *flow, enum
 		server = flow->names[FLOW_MESSAGE];
 	else if (!server && !reply && addr_equal(&tuple->daddr, &flow->other.daddr))
 		server = flow->names[FLOW_SERVICE];
-	key.source = party_of(tally, client, reply ? &tuple->daddr : &tuple->saddr, true);
-	key.destination = party_of(tally, server, reply ? &tuple->saddr : &tuple->daddr, false);
+	key.source = vertex_of(graph, client, reply ? &tuple->daddr : &tuple->saddr, true);
+	key.destination = vertex_of(graph, server, reply ? &tuple->saddr : &tuple->daddr, false);
 	if (flow_has_ports(flow))
 		key.port = ntohs(reply ? tuple->sport : tuple->dport);
 	key.reason = kind == EDGE_DROPPED ? flow->reason : flow->dns_rcode;
 	return key;
 }
 
-static struct edge *edge_of(struct tally *tally, const struct flow *flow, enum edge_kind kind)
+static struct edge *edge_of(struct flow_graph *graph, const struct flow *flow, enum edge_kind kind)
 {
-	struct edge_key key = key_of(tally, flow, kind);
+	struct edge_key key = key_of(graph, flow, kind);
 	struct edge *edge;
 
 	if (!key.source || !key.destination)
 		return NULL;
-	HASH_FIND(hh, tally->edges, &key, sizeof(key), edge);
+	edge = hash_find(&graph->edge_index, &key, sizeof(key));
 	if (!edge) {
 		edge = calloc(1, sizeof(*edge) +
-					 tally->sliding * TALLY_WINDOW_S * sizeof(struct amounts));
+					 graph->sliding * GRAPH_WINDOW_S * sizeof(struct amounts));
 		if (!edge)
 			return NULL;
 		edge->key = key;
-		edge->seconds = tally->sliding ? (struct amounts *)(edge + 1) : NULL;
-		HASH_ADD(hh, tally->edges, key, sizeof(key), edge);
+		edge->seconds = graph->sliding ? (struct amounts *)(edge + 1) : NULL;
+		key.source->references++;
+		key.destination->references++;
+		hash_add(&graph->edge_index, edge, node, key);
+		DL_APPEND(graph->edges, edge);
 	}
 	if (!edge->service)
 		edge->service = flow_name_ref(flow->names[FLOW_SERVICE]);
@@ -142,7 +144,7 @@ static struct edge *edge_of(struct tally *tally, const struct flow *flow, enum e
 		edge->policies = flow_name_ref(
 			flow->names[flow->flags & FLOW_EGRESS_DENIED ? FLOW_EGRESS_POLICIES
 								     : FLOW_INGRESS_POLICIES]);
-	edge->used_ns = tally->end_ns;
+	edge->used_ns = graph->end_ns;
 	return edge;
 }
 
@@ -154,24 +156,17 @@ static void amounts_add(struct amounts *sum, const struct amounts *more, double 
 	sum->count += factor * more->count;
 }
 
-static void edge_add(const struct tally *tally, struct edge *edge, const struct amounts *more,
+static void edge_add(const struct flow_graph *graph, struct edge *edge, const struct amounts *more,
 		     double factor)
 {
 	amounts_add(&edge->total, more, factor);
 	if (edge->seconds)
-		amounts_add(&edge->seconds[tally->end_ns / NS_PER_S % TALLY_WINDOW_S], more,
+		amounts_add(&edge->seconds[graph->end_ns / NS_PER_S % GRAPH_WINDOW_S], more,
 			    factor);
-	edge->used_ns = tally->end_ns;
+	edge->used_ns = graph->end_ns;
 }
 
-static uint32_t hash_of(const char *text)
-{
-	unsigned int hash;
-
-	HASH_VALUE(text, strlen(text), hash);
-	return hash;
-}
-
+/* If this is the other node's first report of the connection, it is noted as a second view. */
 static bool is_same_connection(struct connection *connection, uint32_t node, uint64_t start_ns)
 {
 	uint64_t first_ns = connection->views[0].start_ns;
@@ -189,17 +184,17 @@ static bool is_same_connection(struct connection *connection, uint32_t node, uin
 	return true;
 }
 
-static struct connection *connection_of(struct tally *tally, const struct feed_record *record)
+static struct connection *connection_of(struct flow_graph *graph, const struct flow *flow,
+					const char *node_name)
 {
-	const struct flow *flow = &record->flow;
 	const struct connection_key key = { { flow->other.saddr, flow->tuple.daddr,
 					      flow->other.sport, flow->tuple.dport },
 					    flow->proto };
 	bool dropped = flow->event == EVENT_DROP;
-	uint32_t node = hash_of(record->node);
-	struct connection *newest, *connection;
+	uint32_t node = hash_bytes(node_name, strlen(node_name));
+	struct connection *newest = hash_find(&graph->connections, &key, sizeof(key));
+	struct connection *connection;
 
-	HASH_FIND(hh, tally->connections, &key, sizeof(key), newest);
 	LL_FOREACH(newest, connection)
 		if (dropped || is_same_connection(connection, node, flow->start_ns))
 			return connection;
@@ -213,15 +208,15 @@ static struct connection *connection_of(struct tally *tally, const struct feed_r
 		.next = newest,
 	};
 	if (newest)
-		HASH_DEL(tally->connections, newest);
-	HASH_ADD(hh, tally->connections, key, sizeof(key), connection);
+		hash_remove(&graph->connections, newest);
+	hash_add(&graph->connections, connection, node, key);
 	return connection;
 }
 
-/* Of a connection that began before the span, only the share of its life within the span. */
-static double share_within(const struct tally *tally, const struct flow *flow)
+/* The fraction of a connection's life that lies within the time that the graph covers. */
+static double share_within(const struct flow_graph *graph, const struct flow *flow)
 {
-	uint64_t from_ns = tally->end_ns - (uint64_t)(tally_seconds(tally) * NS_PER_S);
+	uint64_t from_ns = graph->end_ns - (uint64_t)(graph_seconds(graph) * NS_PER_S);
 	uint64_t last_ns = flow->start_ns + flow->duration_ns;
 
 	if (flow->start_ns >= from_ns)
@@ -241,30 +236,29 @@ static void take_totals(struct connection *connection, const struct flow *flow, 
 	connection->amounts.connections = 1;
 }
 
-static int add_to_connection(struct tally *tally, const struct feed_record *record)
+static int add_to_connection(struct flow_graph *graph, const struct flow *flow, const char *node)
 {
-	struct connection *connection = connection_of(tally, record);
-	const struct flow *flow = &record->flow;
+	struct connection *connection = connection_of(graph, flow, node);
 	struct amounts due = {};
 
 	if (!connection)
 		return -ENOMEM;
-	connection->used_ns = tally->end_ns;
+	connection->used_ns = graph->end_ns;
 	if (flow->event == EVENT_DROP) {
-		connection->stopped = true;
+		connection->dropped = true;
 	} else {
 		bool audited = flow->verdict == FLOW_AUDIT;
 
-		take_totals(connection, flow, connection->edge ? 1 : share_within(tally, flow));
+		take_totals(connection, flow, connection->edge ? 1 : share_within(graph, flow));
 
 		/* Either node may be the one that knows of an audit, or of the Service. */
 		if (connection->edge && audited && connection->edge->key.kind != EDGE_AUDIT) {
-			edge_add(tally, take(connection->edge), &connection->counted, -1);
+			edge_add(graph, take(connection->edge), &connection->counted, -1);
 			connection->counted = due;
 		}
 		if (!connection->edge)
 			connection->edge =
-				edge_of(tally, flow, audited ? EDGE_AUDIT : EDGE_FORWARDED);
+				edge_of(graph, flow, audited ? EDGE_AUDIT : EDGE_FORWARDED);
 		if (!connection->edge)
 			return -ENOMEM;
 		if (!connection->edge->service)
@@ -272,43 +266,42 @@ static int add_to_connection(struct tally *tally, const struct feed_record *reco
 	}
 	if (!connection->edge)
 		return 0;
-	if (!connection->stopped || connection->reported[1])
+	/* A connection that was dropped and never answered carried no traffic. */
+	if (!connection->dropped || connection->reported[1])
 		due = connection->amounts;
-	edge_add(tally, connection->edge, &due, 1);
-	edge_add(tally, connection->edge, &connection->counted, -1);
+	edge_add(graph, connection->edge, &due, 1);
+	edge_add(graph, connection->edge, &connection->counted, -1);
 	connection->counted = due;
 	return 0;
 }
 
-static int add_one(struct tally *tally, const struct flow *flow, enum edge_kind kind)
+static int add_one(struct flow_graph *graph, const struct flow *flow, enum edge_kind kind)
 {
-	struct edge *edge = edge_of(tally, flow, kind);
+	struct edge *edge = edge_of(graph, flow, kind);
 
 	if (!edge)
 		return -ENOMEM;
-	edge_add(tally, edge, &(struct amounts){ .count = 1 }, 1);
+	edge_add(graph, edge, &(struct amounts){ .count = 1 }, 1);
 	return 0;
 }
 
-int tally_add(const struct feed_record *record, void *context)
+int graph_add(struct flow_graph *graph, const struct flow *flow, const char *node)
 {
-	const struct flow *flow = &record->flow;
-	struct tally *tally = context;
 	bool reply = flow->flags & FLOW_REPLY;
 	int error = 0;
 
-	if (HASH_COUNT(tally->edges) > EDGES_MAX)
+	if (graph->edge_index.count > EDGES_MAX)
 		return fail(-E2BIG, "more than %d kinds of traffic: add a filter", EDGES_MAX);
-	if (!tally->begin_ns || flow->time_ns < tally->begin_ns)
-		tally->begin_ns = flow->time_ns;
-	tally_advance(tally, flow->time_ns);
+	if (!graph->begin_ns || flow->time_ns < graph->begin_ns)
+		graph->begin_ns = flow->time_ns;
+	graph_advance(graph, flow->time_ns);
 
 	if (flow->event == EVENT_DROP)
-		error = add_one(tally, flow, EDGE_DROPPED);
+		error = add_one(graph, flow, EDGE_DROPPED);
 	if (flow->event == EVENT_DNS && flow->dns_rcode && !(flow->flags & FLOW_INGRESS))
-		error = add_one(tally, flow, EDGE_DNS_FAILURE);
+		error = add_one(graph, flow, EDGE_DNS_FAILURE);
 	if (!error && flow->event != EVENT_DNS && !reply)
-		error = add_to_connection(tally, record);
+		error = add_to_connection(graph, flow, node);
 	return error ? fail_errno(error, "cannot add up the flows") : 0;
 }
 
@@ -327,34 +320,29 @@ static void prune_chain(struct connection **link, uint64_t limit_ns)
 	}
 }
 
-static void prune_parties(struct tally *tally)
+static void vertex_free(void *entry)
 {
-	struct party *party, *next;
+	struct vertex *vertex = entry;
 
-	HASH_ITER(hh, tally->parties, party, next)
-		party->index = SIZE_MAX;
-	tally->party_count = 0;
-	for (const struct edge *edge = tally->edges; edge; edge = edge->hh.next)
-		edge->key.source->index = edge->key.destination->index = 0;
-	HASH_ITER(hh, tally->parties, party, next) {
-		if (party->index != SIZE_MAX) {
-			party->index = tally->party_count++;
-			continue;
-		}
-		assert(tally->parties);
-		HASH_DEL(tally->parties, party);
-		flow_name_unref(party->name);
-		free(party);
-	}
+	flow_name_unref(vertex->name);
+	free(vertex);
+}
+
+static void vertex_unref(struct flow_graph *graph, struct vertex *vertex)
+{
+	if (--vertex->references)
+		return;
+	hash_remove(&graph->vertices, vertex);
+	vertex_free(vertex);
 }
 
 /* An edge is used whenever one of its connections is, so none is left pointing at a freed one. */
-static void prune(struct tally *tally, uint64_t limit_ns)
+static void prune(struct flow_graph *graph, uint64_t limit_ns)
 {
-	struct connection *connection, *next_connection;
+
 	struct edge *edge, *next_edge;
 
-	HASH_ITER(hh, tally->connections, connection, next_connection) {
+	hash_for_each(struct connection, connection, &graph->connections) {
 		prune_chain(&connection->next, limit_ns);
 		if (connection->used_ns >= limit_ns)
 			continue;
@@ -362,115 +350,60 @@ static void prune(struct tally *tally, uint64_t limit_ns)
 			connection->edge = NULL;
 			continue;
 		}
-		assert(tally->connections);
-		HASH_DEL(tally->connections, connection);
+		hash_remove(&graph->connections, connection);
 		free(connection);
 	}
-	HASH_ITER(hh, tally->edges, edge, next_edge) {
+	DL_FOREACH_SAFE(graph->edges, edge, next_edge) {
 		if (edge->used_ns >= limit_ns)
 			continue;
-		assert(tally->edges);
-		HASH_DEL(tally->edges, edge);
+		DL_DELETE(graph->edges, edge);
+		hash_remove(&graph->edge_index, edge);
+		vertex_unref(graph, edge->key.source);
+		vertex_unref(graph, edge->key.destination);
 		flow_name_unref(edge->service);
 		flow_name_unref(edge->policies);
 		free(edge);
 	}
-	prune_parties(tally);
 }
 
-void tally_advance(struct tally *tally, uint64_t time_ns)
+void graph_advance(struct flow_graph *graph, uint64_t time_ns)
 {
-	uint64_t from = tally->end_ns / NS_PER_S, to = time_ns / NS_PER_S;
+	uint64_t from = graph->end_ns / NS_PER_S, to = time_ns / NS_PER_S;
 
-	if (time_ns <= tally->end_ns)
+	if (time_ns <= graph->end_ns)
 		return;
-	tally->end_ns = time_ns;
-	if (!tally->sliding || from == to)
+	graph->end_ns = time_ns;
+	if (!graph->sliding || from == to)
 		return;
-	for (struct edge *edge = tally->edges; edge; edge = edge->hh.next) {
-		for (uint64_t second = from + 1; second <= to && second <= from + TALLY_WINDOW_S;
+	for (struct edge *edge = graph->edges; edge; edge = edge->next) {
+		for (uint64_t second = from + 1; second <= to && second <= from + GRAPH_WINDOW_S;
 		     second++)
-			edge->seconds[second % TALLY_WINDOW_S] = (struct amounts){};
+			edge->seconds[second % GRAPH_WINDOW_S] = (struct amounts){};
 		edge->total = (struct amounts){};
-		for (size_t i = 0; i < TALLY_WINDOW_S; i++)
+		for (size_t i = 0; i < GRAPH_WINDOW_S; i++)
 			amounts_add(&edge->total, &edge->seconds[i], 1);
 	}
-	if (from / TALLY_WINDOW_S != to / TALLY_WINDOW_S && time_ns > FORGET_NS)
-		prune(tally, time_ns - FORGET_NS);
+	if (from / GRAPH_WINDOW_S != to / GRAPH_WINDOW_S && time_ns > FORGET_NS)
+		prune(graph, time_ns - FORGET_NS);
 }
 
-void tally_destroy(struct tally *tally)
+void graph_destroy(struct flow_graph *graph)
 {
-	prune(tally, UINT64_MAX);
+	prune(graph, UINT64_MAX);
+	hash_clear(&graph->vertices, vertex_free);
 }
 
-double tally_seconds(const struct tally *tally)
+double graph_seconds(const struct flow_graph *graph)
 {
-	double seconds = tally->begin_ns ? (double)(tally->end_ns - tally->begin_ns) / NS_PER_S : 0;
+	double seconds = graph->begin_ns ? (double)(graph->end_ns - graph->begin_ns) / NS_PER_S : 0;
 
-	return fmax(1, tally->sliding ? fmin(seconds, TALLY_WINDOW_S) : seconds);
+	return fmax(1, graph->sliding ? fmin(seconds, GRAPH_WINDOW_S) : seconds);
 }
 
-bool edge_is_live(const struct edge *edge)
+bool edge_has_traffic(const struct edge *edge)
 {
 	const struct amounts *total = &edge->total;
 
 	return total->connections > 0.5 || total->count > 0.5 ||
 	       total->bytes[0] + total->bytes[1] > 0.5;
-}
-
-char *edge_port_format(char out[EDGE_PORT_SIZE], const struct edge *edge)
-{
-	if (edge->key.port)
-		snprintf(out, EDGE_PORT_SIZE, "%u/%s", edge->key.port, proto_text(edge->key.proto));
-	else
-		proto_format(out, edge->key.proto);
-	return out;
-}
-
-static void add_qualified(cJSON *to, const char *key, const char *namespace, const char *name)
-{
-	char text[PARTY_ID_SIZE];
-
-	snprintf(text, sizeof(text), "%s%s%s", namespace, *namespace ? "/" : "", name);
-	if (key)
-		cJSON_AddStringToObject(to, key, text);
-	else if (to)
-		cJSON_AddItemToArray(to, cJSON_CreateString(text));
-}
-
-cJSON *edge_to_json(const struct edge *edge, double seconds)
-{
-	static const char *const verdicts[] = { "FORWARDED", "AUDIT", "DROPPED" };
-	const struct amounts *total = &edge->total;
-	const struct edge_key *key = &edge->key;
-	cJSON *json = cJSON_CreateObject(), *policies;
-
-	cJSON_AddStringToObject(json, "source", key->source->id);
-	if (key->kind == EDGE_DNS_FAILURE) {
-		cJSON_AddStringToObject(json, "query", key->destination->id);
-		cJSON_AddStringToObject(json, "rcode", dns_rcode_name(key->reason));
-		cJSON_AddNumberToObject(json, "count", total->count);
-		return json;
-	}
-	cJSON_AddStringToObject(json, "destination", key->destination->id);
-	cJSON_AddStringToObject(json, "port", edge_port_text(edge));
-	cJSON_AddStringToObject(json, "verdict", verdicts[key->kind]);
-	if (edge->service)
-		add_qualified(json, "service", edge->service->namespace, edge->service->name);
-	policies = edge->policies ? cJSON_AddArrayToObject(json, "deniedBy") : NULL;
-	for (size_t i = 0; policies && i < edge->policies->item_count; i += POLICY_ITEMS)
-		add_qualified(policies, NULL, edge->policies->items[i + 1],
-			      edge->policies->items[i + 2]);
-	if (key->kind == EDGE_DROPPED) {
-		cJSON_AddStringToObject(json, "reason", flow_word(flow_drops, key->reason));
-		cJSON_AddNumberToObject(json, "packets", total->count);
-		return json;
-	}
-	cJSON_AddNumberToObject(json, "connections", fmax(0, round(total->connections)));
-	cJSON_AddNumberToObject(json, "bytes", fmax(0, round(total->bytes[0])));
-	cJSON_AddNumberToObject(json, "replyBytes", fmax(0, round(total->bytes[1])));
-	cJSON_AddNumberToObject(json, "bytesPerSecond",
-				fmax(0, round((total->bytes[0] + total->bytes[1]) / seconds)));
-	return json;
 }

@@ -1,24 +1,26 @@
 /*
- * Sums of traffic between parties. A connection's records carry running totals, and come from the
- * nodes at both of its ends; each byte is counted once. A connection that one node let out and the
- * other dropped counts only as drops.
+ * Adds flow records up into a graph of who talks to whom, for weft top and weft map.
+ *
+ * A connection's records carry running totals, and come from the nodes at both of its ends, but
+ * each byte is counted once. A connection that one node let out and the other dropped counts only
+ * as drops.
  */
 #pragma once
 
-#include <uthash.h>
+#include "lib/base/hash_index.h"
+#include "lib/flow/record/flow.h"
 
-#include "tools/cli/flow/input.h"
-
-#define PARTY_ID_SIZE 600
-#define TALLY_WINDOW_S 30
+#define VERTEX_ID_SIZE 600
+#define GRAPH_WINDOW_S 30
 
 /* A pod, a workload, a node, a Service without backends, or something outside. */
-struct party {
+struct vertex {
 	enum name_kind kind;
 	struct flow_name *name; /* of its first member; NULL for an address or a group */
 	const char *label;	/* the part of `id` after any namespace */
-	size_t index;		/* in order of appearance */
-	UT_hash_handle hh;
+	size_t references;	/* from edges */
+	bool listed;		/* scratch for graph_to_json() */
+	struct hash_node node;
 	char id[]; /* "shop/cart", "node/aks-0", "svc/shop/db", "example.com" */
 };
 
@@ -35,9 +37,10 @@ enum edge_kind {
 	EDGE_DNS_FAILURE, /* the destination is the name that was asked for */
 };
 
+/* An edge runs from the client to the server. */
 struct edge_key {
-	struct party *source;
-	struct party *destination;
+	struct vertex *source;
+	struct vertex *destination;
 	uint32_t port;
 	uint16_t reason; /* enum drop, or an rcode */
 	uint8_t proto;
@@ -48,39 +51,42 @@ struct edge {
 	struct edge_key key;
 	struct amounts total;
 	struct flow_name *service;
-	struct flow_name *policies; /* that deny it */
-	struct amounts *seconds;    /* in a sliding tally, the shares of the window's seconds */
+	struct flow_name *policies; /* those that deny it */
+	struct amounts *seconds;    /* in a sliding graph, what each second added */
 	uint64_t used_ns;
-	UT_hash_handle hh;
+	struct hash_node node;
+	struct edge *prev, *next;
 };
 
 /* Zero it, then set the first two members. */
-struct tally {
-	bool by_workload; /* also groups the nodes, and outside addresses beyond the first few */
-	bool sliding;	  /* totals cover only the last TALLY_WINDOW_S */
+struct flow_graph {
+	bool by_workload; /* one vertex for a workload's pods, and one for all nodes */
+	bool sliding;	  /* totals cover only the last GRAPH_WINDOW_S */
 
-	struct party *parties;
-	struct edge *edges;
-	struct connection *connections;
-	size_t outside_count;
-	size_t party_count;
-	uint64_t begin_ns; /* the time of the first record */
+	struct edge *edges; /* a list, in order of appearance; callers may sort it */
+	struct hash_index edge_index;
+	struct hash_index vertices;
+	struct hash_index connections;
+	size_t outside_count; /* of vertices for addresses and names outside the cluster */
+	uint64_t begin_ns;    /* the time of the first record */
 	uint64_t end_ns;
 };
 
-void tally_destroy(struct tally *tally);
+void graph_destroy(struct flow_graph *graph);
 
-/* Fits struct feed's on_record, with the tally as its context. Logs its failures. */
-int tally_add(const struct feed_record *record, void *context);
+/* The node is the one that made the record. Logs its failures. */
+int graph_add(struct flow_graph *graph, const struct flow *flow, const char *node);
 
-/* Moves the end of the span forward. */
-void tally_advance(struct tally *tally, uint64_t time_ns);
+/* Tells it that time has passed, which moves a sliding window. */
+void graph_advance(struct flow_graph *graph, uint64_t time_ns);
 
-/* What the totals are divided by to give rates: at least 1. */
-double tally_seconds(const struct tally *tally);
+/* The time that the totals cover, but at least 1, so that they can be divided by it. */
+double graph_seconds(const struct flow_graph *graph);
 
-/* Whether anything is left of it. */
-bool edge_is_live(const struct edge *edge);
+/* False if its traffic has left the window, or has turned out to be drops. */
+bool edge_has_traffic(const struct edge *edge);
+
+/* ---- graph_json.c ---- */
 
 /* "8080/TCP" or "ICMP". Returns out. */
 #define EDGE_PORT_SIZE 24
@@ -89,3 +95,6 @@ char *edge_port_format(char out[EDGE_PORT_SIZE], const struct edge *edge);
 
 /* Its ends, port, verdict, totals and rates. NULL without memory. */
 cJSON *edge_to_json(const struct edge *edge, double seconds);
+
+/* Adds "nodes" and "edges" to an object, leaving out DNS failures. False without memory. */
+bool graph_to_json(struct flow_graph *graph, cJSON *object);

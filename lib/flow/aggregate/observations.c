@@ -1,31 +1,35 @@
+#include "lib/flow/aggregate/observations.h"
+
 #include <errno.h>
 #include <netinet/in.h>
+#include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
 #include "lib/base/addr.h"
+#include "lib/base/array.h"
 #include "lib/base/log.h"
-#include "lib/flow/aggregate/observations.h"
 
 #define LABELS_MAX 256
 
-struct sighting_key {
+struct connection_key {
 	struct tuple tuple;
 	uint32_t proto;
 };
 
 /* All that the nodes at both ends have said about one connection. */
-struct sighting {
-	struct sighting_key key;
-	struct peer *ends[2];
-	bool local[2];
-	bool passed, stopped, answered, exempt;
-	struct sighting *next;
-	UT_hash_handle hh;
+struct observed_connection {
+	struct connection_key key;
+	struct observed_peer *ends[2];
+	bool local[2]; /* the node of that end has reported it */
+	bool passed, dropped, answered;
+	bool exempt; /* from policy, as traffic from a node to its own pod */
+	struct observed_connection *next;
+	struct hash_node node;
 };
 
 /* These differ between a workload's pods, or change when it is rolled out. */
-static const char *const passing_labels[] = {
+static const char *const unstable_labels[] = {
 	"pod-template-hash",
 	"pod-template-generation",
 	"controller-revision-hash",
@@ -44,7 +48,7 @@ static const char *const passing_labels[] = {
 	NULL,
 };
 
-static struct flow_name *lasting_name(const struct flow_name *pod)
+static struct flow_name *stable_name(const struct flow_name *pod)
 {
 	const char *items[2 * LABELS_MAX];
 	struct name_spec spec = {
@@ -55,7 +59,7 @@ static struct flow_name *lasting_name(const struct flow_name *pod)
 	};
 
 	for (size_t i = 0; i + 1 < pod->item_count && spec.item_count < ARRAY_SIZE(items); i += 2) {
-		if (flow_word_index(passing_labels, pod->items[i]) >= 0)
+		if (flow_word_index(unstable_labels, pod->items[i]) >= 0)
 			continue;
 		items[spec.item_count++] = pod->items[i];
 		items[spec.item_count++] = pod->items[i + 1];
@@ -79,18 +83,18 @@ static char *key_of(const struct flow_name *pods, const struct ip_addr *addr)
 	return key;
 }
 
-static struct peer *peer_of(struct observations *observations, struct flow_name *name,
-			    const struct ip_addr *addr)
+static struct observed_peer *peer_of(struct observations *observations, struct flow_name *name,
+				     const struct ip_addr *addr)
 {
 	bool is_pod = flow_name_kind(name) == NAME_POD && *name->namespace;
 	AUTO(flow_name_unref)
-	struct flow_name *own = is_pod ? lasting_name(name) : flow_name_ref(name);
+	struct flow_name *own = is_pod ? stable_name(name) : flow_name_ref(name);
 	AUTO(free) char *key = is_pod && !own ? NULL : key_of(is_pod ? own : NULL, addr);
-	struct peer *peer;
+	struct observed_peer *peer;
 
 	if (!key)
 		return NULL;
-	HASH_FIND_STR(observations->peers, key, peer);
+	peer = hash_find_string(&observations->peer_index, key);
 	if (!peer) {
 		peer = calloc(1, sizeof(*peer) + strlen(key) + 1);
 		if (!peer)
@@ -98,40 +102,44 @@ static struct peer *peer_of(struct observations *observations, struct flow_name 
 		memcpy(peer->key, key, strlen(key));
 		if (!is_pod)
 			peer->addr = *addr;
-		HASH_ADD_KEYPTR(hh, observations->peers, peer->key, strlen(peer->key), peer);
+		hash_add_string(&observations->peer_index, peer, node, key);
+		LL_PREPEND(observations->peers, peer);
 	}
 	if (!peer->name)
 		peer->name = take(own);
 	return peer;
 }
 
-static bool contradicts(const struct peer *known, const struct peer *seen)
+/* Other pods at the same address mean that the tuple has been reused. */
+static bool contradicts(const struct observed_peer *known, const struct observed_peer *seen)
 {
 	return known != seen && peer_is_pods(known) && peer_is_pods(seen);
 }
 
-static struct sighting *sighting_of(struct observations *observations, const struct flow *flow,
-				    struct peer *const ends[2])
+static struct observed_connection *connection_of(struct observations *observations,
+						 const struct flow *flow,
+						 struct observed_peer *const ends[2])
 {
-	const struct sighting_key key = { flow->tuple, flow->proto };
-	struct sighting *sighting;
+	const struct connection_key key = { flow->tuple, flow->proto };
+	struct observed_connection *connection =
+		hash_find(&observations->by_tuple, &key, sizeof(key));
 
-	HASH_FIND(hh, observations->by_tuple, &key, sizeof(key), sighting);
-	if (sighting && !contradicts(sighting->ends[0], ends[0]) &&
-	    !contradicts(sighting->ends[1], ends[1]))
-		return sighting;
-	if (sighting)
-		HASH_DEL(observations->by_tuple, sighting);
-	sighting = calloc(1, sizeof(*sighting));
-	if (!sighting)
+	if (connection && !contradicts(connection->ends[0], ends[0]) &&
+	    !contradicts(connection->ends[1], ends[1]))
+		return connection;
+	if (connection)
+		hash_remove(&observations->by_tuple, connection);
+	connection = calloc(1, sizeof(*connection));
+	if (!connection)
 		return NULL;
-	*sighting = (struct sighting){ .key = key, .ends = { ends[0], ends[1] } };
-	HASH_ADD(hh, observations->by_tuple, key, sizeof(key), sighting);
-	LL_PREPEND(observations->sightings, sighting);
-	return sighting;
+	*connection = (struct observed_connection){ .key = key, .ends = { ends[0], ends[1] } };
+	hash_add(&observations->by_tuple, connection, node, key);
+	LL_PREPEND(observations->connections, connection);
+	return connection;
 }
 
-static void note(struct sighting *sighting, const struct flow *flow, struct peer *const ends[2])
+static void update_connection(struct observed_connection *connection, const struct flow *flow,
+			      struct observed_peer *const ends[2])
 {
 	bool dropped = flow->event == EVENT_DROP, ingress = flow->flags & FLOW_INGRESS;
 	const bool local[2] = { !ingress, dropped ? ingress : flow->via == VIA_POD };
@@ -139,22 +147,20 @@ static void note(struct sighting *sighting, const struct flow *flow, struct peer
 	/* A node may see a new pod's packets before it has heard of the pod. */
 	for (size_t i = 0; i < 2; i++) {
 		if (peer_is_pods(ends[i]))
-			sighting->ends[i] = ends[i];
-		sighting->local[i] |= local[i];
+			connection->ends[i] = ends[i];
+		connection->local[i] |= local[i];
 	}
-	sighting->passed |= !dropped;
-	sighting->answered |= flow->packets[1] > 0;
-	sighting->stopped |= dropped || (flow->event == EVENT_END && flow->proto == IPPROTO_TCP &&
-					 flow->reason == END_UNANSWERED);
-	sighting->exempt |= flow_name_kind(flow->names[FLOW_SOURCE]) == NAME_HOST && local[1];
+	connection->passed |= !dropped;
+	connection->answered |= flow->packets[1] > 0;
+	connection->dropped |= dropped || (flow->event == EVENT_END && flow->proto == IPPROTO_TCP &&
+					   flow->reason == END_UNANSWERED);
+	connection->exempt |= flow_name_kind(flow->names[FLOW_SOURCE]) == NAME_HOST && local[1];
 }
 
-int observations_add(const struct feed_record *record, void *context)
+int observations_add(struct observations *observations, const struct flow *flow)
 {
-	struct observations *observations = context;
-	const struct flow *flow = &record->flow;
-	struct sighting *sighting = NULL;
-	struct peer *ends[2];
+	struct observed_connection *connection = NULL;
+	struct observed_peer *ends[2];
 
 	if (flow->event == EVENT_DNS || flow->flags & FLOW_REPLY ||
 	    addr_is_unset(&flow->tuple.saddr) || addr_is_unset(&flow->tuple.daddr))
@@ -167,92 +173,87 @@ int observations_add(const struct feed_record *record, void *context)
 	ends[0] = peer_of(observations, flow->names[FLOW_SOURCE], &flow->tuple.saddr);
 	ends[1] = peer_of(observations, flow->names[FLOW_DESTINATION], &flow->tuple.daddr);
 	if (ends[0] && ends[1])
-		sighting = sighting_of(observations, flow, ends);
-	if (!sighting)
+		connection = connection_of(observations, flow, ends);
+	if (!connection)
 		return fail(-ENOMEM, "out of memory");
-	note(sighting, flow, ends);
+	update_connection(connection, flow, ends);
 	return 0;
 }
 
-static int compare_peers(const struct peer *a, const struct peer *b)
+static int compare_peers(const struct observed_peer *a, const struct observed_peer *b)
 {
 	return a == b ? 0 : strcmp(a->key, b->key);
 }
 
-static int compare_allowances(const void *left, const void *right)
+static int compare_rules(const void *left, const void *right)
 {
-	const struct allowance *a = left, *b = right;
+	const struct observed_rule *a = left, *b = right;
 
 	return compare_peers(a->subject, b->subject) ?:
 		       a->egress - b->egress ?:
 		       compare_peers(a->peer, b->peer) ?: a->port - b->port ?: a->proto - b->proto;
 }
 
-static void allow(struct observations *observations, const struct sighting *sighting)
+static void add_rules(struct observations *observations,
+		      const struct observed_connection *connection)
 {
-	uint32_t proto = sighting->key.proto;
+	uint32_t proto = connection->key.proto;
 
-	if (!sighting->passed || (sighting->stopped && !sighting->answered) || sighting->exempt)
+	if (!connection->passed || (connection->dropped && !connection->answered) ||
+	    connection->exempt)
 		return;
 	if (proto != IPPROTO_TCP && proto != IPPROTO_UDP && proto != IPPROTO_SCTP) {
-		observations->inexpressible++;
+		observations->portless_count++;
 		return;
 	}
-	for (size_t i = 0; i < 2 && sighting->key.tuple.dport; i++) {
+	for (size_t i = 0; i < 2 && connection->key.tuple.dport; i++) {
 		/* A remote end counts too, since its peer may have other pods on this node. */
-		if (!sighting->ends[i]->is_subject)
+		if (!connection->ends[i]->is_subject)
 			continue;
-		observations->allowances[observations->allowance_count++] = (struct allowance){
-			.subject = sighting->ends[i],
-			.peer = sighting->ends[!i],
+		observations->rules[observations->rule_count++] = (struct observed_rule){
+			.subject = connection->ends[i],
+			.peer = connection->ends[!i],
 			.egress = i == 0,
 			.proto = proto,
-			.port = ntohs(sighting->key.tuple.dport),
+			.port = ntohs(connection->key.tuple.dport),
 		};
 	}
 }
 
-int observations_conclude(struct observations *observations)
+int observations_make_rules(struct observations *observations)
 {
-	const struct sighting *sighting;
-	struct allowance *all;
-	size_t count = 0, kept = 0;
+	const struct observed_connection *connection;
+	size_t count = 0;
 
-	LL_FOREACH(observations->sightings, sighting) {
+	LL_FOREACH(observations->connections, connection) {
 		count++;
 		for (size_t i = 0; i < 2; i++)
-			sighting->ends[i]->is_subject |=
-				sighting->local[i] && peer_is_pods(sighting->ends[i]);
+			connection->ends[i]->is_subject |=
+				connection->local[i] && peer_is_pods(connection->ends[i]);
 	}
-	all = observations->allowances = calloc(2 * count + 1, sizeof(*all));
-	if (!all)
+	observations->rules = calloc(2 * count + 1, sizeof(*observations->rules));
+	if (!observations->rules)
 		return fail(-ENOMEM, "out of memory");
-	LL_FOREACH(observations->sightings, sighting)
-		allow(observations, sighting);
+	LL_FOREACH(observations->connections, connection)
+		add_rules(observations, connection);
 
-	qsort(all, observations->allowance_count, sizeof(*all), compare_allowances);
-	for (size_t i = 0; i < observations->allowance_count; i++)
-		if (!kept || compare_allowances(&all[kept - 1], &all[i]))
-			all[kept++] = all[i];
-	observations->allowance_count = kept;
-	HASH_SORT(observations->peers, compare_peers);
+	array_sort_unique(observations->rules, observations->rule_count, compare_rules);
+	LL_SORT(observations->peers, compare_peers);
 	return 0;
 }
 
 void observations_destroy(struct observations *observations)
 {
-	struct sighting *sighting, *next_sighting;
-	struct peer *peer, *next_peer;
+	struct observed_connection *connection, *next;
+	struct observed_peer *peer, *next_peer;
 
-	HASH_CLEAR(hh, observations->by_tuple);
-	LL_FOREACH_SAFE(observations->sightings, sighting, next_sighting)
-		free(sighting);
-	peer = observations->peers;
-	HASH_CLEAR(hh, observations->peers);
-	for (; peer; peer = next_peer) {
-		next_peer = peer->hh.next;
+	hash_clear(&observations->by_tuple, NULL);
+	hash_clear(&observations->peer_index, NULL);
+	LL_FOREACH_SAFE(observations->connections, connection, next)
+		free(connection);
+	LL_FOREACH_SAFE(observations->peers, peer, next_peer) {
 		flow_name_unref(peer->name);
 		free(peer);
 	}
-	free(observations->allowances);
+	free(observations->rules);
 }

@@ -1,27 +1,28 @@
 /*
- * From flows to NetworkPolicies. Pods whose lasting labels are the same form one peer. A peer gets
- * a policy only if some record comes from the node of one of its pods: others' traffic is known
- * only in part.
+ * Turns flow records into the rules that would allow just that traffic, for weft policy suggest.
+ *
+ * Pods with the same stable labels, those that survive a rollout, form one peer. A peer is a
+ * subject, and gets rules, only if some record comes from the node of one of its pods: the traffic
+ * of the other peers is known only in part.
  */
 #pragma once
 
-#include <uthash.h>
+#include "lib/base/hash_index.h"
+#include "lib/flow/record/flow.h"
 
-#include "tools/cli/flow/input.h"
-
-struct peer {
-	/* Of pods: namespace, workload and lasting labels. Of an address: what it is called, if
-	 * known. */
+struct observed_peer {
+	/* The pods' namespace, workload and stable labels; or an address's name, or NULL. */
 	struct flow_name *name;
 	struct ip_addr addr; /* unset for pods */
 	bool is_subject;
-	UT_hash_handle hh;
+	struct hash_node node;
+	struct observed_peer *next;
 	char key[]; /* sorts pods before addresses */
 };
 
-struct allowance {
-	const struct peer *subject;
-	const struct peer *peer;
+struct observed_rule {
+	const struct observed_peer *subject;
+	const struct observed_peer *peer;
 	bool egress;
 	uint8_t proto;
 	uint16_t port;
@@ -29,24 +30,25 @@ struct allowance {
 
 /* All zeroes is an empty one. */
 struct observations {
-	struct peer *peers; /* in order of key, once concluded */
-	struct sighting *sightings;
-	struct sighting *by_tuple;
+	struct observed_peer *peers; /* a list, which observations_make_rules() sorts by key */
+	struct observed_connection *connections;
+	struct hash_index peer_index;
+	struct hash_index by_tuple; /* the newest connection with each */
 	uint64_t begin_ns;
 	uint64_t end_ns;
 
-	/* Set by observations_conclude(): distinct, by subject, direction, peer and port. */
-	struct allowance *allowances;
-	size_t allowance_count;
-	size_t inexpressible; /* connections of protocols that a NetworkPolicy cannot name */
+	/* Set by observations_make_rules(), sorted by subject, direction, peer and port. */
+	struct observed_rule *rules;
+	size_t rule_count;
+	size_t portless_count; /* connections of protocols that a NetworkPolicy cannot name */
 };
 
-static inline bool peer_is_pods(const struct peer *peer)
+static inline bool peer_is_pods(const struct observed_peer *peer)
 {
 	return addr_is_unset(&peer->addr);
 }
 
-/* Fits struct feed's on_record. These two log their failures. */
-int observations_add(const struct feed_record *record, void *context);
-int observations_conclude(struct observations *observations);
+/* These two log their failures. */
+int observations_add(struct observations *observations, const struct flow *flow);
+int observations_make_rules(struct observations *observations);
 void observations_destroy(struct observations *observations);

@@ -10,7 +10,7 @@
 struct filter {
 	struct term terms[FILTER_TERMS_MAX];
 	size_t count;
-	uint64_t groups;
+	uint64_t groups; /* a bit for each group of terms that a record must match */
 	bool names_namespaces;
 	struct flow_name *node_labels;
 };
@@ -79,23 +79,20 @@ static int read_word(struct term *term, const char *name, struct parse_error *er
 {
 	const char *const *words = term->kind->words;
 	struct nearest nearest = { .word = term->value };
-	char list[160] = "";
-	size_t used = 0;
+	char list[161] = "";
 
 	term->number = flow_word_index(words, term->value);
 	if (term->number >= 0)
 		return 0;
 	for (size_t i = 0; words[i]; i++) {
 		nearest_offer(&nearest, words[i]);
-		if (used < sizeof(list))
-			used += snprintf(list + used, sizeof(list) - used, "%s%s", i ? ", " : "",
-					 words[i]);
+		text_append(list, sizeof(list), "%s%s", i ? ", " : "", words[i]);
 	}
 	if (nearest.best)
 		return parse_fail(error, -EINVAL, 0, "%s \"%.60s\" is unknown; did you mean %s?",
 				  name, term->value, nearest.best);
-	return parse_fail(error, -EINVAL, 0, "%s \"%.60s\" is unknown; expected one of %s%s", name,
-			  term->value, list, used < sizeof(list) ? "" : "...");
+	return parse_fail(error, -EINVAL, 0, "%s \"%.60s\" is unknown; expected one of %.159s%s",
+			  name, term->value, list, list[sizeof(list) - 2] ? "..." : "");
 }
 
 static int read_value(struct term *term, const char *name, const char *value,

@@ -1,6 +1,6 @@
 /*
- * Flow filters, by the names of the CLI's flags. Terms of one name are alternatives, and every name
- * must be met. A record that meets any negated term is left out.
+ * Flow filters. A filter is a list of terms, each named after a flag of weft flows, such as
+ * pod=cart. A record passes if it matches at least one term of every name, and no negated term.
  */
 #pragma once
 
@@ -49,18 +49,18 @@ DEFINE_AUTO(struct filter *, filter_free)
 int filter_add(struct filter *filter, const char *name, const char *value,
 	       struct parse_error *error);
 
-/* Records of lost events always pass: nobody knows what they were. */
+/* Records of lost events always pass, since the lost events might have. */
 bool filter_matches(const struct filter *filter, const struct flow *flow, const char *node);
 
 /* Whether it tests the node's labels, which records do not hold. */
 bool filter_needs_node(const struct filter *filter);
 
-/* Gives it those labels, as a pod's. Takes over the reference. */
+/* Gives it those labels, in a name of kind NAME_POD. Takes over the reference. */
 void filter_set_node(struct filter *filter, struct flow_name *labels);
 
 /* In the order that they were added; NULL past the last. */
 const struct term *filter_term(const struct filter *filter, size_t index);
 
-/* Whether what that term names is in the record, at either end, and negated or not. */
+/* Whether that one term matches the record, ignoring its not-, from- or to-. */
 bool filter_term_occurs(const struct filter *filter, size_t index, const struct flow *flow,
 			const char *node, const struct flow_name *node_labels);

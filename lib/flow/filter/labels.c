@@ -5,7 +5,9 @@
 
 #define KEY_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-/:"
 
-/* The key has one of the values, or any value if there is no list; or else the opposite. */
+/*
+ * One requirement of a selector: that the key has one of the values, or exists if there are none.
+ */
 struct label_query {
 	char *key;
 	char *values; /* each between commas: ",a,b," */
@@ -47,7 +49,8 @@ static int parse_values(struct label_query *term, const char **text, bool list)
 	do {
 		size_t size = strspn(*text, KEY_CHARACTERS);
 
-		end = mempcpy(end, *text, size);
+		memcpy(end, *text, size);
+		end += size;
 		*end++ = ',';
 		*text += size;
 	} while (list && skip(text, ","));

@@ -1,4 +1,4 @@
-/* Label selectors in kubectl's notation, over the ends of flows. */
+/* Label selectors in kubectl's notation, matched against one end of a flow. */
 #pragma once
 
 #include "lib/flow/record/flow.h"

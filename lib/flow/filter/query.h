@@ -1,4 +1,4 @@
-/* What a reader asks for: a range and a filter. The CLI checks one, and the agent answers it. */
+/* A request for flows: a range and a filter. The CLI validates it, and the agent answers it. */
 #pragma once
 
 #include "lib/flow/filter/filter.h"

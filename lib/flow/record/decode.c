@@ -1,4 +1,4 @@
-/* Records from JSON, which may come from any file. Fields that are absent or odd are left zero. */
+/* Reads records from JSON, which may come from any file. Absent or malformed fields stay zero. */
 #include "lib/flow/record/flow.h"
 
 #include <errno.h>

@@ -12,7 +12,7 @@
 #define MASK_OPCODE 0x7800
 #define MASK_RCODE 0x000f
 
-/* Bounds what compression can make of a small message. */
+/* Limits how much text a small message can expand to through name compression. */
 #define ANSWER_TEXT_SIZE 4096
 
 static const struct {

@@ -1,4 +1,4 @@
-/* DNS messages as pods send and receive them. Any bytes may arrive here. */
+/* Parses the DNS messages that pods send and receive. A pod controls every byte of the input. */
 #pragma once
 
 #include <arpa/nameser.h>
@@ -12,15 +12,16 @@ struct dns_message {
 	bool response;
 	uint8_t rcode;
 	uint16_t type;
-	uint32_t ttl; /* the least among the answers */
+	uint32_t ttl; /* the lowest among the answers */
 	struct ip_addr addrs[DNS_ANSWERS_MAX];
 	size_t addr_count;
 	struct flow_name *text; /* a NAME_DNS, whose reference the caller takes */
 };
 
 /*
- * Returns 0, -ENOMEM, or -EINVAL without a readable question. Answers are read as far as they are
- * whole, up to DNS_ANSWERS_MAX. Names end with a dot, and odd bytes are escaped as in a zone file.
+ * Returns 0, -ENOMEM, or -EINVAL without a readable question. It reads up to DNS_ANSWERS_MAX
+ * answers, and stops at one that is cut short. Names end with a dot, and unusual bytes are escaped
+ * as in a zone file.
  */
 int dns_parse(struct dns_message *out, const uint8_t *data, size_t size);
 

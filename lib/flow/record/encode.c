@@ -1,4 +1,4 @@
-/* Records as JSON. Field names are Hubble's, odd capitals included, wherever it has the field. */
+/* Writes records as JSON. Every field that Hubble has keeps its name there, capitals included. */
 #include "lib/flow/record/flow.h"
 
 #include <inttypes.h>
@@ -23,7 +23,7 @@ enum {
 
 #define LABEL_TEXT_SIZE 2100
 
-/* Keys are literals, so none is copied. */
+/* The key must be a literal, because it is not copied. */
 static cJSON *add(cJSON *object, const char *key, cJSON *value)
 {
 	if (cJSON_AddItemToObjectCS(object, key, value))

@@ -1,83 +1,19 @@
 /*
  * A flow record: one event of a connection, a dropped packet or a DNS message, with the names that
- * held at the time. The agent makes records from the dataplane's events, and the CLI from JSON.
+ * its addresses had at the time. The agent makes records from the dataplane's events, and the CLI
+ * reads them back from JSON.
  */
 #pragma once
 
 #include <cjson/cJSON.h>
 
-#include "lib/base/util.h"
+#include "lib/flow/record/name.h"
 #include "weft/events.h"
 
 #define NS_PER_MS 1000000ULL
 #define NS_PER_S 1000000000ULL
 
-enum name_kind {
-	NAME_WORLD, /* `name` is what DNS called the address */
-	NAME_POD,
-	NAME_HOST, /* this node */
-	NAME_NODE,
-	NAME_SERVICE,
-	NAME_POLICIES, /* items: kind, namespace, name and rule index of each in turn */
-	NAME_DNS,      /* `name` is the query; items: a type and its data for each answer */
-};
-
-#define POLICY_ITEMS 4
-
-/* Immutable text that records share. No string is NULL, and none can steer a terminal. */
-struct flow_name {
-	uint32_t references;
-	uint32_t history_references;
-	uint32_t size; /* of the one allocation that holds all of it */
-	enum name_kind kind;
-	uint32_t hash; /* of kind, namespace and name */
-	uint32_t namespace_hash;
-	uint32_t workload_hash; /* of namespace and workload */
-	uint32_t item_count;
-	const char *namespace;
-	const char *name;
-	const char *workload_kind;
-	const char *workload;
-	const char *items[]; /* of a pod: its labels, as keys and values in turn */
-};
-
-/* NULL stands for "". */
-struct name_spec {
-	enum name_kind kind;
-	const char *namespace;
-	const char *name;
-	const char *workload_kind;
-	const char *workload;
-	const char *const *items;
-	size_t item_count;
-};
-
-/* NULL without memory, which every user takes as "no name". */
-struct flow_name *flow_name_new(const struct name_spec *spec);
-
-/* NULL if the name is NULL or has no such label. */
-const char *flow_name_label(const struct flow_name *name, const char *key);
-
-static inline struct flow_name *flow_name_ref(struct flow_name *name)
-{
-	if (name)
-		name->references++;
-	return name;
-}
-
-static inline void flow_name_unref(struct flow_name *name)
-{
-	if (name && --name->references == 0)
-		free(name);
-}
-DEFINE_AUTO(struct flow_name *, flow_name_unref)
-
-static inline enum name_kind flow_name_kind(const struct flow_name *name)
-{
-	return name ? name->kind : NAME_WORLD;
-}
-
-/* Follows enum event_type. Stands for packets[0] events that never reached the agent. */
+/* Extends enum event_type. Such a record stands for packets[0] events that the kernel lost. */
 #define EVENT_LOST (EVENT_DNS + 1)
 
 enum flow_verdict {
@@ -111,7 +47,9 @@ struct flow {
 	uint64_t bytes[2];
 	struct flow_name *names[FLOW_SLOTS]; /* each holds a reference, or is NULL */
 
-	/* The true ends: the sender before source NAT, the receiver after Service translation. */
+	/*
+	 * The real ends: the sender before source NAT, and the receiver after Service translation.
+	 */
 	struct tuple tuple;
 	/* The source as the receiver sees it, and the destination as the sender wrote it. */
 	struct tuple other;
@@ -142,7 +80,7 @@ static inline bool flow_is_connection(const struct flow *flow)
 	return flow->event <= EVENT_END;
 }
 
-/* ---- Words. Each list ends with NULL and is indexed by the value that it names. ---- */
+/* ---- The names of values. Each list is indexed by the value, and ends with NULL. ---- */
 
 extern const char *const flow_events[];
 extern const char *const flow_verdicts[];
@@ -151,7 +89,7 @@ extern const char *const flow_drops[];
 extern const char *const flow_points[];	   /* by enum conn_via */
 extern const char *const flow_tcp_flags[]; /* by bit */
 
-/* The position of a word, in any case, or -1. */
+/* The position of a word in the list, ignoring case, or -1. */
 int flow_word_index(const char *const *words, const char *word);
 
 /* "UNKNOWN" past the end of the list. */
@@ -181,7 +119,7 @@ struct flow_origin {
 /* NULL without memory. */
 cJSON *flow_to_json(const struct flow *flow, const struct flow_origin *origin, uint64_t number);
 
-/* The source says where: "PERF_EVENT_RING_BUFFER" or "HUBBLE_RING_BUFFER". */
+/* A line for events that were lost in "PERF_EVENT_RING_BUFFER" or "HUBBLE_RING_BUFFER". */
 cJSON *flow_loss_to_json(const char *source, uint64_t count, const char *node, uint64_t time_ns);
 
 /* Reads what flow_to_json() or Hubble wrote under "flow". Returns 0 or -EINVAL. */

@@ -1,11 +1,12 @@
 #include "lib/flow/record/mask.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
-#include "lib/base/json.h"
 #include "lib/base/text.h"
 
-/* What the names of a flow's fields are, down to the lists and flags, which are kept whole. */
+/* The names of a flow's fields at any depth. Lists and TCP flags can only be kept whole. */
 /* clang-format off */
 static const char *const words[] = {
 	"ICMPv4", "ICMPv6", "IP", "SCTP", "Summary", "TCP", "Type", "UDP", "bytes", "cnames", "code",
@@ -22,7 +23,7 @@ static const char *const words[] = {
 };
 /* clang-format on */
 
-static int check_word(const struct cli *cli, const char *word)
+static int check_word(const char *word, struct parse_error *error)
 {
 	struct nearest nearest = { .word = word };
 
@@ -32,13 +33,12 @@ static int check_word(const struct cli *cli, const char *word)
 		nearest_offer(&nearest, words[i]);
 	}
 	if (nearest.best)
-		return cli_usage_error(cli,
-				       "--field-mask: no field is called \"%s\"; did you mean %s?",
-				       word, nearest.best);
-	return cli_usage_error(cli, "--field-mask: no field is called \"%s\"", word);
+		return parse_fail(error, -EINVAL, 0, "no field is called \"%s\"; did you mean %s?",
+				  word, nearest.best);
+	return parse_fail(error, -EINVAL, 0, "no field is called \"%s\"", word);
 }
 
-int mask_check(const struct cli *cli, const char *fields)
+int mask_check(const char *fields, struct parse_error *error)
 {
 	char word[64];
 	int result;
@@ -47,7 +47,7 @@ int mask_check(const struct cli *cli, const char *fields)
 		size_t size = strcspn(fields, ".,");
 
 		snprintf(word, sizeof(word), "%.*s", (int)size, fields);
-		result = check_word(cli, word);
+		result = check_word(word, error);
 		fields += size;
 	} while (!result && *fields++);
 	return result;

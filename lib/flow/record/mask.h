@@ -1,10 +1,10 @@
 /* Hubble's --field-mask: paths into a flow's JSON, such as "time,source.pod_name". */
 #pragma once
 
-#include "tools/cli/core/cli.h"
+#include "lib/base/json.h"
 
-/* Returns 0, or CLI_USAGE if a path has a word that no flow's field is called. */
-int mask_check(const struct cli *cli, const char *fields);
+/* Returns 0, or -EINVAL and the reason if a part of a path is not the name of any field. */
+int mask_check(const char *fields, struct parse_error *error);
 
-/* A line whose flow has only those fields. NULL without memory. */
+/* Copies a line of JSON, keeping only those fields of its flow. NULL without memory. */
 cJSON *mask_apply(const char *fields, const cJSON *line);

@@ -308,9 +308,9 @@ static void test_channels_are_split_however_the_bytes_arrive(void **state)
 		struct channels channels = {};
 		char texts[4][256] = {};
 
-		assert_int_equal(channels_feed(&channels, stream, cut, collect, texts), 0);
-		assert_int_equal(channels_feed(&channels, stream + cut, sizeof(stream) - 1 - cut,
-					       collect, texts),
+		assert_int_equal(channels_parse(&channels, stream, cut, collect, texts), 0);
+		assert_int_equal(channels_parse(&channels, stream + cut, sizeof(stream) - 1 - cut,
+						collect, texts),
 				 0);
 		assert_string_equal(texts[CHANNEL_STDOUT], "abcd");
 		assert_string_equal(texts[CHANNEL_STDERR], "ef");
@@ -318,7 +318,7 @@ static void test_channels_are_split_however_the_bytes_arrive(void **state)
 		assert_true(channels.closed);
 	}
 	assert_int_equal(
-		channels_feed(&(struct channels){}, (const uint8_t *)"HTTP", 4, collect, NULL),
+		channels_parse(&(struct channels){}, (const uint8_t *)"HTTP", 4, collect, NULL),
 		-EPROTO);
 }
 

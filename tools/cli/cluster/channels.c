@@ -38,10 +38,10 @@ static int add_header_byte(struct channels *channels, uint8_t byte)
 	return 0;
 }
 
-int channels_feed(struct channels *channels, const uint8_t *data, size_t size,
-		  int (*receive)(enum channel channel, const void *data, size_t size,
-				 void *context),
-		  void *context)
+int channels_parse(struct channels *channels, const uint8_t *data, size_t size,
+		   int (*receive)(enum channel channel, const void *data, size_t size,
+				  void *context),
+		   void *context)
 {
 	int result = 0;
 

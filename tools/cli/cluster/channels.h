@@ -1,6 +1,6 @@
 /*
- * The server's half of Kubernetes' v4.channel.k8s.io protocol: WebSocket messages whose first byte
- * says which of a command's streams the rest belongs to.
+ * Parses what the server sends in Kubernetes' v4.channel.k8s.io protocol: WebSocket messages whose
+ * first byte says which of a command's streams the rest belongs to.
  */
 #pragma once
 
@@ -16,7 +16,7 @@ enum channel {
 	CHANNEL_STATUS,
 };
 
-/* All zeroes is the start of a stream. */
+/* The state of the parser. All zeroes is the start of a stream. */
 struct channels {
 	uint8_t header[10];
 	size_t header_size;
@@ -28,7 +28,7 @@ struct channels {
 };
 
 /* Takes bytes in pieces of any size. Returns 0, -EPROTO, or receive's result if that is not 0. */
-int channels_feed(struct channels *channels, const uint8_t *data, size_t size,
-		  int (*receive)(enum channel channel, const void *data, size_t size,
-				 void *context),
-		  void *context);
+int channels_parse(struct channels *channels, const uint8_t *data, size_t size,
+		   int (*receive)(enum channel channel, const void *data, size_t size,
+				  void *context),
+		   void *context);

@@ -1,9 +1,7 @@
-/* Which pod to ask on each node. */
-#include <errno.h>
+/* Finds the pod in which to run weft on each node. */
 #include <string.h>
 
-#include "lib/base/log.h"
-#include "lib/base/text.h"
+#include "lib/base/array.h"
 #include "tools/cli/cluster/exec.h"
 
 #define AGENT_NAMESPACE "kube-system"
@@ -19,42 +17,32 @@ struct search {
 
 static bool is_wanted(const struct cli *cli, const char *node)
 {
-	bool any = true;
-
-	for (size_t i = 0; i < cli->given_count; i++) {
-		if (strcmp(cli->given[i].option->name, "node") != 0)
-			continue;
-		if (strcmp(cli->given[i].value, node) == 0)
-			return true;
-		any = false;
-	}
-	return any && *node;
+	return cli_flag(cli, "node") ? cli_has_value(cli, "node", node) : *node;
 }
 
 static struct remote_node *find_or_add(struct remote *remote, const char *name)
 {
-	struct remote_node *nodes, *node;
+	struct remote_node *node;
 
 	for (size_t i = 0; i < remote->count; i++)
 		if (strcmp(remote->nodes[i].name, name) == 0)
 			return &remote->nodes[i];
-	nodes = reallocarray(remote->nodes, remote->count + 1, sizeof(*nodes));
-	if (!nodes)
+	node = array_push(remote->nodes, remote->count, {});
+	if (!node)
 		return NULL;
-	remote->nodes = nodes;
-	node = &nodes[remote->count++];
 	*node = (struct remote_node){
 		.remote = remote,
 		.name = strdup(name),
 		.out = evbuffer_new(),
 		.err = evbuffer_new(),
+		.status = evbuffer_new(),
 		.exit_status = -1,
 		.error = "it has no pod of Weft's",
 	};
-	return node->name && node->out && node->err ? node : NULL;
+	return node->name && node->out && node->err && node->status ? node : NULL;
 }
 
-/* During a rollout a node has two pods. The one that is not leaving wins. */
+/* During a rollout a node has two pods, and the one that is not being deleted is used. */
 static int add_pod(struct search *search, const cJSON *pod)
 {
 	const cJSON *container = cJSON_GetArrayItem(json_get(pod, "spec.containers"), 0);
@@ -78,11 +66,9 @@ static int add_pod(struct search *search, const cJSON *pod)
 	if (node->exec_path && json_get(pod, "metadata.deletionTimestamp"))
 		return 0;
 	free(node->exec_path);
-	if (asprintf(&node->exec_path, "/api/v1/namespaces/%s/pods/%s/exec?container=%s", namespace,
-		     name, inside) >= 0)
-		return 0;
-	node->exec_path = NULL;
-	return -ENOMEM;
+	node->exec_path = text_printf("/api/v1/namespaces/%s/pods/%s/exec?container=%s", namespace,
+				      name, inside);
+	return node->exec_path ? 0 : -ENOMEM;
 }
 
 static int add_node(struct search *search, const cJSON *node)
@@ -99,14 +85,13 @@ static int list(struct search *search, const char *path,
 
 	while (token) {
 		AUTO(cJSON_Delete) cJSON *page = NULL;
-		AUTO(free) char *target = NULL;
+		AUTO(free)
+		char *target = text_printf("%s&limit=" PAGE_SIZE "&continue=%s", path, token);
 		const cJSON *item;
 		int error;
 
-		if (asprintf(&target, "%s&limit=" PAGE_SIZE "&continue=%s", path, token) < 0) {
-			target = NULL;
+		if (!target)
 			break;
-		}
 		error = kube_get(search->remote->client, target, &page, &search->error);
 		if (error)
 			return error;
@@ -136,8 +121,8 @@ static int list_pods(struct search *search, const char *namespace, const char *c
 }
 
 /*
- * Readers' pods come first, since many who may list the agents may not enter them. Other
- * namespaces are never searched: anyone who can make a pod there could pose as an agent.
+ * The read-only pods come first, because many users who may list the agents' pods may not exec into
+ * them. No other namespace is searched: whoever can create a pod there could pose as an agent.
  */
 static int find_pods(struct search *search, bool read_only)
 {
@@ -157,10 +142,21 @@ static int find_pods(struct search *search, bool read_only)
 	return 0;
 }
 
-static int compare_nodes(const void *a, const void *b)
+/* Puts node2 before node10. */
+static int compare_nodes(const void *left, const void *right)
 {
-	return strverscmp(((const struct remote_node *)a)->name,
-			  ((const struct remote_node *)b)->name);
+	const char *a = ((const struct remote_node *)left)->name;
+	const char *b = ((const struct remote_node *)right)->name;
+	size_t digits_a, digits_b;
+	bool in_number = false;
+
+	for (; *a && *a == *b; a++, b++)
+		in_number = *a >= '0' && *a <= '9';
+	digits_a = strspn(a, "0123456789");
+	digits_b = strspn(b, "0123456789");
+	if (digits_a != digits_b && (in_number || (digits_a && digits_b)))
+		return ORDER(digits_a, digits_b);
+	return strcmp(a, b);
 }
 
 int remote_open(struct remote **out, struct cli *cli, bool read_only)
@@ -171,7 +167,8 @@ int remote_open(struct remote **out, struct cli *cli, bool read_only)
 	struct search search = { .remote = remote, .cli = cli };
 	int error;
 
-	if (!remote || !(remote->base = event_base_new()))
+	if (!remote || !(remote->base = event_base_new()) ||
+	    !(remote->query = strdup("&stdin=true&stdout=true&stderr=true&command=weft")))
 		return fail(-ENOMEM, "out of memory");
 	error = kube_client_open(&remote->client, remote->base, &options, &search.error);
 	if (error)
@@ -180,7 +177,7 @@ int remote_open(struct remote **out, struct cli *cli, bool read_only)
 	if (error)
 		return error;
 
-	/* Only to name the nodes that lack a pod, and only for those who may list nodes. */
+	/* This finds the nodes that lack a pod. A user who may not list nodes goes without. */
 	if (!cli_flag(cli, "node") &&
 	    list(&search, "/api/v1/nodes?labelSelector=kubernetes.io/os!%3Dwindows", add_node) ==
 		    -ENOMEM)

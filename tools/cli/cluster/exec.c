@@ -1,22 +1,18 @@
 /*
- * Nothing is ever sent after the request. Standard input is attached all the same: its end is how
- * a command learns that this process has gone.
+ * Each node has one WebSocket, on which nothing is sent after the request. Standard input is
+ * attached all the same, because its end tells the remote command that this process has gone.
  */
 #include "tools/cli/cluster/exec.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/resource.h>
-
-#include "lib/base/log.h"
-#include "lib/base/text.h"
 
 #define PARALLEL_MAX 32
 #define SILENCE_MS 15000
 #define MESSAGES_MAX (64 << 10)
 #define OUTPUT_MAX (256 << 20)
 
-/* The key guards browsers against caching proxies, and any 16 bytes will do for us. */
+/* The key only protects browsers from caching proxies, so any 16 bytes will do here. */
 static const char *const upgrade_headers[] = {
 	"Connection: Upgrade",
 	"Upgrade: websocket",
@@ -33,7 +29,8 @@ static void node_destroy(struct remote_node *node)
 		evbuffer_free(node->out);
 	if (node->err)
 		evbuffer_free(node->err);
-	free(node->status);
+	if (node->status)
+		evbuffer_free(node->status);
 	free(node->exec_path);
 	free(node->name);
 }
@@ -85,10 +82,10 @@ const char *remote_failure(struct remote_node *node)
 static void report_progress(struct remote_node *node)
 {
 	struct remote *remote = node->remote;
-	int result = remote->result || !remote->on_progress
-			     ? 0
-			     : remote->on_progress(node, remote->context);
+	int result = 0;
 
+	if (!remote->result && remote->on_progress)
+		result = remote->on_progress(node, remote->context);
 	if (result)
 		remote_stop(remote, result);
 }
@@ -106,10 +103,12 @@ static void finish(struct remote_node *node, const char *error)
 	event_base_loopbreak(node->remote->base);
 }
 
-/* The command's end comes as a Kubernetes Status, with any exit code among its causes. */
+/* The command's result arrives as a Kubernetes Status, whose first cause holds any exit code. */
 static void finish_with_status(struct remote_node *node, const char *otherwise)
 {
-	AUTO(cJSON_Delete) cJSON *status = cJSON_ParseWithLength(node->status, node->status_size);
+	AUTO(cJSON_Delete)
+	cJSON *status = cJSON_ParseWithLength((char *)evbuffer_pullup(node->status, -1),
+					      evbuffer_get_length(node->status));
 	const cJSON *cause = cJSON_GetArrayItem(json_get(status, "details.causes"), 0);
 	int64_t code;
 
@@ -124,7 +123,6 @@ static void finish_with_status(struct remote_node *node, const char *otherwise)
 static int on_channel(enum channel channel, const void *data, size_t size, void *context)
 {
 	struct remote_node *node = context;
-	char *status;
 
 	if (channel == CHANNEL_STDOUT && evbuffer_get_length(node->out) > OUTPUT_MAX)
 		return -EMSGSIZE;
@@ -132,24 +130,18 @@ static int on_channel(enum channel channel, const void *data, size_t size, void 
 		return evbuffer_add(node->out, data, size) ? -ENOMEM : 0;
 	if (channel == CHANNEL_STDERR && evbuffer_get_length(node->err) < MESSAGES_MAX)
 		return evbuffer_add(node->err, data, size) ? -ENOMEM : 0;
-	if (channel != CHANNEL_STATUS || node->status_size > MESSAGES_MAX)
-		return 0;
-	status = realloc(node->status, node->status_size + size);
-	if (!status)
-		return -ENOMEM;
-	memcpy(status + node->status_size, data, size);
-	node->status = status;
-	node->status_size += size;
+	if (channel == CHANNEL_STATUS && evbuffer_get_length(node->status) < MESSAGES_MAX)
+		return evbuffer_add(node->status, data, size) ? -ENOMEM : 0;
 	return 0;
 }
 
 static int on_data(void *context, const char *data, size_t size)
 {
 	struct remote_node *node = context;
-	int error = channels_feed(&node->channels, (const uint8_t *)data, size, on_channel, node);
+	int error = channels_parse(&node->channels, (const uint8_t *)data, size, on_channel, node);
 
 	report_progress(node);
-	return error ?: node->channels.closed ? -ESHUTDOWN : 0;
+	return !error && node->channels.closed ? -ESHUTDOWN : error;
 }
 
 static void on_done(void *context, const struct fetch_result *result)
@@ -165,8 +157,9 @@ static void on_done(void *context, const struct fetch_result *result)
 static void start(struct remote_node *node)
 {
 	struct remote *remote = node->remote;
-	AUTO(free) char *path = NULL;
+	AUTO(free) char *path = text_printf("%s%s", node->exec_path ?: "", remote->query);
 	struct kube_request request = {
+		.path = path,
 		.headers = upgrade_headers,
 		.upgrade = true,
 		.silence_ms = SILENCE_MS,
@@ -176,33 +169,20 @@ static void start(struct remote_node *node)
 	};
 	struct parse_error error;
 
-	if (!node->exec_path) {
+	if (!node->exec_path)
 		finish(node, NULL);
-	} else if (asprintf(&path, "%s%s", node->exec_path, remote->query) < 0) {
-		path = NULL;
+	else if (!path)
 		finish(node, "out of memory");
-	} else {
-		request.path = path;
-		if (kube_start(remote->client, &request, &node->fetch, &error))
-			finish(node, error.message);
-	}
+	else if (kube_start(remote->client, &request, &node->fetch, &error))
+		finish(node, error.message);
 }
 
-static int make_query(struct remote *remote, const char *const *arguments)
+void remote_add_argument(struct remote *remote, const char *argument)
 {
-	size_t size;
-	FILE *query = open_memstream(&remote->query, &size);
-	bool whole = true;
+	AUTO(free) char *encoded = argument ? text_url_encode(argument) : NULL;
+	AUTO(free) char *query = remote->query;
 
-	if (!query)
-		return -ENOMEM;
-	fputs("&stdin=true&stdout=true&stderr=true&command=weft", query);
-	for (; *arguments; arguments++) {
-		AUTO(free) char *encoded = text_url_encode(*arguments);
-
-		whole = whole && encoded && fprintf(query, "&command=%s", encoded) > 0;
-	}
-	return fclose(query) == 0 && whole ? 0 : -ENOMEM;
+	remote->query = query && encoded ? text_printf("%s&command=%s", query, encoded) : NULL;
 }
 
 static void allow_many_connections(void)
@@ -215,9 +195,9 @@ static void allow_many_connections(void)
 	}
 }
 
-int remote_exec(struct remote *remote, const char *const *arguments)
+int remote_exec(struct remote *remote)
 {
-	if (make_query(remote, arguments))
+	if (!remote->query)
 		return fail(-ENOMEM, "out of memory");
 	allow_many_connections();
 	while (!remote->result && remote->finished < remote->count) {
@@ -228,4 +208,11 @@ int remote_exec(struct remote *remote, const char *const *arguments)
 			return fail(-EIO, "the event loop failed");
 	}
 	return remote->result;
+}
+
+int remote_get(struct remote *remote, const char *path)
+{
+	remote_add_argument(remote, "relay");
+	remote_add_argument(remote, path);
+	return remote_exec(remote);
 }

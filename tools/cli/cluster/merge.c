@@ -1,27 +1,26 @@
 /*
- * Flows from every agent, in order of time. Each stream is in order and, while following, says
- * how far it has got. A line goes out once no node can still send an older one. A node that is
- * silent, or whose clock is behind, holds the others back only for a moment.
+ * Merges the flows of every agent in order of time. Each agent's stream is sorted and, with
+ * --follow, has heartbeats that say how far it has got. A line is passed on once no node can still
+ * send an older one. A node that is silent, or whose clock is behind, delays the others by at most
+ * LAG_MAX_MS.
  */
-#include <errno.h>
 #include <signal.h>
 #include <string.h>
 
 #include "lib/flow/record/flow.h"
-#include "lib/base/log.h"
-#include "tools/cli/cluster/forward.h"
+#include "tools/cli/cluster/cluster.h"
 #include "tools/cli/cluster/exec.h"
 
 #define TICK_MS 100
-#define PATIENCE_MS 3000
+#define LAG_MAX_MS 3000
 
 struct source {
 	struct remote_node *node;
 	cJSON *head;	  /* its next line that has a time */
 	uint64_t time_ns; /* of the head, or else of the last line */
 	bool answered;
-	bool ended;
-	bool exhausted;
+	bool ended; /* it sent the line that ends a complete answer */
+	bool closed;
 };
 
 struct merge {
@@ -32,15 +31,15 @@ struct merge {
 	bool follow;
 	size_t failures;
 
-	/* The newest time heard of, at each of the last ticks. */
-	uint64_t newest_ns[PATIENCE_MS / TICK_MS];
+	/* A ring with the newest time that any node had reached at each recent tick. */
+	uint64_t newest_ns[LAG_MAX_MS / TICK_MS];
 	size_t tick;
 	uint64_t sent_ns;
 };
 
-static void exhaust(struct merge *merge, struct source *source)
+static void close_source(struct merge *merge, struct source *source)
 {
-	source->exhausted = true;
+	source->closed = true;
 	if (source->ended)
 		return;
 	merge->failures++;
@@ -50,17 +49,17 @@ static void exhaust(struct merge *merge, struct source *source)
 		 remote_failure(source->node));
 }
 
-/* Reads up to the source's next record, passing on what has no place in time. */
+/* Reads up to the source's next record. Lines without a time are passed on at once. */
 static int advance(struct merge *merge, struct source *source)
 {
-	while (!source->head && !source->exhausted) {
+	while (!source->head && !source->closed) {
 		AUTO(free) char *text = evbuffer_readln(source->node->out, NULL, EVBUFFER_EOL_LF);
 		AUTO(cJSON_Delete) cJSON *line = NULL;
 		int result;
 
 		if (!text) {
 			if (source->node->done)
-				exhaust(merge, source);
+				close_source(merge, source);
 			return 0;
 		}
 		if (json_parse(&line, text, strlen(text), NULL))
@@ -76,23 +75,23 @@ static int advance(struct merge *merge, struct source *source)
 	return 0;
 }
 
-/* Returns the source with the oldest head, and the time up to which every source is known. */
-static struct source *find_oldest(const struct merge *merge, uint64_t *known_ns)
+/* Returns the source with the oldest head. No line still to come is older than the watermark. */
+static struct source *find_oldest(const struct merge *merge, uint64_t *watermark_ns)
 {
 	uint64_t overdue_ns = merge->newest_ns[(merge->tick + 1) % ARRAY_SIZE(merge->newest_ns)];
 	struct source *oldest = NULL;
 
-	*known_ns = UINT64_MAX;
+	*watermark_ns = UINT64_MAX;
 	for (size_t i = 0; i < merge->remote->count; i++) {
 		struct source *source = &merge->sources[i];
 
 		if (source->head && (!oldest || source->time_ns < oldest->time_ns))
 			oldest = source;
-		if (!source->head && !source->exhausted && source->time_ns < *known_ns)
-			*known_ns = source->time_ns;
+		if (!source->head && !source->closed && source->time_ns < *watermark_ns)
+			*watermark_ns = source->time_ns;
 	}
-	if (merge->follow && *known_ns < overdue_ns)
-		*known_ns = overdue_ns;
+	if (merge->follow && *watermark_ns < overdue_ns)
+		*watermark_ns = overdue_ns;
 	return oldest;
 }
 
@@ -109,24 +108,28 @@ static int send_time(struct merge *merge, uint64_t time_ns)
 	return merge->receive(line, merge->context);
 }
 
-static int release(struct merge *merge)
+static int pass_on_lines(struct merge *merge)
 {
 	struct source *source;
-	uint64_t known_ns;
+	uint64_t watermark_ns;
 
-	while ((source = find_oldest(merge, &known_ns)) && source->time_ns <= known_ns) {
+	while ((source = find_oldest(merge, &watermark_ns)) && source->time_ns <= watermark_ns) {
 		AUTO(cJSON_Delete) cJSON *line = take(source->head);
-		int result = merge->receive(line, merge->context) ?: advance(merge, source);
+		int result = merge->receive(line, merge->context);
 
+		if (!result)
+			result = advance(merge, source);
 		if (result)
 			return result;
 	}
-	return send_time(merge, known_ns);
+	return send_time(merge, watermark_ns);
 }
 
 static int on_progress(struct remote_node *node, void *context)
 {
-	return advance(context, node->context) ?: release(context);
+	int result = advance(context, node->context);
+
+	return result ? result : pass_on_lines(context);
 }
 
 static void on_tick(evutil_socket_t fd, short what, void *context)
@@ -140,7 +143,7 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
 			newest_ns = merge->sources[i].time_ns;
 	merge->tick = (merge->tick + 1) % ARRAY_SIZE(merge->newest_ns);
 	merge->newest_ns[merge->tick] = newest_ns;
-	result = merge->remote->result ?: release(merge);
+	result = merge->remote->result ? 0 : pass_on_lines(merge);
 	if (result)
 		remote_stop(merge->remote, result);
 }
@@ -165,7 +168,7 @@ static int run(struct merge *merge, const char *path)
 		    event_add(events[i], i ? NULL : &(struct timeval){ .tv_usec = TICK_MS * 1000 }))
 			result = fail(-ENOMEM, "out of memory");
 	if (!result)
-		result = remote_exec(remote, (const char *const[]){ "relay", path, NULL });
+		result = remote_get(remote, path);
 	for (size_t i = 0; i < ARRAY_SIZE(events); i++)
 		if (events[i])
 			event_free(events[i]);

@@ -1,10 +1,9 @@
-#include <errno.h>
+/* weft connections: the node's conntrack table. */
 #include <string.h>
 
-#include "lib/base/json.h"
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/cluster.h"
 
-static void add_end(struct text_table *table, const cJSON *end)
+static void add_address(struct text_table *table, const cJSON *end)
 {
 	const char *address = json_string(end, "address", "");
 	unsigned int port = json_number(end, "port", 0);
@@ -19,7 +18,7 @@ static void add_end(struct text_table *table, const cJSON *end)
 
 static void add_translation(struct text_table *table, const cJSON *before, const cJSON *after)
 {
-	add_end(table, cJSON_Compare(before, after, true) ? NULL : after);
+	add_address(table, cJSON_Compare(before, after, true) ? NULL : after);
 }
 
 static int add_row(const cJSON *connection, void *context)
@@ -29,8 +28,8 @@ static int add_row(const cJSON *connection, void *context)
 	struct text_table *table = context;
 
 	text_table_field(table, connection, "protocol");
-	add_end(table, source);
-	add_end(table, destination);
+	add_address(table, source);
+	add_address(table, destination);
 	add_translation(table, destination, json_get(connection, "translatedDestination"));
 	add_translation(table, source, json_get(connection, "translatedSource"));
 	text_table_cell(table, "%s>%s", json_string(connection, "from", ""),
@@ -42,7 +41,7 @@ static int add_row(const cJSON *connection, void *context)
 	return 0;
 }
 
-/* Written as it comes, since a full table would not fit in memory as a tree. */
+/* Prints each as it arrives, since a full table would not fit in memory as one JSON tree. */
 static int print_item(const cJSON *connection, void *context)
 {
 	AUTO(free) char *text = cJSON_PrintUnformatted(connection);
@@ -69,9 +68,12 @@ static int connections_run(struct cli *cli)
 	table = text_table_new(
 		"PROTO\tSOURCE\tDESTINATION\tBACKEND\tSEEN AS\tPATH\tSTATE\tAGE\tBYTES");
 	error = cli_stream_json(cli, "/v1/connections", add_row, table);
-	return error ?: text_table_print(table, stdout);
+	return error ? error : text_table_print(table, stdout);
 }
 
-COMMAND(connections, .name = "connections",
+const struct command connections_command = {
+	.name = "connections",
 	.summary = "List the connections that the node tracks, with their translations",
-	.run = connections_run);
+	.run = connections_run,
+	.run_cluster = cluster_forward,
+};

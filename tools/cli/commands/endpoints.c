@@ -1,9 +1,6 @@
-/* weft endpoints */
-#include <stdio.h>
+/* weft endpoints: this node's pods. */
 
-#include "lib/base/json.h"
-#include "lib/base/text.h"
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/cluster.h"
 #include "weft/cni.h"
 
 static void add_pod(struct text_table *table, const cJSON *item)
@@ -55,9 +52,13 @@ static int endpoints_run(struct cli *cli)
 	return cli_show(cli, CNI_PATH_ENDPOINTS, print_endpoints);
 }
 
-COMMAND(endpoints, .name = "endpoints", .summary = "List this node's pods and their links",
+const struct command endpoints_command = {
+	.name = "endpoints",
+	.summary = "List this node's pods and their links",
 	.details =
 		"POLICY names the directions in which a policy applies to the pod.\n"
 		"A pod is unmanaged if an earlier CNI wired it, and disconnected if its address\n"
 		"now belongs to another node. Delete such pods.\n",
-	.run = endpoints_run);
+	.run = endpoints_run,
+	.run_cluster = cluster_forward,
+};

@@ -1,11 +1,10 @@
-/* weft explain: asks the agent, or with -f judges manifests by the same code. */
+/* weft explain: asks an agent, or with -f evaluates manifests with the same library. */
 #include <stdio.h>
 #include <string.h>
 
 #include "lib/kube/manifest/load.h"
 #include "lib/policy/explain.h"
-#include "lib/base/text.h"
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/cluster.h"
 #include "weft/drop.h"
 
 /* Scripts must be able to tell a drop from a question that went unanswered. */
@@ -28,11 +27,11 @@ static const struct cli_option options[] = {
 
 static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **reply)
 {
-	AUTO(free) const char **paths = must(calloc(cli->given_count, sizeof(*paths)));
+	AUTO(free) const char **paths = calloc(cli->given_count, sizeof(*paths));
 	AUTO(store_free) struct store *store = NULL;
 	struct parse_error error;
 	size_t count = 0;
-	int err = store_new(&store);
+	int err = paths ? store_new(&store) : -ENOMEM;
 
 	if (err)
 		return fail_errno(err, "reading the manifests");
@@ -41,21 +40,23 @@ static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **r
 			paths[count++] = cli->given[i].value;
 	}
 	query->store = store;
-	err = store_load_paths(store, paths, count, &error) ?: explain(query, reply, &error);
+	err = store_load_paths(store, paths, count, &error);
+	if (!err)
+		err = explain(query, reply, &error);
 	return err ? fail(err, "%s", error.message) : 0;
 }
 
 static int ask_agent(struct cli *cli, const struct explain_query *query, cJSON **reply)
 {
-	AUTO(free) char *from = must(text_url_encode(query->from));
-	AUTO(free) char *to = must(text_url_encode(query->to));
-	AUTO(free) char *port = must(text_url_encode(query->port));
+	AUTO(free) char *from = text_url_encode(query->from);
+	AUTO(free) char *to = text_url_encode(query->to);
+	AUTO(free) char *port = text_url_encode(query->port);
 	AUTO(free) char *path = NULL;
 
-	if (asprintf(&path, "/v1/explain?from=%s&to=%s&port=%s%s", from, to, port,
-		     query->ipv6 ? "&ipv6=true" : "") < 0)
-		path = NULL;
-	return cli_get(cli, must(path), reply);
+	if (from && to && port)
+		path = text_printf("/v1/explain?from=%s&to=%s&port=%s%s", from, to, port,
+				   query->ipv6 ? "&ipv6=true" : "");
+	return path ? cli_get(cli, path, reply) : fail(-ENOMEM, "out of memory");
 }
 
 static const char *describe_end(char out[TEXT_SIZE], const cJSON *end)
@@ -212,7 +213,17 @@ static int explain_run(struct cli *cli)
 									   : EXPLAIN_DROPPED;
 }
 
-COMMAND(explain, .name = "explain", .summary = "Say whether one pod reaches another, and why",
+/* Every agent knows every policy, but only the client's own knows which backends it chooses. */
+static int explain_run_cluster(struct cli *cli)
+{
+	if (cli_flag(cli, "filename"))
+		return explain_run(cli);
+	return cluster_forward_near(cli, cli_value(cli, "from"));
+}
+
+const struct command explain_command = {
+	.name = "explain",
+	.summary = "Say whether one pod reaches another, and why",
 	.details =
 		"The exit status is 0 for FORWARDED, 1 for DROPPED, and 2 if there is no answer.\n"
 		"A Service counts as DROPPED if any of its backends does. With -f, no cluster,\n"
@@ -220,4 +231,7 @@ COMMAND(explain, .name = "explain", .summary = "Say whether one pod reaches anot
 		"\n"
 		"  weft explain --from shop/web --to svc/shop/db --port 5432\n"
 		"  weft explain -f deploy/ --from shop/web --to 10.0.0.10 --port 53/udp",
-	.options = options, .run = explain_run);
+	.options = options,
+	.run = explain_run,
+	.run_cluster = explain_run_cluster,
+};

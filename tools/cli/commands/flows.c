@@ -1,21 +1,17 @@
 /* weft flows: a line for each record. Columns only ever widen, so a stream stays aligned. */
-#include <errno.h>
 #include <inttypes.h>
 #include <netinet/in.h>
-#include <stdarg.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "lib/base/addr.h"
-#include "lib/base/log.h"
-#include "lib/base/text.h"
 #include "tools/cli/flow/input.h"
 #include "lib/flow/record/mask.h"
 
 #define CELL_SIZE 1024
 #define COLUMN_WIDTH_MAX 60
 
-/* Lines that are held back, to measure their columns before the first is printed. */
+/* Up to this many lines are held back, to measure their columns before the first is printed. */
 #define HELD_MAX 200
 
 enum column {
@@ -42,15 +38,7 @@ struct printer {
 	size_t held_count;
 };
 
-PRINTF(2, 3) static void append(char *cell, const char *format, ...)
-{
-	size_t used = strlen(cell);
-	va_list args;
-
-	va_start(args, format);
-	vsnprintf(cell + used, CELL_SIZE - used, format, args);
-	va_end(args);
-}
+#define append(cell, ...) text_append(cell, CELL_SIZE, __VA_ARGS__)
 
 static void append_end(char *cell, const struct flow *flow, const struct flow_name *name,
 		       const struct ip_addr *addr, __be16 port)
@@ -143,7 +131,7 @@ static void format_time(char *cell, const struct printer *printer, uint64_t time
 
 /* A reply is turned round, so that the client is always on the left. */
 static void fill_line(struct line *line, const struct printer *printer,
-		      const struct feed_record *record)
+		      const struct input_record *record)
 {
 	const struct flow *flow = &record->flow;
 	const struct flow_name *source = flow->names[FLOW_SOURCE];
@@ -197,7 +185,7 @@ static int flush(struct printer *printer)
 	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : 0;
 }
 
-/* The first heartbeat comes when the past has been sent. From then on nothing is held back. */
+/* The first heartbeat follows the history. From then on, each line is printed at once. */
 static int on_time(uint64_t time_ns, void *context)
 {
 	struct printer *printer = context;
@@ -218,7 +206,7 @@ static int print_json(struct printer *printer, const cJSON *line)
 	return printer->live ? flush(printer) : 0;
 }
 
-static int on_record(const struct feed_record *record, void *context)
+static int on_record(const struct input_record *record, void *context)
 {
 	struct printer *printer = context;
 	struct line *line = &printer->held[printer->held_count];
@@ -269,29 +257,33 @@ static int flows_run(struct cli *cli)
 		.widths = { [VERDICT] = strlen("FORWARDED") },
 		.held = held,
 	};
-	struct feed feed = { .fallback = "last=20",
-			     .on_record = on_record,
-			     .on_time = on_time,
-			     .context = &printer };
+	struct flow_input input = { .default_range = "last=20",
+				    .on_record = on_record,
+				    .on_time = on_time,
+				    .context = &printer };
 	int colour = 0, time = 0;
-	int result = read_choice(cli, "color", colours, &colour)
-			     ?: read_choice(cli, "time-format", times, &time);
+	struct parse_error error;
+	int result;
 
-	if (!result && printer.fields)
-		result = printer.json ? mask_check(cli, printer.fields)
-				      : cli_usage_error(cli, "--field-mask needs -o json");
-	if (result)
-		return result;
+	if (read_choice(cli, "color", colours, &colour) ||
+	    read_choice(cli, "time-format", times, &time))
+		return CLI_USAGE;
+	if (printer.fields && !printer.json)
+		return cli_usage_error(cli, "--field-mask needs -o json");
+	if (printer.fields && mask_check(printer.fields, &error))
+		return cli_usage_error(cli, "--field-mask: %s", error.message);
 	if (!held)
 		return fail(-ENOMEM, "out of memory");
 	printer.colour = colour ? colour == 1 : cli_use_colour();
 	printer.full_time = time;
-	result = feed_run(cli, &feed);
-	return flush(&printer) ?: result ?: feed.incomplete ? CLI_FAILED : CLI_OK;
+	result = input_read(cli, &input);
+	if (flush(&printer))
+		return CLI_FAILED;
+	return !result && input.incomplete ? CLI_FAILED : result;
 }
 
 static const struct cli_option options[] = {
-	FEED_OPTIONS{ "numeric", 0, NULL, "Show addresses in place of names" },
+	INPUT_OPTIONS{ "numeric", 0, NULL, "Show addresses in place of names" },
 	{ "print-node-name", 0, NULL, "Show the node that saw each flow" },
 	{ "print-policy-names", 0, NULL, "Accepted for Hubble's sake: policies are always shown" },
 	{ "time-format", 0, "FORMAT", "StampMilli (local time) or RFC3339Nano" },
@@ -302,10 +294,16 @@ static const struct cli_option options[] = {
 
 static const char *const outputs[] = { "text", "json", "compact", "jsonpb", NULL };
 
-COMMAND(flows, .name = "flows", .summary = "Show connections, drops and DNS messages",
+const struct command flows_command = {
+	.name = "flows",
+	.summary = "Show connections, drops and DNS messages",
 	.details = "With no range, the last 20 records are shown. A repeated filter means \"or\";\n"
 		   "different filters must all match.\n\n"
 		   "  weft flows --follow --verdict DROPPED\n"
 		   "  weft flows --since 5m --from-pod shop/cart --not --protocol dns\n"
 		   "  weft flows --to-fqdn '*.blob.core.windows.net' -o json",
-	.options = options, .outputs = outputs, .whole_cluster = true, .run = flows_run);
+	.options = options,
+	.outputs = outputs,
+	.run = flows_run,
+	.run_cluster = flows_run,
+};

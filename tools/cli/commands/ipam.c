@@ -1,8 +1,6 @@
-/* weft ipam */
-#include <stdio.h>
+/* weft ipam: this node's address blocks. */
 
-#include "lib/base/json.h"
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/cluster.h"
 
 static int print_ipam(struct cli *cli, const cJSON *reply)
 {
@@ -28,5 +26,9 @@ static int ipam_run(struct cli *cli)
 	return cli_show(cli, "/v1/ipam", print_ipam);
 }
 
-COMMAND(ipam, .name = "ipam", .summary = "Show this node's address blocks and how full they are",
-	.run = ipam_run);
+const struct command ipam_command = {
+	.name = "ipam",
+	.summary = "Show this node's address blocks and how full they are",
+	.run = ipam_run,
+	.run_cluster = cluster_forward,
+};

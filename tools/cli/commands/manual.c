@@ -1,9 +1,8 @@
-/* The manual page and shell completion, made from the commands' own declarations. */
+/* weft manual and weft completion, both made from the table of commands. */
 #include <stdio.h>
 #include <string.h>
 
 #include "tools/cli/core/cli.h"
-#include "tools/cli/core/help.h"
 
 static void print_roff(const char *text)
 {
@@ -41,7 +40,8 @@ static int manual_run(struct cli *cli)
 	     ".SH SYNOPSIS\n.B weft\n.I COMMAND\n.RI [ OPTIONS ]\n.SH OPTIONS");
 	print_roff_options(cli_common_options);
 	puts(".SH COMMANDS");
-	for (const struct command *command = command_list(); command; command = command->next) {
+	for (size_t i = 0; cli->commands[i]; i++) {
+		const struct command *command = cli->commands[i];
 		char line[256];
 
 		snprintf(line, sizeof(line), "weft %s %s", command->name, command->usage ?: "");
@@ -66,24 +66,24 @@ static void print_option_words(const struct cli_option *option)
 }
 
 /* Each command is matched against the words before the cursor. Other arguments are files. */
-static void print_completion(void)
+static void print_completion(const struct cli *cli)
 {
 	const struct command *command;
 
 	puts("_weft() {\n"
 	     "\tlocal before=\"${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} \" words=\n"
 	     "\tcase $before in");
-	for (command = command_list(); command; command = command->next) {
+	for (size_t i = 0; (command = cli->commands[i]); i++) {
 		printf("\t'%s '*) words='", command->name);
 		print_option_words(command->options);
 		print_option_words(cli_common_options);
 		puts("'; [[ ${COMP_WORDS[COMP_CWORD]} == -* ]] || words= ;;");
 	}
 	puts("\tesac\n\tcase $before in ' ')");
-	for (command = command_list(); command; command = command->next)
+	for (size_t i = 0; (command = cli->commands[i]); i++)
 		printf("\t\twords+=' %.*s'\n", (int)strcspn(command->name, " "), command->name);
 	puts("\tesac");
-	for (command = command_list(); command; command = command->next) {
+	for (size_t i = 0; (command = cli->commands[i]); i++) {
 		const char *second = strchr(command->name, ' ');
 
 		if (second)
@@ -98,10 +98,21 @@ static int completion_run(struct cli *cli)
 {
 	if (strcmp(cli->args[0], "bash") != 0)
 		return cli_usage_error(cli, "no completion for '%s': expected bash", cli->args[0]);
-	print_completion();
+	print_completion(cli);
 	return CLI_OK;
 }
 
-COMMAND(manual, .name = "manual", .summary = "Print the manual page", .run = manual_run);
-COMMAND(completion, .name = "completion", .summary = "Print a completion script", .usage = "bash",
-	.min_args = 1, .max_args = 1, .run = completion_run);
+const struct command manual_command = {
+	.name = "manual",
+	.summary = "Print the manual page",
+	.run = manual_run,
+};
+
+const struct command completion_command = {
+	.name = "completion",
+	.summary = "Print a completion script",
+	.usage = "bash",
+	.min_args = 1,
+	.max_args = 1,
+	.run = completion_run,
+};

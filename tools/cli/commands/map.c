@@ -1,12 +1,11 @@
 /* weft map: who talks to whom, as a page that lays itself out, or as DOT. */
-#include <errno.h>
 #include <math.h>
 #include <string.h>
 
-#include "lib/base/log.h"
 #include "lib/flow/aggregate/graph.h"
+#include "tools/cli/flow/input.h"
 
-/* The files beside this one become strings. mk/flow.mk lists them for make. */
+/* The assembler embeds the files of map/ as strings. The Makefile lists them too. */
 #define EMBED(name, path)                                                                        \
 	__asm__(".pushsection .rodata\n" #name ":\n.incbin \"" path "\"\n.byte 0\n.popsection"); \
 	extern const char name[] __attribute__((visibility("hidden")))
@@ -16,66 +15,24 @@ EMBED(map_style, "tools/cli/commands/map/style.css");
 EMBED(map_layout, "tools/cli/commands/map/layout.js");
 EMBED(map_view, "tools/cli/commands/map/view.js");
 
-static bool is_drawn(const struct edge *edge)
+static cJSON *map_to_json(struct flow_graph *graph, const struct flow_input *input)
 {
-	return edge->key.kind != EDGE_DNS_FAILURE && edge_is_live(edge);
-}
-
-static const char *kind_of(const struct party *party)
-{
-	if (party->kind == NAME_POD)
-		return *party->name->workload_kind ? party->name->workload_kind : "Pod";
-	if (party->kind == NAME_WORLD)
-		return "Outside";
-	return party->kind == NAME_SERVICE ? "Service" : "Node";
-}
-
-static void add_party(cJSON *list, const struct party *party, bool *added)
-{
-	cJSON *json;
-
-	if (added[party->index])
-		return;
-	added[party->index] = true;
-	json = cJSON_CreateObject();
-	cJSON_AddStringToObject(json, "id", party->id);
-	cJSON_AddStringToObject(json, "name", party->label);
-	cJSON_AddStringToObject(json, "namespace", party->name ? party->name->namespace : "");
-	cJSON_AddStringToObject(json, "kind", kind_of(party));
-	cJSON_AddItemToArray(list, json);
-}
-
-static cJSON *map_to_json(const struct tally *tally, const struct feed *feed)
-{
-	AUTO(free) bool *added = calloc(tally->party_count + 1, sizeof(*added));
 	AUTO(cJSON_Delete) cJSON *map = cJSON_CreateObject();
 	char time[FLOW_TIME_SIZE];
-	cJSON *nodes, *edges;
 
-	if (tally->begin_ns) {
-		cJSON_AddStringToObject(map, "from", flow_time_format(time, tally->begin_ns));
-		cJSON_AddStringToObject(map, "to", flow_time_format(time, tally->end_ns));
+	if (graph->begin_ns) {
+		cJSON_AddStringToObject(map, "from", flow_time_format(time, graph->begin_ns));
+		cJSON_AddStringToObject(map, "to", flow_time_format(time, graph->end_ns));
 	}
-	cJSON_AddNumberToObject(map, "seconds", tally_seconds(tally));
-	cJSON_AddNumberToObject(map, "lostEvents", (double)feed->lost);
-	cJSON_AddBoolToObject(map, "incomplete", feed->incomplete);
-	nodes = cJSON_AddArrayToObject(map, "nodes");
-	edges = cJSON_AddArrayToObject(map, "edges");
-	if (!added || !nodes || !edges)
-		return NULL;
-	for (const struct edge *edge = tally->edges; edge; edge = edge->hh.next) {
-		if (!is_drawn(edge))
-			continue;
-		add_party(nodes, edge->key.source, added);
-		add_party(nodes, edge->key.destination, added);
-		cJSON_AddItemToArray(edges, edge_to_json(edge, tally_seconds(tally)));
-	}
-	return take(map);
+	cJSON_AddNumberToObject(map, "seconds", graph_seconds(graph));
+	cJSON_AddNumberToObject(map, "lostEvents", (double)input->lost);
+	cJSON_AddBoolToObject(map, "incomplete", input->incomplete);
+	return graph_to_json(graph, map) ? take(map) : NULL;
 }
 
 /* ---- HTML ---- */
 
-/* Without "<", no name can end the script element that holds the data. */
+/* With "<" escaped, no name can close the script element that holds the data. */
 static void print_data(const char *json)
 {
 	for (; *json; json++) {
@@ -125,7 +82,7 @@ static void print_dot_node(const cJSON *node)
 {
 	const char *namespace = json_string(node, "namespace", "");
 
-	/* Subgraphs of one name are one subgraph. */
+	/* Graphviz merges subgraphs that have the same name. */
 	if (*namespace) {
 		fputs("  subgraph \"cluster_", stdout);
 		print_quoted(namespace);
@@ -169,38 +126,50 @@ static int print_dot(const cJSON *map)
 	return 0;
 }
 
-static int on_time(uint64_t time_ns, void *tally)
+static int on_record(const struct input_record *record, void *graph)
 {
-	tally_advance(tally, time_ns);
+	return graph_add(graph, &record->flow, record->node);
+}
+
+static int on_time(uint64_t time_ns, void *graph)
+{
+	graph_advance(graph, time_ns);
 	return 0;
 }
 
 static int map_run(struct cli *cli)
 {
-	struct tally tally = { .by_workload = true };
-	struct feed feed = {
-		.fallback = "all", .on_record = tally_add, .on_time = on_time, .context = &tally
-	};
+	struct flow_graph graph = { .by_workload = true };
+	struct flow_input input = { .default_range = "all",
+				    .on_record = on_record,
+				    .on_time = on_time,
+				    .context = &graph };
 	bool html = strcmp(cli->output, "html") == 0;
 	AUTO(cJSON_Delete) cJSON *map = NULL;
 	int result;
 
 	if (html && isatty(STDOUT_FILENO))
 		return cli_usage_error(cli, "the map is a web page: add > map.html");
-	result = feed_run(cli, &feed);
-	if (!result && !(map = map_to_json(&tally, &feed)))
+	result = input_read(cli, &input);
+	if (!result && !(map = map_to_json(&graph, &input)))
 		result = fail(-ENOMEM, "out of memory");
-	tally_destroy(&tally);
+	graph_destroy(&graph);
 	if (!result)
 		result = cli->json ? cli_print_json(map) : html ? print_html(map) : print_dot(map);
-	return result ?: feed.incomplete ? CLI_FAILED : CLI_OK;
+	return !result && input.incomplete ? CLI_FAILED : result;
 }
 
-static const struct cli_option options[] = { FEED_OPTIONS{} };
+static const struct cli_option options[] = { INPUT_OPTIONS{} };
 static const char *const outputs[] = { "html", "dot", "json", NULL };
 
-COMMAND(map, .name = "map", .summary = "Draw which workloads talk to which, and what is denied",
+const struct command map_command = {
+	.name = "map",
+	.summary = "Draw which workloads talk to which, and what is denied",
 	.details = "With no range, all the flows that are still held are drawn.\n\n"
 		   "  kubectl weft map --for 5m > map.html\n"
 		   "  weft map -n shop -o dot | dot -Tsvg > shop.svg",
-	.options = options, .outputs = outputs, .whole_cluster = true, .run = map_run);
+	.options = options,
+	.outputs = outputs,
+	.run = map_run,
+	.run_cluster = map_run,
+};

@@ -1,5 +1,5 @@
-#include "lib/base/json.h"
-#include "tools/cli/core/cli.h"
+/* weft nodes: the other nodes, as this one routes to them. */
+#include "tools/cli/cluster/cluster.h"
 
 static int print_nodes(struct cli *cli, const cJSON *reply)
 {
@@ -24,5 +24,9 @@ static int nodes_run(struct cli *cli)
 	return cli_show(cli, "/v1/nodes", print_nodes);
 }
 
-COMMAND(nodes, .name = "nodes", .summary = "List the nodes, with their addresses and pod blocks",
-	.run = nodes_run);
+const struct command nodes_command = {
+	.name = "nodes",
+	.summary = "List the nodes, with their addresses and pod blocks",
+	.run = nodes_run,
+	.run_cluster = cluster_forward,
+};

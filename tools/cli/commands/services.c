@@ -1,14 +1,10 @@
-/* weft services */
-#include <errno.h>
+/* weft services: the frontends and backends in this node's Service tables. */
 #include <string.h>
 
 #include "lib/base/addr.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
-#include "lib/base/text.h"
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/cluster.h"
 
-/* In the list of every Service. Naming one shows all of its backends. */
+/* How many the list of all Services shows. Naming one Service shows all of its backends. */
 #define BACKENDS_SHOWN 3
 
 static void frontend_cell(struct text_table *table, const cJSON *frontend)
@@ -22,21 +18,17 @@ static void frontend_cell(struct text_table *table, const cJSON *frontend)
 
 static void backends_cell(struct text_table *table, const cJSON *frontend, bool all)
 {
-	const cJSON *backends = json_get(frontend, "backends"), *backend;
+	const cJSON *backends = json_get(frontend, "backends");
 	char text[BACKENDS_SHOWN * (ADDR_PORT_TEXT_SIZE + 1)] = "";
-	int count = cJSON_GetArraySize(backends), shown = 0;
+	int count = cJSON_GetArraySize(backends);
 
 	if (all || count <= BACKENDS_SHOWN) {
 		text_table_field(table, frontend, "backends");
 		return;
 	}
-	cJSON_ArrayForEach(backend, backends) {
-		size_t used = strlen(text);
-
-		if (shown++ < BACKENDS_SHOWN)
-			snprintf(text + used, sizeof(text) - used, "%s%s", used ? "," : "",
-				 cJSON_GetStringValue(backend) ?: "");
-	}
+	for (int i = 0; i < BACKENDS_SHOWN; i++)
+		text_append(text, sizeof(text), "%s%s", i ? "," : "",
+			    cJSON_GetStringValue(cJSON_GetArrayItem(backends, i)) ?: "");
 	text_table_cell(table, "%s and %d more", text, count - BACKENDS_SHOWN);
 }
 
@@ -44,16 +36,15 @@ static void options_cell(struct text_table *table, const cJSON *frontend)
 {
 	double affinity = json_number(frontend, "affinitySeconds", 0);
 	int ranges = cJSON_GetArraySize(json_get(frontend, "sourceRanges"));
-	char local[32] = "", sticky[32] = "", sources[32] = "", all[100];
+	char all[100] = "";
 
 	if (json_bool(frontend, "keepsSource", false))
-		snprintf(local, sizeof(local), ",local=%d",
-			 cJSON_GetArraySize(json_get(frontend, "externalBackends")));
+		text_append(all, sizeof(all), ",local=%d",
+			    cJSON_GetArraySize(json_get(frontend, "externalBackends")));
 	if (affinity > 0)
-		snprintf(sticky, sizeof(sticky), ",affinity=%.0fs", affinity);
+		text_append(all, sizeof(all), ",affinity=%.0fs", affinity);
 	if (ranges)
-		snprintf(sources, sizeof(sources), ",sourceRanges=%d", ranges);
-	snprintf(all, sizeof(all), "%s%s%s", local, sticky, sources);
+		text_append(all, sizeof(all), ",sourceRanges=%d", ranges);
 
 	if (json_bool(frontend, "programmed", false))
 		text_table_cell(table, "%s", all + (all[0] == ','));
@@ -111,16 +102,20 @@ static int services_run(struct cli *cli)
 	given = strndup(cli->args[0], slash - cli->args[0]);
 	namespace = given ? text_url_encode(given) : NULL;
 	name = text_url_encode(slash + 1);
-	if (!namespace || !name ||
-	    asprintf(&path, "/v1/services?namespace=%s&name=%s", namespace, name) < 0) {
-		path = NULL;
+	if (namespace && name)
+		path = text_printf("/v1/services?namespace=%s&name=%s", namespace, name);
+	if (!path)
 		return fail_errno(-ENOMEM, "cannot ask for the Service");
-	}
 	return cli_show(cli, path, print_services);
 }
 
-COMMAND(services, .name = "services", .usage = "[NAMESPACE/NAME]", .max_args = 1,
+const struct command services_command = {
+	.name = "services",
+	.usage = "[NAMESPACE/NAME]",
+	.max_args = 1,
 	.summary = "List the Services and hostPorts that this node translates",
 	.details = "BACKENDS are those of this node's pods and host. With local=N, outside clients "
 		   "go only to\nthe N backends on this node, and keep their address.",
-	.run = services_run);
+	.run = services_run,
+	.run_cluster = cluster_forward,
+};

@@ -1,17 +1,16 @@
 /* weft policy suggest: prints what was observed as NetworkPolicy YAML. */
-#include "lib/flow/aggregate/observations.h"
-
 #include <inttypes.h>
 #include <string.h>
 
 #include "lib/base/addr.h"
-#include "lib/base/log.h"
+#include "lib/flow/aggregate/observations.h"
+#include "tools/cli/flow/input.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789-"
 #define COMMENT_CHARACTERS NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ._"
 #define POLICY_NAME_SIZE 200
 
-/* Always in quotes, since YAML reads "no" and "1.0" as other things than text. */
+/* Text is always quoted, since YAML would read no as a boolean and 1.0 as a number. */
 static void print_quoted(const char *text)
 {
 	putchar('"');
@@ -24,18 +23,19 @@ static void print_quoted(const char *text)
 	putchar('"');
 }
 
-static bool is_neighbour(const struct peer *peer, const struct peer *other)
+static bool shares_namespace(const struct observed_peer *peer, const struct observed_peer *other)
 {
 	return other != peer && peer_is_pods(other) &&
 	       strcmp(other->name->namespace, peer->name->namespace) == 0;
 }
 
-/* If the other has all of the peer's labels, one that it has besides; else NULL. */
-static const char *telling_label(const struct peer *peer, const struct peer *other)
+/* If the peer's labels would select the other too, returns a label that only the other has. */
+static const char *distinguishing_label(const struct observed_peer *peer,
+					const struct observed_peer *other)
 {
 	const struct flow_name *own = peer->name;
 
-	if (!is_neighbour(peer, other))
+	if (!shares_namespace(peer, other))
 		return NULL;
 	for (size_t i = 0; i < own->item_count; i += 2) {
 		const char *value = flow_name_label(other->name, own->items[i]);
@@ -49,11 +49,11 @@ static const char *telling_label(const struct peer *peer, const struct peer *oth
 	return NULL;
 }
 
-static bool told_before(const struct peer *peers, const struct peer *peer, const struct peer *other,
-			const char *key)
+static bool is_excluded_already(const struct observed_peer *peers, const struct observed_peer *peer,
+				const struct observed_peer *other, const char *key)
 {
-	for (; peers != other; peers = peers->hh.next) {
-		const char *earlier = telling_label(peer, peers);
+	for (; peers != other; peers = peers->next) {
+		const char *earlier = distinguishing_label(peer, peers);
 
 		if (earlier && strcmp(earlier, key) == 0)
 			return true;
@@ -62,7 +62,8 @@ static bool told_before(const struct peer *peers, const struct peer *peer, const
 }
 
 /* Selects the peer's pods, and no others that were seen: not even those with further labels. */
-static void print_selector(const struct peer *peers, const struct peer *peer, int indent)
+static void print_selector(const struct observed_peer *peers, const struct observed_peer *peer,
+			   int indent)
 {
 	const struct flow_name *name = peer->name;
 	bool excludes = false;
@@ -76,10 +77,10 @@ static void print_selector(const struct peer *peers, const struct peer *peer, in
 		fputs(": ", stdout);
 		print_quoted(name->items[i + 1]);
 	}
-	for (const struct peer *other = peers; other; other = other->hh.next) {
-		const char *key = telling_label(peer, other);
+	for (const struct observed_peer *other = peers; other; other = other->next) {
+		const char *key = distinguishing_label(peer, other);
 
-		if (!key || told_before(peers, peer, other, key))
+		if (!key || is_excluded_already(peers, peer, other, key))
 			continue;
 		if (!excludes)
 			printf("\n%*smatchExpressions:", indent + 2, "");
@@ -91,12 +92,12 @@ static void print_selector(const struct peer *peers, const struct peer *peer, in
 	puts(name->item_count || excludes ? "" : " {}");
 }
 
-static void print_peer(const struct peer *peers, const struct allowance *allowance)
+static void print_peer(const struct observed_peer *peers, const struct observed_rule *rule)
 {
-	const struct peer *peer = allowance->peer;
+	const struct observed_peer *peer = rule->peer;
 	const char *name = peer->name ? peer->name->name : "";
 
-	printf("    - %s:", allowance->egress ? "to" : "from");
+	printf("    - %s:", rule->egress ? "to" : "from");
 	if (*name)
 		printf(" # %.*s", (int)strspn(name, COMMENT_CHARACTERS), name);
 	fputs("\n        - ", stdout);
@@ -105,7 +106,7 @@ static void print_peer(const struct peer *peers, const struct allowance *allowan
 		       addr_is_v4(&peer->addr) ? 32 : 128);
 		return;
 	}
-	if (strcmp(peer->name->namespace, allowance->subject->name->namespace) != 0) {
+	if (strcmp(peer->name->namespace, rule->subject->name->namespace) != 0) {
 		fputs("namespaceSelector:\n            matchLabels:\n"
 		      "              kubernetes.io/metadata.name: ",
 		      stdout);
@@ -115,32 +116,31 @@ static void print_peer(const struct peer *peers, const struct allowance *allowan
 	print_selector(peers, peer, 10);
 }
 
-static void print_rules(const struct observations *observations, const struct peer *subject,
-			bool egress)
+static void print_rules(const struct observations *observations,
+			const struct observed_peer *subject, bool egress)
 {
-	const struct peer *previous = NULL;
+	const struct observed_peer *previous = NULL;
 
 	printf("  %s:", egress ? "egress" : "ingress");
-	for (size_t i = 0; i < observations->allowance_count; i++) {
-		const struct allowance *allowance = &observations->allowances[i];
+	for (size_t i = 0; i < observations->rule_count; i++) {
+		const struct observed_rule *rule = &observations->rules[i];
 
-		if (allowance->subject != subject || allowance->egress != egress)
+		if (rule->subject != subject || rule->egress != egress)
 			continue;
 		if (!previous)
 			putchar('\n');
-		if (allowance->peer != previous) {
-			print_peer(observations->peers, allowance);
+		if (rule->peer != previous) {
+			print_peer(observations->peers, rule);
 			puts("      ports:");
 		}
-		previous = allowance->peer;
-		printf("        - {port: %u, protocol: %s}\n", allowance->port,
-		       proto_text(allowance->proto));
+		previous = rule->peer;
+		printf("        - {port: %u, protocol: %s}\n", rule->port, proto_text(rule->proto));
 	}
 	if (!previous)
 		puts(" []");
 }
 
-static void format_base_name(char out[POLICY_NAME_SIZE], const struct peer *peer)
+static void format_base_name(char out[POLICY_NAME_SIZE], const struct observed_peer *peer)
 {
 	snprintf(out, POLICY_NAME_SIZE, "%s", peer->name->name);
 	for (; *out; out++)
@@ -148,26 +148,27 @@ static void format_base_name(char out[POLICY_NAME_SIZE], const struct peer *peer
 			*out = '-';
 }
 
-/* Pods of one workload whose labels differ get a policy each. */
-static void print_name(const struct peer *peers, const struct peer *subject)
+/* Pods of one workload whose labels differ get a policy each, with a number in its name. */
+static void print_name(const struct observed_peer *peers, const struct observed_peer *subject)
 {
 	char name[POLICY_NAME_SIZE], other[POLICY_NAME_SIZE];
-	int namesakes = 0;
+	int duplicates = 0;
 
 	format_base_name(name, subject);
-	for (; peers != subject; peers = peers->hh.next) {
-		if (!peers->is_subject || !is_neighbour(subject, peers))
+	for (; peers != subject; peers = peers->next) {
+		if (!peers->is_subject || !shares_namespace(subject, peers))
 			continue;
 		format_base_name(other, peers);
-		namesakes += strcmp(name, other) == 0;
+		duplicates += strcmp(name, other) == 0;
 	}
 	printf("  name: %s-observed", name + strspn(name, "-"));
-	if (namesakes)
-		printf("-%d", namesakes + 1);
+	if (duplicates)
+		printf("-%d", duplicates + 1);
 	putchar('\n');
 }
 
-static void print_policy(const struct observations *observations, const struct peer *subject)
+static void print_policy(const struct observations *observations,
+			 const struct observed_peer *subject)
 {
 	puts("---");
 	if (!subject->name->item_count)
@@ -184,24 +185,17 @@ static void print_policy(const struct observations *observations, const struct p
 }
 
 /* Isolating the system's pods can take a cluster down, so they must be asked for by name. */
-static bool is_wanted(const struct cli *cli, const struct peer *peer)
+static bool is_wanted(const struct cli *cli, const struct observed_peer *peer)
 {
-	bool named = false;
-
 	if (!peer->is_subject)
 		return false;
-	for (size_t i = 0; i < cli->given_count; i++) {
-		if (strcmp(cli->given[i].option->name, "namespace") != 0)
-			continue;
-		if (strcmp(cli->given[i].value, peer->name->namespace) == 0)
-			return true;
-		named = true;
-	}
-	return !named && strcmp(peer->name->namespace, "kube-system") != 0;
+	if (cli_flag(cli, "namespace"))
+		return cli_has_value(cli, "namespace", peer->name->namespace);
+	return strcmp(peer->name->namespace, "kube-system") != 0;
 }
 
 static void print_header(const struct cli *cli, const struct observations *observations,
-			 const struct feed *feed)
+			 const struct flow_input *input)
 {
 	char from[FLOW_TIME_SIZE], to[FLOW_TIME_SIZE];
 
@@ -210,42 +204,49 @@ static void print_header(const struct cli *cli, const struct observations *obser
 	       flow_time_format(to, observations->end_ns));
 	if (!cli->cluster && !cli_flag(cli, "input-file"))
 		puts("# Only one node was asked. kubectl weft policy suggest asks them all.");
-	if (feed->lost)
+	if (input->lost)
 		printf("# %" PRIu64 " events were lost, so some traffic may be missing.\n",
-		       feed->lost);
-	if (observations->inexpressible)
+		       input->lost);
+	if (observations->portless_count)
 		printf("# %zu connections were not TCP, UDP or SCTP. No rule with ports allows them.\n",
-		       observations->inexpressible);
+		       observations->portless_count);
 }
 
 static int print_policies(const struct cli *cli, const struct observations *observations,
-			  const struct feed *feed)
+			  const struct flow_input *input)
 {
 	size_t count = 0;
 
-	if (feed->incomplete)
+	if (input->incomplete)
 		return fail(CLI_FAILED,
 			    "policies from part of the cluster would deny the rest's traffic");
-	for (const struct peer *peer = observations->peers; peer; peer = peer->hh.next) {
+	for (const struct observed_peer *peer = observations->peers; peer; peer = peer->next) {
 		if (!is_wanted(cli, peer))
 			continue;
 		if (!count++)
-			print_header(cli, observations, feed);
+			print_header(cli, observations, input);
 		print_policy(observations, peer);
 	}
 	return count ? CLI_OK : fail(CLI_FAILED, "no traffic of any pod was seen");
 }
 
+static int on_record(const struct input_record *record, void *observations)
+{
+	return observations_add(observations, &record->flow);
+}
+
 static int suggest_run(struct cli *cli)
 {
 	struct observations observations = {};
-	struct feed feed = { .fallback = "all",
-			     .on_record = observations_add,
-			     .context = &observations };
-	int result = feed_run(cli, &feed) ?:
-			     observations_conclude(&observations) ?:
-			     print_policies(cli, &observations, &feed);
+	struct flow_input input = { .default_range = "all",
+				    .on_record = on_record,
+				    .context = &observations };
+	int result = input_read(cli, &input);
 
+	if (!result)
+		result = observations_make_rules(&observations);
+	if (!result)
+		result = print_policies(cli, &observations, &input);
 	observations_destroy(&observations);
 	return result;
 }
@@ -253,17 +254,22 @@ static int suggest_run(struct cli *cli)
 /* Any narrower filter would hide part of a pod's traffic, which its policy would then deny. */
 static const struct cli_option options[] = {
 	{ "namespace", 'n', "NS", "Write policies for this namespace; may be repeated" },
-	QUERY_RANGES(FEED_OPTION){ "input-file", 0, "FILE",
-				   "Read exported flows, not an agent; - is standard input" },
+	QUERY_RANGES(INPUT_OPTION){ "input-file", 0, "FILE",
+				    "Read exported flows, not an agent; - is standard input" },
 	{},
 };
 
 static const char *const outputs[] = { "yaml", NULL };
 
-COMMAND(suggest, .name = "policy suggest",
+const struct command suggest_command = {
+	.name = "policy suggest",
 	.summary = "Write NetworkPolicies that allow only the traffic seen",
 	.details =
 		"With no range, all the flows that are still held are used. With no namespace, all\n"
 		"but kube-system get policies.\n\n"
 		"  kubectl weft policy suggest -n shop --for 1h > policies.yaml",
-	.options = options, .outputs = outputs, .whole_cluster = true, .run = suggest_run);
+	.options = options,
+	.outputs = outputs,
+	.run = suggest_run,
+	.run_cluster = suggest_run,
+};

@@ -1,14 +1,14 @@
 /* weft top: a screen that follows the traffic on a terminal, and one report anywhere else. */
-#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <utlist.h>
 
+#include "lib/base/array.h"
 #include "lib/flow/record/dns.h"
-#include "lib/base/log.h"
-#include "lib/base/text.h"
 #include "lib/flow/aggregate/graph.h"
+#include "tools/cli/flow/input.h"
 
 #define REFRESH_MS 1000
 #define ROWS_DEFAULT 20
@@ -17,7 +17,7 @@
 /* Lines of the screen that are not rows of a table. */
 #define SCREEN_OVERHEAD 12
 
-/* The alternate screen, with no cursor and no wrapping of long lines; and back. */
+/* These switch to and from the alternate screen, with no cursor and no wrapping of lines. */
 #define SCREEN_ENTER "\033[?1049h\033[?25l\033[?7l"
 #define SCREEN_LEAVE "\033[?7h\033[?25h\033[?1049l"
 
@@ -39,8 +39,8 @@ static const struct {
 };
 
 struct top {
-	struct tally tally;
-	struct feed feed;
+	struct flow_graph graph;
+	struct flow_input input;
 	int64_t rows;
 	bool colour;
 	bool on_screen;
@@ -61,7 +61,7 @@ static double weight_of(const struct edge *edge)
 
 static int heavier_first(const struct edge *a, const struct edge *b)
 {
-	return (weight_of(a) < weight_of(b)) - (weight_of(a) > weight_of(b));
+	return ORDER(weight_of(b), weight_of(a));
 }
 
 static void add_row(struct text_table *table, const struct edge *edge, double seconds)
@@ -90,9 +90,9 @@ static int print_section(const struct top *top, enum section section, int64_t ro
 	AUTO(text_table_free) struct text_table *table = text_table_new(sections[section].headings);
 	int64_t count = 0;
 
-	for (const struct edge *edge = top->tally.edges; edge; edge = edge->hh.next)
-		if (section_of(edge) == section && edge_is_live(edge) && count++ < rows)
-			add_row(table, edge, tally_seconds(&top->tally));
+	for (const struct edge *edge = top->graph.edges; edge; edge = edge->next)
+		if (section_of(edge) == section && edge_has_traffic(edge) && count++ < rows)
+			add_row(table, edge, graph_seconds(&top->graph));
 	printf(top->colour ? "\n\033[1m%s\033[0m" : "\n%s", sections[section].title);
 	if (count > rows)
 		printf(" (%" PRId64 " of %" PRId64 ")", rows, count);
@@ -102,12 +102,13 @@ static int print_section(const struct top *top, enum section section, int64_t ro
 
 static int print_report(struct top *top, int64_t talkers, int64_t others)
 {
-	double seconds = tally_seconds(&top->tally);
+	double seconds = graph_seconds(&top->graph);
 	char span[DURATION_TEXT_SIZE];
 	struct amounts sum = {};
+	int error = 0;
 
-	HASH_SORT(top->tally.edges, heavier_first);
-	for (const struct edge *edge = top->tally.edges; edge; edge = edge->hh.next) {
+	DL_SORT(top->graph.edges, heavier_first);
+	for (const struct edge *edge = top->graph.edges; edge; edge = edge->next) {
 		sum.bytes[0] += edge->total.bytes[0] + edge->total.bytes[1];
 		sum.connections += edge->total.connections;
 		sum.count += section_of(edge) == DROPS ? edge->total.count : 0;
@@ -116,27 +117,28 @@ static int print_report(struct top *top, int64_t talkers, int64_t others)
 	       text_format_duration(span, llround(seconds) * 1000),
 	       bytes_text(fmax(0, sum.bytes[0]) / seconds), fmax(0, sum.connections) / seconds,
 	       sum.count / seconds);
-	if (top->feed.lost)
-		printf(", %" PRIu64 " events lost", top->feed.lost);
-	puts(top->feed.incomplete ? ", some nodes are missing" : "");
-	return print_section(top, TALKERS, talkers) ?:
-		       print_section(top, DROPS, others) ?: print_section(top, DNS_FAILURES, others);
+	if (top->input.lost)
+		printf(", %" PRIu64 " events lost", top->input.lost);
+	puts(top->input.incomplete ? ", some nodes are missing" : "");
+	for (enum section section = 0; section < SECTIONS && !error; section++)
+		error = print_section(top, section, section == TALKERS ? talkers : others);
+	return error;
 }
 
 static int print_json(struct top *top)
 {
 	AUTO(cJSON_Delete) cJSON *report = cJSON_CreateObject();
-	double seconds = tally_seconds(&top->tally);
+	double seconds = graph_seconds(&top->graph);
 
-	HASH_SORT(top->tally.edges, heavier_first);
+	DL_SORT(top->graph.edges, heavier_first);
 	cJSON_AddNumberToObject(report, "seconds", seconds);
-	cJSON_AddNumberToObject(report, "lostEvents", (double)top->feed.lost);
+	cJSON_AddNumberToObject(report, "lostEvents", (double)top->input.lost);
 	for (enum section section = 0; section < SECTIONS; section++) {
 		cJSON *list = cJSON_AddArrayToObject(report, sections[section].key);
 		int64_t count = 0;
 
-		for (const struct edge *edge = top->tally.edges; list && edge; edge = edge->hh.next)
-			if (section_of(edge) == section && edge_is_live(edge) &&
+		for (const struct edge *edge = top->graph.edges; list && edge; edge = edge->next)
+			if (section_of(edge) == section && edge_has_traffic(edge) &&
 			    count++ < top->rows)
 				cJSON_AddItemToArray(list, edge_to_json(edge, seconds));
 	}
@@ -149,8 +151,8 @@ static int on_time(uint64_t time_ns, void *context)
 	struct winsize size = {};
 	int lines, error;
 
-	tally_advance(&top->tally, time_ns);
-	if (!top->tally.sliding || monotonic_ms() - top->drawn_ms < REFRESH_MS)
+	graph_advance(&top->graph, time_ns);
+	if (!top->graph.sliding || monotonic_ms() - top->drawn_ms < REFRESH_MS)
 		return 0;
 	top->drawn_ms = monotonic_ms();
 	ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
@@ -161,9 +163,9 @@ static int on_time(uint64_t time_ns, void *context)
 	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : error;
 }
 
-static int on_record(const struct feed_record *record, void *context)
+static int on_record(const struct input_record *record, void *context)
 {
-	return tally_add(record, &((struct top *)context)->tally);
+	return graph_add(&((struct top *)context)->graph, &record->flow, record->node);
 }
 
 static bool is_live(const struct cli *cli)
@@ -180,12 +182,12 @@ static bool is_live(const struct cli *cli)
 static int top_run(struct cli *cli)
 {
 	struct top top = {
-		.tally = { .by_workload = cli_flag(cli, "workloads"), .sliding = is_live(cli) },
-		.feed = { .fallback = is_live(cli) ? "since=30s&follow" : "since=1m",
-			  .on_record = on_record,
-			  .on_time = on_time,
-			  .context = &top,
-			  .quiet = true },
+		.graph = { .by_workload = cli_flag(cli, "workloads"), .sliding = is_live(cli) },
+		.input = { .default_range = is_live(cli) ? "since=30s&follow" : "since=1m",
+			   .on_record = on_record,
+			   .on_time = on_time,
+			   .context = &top,
+			   .quiet = true },
 		.rows = ROWS_DEFAULT,
 		.colour = cli_use_colour(),
 	};
@@ -194,27 +196,32 @@ static int top_run(struct cli *cli)
 	if (result)
 		return result;
 	setvbuf(stdout, NULL, _IOFBF, 1 << 16);
-	result = feed_run(cli, &top.feed);
+	result = input_read(cli, &top.input);
 	if (top.on_screen)
 		fputs(SCREEN_LEAVE, stdout);
 	fflush(stdout);
 
-	/* What was said on the alternate screen has gone with it. */
+	/* An error that was printed on the alternate screen has vanished with it. */
 	if (result < 0 && top.on_screen)
 		fprintf(stderr, "weft: %s\n", log_last_error());
 	if (!result)
 		result = cli->json ? print_json(&top) : print_report(&top, top.rows, top.rows);
-	tally_destroy(&top.tally);
-	return result ?: top.feed.incomplete ? CLI_FAILED : CLI_OK;
+	graph_destroy(&top.graph);
+	return !result && top.input.incomplete ? CLI_FAILED : result;
 }
 
 static const struct cli_option options[] = {
 	{ "workloads", 0, NULL, "Add up each workload's pods" },
 	{ "rows", 0, "N", "The most rows in each table of a report (20)" },
-	FEED_OPTIONS{},
+	INPUT_OPTIONS{},
 };
 
-COMMAND(top, .name = "top", .summary = "Show the heaviest talkers, drops and DNS failures",
+const struct command top_command = {
+	.name = "top",
+	.summary = "Show the heaviest talkers, drops and DNS failures",
 	.details = "On a terminal it shows the last 30 seconds, until interrupted. In a pipe, or\n"
 		   "with a range, it prints one report: of the last minute, if no range is given.",
-	.options = options, .whole_cluster = true, .run = top_run);
+	.options = options,
+	.run = top_run,
+	.run_cluster = top_run,
+};

@@ -1,16 +1,18 @@
 /*
- * The weft command. Each subcommand is a file that declares itself:
+ * What a command of weft has to work with: its command line, the agent's socket and the output.
  *
- *	COMMAND(nodes, .name = "nodes", .summary = "List the nodes ...", .run = nodes_run);
- *
- * Every command takes --help, -o/--output and --socket.
+ * To add a command, write a file that defines a `const struct command`, and list it in
+ * tools/cli/commands/commands.h, or in tools/node/main.c if it needs Linux. Every command takes
+ * --help, -o/--output and --socket.
  */
 #pragma once
 
-#include <cjson/cJSON.h>
-#include <stdbool.h>
+#include <errno.h>
 
-#include "lib/base/util.h"
+#include "lib/base/json.h"
+#include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "lib/http/unix_client.h"
 #include "tools/cli/core/table.h"
 
 enum cli_exit {
@@ -27,13 +29,14 @@ struct cli_option {
 	const char *help;
 };
 
-/* An option as it was given. */
+/* An option as it stood on the command line. */
 struct cli_given {
 	const struct cli_option *option;
 	const char *value; /* "" for a switch */
 };
 
 struct cli {
+	const struct command *const *commands; /* all of them, by name; ends with NULL */
 	const struct command *command;
 	const char *output; /* "text" unless -o says otherwise */
 	bool json;	    /* -o json */
@@ -41,7 +44,7 @@ struct cli {
 	const char *socket_path;
 	struct cli_given *given; /* in order, repeats included */
 	size_t given_count;
-	char **args; /* what is not an option */
+	char **args; /* the words that are not options; ends with NULL */
 	size_t arg_count;
 };
 
@@ -51,77 +54,75 @@ struct command {
 	const char *usage;   /* of the arguments: "POD" */
 	const char *details; /* more lines for --help, such as examples */
 	const struct cli_option *options;
-	const char *const
-		*outputs; /* for -o, the default first, ending with NULL; else text, json */
+	const char *const *outputs; /* for -o, the default first; NULL for text and json */
 	size_t min_args, max_args;
 
-	bool whole_cluster; /* run() heeds cli->cluster; otherwise kubectl weft runs it on one node
-			     */
-
-	/* Returns the exit status. A negative errno, logged already, stands for CLI_FAILED. */
+	/*
+	 * `weft` calls the first and `kubectl weft` the second. Either is NULL if the command does
+	 * not work there. They return the exit status, or a logged negative errno for CLI_FAILED.
+	 */
 	int (*run)(struct cli *cli);
-
-	struct command *next;
+	int (*run_cluster)(struct cli *cli);
 };
 
-void command_register(struct command *command);
+/* Runs the command that the arguments name, and returns the exit status. Sorts the table. */
+int cli_main(int argc, char **argv, const struct command **commands);
 
-/* In order of name. */
-const struct command *command_list(void);
+/* ---- cli.c: options, by their long names ---- */
 
-#define COMMAND(id, ...)                                                      \
-	static struct command id##_command_ = { __VA_ARGS__ };                \
-	__attribute__((constructor)) static void id##_command_register_(void) \
-	{                                                                     \
-		command_register(&id##_command_);                             \
-	}                                                                     \
-	_Static_assert(1, "takes the semicolon")
+/* The options of every command, and those that kubectl weft adds. */
+extern const struct cli_option cli_common_options[], cli_cluster_options[];
 
-/* Parses a command line, runs its command, and returns the exit status. */
-int cli_main(int argc, char **argv);
-
-/* ---- Options, by long name ---- */
+/* "weft" or "kubectl weft" */
+const char *cli_program(const struct cli *cli);
 
 /* The last value given, or NULL. */
 const char *cli_value(const struct cli *cli, const char *name);
 bool cli_flag(const struct cli *cli, const char *name);
 
+/* Whether a repeatable option was given this value. */
+bool cli_has_value(const struct cli *cli, const char *name, const char *value);
+
 /* Leaves *out alone if the option is absent. Returns 0, or explains and returns CLI_USAGE. */
 int cli_int(const struct cli *cli, const char *name, int64_t min, int64_t max, int64_t *out);
+
+#define CLI_ONLY_ON_A_NODE "run this on the node, or in the agent's pod with kubectl exec"
 
 /* Prints the message and a pointer to --help, and returns CLI_USAGE. */
 int cli_usage_error(const struct cli *cli, const char *format, ...) PRINTF(2, 3);
 
-/* ---- Calls to the agent. They log their failures, and the agent's errors. ---- */
+/* ---- client.c: calls to this node's agent, which log their failures ---- */
 
 /* The path may have a query: see text_url_encode(). The caller frees *reply. */
 int cli_get(struct cli *cli, const char *path, cJSON **reply);
 
-/* body may be NULL. */
+/* The body may be NULL. */
 int cli_call(struct cli *cli, const char *method, const char *path, const cJSON *body,
 	     cJSON **reply);
 
-/* Hands over a GET's body as it comes, with no deadline. Stops at a result that is not 0. */
+/* Passes the body of a GET to `receive` as it arrives, until that returns something but 0. */
 int cli_stream(struct cli *cli, const char *path,
-	       int (*receive)(const void *data, size_t size, void *context), void *context);
+	       int (*receive)(const char *data, size_t size, void *context), void *context);
 
 /* The same for a stream of one JSON object a line. */
 int cli_stream_json(struct cli *cli, const char *path,
 		    int (*receive)(const cJSON *object, void *context), void *context);
 
-/*
- * All that a listing command needs: GETs the path, and prints the reply as JSON or through print.
- * Returns print's result, or an error.
- */
+/* GETs the path and prints the reply: as JSON if -o says so, and otherwise through `print`. */
 int cli_show(struct cli *cli, const char *path, int (*print)(struct cli *cli, const cJSON *reply));
 
-/* ---- Output ---- */
+/* ---- output.c ---- */
 
-/* Indented, with a final newline. */
+/* Prints it indented, with a final newline. */
 int cli_print_json(const cJSON *value);
 
-/* Prints and ends a line, with whatever could steer a terminal escaped. */
+/* Prints a line, with the terminal's control characters escaped. */
 void cli_print_line(const char *format, ...) PRINTF(1, 2);
 
 /* Whether standard output is a terminal that wants colour (NO_COLOR, TERM). */
 bool cli_use_colour(void);
+
+/* "1.2 MB". Returns out. */
+#define BYTES_TEXT_SIZE 16
+char *bytes_format(char out[BYTES_TEXT_SIZE], double bytes);
+#define bytes_text(bytes) bytes_format((char[BYTES_TEXT_SIZE]){ 0 }, bytes)

@@ -1,26 +1,22 @@
-/* Calls to the agent, and what their failures mean to the person at the terminal. */
-#include <errno.h>
+/* Calls to the agent's socket, with their failures explained for the user. */
+#include <event2/buffer.h>
 #include <string.h>
 
-#include "lib/http/unix_client.h"
-#include "lib/base/json.h"
-#include "lib/base/log.h"
 #include "tools/cli/core/cli.h"
 
 #define CALL_TIMEOUT_MS 30000
 #define LINE_MAX_BYTES (16 << 20)
 
 struct stream {
-	int (*receive)(const void *data, size_t size, void *context);
+	int (*receive)(const char *data, size_t size, void *context);
 	void *context;
-	int result;
+	int result; /* kept apart from the failures of the call itself */
 };
 
 struct lines {
 	int (*receive)(const cJSON *object, void *context);
 	void *context;
-	char *partial;
-	size_t size;
+	struct evbuffer *pending; /* the start of a line whose end has not arrived */
 };
 
 static int explain_failure(const struct cli *cli, int err)
@@ -38,7 +34,7 @@ static int explain_failure(const struct cli *cli, int err)
 static int explain_refusal(const struct http_reply *reply)
 {
 	AUTO(cJSON_Delete) cJSON *body = NULL;
-	int err = reply->status == 404 ? -ENOENT : -EREMOTEIO;
+	int err = reply->status == 404 ? -ENOENT : -EIO;
 
 	if (reply->status / 100 == 2)
 		return 0;
@@ -73,7 +69,7 @@ int cli_call(struct cli *cli, const char *method, const char *path, const cJSON 
 	if (err)
 		return explain_failure(cli, err);
 	err = explain_refusal(answer);
-	return err || !reply ? err : parse_reply(answer->body, answer->size, reply);
+	return err ? err : parse_reply(answer->body, answer->size, reply);
 }
 
 int cli_get(struct cli *cli, const char *path, cJSON **reply)
@@ -90,7 +86,7 @@ static int on_data(const char *data, size_t size, void *context)
 }
 
 int cli_stream(struct cli *cli, const char *path,
-	       int (*receive)(const void *data, size_t size, void *context), void *context)
+	       int (*receive)(const char *data, size_t size, void *context), void *context)
 {
 	AUTO(free) struct http_reply *answer = NULL;
 	struct stream stream = { .receive = receive, .context = context };
@@ -108,47 +104,40 @@ int cli_stream(struct cli *cli, const char *path,
 	return err ? explain_failure(cli, err) : explain_refusal(answer);
 }
 
-static int on_line(const struct lines *lines, const char *text, size_t size)
-{
-	AUTO(cJSON_Delete) cJSON *object = NULL;
-
-	if (!size)
-		return 0;
-	return parse_reply(text, size, &object) ?: lines->receive(object, lines->context);
-}
-
-static int split_lines(const void *data, size_t size, void *context)
+static int split_lines(const char *data, size_t size, void *context)
 {
 	struct lines *lines = context;
-	char *start, *end, *newline;
 	int result = 0;
 
-	if (lines->size > LINE_MAX_BYTES)
+	if (evbuffer_get_length(lines->pending) > LINE_MAX_BYTES)
 		return fail(-EMSGSIZE, "a line of the agent's answer is too long");
-	start = realloc(lines->partial, lines->size + size + 1);
-	if (!start)
+	if (evbuffer_add(lines->pending, data, size))
 		return fail(-ENOMEM, "out of memory");
-	lines->partial = start;
-	end = mempcpy(start + lines->size, data, size);
+	while (!result) {
+		AUTO(free) char *text = evbuffer_readln(lines->pending, &size, EVBUFFER_EOL_LF);
+		AUTO(cJSON_Delete) cJSON *object = NULL;
 
-	while (!result && (newline = memchr(start, '\n', (size_t)(end - start)))) {
-		result = on_line(lines, start, (size_t)(newline - start));
-		start = newline + 1;
+		if (!text)
+			break;
+		result = size ? parse_reply(text, size, &object) : 0;
+		if (object)
+			result = lines->receive(object, lines->context);
 	}
-	lines->size = (size_t)(end - start);
-	memmove(lines->partial, start, lines->size);
 	return result;
 }
 
 int cli_stream_json(struct cli *cli, const char *path,
 		    int (*receive)(const cJSON *object, void *context), void *context)
 {
-	struct lines lines = { .receive = receive, .context = context };
-	int result = cli_stream(cli, path, split_lines, &lines);
+	struct lines lines = { receive, context, evbuffer_new() };
+	int result;
 
-	free(lines.partial);
-	if (!result && lines.size)
-		return fail(-ECONNRESET, "the agent's answer was cut short");
+	if (!lines.pending)
+		return fail(-ENOMEM, "out of memory");
+	result = cli_stream(cli, path, split_lines, &lines);
+	if (!result && evbuffer_get_length(lines.pending))
+		result = fail(-ECONNRESET, "the agent's answer was cut short");
+	evbuffer_free(lines.pending);
 	return result;
 }
 

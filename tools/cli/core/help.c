@@ -2,16 +2,7 @@
 
 #include <string.h>
 
-#include "tools/cli/cluster/forward.h"
-
 #define OPTION_WIDTH 28
-
-const struct cli_option cli_common_options[] = {
-	{ "output", 'o', "FORMAT", "The form of the output" },
-	{ "socket", 0, "PATH", "The agent's socket ($WEFT_SOCKET, else /run/weft/weftd.sock)" },
-	{ "help", 'h', NULL, "Print this help" },
-	{},
-};
 
 const char *const *command_outputs(const struct command *command)
 {
@@ -23,34 +14,28 @@ const char *const *command_outputs(const struct command *command)
 char *help_list_outputs(char *out, size_t size, const struct command *command)
 {
 	const char *const *outputs = command_outputs(command);
-	size_t used = 0;
 
 	out[0] = '\0';
-	for (size_t i = 0; outputs[i] && used < size; i++) {
-		const char *joint = outputs[i + 1] ? ", " : " or ";
-
-		used += (size_t)snprintf(out + used, size - used, "%s%s", i ? joint : "",
-					 outputs[i]);
-	}
+	for (size_t i = 0; outputs[i]; i++)
+		text_append(out, size, "%s%s",
+			    !i		     ? ""
+			    : outputs[i + 1] ? ", "
+					     : " or ",
+			    outputs[i]);
 	return out;
-}
-
-const char *help_program(const struct cli *cli)
-{
-	return cli->cluster ? "kubectl weft" : "weft";
 }
 
 void help_print_commands(const struct cli *cli, FILE *out)
 {
-	const char *program = help_program(cli);
+	const char *program = cli_program(cli);
 
 	fprintf(out,
 		"Usage: %s COMMAND [OPTIONS]\n\n"
 		"Shows what Weft's agent and dataplane are doing.\n\n"
 		"Commands:\n",
 		program);
-	for (const struct command *command = command_list(); command; command = command->next)
-		fprintf(out, "  %-16s%s\n", command->name, command->summary);
+	for (size_t i = 0; cli->commands[i]; i++)
+		fprintf(out, "  %-16s%s\n", cli->commands[i]->name, cli->commands[i]->summary);
 	fprintf(out,
 		"\n%s COMMAND --help lists a command's options. %s --version prints the version.\n",
 		program, program);
@@ -77,11 +62,11 @@ void help_print_command(const struct cli *cli)
 	const struct cli_option *option;
 	char outputs[128];
 
-	printf("Usage: %s %s [OPTIONS]%s%s\n\n%s\n\nOptions:\n", help_program(cli), command->name,
+	printf("Usage: %s %s [OPTIONS]%s%s\n\n%s\n\nOptions:\n", cli_program(cli), command->name,
 	       command->usage ? " " : "", command->usage ?: "", command->summary);
 	for (option = command->options; option && option->name; option++)
 		print_option(option, NULL);
-	for (option = cluster_options; cli->cluster && option->name; option++)
+	for (option = cli_cluster_options; cli->cluster && option->name; option++)
 		print_option(option, NULL);
 
 	help_list_outputs(outputs, sizeof(outputs), command);

@@ -1,9 +1,7 @@
-#include <errno.h>
+/* Printing for people and for scripts. */
 #include <stdarg.h>
 #include <string.h>
 
-#include "lib/base/log.h"
-#include "lib/base/text.h"
 #include "tools/cli/core/cli.h"
 
 #define LINE_MAX_BYTES 4096
@@ -15,8 +13,7 @@ int cli_print_json(const cJSON *value)
 	if (!text)
 		return fail(-ENOMEM, "out of memory");
 
-	/* cJSON lays out with tabs. Those inside strings are escaped, so each one here is layout.
-	 */
+	/* cJSON indents with tabs. It escapes those inside strings, so all can become spaces. */
 	for (const char *at = text; *at; at++) {
 		if (*at != '\t')
 			putchar(*at);
@@ -45,4 +42,18 @@ bool cli_use_colour(void)
 
 	return isatty(STDOUT_FILENO) && !(no_colour && *no_colour) && terminal &&
 	       strcmp(terminal, "dumb") != 0;
+}
+
+char *bytes_format(char out[BYTES_TEXT_SIZE], double bytes)
+{
+	const char *prefix = "kMGTPE";
+
+	if (bytes < 999.5) {
+		snprintf(out, BYTES_TEXT_SIZE, "%.0f B", bytes);
+		return out;
+	}
+	for (bytes /= 1000; bytes >= 999.5 && prefix[1]; prefix++)
+		bytes /= 1000;
+	snprintf(out, BYTES_TEXT_SIZE, "%.*f %cB", bytes < 99.95, bytes, *prefix);
+	return out;
 }

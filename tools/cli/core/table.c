@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "lib/base/array.h"
 #include "lib/base/json.h"
 #include "lib/base/text.h"
 
@@ -11,10 +12,10 @@
 #define CELL_MAX_BYTES 4096
 #define GAP 2
 
-/* The headings are its first row. */
+/* The cells are stored row by row, and the headings are the first row. */
 struct text_table {
 	char **cells;
-	size_t count, capacity;
+	size_t count;
 	size_t columns;
 	bool failed;
 };
@@ -43,21 +44,6 @@ void text_table_free(struct text_table *table)
 	free(table);
 }
 
-static bool make_room(struct text_table *table)
-{
-	size_t capacity = 2 * table->capacity + COLUMNS_MAX;
-	char **cells;
-
-	if (table->count < table->capacity)
-		return true;
-	cells = reallocarray(table->cells, capacity, sizeof(*cells));
-	if (!cells)
-		return false;
-	table->cells = cells;
-	table->capacity = capacity;
-	return true;
-}
-
 void text_table_cell(struct text_table *table, const char *format, ...)
 {
 	char text[CELL_MAX_BYTES], escaped[CELL_MAX_BYTES];
@@ -71,36 +57,35 @@ void text_table_cell(struct text_table *table, const char *format, ...)
 	vsnprintf(text, sizeof(text), format, args);
 	va_end(args);
 
-	cell = make_room(table) ? strdup(text_escape(escaped, sizeof(escaped), *text ? text : "-"))
-				: NULL;
-	if (cell)
-		table->cells[table->count++] = cell;
-	else
+	cell = strdup(text_escape(escaped, sizeof(escaped), *text ? text : "-"));
+	if (!cell || !array_push(table->cells, table->count, cell)) {
+		free(cell);
 		table->failed = true;
+	}
 }
 
-static size_t format_scalar(char *out, size_t size, const char *joint, const cJSON *value)
+static void append_scalar(char out[CELL_MAX_BYTES], const cJSON *value)
 {
+	const char *comma = *out ? "," : "";
+
 	if (cJSON_IsNumber(value))
-		return (size_t)snprintf(out, size, "%s%.15g", joint, value->valuedouble);
-	if (cJSON_IsBool(value))
-		return (size_t)snprintf(out, size, "%s%s", joint,
-					cJSON_IsTrue(value) ? "yes" : "no");
-	return (size_t)snprintf(out, size, "%s%s", joint, cJSON_GetStringValue(value) ?: "");
+		text_append(out, CELL_MAX_BYTES, "%s%.15g", comma, value->valuedouble);
+	else if (cJSON_IsBool(value))
+		text_append(out, CELL_MAX_BYTES, "%s%s", comma, cJSON_IsTrue(value) ? "yes" : "no");
+	else
+		text_append(out, CELL_MAX_BYTES, "%s%s", comma, cJSON_GetStringValue(value) ?: "");
 }
 
 void text_table_field(struct text_table *table, const cJSON *object, const char *name)
 {
 	const cJSON *value = json_get(object, name);
 	char text[CELL_MAX_BYTES] = "";
-	size_t used = 0;
 
 	if (!cJSON_IsArray(value))
-		format_scalar(text, sizeof(text), "", value);
+		append_scalar(text, value);
 	else
-		for (value = value->child; value && used < sizeof(text); value = value->next)
-			used += format_scalar(text + used, sizeof(text) - used, used ? "," : "",
-					      value);
+		for (value = value->child; value; value = value->next)
+			append_scalar(text, value);
 	text_table_cell(table, "%s", text);
 }
 

@@ -1,4 +1,4 @@
-/* Aligned columns of text. Whatever a cell holds, it cannot steer the terminal. */
+/* Aligned columns of text. The terminal's control characters in a cell are escaped. */
 #pragma once
 
 #include <cjson/cJSON.h>
@@ -13,10 +13,10 @@ struct text_table *text_table_new(const char *headings);
 void text_table_free(struct text_table *table);
 DEFINE_AUTO(struct text_table *, text_table_free)
 
-/* Cells fill each row from the left. An empty one prints as "-". Failures show at printing. */
+/* Adds the next cell, row by row. An empty one prints as "-". Printing reports any failure. */
 void text_table_cell(struct text_table *table, const char *format, ...) PRINTF(2, 3);
 
-/* A member of an object: a string, number or boolean, or an array of them joined by commas. */
+/* Adds a member of a JSON object as a cell. The items of an array are joined by commas. */
 void text_table_field(struct text_table *table, const cJSON *object, const char *name);
 
 /* Returns 0 or -ENOMEM. All three functions accept a NULL table. */

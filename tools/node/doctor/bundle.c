@@ -2,7 +2,6 @@
  * The support archive. It holds only what is listed here: no credential, environment variable,
  * flow or packet, and no file but kernel settings.
  */
-#include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <tar.h>
@@ -10,8 +9,6 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
-#include "lib/http/unix_client.h"
-#include "lib/base/log.h"
 #include "lib/linux/netlink.h"
 #include "tools/node/doctor/doctor.h"
 
@@ -82,7 +79,7 @@ static void add_agent_files(gzFile archive, const struct cli *cli)
 						.timeout_ms = CALL_TIMEOUT_MS };
 		int err = http_call(&request, &reply);
 
-		/* The report says why an agent does not answer at all. */
+		/* If the agent does not answer at all, doctor.json already says why. */
 		if (err && !i)
 			return;
 		if (err)
@@ -130,10 +127,16 @@ static int print_neighbour(const struct neighbour_info *neighbour, void *out)
 static void print_host(FILE *out)
 {
 	AUTO(netlink_close) struct netlink *netlink = NULL;
-	int err = netlink_open(&netlink, NETLINK_ROUTE) ?: link_each(netlink, print_link, out) ?:
-		  address_each(netlink, print_address, out) ?: route_each(netlink, print_route, out) ?:
-		  neighbour_each(netlink, print_neighbour, out);
+	int err = netlink_open(&netlink, NETLINK_ROUTE);
 
+	if (!err)
+		err = link_each(netlink, print_link, out);
+	if (!err)
+		err = address_each(netlink, print_address, out);
+	if (!err)
+		err = route_each(netlink, print_route, out);
+	if (!err)
+		err = neighbour_each(netlink, print_neighbour, out);
 	if (err)
 		fprintf(out, "netlink: %s\n", strerror(-err));
 

@@ -1,55 +1,7 @@
+/* weft doctor: runs the checks, adds the agent's own problems, and prints the findings. */
 #include "tools/node/doctor/doctor.h"
 
-#include <errno.h>
-#include <stdarg.h>
 #include <string.h>
-
-#include "lib/base/log.h"
-
-static void add_finding(cJSON *findings, const char *check, const char *result, const char *remedy,
-			const char *format, va_list args) PRINTF(5, 0);
-
-static void add_finding(cJSON *findings, const char *check, const char *result, const char *remedy,
-			const char *format, va_list args)
-{
-	cJSON *finding = cJSON_CreateObject();
-	char message[LOG_MESSAGE_MAX];
-
-	vsnprintf(message, sizeof(message), format, args);
-	cJSON_AddStringToObject(finding, "name", check);
-	cJSON_AddStringToObject(finding, "result", result);
-	cJSON_AddStringToObject(finding, "message", message);
-	if (remedy)
-		cJSON_AddStringToObject(finding, "remedy", remedy);
-	cJSON_AddItemToArray(findings, finding);
-}
-
-void finding_ok(cJSON *findings, const char *check, const char *format, ...)
-{
-	va_list args;
-
-	va_start(args, format);
-	add_finding(findings, check, "ok", NULL, format, args);
-	va_end(args);
-}
-
-void finding_skipped(cJSON *findings, const char *check, const char *format, ...)
-{
-	va_list args;
-
-	va_start(args, format);
-	add_finding(findings, check, "skipped", NULL, format, args);
-	va_end(args);
-}
-
-void finding_failed(cJSON *findings, const char *check, const char *remedy, const char *format, ...)
-{
-	va_list args;
-
-	va_start(args, format);
-	add_finding(findings, check, "failed", remedy, format, args);
-	va_end(args);
-}
 
 static void check_readiness(cJSON *findings, const cJSON *status)
 {
@@ -68,7 +20,7 @@ static void check_readiness(cJSON *findings, const cJSON *status)
 				       json_string(condition, "reason", ""));
 }
 
-/* Returns how many the module has. */
+/* Adds the problems that one module reports, and returns how many there are. */
 static size_t add_problems(cJSON *findings, const cJSON *status, const char *module)
 {
 	const cJSON *problem;
@@ -101,9 +53,12 @@ static void check_node(struct cli *cli, cJSON *findings)
 	AUTO(cJSON_Delete) cJSON *status = NULL;
 	AUTO(cJSON_Delete) cJSON *config = NULL;
 	AUTO(cJSON_Delete) cJSON *nodes = NULL;
-	int err = cli_get(cli, "/v1/status", &status) ?:
-		  cli_get(cli, "/v1/config", &config) ?: cli_get(cli, "/v1/nodes", &nodes);
+	int err = cli_get(cli, "/v1/status", &status);
 
+	if (!err)
+		err = cli_get(cli, "/v1/config", &config);
+	if (!err)
+		err = cli_get(cli, "/v1/nodes", &nodes);
 	check_host(findings, config);
 	if (err) {
 		const char *remedy = "No pod can start and no change takes effect. Read the log of "
@@ -153,7 +108,7 @@ static const char *bundle_path(const struct cli *cli, char *out, size_t size)
 	return out;
 }
 
-static int doctor_run(struct cli *cli)
+int doctor_run(struct cli *cli)
 {
 	AUTO(cJSON_Delete) cJSON *report = cJSON_CreateObject();
 	cJSON *findings = cJSON_AddArrayToObject(report, "checks");
@@ -184,16 +139,3 @@ static int doctor_run(struct cli *cli)
 		return CLI_FAILED;
 	return failures ? CLI_FAILED : CLI_OK;
 }
-
-static const struct cli_option options[] = {
-	{ "preflight", 0, NULL, "Try this kernel: load every program, and attach none" },
-	{ "bundle", 0, NULL, "Write a support archive to FILE (- for standard output)" },
-	{},
-};
-
-COMMAND(doctor, .name = "doctor",
-	.summary = "Check this node, and say what to do about each failure", .usage = "[FILE]",
-	.details =
-		"The exit status is 1 if a check failed; with --bundle, if no archive was written.\n"
-		"--preflight needs no agent and changes nothing, so it is safe under another CNI.",
-	.options = options, .max_args = 1, .run = doctor_run);

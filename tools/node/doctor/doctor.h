@@ -4,22 +4,28 @@
 #include "lib/base/json.h"
 #include "tools/cli/core/cli.h"
 
-void finding_ok(cJSON *findings, const char *check, const char *format, ...) PRINTF(3, 4);
-void finding_skipped(cJSON *findings, const char *check, const char *format, ...) PRINTF(3, 4);
-void finding_failed(cJSON *findings, const char *check, const char *remedy, const char *format, ...)
-	PRINTF(4, 5);
+int doctor_run(struct cli *cli);
 
-/* What any node needs, whichever CNI it runs now. */
+/* The remedy, a sentence that says what to do, may be NULL. */
+void finding_add(cJSON *findings, const char *result, const char *check, const char *remedy,
+		 const char *format, ...) PRINTF(5, 6);
+
+#define finding_ok(findings, check, ...) finding_add(findings, "ok", check, NULL, __VA_ARGS__)
+#define finding_skipped(findings, check, ...) \
+	finding_add(findings, "skipped", check, NULL, __VA_ARGS__)
+#define finding_failed(findings, ...) finding_add(findings, "failed", __VA_ARGS__)
+
+/* These check what any node needs, whichever CNI it runs now. */
 void check_kernel(cJSON *findings);
 void check_programs_load(cJSON *findings);
 
-/* What a node that runs Weft needs. config is the agent's, or NULL if it did not answer. */
+/* Checks bpffs and forwarding. `config` is the agent's, or NULL if it did not answer. */
 void check_host(cJSON *findings, const cJSON *config);
 
 /* Names foreign netfilter rules that pods' traffic skips. config is the agent's. */
 void check_firewall(cJSON *findings, const cJSON *config);
 
-/* For when no agent can say: the default route's link, the tunnel device and pods' links. */
+/* For when no agent answers: looks for the tc filters on the uplink, tunnel and pods' links. */
 void check_attachments(cJSON *findings);
 
 /* Sends probes through the tunnel. The arguments are the agent's replies. */

@@ -5,19 +5,16 @@
 #include "tools/node/doctor/firewall.h"
 
 #include <arpa/inet.h>
-#include <errno.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "lib/azure/imds.h"
 #include "lib/linux/netlink.h"
-#include "tools/node/doctor/doctor.h"
 #include "lib/linux/via_host.h"
-#include "weft/cni.h"
+#include "tools/node/doctor/doctor.h"
 
 #define CHECK "netfilter"
 #define JUMPS_MAX 16 /* as deep as nftables allows */
-#define VISITS_MAX 100000
+#define STEPS_MAX 100000
 #define FINDINGS_MAX 20
 #define RANGES_MAX 256
 
@@ -31,42 +28,8 @@ struct walk {
 	struct netlink *netlink;
 	cJSON *findings;
 	struct ranges pods, via_host;
-	size_t visits, named;
+	size_t steps, reported;
 };
-
-int firewall_add(struct firewall *firewall, const struct firewall_rule *rule)
-{
-	if (rule->action == ACTION_OTHER || strncmp(rule->chain, "KUBE-", strlen("KUBE-")) == 0)
-		return 0;
-	if (firewall->count == firewall->capacity) {
-		size_t capacity = 2 * firewall->capacity + 16;
-		struct firewall_rule *rules =
-			reallocarray(firewall->rules, capacity, sizeof(*rules));
-
-		if (!rules)
-			return -ENOMEM;
-		firewall->rules = rules;
-		firewall->capacity = capacity;
-	}
-	firewall->rules[firewall->count++] = *rule;
-	return 0;
-}
-
-bool firewall_names_other_link(const char *name, size_t size)
-{
-	return memcmp(name, HOST_INTERFACE_PREFIX, MIN(size, strlen(HOST_INTERFACE_PREFIX))) != 0;
-}
-
-struct ip_prefix firewall_prefix(enum family family, const void *addr, const void *mask)
-{
-	struct ip_addr base = addr_from_bytes(family == FAMILY_V4 ? AF_INET : AF_INET6, addr);
-	const uint8_t *bits = mask;
-	unsigned int length = 0;
-
-	while (length < 8 * addr_size(&base) && bits[length / 8] & 0x80 >> length % 8)
-		length++;
-	return length ? prefix_make(&base, length) : (struct ip_prefix){};
-}
 
 static void read_ranges(struct ranges *out, const cJSON *list)
 {
@@ -78,7 +41,7 @@ static void read_ranges(struct ranges *out, const cJSON *list)
 			out->count++;
 }
 
-/* Returns false if no address is in both. */
+/* Intersects two prefixes. Returns false if no address is in both. */
 static bool narrow(struct ip_prefix *prefix, const struct ip_prefix *by)
 {
 	if (prefix->bits && by->bits && !prefix_overlaps(prefix, by))
@@ -138,7 +101,10 @@ static bool pods_skip(const struct walk *walk, const struct rule_match *match)
 	return false;
 }
 
-/* A drop for every destination is the host's own firewall. Weft closes the wireserver itself. */
+/*
+ * A drop for every destination is just the host's own firewall, and Weft blocks the wireserver
+ * itself.
+ */
 static bool drop_matters(const struct rule_match *match)
 {
 	struct ip_addr wireserver = addr_from_v4(htonl(WIRESERVER_ADDRESS));
@@ -152,7 +118,7 @@ static void report(struct walk *walk, struct firewall_rule *rule, const struct r
 	const char *verb = rule->action == ACTION_DROP ? "drops" : "redirects";
 
 	rule->reported = true;
-	if (walk->named++ >= FINDINGS_MAX)
+	if (walk->reported++ >= FINDINGS_MAX)
 		return;
 	if (match->destination_in_set && !match->destination.bits)
 		finding_skipped(
@@ -171,10 +137,10 @@ static void report(struct walk *walk, struct firewall_rule *rule, const struct r
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is limited. */
-static void visit(struct walk *walk, struct firewall_rule *rule, struct rule_match match,
-		  unsigned int depth)
+static void follow_rule(struct walk *walk, struct firewall_rule *rule, struct rule_match match,
+			unsigned int depth)
 {
-	if (depth > JUMPS_MAX || walk->visits++ >= VISITS_MAX || rule->reported ||
+	if (depth > JUMPS_MAX || walk->steps++ >= STEPS_MAX || rule->reported ||
 	    !combine(&match, &rule->match))
 		return;
 	if (rule->action != ACTION_JUMP) {
@@ -187,7 +153,7 @@ static void visit(struct walk *walk, struct firewall_rule *rule, struct rule_mat
 		struct firewall_rule *next = &walk->firewall->rules[i];
 
 		if (strcmp(next->chain, rule->jump) == 0 && strcmp(next->table, rule->table) == 0)
-			visit(walk, next, match, depth + 1);
+			follow_rule(walk, next, match, depth + 1);
 	}
 }
 
@@ -215,14 +181,14 @@ void check_firewall(cJSON *findings, const cJSON *config)
 
 	for (size_t i = 0; i < firewall.count; i++)
 		if (firewall.rules[i].hooked)
-			visit(&walk, &firewall.rules[i],
-			      (struct rule_match){ .family = FAMILY_COUNT }, 0);
-	if (walk.named > FINDINGS_MAX)
+			follow_rule(&walk, &firewall.rules[i],
+				    (struct rule_match){ .family = FAMILY_COUNT }, 0);
+	if (walk.reported > FINDINGS_MAX)
 		finding_skipped(findings, CHECK, "%zu more such rules are not listed",
-				walk.named - FINDINGS_MAX);
-	if (walk.visits > VISITS_MAX)
+				walk.reported - FINDINGS_MAX);
+	if (walk.steps > STEPS_MAX)
 		finding_skipped(findings, CHECK, "the host has too many rules to follow them all");
-	else if (complete && !walk.named)
+	else if (complete && !walk.reported)
 		finding_ok(findings, CHECK, "pods' traffic skips no rule that would redirect it");
 	free(firewall.rules);
 }

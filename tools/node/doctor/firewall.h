@@ -38,19 +38,19 @@ struct firewall_rule {
 
 struct firewall {
 	struct firewall_rule *rules;
-	size_t count, capacity;
+	size_t count;
 };
 
 /* Keeps a copy, unless the rule is kube-proxy's or the kubelet's, or cannot matter. */
 int firewall_add(struct firewall *firewall, const struct firewall_rule *rule);
 
-/* The name is compared over `size` bytes, which leave out its NUL if it ends in a wildcard. */
+/* Whether no pod's link can match this name. `size` counts the NUL, unless it is a wildcard. */
 bool firewall_names_other_link(const char *name, size_t size);
 
 /* The prefix of an address and a mask, as the kernel holds them. */
 struct ip_prefix firewall_prefix(enum family family, const void *addr, const void *mask);
 
-/* The extensions of iptables, which iptables-nft uses too. */
+/* These read the extensions of iptables, which iptables-nft uses too. */
 void xtables_read_match(struct firewall_rule *rule, const char *name, const void *data,
 			size_t size);
 void xtables_read_target(struct firewall_rule *rule, const char *name);

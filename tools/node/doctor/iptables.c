@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include <linux/netfilter/xt_addrtype.h>
 #include <linux/netfilter_ipv4/ip_tables.h>
 #include <linux/netfilter_ipv6/ip6_tables.h>
 
@@ -37,27 +36,6 @@ struct table {
 struct entry_offsets {
 	size_t target, next;
 };
-
-void xtables_read_match(struct firewall_rule *rule, const char *name, const void *data, size_t size)
-{
-	struct xt_addrtype_info_v1 types;
-
-	if (strcmp(name, "set") == 0)
-		rule->match.destination_in_set = true;
-	if (strcmp(name, "addrtype") != 0 || size < sizeof(types))
-		return;
-	memcpy(&types, data, sizeof(types));
-	if (types.dest == XT_ADDRTYPE_LOCAL && !(types.flags & XT_ADDRTYPE_INVERT_DEST))
-		rule->match.local_only = true;
-}
-
-void xtables_read_target(struct firewall_rule *rule, const char *name)
-{
-	if (!strcmp(name, "DNAT") || !strcmp(name, "REDIRECT") || !strcmp(name, "TPROXY"))
-		rule->action = ACTION_REDIRECT;
-	else if (!strcmp(name, "REJECT"))
-		rule->action = ACTION_DROP;
-}
 
 static bool names_other_link(const char *name, const unsigned char *mask)
 {

@@ -1,21 +1,21 @@
 /* Checks of the kernel and its settings, which need no agent. */
-#include <bpf/libbpf.h>
-#include <errno.h>
 #include <linux/magic.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/utsname.h>
 #include <sys/vfs.h>
+#include <sysexits.h>
 
-#include "agent/datapath/datapath.h"
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
-#include "lib/base/log.h"
 #include "lib/linux/netlink.h"
 #include "tools/node/doctor/doctor.h"
+#include "tools/node/files.h"
+#include "tools/node/program.h"
+#include "tools/node/tc.h"
 #include "weft/link.h"
 
 #define KERNEL_FLOOR "5.15"
-#define BPFFS "/sys/fs/bpf"
 
 void check_kernel(cJSON *findings)
 {
@@ -29,27 +29,43 @@ void check_kernel(cJSON *findings)
 		finding_ok(findings, "kernel", "Linux %s on %s", system.release, system.machine);
 }
 
+/*
+ * Only weftd has the BPF programs. On a node, /opt/weft/weft starts this program through a dynamic
+ * loader of its own, which is then what SELF names, and weftd needs the same.
+ */
+static int run_preflight(char cause[LOG_MESSAGE_MAX])
+{
+	char folder[PATH_MAX], weftd[PATH_MAX];
+	char *through_loader[] = { SELF, "--library-path", folder, weftd, "--preflight", NULL };
+	char *direct[] = { weftd, "--preflight", NULL };
+	int err = program_folder(folder);
+
+	if (err)
+		return err;
+	path_join_into(weftd, folder, "weftd");
+	return program_run(getauxval(AT_BASE) ? direct : through_loader, environ, cause,
+			   LOG_MESSAGE_MAX);
+}
+
 void check_programs_load(cJSON *findings)
 {
-	AUTO(datapath_close) struct datapath *datapath = NULL;
-	struct datapath_options options = {};
-	int err;
+	char cause[LOG_MESSAGE_MAX];
+	int status = run_preflight(cause);
 
-	/* The node may be short of memory, and the verifier does not care about sizes. */
-	for (enum table table = 0; table < TABLE_COUNT; table++)
-		options.capacity[table] = 1024;
-
-	err = datapath_open(&datapath, &options);
-	if (!err)
+	if (!status)
 		finding_ok(findings, "programs", "the kernel accepted every program and table");
-	else if (err == -EPERM)
+	else if (status == EX_NOPERM)
 		finding_failed(findings, "programs",
 			       "Run this as root, or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN.",
 			       "not allowed to load programs");
-	else
+	else if (status == EXIT_FAILURE)
 		finding_failed(findings, "programs",
 			       "Do not install Weft on this kernel. Report the messages above.",
-			       "%s", *log_last_error() ? log_last_error() : strerror(-err));
+			       "%.*s", (int)strcspn(cause, "\n"), cause);
+	else
+		finding_failed(findings, "programs",
+			       "Put weftd, of the same release, in the folder of weft.", "%s",
+			       status < 0 ? log_last_error() : "weftd --preflight gave no answer");
 }
 
 static void check_forwarding(cJSON *findings, const char *family, const char *path)
@@ -71,11 +87,11 @@ void check_host(cJSON *findings, const cJSON *config)
 	struct statfs mount;
 	bool ipv6 = false;
 
-	if (statfs(BPFFS, &mount) == 0 && mount.f_type == BPF_FS_MAGIC)
-		finding_ok(findings, "bpffs", "mounted on " BPFFS);
+	if (statfs(NODE_BPFFS, &mount) == 0 && mount.f_type == BPF_FS_MAGIC)
+		finding_ok(findings, "bpffs", "mounted on " NODE_BPFFS);
 	else
-		finding_failed(findings, "bpffs", "Run: mount -t bpf bpf " BPFFS,
-			       "no BPF file system is mounted on " BPFFS);
+		finding_failed(findings, "bpffs", "Run: mount -t bpf bpf " NODE_BPFFS,
+			       "no BPF file system is mounted on " NODE_BPFFS);
 
 	cJSON_ArrayForEach(range, json_get(config, "podCIDRs"))
 		ipv6 |= cJSON_IsString(range) && strchr(range->valuestring, ':');
@@ -86,8 +102,9 @@ void check_host(cJSON *findings, const cJSON *config)
 
 struct link_check {
 	cJSON *findings;
+	struct netlink *netlink;
 	int uplink;
-	size_t count, bare;
+	size_t count, missing;
 };
 
 static int find_default_route(const struct route_info *route, void *context)
@@ -107,9 +124,9 @@ static int check_link(const struct link_info *link, void *context)
 	if (link->ifindex != check->uplink && memcmp(link->mac, ours, MAC_SIZE) != 0)
 		return 0;
 	check->count++;
-	if (datapath_has_filters(link->ifindex))
+	if (tc_has_filters(check->netlink, link->ifindex))
 		return 0;
-	check->bare++;
+	check->missing++;
 	finding_failed(check->findings, "attachments", "Start the agent, which attaches them.",
 		       "%s lacks Weft's programs", link->name);
 	return 0;
@@ -118,18 +135,16 @@ static int check_link(const struct link_info *link, void *context)
 void check_attachments(cJSON *findings)
 {
 	AUTO(netlink_close) struct netlink *netlink = NULL;
-	struct link_check check = { .findings = findings };
 	int err = netlink_open(&netlink, NETLINK_ROUTE);
+	struct link_check check = { .findings = findings, .netlink = netlink };
 
-	/* libbpf would print the kernel's complaint about each missing filter. */
-	libbpf_set_print(NULL);
 	if (!err)
 		err = route_each(netlink, find_default_route, &check);
 	if (!err)
 		err = link_each(netlink, check_link, &check);
 	if (err)
 		finding_skipped(findings, "attachments", "cannot list links: %s", strerror(-err));
-	else if (!check.bare)
+	else if (!check.missing)
 		finding_ok(findings, "attachments", "all %zu links have Weft's programs",
 			   check.count);
 }

@@ -1,12 +1,12 @@
 /*
- * Tries the tunnel to each peer, both ways, with a small packet and with one of the pod MTU.
+ * Tests the tunnel to each other node in both directions, with a small packet and with one of the
+ * pod MTU.
  *
- * A probe is a tunnelled ping to the peer's host from the first address of our block, which no pod
- * gets. So no policy applies, and the peer tunnels the answer back. Our dataplane drops that, but
- * a packet socket sees it first.
+ * A probe is a tunnelled ping to the other node's host from the first address of this node's block,
+ * which no pod gets. So no policy applies, and the other node tunnels the answer back. The
+ * dataplane here drops that answer, but a packet socket sees it first.
  */
 #include <arpa/inet.h>
-#include <errno.h>
 #include <linux/filter.h>
 #include <net/ethernet.h>
 #include <netinet/ip.h>

@@ -1,0 +1,17 @@
+/* The commands that need nothing of Linux. Each is in the file of its name. */
+#pragma once
+
+#include "tools/cli/core/cli.h"
+
+extern const struct command completion_command, connections_command, endpoints_command,
+	explain_command, flows_command, ipam_command, manual_command, map_command, nodes_command,
+	services_command, status_command, suggest_command, top_command;
+
+/* The part of the table of commands that both main programs have. */
+#define PORTABLE_COMMANDS                                                                     \
+	&completion_command, &connections_command, &endpoints_command, &explain_command,      \
+		&flows_command, &ipam_command, &manual_command, &map_command, &nodes_command, \
+		&services_command, &status_command, &suggest_command, &top_command
+
+/* It has no `run`: kubectl weft can forward it from anywhere, but its checks are in tools/node. */
+extern const struct command doctor_command;

@@ -1,0 +1,27 @@
+/* weft for Linux: the portable commands of tools/cli, and those that act on a node. */
+#include "tools/cli/commands/commands.h"
+#include "tools/node/doctor/doctor.h"
+
+extern const struct command capture_command, idle_command, prepare_command, probe_connect_command,
+	probe_serve_command, relay_command, supervise_command, uninstall_command;
+
+int main(int argc, char **argv)
+{
+	struct command doctor = doctor_command;
+	const struct command *commands[] = {
+		PORTABLE_COMMANDS,
+		&capture_command,
+		&doctor,
+		&idle_command,
+		&prepare_command,
+		&probe_connect_command,
+		&probe_serve_command,
+		&relay_command,
+		&supervise_command,
+		&uninstall_command,
+		NULL,
+	};
+
+	doctor.run = doctor_run;
+	return cli_main(argc, argv, commands);
+}
