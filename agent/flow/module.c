@@ -2,7 +2,7 @@
  * The flow module. A timer empties the kernel's ring into the history, in slices. An event costs a
  * few table lookups and a copy: text is made only when somebody reads.
  */
-#include "agent/flow/collect/collector.h"
+#include "agent/flow/collector.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -11,10 +11,10 @@
 
 #include "lib/kube/store/store.h"
 #include "agent/datapath/datapath.h"
-#include "agent/flow/collect/describe.h"
-#include "agent/flow/output/export.h"
-#include "agent/flow/output/reader.h"
-#include "agent/flow/collect/stats.h"
+#include "agent/flow/describe.h"
+#include "agent/flow/export.h"
+#include "agent/flow/reader.h"
+#include "lib/flow/aggregate/stats.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
 

@@ -8,8 +8,8 @@
 
 #include "lib/flow/record/dns.h"
 #include "lib/flow/filter/filter.h"
-#include "agent/flow/collect/history.h"
-#include "agent/flow/names/name_cache.h"
+#include "lib/flow/history/history.h"
+#include "lib/flow/history/timeline.h"
 #include "lib/base/addr.h"
 #include "tools/cli/cluster/channels.h"
 

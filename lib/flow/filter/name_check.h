@@ -5,7 +5,7 @@
 #pragma once
 
 #include "lib/flow/filter/filter.h"
-#include "agent/flow/collect/collector.h"
+#include "agent/flow/collector.h"
 
 /* All zeroes is a search that has not begun. */
 struct doubt_search {

@@ -1,4 +1,4 @@
-#include "agent/flow/collect/describe.h"
+#include "agent/flow/describe.h"
 
 #include <netinet/icmp6.h>
 #include <netinet/in.h>

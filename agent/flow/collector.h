@@ -2,8 +2,8 @@
 #pragma once
 
 #include "agent/core/agent.h"
-#include "agent/flow/collect/socket_lb.h"
-#include "agent/flow/collect/history.h"
+#include "agent/flow/socket_lb.h"
+#include "lib/flow/history/history.h"
 
 /* Records that are looked at, and records that are written out, in one turn of the loop. */
 #define SLICE_SCANNED 4096

@@ -2,7 +2,7 @@
  * The queue is a socket pair that carries a line in each message. The thread shares nothing else
  * with the agent but two atomics, and never logs.
  */
-#include "agent/flow/output/writer.h"
+#include "agent/flow/writer.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "agent/core/api.h"
-#include "agent/flow/collect/collector.h"
+#include "agent/flow/collector.h"
 
 #define READERS_MAX 32
 

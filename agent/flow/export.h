@@ -1,7 +1,7 @@
 /* Writes records as JSON lines to a rotating file, a pipe or standard output, and never waits. */
 #pragma once
 
-#include "agent/flow/collect/collector.h"
+#include "agent/flow/collector.h"
 
 /* Reads the flows.export keys. Leaves *out NULL if there is no path. Logs its failures. */
 int exporter_open(struct exporter **out, struct flows *flows);

@@ -2,7 +2,7 @@
  * The exporter is one more reader of the history. While its output is stuck it stays where it is,
  * and the next line that it writes says how many records it missed.
  */
-#include "agent/flow/output/export.h"
+#include "agent/flow/export.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -12,7 +12,7 @@
 #include <string.h>
 
 #include "lib/flow/filter/filter.h"
-#include "agent/flow/output/writer.h"
+#include "agent/flow/writer.h"
 #include "lib/base/log.h"
 
 #define CLOSE_MS 500

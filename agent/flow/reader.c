@@ -1,12 +1,12 @@
 /* A reader works in slices, and only while its client keeps up. What it misses, it reports. */
-#include "agent/flow/output/reader.h"
+#include "agent/flow/reader.h"
 
 #include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/flow/output/name_check.h"
+#include "lib/flow/filter/name_check.h"
 #include "lib/flow/filter/query.h"
 
 #define HEARTBEAT_MS 250

@@ -2,7 +2,7 @@
  * Names are made on first use and kept in timelines. When an object changes or goes, its old name
  * is put there and closed, for the events that are still to be read.
  */
-#include "agent/flow/names/naming.h"
+#include "agent/flow/naming.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -11,7 +11,7 @@
 
 #include "lib/kube/store/store.h"
 #include "agent/endpoint/endpoint.h"
-#include "agent/flow/names/name_cache.h"
+#include "lib/flow/history/timeline.h"
 #include "agent/host/host.h"
 #include "agent/policy/policy.h"
 #include "agent/service/services.h"

@@ -1,4 +1,4 @@
-#include "agent/flow/names/name_cache.h"
+#include "lib/flow/history/timeline.h"
 
 static struct timeline_span *set_of(struct timeline *timeline, const struct timeline_key *key)
 {

@@ -1,7 +1,7 @@
 /* Turns the dataplane's events into records. */
 #pragma once
 
-#include "agent/flow/names/naming.h"
+#include "agent/flow/naming.h"
 
 /*
  * Fills `out`, with its times still on CLOCK_MONOTONIC, and learns from DNS answers. Returns false,

@@ -1,5 +1,5 @@
 /* A series is found by numbers alone. Its labels become text only when it is scraped. */
-#include "agent/flow/collect/stats.h"
+#include "lib/flow/aggregate/stats.h"
 
 #include <netinet/in.h>
 #include <stdio.h>

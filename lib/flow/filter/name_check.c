@@ -1,11 +1,11 @@
 /* An object is tried by the term's own test, on a record that is made to show it. */
-#include "agent/flow/output/name_check.h"
+#include "lib/flow/filter/name_check.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "lib/kube/store/store.h"
-#include "agent/flow/names/naming.h"
+#include "agent/flow/naming.h"
 #include "lib/flow/filter/terms.h"
 #include "lib/base/text.h"
 

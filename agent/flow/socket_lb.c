@@ -1,4 +1,4 @@
-#include "agent/flow/collect/socket_lb.h"
+#include "agent/flow/socket_lb.h"
 
 const struct flow_event *dialled_restore(struct dialled *dialled, const struct flow_event *event,
 					 size_t size, struct flow_event *scratch)

@@ -1,4 +1,4 @@
-#include "agent/flow/collect/history.h"
+#include "lib/flow/history/history.h"
 
 #include <errno.h>
 
