@@ -15,6 +15,7 @@
 #define LEASE_MS 5000
 #define CHECK_MS 2000
 #define CAPTURES_MAX 64
+#define UNUSED 0 /* the ifindex of a free lease */
 
 static struct lease {
 	uint32_t ifindex;
@@ -36,12 +37,12 @@ static void expire(void *context)
 	for (struct lease *lease = leases; lease < leases + CAPTURES_MAX; lease++) {
 		const struct endpoint *endpoint;
 
-		if (!lease->ifindex || lease->until_ms > monotonic_ms())
+		if (lease->ifindex == UNUSED || lease->until_ms > monotonic_ms())
 			continue;
 		endpoint = endpoint_by_ifindex(agent->endpoints, lease->ifindex);
 		if (!endpoint ||
 		    endpoint_set_flags(agent->endpoints, endpoint, ENDPOINT_CAPTURE, 0) == 0)
-			lease->ifindex = 0;
+			lease->ifindex = UNUSED;
 	}
 }
 
@@ -71,7 +72,7 @@ static void on_capture(struct api_request *request, void *context)
 				pod);
 		return;
 	}
-	lease = lease_of(endpoint->value.ifindex) ?: lease_of(0);
+	lease = lease_of(endpoint->value.ifindex) ?: lease_of(UNUSED);
 	if (!lease) {
 		api_reply_error(request, API_UNAVAILABLE, "%d captures are the limit",
 				CAPTURES_MAX);
@@ -101,6 +102,7 @@ static void on_capture(struct api_request *request, void *context)
 static int capture_open(struct agent *agent)
 {
 	struct lease *lease = leases;
+	int error;
 
 	for (const struct endpoint *endpoint = endpoint_next(agent->endpoints, NULL);
 	     endpoint && lease < leases + CAPTURES_MAX;
@@ -108,8 +110,8 @@ static int capture_open(struct agent *agent)
 		if (endpoint->value.flags & ENDPOINT_CAPTURE)
 			*lease++ = (struct lease){ endpoint->value.ifindex,
 						   monotonic_ms() + LEASE_MS };
-	return agent_every(agent, CHECK_MS, expire, agent)
-		       ?: api_route(agent->api, API_POST, "/v1/captures", on_capture, agent);
+	error = agent_every(agent, CHECK_MS, expire, agent);
+	return error ? error : api_route(agent->api, API_POST, "/v1/captures", on_capture, agent);
 }
 
 const struct module capture_module = {

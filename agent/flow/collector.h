@@ -1,40 +1,39 @@
-/* The flow module's state, which its parts share. Nothing outside agent/flow needs this. */
+/* Reads the dataplane's events, names them, and adds them to the history and to the metrics. */
 #pragma once
 
 #include "agent/core/agent.h"
-#include "agent/flow/socket_lb.h"
 #include "lib/flow/history/history.h"
 
-/* Records that are looked at, and records that are written out, in one turn of the loop. */
-#define SLICE_SCANNED 4096
-#define SLICE_WRITTEN 64
-
-struct flows {
+struct collector {
 	struct agent *agent;
 	struct flow_origin origin;
 	struct history history;
 	struct naming *naming;
 	struct stats *stats;
-	struct exporter *exporter;
-	struct reader *readers;
-	struct event *timer;
+	struct socket_frontend *socket_frontends;
 	bool names_remote_pods;
 
 	uint64_t opened_ns;
-	uint64_t checked_ns; /* when the kernel's losses were last read */
-	uint64_t floor_ns;   /* CLOCK_MONOTONIC: no record to come is older */
-	uint64_t offset_ns;  /* from CLOCK_MONOTONIC to Unix time */
+	uint64_t watermark_ns; /* on CLOCK_MONOTONIC: no future record will be older than this */
+	uint64_t offset_ns;    /* from CLOCK_MONOTONIC to Unix time */
 
-	uint64_t kernel_baseline; /* its count of lost events, as last read */
-	uint64_t lost_in_kernel;
-	uint64_t lost_by_readers;
-	uint64_t lost_by_export;
-
-	struct dialled dialled;
+	uint64_t losses_read_ns;
+	uint64_t kernel_counter; /* of lost events, as last read */
+	uint64_t lost;		 /* by the kernel, since this agent started */
 };
 
-/* Moves waiting events into the history. Returns whether none is left. */
-bool flows_collect(struct flows *flows);
+/* Fills a zeroed collector, which must be destroyed whatever the result: 0 or -ENOMEM. */
+int collector_init(struct collector *collector, struct agent *agent);
+void collector_destroy(struct collector *collector);
+
+/* Reads one small batch of events. Returns whether more may be waiting. */
+bool collector_read(struct collector *collector);
 
 /* Adds a record for the events that the kernel has lost since the last call, if any. */
-void flows_note_losses(struct flows *flows);
+void collector_record_losses(struct collector *collector);
+
+/* The Unix time up to which the history is complete. */
+static inline uint64_t collector_time_ns(const struct collector *collector)
+{
+	return collector->watermark_ns + collector->offset_ns;
+}

@@ -4,7 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/ip_icmp.h>
 
-/* Over TCP a message follows its length. Clients send both at once, or the length alone. */
+/* Over TCP, a length precedes the message, in the same segment or in one of its own. */
 static int parse_payload(struct dns_message *out, const struct flow_event *event, size_t size)
 {
 	const uint8_t *payload = (const uint8_t *)(event + 1);
@@ -40,8 +40,7 @@ static void describe_verdict(const struct flow_event *event, struct flow *flow)
 	if (flow->verdict != FLOW_FORWARDED && is_denial(event->ingress))
 		flow->flags |= FLOW_INGRESS_DENIED;
 
-	/* A connection's direction is that of its first packet, unless one end's policy denied it.
-	 */
+	/* The direction is that of the connection's first packet, or of a policy that denied it. */
 	if (event->flags & CONN_REPLY) {
 		flow->flags |= FLOW_REPLY;
 		arrived = !arrived && event->via != VIA_POD;
@@ -52,7 +51,7 @@ static void describe_verdict(const struct flow_event *event, struct flow *flow)
 
 static struct flow_name *name_policies(struct naming *naming, uint32_t decision, bool denied)
 {
-	/* A denial that did not count, as for a pod that reached itself, explains nothing. */
+	/* A denial may have been overridden, as when a pod connects to itself. */
 	if (is_denial(decision) != denied)
 		return NULL;
 	return flow_name_ref(naming_policies(naming, decision));
@@ -69,8 +68,8 @@ static void describe_names(struct naming *naming, const struct flow_event *event
 	const struct tuple *real = &flow->tuple, *other = &flow->other;
 	struct flow_name **names = flow->names;
 
-	names[FLOW_SOURCE] = flow_name_ref(naming_holder(naming, &real->saddr, when));
-	names[FLOW_DESTINATION] = flow_name_ref(naming_holder(naming, &real->daddr, when));
+	names[FLOW_SOURCE] = flow_name_ref(naming_address(naming, &real->saddr, when));
+	names[FLOW_DESTINATION] = flow_name_ref(naming_address(naming, &real->daddr, when));
 	if (!names[FLOW_DESTINATION])
 		names[FLOW_DESTINATION] = flow_name_ref(
 			naming_domain(naming, names[FLOW_SOURCE], &real->daddr, when));
@@ -110,11 +109,11 @@ static bool describe_dns(struct naming *naming, const struct flow_event *event, 
 	flow->dns_rcode = message.rcode;
 	flow->dns_ttl = message.ttl;
 	if (message.response && flow_name_kind(flow->names[FLOW_DESTINATION]) == NAME_POD)
-		naming_learn(naming, flow->names[FLOW_DESTINATION], &message, event->time_ns);
+		naming_learn_dns(naming, flow->names[FLOW_DESTINATION], &message, event->time_ns);
 	return true;
 }
 
-/* These events are about no one packet. Of ICMP connections, only echoes have an identifier. */
+/* Updates and ends carry no packet headers. An ICMP connection with an identifier is an echo. */
 static void infer_headers(struct flow *flow)
 {
 	if (flow->proto == IPPROTO_ICMP && flow->tuple.sport)
@@ -132,7 +131,7 @@ bool describe_event(struct naming *naming, const struct flow_event *event, size_
 {
 	const struct tuple *in = &event->key.tuple;
 
-	if (size < sizeof(*event) || event->type > EVENT_DNS)
+	if (event->type > EVENT_DNS)
 		return false;
 	*out = (struct flow){
 		.time_ns = event->time_ns,

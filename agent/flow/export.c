@@ -11,33 +11,35 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/flow/filter/filter.h"
+#include "agent/core/reconciler.h"
 #include "agent/flow/writer.h"
 #include "lib/base/log.h"
+#include "lib/flow/filter/filter.h"
 
 #define CLOSE_MS 500
 #define STALL_MS 2000
 
 struct exporter {
-	struct flows *flows;
+	const struct collector *collector;
 	struct filter *filter;
-	struct sink *sink;
-	struct event *turn;
-	struct event *room; /* in the sink's queue */
+	struct writer *writer;
+	struct reconciler *reconciler;
+	struct event *room; /* in the writer's queue */
 	const char *target;
 	const char *cause; /* of the problem; NULL if there is none */
 	char problem[PATH_MAX + 128];
 	uint64_t stalled_ms; /* since when the queue has been full; 0 if it is not */
 
 	uint64_t cursor;
-	uint64_t unreported; /* records missed since the last line */
+	uint64_t lost;
+	uint64_t unreported; /* records lost since the last line */
 	char *line;	     /* ends with its newline, and no NUL */
 	size_t line_size;
 };
 
 static void update_problem(struct exporter *exporter)
 {
-	int error = sink_error(exporter->sink);
+	int error = writer_error(exporter->writer);
 	const char *cause = error ? strerror(-error) : NULL;
 
 	if (!cause && exporter->stalled_ms && monotonic_ms() - exporter->stalled_ms > STALL_MS)
@@ -54,17 +56,17 @@ static void update_problem(struct exporter *exporter)
 	log_warn("%s", exporter->problem);
 }
 
-/* Returns whether the line is dealt with. */
+/* Returns false if the queue is full, so that the line must wait. */
 static bool write_line(struct exporter *exporter)
 {
-	int error = sink_send(exporter->sink, exporter->line, exporter->line_size);
+	int error = writer_send(exporter->writer, exporter->line, exporter->line_size);
 
 	if (error == -EAGAIN) {
 		exporter->stalled_ms = exporter->stalled_ms ?: monotonic_ms();
 		return false;
 	}
 	exporter->stalled_ms = 0;
-	exporter->flows->lost_by_export += error != 0;
+	exporter->lost += error != 0;
 	free(take(exporter->line));
 	return true;
 }
@@ -74,65 +76,61 @@ static void set_line(struct exporter *exporter, cJSON *json)
 	exporter->line = json ? cJSON_PrintUnformatted(json) : NULL;
 	cJSON_Delete(json);
 	if (!exporter->line) {
-		exporter->flows->lost_by_export++;
+		exporter->lost++;
 		return;
 	}
 	exporter->line_size = strlen(exporter->line) + 1;
 	exporter->line[exporter->line_size - 1] = '\n';
 }
 
-static void count_forgotten(struct exporter *exporter)
+/* Deals with one record. Returns false if it must wait for the writer or for new records. */
+static bool export_next(struct exporter *exporter)
 {
-	struct flows *flows = exporter->flows;
+	const struct flow_origin *origin = &exporter->collector->origin;
+	const struct flow *flow = history_get(&exporter->collector->history, exporter->cursor);
 
-	if (exporter->cursor >= flows->history.first)
-		return;
-	flows->lost_by_export += flows->history.first - exporter->cursor;
-	exporter->unreported += flows->history.first - exporter->cursor;
-	exporter->cursor = flows->history.first;
-}
-
-/* Returns whether there is more to do at once. */
-static bool export_slice(struct exporter *exporter)
-{
-	const struct flows *flows = exporter->flows;
-
-	count_forgotten(exporter);
-	for (size_t scanned = 0, written = 0; scanned < SLICE_SCANNED && written < SLICE_WRITTEN;
-	     scanned++) {
-		const struct flow *flow = history_get(&flows->history, exporter->cursor);
-
-		written += exporter->line != NULL;
-		if ((exporter->line && !write_line(exporter)) || !flow)
-			return false;
-		if (exporter->unreported) {
-			set_line(exporter,
-				 flow_loss_to_json("HUBBLE_RING_BUFFER", exporter->unreported,
-						   flows->origin.node, flow->time_ns));
-			exporter->unreported = 0;
-			continue;
-		}
-		if (filter_matches(exporter->filter, flow, flows->origin.node))
-			set_line(exporter, flow_to_json(flow, &flows->origin, exporter->cursor));
-		exporter->cursor++;
+	if ((exporter->line && !write_line(exporter)) || !flow)
+		return false;
+	if (exporter->unreported) {
+		set_line(exporter, flow_loss_to_json("HUBBLE_RING_BUFFER", exporter->unreported,
+						     origin->node, flow->time_ns));
+		exporter->unreported = 0;
+		return true;
 	}
+	if (filter_matches(exporter->filter, flow, origin->node))
+		set_line(exporter, flow_to_json(flow, origin, exporter->cursor));
+	exporter->cursor++;
 	return true;
 }
 
-static void on_turn(evutil_socket_t fd, short what, void *context)
+static int export_step(void *context, uint64_t deadline_ns)
 {
 	struct exporter *exporter = context;
+	uint64_t oldest = exporter->collector->history.first;
+	bool more;
 
-	if (export_slice(exporter))
-		exporter_wake(exporter);
-	else if (exporter->line)
+	if (exporter->cursor < oldest) {
+		exporter->lost += oldest - exporter->cursor;
+		exporter->unreported += oldest - exporter->cursor;
+		exporter->cursor = oldest;
+	}
+	do
+		more = export_next(exporter);
+	while (more && !deadline_passed(deadline_ns));
+	if (!more && exporter->line)
 		event_add(exporter->room, NULL);
 	update_problem(exporter);
+	return more ? RECONCILE_MORE : RECONCILE_DONE;
 }
 
 void exporter_wake(struct exporter *exporter)
 {
-	evtimer_add(exporter->turn, &(struct timeval){});
+	reconciler_mark(exporter->reconciler);
+}
+
+static void on_room(evutil_socket_t fd, short what, void *exporter)
+{
+	exporter_wake(exporter);
 }
 
 static int add_filters(struct exporter *exporter, const struct config *config)
@@ -156,11 +154,12 @@ static int add_filters(struct exporter *exporter, const struct config *config)
 	return 0;
 }
 
-int exporter_open(struct exporter **out, struct flows *flows)
+int exporter_open(struct exporter **out, const struct collector *collector)
 {
-	const struct config *config = flows->agent->config;
+	static const struct reconciler_ops ops = { .name = "flow export", .step = export_step };
+	const struct config *config = collector->agent->config;
 	const char *path = config_string(config, "flows.export.path");
-	const struct sink_options options = {
+	const struct writer_options options = {
 		.path = strcmp(path, "-") == 0 ? NULL : path,
 		.max_size = config_int(config, "flows.export.maxSizeMiB") << 20,
 		.backups = config_int(config, "flows.export.maxBackups"),
@@ -174,22 +173,22 @@ int exporter_open(struct exporter **out, struct flows *flows)
 	if (!exporter)
 		return fail_errno(-ENOMEM, "cannot export flows");
 	*exporter = (struct exporter){
-		.flows = flows,
+		.collector = collector,
 		.filter = filter_new(),
-		.turn = evtimer_new(flows->agent->base, on_turn, exporter),
 		.target = options.path ?: "standard output",
 	};
-	if (!exporter->filter || !exporter->turn)
+	if (!exporter->filter ||
+	    reconciler_new(&exporter->reconciler, collector->agent, &ops, exporter))
 		return fail_errno(-ENOMEM, "cannot export flows");
 	error = add_filters(exporter, config);
 	if (error)
 		return error;
 
-	error = sink_open(&exporter->sink, &options);
+	error = writer_open(&exporter->writer, &options);
 	if (error)
 		return fail_errno(error, "cannot export flows");
-	exporter->room =
-		event_new(flows->agent->base, sink_fd(exporter->sink), EV_WRITE, on_turn, exporter);
+	exporter->room = event_new(collector->agent->base, writer_fd(exporter->writer), EV_WRITE,
+				   on_room, exporter);
 	if (!exporter->room)
 		return fail_errno(-ENOMEM, "cannot export flows");
 	*out = take(exporter);
@@ -198,10 +197,11 @@ int exporter_open(struct exporter **out, struct flows *flows)
 
 static void finish(struct exporter *exporter)
 {
-	struct pollfd room = { .fd = sink_fd(exporter->sink), .events = POLLOUT };
-	uint64_t deadline_ms = monotonic_ms() + CLOSE_MS;
+	struct pollfd room = { .fd = writer_fd(exporter->writer), .events = POLLOUT };
+	uint64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + CLOSE_MS * NS_PER_MS;
 
-	while (monotonic_ms() < deadline_ms && (export_slice(exporter) || exporter->line))
+	while (export_step(exporter, deadline_ns) == RECONCILE_DONE && exporter->line &&
+	       !deadline_passed(deadline_ns))
 		poll(&room, 1, CLOSE_MS / 10);
 }
 
@@ -213,9 +213,7 @@ void exporter_close(struct exporter *exporter)
 		finish(exporter);
 		event_free(exporter->room);
 	}
-	sink_close(exporter->sink);
-	if (exporter->turn)
-		event_free(exporter->turn);
+	writer_close(exporter->writer);
 	filter_free(exporter->filter);
 	free(exporter->line);
 	free(exporter);
@@ -223,7 +221,12 @@ void exporter_close(struct exporter *exporter)
 
 uint64_t exporter_written(const struct exporter *exporter)
 {
-	return sink_written(exporter->sink);
+	return exporter ? writer_written(exporter->writer) : 0;
+}
+
+uint64_t exporter_lost(const struct exporter *exporter)
+{
+	return exporter ? exporter->lost : 0;
 }
 
 const char *exporter_problem(const struct exporter *exporter)

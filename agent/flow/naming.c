@@ -1,6 +1,7 @@
 /*
- * Names are made on first use and kept in timelines. When an object changes or goes, its old name
- * is put there and closed, for the events that are still to be read.
+ * A name is made when an event first needs it, and kept in a timeline. Events are read some time
+ * after they happen. So when an object changes or goes, its old name is first added to the
+ * timeline, in case no event has needed it yet, and then its span is ended.
  */
 #include "agent/flow/naming.h"
 
@@ -26,7 +27,7 @@ struct naming {
 	struct agent *agent;
 	bool remote_pods;
 	struct endpoint_observer observer;
-	struct timeline holders;
+	struct timeline addresses;
 	struct timeline services; /* qualified by port and protocol; NodePorts have no address */
 	struct timeline domains;  /* qualified by the client */
 	struct {
@@ -40,7 +41,7 @@ static uint64_t now_ns(void)
 	return clock_ns(CLOCK_MONOTONIC);
 }
 
-/* Keeps a pod's name off flows that are older than the pod, once the last holder is forgotten. */
+/* A pod must not be named in flows from before its creation, when another had the address. */
 static uint64_t earliest_ns(int64_t created_s)
 {
 	int64_t age_s = (int64_t)time(NULL) - created_s + CLOCK_SKEW_S;
@@ -51,34 +52,20 @@ static uint64_t earliest_ns(int64_t created_s)
 	return now - age_s * NS_PER_S;
 }
 
-static void open_pod(struct naming *naming, const struct ip_addr *addr, const struct kube_pod *pod)
+static void add_pod(struct naming *naming, const struct ip_addr *addr, const struct kube_pod *pod)
 {
-	const char *items[2 * NAMING_LABELS_MAX];
-	struct name_spec spec = {
-		.kind = NAME_POD,
-		.namespace = pod->meta.namespace,
-		.name = pod->meta.name,
-		.workload_kind = pod->workload_kind,
-		.workload = pod->workload_name,
-		.items = items,
-	};
-	AUTO(flow_name_unref) struct flow_name *name = NULL;
+	AUTO(flow_name_unref) struct flow_name *name = flow_name_of_object(&pod->meta);
 
-	for (size_t i = 0; i < pod->meta.labels.count && i < NAMING_LABELS_MAX; i++) {
-		items[spec.item_count++] = pod->meta.labels.items[i].key;
-		items[spec.item_count++] = pod->meta.labels.items[i].value;
-	}
-	name = flow_name_new(&spec);
-	timeline_open(&naming->holders, &(struct timeline_key){ .addr = *addr }, name,
-		      earliest_ns(pod->meta.created_s));
+	timeline_begin(&naming->addresses, &(struct timeline_key){ .addr = *addr }, name,
+		       earliest_ns(pod->meta.created_s));
 }
 
-static void open_plain(struct timeline *timeline, const struct timeline_key *key,
-		       const struct name_spec *spec)
+static void add_name(struct timeline *timeline, const struct timeline_key *key,
+		     const struct name_spec *spec)
 {
 	AUTO(flow_name_unref) struct flow_name *name = flow_name_new(spec);
 
-	timeline_open(timeline, key, name, 0);
+	timeline_begin(timeline, key, name, 0);
 }
 
 static bool endpoint_is_pod(const struct endpoint *endpoint, const struct kube_pod *pod)
@@ -89,29 +76,29 @@ static bool endpoint_is_pod(const struct endpoint *endpoint, const struct kube_p
 		strcmp(endpoint->pod_uid, pod->meta.uid) == 0);
 }
 
-static void open_endpoint(struct naming *naming, const struct ip_addr *addr,
-			  const struct endpoint *endpoint)
+static void add_endpoint(struct naming *naming, const struct ip_addr *addr,
+			 const struct endpoint *endpoint)
 {
 	const struct kube_pod *pod =
 		store_pod(naming->agent->store, endpoint->pod_namespace, endpoint->pod_name);
 
 	if (endpoint_is_pod(endpoint, pod))
-		open_pod(naming, addr, pod);
+		add_pod(naming, addr, pod);
 	else
-		open_plain(&naming->holders, &(struct timeline_key){ .addr = *addr },
-			   &(struct name_spec){ .kind = NAME_POD,
-						.namespace = endpoint->pod_namespace,
-						.name = *endpoint->pod_name
-								? endpoint->pod_name
-								: endpoint->container_id });
+		add_name(&naming->addresses, &(struct timeline_key){ .addr = *addr },
+			 &(struct name_spec){ .kind = NAME_POD,
+					      .namespace = endpoint->pod_namespace,
+					      .name = *endpoint->pod_name
+							      ? endpoint->pod_name
+							      : endpoint->container_id });
 }
 
-static void open_node(struct naming *naming, const struct ip_addr *addr, const char *node)
+static void add_node(struct naming *naming, const struct ip_addr *addr, const char *node)
 {
 	bool local = strcmp(node, naming->agent->node_name) == 0;
 
-	open_plain(&naming->holders, &(struct timeline_key){ .addr = *addr },
-		   &(struct name_spec){ .kind = local ? NAME_HOST : NAME_NODE, .name = node });
+	add_name(&naming->addresses, &(struct timeline_key){ .addr = *addr },
+		 &(struct name_spec){ .kind = local ? NAME_HOST : NAME_NODE, .name = node });
 }
 
 static bool is_named(const struct naming *naming, const struct kube_pod *pod)
@@ -119,8 +106,8 @@ static bool is_named(const struct naming *naming, const struct kube_pod *pod)
 	return pod && (naming->remote_pods || strcmp(pod->node, naming->agent->node_name) == 0);
 }
 
-/* Returns whether anyone holds the address now. */
-static bool open_holder(struct naming *naming, const struct ip_addr *addr)
+/* Adds the name of the pod or node that has the address now. Returns false if none does. */
+static bool add_address(struct naming *naming, const struct ip_addr *addr)
 {
 	const struct agent *agent = naming->agent;
 	const struct endpoint *endpoint;
@@ -128,32 +115,33 @@ static bool open_holder(struct naming *naming, const struct ip_addr *addr)
 	const struct kube_pod *pod;
 
 	if ((endpoint = endpoint_by_addr(agent->endpoints, addr)))
-		open_endpoint(naming, addr, endpoint);
+		add_endpoint(naming, addr, endpoint);
 	else if (is_named(naming, pod = store_pod_by_addr(agent->store, addr)))
-		open_pod(naming, addr, pod);
+		add_pod(naming, addr, pod);
 	else if ((node = store_node_by_addr(agent->store, addr)))
-		open_node(naming, addr, node->meta.name);
+		add_node(naming, addr, node->meta.name);
 	else if (host_has_addr(agent->host, addr))
-		open_node(naming, addr, agent->node_name);
+		add_node(naming, addr, agent->node_name);
 	else
 		return false;
 	return true;
 }
 
-struct flow_name *naming_holder(struct naming *naming, const struct ip_addr *addr, uint64_t time_ns)
+struct flow_name *naming_address(struct naming *naming, const struct ip_addr *addr,
+				 uint64_t time_ns)
 {
 	const struct timeline_key key = { .addr = *addr };
-	struct flow_name *name = timeline_find(&naming->holders, &key, time_ns);
+	struct flow_name *name = timeline_find(&naming->addresses, &key, time_ns);
 
-	if (name || !open_holder(naming, addr))
+	if (name || !add_address(naming, addr))
 		return name;
-	return timeline_find(&naming->holders, &key, time_ns);
+	return timeline_find(&naming->addresses, &key, time_ns);
 }
 
-static void close_holder(struct naming *naming, const struct ip_addr *addr)
+static void end_address(struct naming *naming, const struct ip_addr *addr)
 {
 	if (!addr_is_unset(addr))
-		timeline_close(&naming->holders, &(struct timeline_key){ .addr = *addr }, now_ns());
+		timeline_end(&naming->addresses, &(struct timeline_key){ .addr = *addr }, now_ns());
 }
 
 static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
@@ -164,8 +152,8 @@ static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change ch
 		const struct ip_addr *addr = &endpoint->addrs.addr[family];
 
 		if (change == ENDPOINT_REMOVED && !addr_is_unset(addr))
-			open_endpoint(naming, addr, endpoint);
-		close_holder(naming, addr);
+			add_endpoint(naming, addr, endpoint);
+		end_address(naming, addr);
 	}
 }
 
@@ -175,7 +163,7 @@ static bool same_name(const struct kube_pod *a, const struct kube_pod *b)
 	       a->meta.labels.items == b->meta.labels.items && a->workload_name == b->workload_name;
 }
 
-static bool holds(const struct kube_pod *pod, const struct ip_addr *addr)
+static bool has_address(const struct kube_pod *pod, const struct ip_addr *addr)
 {
 	return pod && kube_pod_holds_addresses(pod) && !addr_is_unset(addr) &&
 	       addr_equal(&pod->ip[addr_family(addr)], addr);
@@ -183,66 +171,69 @@ static bool holds(const struct kube_pod *pod, const struct ip_addr *addr)
 
 /* A sandbox has its addresses before its Pod's status says so, and may outlive the Pod. */
 static void on_local_pod(struct naming *naming, const struct kube_pod *old,
-			 const struct kube_pod *new)
+			 const struct kube_pod *current)
 {
-	const struct kube_object *meta = old ? &old->meta : &new->meta;
+	const struct kube_object *meta = old ? &old->meta : &current->meta;
 	const struct endpoint *endpoint =
 		endpoint_by_pod(naming->agent->endpoints, meta->namespace, meta->name);
 
-	if (!endpoint || same_name(old, new))
+	if (!endpoint || same_name(old, current))
 		return;
 	for (size_t family = 0; family < FAMILY_COUNT; family++) {
 		const struct ip_addr *addr = &endpoint->addrs.addr[family];
 
 		if (endpoint_is_pod(endpoint, old) && !addr_is_unset(addr))
-			open_pod(naming, addr, old);
-		if (endpoint_is_pod(endpoint, new))
-			close_holder(naming, addr);
+			add_pod(naming, addr, old);
+		if (endpoint_is_pod(endpoint, current))
+			end_address(naming, addr);
 	}
 }
 
-static void on_pod(struct naming *naming, const struct kube_pod *old, const struct kube_pod *new)
+static void on_pod(struct naming *naming, const struct kube_pod *old,
+		   const struct kube_pod *current)
 {
 	const struct agent *agent = naming->agent;
 
-	on_local_pod(naming, old, new);
+	on_local_pod(naming, old, current);
 	old = is_named(naming, old) ? old : NULL;
 	for (size_t family = 0; family < FAMILY_COUNT; family++) {
 		const struct ip_addr *was = old ? &old->ip[family] : NULL;
-		const struct ip_addr *is = new ? &new->ip[family] : NULL;
+		const struct ip_addr *is = current ? &current->ip[family] : NULL;
 
-		if (was && holds(old, was) && !(holds(new, was) && same_name(old, new)) &&
+		if (was && has_address(old, was) &&
+		    !(has_address(current, was) && same_name(old, current)) &&
 		    !endpoint_by_addr(agent->endpoints, was)) {
-			/* Even if its heir was heard of first: its events may be unread. */
-			open_pod(naming, was, old);
-			close_holder(naming, was);
+			/* Its events may be unread, even if a new pod has the address. */
+			add_pod(naming, was, old);
+			end_address(naming, was);
 		}
-		if (is && holds(new, is) && !holds(old, is) &&
+		if (is && has_address(current, is) && !has_address(old, is) &&
 		    !endpoint_by_addr(agent->endpoints, is))
-			close_holder(naming, is);
+			end_address(naming, is);
 	}
 }
 
-static void on_node(struct naming *naming, const struct kube_node *old, const struct kube_node *new)
+static void on_node(struct naming *naming, const struct kube_node *old,
+		    const struct kube_node *current)
 {
-	if (old && new && old->addresses == new->addresses)
+	if (old && current && old->addresses == current->addresses)
 		return;
 	for (size_t i = 0; old && i < old->address_count; i++) {
-		open_node(naming, &old->addresses[i].addr, old->meta.name);
-		close_holder(naming, &old->addresses[i].addr);
+		add_node(naming, &old->addresses[i].addr, old->meta.name);
+		end_address(naming, &old->addresses[i].addr);
 	}
-	for (size_t i = 0; new &&i < new->address_count; i++)
-		close_holder(naming, &new->addresses[i].addr);
+	for (size_t i = 0; current && i < current->address_count; i++)
+		end_address(naming, &current->addresses[i].addr);
 }
 
-/* A ClusterIP is one Service's on every port. A NodePort is the same on every address. */
+/* The key of a ClusterIP has no port, and the key of a NodePort has no address. */
 static struct timeline_key frontend_key(const struct ip_addr *addr, __be16 port, uint8_t proto)
 {
 	return (struct timeline_key){ .addr = addr ? *addr : (struct ip_addr){},
 				      .qualifier = (uint32_t)proto << 16 | port };
 }
 
-static bool open_frontend(struct naming *naming, const struct timeline_key *key)
+static bool add_frontend(struct naming *naming, const struct timeline_key *key)
 {
 	const struct services *services = naming->agent->services;
 	bool node_port = addr_is_unset(&key->addr);
@@ -254,68 +245,66 @@ static bool open_frontend(struct naming *naming, const struct timeline_key *key)
 		if (!services_lookup(services, &addr, key->qualifier & 0xffff, key->qualifier >> 16,
 				     false, &found))
 			continue;
-		open_plain(&naming->services, key,
-			   &(struct name_spec){ .kind = NAME_SERVICE,
-						.namespace = found.ns,
-						.name = found.name });
+		add_name(&naming->services, key,
+			 &(struct name_spec){
+				 .kind = NAME_SERVICE, .namespace = found.ns, .name = found.name });
 		return true;
 	}
 	return false;
 }
 
-/* The Service module acts at the end of a batch of changes, so it still knows the old holder. */
-static void close_frontend(struct naming *naming, const struct ip_addr *addr, uint16_t port,
-			   uint8_t proto)
+/* The Service module applies a change later, so it still has the frontend's old Service. */
+static void end_frontend(struct naming *naming, const struct ip_addr *addr, uint16_t port,
+			 uint8_t proto)
 {
 	const struct timeline_key key = frontend_key(addr, htons(port), proto);
 
 	if (addr ? addr_is_unset(addr) : !port)
 		return;
-	open_frontend(naming, &key);
-	timeline_close(&naming->services, &key, now_ns());
+	add_frontend(naming, &key);
+	timeline_end(&naming->services, &key, now_ns());
 }
 
-static void close_service(struct naming *naming, const struct kube_service *service)
+static void end_service(struct naming *naming, const struct kube_service *service)
 {
 	for (size_t i = 0; i < FAMILY_COUNT; i++)
-		close_frontend(naming, &service->cluster_ip[i], 0, 0);
+		end_frontend(naming, &service->cluster_ip[i], 0, 0);
 	for (size_t p = 0; p < service->port_count; p++) {
 		uint16_t port = service->ports[p].port;
 		uint8_t proto = service->ports[p].protocol;
 
-		close_frontend(naming, NULL, service->ports[p].node_port, proto);
+		end_frontend(naming, NULL, service->ports[p].node_port, proto);
 		for (size_t i = 0; i < service->external_ip_count; i++)
-			close_frontend(naming, &service->external_ips[i], port, proto);
+			end_frontend(naming, &service->external_ips[i], port, proto);
 		for (size_t i = 0; i < service->ingress_count; i++)
-			close_frontend(naming, &service->ingress[i].addr, port, proto);
+			end_frontend(naming, &service->ingress[i].addr, port, proto);
 	}
 }
 
 static void on_service(struct naming *naming, const struct kube_service *old,
-		       const struct kube_service *new)
+		       const struct kube_service *current)
 {
-	if (old && new && old->meta.uid == new->meta.uid && old->ports == new->ports &&
-	    old->external_ips == new->external_ips &&
-	    old->ingress ==
-		    new->ingress &&memcmp(old->cluster_ip, new->cluster_ip,
-					  sizeof(old->cluster_ip)) == 0)
+	if (old && current && old->meta.uid == current->meta.uid && old->ports == current->ports &&
+	    old->external_ips == current->external_ips && old->ingress == current->ingress &&
+	    memcmp(old->cluster_ip, current->cluster_ip, sizeof(old->cluster_ip)) == 0)
 		return;
 	if (old)
-		close_service(naming, old);
-	if (new &&store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
-		close_service(naming, new);
+		end_service(naming, old);
+	if (current && store_synced(naming->agent->store, KUBE_BIT(KUBE_SERVICE)))
+		end_service(naming, current);
 }
 
-static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
+static void on_change(void *context, const struct kube_object *old,
+		      const struct kube_object *current)
 {
-	enum kube_kind kind = old ? old->kind : new->kind;
+	enum kube_kind kind = old ? old->kind : current->kind;
 
 	if (kind == KUBE_POD)
-		on_pod(context, kube_as_pod(old), kube_as_pod(new));
+		on_pod(context, kube_as_pod(old), kube_as_pod(current));
 	else if (kind == KUBE_NODE)
-		on_node(context, kube_as_node(old), kube_as_node(new));
+		on_node(context, kube_as_node(old), kube_as_node(current));
 	else
-		on_service(context, kube_as_service(old), kube_as_service(new));
+		on_service(context, kube_as_service(old), kube_as_service(current));
 }
 
 static struct flow_name *name_frontend(struct naming *naming, struct timeline_key key,
@@ -323,7 +312,7 @@ static struct flow_name *name_frontend(struct naming *naming, struct timeline_ke
 {
 	struct flow_name *name = timeline_find(&naming->services, &key, time_ns);
 
-	if (name || !open_frontend(naming, &key))
+	if (name || !add_frontend(naming, &key))
 		return name;
 	return timeline_find(&naming->services, &key, time_ns);
 }
@@ -332,15 +321,15 @@ struct flow_name *naming_service(struct naming *naming, const struct ip_addr *ad
 				 uint8_t proto, uint64_t time_ns)
 {
 	struct flow_name *name;
-	enum name_kind holder;
+	enum name_kind owner;
 
 	if (addr_is_unset(addr))
 		return NULL;
 	name = name_frontend(naming, frontend_key(addr, 0, 0), time_ns);
 	if (name || (name = name_frontend(naming, frontend_key(addr, port, proto), time_ns)))
 		return name;
-	holder = flow_name_kind(naming_holder(naming, addr, time_ns));
-	if (holder != NAME_HOST && holder != NAME_NODE)
+	owner = flow_name_kind(naming_address(naming, addr, time_ns));
+	if (owner != NAME_HOST && owner != NAME_NODE)
 		return NULL;
 	return name_frontend(naming, frontend_key(NULL, port, proto), time_ns);
 }
@@ -363,7 +352,7 @@ static struct flow_name *make_policies(const struct naming *naming, uint32_t dec
 	return count ? flow_name_new(&spec) : NULL;
 }
 
-/* An id derives from the names behind it, so an entry never goes stale. */
+/* A rule's id derives from its policies' names, so a cached entry never goes stale. */
 struct flow_name *naming_policies(struct naming *naming, uint32_t decision)
 {
 	uint32_t rule = DECISION_RULE(decision);
@@ -379,9 +368,9 @@ struct flow_name *naming_policies(struct naming *naming, uint32_t decision)
 	return slot->name;
 }
 
-/* A name outlasts its TTL, as connections and clients' caches do, until another replaces it. */
-void naming_learn(struct naming *naming, const struct flow_name *client,
-		  const struct dns_message *answer, uint64_t time_ns)
+/* Connections and clients' caches outlast the TTL, so a name stays until another replaces it. */
+void naming_learn_dns(struct naming *naming, const struct flow_name *client,
+		      const struct dns_message *answer, uint64_t time_ns)
 {
 	AUTO(flow_name_unref) struct flow_name *name = NULL;
 	char domain[NS_MAXDNAME];
@@ -399,8 +388,8 @@ void naming_learn(struct naming *naming, const struct flow_name *client,
 			continue;
 		if (!name)
 			name = flow_name_new(&(struct name_spec){ .name = domain });
-		timeline_close(&naming->domains, &key, time_ns);
-		timeline_open(&naming->domains, &key, name, time_ns);
+		timeline_end(&naming->domains, &key, time_ns);
+		timeline_begin(&naming->domains, &key, name, time_ns);
 	}
 }
 
@@ -442,7 +431,7 @@ void naming_close(struct naming *naming)
 		return;
 	store_unsubscribe(naming->agent->store, naming);
 	endpoint_unsubscribe(naming->agent->endpoints, &naming->observer);
-	timeline_clear(&naming->holders);
+	timeline_clear(&naming->addresses);
 	timeline_clear(&naming->services);
 	timeline_clear(&naming->domains);
 	for (size_t i = 0; i < DECISION_SLOTS; i++)

@@ -1,58 +1,67 @@
-/* A reader works in slices, and only while its client keeps up. What it misses, it reports. */
+/*
+ * A reader is a cursor into the history. It advances only while its client keeps up, and reports
+ * what it misses. All the readers share one reconciler, and so one time budget in each turn of the
+ * loop, however many they are and whatever their filters cost.
+ */
 #include "agent/flow/reader.h"
 
-#include <event2/event.h>
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
+#include "agent/core/api.h"
+#include "agent/core/reconciler.h"
+#include "lib/base/log.h"
 #include "lib/flow/filter/name_check.h"
 #include "lib/flow/filter/query.h"
 
+#define READERS_MAX 32
 #define HEARTBEAT_MS 250
 
 enum reader_phase {
-	READER_COLLECTING, /* what happened before the request is still in the kernel's ring */
-	READER_CHECKING,   /* the filter's names */
+	READER_COLLECTING, /* events from before the request may still be in the kernel's ring */
+	READER_CHECKING,   /* the names in the filter */
 	READER_SEEKING,	   /* backwards, for the start of `last` */
 	READER_SENDING,
 	READER_ENDED,
 };
 
 struct reader {
-	struct flows *flows;
+	struct readers *readers;
+	struct collector *collector;
 	struct api_request *request;
-	struct event *turn;
 	struct query query;
 	struct parse_error error;
-	struct doubt_search doubts;
+	struct name_check name_check;
 	enum reader_phase phase;
+	bool due;     /* it may have work to do */
 	bool blocked; /* until the client has taken all that was written */
 	uint64_t asked_ns;
 	uint64_t cursor;
-	uint64_t end; /* one past the newest record at the time of asking */
+	uint64_t end; /* one past the newest record at the time of the request */
 	int64_t sent;
 	uint64_t heartbeat_ms;
-	struct reader *next;
+	struct reader *prev, *next;
 };
 
 static void reader_free(void *context)
 {
 	struct reader *reader = context;
 
-	LL_DELETE(reader->flows->readers, reader);
-	if (reader->turn)
-		event_free(reader->turn);
+	DL_DELETE(reader->readers->list, reader);
+	name_check_destroy(&reader->name_check);
 	query_destroy(&reader->query);
 	free(reader);
 }
 
-/* A timer, unlike event_active(), lets the loop serve its sockets first. */
-static void schedule(struct reader *reader)
+static void wake(struct reader *reader)
 {
-	evtimer_add(reader->turn, &(struct timeval){});
+	reader->due = true;
+	reconciler_mark(reader->readers->reconciler);
 }
 
+/* Frees the line, which may be NULL. */
 static bool send_line(struct reader *reader, cJSON *line)
 {
 	bool sent = line && api_stream_json(reader->request, line) == 0;
@@ -71,7 +80,7 @@ static void send_text(struct reader *reader, const char *key, const char *text)
 
 static void begin_sending(struct reader *reader)
 {
-	const struct history *history = &reader->flows->history;
+	const struct history *history = &reader->collector->history;
 	const struct flow *oldest = history_get(history, history->first);
 	char time[FLOW_TIME_SIZE], text[200];
 
@@ -81,30 +90,38 @@ static void begin_sending(struct reader *reader)
 	if (reader->cursor == history->first && history->first && reader->query.since_ns &&
 	    oldest && oldest->time_ns > reader->query.since_ns) {
 		snprintf(text, sizeof(text), "the history of %.80s goes back only to %s",
-			 reader->flows->origin.node, flow_time_format(time, oldest->time_ns));
+			 reader->collector->origin.node, flow_time_format(time, oldest->time_ns));
 		send_text(reader, "notice", text);
 	}
 }
 
 static void collect(struct reader *reader)
 {
-	struct flows *flows = reader->flows;
+	struct collector *collector = reader->collector;
+	const struct store *store = collector->agent->store;
+	const struct kube_node *node = store_node(store, collector->origin.node);
 
-	if (!flows_collect(flows) && flows->floor_ns < reader->asked_ns)
+	if (collector_read(collector) && collector->watermark_ns < reader->asked_ns)
 		return;
-	flows_note_losses(flows);
-	reader->cursor = reader->end = flows->history.next;
-	filter_set_node(reader->query.filter, flows_node_labels(flows));
+	collector_record_losses(collector);
+	reader->cursor = reader->end = collector->history.next;
+	filter_set_node(reader->query.filter, node ? flow_name_of_object(&node->meta) : NULL);
+	reader->name_check = (struct name_check){
+		.filter = reader->query.filter,
+		.store = store,
+		.history = &collector->history,
+		.node = collector->origin.node,
+		.local_pods_only = !collector->names_remote_pods,
+	};
 	reader->phase = READER_CHECKING;
 }
 
 static void check_names(struct reader *reader)
 {
-	const struct flows *flows = reader->flows;
 	const struct query *query = &reader->query;
 	cJSON *finding;
 
-	if (doubt_step(&reader->doubts, flows, query->filter, &finding)) {
+	if (name_check_step(&reader->name_check, &finding)) {
 		send_line(reader, finding);
 		return;
 	}
@@ -113,121 +130,144 @@ static void check_names(struct reader *reader)
 		return;
 	}
 	if (!query->follow || query->all || query->since_ns || query->first >= 0)
-		reader->cursor = flows->history.first;
+		reader->cursor = reader->collector->history.first;
 	begin_sending(reader);
 }
 
 static void seek(struct reader *reader)
 {
-	const struct flows *flows = reader->flows;
+	const struct collector *collector = reader->collector;
+	const struct flow *flow = history_get(&collector->history, reader->cursor - 1);
 
-	for (size_t scanned = 0; scanned < SLICE_SCANNED; scanned++) {
-		const struct flow *flow = history_get(&flows->history, reader->cursor - 1);
-
-		if (!flow || !reader->query.last) {
-			begin_sending(reader);
-			return;
-		}
-		reader->cursor--;
-		if (flow->event != EVENT_LOST &&
-		    query_matches(&reader->query, flow, flows->origin.node))
-			reader->query.last--;
+	if (!flow || !reader->query.last) {
+		begin_sending(reader);
+		return;
 	}
+	reader->cursor--;
+	if (flow->event != EVENT_LOST &&
+	    query_matches(&reader->query, flow, collector->origin.node))
+		reader->query.last--;
 }
 
-static bool is_finished(const struct reader *reader)
+static bool is_finished(const struct reader *reader, const struct flow *next)
 {
-	const struct flows *flows = reader->flows;
-	const struct flow *next = history_get(&flows->history, reader->cursor);
+	const struct collector *collector = reader->collector;
 
 	if (reader->sent == reader->query.first)
 		return true;
 	if (!reader->query.follow)
 		return reader->cursor >= reader->end;
-	if (reader->cursor < flows->history.first)
+	if (reader->cursor < collector->history.first)
 		return false;
-	return (next ? next->time_ns : flows->floor_ns + flows->offset_ns) > reader->query.until_ns;
+	return (next ? next->time_ns : collector_time_ns(collector)) > reader->query.until_ns;
 }
 
 static void skip_forgotten(struct reader *reader)
 {
-	struct flows *flows = reader->flows;
-	uint64_t resume = flows->history.first;
-	uint64_t time_ns = history_get(&flows->history, resume)->time_ns;
+	const struct collector *collector = reader->collector;
+	uint64_t resume = collector->history.first;
+	uint64_t time_ns = history_get(&collector->history, resume)->time_ns;
 
 	if (!reader->query.follow && resume > reader->end)
 		resume = reader->end;
 	if (!send_line(reader, flow_loss_to_json("HUBBLE_RING_BUFFER", resume - reader->cursor,
-						 flows->origin.node, time_ns)))
+						 collector->origin.node, time_ns)))
 		return;
-	flows->lost_by_readers += resume - reader->cursor;
+	reader->readers->lost += resume - reader->cursor;
 	reader->cursor = resume;
 }
 
-static void send_heartbeat(struct reader *reader, uint64_t time_ns)
-{
-	char text[FLOW_TIME_SIZE];
-
-	if (monotonic_ms() - reader->heartbeat_ms < HEARTBEAT_MS)
-		return;
-	reader->heartbeat_ms = monotonic_ms();
-	send_text(reader, "time", flow_time_format(text, time_ns));
-}
-
-/* Returns whether there is more to do at once. */
-static bool send_slice(struct reader *reader)
+/* Deals with one record. Returns false if it must wait for its client or for new records. */
+static bool send_next(struct reader *reader)
 {
 	static const char end[] = "{\"end\":true}\n";
-	struct flows *flows = reader->flows;
+	const struct collector *collector = reader->collector;
+	const struct flow *flow = history_get(&collector->history, reader->cursor);
 
-	for (size_t scanned = 0, written = 0; scanned < SLICE_SCANNED && written < SLICE_WRITTEN;
-	     scanned++) {
-		const struct flow *flow = history_get(&flows->history, reader->cursor);
-
-		if ((reader->blocked = api_stream_congested(reader->request)))
-			return false;
-		if (is_finished(reader)) {
-			api_stream_write(reader->request, end, strlen(end));
-			reader->phase = READER_ENDED;
-			return false;
-		}
-		if (reader->cursor == flows->history.next) {
-			send_heartbeat(reader, flows->floor_ns + flows->offset_ns);
-			return false;
-		}
-		if (!flow) {
-			skip_forgotten(reader);
-			continue;
-		}
-		if (query_matches(&reader->query, flow, flows->origin.node)) {
-			if (!send_line(reader, flow_to_json(flow, &flows->origin, reader->cursor)))
-				flows->lost_by_readers++;
-			reader->sent += flow->event != EVENT_LOST;
-			written++;
-		} else if (!scanned && reader->query.follow) {
-			send_heartbeat(reader, flow->time_ns);
-		}
-		reader->cursor++;
+	reader->blocked = api_stream_congested(reader->request);
+	if (reader->blocked)
+		return false;
+	if (is_finished(reader, flow)) {
+		api_stream_write(reader->request, end, strlen(end));
+		reader->phase = READER_ENDED;
+		return false;
 	}
+	if (reader->cursor == collector->history.next)
+		return false;
+	if (!flow) {
+		skip_forgotten(reader);
+		return true;
+	}
+	if (query_matches(&reader->query, flow, collector->origin.node)) {
+		if (!send_line(reader, flow_to_json(flow, &collector->origin, reader->cursor)))
+			reader->readers->lost++;
+		reader->sent += flow->event != EVENT_LOST;
+	}
+	reader->cursor++;
 	return true;
 }
 
-static void on_turn(evutil_socket_t fd, short what, void *context)
+/* Says how far a follower has got, unless it is in the middle of sending older records. */
+static void send_heartbeat(struct reader *reader)
 {
-	struct reader *reader = context;
+	const struct collector *collector = reader->collector;
+	const struct flow *next = history_get(&collector->history, reader->cursor);
+	char text[FLOW_TIME_SIZE];
 
-	if (reader->phase == READER_COLLECTING)
-		collect(reader);
-	if (reader->phase == READER_CHECKING)
-		check_names(reader);
-	if (reader->phase == READER_SEEKING)
-		seek(reader);
-	if (reader->phase != READER_SENDING || send_slice(reader))
-		schedule(reader);
+	if (monotonic_ms() - reader->heartbeat_ms < HEARTBEAT_MS ||
+	    reader->cursor < collector->history.first ||
+	    (next && query_matches(&reader->query, next, collector->origin.node)))
+		return;
+	reader->heartbeat_ms = monotonic_ms();
+	send_text(reader, "time",
+		  flow_time_format(text, next ? next->time_ns : collector_time_ns(collector)));
+}
+
+/* Each phase's function does one small unit of work. */
+static void serve(struct reader *reader, uint64_t deadline_ns)
+{
+	do {
+		if (reader->phase == READER_COLLECTING)
+			collect(reader);
+		else if (reader->phase == READER_CHECKING)
+			check_names(reader);
+		else if (reader->phase == READER_SEEKING)
+			seek(reader);
+		else
+			reader->due = send_next(reader);
+	} while (reader->due && !deadline_passed(deadline_ns));
+
+	if (reader->phase == READER_SENDING && reader->query.follow && !reader->blocked)
+		send_heartbeat(reader);
 	if (reader->phase == READER_ENDED) {
 		api_stream_end(reader->request);
 		reader_free(reader);
 	}
+}
+
+static int readers_step(void *context, uint64_t deadline_ns)
+{
+	struct readers *readers = context;
+	struct reader *reader;
+
+	do {
+		DL_SEARCH_SCALAR(readers->list, reader, due, true);
+		if (!reader)
+			return RECONCILE_DONE;
+		DL_DELETE(readers->list, reader);
+		DL_APPEND(readers->list, reader);
+		serve(reader, deadline_ns);
+	} while (!deadline_passed(deadline_ns));
+	return RECONCILE_MORE;
+}
+
+void readers_wake(struct readers *readers)
+{
+	struct reader *reader;
+
+	DL_FOREACH(readers->list, reader)
+		if (!reader->blocked)
+			wake(reader);
 }
 
 static void on_drained(void *context)
@@ -235,16 +275,7 @@ static void on_drained(void *context)
 	struct reader *reader = context;
 
 	if (reader->blocked)
-		schedule(reader);
-}
-
-void readers_wake(struct flows *flows)
-{
-	struct reader *reader;
-
-	LL_FOREACH(flows->readers, reader)
-		if (!reader->blocked)
-			schedule(reader);
+		wake(reader);
 }
 
 static int set_parameter(const char *name, const char *value, void *context)
@@ -254,13 +285,13 @@ static int set_parameter(const char *name, const char *value, void *context)
 	return query_set(&reader->query, name, value, &reader->error);
 }
 
-void reader_start(struct api_request *request, void *context)
+static void on_request(struct api_request *request, void *context)
 {
-	struct flows *flows = context;
+	struct readers *readers = context;
 	struct reader *reader;
 	int count;
 
-	LL_COUNT(flows->readers, reader, count);
+	DL_COUNT(readers->list, reader, count);
 	if (count >= READERS_MAX) {
 		api_reply_error(request, API_UNAVAILABLE, "%d readers of flows are the limit",
 				READERS_MAX);
@@ -271,13 +302,13 @@ void reader_start(struct api_request *request, void *context)
 		api_reply(request, API_INTERNAL, NULL);
 		return;
 	}
-	*reader = (struct reader){ .flows = flows,
+	*reader = (struct reader){ .readers = readers,
+				   .collector = readers->collector,
 				   .request = request,
-				   .turn = evtimer_new(flows->agent->base, on_turn, reader),
 				   .asked_ns = clock_ns(CLOCK_MONOTONIC) };
-	LL_PREPEND(flows->readers, reader);
+	DL_APPEND(readers->list, reader);
 
-	if (query_init(&reader->query) || !reader->turn) {
+	if (query_init(&reader->query)) {
 		api_reply(request, API_INTERNAL, NULL);
 		reader_free(reader);
 	} else if (api_query_each(request, set_parameter, reader) ||
@@ -287,6 +318,16 @@ void reader_start(struct api_request *request, void *context)
 	} else {
 		api_stream_start(request, API_JSON_LINES, reader_free, reader);
 		api_stream_on_drained(request, on_drained);
-		schedule(reader);
+		wake(reader);
 	}
+}
+
+int readers_init(struct readers *readers, struct collector *collector)
+{
+	static const struct reconciler_ops ops = { .name = "flow readers", .step = readers_step };
+
+	readers->collector = collector;
+	if (reconciler_new(&readers->reconciler, collector->agent, &ops, readers))
+		return fail_errno(-ENOMEM, "cannot serve flows");
+	return api_route(collector->agent->api, API_GET, "/v1/flows", on_request, readers);
 }

@@ -1,6 +1,7 @@
 /*
  * GET /v1/flows takes the CLI's ranges and filters as its query, and streams one object a line:
  *
+ *	{"term": ...}				first, about a name in the filter: see name_check.h
  *	{"flow": ...}, {"lost_events": ...}	in order of time
  *	{"time": ...}				while following: nothing older is to come
  *	{"notice": "..."}			for the person who asked
@@ -8,13 +9,17 @@
  */
 #pragma once
 
-#include "agent/core/api.h"
 #include "agent/flow/collector.h"
 
-#define READERS_MAX 32
+struct readers {
+	struct collector *collector;
+	struct reconciler *reconciler;
+	struct reader *list; /* the one that was served least recently is first */
+	uint64_t lost;	     /* records that left the history before a reader got to them */
+};
 
-/* The context is the struct flows. */
-void reader_start(struct api_request *request, void *context);
+/* Fills a zeroed struct and adds the route. Readers end with the API. Logs its failures. */
+int readers_init(struct readers *readers, struct collector *collector);
 
-/* Tells followers that time has passed. */
-void readers_wake(struct flows *flows);
+/* Tells the readers that there may be new records, or that time has passed. */
+void readers_wake(struct readers *readers);

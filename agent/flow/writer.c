@@ -22,7 +22,7 @@
 #define RETRY_MS 1000
 #define CLOSE_MS 500
 
-struct sink {
+struct writer {
 	int queue[2]; /* the thread's end, and the agent's */
 	pthread_t thread;
 	_Atomic uint64_t written;
@@ -35,191 +35,192 @@ struct sink {
 	int fd;
 	struct stat file; /* st_size follows what is written */
 	uint64_t checked_ms;
-	char line[SINK_LINE_MAX];
+	char line[WRITER_LINE_MAX];
 };
 
-static void close_file(struct sink *sink)
+static void close_file(struct writer *writer)
 {
-	auto_close(&sink->fd);
-	sink->fd = -1;
+	auto_close(&writer->fd);
+	writer->fd = -1;
 }
 
 /* Without O_NONBLOCK, a pipe that has no reader would hang instead of being reported. */
-static int open_file(struct sink *sink)
+static int open_file(struct writer *writer)
 {
 	char directory[PATH_MAX];
 
-	if (*sink->path) {
-		memcpy(directory, sink->path, sizeof(directory));
+	if (*writer->path) {
+		memcpy(directory, writer->path, sizeof(directory));
 		file_make_dirs(dirname(directory), 0755);
-		sink->fd = open(sink->path, O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC,
-				0640);
+		writer->fd = open(writer->path,
+				  O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC, 0640);
 	} else {
-		sink->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+		writer->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
 	}
-	return sink->fd < 0 || fstat(sink->fd, &sink->file) ? -errno : 0;
+	return writer->fd < 0 || fstat(writer->fd, &writer->file) ? -errno : 0;
 }
 
-static bool is_rotated(const struct sink *sink)
+static bool is_rotated(const struct writer *writer)
 {
-	return *sink->path && S_ISREG(sink->file.st_mode);
+	return *writer->path && S_ISREG(writer->file.st_mode);
 }
 
 /* Opens the file, and once a second follows one that was moved or truncated. */
-static int check_file(struct sink *sink)
+static int check_file(struct writer *writer)
 {
 	struct stat now;
 
-	if (sink->fd >= 0 && is_rotated(sink) && monotonic_ms() - sink->checked_ms >= RETRY_MS) {
-		sink->checked_ms = monotonic_ms();
-		if (stat(sink->path, &now) == 0 && now.st_ino == sink->file.st_ino)
-			sink->file = now;
+	if (writer->fd >= 0 && is_rotated(writer) &&
+	    monotonic_ms() - writer->checked_ms >= RETRY_MS) {
+		writer->checked_ms = monotonic_ms();
+		if (stat(writer->path, &now) == 0 && now.st_ino == writer->file.st_ino)
+			writer->file = now;
 		else
-			close_file(sink);
+			close_file(writer);
 	}
-	return sink->fd < 0 ? open_file(sink) : 0;
+	return writer->fd < 0 ? open_file(writer) : 0;
 }
 
-static int rotate(struct sink *sink)
+static int rotate(struct writer *writer)
 {
 	char older[PATH_MAX + 16], newer[PATH_MAX + 16];
 
-	for (int i = sink->backups; i > 0; i--) {
-		snprintf(older, sizeof(older), "%s.%d", sink->path, i);
-		snprintf(newer, sizeof(newer), "%s.%d", sink->path, i - 1);
-		if (rename(i > 1 ? newer : sink->path, older) && errno != ENOENT)
+	for (int i = writer->backups; i > 0; i--) {
+		snprintf(older, sizeof(older), "%s.%d", writer->path, i);
+		snprintf(newer, sizeof(newer), "%s.%d", writer->path, i - 1);
+		if (rename(i > 1 ? newer : writer->path, older) && errno != ENOENT)
 			return -errno;
 	}
-	if (!sink->backups && unlink(sink->path) && errno != ENOENT)
+	if (!writer->backups && unlink(writer->path) && errno != ENOENT)
 		return -errno;
-	close_file(sink);
-	return open_file(sink);
+	close_file(writer);
+	return open_file(writer);
 }
 
 /* A file is never left with half a line. */
-static int write_line(struct sink *sink, size_t size)
+static int write_line(struct writer *writer, size_t size)
 {
-	int error = check_file(sink);
+	int error = check_file(writer);
 	size_t sent = 0;
 
-	if (!error && is_rotated(sink) && sink->file.st_size &&
-	    sink->file.st_size + (int64_t)size > sink->max_size)
-		error = rotate(sink);
+	if (!error && is_rotated(writer) && writer->file.st_size &&
+	    writer->file.st_size + (int64_t)size > writer->max_size)
+		error = rotate(writer);
 	while (!error && sent < size) {
-		ssize_t done = write(sink->fd, sink->line + sent, size - sent);
+		ssize_t done = write(writer->fd, writer->line + sent, size - sent);
 
 		if (done >= 0)
 			sent += done;
 		else if (errno == EAGAIN)
-			poll(&(struct pollfd){ .fd = sink->fd, .events = POLLOUT }, 1, -1);
+			poll(&(struct pollfd){ .fd = writer->fd, .events = POLLOUT }, 1, -1);
 		else if (errno != EINTR)
 			error = -errno;
 	}
 	if (!error) {
-		sink->file.st_size += size;
-		sink->written++;
+		writer->file.st_size += size;
+		writer->written++;
 		return 0;
 	}
-	if (sent && is_rotated(sink) && ftruncate(sink->fd, sink->file.st_size))
+	if (sent && is_rotated(writer) && ftruncate(writer->fd, writer->file.st_size))
 		error = -errno;
-	close_file(sink);
+	close_file(writer);
 	return error;
 }
 
-/* Returns poll()'s answer within a second. The agent's close is heard whatever the events. */
-static int await_queue(const struct sink *sink, short events)
+/* Waits for a second at most. The agent's closing of the queue ends the wait too. */
+static int await_queue(const struct writer *writer, short events)
 {
-	return poll(&(struct pollfd){ .fd = sink->queue[0], .events = events }, 1, RETRY_MS);
+	return poll(&(struct pollfd){ .fd = writer->queue[0], .events = events }, 1, RETRY_MS);
 }
 
 static void *run(void *context)
 {
-	struct sink *sink = context;
+	struct writer *writer = context;
 	ssize_t size;
 
-	sink->error = check_file(sink);
+	writer->error = check_file(writer);
 	for (;;) {
-		if (await_queue(sink, POLLIN) <= 0) {
-			sink->error = check_file(sink);
+		if (await_queue(writer, POLLIN) <= 0) {
+			writer->error = check_file(writer);
 			continue;
 		}
-		size = recv(sink->queue[0], sink->line, sizeof(sink->line), 0);
+		size = recv(writer->queue[0], writer->line, sizeof(writer->line), 0);
 		if (size <= 0)
 			break;
-		while ((sink->error = write_line(sink, size)))
-			if (await_queue(sink, 0) > 0)
+		while ((writer->error = write_line(writer, size)))
+			if (await_queue(writer, 0) > 0)
 				return NULL;
 	}
 	return NULL;
 }
 
-static void sink_free(struct sink *sink)
+static void writer_free(struct writer *writer)
 {
-	close_file(sink);
-	auto_close(&sink->queue[0]);
-	auto_close(&sink->queue[1]);
-	free(sink);
+	close_file(writer);
+	auto_close(&writer->queue[0]);
+	auto_close(&writer->queue[1]);
+	free(writer);
 }
 
-int sink_open(struct sink **out, const struct sink_options *options)
+int writer_open(struct writer **out, const struct writer_options *options)
 {
 	const char *path = options->path ?: "";
-	struct sink *sink;
+	struct writer *writer;
 	int error;
 
-	if (strlen(path) >= sizeof(sink->path))
+	if (strlen(path) >= sizeof(writer->path))
 		return -ENAMETOOLONG;
-	sink = calloc(1, sizeof(*sink));
-	if (!sink)
+	writer = calloc(1, sizeof(*writer));
+	if (!writer)
 		return -ENOMEM;
-	memcpy(sink->path, path, strlen(path));
-	sink->max_size = options->max_size;
-	sink->backups = options->backups;
-	sink->fd = sink->queue[0] = sink->queue[1] = -1;
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sink->queue))
+	memcpy(writer->path, path, strlen(path));
+	writer->max_size = options->max_size;
+	writer->backups = options->backups;
+	writer->fd = writer->queue[0] = writer->queue[1] = -1;
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, writer->queue))
 		error = -errno;
 	else
-		error = thread_start(&sink->thread, run, sink);
+		error = thread_start(&writer->thread, run, writer);
 	if (error) {
-		sink_free(sink);
+		writer_free(writer);
 		return error;
 	}
-	*out = sink;
+	*out = writer;
 	return 0;
 }
 
-void sink_close(struct sink *sink)
+void writer_close(struct writer *writer)
 {
 	uint64_t end_ns = clock_ns(CLOCK_REALTIME) + CLOSE_MS * 1000000ULL;
 	const struct timespec deadline = { end_ns / 1000000000, end_ns % 1000000000 };
 
-	if (!sink)
+	if (!writer)
 		return;
-	shutdown(sink->queue[1], SHUT_RDWR);
-	if (pthread_timedjoin_np(sink->thread, NULL, &deadline) == 0)
-		sink_free(sink);
+	shutdown(writer->queue[1], SHUT_RDWR);
+	if (pthread_timedjoin_np(writer->thread, NULL, &deadline) == 0)
+		writer_free(writer);
 	else
-		pthread_detach(sink->thread);
+		pthread_detach(writer->thread);
 }
 
-int sink_send(struct sink *sink, const char *line, size_t size)
+int writer_send(struct writer *writer, const char *line, size_t size)
 {
-	if (size > SINK_LINE_MAX)
+	if (size > WRITER_LINE_MAX)
 		return -EMSGSIZE;
-	return send(sink->queue[1], line, size, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
+	return send(writer->queue[1], line, size, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? -errno : 0;
 }
 
-int sink_fd(const struct sink *sink)
+int writer_fd(const struct writer *writer)
 {
-	return sink->queue[1];
+	return writer->queue[1];
 }
 
-uint64_t sink_written(const struct sink *sink)
+uint64_t writer_written(const struct writer *writer)
 {
-	return sink->written;
+	return writer->written;
 }
 
-int sink_error(const struct sink *sink)
+int writer_error(const struct writer *writer)
 {
-	return sink->error;
+	return writer->error;
 }

@@ -6,29 +6,29 @@
 
 #include "lib/base/util.h"
 
-#define SINK_LINE_MAX (128 << 10)
+#define WRITER_LINE_MAX (128 << 10)
 
-struct sink_options {
+struct writer_options {
 	const char *path; /* NULL for standard output */
 	int64_t max_size;
 	int backups;
 };
 
-struct sink;
+struct writer;
 
-/* Returns 0 or a negative errno. A file that cannot be opened is only sink_error()'s concern. */
-int sink_open(struct sink **out, const struct sink_options *options);
+/* Returns 0 or a negative errno. If the file cannot be opened, only writer_error() says so. */
+int writer_open(struct writer **out, const struct writer_options *options);
 
 /* Waits a moment for the lines in the queue, and abandons a thread that is stuck. */
-void sink_close(struct sink *sink);
+void writer_close(struct writer *writer);
 
 /* Queues a line, with its newline. Returns 0, -EAGAIN if the queue is full, or another errno. */
-int sink_send(struct sink *sink, const char *line, size_t size);
+int writer_send(struct writer *writer, const char *line, size_t size);
 
 /* Polls as writable when the queue has room again. */
-int sink_fd(const struct sink *sink);
+int writer_fd(const struct writer *writer);
 
-uint64_t sink_written(const struct sink *sink);
+uint64_t writer_written(const struct writer *writer);
 
 /* The negative errno of the last attempt on the file, or 0. It is tried again each second. */
-int sink_error(const struct sink *sink);
+int writer_error(const struct writer *writer);

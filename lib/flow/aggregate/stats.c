@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/flow/record/dns.h"
 #include "lib/base/addr.h"
+#include "lib/base/hash_index.h"
+#include "lib/flow/record/dns.h"
 
 #define VALUES_MAX 4
-#define BUCKETS 2048
 #define VALUE_TEXT_SIZE 16
 
 /* Stands for every value that found no room. */
@@ -97,35 +97,56 @@ enum {
 struct series_key {
 	uint32_t values[VALUES_MAX];
 	uint32_t ends[2]; /* hashes of the context; 0 for none */
-	uint32_t family;
 };
 
 struct series {
+	struct hash_node node;
 	struct series_key key;
 	uint64_t count;
 	uint64_t used_ns;
 	struct flow_name *ends[2];
-	struct series *next;
 };
 
 struct stats {
 	enum stats_context context;
-	size_t named[FAMILIES];
-	size_t plain[FAMILIES];
-	struct series *buckets[BUCKETS];
+	struct family_series {
+		struct hash_index index;
+		size_t with_context;
+	} series[FAMILIES];
 };
+
+static uint32_t key_hash(const struct series_key *key)
+{
+	return hash_mix((key->values[0] << 16 | key->values[1]) + key->ends[0],
+			(key->values[2] << 16 | key->values[3]) ^ key->ends[1]);
+}
+
+static struct series *series_of(const struct hash_node *node)
+{
+	return hash_entry(node, struct series, node);
+}
+
+static uint32_t series_hash(const struct hash_node *node)
+{
+	return key_hash(&series_of(node)->key);
+}
 
 struct stats *stats_new(enum stats_context context)
 {
 	struct stats *stats = calloc(1, sizeof(*stats));
 
-	if (stats)
-		stats->context = context;
+	if (!stats)
+		return NULL;
+	stats->context = context;
+	for (size_t id = 0; id < FAMILIES; id++)
+		stats->series[id].index.hash = series_hash;
 	return stats;
 }
 
-static void series_free(struct series *series)
+static void series_free(struct hash_node *node)
 {
+	struct series *series = series_of(node);
+
 	flow_name_unref(series->ends[0]);
 	flow_name_unref(series->ends[1]);
 	free(series);
@@ -133,14 +154,8 @@ static void series_free(struct series *series)
 
 void stats_free(struct stats *stats)
 {
-	for (size_t i = 0; stats && i < BUCKETS; i++) {
-		while (stats->buckets[i]) {
-			struct series *series = stats->buckets[i];
-
-			stats->buckets[i] = series->next;
-			series_free(series);
-		}
-	}
+	for (size_t id = 0; stats && id < FAMILIES; id++)
+		hash_index_clear(&stats->series[id].index, series_free);
 	free(stats);
 }
 
@@ -154,47 +169,52 @@ static uint32_t context_of(const struct stats *stats, const struct flow_name *en
 		       ?: 1;
 }
 
-static struct series *find_or_add(struct stats *stats, const struct series_key *key,
+static bool has_context(const struct series_key *key)
+{
+	return key->ends[0] || key->ends[1];
+}
+
+/* NULL if the series would be one too many. */
+static struct series *find_or_add(struct family_series *all, const struct series_key *key,
 				  const struct flow *flow)
 {
-	bool named = key->ends[0] || key->ends[1];
-	size_t *held = named ? &stats->named[key->family] : &stats->plain[key->family];
-	struct series **bucket, *series;
-	const uint32_t *values = key->values;
-	uint32_t hash = hash_mix((values[0] << 16 | values[1]) + key->ends[0] + key->family,
-				 (values[2] << 16 | values[3]) ^ key->ends[1]);
+	struct hash_node *node = hash_index_chain(&all->index, key_hash(key));
+	struct series *series;
+	size_t count;
 
-	bucket = &stats->buckets[hash % BUCKETS];
-	for (series = *bucket; series; series = series->next)
-		if (memcmp(&series->key, key, sizeof(*key)) == 0)
-			return series;
+	for (; node; node = node->next)
+		if (memcmp(&series_of(node)->key, key, sizeof(*key)) == 0)
+			return series_of(node);
 
-	if (*held >= STATS_SERIES_MAX && key->values[VALUES_MAX - 1] != VALUE_OTHER)
+	count = has_context(key) ? all->with_context : all->index.count - all->with_context;
+	if (count >= STATS_SERIES_MAX && key->values[VALUES_MAX - 1] != VALUE_OTHER)
 		return NULL;
 	series = malloc(sizeof(*series));
 	if (!series)
 		return NULL;
-	*series = (struct series){ .key = *key, .next = *bucket };
+	*series = (struct series){ .key = *key };
 	for (size_t i = 0; i < 2; i++)
 		series->ends[i] = key->ends[i] ? flow_name_ref(flow->names[i]) : NULL;
-	++*held;
-	return *bucket = series;
+	all->with_context += has_context(key);
+	hash_index_add(&all->index, &series->node);
+	return series;
 }
 
-static void count(struct stats *stats, const struct flow *flow, struct series_key key)
+static void count(struct stats *stats, const struct flow *flow, enum family_id id,
+		  struct series_key *key)
 {
 	struct series *series;
 
-	for (size_t i = 0; i < 2 && families[key.family].has_context; i++)
-		key.ends[i] = context_of(stats, flow->names[i]);
-	series = find_or_add(stats, &key, flow);
-	if (!series) {
-		key.ends[0] = key.ends[1] = 0;
-		series = find_or_add(stats, &key, flow);
+	for (size_t i = 0; i < 2 && families[id].has_context; i++)
+		key->ends[i] = context_of(stats, flow->names[i]);
+	series = find_or_add(&stats->series[id], key, flow);
+	if (!series && has_context(key)) {
+		key->ends[0] = key->ends[1] = 0;
+		series = find_or_add(&stats->series[id], key, flow);
 	}
 	if (!series) {
-		memset(key.values, 0xff, sizeof(key.values));
-		series = find_or_add(stats, &key, flow);
+		memset(key->values, 0xff, sizeof(key->values));
+		series = find_or_add(&stats->series[id], key, flow);
 	}
 	if (series) {
 		series->count++;
@@ -202,8 +222,7 @@ static void count(struct stats *stats, const struct flow *flow, struct series_ke
 	}
 }
 
-#define COUNT(id, ...) \
-	count(stats, flow, (struct series_key){ .family = (id), .values = { __VA_ARGS__ } })
+#define COUNT(id, ...) count(stats, flow, id, &(struct series_key){ .values = { __VA_ARGS__ } })
 
 static void count_dns(struct stats *stats, const struct flow *flow)
 {
@@ -259,16 +278,16 @@ void stats_count(struct stats *stats, const struct flow *flow)
 
 void stats_expire(struct stats *stats, uint64_t now_ns)
 {
-	for (size_t i = 0; i < BUCKETS; i++) {
-		for (struct series **link = &stats->buckets[i], *series; (series = *link);) {
-			if ((!series->ends[0] && !series->ends[1]) ||
-			    series->used_ns + STATS_EXPIRY_S * NS_PER_S > now_ns) {
-				link = &series->next;
+	for (struct family_series *all = stats->series; all < stats->series + FAMILIES; all++) {
+		for (struct hash_node *node = hash_index_next(&all->index, NULL), *next; node;
+		     node = next) {
+			next = hash_index_next(&all->index, node);
+			if (!has_context(&series_of(node)->key) ||
+			    series_of(node)->used_ns + STATS_EXPIRY_S * NS_PER_S > now_ns)
 				continue;
-			}
-			*link = series->next;
-			stats->named[series->key.family]--;
-			series_free(series);
+			hash_index_remove(&all->index, node);
+			all->with_context--;
+			series_free(node);
 		}
 	}
 }
@@ -336,14 +355,14 @@ static const char *value_text(char text[VALUE_TEXT_SIZE], enum label label, uint
 	return text;
 }
 
-static void write_series(const struct stats *stats, const struct series *series,
+static void write_series(const struct stats *stats, enum family_id id, const struct series *series,
 			 struct metrics *metrics)
 {
 	static const char *const context_names[][2] = {
 		{ "source_namespace", "source_workload" },
 		{ "destination_namespace", "destination_workload" },
 	};
-	const enum label *own = families[series->key.family].labels;
+	const enum label *own = families[id].labels;
 	const char *labels[2 * (VALUES_MAX + 4) + 1], **next = labels;
 	char texts[VALUES_MAX][VALUE_TEXT_SIZE];
 
@@ -368,11 +387,10 @@ static void write_series(const struct stats *stats, const struct series *series,
 void stats_write(const struct stats *stats, struct metrics *metrics)
 {
 	for (size_t id = 0; id < FAMILIES; id++) {
+		const struct hash_index *index = &stats->series[id].index;
+
 		metrics_family(metrics, families[id].name, METRIC_COUNTER, families[id].help);
-		for (size_t i = 0; i < BUCKETS; i++)
-			for (const struct series *series = stats->buckets[i]; series;
-			     series = series->next)
-				if (series->key.family == id)
-					write_series(stats, series, metrics);
+		for (const struct hash_node *node = NULL; (node = hash_index_next(index, node));)
+			write_series(stats, id, series_of(node), metrics);
 	}
 }

@@ -4,10 +4,13 @@
 #include "lib/http/metrics.h"
 #include "lib/flow/record/flow.h"
 
-/* Past this many series in a metric, new ones lose their names, and then their other labels. */
+/*
+ * A metric may have this many series with a context (namespaces or workloads), and as many without.
+ * Past the first limit a record is counted without its context, and past the second as "other".
+ */
 #define STATS_SERIES_MAX 500
 
-/* A series with names goes after this long without a record. */
+/* A series with a context is removed after this long without a record. */
 #define STATS_EXPIRY_S 600
 
 /* The choices of flows.metricsContext. */

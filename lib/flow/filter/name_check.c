@@ -1,15 +1,15 @@
-/* An object is tried by the term's own test, on a record that is made to show it. */
+/*
+ * To test an object against a term, this makes up a record with that object in every role, and
+ * runs the term's own test on it. So the check cannot disagree with the filter.
+ */
 #include "lib/flow/filter/name_check.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#include "lib/kube/store/store.h"
-#include "agent/flow/naming.h"
 #include "lib/flow/filter/terms.h"
-#include "lib/base/text.h"
 
-#define SUGGESTIONS_TRIED 5000
+#define SPELLINGS_MAX 5000
 #define PARTIAL_NOTE " on any node that was asked, and flows.nameRemotePods is off"
 
 static const struct checked_kind {
@@ -27,9 +27,10 @@ static const struct checked_kind {
 	{ "node-label", "node with the labels", KUBE_BIT(KUBE_NODE) },
 };
 
+/* NULL for a term that names no object. */
 static const struct checked_kind *find_kind(const struct term *term)
 {
-	/* These stand for nodes and the outside, which no pod's labels describe. */
+	/* Reserved labels stand for nodes and the outside, so no pod has them. */
 	if (term->labels && strstr(term->value, "reserved:"))
 		return NULL;
 	for (size_t i = 0; i < ARRAY_SIZE(checked_kinds); i++)
@@ -38,168 +39,177 @@ static const struct checked_kind *find_kind(const struct term *term)
 	return NULL;
 }
 
-static void describe_object(struct flow_name *name, const struct kube_object *object)
+/* Whether this node knows only some of the objects that the term may name. */
+static bool is_partial(const struct name_check *check, const struct term *term)
+{
+	return check->local_pods_only && find_kind(term)->kinds == KUBE_BIT(KUBE_POD);
+}
+
+/* Unlike flow_name_of_object(), this copies no text, which matters for 100,000 pods. */
+static bool object_matches(const struct name_check *check, const struct kube_object *object)
 {
 	const struct kube_pod *pod = object->kind == KUBE_POD ? kube_as_pod(object) : NULL;
+	union {
+		struct flow_name name;
+		char bytes[sizeof(struct flow_name) + NAME_LABEL_ITEMS_MAX * sizeof(char *)];
+	} room;
+	struct flow_name *name = &room.name;
+	const struct flow flow = { .names = { name, name, name, name } };
 
-	name->kind = object->kind == KUBE_SERVICE ? NAME_SERVICE : NAME_POD;
-	name->namespace = object->kind == KUBE_NAMESPACE ? object->name : object->namespace;
-	name->name = object->name;
-	name->workload_kind = pod && pod->workload_kind ? pod->workload_kind : "";
-	name->workload = pod && pod->workload_name ? pod->workload_name : "";
-	name->item_count = 0;
+	*name = (struct flow_name){
+		.kind = object->kind == KUBE_SERVICE ? NAME_SERVICE : NAME_POD,
+		.namespace = object->kind == KUBE_NAMESPACE ? object->name : object->namespace,
+		.name = object->name,
+		.workload_kind = pod && pod->workload_kind ? pod->workload_kind : "",
+		.workload = pod && pod->workload_name ? pod->workload_name : "",
+	};
 	if (object->kind == KUBE_POLICY || object->kind == KUBE_CLUSTER_POLICY) {
 		name->items[1] = object->namespace;
 		name->items[2] = object->name;
 		name->item_count = POLICY_ITEMS;
-		return;
+	} else {
+		name->item_count = flow_name_label_items(name->items, object);
 	}
-	for (size_t i = 0; i < object->labels.count && i < NAMING_LABELS_MAX; i++) {
-		name->items[name->item_count++] = object->labels.items[i].key;
-		name->items[name->item_count++] = object->labels.items[i].value;
-	}
+	return filter_term_occurs(check->filter, check->term, &flow, object->name, name);
 }
 
-static struct flow_name *blank_name(void)
+/* Returns NULL after the last. If the one before has changed or gone, its kind starts again. */
+static const struct kube_object *next_object(struct name_check *check)
 {
-	return calloc(1, sizeof(struct flow_name) + sizeof(char *) * 2 * NAMING_LABELS_MAX);
+	AUTO(kube_object_unref) const struct kube_object *last = take(check->object);
+	const struct kube_object *next = last ? store_next(last) : NULL;
+
+	if (last && !next &&
+	    store_get(check->store, last->kind, last->namespace, last->name) != last)
+		check->kinds |= KUBE_BIT(last->kind);
+	for (; !next && check->kinds; check->kinds &= check->kinds - 1)
+		next = store_first(check->store, __builtin_ctz(check->kinds));
+	check->object = next ? kube_object_ref(next) : NULL;
+	return next;
 }
 
-struct flow_name *flows_node_labels(const struct flows *flows)
+static bool is_considered(const struct name_check *check, const struct kube_object *object)
 {
-	const struct kube_node *node = store_node(flows->agent->store, flows->origin.node);
-	AUTO(free) struct flow_name *name = node ? blank_name() : NULL;
-
-	if (!name)
-		return NULL;
-	describe_object(name, &node->meta);
-	return flow_name_new(&(struct name_spec){
-		.kind = NAME_POD, .items = name->items, .item_count = name->item_count });
+	return !check->local_pods_only || object->kind != KUBE_POD ||
+	       strcmp(kube_as_pod(object)->node, check->node) == 0;
 }
 
-struct suggestion {
-	struct nearest nearest;
-	const char *namespace;
-	size_t tried;
-};
-
-/* A pod or Service of that very name in another namespace is the likeliest meaning. */
-static void suggest(struct suggestion *suggestion, const struct term *term,
-		    const struct flow_name *name)
+static void end_term(struct name_check *check)
 {
-	bool is_workload = strcmp(term->kind->name, "workload") == 0;
-	bool is_scoped = !is_workload && strcmp(term->kind->name, "namespace") != 0;
-	const char *before = suggestion->nearest.best;
-
-	if (term->labels || suggestion->tried++ >= SUGGESTIONS_TRIED)
-		return;
-	nearest_offer(&suggestion->nearest, is_workload ? name->workload : name->name);
-	if (suggestion->nearest.best != before)
-		suggestion->namespace = is_scoped ? name->namespace : "";
+	name_check_destroy(check);
+	check->stage = CHECK_NEXT_TERM;
+	check->term++;
 }
 
-/* Whether this node can speak only for its own part of what a term may name. */
-static bool is_partial(const struct flows *flows, const struct term *term)
-{
-	return !flows->names_remote_pods && find_kind(term)->kinds == KUBE_BIT(KUBE_POD);
-}
-
-static bool is_in_cluster(const struct flows *flows, const struct filter *filter, size_t index,
-			  struct suggestion *suggestion)
-{
-	const struct term *term = filter_term(filter, index);
-	AUTO(free) struct flow_name *name = blank_name();
-	const struct flow flow = { .names = { name, name, name, name } };
-	const struct store *store = flows->agent->store;
-	unsigned int kinds = find_kind(term)->kinds;
-	bool partial = is_partial(flows, term);
-
-	if (!name || !store_synced(store, kinds))
-		return true;
-	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
-		const struct kube_object *object =
-			kinds & KUBE_BIT(kind) ? store_first(store, kind) : NULL;
-
-		for (; object; object = store_next(object)) {
-			if (partial && strcmp(kube_as_pod(object)->node, flows->origin.node) != 0)
-				continue;
-			describe_object(name, object);
-			if (filter_term_occurs(filter, index, &flow, object->name, name))
-				return true;
-			if (suggestion)
-				suggest(suggestion, term, name);
-		}
-	}
-	return false;
-}
-
-static cJSON *report_unknown(const struct flows *flows, const struct filter *filter, size_t index)
-{
-	const struct term *term = filter_term(filter, index);
-	struct suggestion found = { .nearest.word = term->name };
-	char hint[600] = "", text[900];
-	cJSON *line;
-
-	if (is_in_cluster(flows, filter, index, &found))
-		return NULL;
-	if (found.nearest.best)
-		snprintf(hint, sizeof(hint), "; did you mean %s%s%s?", found.namespace,
-			 *found.namespace ? "/" : "", found.nearest.best);
-	snprintf(text, sizeof(text), "there is no %s \"%.100s\"%s%s", find_kind(term)->noun,
-		 term->value, is_partial(flows, term) ? PARTIAL_NOTE : "", hint);
-	line = cJSON_CreateObject();
-	cJSON_AddNumberToObject(line, "term", (double)index);
-	cJSON_AddStringToObject(line, "unknown", text);
-	if (term->negated)
-		cJSON_AddTrueToObject(line, "negated");
-	return line;
-}
-
-/* This overrules other nodes' doubts. */
-static cJSON *report_known(size_t index)
+static cJSON *report_known(struct name_check *check)
 {
 	cJSON *line = cJSON_CreateObject();
 
-	cJSON_AddNumberToObject(line, "term", (double)index);
+	cJSON_AddNumberToObject(line, "term", (double)check->term);
 	cJSON_AddTrueToObject(line, "remembered");
+	end_term(check);
 	return line;
 }
 
-/* Returns whether the search for this term is over. */
-static bool search_history(struct doubt_search *search, const struct flows *flows,
-			   const struct filter *filter, cJSON **out)
+static cJSON *report_unknown(struct name_check *check, const struct term *term)
 {
-	for (size_t scanned = 0; scanned < SLICE_SCANNED; scanned++) {
-		const struct flow *flow = history_get(&flows->history, --search->cursor);
+	cJSON *line = cJSON_CreateObject();
+	char text[900];
 
-		if (!flow) {
-			*out = report_unknown(flows, filter, search->term);
-			return true;
-		}
-		if (filter_term_occurs(filter, search->term, flow, flows->origin.node, NULL)) {
-			*out = report_known(search->term);
-			return true;
-		}
-	}
-	return false;
+	snprintf(text, sizeof(text), "there is no %s \"%.100s\"%s", find_kind(term)->noun,
+		 term->value, is_partial(check, term) ? PARTIAL_NOTE : "");
+	if (check->nearest.best)
+		text_append(text, sizeof(text), "; did you mean %s?", check->suggestion);
+	cJSON_AddNumberToObject(line, "term", (double)check->term);
+	cJSON_AddStringToObject(line, "unknown", text);
+	if (term->negated)
+		cJSON_AddTrueToObject(line, "negated");
+	end_term(check);
+	return line;
 }
 
-bool doubt_step(struct doubt_search *search, const struct flows *flows, const struct filter *filter,
-		cJSON **out)
+static cJSON *search_store(struct name_check *check, const struct term *term)
 {
-	const struct term *term = filter_term(filter, search->term);
+	const struct kube_object *object = next_object(check);
 
-	*out = NULL;
+	if (!object) {
+		check->stage = CHECK_HISTORY;
+		check->cursor = check->history->next;
+	} else if (is_considered(check, object) && object_matches(check, object)) {
+		/* The other nodes do not know this node's pods, so they will call it unknown. */
+		if (is_partial(check, term))
+			return report_known(check);
+		end_term(check);
+	}
+	return NULL;
+}
+
+static cJSON *search_history(struct name_check *check, const struct term *term)
+{
+	const struct flow *flow = history_get(check->history, --check->cursor);
+
+	if (flow && filter_term_occurs(check->filter, check->term, flow, check->node, NULL))
+		return report_known(check);
+	if (!flow) {
+		check->stage = CHECK_SPELLING;
+		check->kinds = term->labels ? 0 : find_kind(term)->kinds;
+		check->nearest = (struct nearest){ .word = term->name };
+		check->offered = 0;
+	}
+	return NULL;
+}
+
+/* Namespaces are not compared, since the same name in another one is the likeliest meaning. */
+static cJSON *search_spellings(struct name_check *check, const struct term *term)
+{
+	const struct kube_object *object = next_object(check);
+	const char *namespace, *name;
+
+	if (!object || check->offered == SPELLINGS_MAX)
+		return report_unknown(check, term);
+	if (!is_considered(check, object))
+		return NULL;
+	namespace = object->namespace;
+	name = object->name;
+	if (strcmp(term->kind->name, "workload") == 0) {
+		namespace = "";
+		name = kube_as_pod(object)->workload_name ?: "";
+	}
+	check->offered++;
+	nearest_offer(&check->nearest, name);
+	if (check->nearest.best == name) {
+		/* The object may be gone by the time that the search ends. */
+		snprintf(check->suggestion, sizeof(check->suggestion), "%s%s%s", namespace,
+			 *namespace ? "/" : "", name);
+		check->nearest.best = check->suggestion;
+	}
+	return NULL;
+}
+
+bool name_check_step(struct name_check *check, cJSON **finding)
+{
+	const struct term *term = filter_term(check->filter, check->term);
+
+	*finding = NULL;
 	if (!term)
 		return false;
-	if (search->in_history) {
-		search->in_history = !search_history(search, flows, filter, out);
-	} else if (find_kind(term)) {
-		search->in_history = !is_in_cluster(flows, filter, search->term, NULL);
-		if (!search->in_history && is_partial(flows, term))
-			*out = report_known(search->term);
-		search->cursor = flows->history.next;
+	if (check->stage == CHECK_STORE) {
+		*finding = search_store(check, term);
+	} else if (check->stage == CHECK_HISTORY) {
+		*finding = search_history(check, term);
+	} else if (check->stage == CHECK_SPELLING) {
+		*finding = search_spellings(check, term);
+	} else if (find_kind(term) && store_synced(check->store, find_kind(term)->kinds)) {
+		check->stage = CHECK_STORE;
+		check->kinds = find_kind(term)->kinds;
+	} else {
+		end_term(check);
 	}
-	search->term += !search->in_history;
 	return true;
+}
+
+void name_check_destroy(struct name_check *check)
+{
+	if (check->object)
+		kube_object_unref(take(check->object));
 }

@@ -1,26 +1,45 @@
 /*
  * Finds the names in a filter that are probably mistyped: those that no object in the cluster has.
- * A deleted pod is still a fair thing to ask for, so the history is searched for them too.
+ * A user may well ask for a pod that has been deleted, so the history is searched for them too.
  */
 #pragma once
 
+#include "lib/base/text.h"
 #include "lib/flow/filter/filter.h"
-#include "agent/flow/collector.h"
+#include "lib/flow/history/history.h"
+#include "lib/kube/store/store.h"
 
-/* All zeroes is a search that has not begun. */
-struct doubt_search {
+/* Set the first five members and zero the rest. The store and history may change between steps. */
+struct name_check {
+	const struct filter *filter;
+	const struct store *store;
+	const struct history *history;
+	const char *node;
+	bool local_pods_only; /* the pods of other nodes are not to be considered */
+
 	size_t term;
-	bool in_history;
-	uint64_t cursor;
+	enum {
+		CHECK_NEXT_TERM,
+		CHECK_STORE,
+		CHECK_HISTORY,
+		CHECK_SPELLING, /* looks for a similar name to suggest */
+	} stage;
+	unsigned int kinds;		  /* of the objects that remain to be searched */
+	const struct kube_object *object; /* the last one searched; holds a reference */
+	uint64_t cursor;		  /* the last record searched */
+	struct nearest nearest;
+	size_t offered;
+	char suggestion[512];
 };
 
 /*
- * Does one slice of the work, and returns whether there is more. A finding is put in *out, which
- * is otherwise NULL: {"term": N, "unknown": MESSAGE}, with "negated" if it is; or {"term": N,
- * "remembered": true}, which outweighs other nodes' doubts.
+ * Examines one object or record, and returns false once every term has been checked. *finding is
+ * NULL or one of these, which the caller frees:
+ *
+ *	{"term": N, "unknown": MESSAGE}		with "negated": true if the term is
+ *	{"term": N, "remembered": true}		the name is real, whatever other nodes say
  */
-bool doubt_step(struct doubt_search *search, const struct flows *flows, const struct filter *filter,
-		cJSON **out);
+bool name_check_step(struct name_check *check, cJSON **finding);
 
-/* This node's labels, for filter_set_node(). NULL if they are unknown. */
-struct flow_name *flows_node_labels(const struct flows *flows);
+/* For a check that may be unfinished. */
+void name_check_destroy(struct name_check *check);

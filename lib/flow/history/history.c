@@ -2,6 +2,12 @@
 
 #include <errno.h>
 
+/*
+ * Millions of old records may share a few names, and forgetting them frees none of the budget for
+ * names. So that one addition stays quick, that budget is then exceeded until later ones catch up.
+ */
+#define FORGOTTEN_AT_ONCE_MAX 512
+
 int history_init(struct history *history, size_t budget)
 {
 	*history = (struct history){ .name_budget = budget / 4 };
@@ -46,8 +52,11 @@ void history_add(struct history *history, const struct flow *flow)
 			history->name_bytes += flow->names[i]->size;
 	if (history->next - history->first == history->capacity)
 		forget_oldest(history);
-	while (history->name_bytes > history->name_budget && history->first < history->next)
+	for (size_t i = 0; i < FORGOTTEN_AT_ONCE_MAX; i++) {
+		if (history->name_bytes <= history->name_budget || history->first == history->next)
+			break;
 		forget_oldest(history);
+	}
 
 	history->ring[history->next_slot] = *flow;
 	history->next++;

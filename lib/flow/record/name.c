@@ -4,6 +4,7 @@
 
 #include "lib/base/hash_index.h"
 #include "lib/base/text.h"
+#include "lib/kube/objects/objects.h"
 
 #define NAME_TEXT_MAX 1024
 
@@ -77,6 +78,33 @@ struct flow_name *flow_name_new(const struct name_spec *spec)
 	name->hash = hash_text(name->namespace_hash + spec->kind, name->name);
 	name->workload_hash = hash_text(name->namespace_hash, name->workload);
 	return name;
+}
+
+size_t flow_name_label_items(const char **items, const struct kube_object *object)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < object->labels.count && count < NAME_LABEL_ITEMS_MAX; i++) {
+		items[count++] = object->labels.items[i].key;
+		items[count++] = object->labels.items[i].value;
+	}
+	return count;
+}
+
+struct flow_name *flow_name_of_object(const struct kube_object *object)
+{
+	const struct kube_pod *pod = object->kind == KUBE_POD ? kube_as_pod(object) : NULL;
+	const char *items[NAME_LABEL_ITEMS_MAX];
+
+	return flow_name_new(&(struct name_spec){
+		.kind = NAME_POD,
+		.namespace = object->namespace,
+		.name = object->name,
+		.workload_kind = pod ? pod->workload_kind : NULL,
+		.workload = pod ? pod->workload_name : NULL,
+		.items = items,
+		.item_count = flow_name_label_items(items, object),
+	});
 }
 
 const char *flow_name_label(const struct flow_name *name, const char *key)

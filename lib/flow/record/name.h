@@ -18,6 +18,11 @@ enum name_kind {
 
 #define POLICY_ITEMS 4
 
+/* The name of an object has only its first 64 labels. */
+#define NAME_LABEL_ITEMS_MAX 128
+
+struct kube_object;
+
 /* No string is NULL, and control characters are escaped in all of them. */
 struct flow_name {
 	uint32_t references;
@@ -48,6 +53,12 @@ struct name_spec {
 
 /* Returns NULL without memory, which every user takes as "no name". */
 struct flow_name *flow_name_new(const struct name_spec *spec);
+
+/* A name of kind NAME_POD for a pod, or for a node whose labels are to be tested. */
+struct flow_name *flow_name_of_object(const struct kube_object *object);
+
+/* Lists the object's labels as keys and values in turn, and returns the number of items. */
+size_t flow_name_label_items(const char **items, const struct kube_object *object);
 
 /* NULL if the name is NULL or has no such label. */
 const char *flow_name_label(const struct flow_name *name, const char *key);

@@ -273,18 +273,18 @@ static void test_a_timeline_answers_for_the_past_and_keeps_what_is_used(void **s
 	AUTO(flow_name_unref) struct flow_name *new = flow_name_new(&(struct name_spec){});
 	const struct timeline_key key = { .addr = addr_from_v4(1) };
 
-	timeline_open(timeline, &key, old, 10);
-	timeline_open(timeline, &key, new, 15);
-	timeline_close(timeline, &key, 20);
+	timeline_begin(timeline, &key, old, 10);
+	timeline_begin(timeline, &key, new, 15);
+	timeline_end(timeline, &key, 20);
 	assert_null(timeline_find(timeline, &key, 20));
-	timeline_open(timeline, &key, new, 0);
+	timeline_begin(timeline, &key, new, 0);
 	for (uint32_t i = 2; i < 50000; i++) {
-		timeline_open(timeline, &(struct timeline_key){ .addr = addr_from_v4(i) }, new, 0);
+		timeline_begin(timeline, &(struct timeline_key){ .addr = addr_from_v4(i) }, new, 0);
 		assert_null(timeline_find(timeline, &key, 9));
 		assert_ptr_equal(timeline_find(timeline, &key, 19), old);
 		assert_ptr_equal(timeline_find(timeline, &key, 20), new);
 	}
-	assert_int_equal(new->references, TIMELINE_SETS * TIMELINE_WAYS);
+	assert_int_equal(new->references, TIMELINE_SETS * TIMELINE_SET_SIZE);
 	timeline_clear(timeline);
 }
 
