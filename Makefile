@@ -22,9 +22,8 @@ LIB_SOURCES := $(call sources,lib)
 AGENT_SOURCES := $(call sources,agent)
 CLI_SOURCES := $(call sources,tools/cli tools/node)
 
-# Archives let each program take only the objects, and so only the libraries, that it uses.
+# An archive lets each program take only the objects, and so only the libraries, that it uses.
 LIB_ARCHIVE := $(BUILD)/obj/libweft.a
-AGENT_ARCHIVE := $(BUILD)/obj/libagent.a
 
 .DELETE_ON_ERROR:
 .SECONDARY:
@@ -36,7 +35,6 @@ $(BUILD)/obj/%.o: %.c
 	$(CC) $(BASE_CFLAGS) $(HARDEN_CFLAGS) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
 $(LIB_ARCHIVE): $(call objects,$(LIB_SOURCES))
-$(AGENT_ARCHIVE): $(call objects,$(filter-out agent/main.c,$(AGENT_SOURCES)))
 %.a:
 	@rm -f $@
 	$(AR) rcs $@ $^

@@ -1,5 +1,5 @@
-# `make portable` shows that the cluster commands need nothing of Linux. It builds weft without
-# tools/node, lib/linux, libmnl and libbpf, and with __linux__ undefined.
+# `make lint-portable` shows that the cluster commands need nothing of Linux. It builds weft
+# without tools/node, lib/linux, libmnl and libbpf, and with __linux__ undefined.
 
 PORTABLE_SOURCES := $(filter-out lib/linux/%,$(LIB_SOURCES)) $(call sources,tools/cli)
 PORTABLE_CFLAGS := $(BASE_CFLAGS) -U__linux__
@@ -13,6 +13,8 @@ $(BUILD)/portable/libweft.a: $(call portable_objects,lib)
 $(BUILD)/portable/weft: $(call portable_objects,tools/cli) $(BUILD)/portable/libweft.a
 	$(CC) $^ $(filter-out -lbpf -lmnl,$(LIBS)) -o $@
 
-.PHONY: portable
-portable: $(BUILD)/portable/weft
+.PHONY: lint-portable
+lint: lint-portable
+lint-portable: $(BUILD)/portable/weft
+	@echo portable
 	@tools/portable.py $< $(CC) $(PORTABLE_CFLAGS) $(PORTABLE_SOURCES)

@@ -2,7 +2,7 @@
 """Looks for uses of Linux in a program: tools/portable.py PROGRAM COMPILER FLAG... SOURCE...
 
 It refuses a header of Linux that one of Weft's own files includes, and a call to a function that
-is named after a Linux system call and is not in POSIX. `make portable` runs it.
+is named after a Linux system call and is not in POSIX. `make lint` runs it.
 """
 
 import re
