@@ -6,7 +6,9 @@
 #include "lib/config/yaml.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <yaml.h>
 
 #include "lib/base/array.h"
@@ -14,6 +16,7 @@
 #include "lib/config/yaml_scalar.h"
 
 #define BOM "\xef\xbb\xbf"
+#define SURROGATE_PAIR_SIZE (sizeof("\\ud83d\\ude00") - 1)
 
 struct anchor {
 	struct hash_node by_name;
@@ -61,18 +64,51 @@ static bool has_too_many_tags(const yaml_parser_t *parser)
 	return bytes > YAML_MAX_TAG_BYTES;
 }
 
+/* The UTF-16 code unit that six bytes such as \u00e9 spell, or 0. */
+static unsigned int escaped_unit(const char *text)
+{
+	char digits[5] = "";
+
+	if (text[0] != '\\' || text[1] != 'u')
+		return 0;
+	return strtoul(memcpy(digits, text + 2, 4), NULL, 16);
+}
+
+/* The character that a surrogate pair at the start of the text stands for, or 0. */
+static unsigned int escaped_pair(const char *text, size_t size)
+{
+	unsigned int high, low;
+
+	if (size < SURROGATE_PAIR_SIZE)
+		return 0;
+	high = escaped_unit(text) - 0xd800;
+	low = escaped_unit(text + SURROGATE_PAIR_SIZE / 2) - 0xdc00;
+	return high < 0x400 && low < 0x400 ? 0x10000 + (high << 10) + low : 0;
+}
+
 /*
- * libyaml compares each %TAG directive with all the earlier ones, and yields no event until the
- * last. Its request for more input is the only chance to stop it.
+ * Feeds libyaml, and works around two of its faults:
+ * - It refuses JSON's escape for an emoji, \ud83d\ude00. So each piece ends before a backslash, and
+ *   inside braces or brackets such a pair is rewritten in YAML's form, \U0001f600.
+ * - It compares each %TAG directive with all the earlier ones, and yields no event until the last.
+ *   Its request for more input is the only chance to stop it.
  */
 static int give_input(void *context, unsigned char *buffer, size_t room, size_t *given)
 {
 	struct yaml_reader *reader = context;
-	size_t left = reader->size - reader->offset;
+	const char *text = reader->text + reader->offset;
+	size_t size = MIN(reader->size - reader->offset, room);
+	const char *backslash = size ? memchr(text + 1, '\\', size - 1) : NULL;
+	unsigned int character = reader->parser.flow_level ? escaped_pair(text, size) : 0;
 
-	*given = left < room ? left : room;
-	memcpy(buffer, reader->text + reader->offset, *given);
-	reader->offset += *given;
+	if (character) {
+		*given = snprintf((char *)buffer, room, "\\U%08x", character);
+		reader->offset += SURROGATE_PAIR_SIZE;
+	} else {
+		*given = backslash ? (size_t)(backslash - text) : size;
+		memcpy(buffer, text, *given);
+		reader->offset += *given;
+	}
 	return !has_too_many_tags(&reader->parser);
 }
 
@@ -83,8 +119,6 @@ static const char *find_hint(const struct yaml_reader *reader, unsigned int line
 	bool indenting = true;
 	unsigned int at = 1;
 
-	if (strstr(reader->parser.problem, "Unicode character escape"))
-		return "; write the character itself, not a surrogate pair such as \\ud83d\\ude00";
 	for (const char *c = reader->text; c < end && at <= line; at += *c++ == '\n') {
 		bool near = at + 1 >= line;
 
@@ -314,7 +348,7 @@ static int compare_members(const void *left, const void *right)
 	return strcmp(a->node->string, b->node->string) ?: ORDER(a->position, b->position);
 }
 
-/* A key may be written only once. Members after the first `written` were merged, and give way. */
+/* A key may be written only once. Those after the first `written` were merged, so they lose. */
 static int drop_repeated_keys(struct yaml_reader *reader, cJSON *mapping, size_t written)
 {
 	AUTO(free) struct member *members = NULL;

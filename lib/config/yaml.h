@@ -1,7 +1,7 @@
 /*
  * YAML or JSON text to cJSON trees, read as kubectl reads it: yes/no/on/off are booleans, 0644 is
  * octal, quoted scalars are strings, anchors and merge keys work, and keys become strings. A BOM,
- * CRLF, comments and empty documents are accepted. A repeated key is an error.
+ * UTF-16, CRLF, comments and empty documents are accepted. A repeated key is an error.
  */
 #pragma once
 

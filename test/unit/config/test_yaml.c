@@ -54,11 +54,15 @@ static void text_means_what_it_does_to_kubectl(void **state)
 		  "[{\"k\":1,\"l\":1},{\"l\":2,\"m\":2},{\"k\":3,\"l\":1,\"m\":2}]" },
 		{ "- {<<: &a {k: 1}, k: 2}\n- *a\n- {&b c: 1, d: *b}",
 		  "[{\"k\":2},{\"k\":1},{\"c\":1,\"d\":\"c\"}]" },
-		{ "{\n\t\"a\": \"\xf0\x9f\x98\x80\"\n}{\"b\":1}\n---\nc: 2",
+		{ "{\n\t\"a\": \"\\ud83d\\ude00\"\n}{\"b\":1}\n---\nc: 2",
 		  "{\"a\":\"\xf0\x9f\x98\x80\"}{\"b\":1}{\"c\":2}" },
 		{ "\xef\xbb\xbf{\"a\":\"\\u00e9\\/\"}\r\n{\"b\":1}\r\n",
 		  "{\"a\":\"\xc3\xa9/\"}{\"b\":1}" },
 		{ "%YAML 1.1\n%TAG !y! tag:yaml.org,2002:\n---\na: !y!int '1'", "{\"a\":1}" },
+		{ "[\"ab\\uD83D\\uDE00\\udbff\\udfff\\\\ud83d\\\\ude00\"]",
+		  "[\"ab\xf0\x9f\x98\x80\xf4\x8f\xbf\xbf\\\\ud83d\\\\ude00\"]" },
+		{ "a: |\n  [\"\\ud83d\\ude00\"]", "{\"a\":\"[\\\"\\\\ud83d\\\\ude00\\\"]\"}" },
+		{ "# only\n# comments\n---\n\n--- # here too\n", "" },
 		{ "{a: 1}", "{\"a\":1}" },
 		{ "", "" },
 	};
@@ -72,10 +76,13 @@ static void text_means_what_it_does_to_kubectl(void **state)
 
 static void utf16_is_read(void **state)
 {
-	static const char text[] = "\xff\xfek\0:\0 \0v\0";
-	AUTO(free) char *got = read_all(text, sizeof(text) - 1);
+	static const char little[] = "\xff\xfek\0:\0 \0\\\0\r\0\n\0";
+	static const char big[] = "\xfe\xff\0{\0k\0:\0 \0v\0}";
+	AUTO(free) char *from_little = read_all(little, sizeof(little) - 1);
+	AUTO(free) char *from_big = read_all(big, sizeof(big) - 1);
 
-	assert_string_equal(got, "{\"k\":\"v\"}");
+	assert_string_equal(from_little, "{\"k\":\"\\\\\"}");
+	assert_string_equal(from_big, "{\"k\":\"v\"}");
 }
 
 static void faults_name_their_line(void **state)
@@ -96,8 +103,7 @@ static void faults_name_their_line(void **state)
 		{ "a: 1\n{{ b }}: 2", "2: a key must be a string" },
 		{ "a: 1\nb: \"\\0\"", "2: a string holds a NUL" },
 		{ "{\"a\":\n\"\\u0000\"}", "2: a string holds a NUL" },
-		{ "{\"a\":\n\"\\ud83d\\ude00\"}",
-		  "2: found invalid Unicode character escape code; write the character itself" },
+		{ "{\"a\":\n\"\\ud83d\\u0041\"}", "2: found invalid Unicode character escape" },
 		{ "[1]\njunk", "2: did not find expected <document start>" },
 		{ "a: 1\nb: \xff", "2: invalid leading UTF-8 octet" },
 		{ "{\"a\": 1}\n\n{\"b\": [1,\n2}", "4: did not find expected ',' or ']'" },
@@ -166,6 +172,29 @@ static void aliases_cannot_multiply_or_nest_without_bound(void **state)
 	}
 }
 
+static void tag_directives_are_refused_before_they_are_all_read(void **state)
+{
+	AUTO(free) char *text = NULL;
+	struct parse_error error;
+	cJSON *json = NULL;
+	size_t size;
+	FILE *out = open_memstream(&text, &size);
+
+	for (int i = 0; i < 100000; i++)
+		fprintf(out, "%%TAG !%x! t\n", i);
+	fputs("---\na: 1\n", out);
+	fclose(out);
+	assert_int_equal(yaml_parse(&json, text, size, &error), -E2BIG);
+	assert_in_range(error.line, 1, 2000);
+}
+
+static void too_large_a_text_is_not_read(void **state)
+{
+	cJSON *json = NULL;
+
+	assert_int_equal(yaml_parse(&json, "", YAML_MAX_BYTES + 1, NULL), -E2BIG);
+}
+
 static void one_document_means_one(void **state)
 {
 	static const char two[] = "a: 1\n---\nb: 2\n";
@@ -204,6 +233,8 @@ int main(void)
 		cmocka_unit_test(values_know_their_lines),
 		cmocka_unit_test(nesting_is_limited),
 		cmocka_unit_test(aliases_cannot_multiply_or_nest_without_bound),
+		cmocka_unit_test(tag_directives_are_refused_before_they_are_all_read),
+		cmocka_unit_test(too_large_a_text_is_not_read),
 		cmocka_unit_test(one_document_means_one),
 		cmocka_unit_test(json_is_one_whole_value),
 	};
