@@ -133,6 +133,10 @@ static int add_document(struct manifest *manifest, const cJSON *json, const char
 	api_version = json_string(json, "apiVersion", api_version);
 	if (!*kind)
 		return parse_fail(error, -EINVAL, yaml_line(json), "\"kind\" is missing");
+	/* As an unknown kind, it would be skipped with all its items. */
+	if (strcasecmp(kind, LIST_SUFFIX) == 0 && strcmp(kind, LIST_SUFFIX) != 0)
+		return parse_fail(error, -EINVAL, yaml_line(json), "expected kind List, not %s",
+				  kind);
 
 	length = strlen(kind) - strlen(LIST_SUFFIX);
 	if (!items || length > strlen(kind) || strcmp(kind + length, LIST_SUFFIX) != 0)

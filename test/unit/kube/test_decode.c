@@ -378,6 +378,7 @@ static void a_fault_in_a_file_names_its_line_and_field(void **state)
 		  "3 expected kind NetworkPolicy with apiVersion networking.k8s.io/v1, not "
 		  "NetworkPolicy with extensions/v1beta1" },
 		{ "kind: List\nitems:\n- " META, "3 \"kind\" is missing" },
+		{ "kind: list\nitems: []", "1 expected kind List, not list" },
 		{ "just words", "1 expected a Kubernetes object, not a string" },
 	};
 	AUTO(store_free) struct store *store = NULL;
