@@ -126,6 +126,8 @@ static const char *find_hint(const struct yaml_reader *reader, unsigned int line
 			return "; indent with spaces, not tabs";
 		if (near && indenting && *c == '`')
 			return "; remove the Markdown fence";
+		if (near && indenting && *c == '/' && c + 1 < end && c[1] == '/')
+			return "; remove the // comment";
 		if (near && *c == '\xc2' && c + 1 < end && c[1] == '\xa0')
 			return "; replace the no-break space (U+00A0) on this line or the one before";
 		indenting = *c == '\n' || (indenting && *c == ' ');

@@ -96,6 +96,7 @@ static void faults_name_their_line(void **state)
 		  "1: found character that cannot start any token; remove the Markdown" },
 		{ "a:\xc2\xa0x\nb: 1",
 		  "2: mapping values are not allowed in this context; replace the no-break" },
+		{ "{\n  // c\n  \"a\": 1}", "; remove the // comment" },
 		{ "a: 1\nb: *x", "2: alias *x has no anchor" },
 		{ "a: &x [*x]", "1: alias *x has no anchor" },
 		{ "a: &x 1\n---\nb: *x", "3: alias *x has no anchor" },
