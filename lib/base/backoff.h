@@ -3,8 +3,7 @@
 
 #include <stdlib.h>
 
-/* Doubles a delay, up to max_ms, and returns it. A delay of 0, as after a success, becomes min_ms.
- */
+/* Doubles a delay, up to max_ms, and returns it. 0, as after a success, becomes min_ms. */
 static inline unsigned int backoff_double(unsigned int *delay_ms, unsigned int min_ms,
 					  unsigned int max_ms)
 {

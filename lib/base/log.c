@@ -35,11 +35,6 @@ void log_set_format(enum log_format format)
 	line_format = format;
 }
 
-bool log_enabled(enum log_level level)
-{
-	return level <= threshold;
-}
-
 static void format_time(char *out, size_t size)
 {
 	struct timespec now;
@@ -103,7 +98,7 @@ void log_write(enum log_level level, const char *format, ...)
 	int saved_errno = errno;
 	va_list args;
 
-	if (!log_enabled(level))
+	if (level > threshold)
 		return;
 
 	va_start(args, format);

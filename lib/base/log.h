@@ -22,7 +22,6 @@ enum log_format {
 
 void log_set_level(enum log_level level);
 void log_set_format(enum log_format format);
-bool log_enabled(enum log_level level);
 
 /* Keeps errno, and cuts a message at LOG_MESSAGE_MAX. */
 void log_write(enum log_level level, const char *format, ...) PRINTF(2, 3);

@@ -8,11 +8,12 @@
 #include <curl/curl.h>
 #include <errno.h>
 #include <event2/buffer.h>
-#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 #include <utlist.h>
+
+#include "lib/base/timer.h"
 
 #define PIECE_MAX (64 << 10)
 #define QUEUE_MAX (256 << 10)
@@ -56,11 +57,6 @@ struct fetch {
 	struct fetch *prev, *next;
 };
 
-static void set_timeout(struct event *timer, long ms)
-{
-	evtimer_add(timer, (&(struct timeval){ ms / 1000, ms % 1000 * 1000 }));
-}
-
 static void fetch_free(struct fetch *fetch)
 {
 	if (fetch->easy) {
@@ -71,10 +67,8 @@ static void fetch_free(struct fetch *fetch)
 	curl_slist_free_all(fetch->connect_to);
 	if (fetch->queue)
 		evbuffer_free(fetch->queue);
-	if (fetch->deliver)
-		event_free(fetch->deliver);
-	if (fetch->silence)
-		event_free(fetch->silence);
+	timer_free(fetch->deliver);
+	timer_free(fetch->silence);
 	DL_DELETE(fetch->fetcher->fetches, fetch);
 	free(fetch);
 }
@@ -113,13 +107,13 @@ static void finish(struct fetch *fetch, int error, const char *message)
 	fetch->finished = true;
 	fetch->paused = false;
 	evtimer_del(fetch->silence);
-	set_timeout(fetch->deliver, 0);
+	timer_arm(fetch->deliver, 0);
 }
 
 static void restart_silence_timer(struct fetch *fetch)
 {
 	if (fetch->request.silence_ms)
-		set_timeout(fetch->silence, fetch->request.silence_ms);
+		timer_arm(fetch->silence, fetch->request.silence_ms);
 }
 
 static void on_silence(evutil_socket_t fd, short what, void *context)
@@ -146,7 +140,7 @@ static size_t on_header(char *data, size_t one, size_t size, void *context)
 		curl_easy_getinfo(fetch->easy, CURLINFO_RESPONSE_CODE, &status);
 		fetch->status = status;
 		fetch->fetcher->refusals += status == 401;
-		set_timeout(fetch->deliver, 0);
+		timer_arm(fetch->deliver, 0);
 	}
 	return size;
 }
@@ -158,7 +152,7 @@ static size_t on_body(char *data, size_t one, size_t size, void *context)
 
 	restart_silence_timer(fetch);
 	if (is_streaming(fetch)) {
-		set_timeout(fetch->deliver, 0);
+		timer_arm(fetch->deliver, 0);
 		fetch->paused = queued >= QUEUE_MAX;
 		if (fetch->paused)
 			return CURL_WRITEFUNC_PAUSE;
@@ -187,7 +181,7 @@ static void deliver_piece(struct fetch *fetch)
 		if (curl_easy_pause(fetch->easy, CURLPAUSE_CONT))
 			finish(fetch, -EIO, "the transfer could not be resumed");
 	}
-	set_timeout(fetch->deliver, 0);
+	timer_arm(fetch->deliver, 0);
 }
 
 static void deliver_result(struct fetch *fetch)
@@ -221,7 +215,7 @@ static void on_deliver(evutil_socket_t fd, short what, void *context)
 	if (!fetch->announced && succeeded(fetch) && fetch->request.on_open) {
 		fetch->announced = true;
 		fetch->request.on_open(fetch->request.context);
-		set_timeout(fetch->deliver, 0);
+		timer_arm(fetch->deliver, 0);
 	} else if (is_streaming(fetch) && evbuffer_get_length(fetch->queue)) {
 		deliver_piece(fetch);
 	} else if (fetch->finished) {
@@ -288,7 +282,7 @@ static int set_timer(CURLM *multi, long ms, void *context)
 	if (ms < 0)
 		evtimer_del(fetcher->timer);
 	else
-		set_timeout(fetcher->timer, ms);
+		timer_arm(fetcher->timer, ms);
 	return 0;
 }
 
@@ -348,8 +342,7 @@ void fetcher_free(struct fetcher *fetcher)
 	curl_multi_cleanup(fetcher->multi);
 	while (fetcher->sockets)
 		forget_socket(fetcher, fetcher->sockets);
-	if (fetcher->timer)
-		event_free(fetcher->timer);
+	timer_free(fetcher->timer);
 	free(fetcher);
 }
 

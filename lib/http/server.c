@@ -1,11 +1,13 @@
 #include "lib/http/server.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <event2/listener.h>
 #include <utlist.h>
 
+#include "lib/base/timer.h"
+
 #define WRITE_MAX (1 << 20)
+#define ACCEPT_RETRY_MS 100
 
 /* How long a client may stall while it sends its request, or takes a reply that has ended. */
 static const struct timeval stall_timeout = { .tv_sec = 30 };
@@ -40,8 +42,7 @@ static void connection_free(struct http_connection *connection)
 	server->pool->count--;
 	update_accepting(server);
 
-	if (connection->deadline)
-		event_free(connection->deadline);
+	timer_free(connection->deadline);
 	bufferevent_free(connection->stream);
 	free(connection->head_text);
 	free(connection);
@@ -174,7 +175,7 @@ static void on_accept_error(struct evconnlistener *socket, void *context)
 {
 	struct http_server *server = context;
 
-	evtimer_add(server->retry, &(struct timeval){ .tv_usec = 100000 });
+	timer_arm(server->retry, ACCEPT_RETRY_MS);
 	update_accepting(server);
 }
 
@@ -239,7 +240,6 @@ void http_server_close(struct http_server *server)
 	}
 	if (server->socket)
 		evconnlistener_free(server->socket);
-	if (server->retry)
-		event_free(server->retry);
+	timer_free(server->retry);
 	free(server);
 }

@@ -17,8 +17,8 @@
 static const struct path {
 	enum entrance from;
 	const char *source, *destination;
-	int passes;    /* the action that leaves it to the kernel, or else a drop */
-	bool unjudged; /* by policy, so it may open a connection */
+	int passes;	   /* the action that leaves it to the kernel, or else a drop */
+	bool skips_policy; /* so a packet may create a conntrack entry */
 } paths[] = {
 	{ FROM_B, "b", "a", TC_ACT_SHOT, false },
 	{ FROM_A, "a", "x", TC_ACT_SHOT, false },
@@ -173,17 +173,17 @@ static void send_malformed(const struct path *path)
 			fail_msg("round %d, from %s: not one drop", round, packet);
 		/* The host is answered if its packet cannot go on. */
 		if (action != TC_ACT_SHOT && action != path->passes &&
-		    !(path->unjudged && action == TC_ACT_REDIRECT && drops() == before + 1))
+		    !(path->skips_policy && action == TC_ACT_REDIRECT && drops() == before + 1))
 			fail_msg("round %d, from %s: action %d", round, packet, action);
 	}
 }
 
-static void send_malformed_on_paths(bool unjudged)
+static void send_malformed_on_paths(bool skips_policy)
 {
 	memcpy(dice, (unsigned short[]){ 1, 2, frame_family }, sizeof(dice));
 	rig_endpoint("a", LINK_A, SET_CLOSED, SET_CLOSED, 0);
 	for (size_t i = 0; i < ARRAY_SIZE(paths); i++)
-		if (paths[i].unjudged == unjudged)
+		if (paths[i].skips_policy == skips_policy)
 			send_malformed(&paths[i]);
 }
 
@@ -198,7 +198,7 @@ static int is_not_the_hosts(const void *key, const void *value, void *context)
 	return !(((const struct conn_value *)value)->flags & CONN_FROM_NODE);
 }
 
-static void the_hosts_malformed_packets_open_only_its_own_connections(void)
+static void the_hosts_malformed_packets_create_only_its_own_connections(void)
 {
 	send_malformed_on_paths(true);
 	assert_int_not_equal(rig_counters().drop_packets[DROP_INVALID_PACKET_DROPPED], 0);
@@ -277,7 +277,7 @@ static void no_program_is_left_out(void)
 
 static const struct scenario scenarios[] = {
 	SCENARIO(no_malformed_packet_gets_to_or_from_an_isolated_pod),
-	SCENARIO(the_hosts_malformed_packets_open_only_its_own_connections),
+	SCENARIO(the_hosts_malformed_packets_create_only_its_own_connections),
 	SCENARIO(xdp_sends_a_known_flow_only_to_its_backend),
 	SCENARIO(the_sweep_ends_no_live_connection_whatever_it_is_given),
 	SCENARIO(no_program_is_left_out),

@@ -32,7 +32,7 @@ cJSON *fuzz_json(const uint8_t *data, size_t size)
 	return json;
 }
 
-void fuzz_check_inert(const char *text)
+void fuzz_check_printable(const char *text)
 {
 	for (; *text; text++)
 		assert((unsigned char)*text >= ' ' && *text != 0x7f);

@@ -20,4 +20,4 @@ const char *fuzz_file(const uint8_t *data, size_t size);
 cJSON *fuzz_json(const uint8_t *data, size_t size);
 
 /* Aborts if the text has a character that could steer a terminal or split a log line. */
-void fuzz_check_inert(const char *text);
+void fuzz_check_printable(const char *text);

@@ -31,7 +31,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	assert(!resource_type_of(text) || (*text == '/' && !strchr(text, '?')));
 	reply_operation(body);
 	reply_fault(400, body, &why);
-	fuzz_check_inert(why.message);
+	fuzz_check_printable(why.message);
 	token = reply_token(body, &lifetime_s);
 	assert(!token || (lifetime_s && !strchr(token, '\n')));
 

@@ -24,7 +24,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	query_check(&query, &error);
 	if (json && flow_from_json(&flow, json) == 0) {
 		query_matches(&query, &flow, "node1");
-		fuzz_check_inert(flow_summary(summary, &flow));
+		fuzz_check_printable(flow_summary(summary, &flow));
 		cJSON_Delete(flow_to_json(&flow, &(struct flow_origin){ .node = "node1" }, 1));
 		flow_release(&flow);
 	}

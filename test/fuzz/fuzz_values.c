@@ -29,7 +29,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (text_parse_duration(text, &duration) == 0)
 		text_format_duration(escaped, duration);
 	proto_parse(text, &proto);
-	fuzz_check_inert(text_escape(escaped, sizeof(escaped), text));
+	fuzz_check_printable(text_escape(escaped, sizeof(escaped), text));
 	free(text_url_encode(text));
 	return 0;
 }

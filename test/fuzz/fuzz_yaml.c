@@ -11,7 +11,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (yaml_parse(&json, (const char *)data, size, &error)) {
 		assert(*error.message);
-		fuzz_check_inert(error.message);
+		fuzz_check_printable(error.message);
 		return 0;
 	}
 	printed = cJSON_PrintUnformatted(json);
