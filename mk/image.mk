@@ -1,4 +1,4 @@
-# The container image, and the images that the lab's pods run. See docs/get-started/install.md.
+# The container image, and the images that the lab's pods run. See docs/reference/chart.md.
 
 IMAGE := $(BUILD)/images/weft.tar
 IMAGE_ROOT := $(BUILD)/images/weft

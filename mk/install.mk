@@ -1,4 +1,4 @@
-# Installing, publishing and building for arm64. See docs/get-started/install.md.
+# Installing, publishing and building for arm64. See docs/reference/chart.md.
 
 PREFIX ?= /usr/local
 DIST := $(BUILD)/weft-$(VERSION).tar.gz

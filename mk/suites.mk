@@ -65,7 +65,7 @@ test-compare: all $(BUILD)/weft-traffic
 		WEFT_ONLY='$(ONLY)' $(PYTHON) -m pytest --quiet -rP --show-capture=stdout \
 		test/netns/compare/test_compare.py
 
-# A long run of the chaos test. See docs/reference/reliability.md.
+# A long run of the chaos test. See docs/internals/testing.md.
 
 FAULTS ?= 200
 

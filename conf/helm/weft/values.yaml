@@ -27,7 +27,7 @@ proxy:
 
 agent:
   # The kernel charges the BPF tables to this container, and the connection table grows with the
-  # node's cores. See docs/get-started/install.md before setting a memory limit.
+  # node's cores. See docs/reference/chart.md before setting a memory limit.
   resources:
     requests: {cpu: 50m, memory: 192Mi}
   # Nodes that are upgraded at once.
