@@ -38,39 +38,12 @@ void owner_mark(struct proxy *proxy, struct owner *owner)
 	proxy->marked_tail = &owner->next_marked;
 }
 
-static uint32_t frontend_hash(const struct frontend_key *key)
-{
-	return backend_hash(&key->addr, key->port);
-}
-
-static uint32_t frontend_node_hash(const struct hash_node *node)
-{
-	return frontend_hash(&hash_entry(node, struct frontend, node)->key);
-}
-
-static void frontend_free(struct hash_node *node)
-{
-	free(hash_entry(node, struct frontend, node));
-}
-
-static struct frontend *frontend_find(const struct proxy *proxy, const struct frontend_key *key)
-{
-	for (struct hash_node *n = hash_index_chain(&proxy->frontends, frontend_hash(key)); n;
-	     n = n->next) {
-		struct frontend *frontend = hash_entry(n, struct frontend, node);
-
-		if (!memcmp(&frontend->key, key, sizeof(*key)))
-			return frontend;
-	}
-	return NULL;
-}
-
-static struct claim *frontend_holder(const struct frontend *frontend)
+static struct claim *active_claim(const struct frontend *frontend)
 {
 	struct claim *claim = frontend->claims;
 
-	while (claim && !claim->holds)
-		claim = claim->rival;
+	while (claim && !claim->active)
+		claim = claim->next_on_frontend;
 	return claim;
 }
 
@@ -90,20 +63,20 @@ static struct claim *frontend_winner(const struct frontend *frontend)
 {
 	struct claim *best = frontend->claims;
 
-	for (struct claim *claim = best->rival; claim; claim = claim->rival) {
+	for (struct claim *claim = best->next_on_frontend; claim; claim = claim->next_on_frontend) {
 		if (claim_beats(claim, best))
 			best = claim;
 	}
 	return best;
 }
 
-/* The winner must write the frontend, and the others must say who has it. */
-static void mark_rivals(struct proxy *proxy, const struct frontend *frontend,
-			const struct owner *except)
+/* The winner must write the frontend, and the others must report the conflict. */
+static void mark_claimants(struct proxy *proxy, const struct frontend *frontend,
+			   const struct owner *except)
 {
 	const struct claim *winner = frontend_winner(frontend);
 
-	for (struct claim *claim = frontend->claims; claim; claim = claim->rival) {
+	for (struct claim *claim = frontend->claims; claim; claim = claim->next_on_frontend) {
 		if (claim->owner != except && (claim == winner || claim->kind < KIND_PROBE))
 			owner_mark(proxy, claim->owner);
 	}
@@ -112,52 +85,44 @@ static void mark_rivals(struct proxy *proxy, const struct frontend *frontend,
 static struct claim *claim_get(struct proxy *proxy, struct owner *owner,
 			       const struct frontend_key *key)
 {
-	struct frontend *frontend = frontend_find(proxy, key);
+	struct frontend *frontend = service_tables_find(proxy->tables, key);
 	AUTO(free) struct claim *fresh = NULL;
 
 	for (struct claim *claim = frontend ? frontend->claims : NULL; claim;
-	     claim = claim->rival) {
+	     claim = claim->next_on_frontend) {
 		if (claim->owner == owner)
 			return claim;
 	}
 
 	fresh = calloc(1, sizeof(*fresh));
-	if (!fresh)
+	frontend = fresh ? service_tables_add(proxy->tables, key) : NULL;
+	if (!frontend)
 		return NULL;
-	if (!frontend) {
-		frontend = calloc(1, sizeof(*frontend));
-		if (!frontend)
-			return NULL;
-		frontend->key = *key;
-		hash_index_add(&proxy->frontends, &frontend->node);
-	}
 	fresh->owner = owner;
 	fresh->frontend = frontend;
-	LL_PREPEND2(frontend->claims, fresh, rival);
+	LL_PREPEND2(frontend->claims, fresh, next_on_frontend);
 	LL_PREPEND(owner->claims, fresh);
 	return take(fresh);
 }
 
-static void frontend_erase(struct proxy *proxy, const struct frontend_key *key)
+static void frontend_erase(struct proxy *proxy, struct frontend *frontend)
 {
-	int error = service_tables_remove(proxy->tables, key);
+	int error = service_tables_remove(proxy->tables, frontend);
 
 	if (error)
-		log_errno(error, "cannot remove the frontend %s", frontend_text(key));
+		log_errno(error, "cannot remove the frontend %s", frontend_text(&frontend->key));
 }
 
 static void claim_drop(struct proxy *proxy, struct claim *claim)
 {
 	struct frontend *frontend = claim->frontend;
 
-	LL_DELETE2(frontend->claims, claim, rival);
+	LL_DELETE2(frontend->claims, claim, next_on_frontend);
 	if (!frontend->claims) {
-		frontend_erase(proxy, &frontend->key);
-		hash_index_remove(&proxy->frontends, &frontend->node);
-		free(frontend);
-	} else if (claim->holds) {
+		frontend_erase(proxy, frontend);
+	} else if (claim->active) {
 		frontend->orphaned = true;
-		mark_rivals(proxy, frontend, NULL);
+		mark_claimants(proxy, frontend, NULL);
 	}
 	intern_unref(claim->port_name);
 	free(claim);
@@ -189,15 +154,15 @@ static void claim_write(struct proxy *proxy, const struct claim *claim,
 	enum table table;
 	int error;
 
-	if (!winner->holds) {
-		struct claim *holder = frontend_holder(frontend);
+	if (!winner->active) {
+		struct claim *previous = active_claim(frontend);
 
-		if (holder) {
-			holder->holds = false;
+		if (previous) {
+			previous->active = false;
 			frontend->orphaned = true;
 		}
-		winner->holds = true;
-		mark_rivals(proxy, frontend, claim->owner);
+		winner->active = true;
+		mark_claimants(proxy, frontend, claim->owner);
 	}
 	if (winner != claim) {
 		if (claim->kind < KIND_PROBE)
@@ -208,12 +173,12 @@ static void claim_write(struct proxy *proxy, const struct claim *claim,
 		return;
 	}
 
-	error = service_tables_put(proxy->tables, &frontend->key, content, &table);
+	error = service_tables_put(proxy->tables, frontend, content, &table);
 	if (error)
 		note_refusal(outcome, &frontend->key, table, error);
 	/* The last good state is worth keeping only if it is this owner's. */
 	if (error && frontend->orphaned)
-		frontend_erase(proxy, &frontend->key);
+		frontend_erase(proxy, frontend);
 	frontend->orphaned = false;
 }
 
@@ -252,29 +217,9 @@ void claims_apply(struct proxy *proxy, struct owner *owner, const struct service
 	}
 }
 
-const struct claim *proxy_holder(const struct proxy *proxy, const struct frontend_key *key)
+const struct claim *proxy_active_claim(const struct proxy *proxy, const struct frontend_key *key)
 {
-	const struct frontend *frontend = frontend_find(proxy, key);
+	const struct frontend *frontend = service_tables_find(proxy->tables, key);
 
-	return frontend ? frontend_holder(frontend) : NULL;
-}
-
-static bool frontend_is_wanted(const struct frontend_key *key, void *context)
-{
-	return frontend_find(context, key);
-}
-
-int claims_prune(struct proxy *proxy)
-{
-	return service_tables_prune(proxy->tables, frontend_is_wanted, proxy);
-}
-
-void claims_init(struct proxy *proxy)
-{
-	proxy->frontends.hash = frontend_node_hash;
-}
-
-void claims_clear(struct proxy *proxy)
-{
-	hash_index_clear(&proxy->frontends, frontend_free);
+	return frontend ? active_claim(frontend) : NULL;
 }

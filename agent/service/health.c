@@ -78,7 +78,7 @@ static bool node_is_leaving(const struct health *health)
 
 static uint32_t local_endpoints(const struct health_port *port)
 {
-	return port->owner ? port->owner->local_endpoints : port->recalled_endpoints;
+	return port->owner ? port->owner->local_endpoints : port->restored_endpoints;
 }
 
 static void answer_node(const char *path, struct listener_reply *reply, void *context)
@@ -120,7 +120,7 @@ static void answer_service(const char *path, struct listener_reply *reply, void 
 	reply_json(reply, count, body);
 }
 
-static bool beside_kube_proxy(const struct health *health)
+static bool kube_proxy_is_running(const struct health *health)
 {
 	return health->error == -EADDRINUSE;
 }
@@ -155,7 +155,7 @@ static struct health_port *port_new(struct health *health, const char *namespace
 	return NULL;
 }
 
-static struct health_port *find_recalled(const struct health *health, const struct owner *owner)
+static struct health_port *find_restored(const struct health *health, const struct owner *owner)
 {
 	for (struct health_port *port = health->ports; port; port = port->next) {
 		if (!port->owner && port->number == owner->health_port &&
@@ -176,7 +176,7 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 	if (!owner->health_port)
 		return;
 
-	port = find_recalled(health, owner);
+	port = find_restored(health, owner);
 	if (!port)
 		port = port_new(health, owner->key.namespace, owner->key.name, owner->health_port);
 	if (port)
@@ -189,7 +189,7 @@ static const char *saved_path(const struct health *health, char path[PATH_MAX])
 	return path;
 }
 
-static void recall_port(struct health *health, const cJSON *item)
+static void restore_port(struct health *health, const cJSON *item)
 {
 	double number = json_number(item, "port", 0);
 	double count = json_number(item, "localEndpoints", -1);
@@ -200,10 +200,10 @@ static void recall_port(struct health *health, const cJSON *item)
 	port = port_new(health, json_string(item, "namespace", ""), json_string(item, "name", ""),
 			(uint16_t)number);
 	if (port)
-		port->recalled_endpoints = (uint32_t)count;
+		port->restored_endpoints = (uint32_t)count;
 }
 
-void health_recall(struct health *health)
+void health_restore(struct health *health)
 {
 	AUTO(cJSON_Delete) cJSON *json = NULL;
 	AUTO(free) char *text = NULL;
@@ -221,11 +221,11 @@ void health_recall(struct health *health)
 	}
 	health->was_leaving = json_bool(json, "nodeLeaving", false);
 	cJSON_ArrayForEach(item, json_get(json, "ports"))
-		recall_port(health, item);
+		restore_port(health, item);
 	health->saved = take(text);
 }
 
-void health_forget(struct health *health)
+void health_drop_restored(struct health *health)
 {
 	struct health_port *port, *next;
 
@@ -315,7 +315,7 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 	uint64_t waited_ms = now_ms - port->first_try_ms;
 	char address[8];
 
-	if (beside_kube_proxy(health) && waited_ms < KUBE_PROXY_HEAD_START_MS)
+	if (kube_proxy_is_running(health) && waited_ms < KUBE_PROXY_HEAD_START_MS)
 		return;
 
 	snprintf(address, sizeof(address), ":%u", port->number);
@@ -324,7 +324,7 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 	if (!port->error) {
 		health->unbound_count--;
 		port->reported = false;
-	} else if (beside_kube_proxy(health) && port->error == -EADDRINUSE) {
+	} else if (kube_proxy_is_running(health) && port->error == -EADDRINUSE) {
 		port->reported = false;
 	} else if (port->owner && !port->reported && waited_ms >= REPORT_AFTER_MS) {
 		port->reported = true;
@@ -334,7 +334,7 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 
 void health_bind(struct health *health)
 {
-	bool was_beside = beside_kube_proxy(health);
+	bool was_running = kube_proxy_is_running(health);
 	uint64_t now_ms = monotonic_ms();
 
 	if (!health->listener && health->address[0])
@@ -342,7 +342,7 @@ void health_bind(struct health *health)
 
 	for (struct health_port *p = health->unbound_count ? health->ports : NULL; p; p = p->next) {
 		/* A process that exits gives up its ports one by one. */
-		if (was_beside && !beside_kube_proxy(health))
+		if (was_running && !kube_proxy_is_running(health))
 			p->first_try_ms = now_ms;
 		if (!p->listener)
 			bind_service_port(health, p, now_ms);
@@ -351,14 +351,14 @@ void health_bind(struct health *health)
 
 void health_status(const struct health *health, struct status *status)
 {
-	const char *state = health->listener		? "listening"
-			    : beside_kube_proxy(health) ? "inUse"
-			    : health->error		? "failed"
-			    : health->address[0]	? "waiting"
-							: "off";
+	const char *state = health->listener		    ? "listening"
+			    : kube_proxy_is_running(health) ? "inUse"
+			    : health->error		    ? "failed"
+			    : health->address[0]	    ? "waiting"
+							    : "off";
 
 	cJSON_AddStringToObject(status_fields(status), "healthPort", state);
-	if (health->error && !beside_kube_proxy(health))
+	if (health->error && !kube_proxy_is_running(health))
 		status_problem(status, "Set services.healthAddress to an address of this node.",
 			       "cannot listen on %s: %s", health->address,
 			       strerror(-health->error));

@@ -15,7 +15,7 @@ struct health_port {
 	const struct owner *owner; /* NULL while the answer is an earlier agent's */
 	const char *namespace;	   /* interned, like the name */
 	const char *name;
-	uint32_t recalled_endpoints;
+	uint32_t restored_endpoints;
 	uint16_t number;
 	struct listener *listener;
 	uint64_t first_try_ms;
@@ -46,9 +46,10 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 /* Listens on the ports that it does not hold yet. Call it only while the tables can serve. */
 void health_bind(struct health *health);
 
-/* Takes up an earlier agent's answers, until health_follow() or health_forget() replaces them. */
-void health_recall(struct health *health);
-void health_forget(struct health *health);
+/* Takes up an earlier agent's answers, until health_follow() or health_drop_restored() replaces
+ * them. */
+void health_restore(struct health *health);
+void health_drop_restored(struct health *health);
 
 /* Writes the answers down if they have changed. Logs. */
 int health_save(struct health *health);

@@ -1,10 +1,10 @@
 /* The Service module's state, which services.c keeps and report.c shows. */
 #pragma once
 
-#include "agent/core/agent.h"
-#include "lib/http/metrics.h"
+#include "agent/core/reconciler.h"
 #include "agent/service/health.h"
 #include "agent/service/proxy.h"
+#include "lib/http/metrics.h"
 
 struct services {
 	struct agent *agent;
@@ -12,8 +12,9 @@ struct services {
 	struct proxy *proxy;
 	struct health health;
 	struct endpoint_observer observer;
-	struct event *work;
-	struct event *tidy;
+	struct reconciler *reconciler;
+	struct reconciler *collector;
+	unsigned int repaired; /* by the current verification: a bit for each enum table */
 	struct histogram update_seconds;
 	int loopback_error; /* of attaching the programs to lo */
 	bool save_due;

@@ -35,8 +35,10 @@ static cJSON *frontend_json(const struct proxy *proxy, const struct claim *claim
 	const struct frontend_key *key = &claim->frontend->key;
 	struct frontend_content content = {};
 	cJSON *json = cJSON_CreateObject(), *sources;
-	bool programmed = claim->holds && !service_tables_get(proxy->tables, key, &content);
+	bool programmed = claim->active && claim->frontend->written;
 
+	if (programmed)
+		content = service_tables_content(proxy->tables, claim->frontend);
 	cJSON_AddStringToObject(json, "type", frontend_kind_name(claim->kind));
 	cJSON_AddStringToObject(json, "address", addr_text(&key->addr));
 	cJSON_AddNumberToObject(json, "port", ntohs(key->port));
@@ -128,7 +130,7 @@ static int write_owners(struct evbuffer *out, const struct proxy *proxy, const c
 
 	if (!owners || evbuffer_add_printf(out, "{\"services\":[") < 0)
 		return -ENOMEM;
-	for (const struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));) {
+	hash_for_each(const struct owner, owner, &proxy->owners) {
 		if ((owner->claims || owner->problem) &&
 		    (!namespace || !strcmp(namespace, owner->key.namespace)) &&
 		    (!name || !strcmp(name, owner->key.name)))

@@ -9,33 +9,9 @@
 #include "lib/base/log.h"
 
 /* The strings are interned, so their addresses stand for them. */
-static uint32_t owner_hash(const struct owner_key *key)
-{
-	return hash_mix((uint32_t)(uintptr_t)key->namespace, (uint32_t)(uintptr_t)key->name);
-}
-
-static uint32_t owner_node_hash(const struct hash_node *node)
-{
-	return owner_hash(&hash_entry(node, struct owner, node)->key);
-}
-
 static struct owner *owner_find(const struct proxy *proxy, const struct owner_key *key)
 {
-	for (struct hash_node *n = hash_index_chain(&proxy->owners, owner_hash(key)); n;
-	     n = n->next) {
-		struct owner *owner = hash_entry(n, struct owner, node);
-
-		if (!memcmp(&owner->key, key, sizeof(*key)))
-			return owner;
-	}
-	return NULL;
-}
-
-struct owner *proxy_next_owner(const struct proxy *proxy, const struct owner *owner)
-{
-	struct hash_node *node = hash_index_next(&proxy->owners, owner ? &owner->node : NULL);
-
-	return node ? hash_entry(node, struct owner, node) : NULL;
+	return hash_find(&proxy->owners, key, sizeof(*key));
 }
 
 static struct owner *owner_get(struct proxy *proxy, const struct owner_key *key)
@@ -50,13 +26,13 @@ static struct owner *owner_get(struct proxy *proxy, const struct owner_key *key)
 	owner->key = *key;
 	intern_ref(key->namespace);
 	intern_ref(key->name);
-	hash_index_add(&proxy->owners, &owner->node);
+	hash_add(&proxy->owners, owner, node, key);
 	return owner;
 }
 
-static void owner_free(struct hash_node *node)
+static void owner_free(void *entry)
 {
-	struct owner *owner = hash_entry(node, struct owner, node);
+	struct owner *owner = entry;
 	struct claim *claim, *next;
 
 	LL_FOREACH_SAFE(owner->claims, claim, next) {
@@ -131,8 +107,8 @@ static void owner_update(struct proxy *proxy, struct owner *owner)
 		proxy->hooks.health_port(owner, old_port, proxy->hooks.context);
 
 	if (owner->gone && !owner->marked) {
-		hash_index_remove(&proxy->owners, &owner->node);
-		owner_free(&owner->node);
+		hash_remove(&proxy->owners, owner);
+		owner_free(owner);
 	}
 }
 
@@ -166,22 +142,17 @@ void proxy_retry(struct proxy *proxy)
 {
 	if (proxy->missed)
 		mark_all_services(proxy);
-	for (struct owner *o = NULL; proxy->retry_count && (o = proxy_next_owner(proxy, o));) {
-		if (o->retry)
-			owner_mark(proxy, o);
+	if (!proxy->retry_count)
+		return;
+	hash_for_each(struct owner, owner, &proxy->owners) {
+		if (owner->retry)
+			owner_mark(proxy, owner);
 	}
-}
-
-void proxy_resync(struct proxy *proxy)
-{
-	for (struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));)
-		owner_mark(proxy, owner);
-	proxy->pruned = false;
 }
 
 bool proxy_run(struct proxy *proxy, unsigned int limit)
 {
-	int error;
+	int result;
 
 	while (proxy->marked && limit--) {
 		struct owner *owner = proxy->marked;
@@ -192,14 +163,14 @@ bool proxy_run(struct proxy *proxy, unsigned int limit)
 		owner->marked = false;
 		owner_update(proxy, owner);
 	}
-	if (proxy->marked || proxy->pruned || proxy->missed)
+	if (proxy->marked || proxy->synced || proxy->missed)
 		return proxy->marked;
 
-	error = claims_prune(proxy);
-	if (error)
-		log_errno(error, "cannot remove the frontends of deleted Services");
-	proxy->synced = proxy->pruned = true;
-	return false;
+	result = service_tables_prune(proxy->tables);
+	if (result < 0)
+		log_errno(result, "cannot remove the frontends of deleted Services");
+	proxy->synced = result <= 0;
+	return !proxy->synced;
 }
 
 int proxy_add_endpoint(struct proxy *proxy, const struct endpoint *endpoint, bool now)
@@ -267,8 +238,6 @@ int proxy_new(struct proxy **out, const struct store *store, struct service_tabl
 
 	if (!proxy)
 		return -ENOMEM;
-	proxy->owners.hash = owner_node_hash;
-	claims_init(proxy);
 	proxy->store = store;
 	proxy->tables = tables;
 	proxy->hooks = *hooks;
@@ -281,8 +250,7 @@ void proxy_free(struct proxy *proxy)
 {
 	if (!proxy)
 		return;
-	claims_clear(proxy);
-	hash_index_clear(&proxy->owners, owner_free);
+	hash_clear(&proxy->owners, owner_free);
 	intern_unref(proxy->node.name);
 	intern_unref(proxy->node.zone);
 	free(proxy);

@@ -16,7 +16,7 @@ struct owner_key {
 	const struct endpoint *endpoint;
 };
 
-/* Read-only outside the proxy, like the two structs below. */
+/* A Service, or a pod with hostPorts. Read-only outside the proxy, like the structs below. */
 struct owner {
 	struct hash_node node;
 	struct owner_key key;
@@ -31,23 +31,16 @@ struct owner {
 	bool gone;
 };
 
-/* An owner's wish for a frontend. */
+/* An owner's request for a frontend. Several owners may claim the same one, and one wins. */
 struct claim {
-	struct claim *next;  /* of the owner */
-	struct claim *rival; /* for the frontend */
+	struct claim *next; /* of the same owner */
+	struct claim *next_on_frontend;
 	struct owner *owner;
 	struct frontend *frontend;
 	const char *port_name; /* interned, or NULL */
 	enum frontend_kind kind;
-	bool holds; /* of the rivals, it is the one that was last written, or tried */
-	bool wanted;
-};
-
-struct frontend {
-	struct hash_node node;
-	struct claim *claims;
-	struct frontend_key key;
-	bool orphaned; /* the kernel's entry is that of an owner that has let go */
+	bool active; /* it is the frontend's claim that was last written, or tried */
+	bool wanted; /* by the plan that is being applied */
 };
 
 /* Called from within proxy_run() and proxy_add_endpoint(). Neither may be NULL. */
@@ -65,17 +58,17 @@ struct proxy {
 	struct proxy_hooks hooks;
 	struct service_node node;
 	struct hash_index owners;
-	struct hash_index frontends;
 	struct owner *marked, **marked_tail;
 	size_t problem_count;
 	size_t retry_count;
 	bool missed; /* memory ran out while marking */
-	bool synced; /* every owner has been updated once */
-	bool pruned;
+	bool synced; /* every owner has been updated once, and the tables have been pruned */
 };
 
 int proxy_new(struct proxy **out, const struct store *store, struct service_tables *tables,
 	      const struct proxy_hooks *hooks);
+
+/* The tables still point to the freed claims, so close them next. */
 void proxy_free(struct proxy *proxy);
 DEFINE_AUTO(struct proxy *, proxy_free)
 
@@ -85,15 +78,12 @@ int proxy_set_node(struct proxy *proxy, const struct service_node *node);
 /* Takes a Service or an EndpointSlice that was added, replaced or removed; also NULL. */
 void proxy_mark(struct proxy *proxy, const struct kube_object *object);
 
-/* Marks every owner, and prunes again after them. */
-void proxy_resync(struct proxy *proxy);
-
 /* Marks the owners whose writes were refused. */
 void proxy_retry(struct proxy *proxy);
 
 /*
- * Updates up to `limit` marked owners, and says whether more wait. Call it only once the store has
- * synced: the first time that none is left, it removes the frontends that nobody asks for.
+ * Updates up to `limit` marked owners, and says whether work is left. Call it only once the store
+ * has synced: the first time that none is left, it removes the frontends that nobody asks for.
  */
 bool proxy_run(struct proxy *proxy, unsigned int limit);
 
@@ -101,8 +91,5 @@ bool proxy_run(struct proxy *proxy, unsigned int limit);
 int proxy_add_endpoint(struct proxy *proxy, const struct endpoint *endpoint, bool now);
 void proxy_remove_endpoint(struct proxy *proxy, const struct endpoint *endpoint);
 
-/* Pass NULL to start; NULL comes after the last. */
-struct owner *proxy_next_owner(const struct proxy *proxy, const struct owner *owner);
-
-/* The claim that holds exactly this frontend, or NULL. */
-const struct claim *proxy_holder(const struct proxy *proxy, const struct frontend_key *key);
+/* The active claim of exactly this frontend, or NULL. */
+const struct claim *proxy_active_claim(const struct proxy *proxy, const struct frontend_key *key);

@@ -10,7 +10,7 @@ static size_t service_count(const struct proxy *proxy)
 {
 	size_t count = 0;
 
-	for (const struct owner *owner = NULL; (owner = proxy_next_owner(proxy, owner));)
+	hash_for_each(const struct owner, owner, &proxy->owners)
 		count += !owner->key.endpoint && owner->claims;
 	return count;
 }
@@ -19,9 +19,8 @@ static void status_owners(const struct proxy *proxy, struct status *status)
 {
 	size_t shown = 0;
 
-	for (const struct owner *o = NULL;
-	     shown < STATUS_PROBLEMS_MAX && (o = proxy_next_owner(proxy, o));) {
-		if (!o->problem)
+	hash_for_each(const struct owner, o, &proxy->owners) {
+		if (!o->problem || shown == STATUS_PROBLEMS_MAX)
 			continue;
 		shown++;
 		status_problem(

@@ -1,11 +1,11 @@
 /*
- * The Service module: feeds the proxy from the store and the node's pods, and runs it from the
- * loop in slices. Until the store has synced, the tables stay as the last agent left them.
+ * The Service module. Changes in the store and of the node's pods mark owners in the proxy, and a
+ * reconciler updates those. Until the store has synced, the tables stay as the last agent left
+ * them.
  */
 #include "agent/service/services.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
@@ -18,7 +18,6 @@
 #define CONDITION "services"
 #define INPUT_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))
 
-#define OWNERS_PER_TURN 256
 #define RETRY_MS 2000
 
 static const struct config_key keys[] = {
@@ -42,14 +41,15 @@ bool services_lookup(const struct services *services, const struct ip_addr *addr
 		     __u8 proto, bool node_address, struct service_name *out)
 {
 	struct frontend_key key = { .addr = *addr, .port = port, .proto = proto };
-	const struct claim *claim = proxy_holder(services->proxy, &key);
+	const struct claim *claim = proxy_active_claim(services->proxy, &key);
 
 	if (!claim && node_address) {
 		key.addr = addr_wildcard(addr_family(addr));
-		claim = proxy_holder(services->proxy, &key);
+		claim = proxy_active_claim(services->proxy, &key);
 	}
 	if (!claim)
-		claim = proxy_holder(services->proxy, &(struct frontend_key){ .addr = *addr });
+		claim = proxy_active_claim(services->proxy,
+					   &(struct frontend_key){ .addr = *addr });
 	if (!claim || claim->owner->key.endpoint)
 		return false;
 
@@ -58,58 +58,61 @@ bool services_lookup(const struct services *services, const struct ip_addr *addr
 	return true;
 }
 
-static void schedule(struct event *timer, int delay_ms)
-{
-	if (!evtimer_pending(timer, NULL))
-		evtimer_add(timer, &(struct timeval){ .tv_usec = delay_ms * 1000 });
-}
-
-static void commit(struct services *services)
+static void note_update(struct services *services)
 {
 	services->health.updated = time(NULL);
 	services->save_due = true;
-	schedule(services->tidy, SERVICE_SET_GRACE_MS);
+	reconciler_mark(services->collector);
 }
 
-static void run(struct services *services)
+static int step(void *context, uint64_t deadline_ns)
 {
+	struct services *services = context;
 	struct proxy *proxy = services->proxy;
 	uint64_t start_ns = clock_ns(CLOCK_MONOTONIC);
-	bool was_synced = proxy->synced;
+	bool was_synced = proxy->synced, more;
 
-	if ((proxy->pruned && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
-		return;
+	if ((proxy->synced && !proxy->marked) || !store_synced(services->agent->store, INPUT_KINDS))
+		return RECONCILE_DONE;
 
-	/* The first run ends by pruning, which would take an adopted pod's host ports. */
+	/* The first run ends by pruning, which would remove an adopted pod's host ports. */
 	if (!endpoint_ports_are_known(services->agent->endpoints))
-		return;
+		return RECONCILE_DONE;
 
-	if (proxy_run(proxy, OWNERS_PER_TURN))
-		schedule(services->work, 0);
-	commit(services);
+	do
+		more = proxy_run(proxy, 1);
+	while (more && !deadline_passed(deadline_ns));
+	note_update(services);
 	histogram_observe(&services->update_seconds,
 			  (double)(clock_ns(CLOCK_MONOTONIC) - start_ns) / 1e9);
 
 	if (proxy->synced && !was_synced) {
 		services->serving = true;
-		health_forget(&services->health);
+		health_drop_restored(&services->health);
 		agent_ready(services->agent, CONDITION);
 	}
-	if (proxy->synced && !proxy->marked)
+	if (proxy->synced && !more)
 		health_bind(&services->health);
+	return more ? RECONCILE_MORE : RECONCILE_DONE;
 }
 
-static void on_work(evutil_socket_t fd, short what, void *context)
-{
-	run(context);
-}
-
-static void on_tidy(evutil_socket_t fd, short what, void *context)
+static int collect_sets(void *context, uint64_t deadline_ns)
 {
 	struct services *services = context;
 
-	if (service_tables_collect(services->tables, monotonic_ms()))
-		schedule(services->tidy, SERVICE_SET_GRACE_MS);
+	if (!service_tables_collect(services->tables, monotonic_ms(), deadline_ns))
+		return RECONCILE_DONE;
+	if (deadline_passed(deadline_ns))
+		return RECONCILE_MORE;
+	reconciler_mark(services->collector);
+	return RECONCILE_DONE;
+}
+
+static void mark(void *context)
+{
+	struct services *services = context;
+
+	reconciler_mark(services->reconciler);
 }
 
 static void on_retry(void *context)
@@ -117,7 +120,7 @@ static void on_retry(void *context)
 	struct services *services = context;
 
 	proxy_retry(services->proxy);
-	run(services);
+	mark(services);
 }
 
 static void save_health(struct services *services)
@@ -177,7 +180,7 @@ static int follow_node(struct services *services)
 static void on_host_changed(void *context)
 {
 	follow_node(context);
-	run(context);
+	mark(context);
 }
 
 static int attach_sockets(struct agent *agent)
@@ -226,32 +229,47 @@ static void repair_loopback(struct services *services)
 		host_count_repair(agent->host, REPAIR_FILTER, "lo");
 }
 
-static void repair_tables(struct services *services)
+static void report_repairs(struct services *services)
 {
-	enum table table;
-	int result = service_tables_check(services->tables, &table);
+	struct agent *agent = services->agent;
 
-	if (result < 0)
-		log_errno(result, "cannot check %s", table_name(table));
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		if (services->repaired & 1u << table)
+			host_count_repair(agent->host, REPAIR_TABLE, table_name(table));
+	}
+
+	/* Connections may have chosen their backends from the damaged entries. */
+	if (services->repaired)
+		datapath_invalidate_routes(agent->datapath);
+	services->repaired = 0;
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	struct services *services = context;
+	int result;
+
+	if (restart) {
+		repair_loopback(services);
+		repair_hooks(services->agent);
+	}
+	if (!services->proxy->synced)
+		return RECONCILE_DONE;
+
+	result = service_tables_verify(services->tables, restart, &services->repaired);
+	while (result > 0 && !deadline_passed(deadline_ns))
+		result = service_tables_verify(services->tables, false, &services->repaired);
 	if (result <= 0)
-		return;
-
-	host_count_repair(services->agent->host, REPAIR_TABLE, table_name(table));
-	proxy_resync(services->proxy);
-	run(services);
+		report_repairs(services);
+	return result;
 }
 
 static void on_disturbed(int ifindex, void *context)
 {
 	struct services *services = context;
 
-	if (!ifindex || (ifindex == LOOPBACK_IFINDEX && !services->loopback_error))
+	if (ifindex == LOOPBACK_IFINDEX && !services->loopback_error)
 		repair_loopback(services);
-	if (ifindex)
-		return;
-	repair_hooks(services->agent);
-	if (services->proxy->synced)
-		repair_tables(services);
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -268,11 +286,6 @@ static void on_change(void *context, const struct kube_object *old, const struct
 	}
 }
 
-static void on_batch(void *context)
-{
-	run(context);
-}
-
 static int add_endpoint(struct services *services, const struct endpoint *endpoint, bool now)
 {
 	int error = proxy_add_endpoint(services->proxy, endpoint, now);
@@ -282,6 +295,7 @@ static int add_endpoint(struct services *services, const struct endpoint *endpoi
 		     : 0;
 }
 
+/* hostPorts do not wait for a step, because they must work once the CNI ADD has been answered. */
 static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
 {
 	struct services *services = context;
@@ -291,8 +305,8 @@ static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change ch
 	else
 		proxy_remove_endpoint(services->proxy, endpoint);
 	if (endpoint->port_count) {
-		commit(services);
-		schedule(services->work, 0);
+		note_update(services);
+		mark(services);
 	}
 }
 
@@ -320,18 +334,22 @@ static int subscribe(struct services *services)
 {
 	static const struct host_observer host_observer = { .changed = on_host_changed,
 							    .link_disturbed = on_disturbed };
+	static const struct reconciler_ops ops = { "Services", 0, step, verify };
+	static const struct reconciler_ops collector_ops = { "unused Service sets",
+							     SERVICE_SET_GRACE_MS, collect_sets,
+							     NULL };
 	struct agent *agent = services->agent;
-	struct store_subscriber subscriber = { INPUT_KINDS, on_change, on_batch, services };
-	int error;
+	struct store_subscriber subscriber = { INPUT_KINDS, on_change, mark, services };
+	int error = reconciler_new(&services->reconciler, agent, &ops, services);
 
-	services->work = evtimer_new(agent->base, on_work, services);
-	services->tidy = evtimer_new(agent->base, on_tidy, services);
-	if (!services->work || !services->tidy)
-		return -ENOMEM;
+	if (!error)
+		error = reconciler_new(&services->collector, agent, &collector_ops, services);
+	if (error)
+		return error;
 
 	services->observer = (struct endpoint_observer){ on_endpoint, services, NULL };
 	endpoint_subscribe(agent->endpoints, &services->observer);
-	schedule(services->work, 0);
+	mark(services);
 
 	error = store_subscribe(agent->store, &subscriber);
 	if (!error)
@@ -364,7 +382,9 @@ static int services_open(struct agent *agent)
 		return fail(-EINVAL,
 			    "services.healthAddress \"%s\": expected ADDRESS:PORT or :PORT",
 			    address);
-	error = set_node_port_range(agent) ?: attach_sockets(agent);
+	error = set_node_port_range(agent);
+	if (!error)
+		error = attach_sockets(agent);
 	if (error)
 		return error;
 
@@ -376,7 +396,7 @@ static int services_open(struct agent *agent)
 	services->serving =
 		table_count(agent->datapath, TABLE_FRONTENDS) || !datapath_is_live(agent->datapath);
 	if (services->serving)
-		health_recall(&services->health);
+		health_restore(&services->health);
 
 	error = proxy_new(&services->proxy, agent->store, services->tables,
 			  &(struct proxy_hooks){ on_problem, on_health_port, services });
@@ -400,10 +420,6 @@ static void services_close(struct agent *agent)
 	store_unsubscribe(agent->store, services);
 	if (services->observer.changed)
 		endpoint_unsubscribe(agent->endpoints, &services->observer);
-	if (services->work)
-		event_free(services->work);
-	if (services->tidy)
-		event_free(services->tidy);
 	save_health(services);
 	health_clear(&services->health);
 	proxy_free(services->proxy);

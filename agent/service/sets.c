@@ -4,8 +4,9 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/service/tables.h"
-#include "lib/base/addr.h"
+#include "agent/core/reconciler.h"
+#include "lib/base/array.h"
+#include "lib/service/frontend.h"
 
 #define SOURCE_SET_BITS 32
 
@@ -26,36 +27,14 @@ union item_key {
 
 struct stored_items {
 	enum table table;
-	uint32_t digest;
 	struct stored_item *items;
-	size_t count, capacity;
+	size_t count;
 };
 
 static size_t item_size(const struct service_sets *sets)
 {
 	return sets->table == TABLE_BACKENDS ? sizeof(struct backend_value)
 					     : sizeof(struct ip_prefix);
-}
-
-uint32_t entry_digest(const void *key, size_t key_size, const void *value, size_t value_size)
-{
-	uint32_t digest = 1, word;
-
-	for (size_t at = 0; at < key_size + value_size; at += sizeof(word)) {
-		memcpy(&word,
-		       at < key_size ? (const char *)key + at : (const char *)value + at - key_size,
-		       sizeof(word));
-		digest = hash_mix(digest, word);
-	}
-	return digest;
-}
-
-static uint32_t item_digest(enum table table, const void *key, const void *value)
-{
-	if (table == TABLE_BACKENDS)
-		return entry_digest(key, sizeof(struct backend_key), value,
-				    sizeof(struct backend_value));
-	return entry_digest(key, sizeof(struct source_key), NULL, 0);
 }
 
 /* Fills the key, and returns the value. */
@@ -77,11 +56,8 @@ static int item_write(struct service_sets *sets, const struct service_set *set, 
 {
 	union item_key key;
 	const void *value = item_at(sets, set, slot, &key);
-	int error = table_put(sets->datapath, sets->table, &key, value);
 
-	if (!error)
-		sets->digest += item_digest(sets->table, &key, value);
-	return error;
+	return table_put(sets->datapath, sets->table, &key, value);
 }
 
 /* From the last slot down, so that what a crash leaves is still a set without gaps. */
@@ -89,12 +65,10 @@ static void items_delete(struct service_sets *sets, const struct service_set *se
 {
 	while (count--) {
 		union item_key key;
-		const void *value = item_at(sets, set, count, &key);
 
-		/* An entry that stays shows as drift, and is deleted then. */
+		/* If this fails, the next verification deletes the entry. */
+		item_at(sets, set, count, &key);
 		table_delete(sets->datapath, sets->table, &key);
-		if (sets->table != TABLE_BACKENDS || ((const struct backend_value *)value)->port)
-			sets->digest -= item_digest(sets->table, &key, value);
 	}
 }
 
@@ -115,11 +89,7 @@ static void set_idle(struct service_sets *sets, struct service_set *set)
 	DL_APPEND(sets->idle, set);
 }
 
-static uint32_t id_hash(const struct hash_node *node)
-{
-	return hash_entry(node, struct service_set, by_id)->id;
-}
-
+/* Sets that an earlier agent left may have equal content, so this key is not unique. */
 static uint32_t content_hash(const struct hash_node *node)
 {
 	return hash_entry(node, struct service_set, by_content)->content_hash;
@@ -127,26 +97,22 @@ static uint32_t content_hash(const struct hash_node *node)
 
 static void set_insert(struct service_sets *sets, struct service_set *set)
 {
-	set->content_hash = entry_digest(set->items, set->count * item_size(sets), NULL, 0);
-	hash_index_add(&sets->by_id, &set->by_id);
+	set->content_hash = hash_bytes(set->items, set->count * item_size(sets));
+	hash_add(&sets->by_id, set, by_id, id);
 	hash_index_add(&sets->by_content, &set->by_content);
 	set_idle(sets, set);
 }
 
 struct service_set *service_sets_find(const struct service_sets *sets, uint32_t id)
 {
-	struct hash_node *node = hash_index_chain(&sets->by_id, id);
-
-	while (node && id_hash(node) != id)
-		node = node->next;
-	return node ? hash_entry(node, struct service_set, by_id) : NULL;
+	return hash_find(&sets->by_id, &id, sizeof(id));
 }
 
 static struct service_set *find_content(const struct service_sets *sets, const void *items,
 					uint32_t count)
 {
 	size_t size = count * item_size(sets);
-	uint32_t hash = entry_digest(items, size, NULL, 0);
+	uint32_t hash = hash_bytes(items, size);
 
 	for (struct hash_node *n = hash_index_chain(&sets->by_content, hash); n; n = n->next) {
 		struct service_set *set = hash_entry(n, struct service_set, by_content);
@@ -241,78 +207,98 @@ void service_sets_release(struct service_sets *sets, uint32_t id)
 		set_idle(sets, set);
 }
 
-bool service_sets_collect(struct service_sets *sets, uint64_t now_ms)
+bool service_sets_collect(struct service_sets *sets, uint64_t now_ms, uint64_t deadline_ns)
 {
 	while (sets->idle && sets->idle->idle_since_ms + SERVICE_SET_GRACE_MS <= now_ms) {
 		struct service_set *set = sets->idle;
 
 		items_delete(sets, set, set->count);
 		DL_DELETE(sets->idle, set);
-		hash_index_remove(&sets->by_id, &set->by_id);
+		hash_remove(&sets->by_id, set);
 		hash_index_remove(&sets->by_content, &set->by_content);
 		free(set);
+		if (deadline_passed(deadline_ns))
+			break;
 	}
 	return sets->idle;
 }
 
-static int sum_item(const void *key, const void *value, void *context)
-{
-	struct stored_items *stored = context;
+/* ---- Reading the kernel's table ---- */
 
-	stored->digest += item_digest(stored->table, key, value);
-	return 0;
+static struct stored_item read_item(enum table table, const void *key, const void *value)
+{
+	const struct backend_key *backend = key;
+	const struct source_key *source = key;
+
+	if (table == TABLE_BACKENDS)
+		return (struct stored_item){ backend->set, backend->slot,
+					     .backend = *(const struct backend_value *)value };
+	return (struct stored_item){ source->set,
+				     .source = { source->bits - SOURCE_SET_BITS, source->addr } };
 }
 
-int service_sets_drifted(const struct service_sets *sets)
+void service_sets_unconfirm(struct service_sets *sets)
 {
-	struct stored_items stored = { .table = sets->table };
+	hash_for_each(struct service_set, set, &sets->by_id)
+		set->unconfirmed = set->count - set->holes;
+}
 
-	return table_each(sets->datapath, sets->table, sum_item, &stored)
-		       ?: stored.digest != sets->digest;
+/* A backend with the wrong value belongs to its set, but does not confirm its slot. */
+bool service_sets_confirm(struct service_sets *sets, const void *key, const void *value)
+{
+	struct stored_item item = read_item(sets->table, key, value);
+	struct service_set *set = service_sets_find(sets, item.set);
+	size_t size = item_size(sets);
+	bool intact = true;
+
+	if (!set || item.slot >= set->count)
+		return false;
+	if (sets->table == TABLE_BACKENDS)
+		intact = !memcmp((char *)set->items + item.slot * size, &item.backend, size);
+	else if (!bsearch(&item.source, set->items, set->count, size, source_compare))
+		return false;
+	if (intact && set->unconfirmed)
+		set->unconfirmed--;
+	return true;
+}
+
+static bool is_hole(const struct service_set *set, uint32_t slot)
+{
+	return set->holes && !((const struct backend_value *)set->items)[slot].port;
+}
+
+int service_sets_rewrite(struct service_sets *sets, int limit)
+{
+	int written = 0;
+
+	hash_for_each(struct service_set, set, &sets->by_id) {
+		for (uint32_t slot = 0; set->unconfirmed && slot < set->count; slot++) {
+			int error = is_hole(set, slot) ? 0 : item_write(sets, set, slot);
+
+			if (error)
+				return error;
+			written++;
+		}
+		set->unconfirmed = 0;
+		if (written >= limit)
+			break;
+	}
+	return written;
 }
 
 static int store_item(const void *key, const void *value, void *context)
 {
 	struct stored_items *stored = context;
-	struct stored_item *item;
+	struct stored_item item = read_item(stored->table, key, value);
 
-	if (stored->count == stored->capacity) {
-		size_t capacity = stored->capacity ? 2 * stored->capacity : 256;
-
-		item = reallocarray(stored->items, capacity, sizeof(*item));
-		if (!item)
-			return -ENOMEM;
-		stored->items = item;
-		stored->capacity = capacity;
-	}
-
-	sum_item(key, value, stored);
-	item = &stored->items[stored->count++];
-	if (stored->table == TABLE_BACKENDS) {
-		const struct backend_key *backend = key;
-
-		*item = (struct stored_item){ .set = backend->set, .slot = backend->slot };
-		memcpy(&item->backend, value, sizeof(item->backend));
-	} else {
-		const struct source_key *source = key;
-
-		*item = (struct stored_item){
-			.set = source->set,
-			.source = { source->bits - SOURCE_SET_BITS, source->addr },
-		};
-	}
-	return 0;
+	return array_push(stored->items, stored->count, item) ? 0 : -ENOMEM;
 }
 
 static int stored_compare(const void *left, const void *right)
 {
 	const struct stored_item *a = left, *b = right;
 
-	if (a->set != b->set)
-		return a->set < b->set ? -1 : 1;
-	if (a->slot != b->slot)
-		return a->slot < b->slot ? -1 : 1;
-	return prefix_compare(&a->source, &b->source);
+	return ORDER(a->set, b->set) ?: ORDER(a->slot, b->slot) ?: prefix_compare(&a->source, &b->source);
 }
 
 /* A missing slot reads as zeroes, which no wanted set equals, so a damaged set gets replaced. */
@@ -333,6 +319,7 @@ static int adopt_set(struct service_sets *sets, const struct stored_item *items,
 	for (size_t i = 0; i < count; i++)
 		memcpy((char *)set->items + (slotted ? items[i].slot : i) * size, &items[i].backend,
 		       size);
+	set->holes = set->count - count;
 	set_insert(sets, set);
 	sets->last_id = set->id;
 	return 0;
@@ -346,13 +333,11 @@ int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enu
 
 	*sets = (struct service_sets){ .datapath = datapath,
 				       .table = table,
-				       .by_id.hash = id_hash,
 				       .by_content.hash = content_hash };
 	if (error || !items)
 		return error;
 
-	sets->digest = stored.digest;
-	qsort(items, stored.count, sizeof(*items), stored_compare);
+	array_sort(items, stored.count, stored_compare);
 	for (size_t first = 0, end; first < stored.count && !error; first = end) {
 		for (end = first; end < stored.count && items[end].set == items[first].set;)
 			end++;
@@ -361,14 +346,9 @@ int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enu
 	return error;
 }
 
-static void set_free(struct hash_node *node)
-{
-	free(hash_entry(node, struct service_set, by_id));
-}
-
 void service_sets_clear(struct service_sets *sets)
 {
 	hash_index_clear(&sets->by_content, NULL);
-	hash_index_clear(&sets->by_id, set_free);
+	hash_clear(&sets->by_id, free);
 	sets->idle = NULL;
 }

@@ -1,8 +1,17 @@
-/* The immutable, shared sets in weft_backends or weft_sources. Only service_tables.c uses them. */
+/* The immutable, shared sets in weft_backends or weft_sources. Only tables.c uses them. */
 #pragma once
 
 #include "agent/datapath/datapath.h"
 #include "lib/base/hash_index.h"
+
+/* Far longer than a program that has read a frontend takes to read its sets. */
+#define SERVICE_SET_GRACE_MS 100
+
+/*
+ * A new set needs room in addition to the one that it replaces. One part in this many of a table is
+ * closed to frontends that grow, so that the others can still follow their pods when it is full.
+ */
+#define SERVICE_RESERVE_SHARE 8
 
 struct service_set {
 	struct hash_node by_id;
@@ -13,7 +22,9 @@ struct service_set {
 	uint32_t content_hash;
 	uint32_t users;
 	uint32_t count;
-	uint32_t items[]; /* struct backend_value or struct ip_prefix */
+	uint32_t holes;	      /* slots that were missing when the set was adopted */
+	uint32_t unconfirmed; /* items that the current verification has yet to find */
+	uint32_t items[];     /* struct backend_value or struct ip_prefix */
 };
 
 struct service_sets {
@@ -23,14 +34,7 @@ struct service_sets {
 	struct hash_index by_content;
 	struct service_set *idle; /* oldest first */
 	uint32_t last_id;
-	uint32_t digest; /* the sum of entry_digest() over what the table should hold */
 };
-
-/* Sizes are multiples of four. */
-uint32_t entry_digest(const void *key, size_t key_size, const void *value, size_t value_size);
-
-/* 1 if someone else has changed the table, 0 if not, or a negative errno. */
-int service_sets_drifted(const struct service_sets *sets);
 
 /* Starts with the sets in the kernel, all idle. Clear it whatever this returns. */
 int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enum table table);
@@ -51,5 +55,18 @@ int service_sets_acquire(struct service_sets *sets, const void *items, uint32_t 
 void service_sets_hold(struct service_sets *sets, uint32_t id);
 void service_sets_release(struct service_sets *sets, uint32_t id);
 
-/* Deletes the sets whose grace period is over. Says whether others still wait. */
-bool service_sets_collect(struct service_sets *sets, uint64_t now_ms);
+/* Deletes sets whose grace period is over, until the deadline. Says whether others still wait. */
+bool service_sets_collect(struct service_sets *sets, uint64_t now_ms, uint64_t deadline_ns);
+
+/* ---- Verification, in this order. Sets may come and go between the calls. ---- */
+
+void service_sets_unconfirm(struct service_sets *sets);
+
+/* Takes each entry of the kernel's table. Returns whether it belongs to a set. */
+bool service_sets_confirm(struct service_sets *sets, const void *key, const void *value);
+
+/*
+ * Rewrites sets that were not found intact, until it has written at least `limit` entries. Returns
+ * how many it wrote, or a negative errno.
+ */
+int service_sets_rewrite(struct service_sets *sets, int limit);

@@ -1,49 +1,63 @@
 #include "agent/service/tables.h"
 
 #include <errno.h>
-#include <netinet/in.h>
 #include <string.h>
 #include <sys/param.h>
 
-#include "agent/service/sets.h"
-#include "lib/base/addr.h"
+#define BATCH_WRITES 256
 
-/* Frontends are not copied here: reading one back costs a system call, and no memory. */
+/* Sets come first, so that a repaired frontend names whole sets. */
+static const enum table verify_order[] = { TABLE_BACKENDS, TABLE_SOURCES, TABLE_FRONTENDS };
+
+/* Each table is scanned, which deletes what does not belong, and then the rest is rewritten. */
+struct verification {
+	size_t position; /* in verify_order */
+	struct table_cursor cursor;
+	bool scanned;
+	unsigned int *repaired;
+};
+
 struct service_tables {
 	struct datapath *datapath;
+	struct hash_index frontends;
 	struct service_sets backends;
 	struct service_sets sources;
-	uint32_t digest; /* of weft_frontends */
+	struct verification verification;
 };
 
-struct pruning {
-	struct service_tables *tables;
-	bool (*wanted)(const struct frontend_key *key, void *context);
-	void *context;
-};
-
-static uint32_t frontend_digest(const void *key, const void *value)
+struct frontend *service_tables_find(const struct service_tables *tables,
+				     const struct frontend_key *key)
 {
-	return entry_digest(key, sizeof(struct frontend_key), value, sizeof(struct frontend_value));
+	return hash_find(&tables->frontends, key, sizeof(*key));
 }
 
-static int adopt_frontend(const void *key, const void *stored, void *context)
+struct frontend *service_tables_add(struct service_tables *tables, const struct frontend_key *key)
 {
-	const struct frontend_value *value = stored;
+	struct frontend *frontend = service_tables_find(tables, key);
+
+	if (frontend)
+		return frontend;
+	frontend = calloc(1, sizeof(*frontend));
+	if (frontend) {
+		frontend->key = *key;
+		hash_add(&tables->frontends, frontend, node, key);
+	}
+	return frontend;
+}
+
+static int adopt_frontend(const void *key, const void *value, void *context)
+{
 	struct service_tables *tables = context;
+	struct frontend *frontend = service_tables_add(tables, key);
 
-	tables->digest += frontend_digest(key, value);
-	service_sets_hold(&tables->backends, value->inside.id);
-	service_sets_hold(&tables->backends, value->outside.id);
-	service_sets_hold(&tables->sources, value->source_set);
+	if (!frontend)
+		return -ENOMEM;
+	frontend->value = *(const struct frontend_value *)value;
+	frontend->written = true;
+	service_sets_hold(&tables->backends, frontend->value.inside.id);
+	service_sets_hold(&tables->backends, frontend->value.outside.id);
+	service_sets_hold(&tables->sources, frontend->value.source_set);
 	return 0;
-}
-
-static void release_sets(struct service_tables *tables, const struct frontend_value *value)
-{
-	service_sets_release(&tables->backends, value->inside.id);
-	service_sets_release(&tables->backends, value->outside.id);
-	service_sets_release(&tables->sources, value->source_set);
 }
 
 int service_tables_open(struct service_tables **out, struct datapath *datapath)
@@ -73,54 +87,15 @@ void service_tables_close(struct service_tables *tables)
 		return;
 	service_sets_clear(&tables->backends);
 	service_sets_clear(&tables->sources);
+	hash_clear(&tables->frontends, free);
 	free(tables);
 }
 
-static int sum_frontend(const void *key, const void *value, void *digest)
+static void release_sets(struct service_tables *tables, const struct frontend_value *value)
 {
-	*(uint32_t *)digest += frontend_digest(key, value);
-	return 0;
-}
-
-/* 1 with the table that someone else has changed, 0 if none, or a negative errno. */
-static int find_drift(const struct service_tables *tables, enum table *table)
-{
-	uint32_t digest = 0;
-	int result = table_each(tables->datapath, TABLE_FRONTENDS, sum_frontend, &digest);
-
-	*table = TABLE_FRONTENDS;
-	if (result || digest != tables->digest)
-		return result ?: 1;
-	*table = TABLE_BACKENDS;
-	result = service_sets_drifted(&tables->backends);
-	if (result)
-		return result;
-	*table = TABLE_SOURCES;
-	return service_sets_drifted(&tables->sources);
-}
-
-int service_tables_check(struct service_tables *tables, enum table *drifted)
-{
-	AUTO(service_tables_close) struct service_tables *fresh = NULL;
-	struct service_tables stale = *tables;
-	int result = find_drift(tables, drifted);
-
-	if (result <= 0)
-		return result;
-	result = service_tables_open(&fresh, tables->datapath);
-	if (result)
-		return result;
-	*tables = *fresh;
-	*fresh = stale;
-	return 1;
-}
-
-/* Either value may be NULL. */
-static void note_change(struct service_tables *tables, const struct frontend_key *key,
-			const struct frontend_value *old, const struct frontend_value *new)
-{
-	tables->digest +=
-		(new ? frontend_digest(key, new) : 0) - (old ? frontend_digest(key, old) : 0);
+	service_sets_release(&tables->backends, value->inside.id);
+	service_sets_release(&tables->backends, value->outside.id);
+	service_sets_release(&tables->sources, value->source_set);
 }
 
 /* Whatever it returns, the caller releases the sets in *value. */
@@ -147,10 +122,9 @@ static int acquire_sets(struct service_tables *tables, const struct frontend_con
 				    content->sources.count, old->source_set, &value->source_set);
 }
 
-int service_tables_put(struct service_tables *tables, const struct frontend_key *key,
+int service_tables_put(struct service_tables *tables, struct frontend *frontend,
 		       const struct frontend_content *content, enum table *failed)
 {
-	struct frontend_value old = {};
 	struct frontend_value value = {
 		.inside.count = content->inside.count,
 		.outside.count = content->outside.count,
@@ -160,40 +134,43 @@ int service_tables_put(struct service_tables *tables, const struct frontend_key 
 		.draining = content->draining,
 	};
 	struct datapath *datapath = tables->datapath;
-	int error = table_get(datapath, TABLE_FRONTENDS, key, &old);
-	bool exists = !error;
+	int error;
 
 	*failed = TABLE_FRONTENDS;
-	if (error && error != -ENOENT)
-		return error;
-	if (!exists &&
+	if (!frontend->written &&
 	    table_count(datapath, TABLE_FRONTENDS) >= table_capacity(datapath, TABLE_FRONTENDS))
 		return -ENOSPC;
 
-	error = acquire_sets(tables, content, &old, &value, failed);
-	if (!error && (!exists || memcmp(&old, &value, sizeof(value)))) {
+	error = acquire_sets(tables, content, &frontend->value, &value, failed);
+	if (!error && (!frontend->written || memcmp(&frontend->value, &value, sizeof(value)))) {
 		*failed = TABLE_FRONTENDS;
-		error = table_put(datapath, TABLE_FRONTENDS, key, &value);
-		if (!error)
-			note_change(tables, key, exists ? &old : NULL, &value);
+		error = table_put(datapath, TABLE_FRONTENDS, &frontend->key, &value);
 	}
-	release_sets(tables, error ? &value : &old);
-	return error;
+	if (error) {
+		release_sets(tables, &value);
+		return error;
+	}
+	release_sets(tables, &frontend->value);
+	frontend->value = value;
+	frontend->written = true;
+	return 0;
 }
 
-int service_tables_remove(struct service_tables *tables, const struct frontend_key *key)
+int service_tables_remove(struct service_tables *tables, struct frontend *frontend)
 {
-	struct frontend_value old;
-	int error = table_get(tables->datapath, TABLE_FRONTENDS, key, &old);
+	int error = 0;
 
-	if (error)
-		return error == -ENOENT ? 0 : error;
-	error = table_delete(tables->datapath, TABLE_FRONTENDS, key);
+	if (frontend->written)
+		error = table_delete(tables->datapath, TABLE_FRONTENDS, &frontend->key);
 	if (error)
 		return error;
-
-	release_sets(tables, &old);
-	note_change(tables, key, &old, NULL);
+	release_sets(tables, &frontend->value);
+	frontend->value = (struct frontend_value){};
+	frontend->written = frontend->unconfirmed = false;
+	if (!frontend->claims) {
+		hash_remove(&tables->frontends, frontend);
+		free(frontend);
+	}
 	return 0;
 }
 
@@ -208,50 +185,151 @@ static struct backend_list backends_of(const struct service_tables *tables,
 				      MIN(set->count, named.count) };
 }
 
-int service_tables_get(const struct service_tables *tables, const struct frontend_key *key,
-		       struct frontend_content *out)
+struct frontend_content service_tables_content(const struct service_tables *tables,
+					       const struct frontend *frontend)
 {
-	const struct service_set *sources;
-	struct frontend_value value;
-	int error = table_get(tables->datapath, TABLE_FRONTENDS, key, &value);
-
-	if (error)
-		return error;
-
-	*out = (struct frontend_content){
-		.inside = backends_of(tables, value.inside),
-		.outside = backends_of(tables, value.outside),
-		.draining = value.draining,
-		.affinity_id = value.affinity_id,
-		.affinity_seconds = value.affinity_seconds,
-		.flags = value.flags,
+	const struct frontend_value *value = &frontend->value;
+	const struct service_set *sources = service_sets_find(&tables->sources, value->source_set);
+	struct frontend_content content = {
+		.inside = backends_of(tables, value->inside),
+		.outside = backends_of(tables, value->outside),
+		.draining = value->draining,
+		.affinity_id = value->affinity_id,
+		.affinity_seconds = value->affinity_seconds,
+		.flags = value->flags,
 	};
-	sources = service_sets_find(&tables->sources, value.source_set);
+
 	if (sources)
-		out->sources = (struct source_list){ (const void *)sources->items, sources->count };
+		content.sources =
+			(struct source_list){ (const void *)sources->items, sources->count };
+	return content;
+}
+
+int service_tables_prune(struct service_tables *tables)
+{
+	int removed = 0;
+
+	hash_for_each(struct frontend, frontend, &tables->frontends) {
+		int error;
+
+		if (frontend->claims)
+			continue;
+		error = service_tables_remove(tables, frontend);
+		if (error)
+			return error;
+		if (++removed == BATCH_WRITES)
+			return 1;
+	}
 	return 0;
 }
 
-static int prune_frontend(const void *key, const void *value, void *context)
+bool service_tables_collect(struct service_tables *tables, uint64_t now_ms, uint64_t deadline_ns)
 {
-	struct pruning *pruning = context;
+	bool waiting = service_sets_collect(&tables->backends, now_ms, deadline_ns);
 
-	if (pruning->wanted(key, pruning->context))
+	return service_sets_collect(&tables->sources, now_ms, deadline_ns) || waiting;
+}
+
+/* ---- Verification ---- */
+
+/* NULL for the table of frontends. */
+static struct service_sets *sets_in(struct service_tables *tables, enum table table)
+{
+	if (table == TABLE_FRONTENDS)
+		return NULL;
+	return table == TABLE_BACKENDS ? &tables->backends : &tables->sources;
+}
+
+static void unconfirm_frontends(struct service_tables *tables)
+{
+	hash_for_each(struct frontend, frontend, &tables->frontends)
+		frontend->unconfirmed = frontend->written;
+}
+
+/* Returns whether the entry belongs in the table, whatever its value. */
+static bool confirm_frontend(struct service_tables *tables, const void *key, const void *value)
+{
+	struct frontend *frontend = service_tables_find(tables, key);
+
+	if (!frontend || !frontend->written)
+		return false;
+
+	/* One that has no claims is still here because it could not be deleted. */
+	frontend->unconfirmed =
+		!frontend->claims || memcmp(&frontend->value, value, sizeof(frontend->value));
+	return true;
+}
+
+/* Returns how many it repaired, or a negative errno. */
+static int rewrite_frontends(struct service_tables *tables)
+{
+	int written = 0;
+
+	hash_for_each(struct frontend, frontend, &tables->frontends) {
+		int error;
+
+		if (!frontend->unconfirmed)
+			continue;
+		frontend->unconfirmed = false;
+		if (frontend->claims)
+			error = table_put(tables->datapath, TABLE_FRONTENDS, &frontend->key,
+					  &frontend->value);
+		else
+			error = service_tables_remove(tables, frontend);
+		if (error)
+			return error;
+		if (++written == BATCH_WRITES)
+			break;
+	}
+	return written;
+}
+
+static int check_entry(const void *key, const void *value, void *context)
+{
+	struct service_tables *tables = context;
+	enum table table = verify_order[tables->verification.position];
+	struct service_sets *sets = sets_in(tables, table);
+
+	if (sets ? service_sets_confirm(sets, key, value) : confirm_frontend(tables, key, value))
 		return 0;
-	return service_tables_remove(pruning->tables, key);
+	*tables->verification.repaired |= 1u << table;
+	return table_delete(tables->datapath, table, key);
 }
 
-int service_tables_prune(struct service_tables *tables,
-			 bool (*wanted)(const struct frontend_key *key, void *context),
-			 void *context)
+/* Returns 1 until this table is done. */
+static int verify_table(struct service_tables *tables, enum table table)
 {
-	return table_each(tables->datapath, TABLE_FRONTENDS, prune_frontend,
-			  &(struct pruning){ tables, wanted, context });
+	struct verification *pass = &tables->verification;
+	struct service_sets *sets = sets_in(tables, table);
+	int result;
+
+	if (pass->scanned) {
+		result =
+			sets ? service_sets_rewrite(sets, BATCH_WRITES) : rewrite_frontends(tables);
+		if (result > 0)
+			*pass->repaired |= 1u << table;
+		return MIN(result, 1);
+	}
+	if (!pass->cursor.started && sets)
+		service_sets_unconfirm(sets);
+	else if (!pass->cursor.started)
+		unconfirm_frontends(tables);
+	result = table_scan(tables->datapath, table, &pass->cursor, check_entry, tables);
+	pass->scanned = !result;
+	return result < 0 ? result : 1;
 }
 
-bool service_tables_collect(struct service_tables *tables, uint64_t now_ms)
+int service_tables_verify(struct service_tables *tables, bool restart, unsigned int *repaired)
 {
-	bool waiting = service_sets_collect(&tables->backends, now_ms);
+	struct verification *pass = &tables->verification;
+	int result;
 
-	return service_sets_collect(&tables->sources, now_ms) || waiting;
+	if (restart)
+		*pass = (struct verification){};
+	pass->repaired = repaired;
+	result = verify_table(tables, verify_order[pass->position]);
+	if (result)
+		return result;
+	pass->scanned = false;
+	return ++pass->position < ARRAY_SIZE(verify_order);
 }

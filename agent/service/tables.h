@@ -5,17 +5,19 @@
  */
 #pragma once
 
-#include "agent/datapath/datapath.h"
+#include "agent/service/sets.h"
 #include "lib/service/frontend.h"
 
-/* Far longer than a program that has read a frontend takes to read its sets. */
-#define SERVICE_SET_GRACE_MS 100
-
-/*
- * A new set needs room beside the one that it replaces. One part in this many of a table is closed
- * to frontends that grow, so that the others can still follow their pods when it is full.
- */
-#define SERVICE_RESERVE_SHARE 8
+/* An address and port that the kernel has an entry for, or that an owner claims: see claims.h. */
+struct frontend {
+	struct hash_node node;
+	struct claim *claims;
+	struct frontend_key key;
+	struct frontend_value value; /* zeroes unless written */
+	bool written;
+	bool unconfirmed; /* the current verification has yet to find it intact */
+	bool orphaned;	  /* the value is that of an owner that no longer has the frontend */
+};
 
 struct service_tables;
 
@@ -24,28 +26,35 @@ int service_tables_open(struct service_tables **out, struct datapath *datapath);
 void service_tables_close(struct service_tables *tables);
 DEFINE_AUTO(struct service_tables *, service_tables_close)
 
+struct frontend *service_tables_find(const struct service_tables *tables,
+				     const struct frontend_key *key);
+
+/* Finds the frontend, or makes one that is not written yet. NULL without memory. */
+struct frontend *service_tables_add(struct service_tables *tables, const struct frontend_key *key);
+
 /*
  * Writes nothing if the frontend is already right. On failure the frontend keeps its earlier
  * value, and *failed names the table that refused.
  */
-int service_tables_put(struct service_tables *tables, const struct frontend_key *key,
+int service_tables_put(struct service_tables *tables, struct frontend *frontend,
 		       const struct frontend_content *content, enum table *failed);
-int service_tables_remove(struct service_tables *tables, const struct frontend_key *key);
 
-/* What the dataplane holds, or -ENOENT. The lists are borrowed until the next change. */
-int service_tables_get(const struct service_tables *tables, const struct frontend_key *key,
-		       struct frontend_content *out);
+/* Deletes the kernel's entry. If that succeeds and the frontend has no claims, it is freed too. */
+int service_tables_remove(struct service_tables *tables, struct frontend *frontend);
 
-/* Removes every frontend that is not wanted. */
-int service_tables_prune(struct service_tables *tables,
-			 bool (*wanted)(const struct frontend_key *key, void *context),
-			 void *context);
+/* What the dataplane holds. The lists are borrowed until the next change. */
+struct frontend_content service_tables_content(const struct service_tables *tables,
+					       const struct frontend *frontend);
+
+/* Removes a batch of the frontends that have no claims. Returns 1 if more may be left. */
+int service_tables_prune(struct service_tables *tables);
 
 /*
- * Compares the kernel's tables with a checksum of what was written. If someone else has changed
- * one, it names that table, adopts them all afresh and returns 1: put every frontend, then prune.
+ * Compares a batch of the kernel's entries with what was written, and repairs any difference.
+ * Returns 1 until the pass is complete. For each table that it repairs, it sets bit `enum table` of
+ * *repaired. Call it only after pruning, since it deletes frontends that have no claims.
  */
-int service_tables_check(struct service_tables *tables, enum table *drifted);
+int service_tables_verify(struct service_tables *tables, bool restart, unsigned int *repaired);
 
-/* Deletes sets that no frontend has used for the grace period. Says whether others still wait. */
-bool service_tables_collect(struct service_tables *tables, uint64_t now_ms);
+/* Deletes sets whose grace period is over, until the deadline. Says whether others still wait. */
+bool service_tables_collect(struct service_tables *tables, uint64_t now_ms, uint64_t deadline_ns);

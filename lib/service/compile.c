@@ -254,11 +254,6 @@ static void add_probes(struct compiler *c, uint16_t port)
 	}
 }
 
-static int source_compare(const void *a, const void *b)
-{
-	return prefix_compare(a, b);
-}
-
 static struct source_list compile_sources(const struct compiler *c)
 {
 	const struct kube_service *service = c->service;

@@ -12,7 +12,7 @@ struct backend_list {
 	uint32_t count;
 };
 
-/* In the order of prefix_compare(), without duplicates. An empty list admits every client. */
+/* In the order of source_compare(), without duplicates. An empty list admits every client. */
 struct source_list {
 	const struct ip_prefix *items;
 	uint32_t count;
@@ -37,4 +37,9 @@ static inline int backend_compare(const void *left, const void *right)
 	if (a->hash != b->hash)
 		return a->hash < b->hash ? -1 : 1;
 	return addr_compare(&a->addr, &b->addr) ?: ntohs(a->port) - ntohs(b->port);
+}
+
+static inline int source_compare(const void *a, const void *b)
+{
+	return prefix_compare(a, b);
 }

@@ -77,7 +77,7 @@ int table_put(struct datapath *datapath, enum table table, const void *key, cons
 		return -EIO;
 	if (!entry && datapath->count[table] == table_capacity(datapath, table))
 		return -ENOSPC;
-	assert_true(!entry || table == TABLE_FRONTENDS);
+	assert_true(!entry || table == TABLE_FRONTENDS || datapath->damaged);
 	datapath->uncommitted |= table == TABLE_FRONTENDS;
 	entry = entry ?: &datapath->entries[table][datapath->count[table]++];
 	memcpy(entry->key, key, sizes[table].key);
@@ -118,6 +118,23 @@ int table_each(struct datapath *datapath, enum table table,
 		result = visit(entry.key, entry.value, context);
 	}
 	return result;
+}
+
+/* One entry at a time, from the last down, since a deletion moves the last entry. */
+int table_scan(struct datapath *datapath, enum table table, struct table_cursor *cursor,
+	       table_visit_fn *visit, void *context)
+{
+	int error = 0;
+
+	if (!cursor->started || cursor->bucket > datapath->count[table])
+		cursor->bucket = datapath->count[table];
+	if (cursor->bucket) {
+		struct entry entry = datapath->entries[table][--cursor->bucket];
+
+		error = visit(entry.key, entry.value, context);
+	}
+	cursor->started = cursor->bucket && !error;
+	return error ? error : cursor->started;
 }
 
 void datapath_commit(struct datapath *datapath)

@@ -9,6 +9,7 @@
 #include <cmocka.h>
 
 #include "lib/kube/manifest/load.h"
+#include "agent/core/reconciler.h"
 #include "agent/service/proxy.h"
 #include "lib/base/addr.h"
 #include "test/unit/service/table_model.h"
@@ -64,7 +65,19 @@ static void settle(struct rig *rig)
 	while (proxy_run(rig->proxy, 2))
 		continue;
 	datapath_commit(&rig->kernel);
-	assert_false(service_tables_collect(rig->tables, UINT64_MAX));
+	assert_false(service_tables_collect(rig->tables, UINT64_MAX, NO_DEADLINE));
+}
+
+/* A whole pass. Returns a bit for each table that it repaired. */
+static unsigned int verify(struct rig *rig)
+{
+	unsigned int repaired = 0;
+	int result = service_tables_verify(rig->tables, true, &repaired);
+
+	while (result > 0)
+		result = service_tables_verify(rig->tables, false, &repaired);
+	assert_int_equal(result, 0);
+	return repaired;
 }
 
 static int rig_open(void **state)
@@ -201,9 +214,11 @@ static void a_replaced_set_outlives_its_frontend(void **state)
 	before_ms = monotonic_ms();
 	put_slice(rig, 1, 1, 0x4);
 	assert_false(proxy_run(rig->proxy, 10));
-	assert_true(service_tables_collect(rig->tables, before_ms + SERVICE_SET_GRACE_MS - 1));
+	assert_true(service_tables_collect(rig->tables, before_ms + SERVICE_SET_GRACE_MS - 1,
+					   NO_DEADLINE));
 	assert_int_equal(rig->kernel.count[TABLE_BACKENDS], 3);
-	assert_false(service_tables_collect(rig->tables, monotonic_ms() + SERVICE_SET_GRACE_MS));
+	assert_false(service_tables_collect(rig->tables, monotonic_ms() + SERVICE_SET_GRACE_MS,
+					    NO_DEADLINE));
 	assert_int_equal(rig->kernel.count[TABLE_BACKENDS], 1);
 }
 
@@ -370,7 +385,7 @@ static void assert_equals_a_fresh_agent(struct rig *rig)
 	fresh->store = rig->store;
 	start(fresh);
 	settle(fresh);
-	assert_int_equal(service_tables_check(rig->tables, &(enum table){ 0 }), 0);
+	assert_int_equal(verify(rig), 0);
 	assert_memory_equal(rig->kernel.count, fresh->kernel.count, sizeof(fresh->kernel.count));
 	assert_int_equal(rig->proxy->problem_count, fresh->proxy->problem_count);
 	assert_int_equal(rig->proxy->owners.count, store_count(rig->store, KUBE_SERVICE));
@@ -413,7 +428,7 @@ static void entries_that_someone_else_changed_are_put_back(void **state)
 	settle(rig);
 
 	for (int round = 0; round < 60; round++) {
-		enum table table = tables[round % 3], drifted;
+		enum table table = tables[round % 3];
 		struct entry *entries = rig->kernel.entries[table];
 		struct entry *victim = &entries[roll(&seed, rig->kernel.count[table])];
 
@@ -423,11 +438,30 @@ static void entries_that_someone_else_changed_are_put_back(void **state)
 			(table == TABLE_BACKENDS ? victim->value : victim->key)[12] ^= 1;
 
 		rig->kernel.damaged = true;
-		assert_int_equal(service_tables_check(rig->tables, &drifted), 1);
-		assert_int_equal(drifted, table);
-		proxy_resync(rig->proxy);
+		assert_int_equal(verify(rig), 1u << table);
 		settle(rig);
 		rig->kernel.damaged = false;
+		assert_equals_a_fresh_agent(rig);
+	}
+}
+
+static void changes_during_a_verification_are_not_taken_for_damage(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int repaired = 0;
+	uint32_t seed = 3;
+
+	settle(rig);
+	for (int round = 0; round < 20; round++) {
+		int result = service_tables_verify(rig->tables, true, &repaired);
+
+		while (result > 0) {
+			change_something(rig, &seed);
+			settle(rig);
+			result = service_tables_verify(rig->tables, false, &repaired);
+		}
+		assert_int_equal(result, 0);
+		assert_int_equal(repaired, 0);
 		assert_equals_a_fresh_agent(rig);
 	}
 }
@@ -445,6 +479,7 @@ int main(void)
 		RIG_TEST(an_address_never_stays_with_its_former_owner),
 		RIG_TEST(the_newest_sandbox_has_the_host_port),
 		RIG_TEST(entries_that_someone_else_changed_are_put_back),
+		RIG_TEST(changes_during_a_verification_are_not_taken_for_damage),
 		RIG_TEST(any_history_of_changes_and_crashes_ends_like_a_fresh_start),
 	};
 
