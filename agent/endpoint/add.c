@@ -1,15 +1,15 @@
 /*
  * The agent's half of ADD. A request first learns its Pod and Namespace, and may wait for a block
- * or for the first sync. It then takes all that it needs in one turn of the loop, or nothing.
+ * or for the first sync. It then takes all that it needs in one step, or nothing.
  */
 #include <errno.h>
 #include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <utlist.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
 #include "agent/policy/policy.h"
@@ -20,6 +20,8 @@
 
 /* The kernel destroys a namespace, and so frees its address, some time after its last user. */
 #define FULL_POOL_PATIENCE_MS 2000
+
+#define RETRY_MAX_MS 100
 
 #define UUID_LENGTH 36
 
@@ -32,6 +34,8 @@ struct pending_add {
 	uint64_t started_ns;
 	unsigned int asked; /* KUBE_BIT()s of the objects that were fetched */
 	bool fetching;
+	bool marked;
+	struct event *retry;
 	char why[WHY_SIZE];
 	struct pending_add *prev, *next;
 };
@@ -43,7 +47,20 @@ static void pending_free(void *context)
 	cluster_cancel(add->endpoints->agent->cluster, add);
 	DL_DELETE(add->endpoints->pending, add);
 	endpoint_clear(&add->endpoint);
+	if (add->retry)
+		event_free(add->retry);
 	free(add);
+}
+
+static void mark(struct pending_add *add)
+{
+	add->marked = true;
+	reconciler_mark(add->endpoints->reconciler);
+}
+
+static void on_retry(evutil_socket_t fd, short what, void *add)
+{
+	mark(add);
 }
 
 static void refuse(struct pending_add *add, enum add_result result)
@@ -102,8 +119,11 @@ static int establish(struct pending_add *add, uint32_t mtu, struct sandbox **out
 	err = sandbox_connect(sandbox, mtu, add->why);
 	if (err) {
 		wiring_disconnect(sandbox);
+
+		/* The request gets its endpoint back. The ifindex stays as the sandbox's hash key.
+		 */
 		add->endpoint = sandbox->endpoint;
-		sandbox->endpoint = (struct endpoint){};
+		sandbox->endpoint = (struct endpoint){ .value = add->endpoint.value };
 		sandbox_unregister(sandbox);
 		return err;
 	}
@@ -119,7 +139,7 @@ static int allocate(struct pending_add *add)
 	const char *why;
 	int err;
 
-	/* Leaks are worth a search only when they would cost a block or a pod. */
+	/* Searching for leaked addresses is slow, so it is done only when none is free. */
 	err = ipam_allocate(ipam, &judge, &add->endpoint.addrs, &why);
 	if (err && monotonic_ms() - add->endpoints->reclaimed_ms >= RECLAIM_PERIOD_MS) {
 		add->endpoints->reclaimed_ms = monotonic_ms();
@@ -131,15 +151,19 @@ static int allocate(struct pending_add *add)
 	return err;
 }
 
+/* The pauses grow with the time waited, so that a short wait adds little to the ADD. */
 static void wait_or_refuse(struct pending_add *add, uint64_t patience_ms, enum add_result result)
 {
-	if (clock_ns(CLOCK_MONOTONIC) - add->started_ns >= patience_ms * 1000000)
+	uint64_t waited_ms = (clock_ns(CLOCK_MONOTONIC) - add->started_ns) / 1000000;
+	struct timeval pause = timeval_of_ms(MIN(1 + waited_ms / 4, RETRY_MAX_MS));
+
+	if (waited_ms >= patience_ms || evtimer_add(add->retry, &pause))
 		refuse(add, result);
-	else
-		endpoints_retry_soon(add->endpoints);
 }
 
-/* A plugin that retries after the agent's restart, or a new pair under a name whose DEL was lost.
+/*
+ * A sandbox of this name or ifindex exists already if the plugin retries after the agent's restart,
+ * or if an earlier sandbox's DEL was lost.
  */
 static void remove_predecessors(struct pending_add *add)
 {
@@ -204,7 +228,7 @@ static void on_fetched(void *context, const struct kube_reply *reply)
 	if (reply->error && reply->error != -ENOENT)
 		cannot_fetch(add, reply->message);
 	else
-		event_active(add->endpoints->advance, 0, 0);
+		mark(add);
 }
 
 static void fetch(struct pending_add *add, enum kube_kind kind, const char *name)
@@ -227,7 +251,7 @@ static bool pod_was_deleted(const struct pending_add *add)
 	       !pods_find(add->endpoints, &add->endpoint);
 }
 
-/* Asked first, since each attempt that took an address would move it to the end of the queue. */
+/* Checked before allocating: each failed attempt would use up the longest-free address. */
 static bool policy_is_ready(struct pending_add *add)
 {
 	const struct policy_sandbox sandbox = { .namespace = add->endpoint.pod_namespace,
@@ -275,12 +299,27 @@ static void advance(struct pending_add *add)
 		commit(add);
 }
 
-void add_advance(struct endpoints *endpoints)
+void add_mark_all(struct endpoints *endpoints)
+{
+	struct pending_add *add;
+
+	DL_FOREACH(endpoints->pending, add)
+		mark(add);
+}
+
+bool add_step(struct endpoints *endpoints, uint64_t deadline_ns)
 {
 	struct pending_add *add, *next;
 
-	DL_FOREACH_SAFE(endpoints->pending, add, next)
+	DL_FOREACH_SAFE(endpoints->pending, add, next) {
+		if (!add->marked)
+			continue;
+		add->marked = false;
 		advance(add);
+		if (next && deadline_passed(deadline_ns))
+			return true;
+	}
+	return false;
 }
 
 void add_handle(struct api_request *request, void *context)
@@ -302,9 +341,15 @@ void add_handle(struct api_request *request, void *context)
 	add->request = request;
 	add->started_ns = clock_ns(CLOCK_MONOTONIC);
 	DL_APPEND(endpoints->pending, add);
+	add->retry = evtimer_new(endpoints->agent->base, on_retry, add);
+	if (!add->retry) {
+		snprintf(add->why, WHY_SIZE, "out of memory");
+		refuse(take(add), ADD_FAILED);
+		return;
+	}
 	api_defer(request, pending_free, add);
 
 	/* The pod's manifest, or a policy for it, may have been written just now. */
 	cluster_refresh(endpoints->agent->cluster);
-	advance(take(add));
+	mark(take(add));
 }

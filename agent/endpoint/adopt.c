@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "lib/base/log.h"
 #include "weft/link.h"

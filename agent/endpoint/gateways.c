@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
 #include "agent/endpoint/endpoint.h"
 #include "agent/host/host.h"
@@ -18,6 +18,7 @@
 
 struct gateways {
 	struct agent *agent;
+	struct reconciler *reconciler;
 	struct netlink *netlink;
 	struct endpoint_observer observer;
 	struct gateway_ranges ranges;
@@ -109,14 +110,22 @@ static void keep_first(int *first, int err)
 		*first = err;
 }
 
-static void reconcile(void *context)
+static void mark(void *context)
+{
+	struct gateways *gateways = context;
+
+	reconciler_mark(gateways->reconciler);
+}
+
+/* There are only a few ranges, so one step does them all. */
+static int step(void *context, uint64_t deadline_ns)
 {
 	struct gateways *gateways = context;
 	bool installed = false;
 	int err = 0;
 
 	if (!gateways->chosen)
-		return;
+		return RECONCILE_DONE;
 	if (gateways->installed) {
 		err = table_each(gateways->agent->datapath, TABLE_GATEWAYS, prune_entry, gateways);
 		keep_first(&err, route_each(gateways->netlink, prune_route, gateways));
@@ -134,6 +143,14 @@ static void reconcile(void *context)
 		log_errno(err, "cannot route the ranges of this node's gateways");
 	gateways->error = err;
 	gateways->installed = installed || err;
+	return err;
+}
+
+/* A step compares everything with the kernel anyway. */
+static int verify(void *gateways, bool restart, uint64_t deadline_ns)
+{
+	mark(gateways);
+	return RECONCILE_DONE;
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -159,7 +176,7 @@ static void on_batch(void *context)
 		routes_follow_gateways(agent->routes, &gateways->ranges);
 	gateways->chosen = true;
 	gateways->stale = false;
-	reconcile(gateways);
+	mark(gateways);
 }
 
 static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
@@ -168,7 +185,7 @@ static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change ch
 
 	for (size_t i = 0; i < gateways->ranges.count; i++)
 		if (strcmp(endpoint->pod_namespace, gateways->ranges.items[i].namespace) == 0) {
-			reconcile(gateways);
+			mark(gateways);
 			return;
 		}
 }
@@ -179,15 +196,14 @@ static void on_disturbed(int ifindex, void *context)
 	const struct endpoint *endpoint =
 		endpoint_by_ifindex(gateways->agent->endpoints, (uint32_t)ifindex);
 
-	if (!ifindex)
-		reconcile(gateways);
-	else if (endpoint)
+	if (endpoint)
 		on_endpoint(endpoint, ENDPOINT_ADDED, gateways);
 }
 
 static int gateways_open(struct agent *agent)
 {
-	static const struct host_observer observer = { .changed = reconcile,
+	static const struct reconciler_ops ops = { "gateways", 0, step, verify };
+	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed };
 	struct gateways *gateways = agent->gateways = calloc(1, sizeof(*gateways));
 	struct store_subscriber subscriber = { KINDS, on_change, on_batch, gateways };
@@ -208,12 +224,14 @@ static int gateways_open(struct agent *agent)
 	err = netlink_open(&gateways->netlink, NETLINK_ROUTE);
 	if (err)
 		return fail_errno(err, "cannot open netlink");
-	err = host_observe(agent->host, &observer, gateways);
+	err = reconciler_new(&gateways->reconciler, agent, &ops, gateways);
+	if (!err)
+		err = host_observe(agent->host, &observer, gateways);
 	if (err)
 		return err;
 	if (!gateways->ranges.count) {
 		gateways->chosen = true;
-		reconcile(gateways);
+		mark(gateways);
 		return 0;
 	}
 

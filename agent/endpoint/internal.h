@@ -2,12 +2,13 @@
 #pragma once
 
 #include <limits.h>
-#include <uthash.h>
 
-#include "agent/core/agent.h"
 #include "agent/core/api.h"
-#include "lib/http/metrics.h"
+#include "agent/core/reconciler.h"
+#include "agent/datapath/datapath.h"
 #include "agent/endpoint/record.h"
+#include "lib/base/hash_index.h"
+#include "lib/http/metrics.h"
 #include "lib/linux/netlink.h"
 
 enum sandbox_state {
@@ -24,18 +25,28 @@ enum sandbox_state {
 	SANDBOX_DISCONNECTED,
 };
 
+/* What the next step is to do for a sandbox. */
+enum sandbox_task {
+	TASK_REVIEW = 1 << 0, /* disconnect it if its address is lost, or connect it if it waits */
+	TASK_REPAIR = 1 << 1,
+	TASK_RENEW_ROUTES = 1 << 2,
+};
+
 struct sandbox {
 	struct endpoint endpoint; /* first: the public functions convert between the two */
 	enum sandbox_state state;
 	struct endpoints *owner;
 	struct policy_member *member;
-	int logged_error; /* why it last could not stop waiting */
+	unsigned int tasks; /* enum sandbox_task */
+	bool unverified;    /* the current verification has yet to reach it */
+	int connect_error;  /* of the last attempt to connect it while it waits */
+	int logged_error;
 	struct sandbox *prev, *next;
-	UT_hash_handle by_ifindex;
+	struct hash_node by_ifindex;
 	struct sandbox_addr {
 		struct sandbox *sandbox;
 		struct ip_addr addr;
-		UT_hash_handle hh;
+		struct hash_node node;
 	} by_addr[FAMILY_COUNT];
 };
 
@@ -53,12 +64,15 @@ struct endpoints {
 	char record_dir[PATH_MAX];
 
 	struct sandbox *sandboxes; /* oldest first */
-	struct sandbox *by_ifindex;
-	struct sandbox_addr *by_addr; /* of those that are not disconnected */
+	struct hash_index by_ifindex;
+	struct hash_index by_addr; /* of those that are not disconnected */
 	struct endpoint_observer *observers;
 
 	struct pending_add *pending; /* oldest first */
-	struct event *advance;	     /* does the work that waits for a block, a sync or time */
+	struct reconciler *reconciler;
+	struct event *retry;	    /* has the waiting sandboxes reviewed again */
+	struct table_cursor cursor; /* of the verification, in weft_endpoints */
+	bool pruned_any;	    /* during that verification */
 	struct ipam_observer ipam_observer;
 	uint64_t reclaimed_ms; /* when an ADD last looked for leaks */
 	size_t unmanaged_reported;
@@ -70,7 +84,7 @@ struct endpoints {
 
 /* ---- registry.c ---- */
 
-/* Takes over what the endpoint holds. The sandbox is listed, but has no addresses indexed yet. */
+/* Moves the endpoint into a new sandbox, which is listed but has no addresses indexed yet. */
 struct sandbox *sandbox_register(struct endpoints *endpoints, struct endpoint *endpoint);
 void sandbox_index_addrs(struct sandbox *sandbox);
 void sandbox_unindex_addrs(struct sandbox *sandbox);
@@ -81,6 +95,10 @@ void sandbox_unregister(struct sandbox *sandbox);
 /* These find disconnected ones too. */
 struct sandbox *sandbox_by_name(const struct endpoints *endpoints, const char *host_interface);
 struct sandbox *sandbox_by_ifindex(const struct endpoints *endpoints, uint32_t ifindex);
+
+/* Both ask for a step. */
+void sandbox_mark(struct sandbox *sandbox, enum sandbox_task task);
+void sandboxes_mark(struct endpoints *endpoints, enum sandbox_task task);
 
 void sandbox_announce(const struct sandbox *sandbox, enum endpoint_change change);
 
@@ -100,10 +118,13 @@ bool wiring_is_ours(const struct link_info *link);
 int wiring_get_link(struct endpoints *endpoints, const struct endpoint *endpoint,
 		    struct link_info *out);
 
-/* Entries, then programs, and only then the link and its routes. mtu is 0 to keep the link's. */
+/*
+ * Writes the entries and attaches the programs, and only then brings up the link and its routes.
+ * An mtu of 0 keeps the link's.
+ */
 int wiring_connect(struct sandbox *sandbox, uint32_t mtu, char why[WHY_SIZE]);
 
-/* Writes value to the sandbox's entries, and keeps it. The caller moves the generation. */
+/* Writes the value to the sandbox's entries, and keeps it. */
 int wiring_write_entries(struct sandbox *sandbox, const struct endpoint_value *value);
 
 void wiring_remove_entries(struct sandbox *sandbox);
@@ -120,8 +141,8 @@ int wiring_repair(struct sandbox *sandbox, char why[WHY_SIZE]);
 /* Writes the host's routes again, as when their source address has changed. */
 void wiring_renew_routes(struct sandbox *sandbox);
 
-/* Removes the entries that no connected sandbox has. Returns how many, or an error. */
-int wiring_prune_entries(struct endpoints *endpoints);
+/* Visits weft_endpoints. It removes an entry that no connected sandbox has, and sets pruned_any. */
+int wiring_prune_entry(const void *key, const void *value, void *context);
 
 /* ---- lifecycle.c ---- */
 
@@ -137,11 +158,8 @@ int sandbox_resume(struct sandbox *sandbox);
 /* Releases all that it holds, deletes its record, and frees it. */
 void sandbox_remove(struct sandbox *sandbox);
 
-/* Cuts off the sandboxes whose block another node has won. */
-void sandboxes_disconnect_lost(struct endpoints *endpoints);
-
-/* Connects the waiting sandboxes that can be, and keeps the agent unready while others wait. */
-void sandboxes_connect_waiting(struct endpoints *endpoints);
+/* Does the sandboxes' tasks until the deadline, and returns whether any are left. */
+bool sandboxes_step(struct endpoints *endpoints, uint64_t deadline_ns);
 
 /* Repairs a sandbox, or removes it if its link has gone. Returns wiring_repair()'s result. */
 int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE]);
@@ -149,9 +167,12 @@ int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE]);
 /* Removes the sandboxes whose links have gone unannounced. */
 void sandboxes_reclaim(struct endpoints *endpoints);
 
+/* Keeps the flags and records of a Pod's sandboxes in step with it. */
+void sandboxes_follow_pod(struct endpoints *endpoints, const struct kube_pod *pod);
+
 /* ---- restore.c ---- */
 
-/* Takes up an earlier agent's sandboxes, and removes what is left of those that are gone. */
+/* Restores an earlier agent's sandboxes, and removes what is left of those that are gone. */
 int sandboxes_restore(struct endpoints *endpoints);
 
 /* ---- adopt.c: sandboxes whose records are lost ---- */
@@ -170,17 +191,16 @@ const char *adopt_obstacle(const struct sandbox *sandbox);
 
 void add_handle(struct api_request *request, void *context);
 
-/* Takes each waiting ADD as far as it can go. */
-void add_advance(struct endpoints *endpoints);
+/* Has every pending ADD tried again. */
+void add_mark_all(struct endpoints *endpoints);
 
-/* ---- module.c ---- */
-
-/* Has the waiting ADDs and sandboxes tried again in a moment. */
-void endpoints_retry_soon(struct endpoints *endpoints);
+/* Takes marked ADDs as far as they can go, until the deadline. Returns whether any are left. */
+bool add_step(struct endpoints *endpoints, uint64_t deadline_ns);
 
 /* ---- pods.c: what Pod objects say about sandboxes and addresses ---- */
 
-struct kube_pod;
+/* Whether the endpoint is a sandbox of this Pod, by name and UID. */
+bool pods_match(const struct endpoint *endpoint, const struct kube_pod *pod);
 
 /* The store's Pod for this very sandbox, or NULL. */
 const struct kube_pod *pods_find(const struct endpoints *endpoints,
@@ -192,9 +212,6 @@ uint16_t pods_flags(const struct kube_pod *pod);
 
 /* Raises Events for what the Pod asks of its network and will not get. */
 void pods_warn(const struct endpoints *endpoints, const struct kube_pod *pod);
-
-/* Keeps the flags and records of a Pod's sandboxes in step with it. */
-void pods_follow(struct endpoints *endpoints, const struct kube_pod *pod);
 
 /* The context of pods_standing(), which is a struct addr_judge's function. */
 struct applicant {

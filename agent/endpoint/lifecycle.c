@@ -1,16 +1,17 @@
 /* A sandbox's changes of state, each in the order that keeps policy ahead of traffic. */
 #include <errno.h>
+#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/policy/policy.h"
 #include "lib/base/log.h"
 
 #define CONDITION "endpoints"
+#define RETRY_MS 100
 
 static struct endpoint_value bound(struct endpoint_value value,
 				   const struct policy_binding *binding)
@@ -100,6 +101,26 @@ int endpoint_set_flags(struct endpoints *endpoints, const struct endpoint *endpo
 	return wiring_write_entries(sandbox, &value);
 }
 
+void sandboxes_follow_pod(struct endpoints *endpoints, const struct kube_pod *pod)
+{
+	struct sandbox *sandbox;
+
+	DL_FOREACH(endpoints->sandboxes, sandbox) {
+		struct endpoint *endpoint = &sandbox->endpoint;
+		int err = 0;
+
+		if (sandbox->state == SANDBOX_DISCONNECTED || !pods_match(endpoint, pod))
+			continue;
+		adopt_complete(sandbox);
+		endpoint_set_flags(endpoints, endpoint, POD_FLAGS, pods_flags(pod));
+		if (!endpoint->rebuilt && endpoint_note_pod(endpoint, pod))
+			err = record_save(endpoints->record_dir, endpoint, false);
+		if (err)
+			log_warn("cannot record the labels of %s in %s: %s", sandbox_name(endpoint),
+				 endpoints->record_dir, strerror(-err));
+	}
+}
+
 static void disconnect(struct sandbox *sandbox)
 {
 	wiring_disconnect(sandbox);
@@ -116,7 +137,7 @@ void sandbox_remove(struct sandbox *sandbox)
 
 	log_debug("removing the sandbox of %s", sandbox_name(&sandbox->endpoint));
 	if (sandbox->state == SANDBOX_WAITING)
-		endpoints_retry_soon(endpoints);
+		reconciler_mark(endpoints->reconciler);
 	if (sandbox->state != SANDBOX_DISCONNECTED)
 		disconnect(sandbox);
 	record_delete(endpoints->record_dir, sandbox->endpoint.host_interface);
@@ -149,24 +170,20 @@ static void give_up(struct sandbox *sandbox, const char *reason, const char *cau
 		      "%s", message);
 	disconnect(sandbox);
 
-	/* Without the mark, the next agent finds the same loss for itself. */
+	/* If this fails, the next agent finds the same cause and disconnects the sandbox again. */
 	record_save(endpoints->record_dir, &sandbox->endpoint, true);
 }
 
-void sandboxes_disconnect_lost(struct endpoints *endpoints)
+static void disconnect_if_lost(struct sandbox *sandbox)
 {
-	struct sandbox *sandbox;
+	const struct ip_addr *addr = lost_addr(sandbox);
+	char cause[WHY_SIZE];
 
-	DL_FOREACH(endpoints->sandboxes, sandbox) {
-		const struct ip_addr *addr = lost_addr(sandbox);
-		char cause[WHY_SIZE];
-
-		if (!addr || sandbox->state == SANDBOX_DISCONNECTED)
-			continue;
-		snprintf(cause, sizeof(cause), "another node now holds the block of its address %s",
-			 addr_text(addr));
-		give_up(sandbox, "AddressLost", cause);
-	}
+	if (!addr || sandbox->state == SANDBOX_DISCONNECTED)
+		return;
+	snprintf(cause, sizeof(cause), "another node now holds the block of its address %s",
+		 addr_text(addr));
+	give_up(sandbox, "AddressLost", cause);
 }
 
 /* Returns 0 if the agent need wait no longer for this sandbox. */
@@ -197,25 +214,22 @@ static int connect_waiting(struct sandbox *sandbox, char why[WHY_SIZE])
 	return err;
 }
 
-/* Only the wait for a sync is short. Other failures are tried again at each periodic check. */
-void sandboxes_connect_waiting(struct endpoints *endpoints)
+/* A sandbox that fails for any reason but -EAGAIN is tried again at each verification. */
+static void review(struct sandbox *sandbox)
 {
-	struct sandbox *sandbox;
-	bool waiting = false;
+	struct endpoints *endpoints = sandbox->owner;
+	struct timeval pause = timeval_of_ms(RETRY_MS);
 	char why[WHY_SIZE];
 
-	DL_FOREACH(endpoints->sandboxes, sandbox) {
-		int err = sandbox->state == SANDBOX_WAITING ? connect_waiting(sandbox, why) : 0;
-
-		if (err == -EAGAIN)
-			endpoints_retry_soon(endpoints);
-		if (err && !waiting)
-			agent_not_ready(endpoints->agent, CONDITION, "%s is not connected yet: %s",
-					sandbox_name(&sandbox->endpoint), why);
-		waiting |= err != 0;
-	}
-	if (!waiting)
-		agent_ready(endpoints->agent, CONDITION);
+	disconnect_if_lost(sandbox);
+	if (sandbox->state != SANDBOX_WAITING)
+		return;
+	sandbox->connect_error = connect_waiting(sandbox, why);
+	if (sandbox->connect_error == -EAGAIN && !evtimer_pending(endpoints->retry, NULL))
+		evtimer_add(endpoints->retry, &pause);
+	if (sandbox->connect_error)
+		agent_not_ready(endpoints->agent, CONDITION, "%s is not connected yet: %s",
+				sandbox_name(&sandbox->endpoint), why);
 }
 
 int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE])
@@ -227,6 +241,40 @@ int sandbox_verify(struct sandbox *sandbox, char why[WHY_SIZE])
 	else if (err)
 		log_error("%s: %s", sandbox_name(&sandbox->endpoint), why);
 	return err;
+}
+
+/* May free the sandbox. */
+static void do_tasks(struct sandbox *sandbox)
+{
+	unsigned int tasks = sandbox->tasks;
+	char why[WHY_SIZE];
+
+	sandbox->tasks = 0;
+	if (tasks & TASK_RENEW_ROUTES)
+		wiring_renew_routes(sandbox);
+	if (tasks & TASK_REPAIR && sandbox_verify(sandbox, why) == -ENODEV)
+		return;
+	if (tasks & TASK_REVIEW)
+		review(sandbox);
+}
+
+bool sandboxes_step(struct endpoints *endpoints, uint64_t deadline_ns)
+{
+	struct sandbox *sandbox, *next;
+	bool waiting = false;
+
+	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next) {
+		if (!sandbox->tasks)
+			continue;
+		do_tasks(sandbox);
+		if (deadline_passed(deadline_ns))
+			return true;
+	}
+	DL_FOREACH(endpoints->sandboxes, sandbox)
+		waiting |= sandbox->state == SANDBOX_WAITING && sandbox->connect_error;
+	if (!waiting)
+		agent_ready(endpoints->agent, CONDITION);
+	return false;
 }
 
 void sandboxes_reclaim(struct endpoints *endpoints)

@@ -6,7 +6,6 @@
 #include <utlist.h>
 
 #include "agent/cluster/cluster.h"
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
@@ -14,8 +13,6 @@
 
 /* Long enough that a rebooted node's pods mostly have new sandboxes before the first report. */
 #define UNMANAGED_PERIOD_MS 30000
-
-#define RETRY_PERIOD_US 100000
 
 static struct sandbox *requested_sandbox(struct endpoints *endpoints, struct api_request *request)
 {
@@ -71,29 +68,67 @@ static void handle_status(struct api_request *request, void *context)
 		api_reply(request, API_OK, cJSON_CreateObject());
 }
 
-static void on_advance(evutil_socket_t fd, short what, void *context)
+/* The sandboxes come first, since removing one may free an address. At least one ADD follows. */
+static int step(void *endpoints, uint64_t deadline_ns)
 {
-	sandboxes_disconnect_lost(context);
-	sandboxes_connect_waiting(context);
-	add_advance(context);
+	bool more = sandboxes_step(endpoints, deadline_ns);
+
+	more |= add_step(endpoints, deadline_ns);
+	return more ? RECONCILE_MORE : RECONCILE_DONE;
 }
 
-static void schedule(void *context)
+static int verify_entries(struct endpoints *endpoints, uint64_t deadline_ns)
+{
+	struct agent *agent = endpoints->agent;
+	int more;
+
+	do
+		more = table_scan(agent->datapath, TABLE_ENDPOINTS, &endpoints->cursor,
+				  wiring_prune_entry, endpoints);
+	while (more > 0 && !deadline_passed(deadline_ns));
+	if (!more && endpoints->pruned_any)
+		host_count_repair(agent->host, REPAIR_TABLE, table_name(TABLE_ENDPOINTS));
+	return more;
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
 {
 	struct endpoints *endpoints = context;
+	struct sandbox *sandbox, *next;
+	char why[WHY_SIZE];
 
-	event_active(endpoints->advance, 0, 0);
+	if (restart) {
+		DL_FOREACH(endpoints->sandboxes, sandbox)
+			sandbox->unverified = true;
+		endpoints->pruned_any = false;
+		sandboxes_mark(endpoints, TASK_REVIEW);
+	}
+	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next) {
+		if (!sandbox->unverified)
+			continue;
+		sandbox->unverified = false;
+		sandbox_verify(sandbox, why);
+		if (deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	return verify_entries(endpoints, deadline_ns);
 }
 
-void endpoints_retry_soon(struct endpoints *endpoints)
+/* Something that ADDs or sandboxes may be waiting for has changed. */
+static void mark_waiting(void *endpoints)
 {
-	if (!evtimer_pending(endpoints->advance, NULL))
-		evtimer_add(endpoints->advance, &(struct timeval){ .tv_usec = RETRY_PERIOD_US });
+	sandboxes_mark(endpoints, TASK_REVIEW);
+	add_mark_all(endpoints);
 }
 
-static void on_readiness(bool ready, void *context)
+static void on_retry(evutil_socket_t fd, short what, void *endpoints)
 {
-	schedule(context);
+	sandboxes_mark(endpoints, TASK_REVIEW);
+}
+
+static void on_readiness(bool ready, void *endpoints)
+{
+	mark_waiting(endpoints);
 }
 
 static void on_pod_change(void *context, const struct kube_object *old,
@@ -104,42 +139,22 @@ static void on_pod_change(void *context, const struct kube_object *old,
 
 	if (!pod || (pod->node[0] && strcmp(pod->node, endpoints->agent->node_name) != 0))
 		return;
-	pods_follow(endpoints, pod);
+	sandboxes_follow_pod(endpoints, pod);
 	if (old && old->annotations.items != new->annotations.items)
 		pods_warn(endpoints, pod);
 }
 
-static void on_host_changed(void *context)
+static void on_host_changed(void *endpoints)
 {
-	struct endpoints *endpoints = context;
-	struct sandbox *sandbox;
-
-	DL_FOREACH(endpoints->sandboxes, sandbox)
-		wiring_renew_routes(sandbox);
+	sandboxes_mark(endpoints, TASK_RENEW_ROUTES);
 }
 
-static void check_all(struct endpoints *endpoints)
+static void on_link_event(int ifindex, void *endpoints)
 {
-	struct sandbox *sandbox, *next;
-	char why[WHY_SIZE];
-
-	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next)
-		sandbox_verify(sandbox, why);
-	if (wiring_prune_entries(endpoints) > 0)
-		host_count_repair(endpoints->agent->host, REPAIR_TABLE,
-				  table_name(TABLE_ENDPOINTS));
-	schedule(endpoints);
-}
-
-static void on_link_event(int ifindex, void *context)
-{
-	struct sandbox *sandbox = sandbox_by_ifindex(context, ifindex);
-	char why[WHY_SIZE];
+	struct sandbox *sandbox = sandbox_by_ifindex(endpoints, ifindex);
 
 	if (sandbox)
-		sandbox_verify(sandbox, why);
-	else if (!ifindex)
-		check_all(context);
+		sandbox_mark(sandbox, TASK_REPAIR);
 }
 
 static const struct host_observer host_observer = {
@@ -183,6 +198,7 @@ static int listen_to_all(struct endpoints *endpoints)
 
 static int endpoints_open(struct agent *agent)
 {
+	static const struct reconciler_ops ops = { "endpoints", 0, step, verify };
 	struct endpoints *endpoints = calloc(1, sizeof(*endpoints));
 	int err;
 
@@ -191,13 +207,15 @@ static int endpoints_open(struct agent *agent)
 	agent->endpoints = endpoints;
 	endpoints->agent = agent;
 	endpoints->ipam_observer =
-		(struct ipam_observer){ .changed = schedule, .context = endpoints };
+		(struct ipam_observer){ .changed = mark_waiting, .context = endpoints };
 	ipam_subscribe(agent->ipam, &endpoints->ipam_observer);
 	snprintf(endpoints->record_dir, sizeof(endpoints->record_dir), "%s/endpoints",
 		 agent->run_dir);
 
-	endpoints->advance = evtimer_new(agent->base, on_advance, endpoints);
-	err = endpoints->advance ? netlink_open(&endpoints->netlink, NETLINK_ROUTE) : -ENOMEM;
+	endpoints->retry = evtimer_new(agent->base, on_retry, endpoints);
+	err = endpoints->retry ? netlink_open(&endpoints->netlink, NETLINK_ROUTE) : -ENOMEM;
+	if (!err)
+		err = reconciler_new(&endpoints->reconciler, agent, &ops, endpoints);
 	if (!err)
 		err = listen_to_all(endpoints);
 	return err ? fail_errno(err, "cannot track endpoints") : sandboxes_restore(endpoints);
@@ -215,8 +233,8 @@ static void endpoints_close(struct agent *agent)
 	ipam_unsubscribe(agent->ipam, &endpoints->ipam_observer);
 	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next)
 		sandbox_unregister(sandbox);
-	if (endpoints->advance)
-		event_free(endpoints->advance);
+	if (endpoints->retry)
+		event_free(endpoints->retry);
 	netlink_close(endpoints->netlink);
 	free(endpoints);
 }

@@ -4,7 +4,6 @@
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
-#include "lib/base/log.h"
 
 #define SERVICE_TRANSLATION_KEY "weft.io/service-translation"
 
@@ -22,6 +21,11 @@ static bool has_uid(const struct endpoint *endpoint, const struct kube_pod *pod)
 	return !endpoint->pod_uid[0] || !pod->meta.uid[0] ||
 	       strcmp(endpoint->pod_uid, pod->meta.uid) == 0 ||
 	       (mirrored && strcmp(endpoint->pod_uid, mirrored) == 0);
+}
+
+bool pods_match(const struct endpoint *endpoint, const struct kube_pod *pod)
+{
+	return has_name(endpoint, pod) && has_uid(endpoint, pod);
 }
 
 const struct kube_pod *pods_find(const struct endpoints *endpoints, const struct endpoint *endpoint)
@@ -56,25 +60,6 @@ void pods_warn(const struct endpoints *endpoints, const struct kube_pod *pod)
 			      "BandwidthNotEnforced",
 			      "Weft does not enforce this pod's bandwidth limit, and the bandwidth "
 			      "plugin cannot shape the traffic that Weft redirects");
-}
-
-void pods_follow(struct endpoints *endpoints, const struct kube_pod *pod)
-{
-	for (struct sandbox *each = endpoints->sandboxes; each; each = each->next) {
-		struct endpoint *endpoint = &each->endpoint;
-		int err = 0;
-
-		if (each->state == SANDBOX_DISCONNECTED || !has_name(endpoint, pod) ||
-		    !has_uid(endpoint, pod))
-			continue;
-		adopt_complete(each);
-		endpoint_set_flags(endpoints, endpoint, POD_FLAGS, pods_flags(pod));
-		if (!endpoint->rebuilt && endpoint_note_pod(endpoint, pod))
-			err = record_save(endpoints->record_dir, endpoint, false);
-		if (err)
-			log_warn("cannot record the labels of %s in %s: %s", sandbox_name(endpoint),
-				 endpoints->record_dir, strerror(-err));
-	}
 }
 
 static bool has_sandbox(const struct endpoints *endpoints, const struct kube_pod *pod)

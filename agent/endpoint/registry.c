@@ -16,8 +16,7 @@ struct sandbox *sandbox_register(struct endpoints *endpoints, struct endpoint *e
 	sandbox->state = SANDBOX_WAITING;
 	*endpoint = (struct endpoint){};
 	DL_APPEND(endpoints->sandboxes, sandbox);
-	HASH_ADD(by_ifindex, endpoints->by_ifindex, endpoint.value.ifindex, sizeof(uint32_t),
-		 sandbox);
+	hash_add(&endpoints->by_ifindex, sandbox, by_ifindex, endpoint.value.ifindex);
 	return sandbox;
 }
 
@@ -30,7 +29,7 @@ void sandbox_index_addrs(struct sandbox *sandbox)
 		if (addr_is_unset(&entry->addr))
 			continue;
 		entry->sandbox = sandbox;
-		HASH_ADD(hh, sandbox->owner->by_addr, addr, sizeof(entry->addr), entry);
+		hash_add(&sandbox->owner->by_addr, entry, node, addr);
 	}
 }
 
@@ -41,8 +40,8 @@ void sandbox_unindex_addrs(struct sandbox *sandbox)
 	for (enum family family = 0; family < FAMILY_COUNT; family++) {
 		struct sandbox_addr *entry = &sandbox->by_addr[family];
 
-		if (take(entry->sandbox) && endpoints->by_addr)
-			HASH_DELETE(hh, endpoints->by_addr, entry);
+		if (take(entry->sandbox))
+			hash_remove(&endpoints->by_addr, entry);
 	}
 }
 
@@ -51,7 +50,7 @@ void sandbox_unregister(struct sandbox *sandbox)
 	struct endpoints *endpoints = sandbox->owner;
 
 	sandbox_unindex_addrs(sandbox);
-	HASH_DELETE(by_ifindex, endpoints->by_ifindex, sandbox);
+	hash_remove(&endpoints->by_ifindex, sandbox);
 	DL_DELETE(endpoints->sandboxes, sandbox);
 	endpoint_clear(&sandbox->endpoint);
 	free(sandbox);
@@ -70,10 +69,21 @@ struct sandbox *sandbox_by_name(const struct endpoints *endpoints, const char *h
 
 struct sandbox *sandbox_by_ifindex(const struct endpoints *endpoints, uint32_t ifindex)
 {
+	return hash_find(&endpoints->by_ifindex, &ifindex, sizeof(ifindex));
+}
+
+void sandbox_mark(struct sandbox *sandbox, enum sandbox_task task)
+{
+	sandbox->tasks |= task;
+	reconciler_mark(sandbox->owner->reconciler);
+}
+
+void sandboxes_mark(struct endpoints *endpoints, enum sandbox_task task)
+{
 	struct sandbox *sandbox;
 
-	HASH_FIND(by_ifindex, endpoints->by_ifindex, &ifindex, sizeof(ifindex), sandbox);
-	return sandbox;
+	DL_FOREACH(endpoints->sandboxes, sandbox)
+		sandbox_mark(sandbox, task);
 }
 
 char *sandbox_name_format(char out[SANDBOX_NAME_SIZE], const struct endpoint *endpoint)
@@ -94,9 +104,8 @@ static bool is_visible(const struct sandbox *sandbox)
 const struct endpoint *endpoint_by_addr(const struct endpoints *endpoints,
 					const struct ip_addr *addr)
 {
-	struct sandbox_addr *entry;
+	struct sandbox_addr *entry = hash_find(&endpoints->by_addr, addr, sizeof(*addr));
 
-	HASH_FIND(hh, endpoints->by_addr, addr, sizeof(*addr), entry);
 	return entry ? &entry->sandbox->endpoint : NULL;
 }
 

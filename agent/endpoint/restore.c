@@ -8,7 +8,6 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "lib/base/log.h"
 #include "weft/cni.h"
@@ -55,7 +54,7 @@ static bool read_value(struct sandbox *sandbox)
 	return false;
 }
 
-/* A name too long for the alias is lost, and without it policy would let the pod go free. */
+/* A pod's name that is too long for the alias is lost. Without it, no policy would select it. */
 static bool needs_its_name(const struct endpoint *endpoint)
 {
 	return endpoint->rebuilt && !endpoint->pod_name[0] &&
@@ -70,7 +69,7 @@ static int keep_disconnected(struct sandbox *sandbox)
 	return 0;
 }
 
-static int take_up(struct sandbox *sandbox)
+static int restore_sandbox(struct sandbox *sandbox)
 {
 	char why[WHY_SIZE];
 	int err = ipam_restore(sandbox->owner->agent->ipam, &sandbox->endpoint.addrs);
@@ -107,7 +106,7 @@ static int restore_link(const struct link_info *link, void *context)
 	sandbox = sandbox_register(endpoints, &endpoint);
 	if (!sandbox)
 		return -ENOMEM;
-	return disconnected ? keep_disconnected(sandbox) : take_up(sandbox);
+	return disconnected ? keep_disconnected(sandbox) : restore_sandbox(sandbox);
 }
 
 /* Its addresses count as just freed: other nodes may still take them for the old pod's. */
@@ -160,13 +159,15 @@ int sandboxes_restore(struct endpoints *endpoints)
 	if (!err)
 		err = prune_records(endpoints);
 	if (!err)
-		err = wiring_prune_entries(endpoints);
-	if (err < 0)
+		err = table_each(endpoints->agent->datapath, TABLE_ENDPOINTS, wiring_prune_entry,
+				 endpoints);
+	if (err)
 		return fail_errno(err, "cannot restore the pods of %s", endpoints->record_dir);
 
 	DL_SORT(endpoints->sandboxes, compare_age);
 	if (endpoints->sandboxes)
 		log_info("restored %zu endpoints", endpoint_count(endpoints));
-	sandboxes_connect_waiting(endpoints);
+	sandboxes_mark(endpoints, TASK_REVIEW);
+	sandboxes_step(endpoints, NO_DEADLINE);
 	return 0;
 }

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/datapath/datapath.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
@@ -238,7 +237,7 @@ int wiring_repair(struct sandbox *sandbox, char why[WHY_SIZE])
 	if (sandbox->state != SANDBOX_CONNECTED)
 		return 0;
 
-	/* A link that is deleted meanwhile fails each step in its own way. */
+	/* If the link was deleted during the repair, the error can be anything. */
 	err = repair_link(sandbox, &link, why);
 	if (err && wiring_get_link(sandbox->owner, &sandbox->endpoint, &link) == -ENODEV)
 		return -ENODEV;
@@ -254,26 +253,13 @@ void wiring_renew_routes(struct sandbox *sandbox)
 		add_route(sandbox, addr);
 }
 
-struct pruning {
-	struct endpoints *endpoints;
-	int removed;
-};
-
-static int prune_entry(const void *key, const void *value, void *context)
+int wiring_prune_entry(const void *key, const void *value, void *context)
 {
-	struct pruning *pruning = context;
-	const struct sandbox *sandbox = (const void *)endpoint_by_addr(pruning->endpoints, key);
+	struct endpoints *endpoints = context;
+	const struct sandbox *sandbox = (const void *)endpoint_by_addr(endpoints, key);
 
 	if (sandbox && sandbox->state == SANDBOX_CONNECTED)
 		return 0;
-	pruning->removed++;
-	return table_delete(pruning->endpoints->agent->datapath, TABLE_ENDPOINTS, key);
-}
-
-int wiring_prune_entries(struct endpoints *endpoints)
-{
-	struct pruning pruning = { .endpoints = endpoints };
-	int err = table_each(endpoints->agent->datapath, TABLE_ENDPOINTS, prune_entry, &pruning);
-
-	return err ? err : pruning.removed;
+	endpoints->pruned_any = true;
+	return table_delete(endpoints->agent->datapath, TABLE_ENDPOINTS, key);
 }
