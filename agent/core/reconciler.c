@@ -89,7 +89,8 @@ static void step(struct reconciler *reconciler)
 	if (result > 0) {
 		step_after(reconciler, 0);
 	} else if (result < 0) {
-		reconciler->retry_ms = MIN(2 * reconciler->retry_ms ?: RETRY_MIN_MS, RETRY_MAX_MS);
+		reconciler->retry_ms =
+			MIN(MAX(2 * reconciler->retry_ms, RETRY_MIN_MS), RETRY_MAX_MS);
 		if (!reconciler->marked)
 			step_after(reconciler, reconciler->retry_ms);
 	} else {

@@ -231,6 +231,17 @@ static void listen_on_port(void *context)
 
 int report_open(struct agent *agent)
 {
+	static const struct {
+		const char *path;
+		void (*handle)(struct api_request *request, void *context);
+	} routes[] = {
+		{ "/v1/status", get_status },
+		{ "/v1/config", get_config },
+		{ "/v1/logs", get_logs },
+		{ "/v1/metrics", get_metrics },
+	};
+	int err = 0;
+
 	listen_on_port(agent);
 	if (agent->private->listener_error == -EINVAL)
 		return fail(-EINVAL, "metrics.address: expected ADDRESS:PORT or :PORT, not \"%s\"",
@@ -239,10 +250,9 @@ int report_open(struct agent *agent)
 	    agent_every(agent, LISTEN_RETRY_MS, listen_on_port, agent))
 		return fail_errno(-ENOMEM, "cannot start");
 
-	return api_route(agent->api, API_GET, "/v1/status", get_status, agent)	?:
-	       api_route(agent->api, API_GET, "/v1/config", get_config, agent) ?:
-	       api_route(agent->api, API_GET, "/v1/logs", get_logs, agent) ?:
-	       api_route(agent->api, API_GET, "/v1/metrics", get_metrics, agent);
+	for (size_t i = 0; !err && i < ARRAY_SIZE(routes); i++)
+		err = api_route(agent->api, API_GET, routes[i].path, routes[i].handle, agent);
+	return err;
 }
 
 void report_close(struct agent *agent)

@@ -1,6 +1,6 @@
 /*
- * Attaching the programs. tc filters belong to their link. The cgroup and XDP programs hang on
- * pinned BPF links, which tell ours from others' without the right to open programs by id.
+ * Attaches the programs. A tc filter lasts as long as its interface. The cgroup and XDP programs
+ * use pinned BPF links, so the agent can find its own without the privilege to open programs by id.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +14,7 @@
 #include <sys/vfs.h>
 
 #include "agent/datapath/internal.h"
+#include "lib/base/array.h"
 #include "lib/linux/netlink.h"
 
 static const enum bpf_tc_attach_point directions[PIPELINE_DIRECTIONS] = { BPF_TC_INGRESS,
@@ -176,12 +177,9 @@ static bool update_link(int fd, const struct link_request *request)
 
 static int keep_link(struct datapath *datapath, int *fd)
 {
-	int *fds = reallocarray(datapath->link_fds, datapath->link_count + 1, sizeof(*fds));
-
-	if (!fds)
+	if (!array_push(datapath->link_fds, datapath->link_count, *fd))
 		return -ENOMEM;
-	fds[datapath->link_count++] = take_fd(fd);
-	datapath->link_fds = fds;
+	*fd = -1;
 	return 0;
 }
 
@@ -284,7 +282,7 @@ int datapath_attach_xdp(struct datapath *datapath, int ifindex, bool generic)
 	int error = remove_link(datapath, xdp_link_name(request.name, ifindex, !generic));
 
 	xdp_link_name(request.name, ifindex, generic);
-	return error ?: ensure_link(datapath, &request);
+	return error ? error : ensure_link(datapath, &request);
 }
 
 int datapath_detach_xdp(struct datapath *datapath, int ifindex)
@@ -292,5 +290,5 @@ int datapath_detach_xdp(struct datapath *datapath, int ifindex)
 	char name[NAME_MAX];
 	int error = remove_link(datapath, xdp_link_name(name, ifindex, false));
 
-	return error ?: remove_link(datapath, xdp_link_name(name, ifindex, true));
+	return error ? error : remove_link(datapath, xdp_link_name(name, ifindex, true));
 }

@@ -18,7 +18,10 @@ static void *map_value(const struct datapath *datapath, const char *name, size_t
 	return NULL;
 }
 
-/* The generation is drawn too: connections may remember those of a weft_node that was lost. */
+/*
+ * A new weft_node gets a random generation, because the connection table may have outlived an
+ * earlier weft_node and still hold its generations.
+ */
 static int open_node(struct datapath *datapath)
 {
 	struct node_state *node = datapath->node = map_value(datapath, "weft_node", sizeof(*node));
@@ -58,7 +61,7 @@ int datapath_open(struct datapath **out, const struct datapath_options *options)
 	}
 	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
 		return fail_errno(-ENOMEM, "cannot open the dataplane");
-	error = object_load(datapath, options);
+	error = datapath_load(datapath, options);
 	if (!error)
 		error = open_node(datapath);
 	if (!error)
@@ -107,24 +110,4 @@ struct node_state *datapath_node(struct datapath *datapath)
 const struct conn_usage *datapath_usage(const struct datapath *datapath)
 {
 	return datapath->usage;
-}
-
-void datapath_advance(struct datapath *datapath)
-{
-	__atomic_add_fetch(&datapath->node->generation, 1, __ATOMIC_SEQ_CST);
-	datapath->committed_node = *datapath->node;
-	datapath->uncommitted = false;
-}
-
-/* The first call always advances: an earlier agent may have died between a write and its commit. */
-void datapath_commit(struct datapath *datapath)
-{
-	if (datapath->uncommitted ||
-	    memcmp(datapath->node, &datapath->committed_node, sizeof(*datapath->node)) != 0)
-		datapath_advance(datapath);
-}
-
-void datapath_invalidate_routes(struct datapath *datapath)
-{
-	datapath->uncommitted = true;
 }

@@ -150,7 +150,7 @@ int datapath_detach(int ifindex);
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);
 int datapath_detach_sockets(struct datapath *datapath);
 
-/* Rises whenever a cgroup or XDP attachment has to be made, and not merely updated. */
+/* Counts the cgroup and XDP attachments that had to be created rather than updated. */
 unsigned int datapath_links_made(const struct datapath *datapath);
 
 /* Native mode unless generic is set. An error means the driver refused; tc then does the work. */

@@ -45,7 +45,7 @@ struct handover {
 
 struct datapath {
 	struct bpf_object *object;
-	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless loaded apart */
+	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless two_threads */
 	char *pin_dir; /* NULL for a private dataplane */
 	struct node_state *node;
 	struct node_state committed_node; /* as of the last commit */
@@ -72,14 +72,19 @@ struct datapath {
 /* Moves the generation, so that every connection consults the tables again. */
 void datapath_advance(struct datapath *datapath);
 
+/* ---- object.c ---- */
+
 /* Opens the embedded object without loading it. */
 int object_open(struct bpf_object **out);
 
 /* Tells an opened object about the table that is to be drained, if there is one. */
 int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns);
 
-/* Loads it, over the maps that are pinned if there are any. */
-int object_load(struct datapath *datapath, const struct datapath_options *options);
+/*
+ * libbpf warns of things that callers expect, such as an existing qdisc, so its warnings are logged
+ * at debug level unless this is set.
+ */
+void object_show_warnings(bool show);
 
 /* Each gives a negative errno for a name that the object lacks. */
 int object_map_fd(const struct datapath *datapath, const char *name);
@@ -87,9 +92,12 @@ int object_program_fd(const struct datapath *datapath, const char *name);
 
 extern const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS];
 
-/* One leaves the tc hooks' programs out of the object's load, and the other loads them after it. */
-void pipelines_defer(struct datapath *datapath);
-int pipelines_load(struct datapath *datapath);
+/* ---- load.c ---- */
+
+/* Loads the object, over the maps that are pinned if there are any. */
+int datapath_load(struct datapath *datapath, const struct datapath_options *options);
+
+/* ---- table.c ---- */
 
 /* The map of a table: "weft_rules". */
 const char *table_map_name(enum table table);
@@ -105,6 +113,8 @@ int map_scan(const struct table_state *map, struct table_cursor *cursor, table_v
 	     void *context);
 int map_each(const struct table_state *map, table_visit_fn *visit, void *context);
 
+/* ---- events.c ---- */
+
 int events_open(struct datapath *datapath);
 
 /* ---- attach.c ---- */
@@ -113,10 +123,10 @@ int filters_attach(struct datapath *datapath, enum attach_point point, int ifind
 		   uint32_t handle);
 int filters_detach(int ifindex, uint32_t handle);
 
-/* Whether the link has a usual filter in either direction. */
+/* Whether the link has a filter with the handle FILTER_USUAL in either direction. */
 bool filters_exist(int ifindex);
 
-/* ---- formats.c ---- */
+/* ---- migration/formats.c ---- */
 
 /* What a handover does with a map. */
 enum map_role {
@@ -138,7 +148,7 @@ uint32_t conns_format(const struct table_state *conns);
 
 void node_migrate(struct node_state *node);
 
-/* ---- pins.c ---- */
+/* ---- migration/pins.c ---- */
 
 /* Sets out->fd, to -1 if there is no such pin. It logs a failure. */
 int pin_open(const struct datapath *datapath, const char *name, struct table_state *out);
@@ -158,15 +168,15 @@ int pins_read_node(const struct datapath *datapath, struct node_state *out);
 /* Completes or discards the pins of an interrupted handover. Returns 1 if there was one. */
 int pins_recover(const struct datapath *datapath);
 
-/* The steps of a handover, in order. Once the second has succeeded, there is no way back. */
+/* The steps of a handover, in order. Once the second has succeeded, it cannot be undone. */
 int pins_begin(const struct datapath *datapath);
 int pins_commit(const struct datapath *datapath);
 int pins_promote(const struct datapath *datapath);
 int pins_finish(const struct datapath *datapath);
 
-/* ---- inherit.c and handover.c, in the order of their use. Each logs its failure. ---- */
+/* ---- migration/inherit.c and handover.c, in the order of use. Each logs its failure. ---- */
 
-/* Reads what is pinned, and settles the tables' sizes. */
+/* Reads what is pinned, and decides the tables' sizes. */
 int inherit_begin(struct datapath *datapath);
 
 /* Makes the object use the pinned maps that it can, and notes whether a handover is needed. */

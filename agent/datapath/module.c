@@ -112,7 +112,7 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 {
 	struct agent *agent = context;
 	uint64_t interval_ms = config_duration_ms(agent->config, "connections.sweepInterval");
-	struct timeval wait = { interval_ms / 1000, interval_ms % 1000 * 1000 };
+	struct timeval wait = timeval_of_ms(interval_ms);
 	int result = datapath_sweep(agent->datapath);
 
 	if (result < 0 && result != sweeper.error)

@@ -1,7 +1,4 @@
-/*
- * Loading the embedded object. Programs are loaded afresh by every agent. Maps are pinned, and
- * taken over with their contents.
- */
+/* The BPF object that is embedded in the agent: opening it, and finding its maps and programs. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -13,8 +10,18 @@
 /* The end of a verifier's log says what it refused. */
 #define VERIFIER_TAIL 1200
 
-/* libbpf warns of things that callers expect, such as an existing qdisc. */
-static bool loading;
+const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS] = {
+	[ATTACH_POD] = { "weft_from_pod", "weft_from_host" },
+	[ATTACH_UPLINK] = { "weft_from_uplink", "weft_to_uplink" },
+	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_from_host" },
+};
+
+static bool show_warnings;
+
+void object_show_warnings(bool show)
+{
+	show_warnings = show;
+}
 
 static PRINTF(2, 0) int print_libbpf(enum libbpf_print_level level, const char *format,
 				     va_list arguments)
@@ -31,7 +38,7 @@ static PRINTF(2, 0) int print_libbpf(enum libbpf_print_level level, const char *
 	}
 	if (length && text[length - 1] == '\n')
 		text[--length] = '\0';
-	log_write(loading ? LOG_LEVEL_WARN : LOG_LEVEL_DEBUG, "%s",
+	log_write(show_warnings ? LOG_LEVEL_WARN : LOG_LEVEL_DEBUG, "%s",
 		  length > VERIFIER_TAIL ? text + length - VERIFIER_TAIL : text);
 	return 0;
 }
@@ -86,60 +93,7 @@ int object_set_old_conns(struct bpf_object *object, const struct table_state *ol
 					 old_conns->fd);
 }
 
-static int set_size(const struct datapath *datapath, const char *name, uint32_t entries)
+bool datapath_is_live(const struct datapath *datapath)
 {
-	return bpf_map__set_max_entries(bpf_object__find_map_by_name(datapath->object, name),
-					entries);
-}
-
-static int size_conn_index(const struct datapath *datapath)
-{
-	const struct bpf_map *conns =
-		bpf_object__find_map_by_name(datapath->object, table_map_name(TABLE_CONNS));
-	uint32_t flows = bpf_map__max_entries(conns) / 2;
-	int error = set_size(datapath, "weft_tickets", queue_pages(flows));
-
-	return error ? error : set_size(datapath, "weft_holds", reservation_blocks(flows));
-}
-
-static int choose_maps(struct datapath *datapath, const struct datapath_options *options)
-{
-	int error = 0;
-
-	for (enum table table = 0; !error && table < TABLE_COUNT; table++)
-		if (options->capacity[table])
-			error = set_size(datapath, table_map_name(table), options->capacity[table]);
-	if (!error && datapath->pin_dir)
-		error = inherit_begin(datapath);
-	if (!error)
-		error = size_conn_index(datapath);
-	if (!error && datapath->pin_dir)
-		error = inherit_maps(datapath);
-	return error ? error : object_set_old_conns(datapath->object, &datapath->old_conns);
-}
-
-int object_load(struct datapath *datapath, const struct datapath_options *options)
-{
-	int error = object_open(&datapath->object);
-	uint32_t zero = 0;
-
-	if (!error)
-		error = choose_maps(datapath, options);
-	if (error)
-		return error;
-
-	if (options->two_threads)
-		pipelines_defer(datapath);
-	loading = true;
-	error = bpf_object__load(datapath->object);
-	if (!error && options->two_threads)
-		error = pipelines_load(datapath);
-	loading = false;
-	if (!error && datapath->old_conns.fd >= 0)
-		error = bpf_map_update_elem(object_map_fd(datapath, "weft_old_conns"), &zero,
-					    &datapath->old_conns.fd, BPF_ANY);
-	if (error)
-		return fail_errno(error, "cannot load the BPF programs, which need Linux 5.15 or "
-					 "later and CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN");
-	return datapath->handover.pending ? inherit_entries(datapath, ROLE_BY_AGENT) : 0;
+	return !datapath->handover.pending;
 }

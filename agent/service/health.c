@@ -271,7 +271,7 @@ int health_save(struct health *health)
 		log_errno(error, "cannot write %s", path);
 	health->save_error = error;
 
-	/* No answer is better than one that is known to be out of date. */
+	/* It is better that the next agent gives no answer than one that is out of date. */
 	if (error)
 		unlink(path);
 	else

@@ -46,7 +46,7 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 /* Listens on the ports that it does not hold yet. Call it only while the tables can serve. */
 void health_bind(struct health *health);
 
-/* Takes up an earlier agent's answers, until health_follow() or health_drop_restored() replaces
+/* Restores an earlier agent's answers, until health_follow() or health_drop_restored() replaces
  * them. */
 void health_restore(struct health *health);
 void health_drop_restored(struct health *health);

@@ -1,4 +1,5 @@
-/* How hard the connection table is pressed, for `weft status`, `weft doctor` and metrics. */
+/* Occupancy of the connection table, and its evictions, for `weft status`, `weft doctor` and
+ * metrics. */
 #pragma once
 
 #include "agent/core/agent.h"

@@ -46,7 +46,7 @@ uint32_t conns_format(const struct table_state *conns)
 	return conns->value_size == sizeof(struct conn_value) ? 2 : 0;
 }
 
-/* Format 1 had two quotas before the period of reports, and one timeout less. */
+/* Format 1 had report_ticks one field later, and no timeout for unacknowledged data. */
 void node_migrate(struct node_state *node)
 {
 	uint32_t *timeouts = node->timeout_ticks;

@@ -28,7 +28,7 @@ static enum attach_point attach_point_of(const struct link_info *link)
 	return ATTACH_UPLINK;
 }
 
-static int visit_link(const struct link_info *link, void *context)
+static int act_on_link(const struct link_info *link, void *context)
 {
 	struct link_walk *walk = context;
 	int error;
@@ -52,11 +52,11 @@ static int each_link(struct datapath *datapath,
 	int error = netlink_open(&netlink, NETLINK_ROUTE);
 
 	if (!error)
-		error = link_each(netlink, visit_link, &walk);
+		error = link_each(netlink, act_on_link, &walk);
 	return error ? error : walk.links;
 }
 
-/* The newest filter of a priority runs first, so one that a killed agent left is made anew. */
+/* The newest filter of a priority runs first, so one that a killed agent left is removed first. */
 static int stand_by(struct datapath *datapath, enum attach_point point, int ifindex)
 {
 	uint32_t handle = datapath->node->handover_handle;
@@ -149,11 +149,6 @@ int handover_prepare(struct datapath *datapath)
 	if (links < 0)
 		return fail_errno(links, "cannot list the links");
 	return links ? 0 : datapath_go_live(datapath);
-}
-
-bool datapath_is_live(const struct datapath *datapath)
-{
-	return !datapath->handover.pending;
 }
 
 struct datapath_migration datapath_migration(const struct datapath *datapath)

@@ -51,7 +51,7 @@ static int count_established(const void *key, const void *value, void *context)
 }
 
 /* A table keeps its size if the new one would lose something. */
-static int settle_size(struct datapath *datapath, struct bpf_map *map)
+static int choose_size(struct datapath *datapath, struct bpf_map *map)
 {
 	AUTO(pin_close) struct table_state pin;
 	int error = pin_open(datapath, bpf_map__name(map), &pin);
@@ -85,13 +85,13 @@ int inherit_begin(struct datapath *datapath)
 		error = pin_open(datapath, OLD_CONNS_PIN, &datapath->old_conns);
 	for (enum table table = 0; !error && table < TABLE_COUNT; table++) {
 		map = bpf_object__find_map_by_name(datapath->object, table_map_name(table));
-		error = settle_size(datapath, map);
+		error = choose_size(datapath, map);
 	}
 	return error;
 }
 
-/* Only a mere change of size can be handed over before the agent is ready. */
-static void note_misfit(struct handover *handover, const struct bpf_map *map, enum pin_fit fit)
+/* Unless only sizes change, the handover must wait until the agent has filled the new tables. */
+static void note_mismatch(struct handover *handover, const struct bpf_map *map, enum pin_fit fit)
 {
 	bool to_fill = fit != PIN_RESIZED;
 	const char *name = bpf_map__name(map);
@@ -110,8 +110,8 @@ static void note_misfit(struct handover *handover, const struct bpf_map *map, en
 					      : "has another layout");
 }
 
-/* Sets *new_tracker if the connection table and its index have to be made anew. */
-static int find_misfits(struct datapath *datapath, bool *new_tracker)
+/* Sets *new_conntrack if the connection table and its index have to be made anew. */
+static int find_mismatches(struct datapath *datapath, bool *new_conntrack)
 {
 	struct bpf_map *map;
 
@@ -129,13 +129,13 @@ static int find_misfits(struct datapath *datapath, bool *new_tracker)
 		fit = pin_fit(datapath, &pin, map);
 		if (fit == PIN_FITS)
 			continue;
-		note_misfit(&datapath->handover, map, fit);
-		*new_tracker |= role == ROLE_CONNS || role == ROLE_CONN_INDEX;
+		note_mismatch(&datapath->handover, map, fit);
+		*new_conntrack |= role == ROLE_CONNS || role == ROLE_CONN_INDEX;
 	}
 	return 0;
 }
 
-static int adopt_map(struct datapath *datapath, struct bpf_map *map, bool new_tracker)
+static int adopt_map(struct datapath *datapath, struct bpf_map *map, bool new_conntrack)
 {
 	AUTO(pin_close) struct table_state pin;
 	int error = pin_open(datapath, bpf_map__name(map), &pin);
@@ -143,7 +143,7 @@ static int adopt_map(struct datapath *datapath, struct bpf_map *map, bool new_tr
 
 	if (error || pin.fd < 0)
 		return error;
-	if (role == ROLE_CONNS && new_tracker && datapath->old_conns.fd < 0) {
+	if (role == ROLE_CONNS && new_conntrack && datapath->old_conns.fd < 0) {
 		datapath->old_conns = pin;
 		pin.fd = -1;
 		return 0;
@@ -156,7 +156,7 @@ static int adopt_map(struct datapath *datapath, struct bpf_map *map, bool new_tr
 					  : 0;
 	}
 	if (role == ROLE_CONN_INDEX
-		    ? new_tracker
+		    ? new_conntrack
 		    : datapath->handover.pending && (role == ROLE_NODE || role == ROLE_BY_AGENT))
 		return 0;
 	error = bpf_map__reuse_fd(map, pin.fd);
@@ -165,13 +165,13 @@ static int adopt_map(struct datapath *datapath, struct bpf_map *map, bool new_tr
 
 int inherit_maps(struct datapath *datapath)
 {
-	bool new_tracker = false;
-	int error = find_misfits(datapath, &new_tracker);
+	bool new_conntrack = false;
+	int error = find_mismatches(datapath, &new_conntrack);
 	struct bpf_map *map;
 
 	bpf_object__for_each_map(map, datapath->object) {
 		if (!error && map_role(map) != ROLE_PRIVATE)
-			error = adopt_map(datapath, map, new_tracker);
+			error = adopt_map(datapath, map, new_conntrack);
 	}
 	if (!error && datapath->old_conns.fd >= 0 && !conns_format(&datapath->old_conns))
 		return fail(-EPROTO, "the connection table in %s has an unknown layout",
@@ -179,7 +179,7 @@ int inherit_maps(struct datapath *datapath)
 	return error;
 }
 
-/* An entry that the new table already has is the newer. */
+/* An entry that the new table already has is newer than this one, so it stays. */
 static int copy_entry(const void *key, const void *value, void *context)
 {
 	int error = bpf_map_update_elem(*(int *)context, key, value, BPF_NOEXIST);

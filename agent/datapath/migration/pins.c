@@ -1,5 +1,5 @@
 /*
- * The pin folder. A set of new maps replaces the old in one step, whenever the agent is killed:
+ * The pin folder. New maps replace the old ones atomically, even if the agent is killed midway:
  * they are pinned in `next`, weft_node first, and moving weft_node out of there commits them all.
  * `next` itself stays until the handover's filters have gone too.
  */
@@ -79,7 +79,7 @@ int pins_read_node(const struct datapath *datapath, struct node_state *out)
 	return 0;
 }
 
-/* Calls `act` for each map that is pinned in a folder, but for weft_node. */
+/* Calls `act` for each map that is pinned in a folder, except weft_node. */
 static int each_pin(const struct datapath *datapath, const char *folder,
 		    int (*act)(const struct datapath *datapath, const char *name))
 {
