@@ -14,7 +14,6 @@ from weftlab import manifests, programs, wait_for
 
 SETTINGS = {
     "flows.historyMiB": 1,
-    "connections.podQuota": 60000,
     "connections.datagramTimeout": "10m",
 }
 SOURCE_PORTS = itertools.count(20000)

@@ -35,6 +35,8 @@ def test_uninstall_restores_a_node_that_had_nothing_set_up(make_lab):
     for family in (4, 6):
         reaches(lab, client, web.address(family), 8080)
     assert json.loads(lab.run("node1", "/opt/weft/weft", "status", "-o", "json").stdout)["ready"]
+    preflight = lab.run("node1", "/opt/weft/weft", "doctor", "--preflight")
+    assert "accepted every program" in preflight.stdout
 
     assert "agent is running" in lab.run("node1", "weft", "uninstall", check=False).stderr
     lab.stop_agent("node1")
