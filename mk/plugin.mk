@@ -1,4 +1,4 @@
-# The CNI binary. Hosts have glibc but lack its other two libraries, which travel in a folder beside
+# The CNI binary. Hosts have glibc but lack its other two libraries, which travel in a folder next to
 # it. The folder is named after their content, so an upgrade never changes a library in use.
 
 PLUGIN_LIBRARIES := $(foreach name,libmnl.so.0 libcjson.so.1,$(shell $(CC) -print-file-name=$(name)))

@@ -32,15 +32,16 @@ static const struct flow_event *restore_frontend(struct collector *collector,
 						 struct flow_event *scratch)
 {
 	__be16 port = event->key.tuple.sport;
-	struct socket_frontend *slot =
-		&collector->socket_frontends[hash_mix(event->start_ns, port) % SOCKET_FRONTENDS];
+	struct socket_frontend *slot;
 
+	if (event->type > EVENT_END || !(event->flags & CONN_FROM_NODE))
+		return event;
+	slot = &collector->socket_frontends[hash_mix(event->start_ns, port) % SOCKET_FRONTENDS];
 	if (event->type == EVENT_START && size >= sizeof(struct socket_lb_event))
 		*slot = (struct socket_frontend){
 			event->start_ns, port, ((const struct socket_lb_event *)event)->frontend
 		};
-	if (event->type > EVENT_END || slot->start_ns != event->start_ns ||
-	    slot->source_port != port)
+	if (slot->start_ns != event->start_ns || slot->source_port != port)
 		return event;
 	*scratch = *event;
 	scratch->flags |= CONN_SERVICE;

@@ -3,7 +3,6 @@
  * read it: the clients of /v1/flows and the exporter.
  */
 #include <errno.h>
-#include <event2/event.h>
 #include <inttypes.h>
 
 #include "agent/core/reconciler.h"
@@ -12,6 +11,7 @@
 #include "agent/flow/reader.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
+#include "lib/base/timer.h"
 #include "lib/flow/aggregate/stats.h"
 #include "lib/kube/store/store.h"
 
@@ -61,7 +61,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	const struct history *history = &flows->collector.history;
 	uint64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + COLLECT_BUDGET_NS;
 	uint64_t before = history->next;
-	long period_ms = 0;
+	uint64_t period_ms = 0;
 	bool more;
 
 	do
@@ -69,7 +69,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	while (more && !deadline_passed(deadline_ns));
 	if (!more)
 		period_ms = history->next - before < BUSY_EVENTS ? IDLE_PERIOD_MS : BUSY_PERIOD_MS;
-	evtimer_add(flows->timer, &(struct timeval){ .tv_usec = period_ms * 1000 });
+	timer_arm(flows->timer, period_ms);
 
 	readers_wake(&flows->readers);
 	if (flows->exporter)
@@ -103,7 +103,7 @@ static int flows_open(struct agent *agent)
 		return fail_errno(-ENOMEM, "cannot record flows");
 
 	ask_for_reports(agent);
-	evtimer_add(flows->timer, &(struct timeval){ .tv_usec = IDLE_PERIOD_MS * 1000 });
+	timer_arm(flows->timer, IDLE_PERIOD_MS);
 	error = exporter_open(&flows->exporter, &flows->collector);
 	return error ? error : readers_init(&flows->readers, &flows->collector);
 }
@@ -114,8 +114,7 @@ static void flows_close(struct agent *agent)
 
 	if (!flows)
 		return;
-	if (flows->timer)
-		event_free(flows->timer);
+	timer_free(flows->timer);
 	exporter_close(flows->exporter);
 	collector_destroy(&flows->collector);
 	free(flows);
@@ -196,7 +195,7 @@ static void flows_metrics(struct agent *agent, struct metrics *metrics)
 			(double)exporter_written(flows->exporter));
 }
 
-/* The first list of Pods is asked for long before the module itself opens. */
+/* The cluster module lists Pods long before the flow module opens, and must know this first. */
 static int declare_needs(struct agent *agent)
 {
 	store_need_all_pods(agent->store, POD_NEED_FLOWS,

@@ -2,7 +2,7 @@
 # Functions that fill a root folder with programs of this machine. Source it.
 
 # rootfs_libraries ROOT PROGRAM: copies the loader and the system libraries that PROGRAM needs.
-# Libraries that it finds beside itself are the caller's to copy.
+# Libraries that it finds in its own folder are the caller's to copy.
 rootfs_libraries() {
 	local root=$1 listing library
 	listing=$(ldd "$2" 2>/dev/null) || return 0 # static

@@ -122,19 +122,11 @@ static int copy_packet(struct capture *capture)
 	return 0;
 }
 
-/*
- * Renews the lease, without which the agent stops the capture. This also tells a restarted agent.
- */
+/* Renews the lease, without which the agent stops the capture. */
 static void renew(struct capture *capture)
 {
-	AUTO(free) char *body = cJSON_PrintUnformatted(capture->request);
-	const struct http_request request = { .socket_path = capture->cli->socket_path,
-					      .method = "POST",
-					      .target = "/v1/captures",
-					      .body = body,
-					      .timeout_ms = RENEW_MS };
 	AUTO(free) struct http_reply *reply = NULL;
-	bool failed = http_call(&request, &reply) != 0;
+	bool failed = cli_try(capture->cli, "/v1/captures", capture->request, RENEW_MS, &reply);
 
 	if (failed && !capture->renewal_failed && !interrupted)
 		log_warn("the agent does not answer; packets to the pod may be missed");
@@ -183,7 +175,7 @@ static int run_capture(struct capture *capture)
 	AUTO(cJSON_Delete) cJSON *reply = NULL;
 	struct tpacket_stats stats = {};
 	socklen_t size = sizeof(stats);
-	int error = cli_call(capture->cli, "POST", "/v1/captures", capture->request, &reply);
+	int error = cli_call(capture->cli, "/v1/captures", capture->request, &reply);
 
 	if (!error)
 		error = open_socket(capture, (int)json_number(reply, "ifindex", -1));

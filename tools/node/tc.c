@@ -72,8 +72,7 @@ int tc_remove_filters(struct netlink *netlink, int ifindex)
 		for (uint32_t handle = FILTER_USUAL; handle <= FILTER_AHEAD_AGAIN; handle++) {
 			int err = request_filter(netlink, RTM_DELTFILTER, ifindex, hook, handle);
 
-			/* EINVAL means that the link has no clsact, or another kind of filter
-			 * there. */
+			/* EINVAL: the link has no clsact, or the filter is of another kind. */
 			if (err && err != -ENOENT && err != -EINVAL)
 				return err;
 		}

@@ -6,6 +6,5 @@
 /* Whether both directions of the link have Weft's usual filter. */
 bool tc_has_filters(struct netlink *netlink, int ifindex);
 
-/* Also removes the clsact qdisc, if only Weft's filters were in it. Returns 0 or a negative errno.
- */
+/* Also removes the clsact qdisc if that leaves it empty. Returns 0 or a negative errno. */
 int tc_remove_filters(struct netlink *netlink, int ifindex);

@@ -109,7 +109,7 @@ def add_up_options(parser: argparse.ArgumentParser) -> None:
     for name, choices in (("control", CONTROLS), ("ipam", IPAMS), ("dataplane", DATAPLANES)):
         option(f"--{name}", choices=choices, default=choices[0], help="default: %(default)s")
     option("--dual-stack", action="store_true", help="IPv6 as well as IPv4")
-    option("--kube-proxy", choices=PROXY_MODES, help="run kube-proxy beside Weft")
+    option("--kube-proxy", choices=PROXY_MODES, help="run kube-proxy alongside Weft")
     option("--pod-cidrs", action="store_true", help="give Nodes their podCIDRs")
     option("--no-install", dest="install", action="store_false", help="do not start Weft")
     option("--mtu", type=int, default=Options.mtu, help="of every NIC; default: %(default)s")

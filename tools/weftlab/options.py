@@ -30,7 +30,7 @@ class Options:
 
     @property
     def proxy_mode(self) -> str | None:
-        """The mode in which kube-proxy runs, as the dataplane or beside it."""
+        """The mode in which kube-proxy runs, as the dataplane or alongside Weft."""
         return self.dataplane if self.dataplane in PROXY_MODES else self.kube_proxy
 
     def families(self, pair: tuple[str, str]) -> list[str]:

@@ -339,7 +339,6 @@ static void vertex_unref(struct flow_graph *graph, struct vertex *vertex)
 /* An edge is used whenever one of its connections is, so none is left pointing at a freed one. */
 static void prune(struct flow_graph *graph, uint64_t limit_ns)
 {
-
 	struct edge *edge, *next_edge;
 
 	hash_for_each(struct connection, connection, &graph->connections) {

@@ -115,6 +115,7 @@ struct stats {
 	} series[FAMILIES];
 };
 
+/* Every record costs several lookups, so this is cheaper than hash_bytes(). */
 static uint32_t key_hash(const struct series_key *key)
 {
 	return hash_mix((key->values[0] << 16 | key->values[1]) + key->ends[0],
@@ -159,14 +160,16 @@ void stats_free(struct stats *stats)
 	free(stats);
 }
 
-/* A pod with no controller has no workload, and its own name would be an unbounded label. */
+/* Pods without a controller share the empty workload, since their own names have no bound. */
 static uint32_t context_of(const struct stats *stats, const struct flow_name *end)
 {
+	uint32_t hash;
+
 	if (stats->context == STATS_CONTEXT_NONE || flow_name_kind(end) != NAME_POD ||
 	    !*end->namespace)
 		return 0;
-	return (stats->context == STATS_CONTEXT_WORKLOAD ? end->workload_hash : end->namespace_hash)
-		       ?: 1;
+	hash = stats->context == STATS_CONTEXT_WORKLOAD ? end->workload_hash : end->namespace_hash;
+	return hash ?: 1;
 }
 
 static bool has_context(const struct series_key *key)

@@ -5,9 +5,7 @@
 
 #define KEY_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-/:"
 
-/*
- * One requirement of a selector: that the key has one of the values, or exists if there are none.
- */
+/* One requirement of a selector: the key has one of the values, or exists if there are none. */
 struct label_query {
 	char *key;
 	char *values; /* each between commas: ",a,b," */

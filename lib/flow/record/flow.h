@@ -47,9 +47,7 @@ struct flow {
 	uint64_t bytes[2];
 	struct flow_name *names[FLOW_SLOTS]; /* each holds a reference, or is NULL */
 
-	/*
-	 * The real ends: the sender before source NAT, and the receiver after Service translation.
-	 */
+	/* The real ends: the sender before source NAT, and the backend of a Service. */
 	struct tuple tuple;
 	/* The source as the receiver sees it, and the destination as the sender wrote it. */
 	struct tuple other;

@@ -60,13 +60,14 @@ static bool copy_field(cJSON *to, const cJSON *from, char *path)
 		return true;
 	for (;;) {
 		const char *key = strsep(&path, ".");
+		cJSON *existing = cJSON_GetObjectItemCaseSensitive(to, key);
 
 		from = cJSON_GetObjectItemCaseSensitive(from, key);
 		if (!path) {
 			cJSON_DeleteItemFromObjectCaseSensitive(to, key);
 			return cJSON_AddItemToObject(to, key, cJSON_Duplicate(from, true));
 		}
-		to = cJSON_GetObjectItemCaseSensitive(to, key) ?: cJSON_AddObjectToObject(to, key);
+		to = existing ? existing : cJSON_AddObjectToObject(to, key);
 	}
 }
 

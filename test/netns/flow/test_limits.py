@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -96,6 +97,26 @@ def test_a_stuck_reader_holds_nothing_up_and_learns_what_it_missed(lab, pods):
     assert 12000 < accounted(lines) <= after["seen"] - before["seen"]
     notice = lab.run("node1", "weft", "flows", "--since", "1h", "--port", "1").stderr
     assert "goes back only to" in notice
+
+
+def test_many_costly_queries_are_served_in_short_turns(lab, pods):
+    client, web, _ = pods
+    lab.restart_agent("node1", {"flows.historyMiB": 8})
+    flood_without_loss(lab, client, web, 20000)
+    query = "/v1/flows?all&" + "&".join(f"to-port={port}" for port in range(1, 65))
+
+    def turns_over(*limits):
+        metrics = lab.metrics("node1")
+        total = metrics.value("weft_loop_turn_seconds_count")
+        return [total - metrics.value("weft_loop_turn_seconds_bucket", le=le) for le in limits]
+
+    before = turns_over("0.001", "0.025")
+    with ThreadPoolExecutor(32) as pool:
+        answers = list(pool.map(lambda _: lab.agent_request("node1", "GET", query), range(32)))
+    busy, long = (now - old for now, old in zip(turns_over("0.001", "0.025"), before, strict=True))
+    assert answers == [(200, '{"end":true}\n')] * 32
+    # A loaded machine may preempt the agent in the middle of a few turns.
+    assert long < busy / 10
 
 
 def test_metrics_stay_bounded_under_a_port_scan(lab, pods):

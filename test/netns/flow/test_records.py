@@ -89,34 +89,34 @@ def test_source_translation_and_nodes_are_shown(lab, shop):
         assert (source["source"]["labels"], source["source"]["node_name"]) == ([label], "node1")
 
 
-@pytest.mark.parametrize("way", ["tcp", "connected udp", "udp"])
-def test_the_nodes_own_connection_names_its_service(lab, shop, family, way):
+@pytest.mark.parametrize("mode", ["tcp", "connected udp", "udp"])
+def test_the_nodes_own_connection_names_its_service(lab, shop, family, mode):
     _, web, _ = shop
     service = lab.cluster_ip("shop/web", family)
-    kind = socket.SOCK_STREAM if way == "tcp" else socket.SOCK_DGRAM
+    kind = socket.SOCK_STREAM if mode == "tcp" else socket.SOCK_DGRAM
 
-    def dial(node, address, port):
+    def connect(node, address, port):
         reaches(lab, node, address, port)
         with lab.socket(node, family, kind) as caller:
             caller.settimeout(30)
-            if way == "udp":
+            if mode == "udp":
                 caller.sendto(b"x", (address, port))
             else:
                 caller.connect((address, port))
                 caller.send(b"x")
             own_port = from_port(caller.getsockname()[1])
-        return (node, "--from-identity", "host", "--protocol", way[-3:], *own_port)
+        return (node, "--from-identity", "host", "--protocol", mode[-3:], *own_port)
 
     nodes = list(lab.nodes)
     if lab.options.ipam == "vnet":
         # What a host sends by its uplink has no entry, so only the pod's node sees it.
-        _, _, _, *ports = dial(nodes.pop(0), service, 80)
+        _, _, _, *ports = connect(nodes.pop(0), service, 80)
         remote = wait_for_flow(lab, "node2", *ports, "-t", "start")
         assert name_of(remote["destination"]) == web.name
-    asked = [dial(node, service, 80) for node in nodes]
-    direct = wait_for_flow(lab, *dial(nodes[0], web.address(family), 8080), "-t", "start")
+    asked = [connect(node, service, 80) for node in nodes]
+    direct = wait_for_flow(lab, *connect(nodes[0], web.address(family), 8080), "-t", "start")
     assert "destination_service" not in direct
-    events = ["start", "end"] if (way, family) == ("tcp", 4) else ["start"]
+    events = ["start", "end"] if (mode, family) == ("tcp", 4) else ["start"]
     for filters, event in itertools.product(asked, events):
         flow = wait_for_flow(lab, *filters, "-t", event)
         assert flow["destination_service"] == {"name": "web", "namespace": "shop"}
@@ -261,12 +261,12 @@ def test_names_are_those_of_the_time(lab, shop):
     lab.patch("Pod", client.name, {"metadata": {"labels": {"stage": "after"}}})
     lab.delete(service)
     lab.delete_pod(server)
-    heir = manifests.new("Pod", "past/heir", spec={"nodeName": "node2", "containers": []})
-    lab.apply({**heir, "status": {"phase": "Running", "podIP": server.address()}})
+    successor = manifests.new("Pod", "past/successor", spec={"nodeName": "node2", "containers": []})
+    lab.apply({**successor, "status": {"phase": "Running", "podIP": server.address()}})
 
     def heir_is_named():
         probe(lab, client, server.address(), 9, "udp", timeout=0.1)
-        return flows(lab, "node1", "--to-pod", "past/heir", "--from-label", "stage=after")
+        return flows(lab, "node1", "--to-pod", "past/successor", "--from-label", "stage=after")
 
     wait_for(heir_is_named, "the address to have its new name")
     stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

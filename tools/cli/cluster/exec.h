@@ -54,11 +54,10 @@ DEFINE_AUTO(struct remote *, remote_close)
 /* Forgets every node but this one. */
 void remote_keep_only(struct remote *remote, size_t index);
 
-/* Adds an argument for weft. If memory ran out, as NULL also says, remote_exec() will fail. */
+/* Adds an argument for weft. If it is NULL or memory runs out, remote_exec() will fail. */
 void remote_add_argument(struct remote *remote, const char *argument);
 
-/* Runs weft on every node. Returns when all are done, or when on_progress returns anything but 0.
- */
+/* Runs weft on every node. Returns when all are done, or when on_progress does not return 0. */
 int remote_exec(struct remote *remote);
 
 /* Runs `weft relay PATH`, whose output is the agent's answer to a GET of that path. */

@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 
 #include "lib/base/addr.h"
-#include "tools/cli/flow/input.h"
 #include "lib/flow/record/mask.h"
+#include "tools/cli/flow/input.h"
 
 #define CELL_SIZE 1024
 #define COLUMN_WIDTH_MAX 60

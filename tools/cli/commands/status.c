@@ -11,13 +11,8 @@ static bool agent_reports_ready(const struct cli *cli)
 {
 	AUTO(free) struct http_reply *reply = NULL;
 	AUTO(cJSON_Delete) cJSON *status = NULL;
-	struct http_request request = {
-		.socket_path = cli->socket_path,
-		.target = "/v1/status",
-		.timeout_ms = POLL_TIMEOUT_MS,
-	};
 
-	return http_call(&request, &reply) == 0 &&
+	return cli_try(cli, "/v1/status", NULL, POLL_TIMEOUT_MS, &reply) == 0 &&
 	       json_parse(&status, reply->body, reply->size, NULL) == 0 &&
 	       json_bool(status, "ready", false);
 }

@@ -96,9 +96,12 @@ int cli_usage_error(const struct cli *cli, const char *format, ...) PRINTF(2, 3)
 /* The path may have a query: see text_url_encode(). The caller frees *reply. */
 int cli_get(struct cli *cli, const char *path, cJSON **reply);
 
-/* The body may be NULL. */
-int cli_call(struct cli *cli, const char *method, const char *path, const cJSON *body,
-	     cJSON **reply);
+/* The same, but a POST if there is a body. */
+int cli_call(struct cli *cli, const char *path, const cJSON *body, cJSON **reply);
+
+/* As cli_call(), but it logs nothing, and gives the reply whatever its status and content. */
+int cli_try(const struct cli *cli, const char *path, const cJSON *body, int timeout_ms,
+	    struct http_reply **reply);
 
 /* Passes the body of a GET to `receive` as it arrives, until that returns something but 0. */
 int cli_stream(struct cli *cli, const char *path,

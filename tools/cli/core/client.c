@@ -52,19 +52,25 @@ static int parse_reply(const char *text, size_t size, cJSON **out)
 	return 0;
 }
 
-int cli_call(struct cli *cli, const char *method, const char *path, const cJSON *body,
-	     cJSON **reply)
+int cli_try(const struct cli *cli, const char *path, const cJSON *body, int timeout_ms,
+	    struct http_reply **reply)
 {
 	AUTO(free) char *text = body ? cJSON_PrintUnformatted(body) : NULL;
-	AUTO(free) struct http_reply *answer = NULL;
-	struct http_request request = {
+	const struct http_request request = {
 		.socket_path = cli->socket_path,
-		.method = method,
+		.method = body ? "POST" : "GET",
 		.target = path,
 		.body = text,
-		.timeout_ms = CALL_TIMEOUT_MS,
+		.timeout_ms = timeout_ms,
 	};
-	int err = body && !text ? -ENOMEM : http_call(&request, &answer);
+
+	return body && !text ? -ENOMEM : http_call(&request, reply);
+}
+
+int cli_call(struct cli *cli, const char *path, const cJSON *body, cJSON **reply)
+{
+	AUTO(free) struct http_reply *answer = NULL;
+	int err = cli_try(cli, path, body, CALL_TIMEOUT_MS, &answer);
 
 	if (err)
 		return explain_failure(cli, err);
@@ -74,7 +80,7 @@ int cli_call(struct cli *cli, const char *method, const char *path, const cJSON 
 
 int cli_get(struct cli *cli, const char *path, cJSON **reply)
 {
-	return cli_call(cli, "GET", path, NULL, reply);
+	return cli_call(cli, path, NULL, reply);
 }
 
 static int on_data(const char *data, size_t size, void *context)

@@ -32,7 +32,6 @@ static const struct cli_option *find_option(const struct cli *cli, char letter,
 static int add_option(struct cli *cli, const struct cli_option *option, const char *value,
 		      char ***words)
 {
-
 	if (option->value && !value)
 		value = **words ? *(*words)++ : NULL;
 	if (option->value && !value)

@@ -19,10 +19,7 @@ struct reader {
 	bool ended;		   /* the agent sent the line that ends a complete answer */
 	int64_t delivered;
 
-	/*
-	 * A file, or several agents, can give more than --last asks for. This ring keeps the
-	 * newest.
-	 */
+	/* A file or several agents may give more than --last wants. This ring has the newest. */
 	char **tail;
 	size_t tail_size;
 	uint64_t tail_count; /* of all the lines that were ever put in it */

@@ -74,10 +74,7 @@ static void add_agent_files(gzFile archive, const struct cli *cli)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(agent_files); i++) {
 		AUTO(free) struct http_reply *reply = NULL;
-		struct http_request request = { .socket_path = cli->socket_path,
-						.target = agent_files[i].target,
-						.timeout_ms = CALL_TIMEOUT_MS };
-		int err = http_call(&request, &reply);
+		int err = cli_try(cli, agent_files[i].target, NULL, CALL_TIMEOUT_MS, &reply);
 
 		/* If the agent does not answer at all, doctor.json already says why. */
 		if (err && !i)

@@ -101,10 +101,7 @@ static bool pods_skip(const struct walk *walk, const struct rule_match *match)
 	return false;
 }
 
-/*
- * A drop for every destination is just the host's own firewall, and Weft blocks the wireserver
- * itself.
- */
+/* A drop of every destination only protects the host, and Weft blocks the wireserver itself. */
 static bool drop_matters(const struct rule_match *match)
 {
 	struct ip_addr wireserver = addr_from_v4(htonl(WIRESERVER_ADDRESS));

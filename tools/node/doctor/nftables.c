@@ -330,12 +330,12 @@ static int read_rule(const struct nlmsghdr *message, void *context)
 	return firewall_add(reader->firewall, rule);
 }
 
-static int dump(struct netlink *netlink, uint16_t request, netlink_callback *visit,
+static int dump(struct netlink *netlink, uint16_t request, netlink_callback *callback,
 		struct reader *reader)
 {
 	netlink_begin(netlink, NFNL_SUBSYS_NFTABLES << 8 | request, NLM_F_DUMP,
 		      sizeof(struct nfgenmsg));
-	return netlink_send(netlink, visit, reader);
+	return netlink_send(netlink, callback, reader);
 }
 
 int nftables_read(struct firewall *firewall)
