@@ -21,7 +21,7 @@ POSIX_CALLS = """
     fstat fsync ftruncate getpid getrlimit getsockopt ioctl kill listen lseek lstat mkdir mmap
     munmap nanosleep open pipe poll read readlink rename setrlimit setsockopt shutdown socket stat
     time unlink write
-""".split()
+"""
 
 
 def output(*command: str, text: str = "") -> str:
@@ -42,7 +42,7 @@ def linux_calls(program: str, compiler: list[str]) -> Iterator[str]:
     macros = output(*compiler, "-E", "-dM", "-", text="#include <sys/syscall.h>")
     system_calls = {"syscall", *re.findall(r"#define SYS_(\w+)", macros)}
     used = re.findall(r" U (\w+)", output("nm", "--undefined-only", program))
-    for name in system_calls.intersection(used).difference(POSIX_CALLS):
+    for name in system_calls.intersection(used).difference(POSIX_CALLS.split()):
         yield f"{program} calls {name}(), which is not known to be in POSIX"
 
 

@@ -89,7 +89,7 @@ class Agents:
         return self.cluster.path(node, CONFLIST).exists()
 
     def stop(self, node: str, number: signal.Signals = signal.SIGTERM) -> int | None:
-        self.cluster.holder(node)
+        self.cluster.pause_pid(node)
         self._defer_restore(node)
         self.overridden.discard(node)
         return self.cluster.stop_daemon(node, UNIT, number)

@@ -107,7 +107,7 @@ class Fabric:
             HOST,
             [
                 f"link add {port} address {plan.GATEWAY_MAC} mtu {self.mtu} type veth peer"
-                f" name {nic} address {mac} mtu {self.mtu} netns {self.hosts.holder(host)}",
+                f" name {nic} address {mac} mtu {self.mtu} netns {self.hosts.pause_pid(host)}",
                 f"link set {port} addrgenmode none",
                 f"link set {port} up",
                 f"address add {plan.GATEWAY_LINK_LOCAL}/64 dev {port} nodad",

@@ -1,7 +1,7 @@
 """Hosts: sets of namespaces, and the commands and daemons that run in them.
 
 A lab is one folder and one cgroup, with a cgroup for each host below it. Inside a host's cgroup,
-`holder` keeps the namespaces alive, `commands` holds one-off commands, and each daemon has its own.
+`pause` keeps the namespaces alive, `commands` holds one-off commands, and each daemon has its own.
 """
 
 import contextlib
@@ -72,41 +72,39 @@ class Hosts:
 
     def create_host(self, name: str, node: bool = False) -> None:
         cgroup = self.cgroup / name
-        for child in ("holder", "commands"):
+        for child in ("pause", "commands"):
             (cgroup / child).mkdir(parents=True)
         (self.directory / name).mkdir()
-        argv = [*python_module("holder"), name, cgroup, self.directory / name / "sockets"]
+        argv = [*python_module("pause"), name, cgroup, self.directory / name / "sockets"]
         if node:
             argv.append(self.directory / name / "root")
-        holder = self._start_logged(
-            name, "holder", [str(word) for word in argv], self.environment()
-        )
-        wait_for(lambda: holder.poll() is not None or self.has_host(name), f"host {name}", 120)
-        if holder.returncode is not None:
-            raise LabError(f"cannot make the namespaces of {name}:\n{self.log(name, 'holder')}")
+        pause = self._start_logged(name, "pause", [str(word) for word in argv], self.environment())
+        wait_for(lambda: pause.poll() is not None or self.has_host(name), f"host {name}", 120)
+        if pause.returncode is not None:
+            raise LabError(f"cannot make the namespaces of {name}:\n{self.log(name, 'pause')}")
 
     def remove_host(self, name: str) -> None:
         cgroups.destroy(self.cgroup / name)
         shutil.rmtree(self.directory / name)
 
     def has_host(self, name: str) -> bool:
-        return "/" not in name and bool(cgroups.processes(self.cgroup / name / "holder"))
+        return "/" not in name and bool(cgroups.processes(self.cgroup / name / "pause"))
 
     def is_node(self, name: str) -> bool:
         return (self.directory / name / "root").exists()
 
-    def holder(self, name: str) -> int:
+    def pause_pid(self, name: str) -> int:
         if not self.has_host(name):
             raise LabError(f"lab {self.name} has no host {name!r}")
-        return cgroups.processes(self.cgroup / name / "holder")[0]
+        return cgroups.processes(self.cgroup / name / "pause")[0]
 
     def path(self, node: str, path: str | Path) -> Path:
         """A path on the machine for a file as the node sees it."""
-        return Path(f"/proc/{self.holder(node)}/root") / str(path).lstrip("/")
+        return Path(f"/proc/{self.pause_pid(node)}/root") / str(path).lstrip("/")
 
     def locate(self, host: object) -> tuple[str, Path]:
         """The host whose cgroup a command joins, and the network namespace that it enters."""
-        return str(host), Path(f"/proc/{self.holder(str(host))}/ns/net")
+        return str(host), Path(f"/proc/{self.pause_pid(str(host))}/ns/net")
 
     def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
         """This process's environment, without variables that name a proxy or a real cluster."""
@@ -123,7 +121,7 @@ class Hosts:
         owner, netns = self.locate(host)
         enter: list[Argument] = ["nsenter", f"--net={netns}"]
         if owner == host and self.is_node(owner):
-            enter += ["--target", self.holder(owner), "--mount", "--uts", "--cgroup"]
+            enter += ["--target", self.pause_pid(owner), "--mount", "--uts", "--cgroup"]
             enter += ["env", "-C", os.getcwd()]
         else:
             enter += ["unshare", "--mount", "sh", "-c", OWN_SYSFS, "sh"]
@@ -177,10 +175,10 @@ class Hosts:
         """A socket as a process on the host would make it: in its namespace and its cgroup."""
         owner, netns = self.locate(host)
         request = struct.pack("3i", FAMILIES.get(family, family), type, proto)
-        with socket.socket(socket.AF_UNIX) as holder, open(netns) as target:
-            holder.connect(str(self.directory / owner / "sockets"))
-            socket.send_fds(holder, [request], [target.fileno()])
-            reply, made, _, _ = socket.recv_fds(holder, 16, 1)
+        with socket.socket(socket.AF_UNIX) as pause, open(netns) as target:
+            pause.connect(str(self.directory / owner / "sockets"))
+            socket.send_fds(pause, [request], [target.fileno()])
+            reply, made, _, _ = socket.recv_fds(pause, 16, 1)
         if not made:
             raise OSError(int(reply), os.strerror(int(reply)))
         os.set_inheritable(made[0], False)

@@ -1,6 +1,6 @@
-"""The process that makes a host's namespaces and keeps them alive, like a pod's pause container.
+"""The process that makes a host's namespaces and keeps them alive, as a pod's pause does.
 
-Usage: holder NAME CGROUP SOCKET [DIRECTORY]. With a directory the host is a node, and keeps its own
+Usage: pause NAME CGROUP SOCKET [DIRECTORY]. With a directory the host is a node, and keeps its own
 files there. Nothing is mounted on the machine, so a host is gone once its processes are.
 
 It also makes sockets for others: a socket belongs for life to the cgroup of its maker, and so
@@ -95,7 +95,7 @@ def main(name: str, cgroup: str, path: str, directory: str = "") -> None:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
     listener.listen(1024)
-    holder_cgroup = os.open(f"{cgroup}/holder/cgroup.procs", os.O_WRONLY)
+    pause_cgroup = os.open(f"{cgroup}/pause/cgroup.procs", os.O_WRONLY)
     linux.unshare(linux.CLONE_NEWNET)
     if directory:
         # The cgroup that a process is in when it unshares becomes the namespace's root.
@@ -104,7 +104,7 @@ def main(name: str, cgroup: str, path: str, directory: str = "") -> None:
         linux.sethostname(name)
         mount_node_files(directory)
     # Others find the namespaces through this cgroup, so it is joined only once they are ready.
-    os.write(holder_cgroup, b"0")
+    os.write(pause_cgroup, b"0")
     os.chdir("/")
     # The first thread stays in the host's network namespace, where others look for it.
     threading.Thread(target=serve_sockets, args=(listener,)).start()

@@ -118,7 +118,7 @@ def test_a_socket_belongs_to_its_nodes_cgroup(lab):
     with lab.socket("node1", 4, socket.SOCK_DGRAM) as made:
         made.bind(("", 4321))
         listing = lab.run("node1", "ss", "-Hua", "--cgroup", "sport = 4321").stdout
-    assert "cgroup:/holder" in listing
+    assert "cgroup:/pause" in listing
 
 
 def balance(lab, floating, **spec):

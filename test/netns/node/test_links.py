@@ -58,7 +58,7 @@ def join(lab, name, number):
     if name.startswith("tun"):
         relay(lab, ("node1", "outside"), name)
     else:
-        peer = f"peer name {name} netns {lab.holder('outside')}"
+        peer = f"peer name {name} netns {lab.pause_pid('outside')}"
         lab.configure("node1", [f"link add {name} type veth {peer}"])
         lab.defer(lambda: lab.configure("node1", [f"link del {name}"]))
     link = types.SimpleNamespace(name=name, near=addresses(number, 1), far=addresses(number, 2))

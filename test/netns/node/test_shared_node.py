@@ -142,7 +142,7 @@ def test_a_machine_behind_a_gateway_is_reached_over_a_narrower_link(lab, family)
     lab.create_host("laptop")
     lab.defer(lambda: lab.remove_host("laptop"))
     lab.sysctl(gateway, {"ipv4/ip_forward": 1, "ipv6/conf/all/forwarding": 1})
-    link = f"link add vpn mtu 1300 type veth peer name vpn netns {lab.holder('laptop')}"
+    link = f"link add vpn mtu 1300 type veth peer name vpn netns {lab.pause_pid('laptop')}"
     flags = f"dev vpn {'nodad' if family == 6 else ''}"
     lab.configure(gateway, [link, f"address add {inside}/{length} {flags}", "link set vpn up"])
     lab.configure(

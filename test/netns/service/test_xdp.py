@@ -49,7 +49,7 @@ def add_virtual_function(lab, node):
     """
     eth0, port = lab.ip(node, "link show eth0")[0], fabric.port_name(node)
     add = f"link add vf-port up type veth peer name enP1s1 address {eth0['address']}"
-    lab.configure("fabric", [f"{add} netns {lab.holder(node)}"])
+    lab.configure("fabric", [f"{add} netns {lab.pause_pid(node)}"])
     lab.defer(lambda: lab.configure("fabric", ["link del vf-port"]))
     lab.sysctl(node, {"ipv6/conf/enP1s1/disable_ipv6": 1})
     lab.configure(node, ["link set enP1s1 up"])
