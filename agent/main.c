@@ -12,9 +12,9 @@
 #define EXIT_USAGE 2
 
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
-	host_module, links_module, nodes_module, tunnel_module, uplinks_module, vnet_module,
+	host_module, links_module, routes_module, tunnel_module, uplinks_module, vnet_module,
 	ipam_module, policy_module, endpoints_module, gateways_module, services_module,
-	capture_module, flows_module, cni_module, migration_module, readonly_module;
+	capture_module, flows_module, conflist_module, unenforced_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -27,10 +27,10 @@ static const struct module *const modules[] = {
 	&rollback_module,   /* datapath: keeps an older release from starting on newer maps */
 	&host_module,	    /* host: uplinks, addresses and MTU */
 	&links_module,	    /* host: the host's other interfaces */
-	&nodes_module,	    /* fabric: routes to other nodes */
+	&vnet_module,	    /* host: the NICs that IMDS lists, with ipam: vnet */
+	&routes_module,	    /* fabric: routes to other nodes */
 	&tunnel_module,	    /* fabric: the overlay's tunnel device */
 	&uplinks_module,    /* host: the uplinks' programs */
-	&vnet_module,	    /* fabric: routing for pods with VNet addresses */
 	&ipam_module,	    /* ipam: pod addresses */
 	&policy_module,	    /* policy: network policy */
 	&endpoints_module,  /* endpoint: CNI requests, and the pods' interfaces */
@@ -38,8 +38,8 @@ static const struct module *const modules[] = {
 	&services_module,   /* service: Services and hostPorts */
 	&capture_module,    /* flow: packet capture */
 	&flows_module,	    /* flow: flow records */
-	&cni_module,	    /* conflist: installs the CNI configuration */
-	&migration_module,  /* cluster: pods that another CNI set up */
+	&conflist_module,   /* conflist: installs the CNI configuration */
+	&unenforced_module, /* cluster: other plugins' policies, which Weft ignores */
 	&readonly_module,   /* flow: the read-only socket */
 	NULL,
 };

@@ -65,16 +65,9 @@ struct arm {
 	uint64_t expires_ms;
 	uint64_t renew_ms;
 	unsigned int backoff_ms;
-	bool asking;
+	bool token_in_flight;
 	struct parse_error failure;
 };
-
-/* NULL without memory. */
-#define format_new(...)                                           \
-	({                                                        \
-		char *text_;                                      \
-		asprintf(&text_, __VA_ARGS__) < 0 ? NULL : text_; \
-	})
 
 /* A key or else an environment variable, or NULL. Charts and webhooks write "" for unset. */
 static const char *setting(const struct config *config, const char *key, const char *variable)
@@ -158,7 +151,7 @@ static void on_token(void *context, const struct fetch_result *result)
 	unsigned int lifetime_s = 0;
 	const char *token;
 
-	arm->asking = false;
+	arm->token_in_flight = false;
 	json_parse(&body, result->body, result->body_size, NULL);
 	token = result->status == 200 ? reply_token(body, &lifetime_s) : NULL;
 	if (!token) {
@@ -170,7 +163,7 @@ static void on_token(void *context, const struct fetch_result *result)
 		return;
 	}
 	free(arm->authorization);
-	arm->authorization = format_new("Authorization: Bearer %s", token);
+	arm->authorization = text_printf("Authorization: Bearer %s", token);
 	arm->obtained_ms = monotonic_ms();
 	arm->expires_ms = arm->obtained_ms + lifetime_s * 900ULL;
 	arm->renew_ms = arm->obtained_ms + lifetime_s * 500ULL;
@@ -193,7 +186,7 @@ static int read_secret(struct arm *arm, char **out)
 	return *out ? 0 : -ENOMEM;
 }
 
-static int ask_for_token(struct arm *arm)
+static int request_token(struct arm *arm)
 {
 	struct fetch_request request = { .timeout_ms = TOKEN_TIMEOUT_MS,
 					 .on_done = on_token,
@@ -208,16 +201,16 @@ static int ask_for_token(struct arm *arm)
 	int err = resource && client && tenant ? 0 : -ENOMEM;
 
 	if (!err && uses_managed_identity(arm)) {
-		url = format_new(IDENTITY_URL "&resource=%s%%2F%s%s", resource,
-				 *client ? "&client_id=" : "", client);
+		url = text_printf(IDENTITY_URL "&resource=%s%%2F%s%s", resource,
+				  *client ? "&client_id=" : "", client);
 		request.headers = metadata;
 		request.proxy = "";
 	} else if (!err && !(err = read_secret(arm, &secret))) {
-		form = format_new(
+		form = text_printf(
 			"grant_type=client_credentials&client_id=%s&scope=%s%%2F.default&%s=%s",
 			client, resource, arm->assertion_file ? ASSERTION_FIELDS : "client_secret",
 			secret);
-		url = form ? format_new("%s/%s/oauth2/v2.0/token", arm->authority, tenant) : NULL;
+		url = form ? text_printf("%s/%s/oauth2/v2.0/token", arm->authority, tenant) : NULL;
 		request.method = "POST";
 		request.tls = &arm->tls;
 	}
@@ -232,9 +225,9 @@ bool arm_ready(struct arm *arm)
 {
 	uint64_t now = monotonic_ms();
 
-	if (!arm->asking && now >= arm->renew_ms) {
-		arm->asking = ask_for_token(arm) == 0;
-		if (!arm->asking)
+	if (!arm->token_in_flight && now >= arm->renew_ms) {
+		arm->token_in_flight = request_token(arm) == 0;
+		if (!arm->token_in_flight)
 			token_failed(arm, 0);
 	}
 	return arm->authorization && now < arm->expires_ms;
@@ -255,8 +248,8 @@ int arm_start(struct arm *arm, const char *method, const char *target, const cha
 	      const cJSON *body, void (*on_done)(void *, const struct fetch_result *),
 	      void *context, struct fetch **out)
 {
-	AUTO(free) char *url = format_new("%s%s", *target == '/' ? arm->endpoint : "", target);
-	AUTO(free) char *condition = etag ? format_new("If-Match: %s", etag) : NULL;
+	AUTO(free) char *url = text_printf("%s%s", *target == '/' ? arm->endpoint : "", target);
+	AUTO(free) char *condition = etag ? text_printf("If-Match: %s", etag) : NULL;
 	AUTO(free) char *text = body ? cJSON_PrintUnformatted(body) : NULL;
 	const char *headers[] = { "Content-Type: application/json", arm->authorization, condition,
 				  NULL };

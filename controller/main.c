@@ -169,7 +169,7 @@ static int open_session(struct controller *controller)
 	int err = kube_session_open(&controller->session, &options, &error);
 
 	if (err)
-		return fail(err, "no way to the API server: %s", error.message);
+		return fail(err, "cannot connect to the API server: %s", error.message);
 	gethostname(controller->host, sizeof(controller->host) - 1);
 	snprintf(controller->identity, sizeof(controller->identity), "%.253s_%08x",
 		 options.node_name, arc4random());

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "lib/base/text.h"
 #include "lib/base/timer.h"
 
 #define COMPUTE_VERSION "2024-07-01"
@@ -209,8 +210,8 @@ static void on_instance(struct nic_sync *sync, const struct fetch_result *reply,
 static void read_resource(struct nic_sync *sync, const char *id, const char *version)
 {
 	free(sync->path);
-	if (asprintf(&sync->path, "%s?api-version=%s", id, version) < 0) {
-		sync->path = NULL;
+	sync->path = text_printf("%s?api-version=%s", id, version);
+	if (!sync->path) {
 		finish(sync, ARM_FAILED, "out of memory");
 		return;
 	}

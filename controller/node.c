@@ -225,8 +225,7 @@ bool node_needs_sync(const struct node *node, uint64_t now)
 		return false;
 	if (node->nodes->options->dry_run)
 		return !node->checked;
-	/* A shortage calls for a sync, unless the NIC is full: then the end of the shortage does.
-	 */
+	/* A shortage calls for a sync. If the NIC is full, the end of the shortage does. */
 	return now >= node->due_ms || node_is_short(node) != (node->fault == ARM_LIMIT);
 }
 

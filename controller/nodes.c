@@ -18,8 +18,8 @@ const struct config_key nodes_keys[] = {
 	{ "spareAddresses", CONFIG_INT, "16",
 	  "How many addresses of each family a node keeps beyond those of its pods.", 1, 255,
 	  NULL },
-	{ "batchSize", CONFIG_INT, "16", "A node's stock grows to a multiple of this.", 1, 255,
-	  NULL },
+	{ "batchSize", CONFIG_INT, "16",
+	  "A node's number of addresses grows to a multiple of this.", 1, 255, NULL },
 	{ "resyncInterval", CONFIG_DURATION, "10m", "How often every NIC is read again.", 1000,
 	  86400000, NULL },
 	{},
@@ -170,7 +170,7 @@ void nodes_metrics(const struct nodes *nodes, struct metrics *metrics)
 	metrics_counter(metrics, "weft_azure_writes_total", "Writes that ARM accepted.",
 			nodes->writes);
 	metrics_family(metrics, "weft_azure_failing_nodes", METRIC_GAUGE,
-		       "Nodes whose stock cannot grow.");
+		       "Nodes that cannot be given more addresses.");
 	for (enum arm_fault fault = ARM_DENIED; fault < ARM_FAULT_COUNT; fault++)
 		metrics_sample(metrics, LABELS("reason", fault_reason(fault)), failing[fault]);
 	metrics_family(metrics, "weft_azure_reconciles_total", METRIC_COUNTER,

@@ -152,8 +152,10 @@ static int open_api(struct cluster *cluster)
 	int err = kube_session_open(&cluster->session, &options, &error);
 
 	if (err)
-		return fail(err, "no way to the API server: %s; give --kubeconfig or --manifests",
-			    error.message);
+		return fail(
+			err,
+			"cannot connect to the API server: %s; give --kubeconfig or --manifests",
+			error.message);
 	agent->has_early_work = true;
 	err = scope_start(&cluster->scope, &cluster->session->watches[KUBE_POD], agent->node_name,
 			  config_duration_ms(agent->config, "remotePodsLinger"));

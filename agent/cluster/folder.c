@@ -31,8 +31,7 @@
 	 IN_EXCL_UNLINK)
 
 struct file {
-	struct manifest
-		manifest; /* its last good content; first, since apply_all() casts it back */
+	struct manifest manifest; /* its last good content; first, as apply_all() casts it back */
 	struct hash_node node;
 	char *fault;
 	struct stat status;  /* when it was read; an inode of 0 has it read again */

@@ -20,7 +20,6 @@ void folder_refresh(struct folder *folder);
 
 size_t folder_file_count(const struct folder *folder);
 
-/* Reports each "FILE:LINE: cause" that holds now, and returns their number. `report` may be NULL.
- */
+/* Reports each present fault as "FILE:LINE: cause", and returns the count. `report` may be NULL. */
 size_t folder_each_fault(const struct folder *folder,
 			 void (*report)(void *context, const char *message), void *context);

@@ -99,7 +99,7 @@ static void unenforced_status(struct agent *agent, struct status *status)
 	status_summary(status, "%u kinds of Cilium or Calico policy found", found);
 }
 
-const struct module migration_module = {
+const struct module unenforced_module = {
 	.name = "migration",
 	.open = unenforced_open,
 	.status = unenforced_status,

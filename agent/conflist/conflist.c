@@ -29,8 +29,8 @@ struct conflist {
 
 	cJSON *last_good; /* has the chained plugins, should the file be lost */
 	bool was_unreadable;
-	int error;		  /* of the last write */
-	char rival[NAME_MAX + 1]; /* the file that the runtime will prefer; empty if none */
+	int error;			 /* of the last write */
+	char outranked_by[NAME_MAX + 1]; /* the file that the runtime will prefer; empty if none */
 };
 
 static struct conflist conflist;
@@ -109,10 +109,10 @@ static bool is_network_file(const char *name)
 }
 
 /* Runtimes use the file that sorts first. */
-static void look_for_rival(void)
+static void check_rank(void)
 {
 	AUTO(closedir) DIR *dir = opendir(conflist.dir);
-	char first[sizeof(conflist.rival)] = CONFLIST_NAME;
+	char first[sizeof(conflist.outranked_by)] = CONFLIST_NAME;
 	const struct dirent *entry;
 
 	while (dir && (entry = readdir(dir))) {
@@ -122,21 +122,19 @@ static void look_for_rival(void)
 	}
 	if (strcmp(first, CONFLIST_NAME) == 0)
 		first[0] = '\0';
-	if (first[0] && strcmp(first, conflist.rival) != 0) {
-		log_warn("%s/%s outranks %s, so the runtime uses it for new pods", conflist.dir,
-			 first, CONFLIST_NAME);
-		cluster_event(conflist.agent->cluster, NULL, KUBE_WARNING, "ConflistOutranked",
-			      "%s/%s outranks %s, so the runtime uses it for new pods",
-			      conflist.dir, first, CONFLIST_NAME);
+	if (first[0] && strcmp(first, conflist.outranked_by) != 0) {
+		cluster_warn(conflist.agent->cluster, "ConflistOutranked",
+			     "%s/%s outranks %s, so the runtime uses it for new pods", conflist.dir,
+			     first, CONFLIST_NAME);
 	}
-	memcpy(conflist.rival, first, sizeof(first));
+	memcpy(conflist.outranked_by, first, sizeof(first));
 }
 
 static void check(void *context)
 {
 	if (conflist.last_good || agent_is_ready(conflist.agent))
 		keep_in_place();
-	look_for_rival();
+	check_rank();
 }
 
 static void on_readiness(bool ready, void *context)
@@ -158,11 +156,11 @@ static void conflist_status(struct agent *agent, struct status *status)
 	if (conflist.error)
 		status_problem(status, "Make the folder writable for the agent.",
 			       "cannot write %s: %s", conflist.path, strerror(-conflist.error));
-	if (conflist.rival[0])
+	if (conflist.outranked_by[0])
 		status_problem(status,
 			       "Remove that file, unless it delegates to Weft as Multus does.",
 			       "%s/%s outranks %s, so the runtime uses it for new pods",
-			       conflist.dir, conflist.rival, CONFLIST_NAME);
+			       conflist.dir, conflist.outranked_by, CONFLIST_NAME);
 }
 
 static int conflist_open(struct agent *agent)
@@ -198,7 +196,7 @@ static const struct config_key keys[] = {
 	{},
 };
 
-const struct module cni_module = {
+const struct module conflist_module = {
 	.name = "cni",
 	.keys = keys,
 	.open = conflist_open,

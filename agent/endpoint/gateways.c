@@ -21,6 +21,7 @@ struct gateways {
 	struct reconciler *reconciler;
 	struct netlink *netlink;
 	struct endpoint_observer observer;
+	struct listener routes_listener;
 	struct gateway_ranges ranges;
 	bool chosen; /* until then, what an earlier agent left is kept */
 	bool stale;
@@ -176,7 +177,6 @@ static void on_batch(void *context)
 		routes_follow_gateways(agent->routes, &gateways->ranges);
 	gateways->chosen = true;
 	gateways->stale = false;
-	mark(gateways);
 }
 
 static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
@@ -236,6 +236,8 @@ static int gateways_open(struct agent *agent)
 	}
 
 	routes_await_gateways(agent->routes);
+	gateways->routes_listener = (struct listener){ mark, gateways, NULL };
+	routes_listen(agent->routes, &gateways->routes_listener);
 	store_need_all_pods(agent->store, POD_NEED_GATEWAYS, true);
 	gateways->observer = (struct endpoint_observer){ on_endpoint, gateways, NULL };
 	endpoint_subscribe(agent->endpoints, &gateways->observer);

@@ -1,5 +1,7 @@
 #include "agent/fabric/gateway_ranges.h"
 
+#include "lib/base/array.h"
+
 #include <errno.h>
 #include <string.h>
 
@@ -101,17 +103,13 @@ static int add_entry(struct gateway_ranges *ranges, const cJSON *entry, struct p
 
 	cJSON_ArrayForEach(item, json_get(entry, "ranges")) {
 		const char *text = cJSON_GetStringValue(item) ?: json_type_name(item);
-		struct gateway_range *items;
 
 		if (prefix_parse(text, &range.prefix))
 			return parse_fail(error, -EINVAL, 0, "%.60s is not a CIDR", text);
 		if (check_prefix(&range.prefix, ranges, error))
 			return -EINVAL;
-		items = reallocarray(ranges->items, ranges->count + 1, sizeof(*items));
-		if (!items)
+		if (!array_push(ranges->items, ranges->count, range))
 			return parse_fail(error, -ENOMEM, 0, "out of memory");
-		ranges->items = items;
-		items[ranges->count++] = range;
 	}
 	return 0;
 }

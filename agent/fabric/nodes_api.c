@@ -1,9 +1,10 @@
-/* GET /v1/nodes: each Node by name, with its addresses and blocks. */
+#include "agent/fabric/nodes_api.h"
+
 #include <string.h>
 
-#include "agent/core/agent.h"
 #include "agent/core/api.h"
-#include "agent/fabric/routes.h"
+#include "agent/ipam/node_blocks.h"
+#include "lib/base/addr.h"
 #include "lib/base/json.h"
 
 struct row {
@@ -33,16 +34,15 @@ static void add_block(const struct kube_node *node, const struct ip_prefix *bloc
 		cJSON_AddItemToArray(row->blocks, cJSON_CreateString(prefix_text(block)));
 }
 
-static void add_node(const struct agent *agent, struct row *row, cJSON *list)
+static void add_node(struct row *row, const char *node_name, const char *fault, cJSON *list)
 {
 	const struct kube_node *node = row->node;
-	const char *fault = routes_fault(agent->routes, node->meta.name);
 	cJSON *item = cJSON_CreateObject();
 	cJSON *addresses;
 
 	cJSON_AddItemToArray(list, item);
 	cJSON_AddStringToObject(item, "name", node->meta.name);
-	cJSON_AddBoolToObject(item, "local", strcmp(node->meta.name, agent->node_name) == 0);
+	cJSON_AddBoolToObject(item, "local", strcmp(node->meta.name, node_name) == 0);
 	cJSON_AddStringToObject(item, "zone", node->zone);
 
 	addresses = cJSON_AddArrayToObject(item, "addresses");
@@ -56,12 +56,12 @@ static void add_node(const struct agent *agent, struct row *row, cJSON *list)
 		cJSON_AddStringToObject(item, "problem", fault);
 }
 
-void nodes_list(struct api_request *request, void *context)
+void nodes_reply(struct api_request *request, const struct store *store, const char *node_name,
+		 const struct hash_index *faults)
 {
-	const struct agent *agent = context;
-	const struct kube_object *object = store_first(agent->store, KUBE_NODE);
+	const struct kube_object *object = store_first(store, KUBE_NODE);
 	AUTO(free)
-	struct row *items = calloc(store_count(agent->store, KUBE_NODE) + 1, sizeof(*items));
+	struct row *items = calloc(store_count(store, KUBE_NODE) + 1, sizeof(*items));
 	AUTO(cJSON_Delete) cJSON *reply = cJSON_CreateObject();
 	cJSON *list = cJSON_AddArrayToObject(reply, "nodes");
 	struct rows rows = { .items = items };
@@ -74,8 +74,11 @@ void nodes_list(struct api_request *request, void *context)
 	for (; object; object = store_next(object))
 		items[rows.count++].node = kube_as_node(object);
 	qsort(items, rows.count, sizeof(*items), compare_rows);
-	for (size_t i = 0; i < rows.count; i++)
-		add_node(agent, &items[i], list);
-	node_blocks_each(agent->store, add_block, &rows);
+	for (size_t i = 0; i < rows.count; i++) {
+		const struct node_fault *fault = hash_find_string(faults, items[i].node->meta.name);
+
+		add_node(&items[i], node_name, fault ? fault->why : NULL, list);
+	}
+	node_blocks_each(store, add_block, &rows);
 	api_reply(request, API_OK, take(reply));
 }

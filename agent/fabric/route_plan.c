@@ -5,14 +5,15 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/ipam/claim.h"
+#include "agent/ipam/node_blocks.h"
 #include "lib/azure/imds.h"
+#include "lib/base/array.h"
 #include "lib/linux/via_host.h"
 
 /* Who gets a prefix that several ask for, strongest first. */
 enum rank {
 	RANK_LOCAL,
-	RANK_HELD,
+	RANK_PREVIOUS,
 	RANK_NODE,
 	RANK_OWN_BLOCK,
 	RANK_BLOCK,
@@ -33,7 +34,7 @@ struct candidate {
 struct planner {
 	const struct route_inputs *inputs;
 	struct candidate *candidates;
-	size_t count, capacity;
+	size_t count;
 	bool failed;
 };
 
@@ -50,8 +51,7 @@ void route_list_clear(struct route_list *list)
 
 void route_list_sort(struct route_list *list)
 {
-	if (list->count)
-		qsort(list->entries, list->count, sizeof(*list->entries), compare_entries);
+	array_sort(list->entries, list->count, compare_entries);
 }
 
 const struct route_entry *route_list_find(const struct route_list *list,
@@ -62,50 +62,11 @@ const struct route_entry *route_list_find(const struct route_list *list,
 	return bsearch(prefix, list->entries, list->count, sizeof(*list->entries), compare_entries);
 }
 
-bool route_list_has(const struct route_list *list, const struct route_entry *entry)
-{
-	const struct route_entry *found = route_list_find(list, &entry->prefix);
-
-	return found && memcmp(&found->value, &entry->value, sizeof(entry->value)) == 0;
-}
-
-void node_blocks_each(const struct store *store,
-		      void (*visit)(const struct kube_node *node, const struct ip_prefix *block,
-				    void *context),
-		      void *context)
-{
-	const struct kube_object *object;
-	const struct kube_node *node;
-	struct claim claim;
-
-	for (object = store_first(store, KUBE_NODE); object; object = store_next(object)) {
-		node = kube_as_node(object);
-		for (size_t i = 0; i < node->pod_cidr_count; i++)
-			visit(node, &node->pod_cidrs[i], context);
-	}
-	for (object = store_first(store, KUBE_LEASE); object; object = store_next(object)) {
-		if (claim_from_lease(kube_as_lease(object), &claim))
-			continue;
-		node = store_node(store, claim.node);
-		if (node)
-			visit(node, &claim.block, context);
-	}
-}
-
 static void offer(struct planner *planner, struct ip_prefix prefix, struct route_value value,
 		  enum rank rank, const struct kube_node *node)
 {
-	if (planner->count == planner->capacity) {
-		size_t capacity = 2 * planner->capacity + 64;
-		struct candidate *list = reallocarray(planner->candidates, capacity, sizeof(*list));
-
-		planner->failed |= !list;
-		if (!list)
-			return;
-		planner->candidates = list;
-		planner->capacity = capacity;
-	}
-	planner->candidates[planner->count++] = (struct candidate){ { prefix, value }, rank, node };
+	if (!array_push(planner->candidates, planner->count, { { prefix, value }, rank, node }))
+		planner->failed = true;
 }
 
 static void refuse(const struct planner *planner, const struct kube_node *node,
@@ -245,7 +206,8 @@ static bool gateway_may_have(const struct planner *planner, const struct ip_pref
 	return true;
 }
 
-/* A range with no way to its pod leads nowhere, so that its traffic does not leave unprotected. */
+/* If the pod cannot be reached, traffic to its range is dropped rather than sent out unprotected.
+ */
 static void offer_gateway(struct planner *planner, const struct gateway_range *range)
 {
 	const struct route_inputs *inputs = planner->inputs;
@@ -284,6 +246,7 @@ static void offer_cluster(struct planner *planner)
 		offer_gateway(planner, &inputs->gateways->items[i]);
 }
 
+/* Adds an entry for all of IPv4, so that an IPv6 prefix such as ::/0 does not match it. */
 static void keep_ipv4_apart(struct planner *planner, const struct ip_prefix *prefix)
 {
 	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
@@ -348,14 +311,14 @@ static void offer_host(struct planner *planner)
 	}
 }
 
-static void offer_held(struct planner *planner)
+static void offer_previous(struct planner *planner)
 {
 	const struct route_list *held = planner->inputs->held;
 
 	for (size_t i = 0; held && i < held->count; i++)
 		if (held->entries[i].value.kind != ROUTE_LOCAL)
-			offer(planner, held->entries[i].prefix, held->entries[i].value, RANK_HELD,
-			      NULL);
+			offer(planner, held->entries[i].prefix, held->entries[i].value,
+			      RANK_PREVIOUS, NULL);
 }
 
 /* A range that goes through the host needs an entry for the flag, which changes nothing else. */
@@ -436,7 +399,7 @@ int route_plan(struct route_list *out, const struct route_inputs *inputs)
 	if (inputs->store)
 		offer_cluster(&planner);
 	else
-		offer_held(&planner);
+		offer_previous(&planner);
 	for (size_t i = 0; i < ARRAY_SIZE(link_local_ranges); i++)
 		offer_via_host(&planner, &link_local_ranges[i]);
 	for (size_t i = 0; i < inputs->via_host_count; i++)
@@ -444,9 +407,8 @@ int route_plan(struct route_list *out, const struct route_inputs *inputs)
 
 	if (!planner.failed)
 		list.entries = calloc(planner.count + 1, sizeof(*list.entries));
-	if (list.entries && planner.count) {
-		qsort(planner.candidates, planner.count, sizeof(*planner.candidates),
-		      compare_candidates);
+	if (list.entries) {
+		array_sort(planner.candidates, planner.count, compare_candidates);
 		choose(&planner, &list);
 	}
 	free(planner.candidates);

@@ -52,12 +52,3 @@ void route_list_sort(struct route_list *list);
 /* By exact prefix. NULL if it is absent. */
 const struct route_entry *route_list_find(const struct route_list *list,
 					  const struct ip_prefix *prefix);
-
-/* Whether the list has this very entry. */
-bool route_list_has(const struct route_list *list, const struct route_entry *entry);
-
-/* Visits each block that a Node holds, by its podCIDRs or by a Lease. */
-void node_blocks_each(const struct store *store,
-		      void (*visit)(const struct kube_node *node, const struct ip_prefix *block,
-				    void *context),
-		      void *context);

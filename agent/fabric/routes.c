@@ -3,27 +3,37 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
 #include "agent/core/api.h"
-#include "lib/http/metrics.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
+#include "agent/fabric/nodes_api.h"
+#include "agent/fabric/route_table.h"
 #include "agent/host/host.h"
-#include "agent/fabric/tunnel.h"
 #include "agent/host/vnet.h"
+#include "agent/ipam/node_blocks.h"
 #include "lib/base/log.h"
+#include "lib/http/metrics.h"
 
-#define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SERVICE_CIDR))
+#define KINDS (NODE_BLOCK_KINDS | KUBE_BIT(KUBE_SERVICE_CIDR))
 #define FAULTS_SHOWN 10
+#define FAULTS_LOGGED 100
+
+/* Every plan covers all Nodes, so changes that come close together share one. */
+#define DELAY_MS 10
 
 struct routes {
 	struct agent *agent;
-	struct route_list wanted; /* the table holds exactly this, unless error is set */
-	int error;
-	bool complete;
-	bool stale;
-	bool awaits_gateways;
+	struct reconciler *reconciler;
+	struct route_table table;
+	struct listener *listeners;
+	struct listener vnet_listener;
 	const struct gateway_ranges *gateways;
-	cJSON *faults; /* text by node name */
+	struct hash_index faults; /* of struct node_fault */
+	bool awaits_gateways;
+	bool synced;	    /* the store and the gateways' pods have been read */
+	bool store_changed; /* in the present batch, in a field that routes depend on */
+	bool stale;	    /* an input has changed since the last plan */
+	int error;	    /* of the last attempt to fill the table */
 };
 
 static const struct config_key keys[] = {
@@ -38,83 +48,56 @@ static const struct config_key keys[] = {
 
 const struct route_list *routes_wanted(const struct routes *routes)
 {
-	return &routes->wanted;
+	return &routes->table.wanted;
 }
 
-const char *routes_fault(const struct routes *routes, const char *node_name)
+void routes_listen(struct routes *routes, struct listener *listener)
 {
-	return cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(routes->faults, node_name));
+	listeners_add(&routes->listeners, listener);
 }
 
-static void auto_route_list_clear(struct route_list *list)
+/* Keeps the first fault of each Node. */
+static void note_fault(const struct kube_node *node, const char *why, void *faults)
 {
-	route_list_clear(list);
+	struct node_fault *fault;
+
+	if (hash_find_string(faults, node->meta.name))
+		return;
+	fault = malloc(sizeof(*fault) + strlen(node->meta.name) + strlen(why) + 2);
+	if (!fault)
+		return;
+	fault->why = stpcpy(fault->name, node->meta.name) + 1;
+	memcpy(fault->why, why, strlen(why) + 1);
+	hash_add_string(faults, fault, node, name);
 }
 
-static int keep_entry(const void *key, const void *value, void *context)
+static void replace_faults(struct routes *routes, struct hash_index *faults)
 {
-	struct route_list *list = context;
-	struct route_entry *entries =
-		reallocarray(list->entries, list->count + 1, sizeof(*entries));
+	size_t added = 0;
 
-	if (!entries)
-		return -ENOMEM;
-	list->entries = entries;
-	memcpy(&entries[list->count].prefix, key, sizeof(entries->prefix));
-	memcpy(&entries[list->count++].value, value, sizeof(entries->value));
-	return 0;
+	hash_for_each(struct node_fault, fault, faults)
+		if (!hash_find_string(&routes->faults, fault->name) && added++ < FAULTS_LOGGED)
+			log_warn("node %s: %s", fault->name, fault->why);
+	if (added > FAULTS_LOGGED)
+		log_warn("%zu more nodes cannot be routed", added - FAULTS_LOGGED);
+	hash_clear(&routes->faults, free);
+	routes->faults = *faults;
 }
 
-static int read_table(const struct routes *routes, struct route_list *list)
-{
-	int err = table_each(routes->agent->datapath, TABLE_ROUTES, keep_entry, list);
-
-	route_list_sort(list);
-	return err;
-}
-
-/* Adds before it removes, so that a prefix that moves is never without a route. */
-static int write_table(struct datapath *datapath, const struct route_list *held,
-		       const struct route_list *wanted)
-{
-	const struct route_entry *entry;
-	int err = 0;
-
-	for (size_t i = 0; i < wanted->count; i++) {
-		entry = &wanted->entries[i];
-		if (route_list_has(held, entry))
-			continue;
-		err = table_put(datapath, TABLE_ROUTES, &entry->prefix, &entry->value) ?: err;
-	}
-	for (size_t i = 0; i < held->count; i++) {
-		entry = &held->entries[i];
-		if (route_list_find(wanted, &entry->prefix))
-			continue;
-		err = table_delete(datapath, TABLE_ROUTES, &entry->prefix) ?: err;
-	}
-	return err;
-}
-
-static void note_fault(const struct kube_node *node, const char *why, void *context)
-{
-	if (!cJSON_GetObjectItemCaseSensitive(context, node->meta.name))
-		cJSON_AddStringToObject(context, node->meta.name, why);
-}
-
-static int plan(struct routes *routes, struct route_list *out)
+static int plan(struct routes *routes)
 {
 	const struct agent *agent = routes->agent;
-	cJSON *faults = cJSON_CreateObject();
+	struct hash_index faults = {};
 	struct route_inputs in = {
-		.store = routes->complete ? agent->store : NULL,
-		.held = &routes->wanted,
+		.store = routes->synced ? agent->store : NULL,
+		.held = &routes->table.wanted,
 		.node_name = agent->node_name,
 		.overlay = agent->ipam_mode == IPAM_OVERLAY,
 		.gateways = routes->gateways,
 		.refused = note_fault,
-		.context = faults,
+		.context = &faults,
 	};
-	const cJSON *fault;
+	struct route_list wanted;
 	int err;
 
 	in.local_count = host_addrs(agent->host, &in.local);
@@ -127,89 +110,71 @@ static int plan(struct routes *routes, struct route_list *out)
 		in.vnet_range_count = vnet_native_ranges(agent->vnet, &in.vnet_ranges);
 		in.nic_addr_count = vnet_nic_addrs(agent->vnet, &in.nic_addrs);
 	}
-	err = route_plan(out, &in);
-
-	cJSON_ArrayForEach(fault, faults)
-		if (!routes_fault(routes, fault->string))
-			log_warn("node %s: %s", fault->string, fault->valuestring);
-	cJSON_Delete(routes->faults);
-	routes->faults = faults;
-	return err;
-}
-
-/* Writes the difference from the table as it really is, and counts what others did to it. */
-static int restore(struct routes *routes, bool count)
-{
-	AUTO(route_list_clear) struct route_list held = {};
-	const struct route_list *wanted = &routes->wanted;
-	int err = read_table(routes, &held);
-
+	err = route_plan(&wanted, &in);
+	replace_faults(routes, &faults);
+	if (!err)
+		err = route_table_set(&routes->table, &wanted);
 	if (err)
 		return err;
-
-	for (size_t i = 0; count && i < wanted->count; i++)
-		if (!route_list_has(&held, &wanted->entries[i]))
-			host_count_repair(routes->agent->host, REPAIR_TABLE, "weft_routes");
-	for (size_t i = 0; count && i < held.count; i++)
-		if (!route_list_find(wanted, &held.entries[i].prefix))
-			host_count_repair(routes->agent->host, REPAIR_TABLE, "weft_routes");
-	return write_table(routes->agent->datapath, &held, wanted);
+	routes->stale = false;
+	listeners_notify(routes->listeners);
+	return 0;
 }
 
-static void set_error(struct routes *routes, int err)
+static void report_result(struct routes *routes, int err)
 {
 	if (err && err != routes->error)
-		log_errno(err, "cannot write all %zu entries of weft_routes", routes->wanted.count);
+		log_errno(err, "cannot write all %zu entries of weft_routes",
+			  routes->table.wanted.count);
 	routes->error = err;
+	if (!routes->synced)
+		return;
 
-	/* Programs that still run on an earlier table do better than new ones would on this. */
-	if (routes->complete && err && !datapath_is_live(routes->agent->datapath))
+	/* During an upgrade, the old programs and their complete table stay in service. */
+	if (err && !datapath_is_live(routes->agent->datapath))
 		agent_not_ready(routes->agent, "nodes", "weft_routes cannot be filled: %s",
 				strerror(-err));
-	else if (routes->complete)
+	else
 		agent_ready(routes->agent, "nodes");
 }
 
-static void update(void *context)
+/* A plan is written in full before the next is made. */
+static int step(void *context, uint64_t deadline_ns)
 {
-	AUTO(route_list_clear) struct route_list before = {};
 	struct routes *routes = context;
-	struct route_list wanted;
-	int err = plan(routes, &wanted);
+	int result = routes->stale && !routes->table.writing ? plan(routes) : 0;
 
-	routes->stale = err;
-	if (err) {
-		set_error(routes, err);
-		return;
+	if (!result) {
+		result = route_table_write(&routes->table, deadline_ns);
+		if (result > 0 || routes->stale)
+			return RECONCILE_MORE;
 	}
-
-	before = routes->wanted;
-	routes->wanted = wanted;
-
-	/* A second try has the room that the first one's removals made. */
-	if (routes->error || write_table(routes->agent->datapath, &before, &wanted))
-		set_error(routes, restore(routes, false));
-	if (routes->agent->tunnel)
-		tunnel_follow_routes(routes->agent->tunnel);
+	report_result(routes, result);
+	return result;
 }
 
-void routes_follow_vnet(struct routes *routes)
+static int verify(void *context, bool restart, uint64_t deadline_ns)
 {
-	update(routes);
+	struct routes *routes = context;
+	size_t damaged = 0;
+	int result = route_table_verify(&routes->table, restart, deadline_ns, &damaged);
+
+	if (damaged)
+		reconciler_mark(routes->reconciler);
+	while (damaged--)
+		host_count_repair(routes->agent->host, REPAIR_TABLE, "weft_routes");
+	return result;
 }
 
-static void on_disturbed(int ifindex, void *context)
+static void mark(void *context)
 {
 	struct routes *routes = context;
 
-	if (ifindex)
-		return;
-	if (routes->stale)
-		update(routes);
-	else
-		set_error(routes, restore(routes, !routes->error));
+	routes->stale = true;
+	reconciler_mark(routes->reconciler);
 }
 
+/* The store interns arrays, so equal ones have the same address. */
 static bool same_routes(const struct kube_node *a, const struct kube_node *b)
 {
 	return a && b && a->addresses == b->addresses && a->pod_cidrs == b->pod_cidrs &&
@@ -220,7 +185,7 @@ static void on_change(void *context, const struct kube_object *old, const struct
 {
 	struct routes *routes = context;
 
-	routes->stale |= !same_routes(kube_as_node(old), kube_as_node(new));
+	routes->store_changed |= !same_routes(kube_as_node(old), kube_as_node(new));
 }
 
 static void on_batch(void *context)
@@ -228,11 +193,11 @@ static void on_batch(void *context)
 	struct routes *routes = context;
 
 	if (!store_synced(routes->agent->store, KINDS) || routes->awaits_gateways ||
-	    (routes->complete && !routes->stale))
+	    (routes->synced && !routes->store_changed))
 		return;
-	routes->complete = true;
-	update(routes);
-	set_error(routes, routes->error);
+	routes->synced = true;
+	routes->store_changed = false;
+	mark(routes);
 }
 
 void routes_await_gateways(struct routes *routes)
@@ -244,8 +209,15 @@ void routes_follow_gateways(struct routes *routes, const struct gateway_ranges *
 {
 	routes->gateways = gateways;
 	routes->awaits_gateways = false;
-	routes->stale = true;
+	routes->store_changed = true;
 	on_batch(routes);
+}
+
+static void list_nodes(struct api_request *request, void *context)
+{
+	const struct agent *agent = context;
+
+	nodes_reply(request, agent->store, agent->node_name, &agent->routes->faults);
 }
 
 /* Routing such a range into the tunnel would take the node off the network. */
@@ -267,10 +239,10 @@ static int check_pod_ranges(const struct agent *agent)
 	return 0;
 }
 
-static int nodes_open(struct agent *agent)
+static int routes_open(struct agent *agent)
 {
-	static const struct host_observer observer = { .changed = update,
-						       .link_disturbed = on_disturbed };
+	static const struct reconciler_ops ops = { "routes", DELAY_MS, step, verify };
+	static const struct host_observer observer = { .changed = mark };
 	struct routes *routes = agent->routes = calloc(1, sizeof(*routes));
 	struct store_subscriber subscriber = { KINDS, on_change, on_batch, routes };
 	int err = routes ? check_pod_ranges(agent) : -ENOMEM;
@@ -280,36 +252,43 @@ static int nodes_open(struct agent *agent)
 	routes->agent = agent;
 	agent_not_ready(agent, "nodes", "the Nodes and their blocks have not been read");
 
-	err = read_table(routes, &routes->wanted);
+	err = route_table_load(&routes->table, agent->datapath);
 	if (err)
 		return fail_errno(err, "cannot read weft_routes");
-	update(routes);
+	if (reconciler_new(&routes->reconciler, agent, &ops, routes) ||
+	    host_observe(agent->host, &observer, routes) ||
+	    store_subscribe(agent->store, &subscriber))
+		return fail_errno(-ENOMEM, "cannot follow the Nodes");
+	routes->vnet_listener = (struct listener){ mark, routes, NULL };
+	if (agent->vnet)
+		vnet_listen(agent->vnet, &routes->vnet_listener);
 
-	return host_observe(agent->host, &observer, routes) ?:
-	       store_subscribe(agent->store, &subscriber) ?:
-	       api_route(agent->api, API_GET, "/v1/nodes", nodes_list, agent);
+	/* The host's own addresses must be in the table before the uplinks get their programs. */
+	routes->stale = true;
+	if (step(routes, NO_DEADLINE) < 0)
+		reconciler_mark(routes->reconciler);
+	return api_route(agent->api, API_GET, "/v1/nodes", list_nodes, agent);
 }
 
-static void nodes_close(struct agent *agent)
+static void routes_close(struct agent *agent)
 {
 	struct routes *routes = take(agent->routes);
 
 	if (!routes)
 		return;
 	store_unsubscribe(agent->store, routes);
-	route_list_clear(&routes->wanted);
-	cJSON_Delete(routes->faults);
+	route_table_clear(&routes->table);
+	hash_clear(&routes->faults, free);
 	free(routes);
 }
 
-static void nodes_status(struct agent *agent, struct status *status)
+static void routes_status(struct agent *agent, struct status *status)
 {
 	const struct routes *routes = agent->routes;
 	size_t nodes = store_count(agent->store, KUBE_NODE), blocks = 0, shown = 0;
-	const cJSON *fault;
 
-	for (size_t i = 0; i < routes->wanted.count; i++) {
-		const struct route_value *value = &routes->wanted.entries[i].value;
+	for (size_t i = 0; i < routes->table.wanted.count; i++) {
+		const struct route_value *value = &routes->table.wanted.entries[i].value;
 
 		blocks += value->kind == ROUTE_PODS && !(value->flags & ROUTE_BEHIND_POD);
 	}
@@ -322,28 +301,28 @@ static void nodes_status(struct agent *agent, struct status *status)
 	if (routes->error)
 		status_problem(status, "Raise tables.routes, or the agent's memory limit.",
 			       "weft_routes lacks some of its %zu entries: %s",
-			       routes->wanted.count, strerror(-routes->error));
-	cJSON_ArrayForEach(fault, routes->faults)
+			       routes->table.wanted.count, strerror(-routes->error));
+	hash_for_each(struct node_fault, fault, &routes->faults)
 		if (shown++ < FAULTS_SHOWN)
 			status_problem(status,
 				       "Correct that Node, or delete it if its machine is gone.",
-				       "node %s: %s", fault->string, fault->valuestring);
+				       "node %s: %s", fault->name, fault->why);
 }
 
-static void nodes_metrics(struct agent *agent, struct metrics *metrics)
+static void routes_metrics(struct agent *agent, struct metrics *metrics)
 {
 	metrics_gauge(metrics, "weft_nodes", "Nodes in the cluster.",
 		      (double)store_count(agent->store, KUBE_NODE));
 	metrics_gauge(metrics, "weft_nodes_unrouted",
 		      "Nodes with an address or a block that cannot be routed.",
-		      cJSON_GetArraySize(agent->routes->faults));
+		      (double)agent->routes->faults.count);
 }
 
-const struct module nodes_module = {
+const struct module routes_module = {
 	.name = "nodes",
 	.keys = keys,
-	.open = nodes_open,
-	.close = nodes_close,
-	.status = nodes_status,
-	.metrics = nodes_metrics,
+	.open = routes_open,
+	.close = routes_close,
+	.status = routes_status,
+	.metrics = routes_metrics,
 };

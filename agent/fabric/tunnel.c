@@ -1,49 +1,45 @@
-#include "agent/fabric/tunnel.h"
-
+/* The tunnel module: the overlay's VXLAN device, its programs, and the host's routes into it. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
 #include "agent/cluster/cluster.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
+#include "agent/fabric/routes.h"
 #include "agent/fabric/vxlan.h"
 #include "agent/host/host.h"
-#include "agent/fabric/routes.h"
+#include "lib/base/array.h"
 #include "lib/base/log.h"
 #include "weft/link.h"
-
-#define RETRY_MS 2000
 
 struct tunnel_route {
 	struct route_info route;
 	bool present;
+	bool was_present; /* in the previous pass, so adding it again is a repair */
 };
 
-/* In order of destination. */
-struct tunnel_routes {
-	struct tunnel_route *items;
-	size_t count;
-};
+ARRAY(tunnel_routes, struct tunnel_route);
 
 struct tunnel {
 	struct agent *agent;
 	struct netlink *netlink;
+	struct reconciler *reconciler;
+	struct listener routes_listener;
 	uint16_t port;
+	bool stale; /* another pass must follow the one under way */
+	char problem[512];
 
 	/* What has been set up, and so counts as a repair if it has to be done again. */
 	int ifindex;
 	uint32_t mtu;
-	struct tunnel_routes installed;
-	bool lacks_source; /* a route went in without the source that it should have */
+	struct tunnel_routes wanted; /* in order of destination */
 
-	char problem[512];
-};
-
-/* One pass over the host's routes. */
-struct route_check {
-	struct tunnel *tunnel;
-	struct tunnel_routes wanted;
+	/* The pass under way, which deletes the unwanted routes and then adds the missing ones. */
+	bool in_pass;
+	ARRAY(, struct route_info) unwanted;
+	size_t next_wanted;
+	int error;
 };
 
 static const struct config_key keys[] = {
@@ -53,7 +49,7 @@ static const struct config_key keys[] = {
 	{},
 };
 
-static int refuse(struct tunnel *tunnel, int err, const char *action)
+static int report_failure(struct tunnel *tunnel, int err, const char *action)
 {
 	char problem[sizeof(tunnel->problem)];
 
@@ -88,9 +84,9 @@ static void publish(const struct tunnel *tunnel)
 	node->tunnel_ifindex = (uint32_t)tunnel->ifindex;
 }
 
-static int find_or_create(struct tunnel *tunnel, struct device_info *device)
+static int find_or_create(struct tunnel *tunnel, struct vxlan_device *device)
 {
-	int err = device_find(tunnel->netlink, TUNNEL_DEVICE, device);
+	int err = vxlan_find(tunnel->netlink, TUNNEL_DEVICE, device);
 
 	if (!err && device->vxlan_port == tunnel->port)
 		return 0;
@@ -98,8 +94,10 @@ static int find_or_create(struct tunnel *tunnel, struct device_info *device)
 		err = link_delete(tunnel->netlink, device->link.ifindex);
 	if (err && err != -ENODEV)
 		return err;
-	return device_create_tunnel(tunnel->netlink, tunnel->port)
-		       ?: device_find(tunnel->netlink, TUNNEL_DEVICE, device);
+	err = vxlan_create(tunnel->netlink, tunnel->port);
+	if (err)
+		return err;
+	return vxlan_find(tunnel->netlink, TUNNEL_DEVICE, device);
 }
 
 /* The programs go on before the device comes up: without them it would admit anything. */
@@ -107,28 +105,28 @@ static int check_device(struct tunnel *tunnel)
 {
 	struct datapath *datapath = tunnel->agent->datapath;
 	uint32_t mtu = host_pod_mtu(tunnel->agent->host);
-	struct device_info device;
+	struct vxlan_device device;
 	int err = find_or_create(tunnel, &device);
 	bool known;
 
 	if (err)
-		return refuse(tunnel, err, "create");
+		return report_failure(tunnel, err, "create");
 
 	known = device.link.ifindex == tunnel->ifindex;
 	if (!known || !datapath_is_attached(datapath, ATTACH_TUNNEL, tunnel->ifindex)) {
 		err = datapath_attach(datapath, ATTACH_TUNNEL, device.link.ifindex);
 		if (err)
-			return refuse(tunnel, err, "attach programs to");
+			return report_failure(tunnel, err, "attach programs to");
 		if (tunnel->ifindex)
 			count_repair(tunnel, known ? REPAIR_FILTER : REPAIR_LINK);
 	}
 	tunnel->ifindex = device.link.ifindex;
 	publish(tunnel);
 
-	if (!device_tunnel_is_configured(&device.link, mtu)) {
-		err = device_configure_tunnel(tunnel->netlink, &device.link, mtu);
+	if (!vxlan_is_configured(&device.link, mtu)) {
+		err = vxlan_configure(tunnel->netlink, &device.link, mtu);
 		if (err)
-			return refuse(tunnel, err, "bring up");
+			return report_failure(tunnel, err, "bring up");
 		if (known && mtu == tunnel->mtu)
 			count_repair(tunnel, REPAIR_LINK);
 	}
@@ -172,118 +170,177 @@ static int plan_routes(const struct tunnel *tunnel, struct tunnel_routes *out)
 	for (size_t i = 0; i < list->count; i++) {
 		const struct route_entry *entry = &list->entries[i];
 		const struct ip_addr *source = host_addr(host, prefix_family(&entry->prefix));
-		struct tunnel_route *items;
+		struct tunnel_route wanted = { .route = { .dst = entry->prefix,
+							  .ifindex = tunnel->ifindex } };
+		const struct tunnel_route *before;
 
 		if ((entry->value.kind != ROUTE_PODS && entry->value.kind != ROUTE_UNASSIGNED) ||
 		    (last && prefix_covers(last, &entry->prefix)))
 			continue;
 		last = &entry->prefix;
 
-		items = reallocarray(out->items, out->count + 1, sizeof(*items));
-		if (!items)
+		if (host_has_addr(host, source))
+			wanted.route.source = *source;
+		before = find_route(&tunnel->wanted, &wanted.route);
+		wanted.was_present =
+			before && before->present && same_path(&before->route, &wanted.route);
+		if (!array_push(out->items, out->count, wanted))
 			return -ENOMEM;
-		out->items = items;
-		items[out->count++] = (struct tunnel_route){
-			.route.dst = entry->prefix,
-			.route.ifindex = tunnel->ifindex,
-			.route.source = host_has_addr(host, source) ? *source : (struct ip_addr){},
-		};
 	}
 	return 0;
 }
 
 static int inspect_route(const struct route_info *route, void *context)
 {
-	struct route_check *check = context;
+	struct tunnel *tunnel = context;
 	struct tunnel_route *wanted;
 
 	if (route->table != RT_TABLE_MAIN || route->protocol != RTPROT_WEFT ||
-	    route->ifindex != check->tunnel->ifindex)
+	    route->ifindex != tunnel->ifindex)
 		return 0;
 
-	wanted = find_route(&check->wanted, route);
-
+	wanted = find_route(&tunnel->wanted, route);
+	if (wanted) {
+		wanted->present |= same_path(&wanted->route, route);
+		return 0;
+	}
 	/* The running programs may know of blocks that a new, unfilled weft_routes lacks. */
-	if (!wanted && !datapath_is_live(check->tunnel->agent->datapath))
+	if (!datapath_is_live(tunnel->agent->datapath))
 		return 0;
-	if (!wanted)
-		return route_delete(check->tunnel->netlink, route);
-	wanted->present |= same_path(&wanted->route, route);
-	return 0;
+	return array_push(tunnel->unwanted.items, tunnel->unwanted.count, *route) ? 0 : -ENOMEM;
 }
 
-static int add_route(struct tunnel *tunnel, struct tunnel_route *wanted)
+static void route_failed(struct tunnel *tunnel, int err, const struct route_info *route,
+			 const char *verb, const char *preposition)
 {
-	const struct tunnel_route *before = find_route(&tunnel->installed, &wanted->route);
-	int err = route_add(tunnel->netlink, &wanted->route);
-	char action[PREFIX_TEXT_SIZE + 16];
+	char action[PREFIX_TEXT_SIZE + 32];
 
-	/* The host may have lost the source since it was surveyed. */
+	/* Only the first failure of a pass is reported. */
+	if (tunnel->error && tunnel->error != -EAGAIN)
+		return;
+	snprintf(action, sizeof(action), "%s %s %s", verb, prefix_text(&route->dst), preposition);
+	tunnel->error = report_failure(tunnel, err, action);
+}
+
+static void add_route(struct tunnel *tunnel, struct tunnel_route *wanted)
+{
+	int err = route_add(tunnel->netlink, &wanted->route);
+
+	/* The host may have lost the source address since its snapshot. A retry puts it back. */
 	if (err == -EINVAL && !addr_is_unset(&wanted->route.source)) {
 		wanted->route.source = (struct ip_addr){};
-		tunnel->lacks_source = true;
+		wanted->was_present = false;
+		tunnel->error = tunnel->error ?: -EAGAIN;
 		err = route_add(tunnel->netlink, &wanted->route);
 	}
-	if (err) {
-		snprintf(action, sizeof(action), "route %s to", prefix_text(&wanted->route.dst));
-		return refuse(tunnel, err, action);
-	}
-	wanted->present = true;
-	if (before && before->present && same_path(&before->route, &wanted->route))
+	wanted->present = !err;
+	if (err)
+		route_failed(tunnel, err, &wanted->route, "route", "to");
+	else if (wanted->was_present)
 		count_repair(tunnel, REPAIR_ROUTE);
+}
+
+static int begin_pass(struct tunnel *tunnel)
+{
+	struct tunnel_routes wanted = {};
+	int err = check_device(tunnel);
+
+	if (err)
+		return err;
+	err = plan_routes(tunnel, &wanted);
+	free(tunnel->wanted.items);
+	tunnel->wanted = wanted;
+	tunnel->next_wanted = tunnel->unwanted.count = 0;
+	if (!err)
+		err = route_each(tunnel->netlink, inspect_route, tunnel);
+	if (err)
+		return report_failure(tunnel, err, "check the routes of");
+	tunnel->in_pass = true;
+	tunnel->stale = false;
+	tunnel->error = 0;
 	return 0;
 }
 
-static int check_routes(struct tunnel *tunnel)
+/* Returns false when the pass has nothing left to do. */
+static bool write_next_route(struct tunnel *tunnel)
 {
-	struct route_check check = { .tunnel = tunnel };
-	int err = plan_routes(tunnel, &check.wanted)
-			  ?: route_each(tunnel->netlink, inspect_route, &check);
+	if (tunnel->unwanted.count) {
+		const struct route_info *route = &tunnel->unwanted.items[--tunnel->unwanted.count];
+		int err = route_delete(tunnel->netlink, route);
 
-	if (err) {
-		free(check.wanted.items);
-		return refuse(tunnel, err, "check the routes of");
+		if (err)
+			route_failed(tunnel, err, route, "remove the route to", "from");
+		return true;
 	}
+	while (tunnel->next_wanted < tunnel->wanted.count) {
+		struct tunnel_route *wanted = &tunnel->wanted.items[tunnel->next_wanted++];
 
-	tunnel->lacks_source = false;
-	for (size_t i = 0; i < check.wanted.count; i++)
-		if (!check.wanted.items[i].present)
-			err = add_route(tunnel, &check.wanted.items[i]) ?: err;
-	free(tunnel->installed.items);
-	tunnel->installed = check.wanted;
-	return err;
+		if (!wanted->present) {
+			add_route(tunnel, wanted);
+			return true;
+		}
+	}
+	return false;
 }
 
-static void check(void *context)
+static int step(void *context, uint64_t deadline_ns)
+{
+	struct tunnel *tunnel = context;
+	int err = tunnel->in_pass ? 0 : begin_pass(tunnel);
+
+	if (err)
+		return err;
+	while (write_next_route(tunnel))
+		if (deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+
+	tunnel->in_pass = false;
+	if (tunnel->stale)
+		return RECONCILE_MORE;
+	if (!tunnel->error || tunnel->error == -EAGAIN) {
+		tunnel->problem[0] = '\0';
+		agent_ready(tunnel->agent, "tunnel");
+	}
+	return tunnel->error;
+}
+
+static void mark(struct tunnel *tunnel)
+{
+	tunnel->stale = true;
+	reconciler_mark(tunnel->reconciler);
+}
+
+static void on_routes(void *context)
 {
 	struct tunnel *tunnel = context;
 
-	if (check_device(tunnel) || check_routes(tunnel))
-		return;
-	tunnel->problem[0] = '\0';
-	agent_ready(tunnel->agent, "tunnel");
+	/* A starting agent is not ready until the host can reach the other nodes' pods. */
+	if (!agent_is_ready(tunnel->agent) && !tunnel->problem[0])
+		agent_not_ready(tunnel->agent, "tunnel", "its routes have not been added yet");
+	mark(tunnel);
 }
 
-void tunnel_follow_routes(struct tunnel *tunnel)
-{
-	check(tunnel);
-}
-
-static void retry(void *context)
+/* A failed attempt raises notifications of its own, so a failing tunnel waits for the retry. */
+static void on_routing_changed(void *context)
 {
 	struct tunnel *tunnel = context;
 
-	if (tunnel->problem[0] || tunnel->lacks_source)
-		check(tunnel);
+	if (!tunnel->problem[0])
+		mark(tunnel);
 }
 
-/* Making a device that fails to come up raises events, which must not lead to trying in a loop. */
 static void on_link_event(int ifindex, void *context)
 {
 	struct tunnel *tunnel = context;
 
-	if (!tunnel->problem[0] && (!ifindex || ifindex == tunnel->ifindex))
-		check(tunnel);
+	if (ifindex == tunnel->ifindex)
+		on_routing_changed(tunnel);
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	on_routing_changed(context);
+	return RECONCILE_DONE;
 }
 
 /* The node may have been in overlay mode before. */
@@ -292,10 +349,12 @@ static int remove_overlay(struct agent *agent)
 	AUTO(netlink_close) struct netlink *netlink = NULL;
 	struct node_state *node = datapath_node(agent->datapath);
 	struct link_info link;
-	int err = netlink_open(&netlink, NETLINK_ROUTE) ?: link_find(netlink, TUNNEL_DEVICE, &link);
+	int err = netlink_open(&netlink, NETLINK_ROUTE);
 
 	node->tunnel_ifindex = 0;
 	node->tunnel_port = 0;
+	if (!err)
+		err = link_find(netlink, TUNNEL_DEVICE, &link);
 	if (!err)
 		err = link_delete(netlink, link.ifindex);
 	return err && err != -ENODEV ? fail_errno(err, "cannot remove " TUNNEL_DEVICE) : 0;
@@ -303,9 +362,11 @@ static int remove_overlay(struct agent *agent)
 
 static int tunnel_open(struct agent *agent)
 {
-	/* A change of the host reaches us through the nodes module, after it has replanned. */
+	static const struct reconciler_ops ops = { "tunnel", 0, step, verify };
+	/* A change of the host's addresses or MTU arrives by on_routes(), after the new plan. */
 	static const struct host_observer observer = { .link_gone = on_link_event,
-						       .link_disturbed = on_link_event };
+						       .link_disturbed = on_link_event,
+						       .routing_changed = on_routing_changed };
 	struct tunnel *tunnel;
 	int err;
 
@@ -313,7 +374,7 @@ static int tunnel_open(struct agent *agent)
 		return remove_overlay(agent);
 
 	tunnel = agent->tunnel = calloc(1, sizeof(*tunnel));
-	if (!tunnel)
+	if (!tunnel || reconciler_new(&tunnel->reconciler, agent, &ops, tunnel))
 		return -ENOMEM;
 	tunnel->agent = agent;
 	tunnel->port = (uint16_t)config_int(agent->config, "tunnel.port");
@@ -321,9 +382,11 @@ static int tunnel_open(struct agent *agent)
 	if (err)
 		return fail_errno(err, "cannot open netlink");
 
-	check(tunnel);
-	return host_observe(agent->host, &observer, tunnel)
-		       ?: agent_every(agent, RETRY_MS, retry, tunnel);
+	if (step(tunnel, NO_DEADLINE) < 0)
+		mark(tunnel);
+	tunnel->routes_listener = (struct listener){ on_routes, tunnel, NULL };
+	routes_listen(agent->routes, &tunnel->routes_listener);
+	return host_observe(agent->host, &observer, tunnel);
 }
 
 static void tunnel_close(struct agent *agent)
@@ -333,7 +396,8 @@ static void tunnel_close(struct agent *agent)
 	if (!tunnel)
 		return;
 	netlink_close(tunnel->netlink);
-	free(tunnel->installed.items);
+	free(tunnel->wanted.items);
+	free(tunnel->unwanted.items);
 	free(tunnel);
 }
 

@@ -26,8 +26,8 @@ static uint16_t external_vxlan_port(const struct nlattr *link_info)
 
 static int parse_device(const struct nlmsghdr *message, void *context)
 {
-	const struct nlattr *table[IFLA_MAX + 1], *xdp[IFLA_XDP_MAX + 1];
-	struct device_info device = {};
+	const struct nlattr *table[IFLA_MAX + 1];
+	struct vxlan_device device = {};
 	int err = link_parse(message, &device.link);
 
 	if (err)
@@ -36,15 +36,11 @@ static int parse_device(const struct nlmsghdr *message, void *context)
 	netlink_attributes(message, sizeof(struct ifinfomsg), table, IFLA_MAX);
 	if (strcmp(device.link.kind, "vxlan") == 0)
 		device.vxlan_port = external_vxlan_port(table[IFLA_LINKINFO]);
-	if (table[IFLA_XDP]) {
-		netlink_nested(table[IFLA_XDP], xdp, IFLA_XDP_MAX);
-		device.has_xdp = xdp[IFLA_XDP_ATTACHED] && mnl_attr_get_u8(xdp[IFLA_XDP_ATTACHED]);
-	}
-	*(struct device_info *)context = device;
+	*(struct vxlan_device *)context = device;
 	return 0;
 }
 
-int device_find(struct netlink *netlink, const char *name, struct device_info *out)
+int vxlan_find(struct netlink *netlink, const char *name, struct vxlan_device *out)
 {
 	struct nlmsghdr *message = netlink_begin(netlink, RTM_GETLINK, 0, sizeof(struct ifinfomsg));
 
@@ -53,7 +49,7 @@ int device_find(struct netlink *netlink, const char *name, struct device_info *o
 	return netlink_send(netlink, parse_device, out);
 }
 
-int device_create_tunnel(struct netlink *netlink, uint16_t port)
+int vxlan_create(struct netlink *netlink, uint16_t port)
 {
 	struct ifla_vxlan_port_range sources = { htons(TUNNEL_PORT_MIN),
 						 htons(TUNNEL_PORT_MIN + TUNNEL_PORT_COUNT) };
@@ -75,13 +71,13 @@ int device_create_tunnel(struct netlink *netlink, uint16_t port)
 	return netlink_send(netlink, NULL, NULL);
 }
 
-bool device_tunnel_is_configured(const struct link_info *link, uint32_t mtu)
+bool vxlan_is_configured(const struct link_info *link, uint32_t mtu)
 {
 	return link->mtu == mtu && (link->flags & TUNNEL_FLAGS) == TUNNEL_FLAGS && !link->master &&
 	       memcmp(link->mac, tunnel_mac, MAC_SIZE) == 0;
 }
 
-int device_configure_tunnel(struct netlink *netlink, const struct link_info *link, uint32_t mtu)
+int vxlan_configure(struct netlink *netlink, const struct link_info *link, uint32_t mtu)
 {
 	int err = link->flags & IFF_UP ? 0 : link_skip_link_local(netlink, link->ifindex);
 	struct nlmsghdr *message;

@@ -1,38 +1,43 @@
-/* The host module: keeps the survey and the dataplane's copy of it current, and tells observers. */
+/*
+ * The host module keeps a snapshot of the host's network and the dataplane's copy of it current,
+ * and tells its observers what has changed.
+ */
 #include "agent/host/host.h"
 
 #include <errno.h>
 #include <string.h>
 #include <sys/param.h>
-#include <utlist.h>
 
-#include "agent/core/agent.h"
-#include "lib/http/metrics.h"
-#include "lib/kube/store/store.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
 #include "agent/host/monitor.h"
 #include "lib/base/log.h"
+#include "lib/http/metrics.h"
+#include "lib/kube/store/store.h"
 #include "weft/link.h"
 
 #define IPV6_MTU_MIN 1280
 #define TABLE_LOG_GAP_MS 100
 
+/* A dying link loses its routes and filters first. Waiting this long tells that from damage. */
+#define SETTLE_MS 50
+
 struct subscription {
 	const struct host_observer *observer;
 	void *context;
-	struct subscription *next;
 };
 
 struct host {
 	struct agent *agent;
 	struct netlink *netlink;
-	struct watch *watch;
-	struct survey survey;
-	struct ip_addr known_as[FAMILY_COUNT];
+	struct monitor *monitor;
+	struct reconciler *reconciler;
+	struct snapshot snapshot;
+	struct ip_addr internal_ip[FAMILY_COUNT];
 	struct mac_list wanted;
-	int survey_error;
-	const char *refusals[UPLINKS_MAX]; /* of the latest survey, even if it failed */
-	struct subscription *subscriptions;
+	int snapshot_error;
+	const char *refusals[UPLINKS_MAX]; /* of the latest snapshot, even if it failed */
+	ARRAY(, struct subscription) subscriptions;
 	uint64_t repairs[REPAIR_COUNT];
 	uint64_t table_logged_ms;
 };
@@ -63,19 +68,20 @@ static const struct {
 
 size_t host_uplinks(const struct host *host, const struct host_uplink **out)
 {
-	*out = host->survey.uplinks;
-	return host->survey.uplink_count;
+	*out = host->snapshot.uplinks;
+	return host->snapshot.uplink_count;
 }
 
 size_t host_other_links(const struct host *host, const struct host_uplink **out)
 {
-	*out = host->survey.others;
-	return host->survey.other_count;
+	*out = host->snapshot.others;
+	return host->snapshot.other_count;
 }
 
 bool host_uses_link(const struct host *host, int ifindex)
 {
-	return survey_uplink(&host->survey, ifindex) || survey_other_link(&host->survey, ifindex);
+	return snapshot_uplink(&host->snapshot, ifindex) ||
+	       snapshot_other_link(&host->snapshot, ifindex);
 }
 
 struct node_uplink host_link_value(const struct host_uplink *link)
@@ -90,18 +96,18 @@ struct node_uplink host_link_value(const struct host_uplink *link)
 
 const struct ip_addr *host_addr(const struct host *host, enum family family)
 {
-	return &host->survey.addr[family];
+	return &host->snapshot.addr[family];
 }
 
 bool host_has_addr(const struct host *host, const struct ip_addr *addr)
 {
-	return survey_has_addr(&host->survey, addr);
+	return snapshot_has_addr(&host->snapshot, addr);
 }
 
 size_t host_addrs(const struct host *host, const struct ip_addr **out)
 {
-	*out = host->survey.addrs;
-	return host->survey.addr_count;
+	*out = host->snapshot.addrs;
+	return host->snapshot.addr_count;
 }
 
 static unsigned int path_mtu(const struct host *host, const struct host_uplink *uplink)
@@ -115,26 +121,24 @@ unsigned int host_pod_mtu(const struct host *host)
 {
 	unsigned int overhead = host->agent->ipam_mode == IPAM_OVERLAY ? TUNNEL_OVERHEAD : 0;
 
-	return path_mtu(host, &host->survey.uplinks[0]) - overhead;
+	return path_mtu(host, &host->snapshot.uplinks[0]) - overhead;
 }
 
 int host_observe(struct host *host, const struct host_observer *observer, void *context)
 {
-	struct subscription *subscription = calloc(1, sizeof(*subscription));
-
-	if (!subscription)
+	if (!array_push(host->subscriptions.items, host->subscriptions.count,
+			{ observer, context }))
 		return -ENOMEM;
-	subscription->observer = observer;
-	subscription->context = context;
-	LL_APPEND(host->subscriptions, subscription);
 	return 0;
 }
 
 #define NOTIFY(host, call, ...)                                                             \
 	do {                                                                                \
-		for (struct subscription *s_ = (host)->subscriptions; s_; s_ = s_->next)    \
+		for (size_t i_ = 0; i_ < (host)->subscriptions.count; i_++) {               \
+			const struct subscription *s_ = &(host)->subscriptions.items[i_];   \
 			if (s_->observer->call)                                             \
 				s_->observer->call(__VA_ARGS__ __VA_OPT__(, ) s_->context); \
+		}                                                                           \
 	} while (0)
 
 void host_count_repair(struct host *host, enum repair what, const char *name)
@@ -170,15 +174,15 @@ static bool publish(struct host *host)
 	uint16_t pod_mtu = (uint16_t)host_pod_mtu(host);
 	bool changed;
 
-	for (size_t i = 0; i < host->survey.uplink_count; i++) {
-		const struct host_uplink *uplink = &host->survey.uplinks[i];
+	for (size_t i = 0; i < host->snapshot.uplink_count; i++) {
+		const struct host_uplink *uplink = &host->snapshot.uplinks[i];
 
 		uplinks[i] = host_link_value(uplink);
 		uplinks[i].mtu = (uint16_t)path_mtu(host, uplink);
 	}
 
 	changed = write_if_different(node->uplink, uplinks, sizeof(uplinks));
-	changed |= write_if_different(node->addr, host->survey.addr, sizeof(node->addr));
+	changed |= write_if_different(node->addr, host->snapshot.addr, sizeof(node->addr));
 	changed |= write_if_different(&node->pod_mtu, &pod_mtu, sizeof(pod_mtu));
 	return changed;
 }
@@ -190,38 +194,39 @@ static char *describe(const struct host *host, char *out, size_t size)
 	snprintf(out, size, "%s%s%s on %s, pod MTU %u",
 		 addr_is_unset(v4) ? "no IPv4 address" : addr_text(v4),
 		 addr_is_unset(v6) ? "" : " and ", addr_is_unset(v6) ? "" : addr_text(v6),
-		 host->survey.uplinks[0].name, host_pod_mtu(host));
+		 host->snapshot.uplinks[0].name, host_pod_mtu(host));
 	return out;
 }
 
-/* The first name's refusal is the survey's failure, which has its own message. */
-static void note_refusals(struct host *host, const struct survey *survey, const char *const *names)
+/* The first name is left out: if it is refused, the whole snapshot fails with its own message. */
+static void note_refusals(struct host *host, const struct snapshot *snapshot,
+			  const char *const *names)
 {
 	for (size_t i = 1; i < UPLINKS_MAX; i++)
-		if (survey->refusals[i] && survey->refusals[i] != host->refusals[i])
-			log_warn("uplinks: %s %s", names[i], survey->refusals[i]);
-	memcpy(host->refusals, survey->refusals, sizeof(host->refusals));
+		if (snapshot->refusals[i] && snapshot->refusals[i] != host->refusals[i])
+			log_warn("uplinks: %s %s", names[i], snapshot->refusals[i]);
+	memcpy(host->refusals, snapshot->refusals, sizeof(host->refusals));
 }
 
-/* On failure the last survey stands. */
+/* On failure the last snapshot stands. */
 static int refresh(struct host *host)
 {
-	struct survey_hints hints = { .previous = &host->survey, .wanted = &host->wanted };
-	struct survey survey = {};
+	struct snapshot_hints hints = { .previous = &host->snapshot, .wanted = &host->wanted };
+	struct snapshot snapshot = {};
 	char text[160];
 	bool changed;
 
 	hints.name_count = config_strings(host->agent->config, "uplinks", &hints.names);
 	hints.ignored_count = config_strings(host->agent->config, "ignoredLinks", &hints.ignored);
-	memcpy(hints.known_as, host->known_as, sizeof(hints.known_as));
-	host->survey_error = survey_take(&survey, host->netlink, &hints);
-	note_refusals(host, &survey, hints.names);
-	if (host->survey_error)
-		return host->survey_error;
+	memcpy(hints.internal_ip, host->internal_ip, sizeof(hints.internal_ip));
+	host->snapshot_error = snapshot_take(&snapshot, host->netlink, &hints);
+	note_refusals(host, &snapshot, hints.names);
+	if (host->snapshot_error)
+		return host->snapshot_error;
 
-	changed = !survey_equal(&survey, &host->survey);
-	survey_clear(&host->survey);
-	host->survey = survey;
+	changed = !snapshot_equal(&snapshot, &host->snapshot);
+	snapshot_clear(&host->snapshot);
+	host->snapshot = snapshot;
 
 	if (!changed) {
 		if (publish(host))
@@ -230,7 +235,7 @@ static int refresh(struct host *host)
 	}
 	if (publish(host)) {
 		log_info("this node is %s", describe(host, text, sizeof(text)));
-		(void)watch_learn_neighbours(host->watch, host->netlink);
+		(void)monitor_learn_neighbours(host->monitor, host->netlink);
 	}
 	NOTIFY(host, changed);
 	return 0;
@@ -242,12 +247,14 @@ void host_want_uplinks(struct host *host, const struct mac_list *macs)
 		refresh(host);
 }
 
-static void check_everything(void *context)
+/* A failed snapshot shows in the status, and the next notification or pass tries again. */
+static int verify(void *context, bool restart, uint64_t deadline_ns)
 {
 	struct host *host = context;
 
 	refresh(host);
 	NOTIFY(host, link_disturbed, 0);
+	return RECONCILE_DONE;
 }
 
 static void on_link_gone(int ifindex, void *context)
@@ -257,34 +264,42 @@ static void on_link_gone(int ifindex, void *context)
 	NOTIFY(host, link_gone, ifindex);
 }
 
-static void on_batch(const struct watch_batch *batch, void *context)
+static void on_batch_waiting(void *context)
 {
 	struct host *host = context;
-	int tunnel = (int)datapath_node(host->agent->datapath)->tunnel_ifindex;
 
-	if (batch->lost) {
-		(void)watch_learn_neighbours(host->watch, host->netlink);
-		check_everything(host);
-	} else {
-		if (batch->survey_stale)
-			refresh(host);
-		if (batch->routes_changed)
-			NOTIFY(host, routing_changed);
-		if (batch->routes_changed && tunnel)
-			NOTIFY(host, link_disturbed, tunnel);
-		for (size_t i = 0; i < batch->disturbed_count; i++)
-			NOTIFY(host, link_disturbed, batch->disturbed[i]);
-	}
-	if (batch->lost || batch->next_hops_moved)
-		datapath_invalidate_routes(host->agent->datapath);
+	reconciler_mark(host->reconciler);
 }
 
+static int step(void *context, uint64_t deadline_ns)
+{
+	struct host *host = context;
+	struct monitor_batch batch = monitor_take_batch(host->monitor);
+
+	if (batch.lost || batch.snapshot_stale)
+		refresh(host);
+	if (batch.lost) {
+		(void)monitor_learn_neighbours(host->monitor, host->netlink);
+		reconcilers_verify(host->agent);
+	}
+	if (batch.routes_changed)
+		NOTIFY(host, routing_changed);
+	for (size_t i = 0; i < batch.disturbed.count; i++)
+		NOTIFY(host, link_disturbed, batch.disturbed.items[i]);
+	if (batch.lost || batch.next_hops_moved)
+		datapath_invalidate_routes(host->agent->datapath);
+	free(batch.disturbed.items);
+	return RECONCILE_DONE;
+}
+
+/* This does not wait for a step, so that the agent is never ready with the wrong uplink. */
 static void on_nodes(void *context)
 {
 	struct host *host = context;
 	const struct kube_node *node = store_node(host->agent->store, host->agent->node_name);
 
-	if (node && write_if_different(host->known_as, node->internal_ip, sizeof(host->known_as)))
+	if (node &&
+	    write_if_different(host->internal_ip, node->internal_ip, sizeof(host->internal_ip)))
 		refresh(host);
 }
 
@@ -292,36 +307,36 @@ void host_release_uplink(struct host *host, int ifindex)
 {
 	if (!host_uses_link(host, ifindex))
 		(void)datapath_detach(ifindex);
-	if (!survey_uplink(&host->survey, ifindex))
+	if (!snapshot_uplink(&host->snapshot, ifindex))
 		(void)datapath_detach_xdp(host->agent->datapath, ifindex);
 }
 
 /* Until the Node has been read, an earlier agent's choices are the best guess. */
-static void recall(struct host *host)
+static void load_previous_uplinks(struct host *host)
 {
 	const struct node_state *node = datapath_node(host->agent->datapath);
 
-	memcpy(host->known_as, node->addr, sizeof(host->known_as));
+	memcpy(host->internal_ip, node->addr, sizeof(host->internal_ip));
 	for (size_t i = 0; i < UPLINKS_MAX && node->uplink[i].ifindex; i++) {
-		struct host_uplink *uplink = &host->survey.uplinks[host->survey.uplink_count++];
+		struct host_uplink *uplink = &host->snapshot.uplinks[host->snapshot.uplink_count++];
 
 		uplink->ifindex = (int)node->uplink[i].ifindex;
 		memcpy(uplink->addr, node->uplink[i].addr, sizeof(uplink->addr));
 	}
 }
 
-static int first_survey(struct host *host)
+static int first_snapshot(struct host *host)
 {
 	const char *const *names;
 	size_t name_count = config_strings(host->agent->config, "uplinks", &names);
-	struct survey before;
+	struct snapshot before;
 	int err;
 
 	if (name_count > UPLINKS_MAX)
 		return fail(-E2BIG, "uplinks: at most %d interfaces can be named", UPLINKS_MAX);
 
-	recall(host);
-	before = host->survey;
+	load_previous_uplinks(host);
+	before = host->snapshot;
 	err = refresh(host);
 	if (host->refusals[0])
 		return fail(err, "uplinks: %s %s", names[0], host->refusals[0]);
@@ -333,16 +348,16 @@ static int first_survey(struct host *host)
 
 	for (size_t i = 0; i < before.uplink_count; i++)
 		host_release_uplink(host, before.uplinks[i].ifindex);
-	(void)watch_learn_neighbours(host->watch, host->netlink);
+	(void)monitor_learn_neighbours(host->monitor, host->netlink);
 	return 0;
 }
 
 static int host_open(struct agent *agent)
 {
+	static const struct reconciler_ops ops = { "host", SETTLE_MS, step, verify };
 	struct host *host = agent->host = calloc(1, sizeof(*host));
 	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE), NULL, on_nodes, host };
-	struct watch_handler handler = { on_link_gone, on_batch, host };
-	uint64_t interval_ms = config_duration_ms(agent->config, "repairInterval");
+	struct monitor_handler handler = { on_link_gone, on_batch_waiting, host };
 	int64_t mtu = config_int(agent->config, "mtu");
 	int err;
 
@@ -352,47 +367,50 @@ static int host_open(struct agent *agent)
 	if (mtu && mtu < 576 + TUNNEL_OVERHEAD)
 		return fail(-ERANGE, "mtu: expected 0, or at least %d", 576 + TUNNEL_OVERHEAD);
 
-	/* Listening comes first, so that no change falls between it and the survey. */
-	err = netlink_open(&host->netlink, NETLINK_ROUTE)
-		      ?: watch_open(&host->watch, agent->base, &host->survey, &handler);
+	/* Listening comes first, so that no change falls between it and the snapshot. */
+	err = reconciler_new(&host->reconciler, agent, &ops, host);
+	if (!err)
+		err = netlink_open(&host->netlink, NETLINK_ROUTE);
+	if (!err)
+		err = monitor_open(&host->monitor, agent->base, &host->snapshot, &handler);
 	if (err)
 		return fail_errno(err, "cannot follow the host's network");
 
-	return first_survey(host) ?: store_subscribe(agent->store, &subscriber) ?:
-	       agent_every(agent, interval_ms, check_everything, host);
+	err = first_snapshot(host);
+	if (err)
+		return err;
+	return store_subscribe(agent->store, &subscriber);
 }
 
 static void host_close(struct agent *agent)
 {
 	struct host *host = take(agent->host);
-	struct subscription *subscription, *next;
 
 	if (!host)
 		return;
 	store_unsubscribe(agent->store, host);
-	watch_close(host->watch);
+	monitor_close(host->monitor);
 	netlink_close(host->netlink);
-	survey_clear(&host->survey);
-	LL_FOREACH_SAFE(host->subscriptions, subscription, next)
-		free(subscription);
+	snapshot_clear(&host->snapshot);
+	free(host->subscriptions.items);
 	free(host);
 }
 
 static void report_family(const struct host *host, const struct kube_node *node, enum family family,
 			  struct status *status)
 {
-	const struct ip_addr *known_as = &node->internal_ip[family];
+	const struct ip_addr *internal_ip = &node->internal_ip[family];
 
-	if (addr_is_unset(known_as))
+	if (addr_is_unset(internal_ip))
 		status_problem(status,
 			       "Check the kubelet's --node-ip, and the cloud's node manager.",
 			       "the Node has no %s InternalIP, so other nodes cannot recognise it",
 			       family_name(family));
-	else if (!host_has_addr(host, known_as))
+	else if (!host_has_addr(host, internal_ip))
 		status_problem(status,
 			       "Restore the address, or have the kubelet publish the new one.",
 			       "the Node's InternalIP %s is on none of the host's interfaces",
-			       addr_text(known_as));
+			       addr_text(internal_ip));
 }
 
 static void report_refusals(const struct host *host, struct status *status)
@@ -418,9 +436,9 @@ static void report_problems(const struct host *host, struct status *status)
 		ipv6 |= prefix_family(&ranges[i]) == FAMILY_V6;
 
 	report_refusals(host, status);
-	if (host->survey_error && !host->refusals[0])
+	if (host->snapshot_error && !host->refusals[0])
 		status_problem(status, "Bring the interface back, or change the uplinks key.",
-			       "cannot find the uplink: %s", strerror(-host->survey_error));
+			       "cannot find the uplink: %s", strerror(-host->snapshot_error));
 	if (ipv6 && host_pod_mtu(host) < IPV6_MTU_MIN)
 		status_problem(status, "Raise the uplink's MTU, or the mtu key.",
 			       "the pod MTU is %u, and IPv6 needs %d", host_pod_mtu(host),

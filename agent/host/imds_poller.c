@@ -1,16 +1,17 @@
 #include "agent/host/imds_poller.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <limits.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "agent/core/agent.h"
-#include "lib/http/metrics.h"
-#include "lib/http/fetch.h"
+#include "lib/base/backoff.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
+#include "lib/http/fetch.h"
+#include "lib/http/metrics.h"
 
 #define NETWORK_URL "http://169.254.169.254/metadata/instance/network?api-version=2021-01-01"
 #define REPLY_SIZE_MAX (1 << 20)
@@ -42,10 +43,11 @@ struct poller {
 	struct imds_network *network;
 	char *saved; /* what the file holds */
 
-	bool asking;
+	bool in_flight;
 	uint64_t interval_ms;
 	uint64_t pause_ms;    /* after the next good reply */
 	uint64_t earliest_ms; /* of the next request */
+	unsigned int backoff_ms;
 	unsigned int failures;
 	struct parse_error error;
 	uint64_t outcomes[OUTCOME_COUNT];
@@ -56,12 +58,11 @@ static uint64_t gap_ms(const struct poller *poller)
 	return MIN(GAP_MS, poller->interval_ms);
 }
 
-static void ask_at(struct poller *poller, uint64_t time_ms)
+static void request_at(struct poller *poller, uint64_t time_ms)
 {
-	uint64_t now_ms = monotonic_ms(), wait_ms = time_ms > now_ms ? time_ms - now_ms : 0;
-	struct timeval wait = { (time_t)(wait_ms / 1000), (long)(wait_ms % 1000) * 1000 };
+	uint64_t now_ms = monotonic_ms();
 
-	evtimer_add(poller->timer, &wait);
+	timer_arm(poller->timer, time_ms > now_ms ? time_ms - now_ms : 0);
 }
 
 static void load(struct poller *poller)
@@ -131,22 +132,22 @@ static void on_done(void *context, const struct fetch_result *result)
 	enum outcome outcome = take_reply(poller, result);
 	uint64_t now_ms = monotonic_ms(), wait_ms;
 
-	poller->asking = false;
+	poller->in_flight = false;
 	poller->outcomes[outcome]++;
 	if (outcome == OUTCOME_OK) {
-		poller->failures = 0;
+		poller->failures = poller->backoff_ms = 0;
 		poller->earliest_ms = now_ms + gap_ms(poller);
-		ask_at(poller, now_ms + poller->pause_ms);
+		request_at(poller, now_ms + poller->pause_ms);
 		poller->pause_ms = MIN(2 * poller->pause_ms, poller->interval_ms);
 	} else {
 		log_debug("cannot read IMDS: %s", poller->error.message);
-		wait_ms = MIN(gap_ms(poller) << MIN(poller->failures, 8), BACKOFF_MAX_MS);
-		wait_ms = MIN(wait_ms, poller->interval_ms);
+		wait_ms = backoff_double(&poller->backoff_ms, gap_ms(poller),
+					 MIN(BACKOFF_MAX_MS, poller->interval_ms));
 		poller->failures++;
 		poller->earliest_ms =
 			now_ms +
 			MAX(wait_ms, MIN(result->retry_after_s, RETRY_AFTER_MAX_S) * 1000ULL);
-		ask_at(poller, poller->earliest_ms);
+		request_at(poller, poller->earliest_ms);
 	}
 	poller->handler.polled(poller->handler.context);
 }
@@ -164,7 +165,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	};
 	int err = fetch_start(poller->fetcher, &request, NULL);
 
-	poller->asking = true;
+	poller->in_flight = true;
 	if (err)
 		on_done(poller, &(struct fetch_result){ .error = err });
 }
@@ -172,8 +173,8 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 void poller_hurry(struct poller *poller)
 {
 	poller->pause_ms = gap_ms(poller);
-	if (!poller->asking)
-		ask_at(poller, poller->earliest_ms);
+	if (!poller->in_flight)
+		request_at(poller, poller->earliest_ms);
 }
 
 const struct imds_network *poller_network(const struct poller *poller)
@@ -224,8 +225,7 @@ void poller_close(struct poller *poller)
 	if (!poller)
 		return;
 	fetcher_free(poller->fetcher);
-	if (poller->timer)
-		event_free(poller->timer);
+	timer_free(poller->timer);
 	imds_free(poller->network);
 	free(poller->saved);
 	free(poller);

@@ -6,14 +6,16 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
+#include "lib/base/text.h"
 
 struct served_link {
 	struct host_uplink link;
 	bool attached;
+	bool marked;
 	int error;
 };
 
@@ -21,6 +23,8 @@ struct links {
 	struct agent *agent;
 	struct served_link *items;
 	size_t count;
+	struct reconciler *reconciler;
+	bool list_stale;
 };
 
 static struct served_link *find(const struct links *links, int ifindex)
@@ -57,7 +61,7 @@ static void check(struct agent *agent, struct served_link *item)
 	}
 	item->attached = !err;
 
-	/* The next survey will find that the link has gone. */
+	/* The next snapshot will find that the link has gone. */
 	if (err == -ENODEV)
 		err = 0;
 	if (err && err != item->error)
@@ -78,33 +82,65 @@ static int release_if_unwanted(const void *key, const void *value, void *context
 	return 0;
 }
 
-/* Without memory the old list stands until the next periodic check. */
-static void check_all(void *context)
+/* Takes the list of links from the host, and marks them all. */
+static int update_list(struct links *links)
 {
-	struct links *links = context;
 	const struct host_uplink *wanted;
 	size_t count = host_other_links(links->agent->host, &wanted);
 	struct served_link *items = calloc(count + 1, sizeof(*items));
 	int err;
 
 	if (!items)
-		return;
+		return fail_errno(-ENOMEM, "cannot list the host's links");
 	for (size_t i = 0; i < count; i++) {
 		const struct served_link *known = find(links, wanted[i].ifindex);
 
 		if (known)
 			items[i] = *known;
 		items[i].link = wanted[i];
+		items[i].marked = true;
 	}
 	free(links->items);
 	links->items = items;
 	links->count = count;
+	links->list_stale = false;
 
 	err = table_each(links->agent->datapath, TABLE_LINKS, release_if_unwanted, links);
 	if (err)
 		log_errno(err, "cannot read the table of links");
-	for (size_t i = 0; i < count; i++)
-		check(links->agent, &items[i]);
+	return 0;
+}
+
+static int step(void *context, uint64_t deadline_ns)
+{
+	struct links *links = context;
+
+	for (size_t i = 0; i < links->count; i++) {
+		if (!links->items[i].marked)
+			continue;
+		links->items[i].marked = false;
+		if (host_uses_link(links->agent->host, links->items[i].link.ifindex))
+			check(links->agent, &links->items[i]);
+		if (deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	if (!links->list_stale)
+		return RECONCILE_DONE;
+	return update_list(links) ?: RECONCILE_MORE;
+}
+
+static void mark_all(void *context)
+{
+	struct links *links = context;
+
+	links->list_stale = true;
+	reconciler_mark(links->reconciler);
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	mark_all(context);
+	return RECONCILE_DONE;
 }
 
 static void on_disturbed(int ifindex, void *context)
@@ -112,22 +148,27 @@ static void on_disturbed(int ifindex, void *context)
 	struct links *links = context;
 	struct served_link *item = find(links, ifindex);
 
-	if (!ifindex)
-		check_all(links);
-	else if (item)
-		check(links->agent, item);
+	if (!item)
+		return;
+	item->marked = true;
+	reconciler_mark(links->reconciler);
 }
 
 static int links_open(struct agent *agent)
 {
-	static const struct host_observer observer = { .changed = check_all,
+	static const struct reconciler_ops ops = { "links", 0, step, verify };
+	static const struct host_observer observer = { .changed = mark_all,
 						       .link_disturbed = on_disturbed };
 	struct links *links = agent->links = calloc(1, sizeof(*links));
+	int err;
 
-	if (!links)
+	if (!links || reconciler_new(&links->reconciler, agent, &ops, links))
 		return -ENOMEM;
 	links->agent = agent;
-	check_all(links);
+	err = update_list(links);
+	if (err)
+		return err;
+	step(links, NO_DEADLINE);
 	return host_observe(agent->host, &observer, links);
 }
 
@@ -145,7 +186,6 @@ static void links_status(struct agent *agent, struct status *status)
 	const struct links *links = agent->links;
 	cJSON *names = cJSON_AddArrayToObject(status_fields(status), "attached");
 	char summary[160] = "";
-	size_t used = 0;
 
 	for (size_t i = 0; i < links->count; i++) {
 		const struct served_link *item = &links->items[i];
@@ -161,11 +201,10 @@ static void links_status(struct agent *agent, struct status *status)
 		if (!item->attached)
 			continue;
 		cJSON_AddItemToArray(names, cJSON_CreateString(item->link.name));
-		if (used < sizeof(summary))
-			used += (size_t)snprintf(summary + used, sizeof(summary) - used, "%s%s",
-						 used ? ", " : "", item->link.name);
+		text_append(summary, sizeof(summary), "%s%s", *summary ? ", " : "",
+			    item->link.name);
 	}
-	status_summary(status, "%s", used ? summary : "none but the uplinks");
+	status_summary(status, "%s", *summary ? summary : "none but the uplinks");
 }
 
 const struct module links_module = {

@@ -5,6 +5,7 @@
 #include <net/if_arp.h>
 #include <string.h>
 
+#include "lib/base/array.h"
 #include "weft/link.h"
 
 /* kube-proxy in IPVS mode binds every Service's address there, and leaves them when it goes. */
@@ -14,8 +15,8 @@
 
 struct scan {
 	struct netlink *netlink;
-	const struct survey_hints *hints;
-	struct survey survey;
+	const struct snapshot_hints *hints;
+	struct snapshot snapshot;
 	struct address_info *addresses;
 	size_t address_count;
 	struct route_info *routes; /* the unicast ones that are not Weft's */
@@ -27,14 +28,14 @@ static void auto_scan_clear(struct scan *scan)
 {
 	free(scan->addresses);
 	free(scan->routes);
-	survey_clear(&scan->survey);
+	snapshot_clear(&scan->snapshot);
 }
 
-void survey_clear(struct survey *survey)
+void snapshot_clear(struct snapshot *snapshot)
 {
-	free(survey->addrs);
-	free(survey->others);
-	memset(survey, 0, sizeof(*survey));
+	free(snapshot->addrs);
+	free(snapshot->others);
+	memset(snapshot, 0, sizeof(*snapshot));
 }
 
 static int compare_addrs(const void *a, const void *b)
@@ -42,25 +43,25 @@ static int compare_addrs(const void *a, const void *b)
 	return addr_compare(a, b);
 }
 
-bool survey_has_addr(const struct survey *survey, const struct ip_addr *addr)
+bool snapshot_has_addr(const struct snapshot *snapshot, const struct ip_addr *addr)
 {
-	return survey->addr_count &&
-	       bsearch(addr, survey->addrs, survey->addr_count, sizeof(*addr), compare_addrs);
+	return snapshot->addr_count &&
+	       bsearch(addr, snapshot->addrs, snapshot->addr_count, sizeof(*addr), compare_addrs);
 }
 
-const struct host_uplink *survey_uplink(const struct survey *survey, int ifindex)
+const struct host_uplink *snapshot_uplink(const struct snapshot *snapshot, int ifindex)
 {
-	for (size_t i = 0; i < survey->uplink_count; i++)
-		if (survey->uplinks[i].ifindex == ifindex)
-			return &survey->uplinks[i];
+	for (size_t i = 0; i < snapshot->uplink_count; i++)
+		if (snapshot->uplinks[i].ifindex == ifindex)
+			return &snapshot->uplinks[i];
 	return NULL;
 }
 
-const struct host_uplink *survey_other_link(const struct survey *survey, int ifindex)
+const struct host_uplink *snapshot_other_link(const struct snapshot *snapshot, int ifindex)
 {
-	for (size_t i = 0; i < survey->other_count; i++)
-		if (survey->others[i].ifindex == ifindex)
-			return &survey->others[i];
+	for (size_t i = 0; i < snapshot->other_count; i++)
+		if (snapshot->others[i].ifindex == ifindex)
+			return &snapshot->others[i];
 	return NULL;
 }
 
@@ -71,7 +72,7 @@ static bool uplink_equal(const struct host_uplink *a, const struct host_uplink *
 	       memcmp(a->addr, b->addr, sizeof(a->addr)) == 0;
 }
 
-bool survey_equal(const struct survey *a, const struct survey *b)
+bool snapshot_equal(const struct snapshot *a, const struct snapshot *b)
 {
 	if (a->uplink_count != b->uplink_count || a->other_count != b->other_count ||
 	    a->addr_count != b->addr_count || memcmp(a->addr, b->addr, sizeof(a->addr)) != 0)
@@ -89,7 +90,6 @@ static int keep_address(const struct address_info *address, void *context)
 {
 	const struct ip_addr *addr = &address->prefix.addr;
 	struct scan *scan = context;
-	struct address_info *list;
 
 	if (address->ifindex == scan->ipvs_ifindex)
 		return 0;
@@ -97,17 +97,12 @@ static int keep_address(const struct address_info *address, void *context)
 	if ((!addr_is_v4(addr) && addr_is_link_local(addr)) ||
 	    address->flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED))
 		return 0;
-	list = reallocarray(scan->addresses, scan->address_count + 1, sizeof(*list));
-	if (!list)
-		return -ENOMEM;
-	list[scan->address_count++] = *address;
-	scan->addresses = list;
-	return 0;
+	return array_push(scan->addresses, scan->address_count, *address) ? 0 : -ENOMEM;
 }
 
 static int list_addresses(struct scan *scan)
 {
-	struct survey *survey = &scan->survey;
+	struct snapshot *snapshot = &scan->snapshot;
 	struct link_info ipvs;
 	int err;
 
@@ -116,13 +111,13 @@ static int list_addresses(struct scan *scan)
 	err = address_each(scan->netlink, keep_address, scan);
 	if (err)
 		return err;
-	survey->addrs = calloc(scan->address_count + 1, sizeof(*survey->addrs));
-	if (!survey->addrs)
+	snapshot->addrs = calloc(scan->address_count + 1, sizeof(*snapshot->addrs));
+	if (!snapshot->addrs)
 		return -ENOMEM;
 
 	for (size_t i = 0; i < scan->address_count; i++)
-		survey->addrs[survey->addr_count++] = scan->addresses[i].prefix.addr;
-	qsort(survey->addrs, survey->addr_count, sizeof(*survey->addrs), compare_addrs);
+		snapshot->addrs[snapshot->addr_count++] = scan->addresses[i].prefix.addr;
+	qsort(snapshot->addrs, snapshot->addr_count, sizeof(*snapshot->addrs), compare_addrs);
 	return 0;
 }
 
@@ -130,17 +125,11 @@ static int keep_route(const struct route_info *route, void *context)
 {
 	const struct ip_addr *dst = &route->dst.addr;
 	struct scan *scan = context;
-	struct route_info *list;
 
 	if (route->type != RTN_UNICAST || route->protocol == RTPROT_WEFT ||
 	    route->table == RT_TABLE_LOCAL || (!addr_is_v4(dst) && addr_is_link_local(dst)))
 		return 0;
-	list = reallocarray(scan->routes, scan->route_count + 1, sizeof(*list));
-	if (!list)
-		return -ENOMEM;
-	list[scan->route_count++] = *route;
-	scan->routes = list;
-	return 0;
+	return array_push(scan->routes, scan->route_count, *route) ? 0 : -ENOMEM;
 }
 
 static bool can_be_source(const struct address_info *address)
@@ -148,10 +137,10 @@ static bool can_be_source(const struct address_info *address)
 	return address->scope == RT_SCOPE_UNIVERSE && !addr_is_link_local(&address->prefix.addr);
 }
 
-/* The one that other nodes know, else the one in use, else the first that is not secondary. */
+/* Prefers the Node's InternalIP, then the address in use, then the first that is not secondary. */
 static struct ip_addr address_on(const struct scan *scan, int ifindex, enum family family)
 {
-	const struct host_uplink *before = survey_uplink(scan->hints->previous, ifindex);
+	const struct host_uplink *before = snapshot_uplink(scan->hints->previous, ifindex);
 	struct ip_addr best = before ? before->addr[family] : (struct ip_addr){};
 	int best_rank = 0;
 
@@ -165,7 +154,7 @@ static struct ip_addr address_on(const struct scan *scan, int ifindex, enum fami
 			continue;
 		if (before && addr_equal(addr, &before->addr[family]))
 			rank = 3;
-		if (addr_equal(addr, &scan->hints->known_as[family]))
+		if (addr_equal(addr, &scan->hints->internal_ip[family]))
 			rank = 4;
 		if (rank > best_rank) {
 			best = *addr;
@@ -223,11 +212,11 @@ static struct host_uplink describe_link(const struct scan *scan, const struct li
 
 static void add_link(struct scan *scan, const struct link_info *link)
 {
-	struct survey *survey = &scan->survey;
+	struct snapshot *snapshot = &scan->snapshot;
 
-	if (survey->uplink_count < UPLINKS_MAX && !survey_uplink(survey, link->ifindex) &&
+	if (snapshot->uplink_count < UPLINKS_MAX && !snapshot_uplink(snapshot, link->ifindex) &&
 	    !refusal(link))
-		survey->uplinks[survey->uplink_count++] = describe_link(scan, link);
+		snapshot->uplinks[snapshot->uplink_count++] = describe_link(scan, link);
 }
 
 /* Adds the link unless it has any of these flags. */
@@ -235,23 +224,23 @@ static void add_ifindex(struct scan *scan, int ifindex, unsigned int unwanted)
 {
 	struct link_info link;
 
-	if (!survey_uplink(&scan->survey, ifindex) &&
+	if (!snapshot_uplink(&scan->snapshot, ifindex) &&
 	    link_get(scan->netlink, ifindex, &link) == 0 && !(link.flags & unwanted))
 		add_link(scan, &link);
 }
 
-static void add_holders_of_node_address(struct scan *scan, unsigned int unwanted)
+static void add_links_with_node_address(struct scan *scan, unsigned int unwanted)
 {
 	for (enum family family = 0; family < FAMILY_COUNT; family++)
 		for (size_t i = 0; i < scan->address_count; i++)
 			if (addr_equal(&scan->addresses[i].prefix.addr,
-				       &scan->hints->known_as[family]))
+				       &scan->hints->internal_ip[family]))
 				add_ifindex(scan, scan->addresses[i].ifindex, unwanted);
 }
 
 static void add_first_with_address(struct scan *scan, unsigned int unwanted)
 {
-	for (size_t i = 0; i < scan->address_count && !scan->survey.uplink_count; i++)
+	for (size_t i = 0; i < scan->address_count && !scan->snapshot.uplink_count; i++)
 		if (can_be_source(&scan->addresses[i]))
 			add_ifindex(scan, scan->addresses[i].ifindex, unwanted);
 }
@@ -260,12 +249,12 @@ static void add_first_with_address(struct scan *scan, unsigned int unwanted)
 static void detect_uplinks(struct scan *scan)
 {
 	const unsigned int vpn = IFF_NOARP | IFF_POINTOPOINT;
-	const struct survey *previous = scan->hints->previous;
+	const struct snapshot *previous = scan->hints->previous;
 
 	/* A tunnel may borrow the address of the NIC that it runs over. */
-	add_holders_of_node_address(scan, vpn);
-	if (!scan->survey.uplink_count)
-		add_holders_of_node_address(scan, 0);
+	add_links_with_node_address(scan, vpn);
+	if (!scan->snapshot.uplink_count)
+		add_links_with_node_address(scan, 0);
 
 	for (size_t i = 0; i < previous->uplink_count; i++)
 		add_ifindex(scan, previous->uplinks[i].ifindex, i ? vpn : 0);
@@ -286,15 +275,15 @@ static void find_named_uplinks(struct scan *scan)
 	for (size_t i = 0; i < scan->hints->name_count; i++) {
 		bool exists = link_find(scan->netlink, scan->hints->names[i], &link) == 0;
 
-		scan->survey.refusals[i] = exists ? refusal(&link) : "is missing";
+		scan->snapshot.refusals[i] = exists ? refusal(&link) : "is missing";
 		if (exists)
 			add_link(scan, &link);
-		if (!scan->survey.uplink_count)
+		if (!scan->snapshot.uplink_count)
 			return;
 	}
 }
 
-static bool is_ignored(const struct survey_hints *hints, const struct link_info *link)
+static bool is_ignored(const struct snapshot_hints *hints, const struct link_info *link)
 {
 	for (size_t i = 0; i < hints->ignored_count; i++)
 		if (fnmatch(hints->ignored[i], link->name, 0) == 0)
@@ -305,19 +294,15 @@ static bool is_ignored(const struct survey_hints *hints, const struct link_info 
 /* A veth with no address and a route to one host leads to a pod of another plugin. */
 static int add_other_link(struct scan *scan, int ifindex, bool by_host_route)
 {
-	struct survey *survey = &scan->survey;
-	struct host_uplink *list;
+	struct snapshot *snapshot = &scan->snapshot;
 	struct link_info link;
 
-	if (survey_uplink(survey, ifindex) || survey_other_link(survey, ifindex) ||
+	if (snapshot_uplink(snapshot, ifindex) || snapshot_other_link(snapshot, ifindex) ||
 	    link_get(scan->netlink, ifindex, &link) || refusal(&link) ||
 	    is_ignored(scan->hints, &link) || (by_host_route && !strcmp(link.kind, "veth")))
 		return 0;
-	list = reallocarray(survey->others, survey->other_count + 1, sizeof(*list));
-	if (!list)
+	if (!array_push(snapshot->others, snapshot->other_count, describe_link(scan, &link)))
 		return -ENOMEM;
-	list[survey->other_count++] = describe_link(scan, &link);
-	survey->others = list;
 	return 0;
 }
 
@@ -330,7 +315,7 @@ static int compare_links(const void *left, const void *right)
 
 static int find_other_links(struct scan *scan)
 {
-	struct survey *survey = &scan->survey;
+	struct snapshot *snapshot = &scan->snapshot;
 	int err = 0;
 
 	for (size_t i = 0; !err && i < scan->address_count; i++)
@@ -338,8 +323,7 @@ static int find_other_links(struct scan *scan)
 	for (size_t i = 0; !err && i < scan->route_count; i++)
 		err = add_other_link(scan, scan->routes[i].ifindex,
 				     scan->routes[i].dst.bits == ADDR_BITS);
-	if (survey->other_count)
-		qsort(survey->others, survey->other_count, sizeof(*survey->others), compare_links);
+	array_sort(snapshot->others, snapshot->other_count, compare_links);
 	return err;
 }
 
@@ -352,7 +336,7 @@ static int add_wanted_link(const struct link_info *link, void *context)
 
 	for (size_t i = 0; i < scan->address_count; i++)
 		has_address |= scan->addresses[i].ifindex == link->ifindex;
-	if (!has_address && !survey_uplink(scan->hints->previous, link->ifindex))
+	if (!has_address && !snapshot_uplink(scan->hints->previous, link->ifindex))
 		return 0;
 	for (size_t i = 0; i < wanted->count; i++)
 		if (memcmp(wanted->items[i], link->mac, MAC_SIZE) == 0)
@@ -360,7 +344,7 @@ static int add_wanted_link(const struct link_info *link, void *context)
 	return 0;
 }
 
-static bool holds_source(const struct scan *scan, const struct ip_addr *addr)
+static bool has_source_addr(const struct scan *scan, const struct ip_addr *addr)
 {
 	for (size_t i = 0; i < scan->address_count; i++)
 		if (addr_equal(&scan->addresses[i].prefix.addr, addr) &&
@@ -369,7 +353,7 @@ static bool holds_source(const struct scan *scan, const struct ip_addr *addr)
 	return false;
 }
 
-int survey_take(struct survey *out, struct netlink *netlink, const struct survey_hints *hints)
+int snapshot_take(struct snapshot *out, struct netlink *netlink, const struct snapshot_hints *hints)
 {
 	AUTO(scan_clear) struct scan scan = { .netlink = netlink, .hints = hints };
 	int err = list_addresses(&scan);
@@ -380,20 +364,20 @@ int survey_take(struct survey *out, struct netlink *netlink, const struct survey
 		find_named_uplinks(&scan);
 	else if (!err)
 		detect_uplinks(&scan);
-	if (!err && scan.survey.uplink_count && hints->wanted->count)
+	if (!err && scan.snapshot.uplink_count && hints->wanted->count)
 		err = link_each(netlink, add_wanted_link, &scan);
 	if (!err)
 		err = find_other_links(&scan);
-	memcpy(out->refusals, scan.survey.refusals, sizeof(out->refusals));
-	if (err || !scan.survey.uplink_count)
+	memcpy(out->refusals, scan.snapshot.refusals, sizeof(out->refusals));
+	if (err || !scan.snapshot.uplink_count)
 		return err ?: -ENODEV;
 
 	for (enum family family = 0; family < FAMILY_COUNT; family++)
-		scan.survey.addr[family] = holds_source(&scan, &hints->known_as[family])
-						   ? hints->known_as[family]
-						   : scan.survey.uplinks[0].addr[family];
+		scan.snapshot.addr[family] = has_source_addr(&scan, &hints->internal_ip[family])
+						     ? hints->internal_ip[family]
+						     : scan.snapshot.uplinks[0].addr[family];
 
-	*out = scan.survey;
-	scan.survey = (struct survey){};
+	*out = scan.snapshot;
+	scan.snapshot = (struct snapshot){};
 	return 0;
 }

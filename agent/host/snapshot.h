@@ -4,7 +4,7 @@
 #include "agent/host/host.h"
 #include "lib/linux/netlink.h"
 
-struct survey {
+struct snapshot {
 	struct host_uplink uplinks[UPLINKS_MAX];
 	size_t uplink_count;
 	struct host_uplink *others; /* by ifindex */
@@ -15,25 +15,26 @@ struct survey {
 	size_t addr_count;
 };
 
-struct survey_hints {
+struct snapshot_hints {
 	const char *const *names;   /* the uplinks key */
 	size_t name_count;	    /* at most UPLINKS_MAX */
 	const char *const *ignored; /* the ignoredLinks key */
 	size_t ignored_count;
-	struct ip_addr known_as[FAMILY_COUNT]; /* the Node's InternalIPs; may be unset */
-	const struct mac_list *wanted;	       /* uplinks besides the named or detected ones */
+	struct ip_addr internal_ip[FAMILY_COUNT]; /* the Node's InternalIPs; may be unset */
+	const struct mac_list *wanted;		  /* uplinks besides the named or detected ones */
 
 	/* Uplinks and addresses stay as they were while a link flaps or renews its lease. */
-	const struct survey *previous;
+	const struct snapshot *previous;
 };
 
 /* Does not log. -ENODEV if no link can be the primary uplink; only the refusals are set then. */
-int survey_take(struct survey *out, struct netlink *netlink, const struct survey_hints *hints);
-void survey_clear(struct survey *survey);
+int snapshot_take(struct snapshot *out, struct netlink *netlink,
+		  const struct snapshot_hints *hints);
+void snapshot_clear(struct snapshot *snapshot);
 
-bool survey_equal(const struct survey *a, const struct survey *b);
-bool survey_has_addr(const struct survey *survey, const struct ip_addr *addr);
+bool snapshot_equal(const struct snapshot *a, const struct snapshot *b);
+bool snapshot_has_addr(const struct snapshot *snapshot, const struct ip_addr *addr);
 
 /* NULL if the link is not of that kind. */
-const struct host_uplink *survey_uplink(const struct survey *survey, int ifindex);
-const struct host_uplink *survey_other_link(const struct survey *survey, int ifindex);
+const struct host_uplink *snapshot_uplink(const struct snapshot *snapshot, int ifindex);
+const struct host_uplink *snapshot_other_link(const struct snapshot *snapshot, int ifindex);

@@ -5,15 +5,14 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
-#include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
+#include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
-#include "agent/fabric/vxlan.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
-
-#define RETRY_MS 2000
+#include "lib/base/text.h"
+#include "lib/http/metrics.h"
+#include "lib/linux/netlink.h"
 
 enum xdp_mode {
 	XDP_MODE_OFF,
@@ -33,6 +32,7 @@ struct attachment {
 struct uplinks {
 	struct agent *agent;
 	struct netlink *netlink;
+	struct reconciler *reconciler;
 	enum xdp_mode xdp_mode;
 	struct attachment items[UPLINKS_MAX];
 	size_t count;
@@ -62,12 +62,28 @@ static void check_tc(struct agent *agent, struct attachment *item)
 	item->error = err;
 }
 
+static int parse_has_xdp(const struct nlmsghdr *message, void *context)
+{
+	const struct nlattr *link[IFLA_MAX + 1], *xdp[IFLA_XDP_MAX + 1] = {};
+	bool *has_xdp = context;
+
+	netlink_attributes(message, sizeof(struct ifinfomsg), link, IFLA_MAX);
+	if (link[IFLA_XDP])
+		netlink_nested(link[IFLA_XDP], xdp, IFLA_XDP_MAX);
+	*has_xdp = xdp[IFLA_XDP_ATTACHED] && mnl_attr_get_u8(xdp[IFLA_XDP_ATTACHED]);
+	return 0;
+}
+
 static bool xdp_was_removed(const struct uplinks *uplinks, const struct attachment *item)
 {
-	struct device_info device;
+	struct nlmsghdr *message;
+	bool has_xdp = true;
 
-	return item->xdp && device_find(uplinks->netlink, item->link.name, &device) == 0 &&
-	       !device.has_xdp;
+	if (!item->xdp)
+		return false;
+	message = netlink_begin(uplinks->netlink, RTM_GETLINK, 0, sizeof(struct ifinfomsg));
+	mnl_attr_put_strz(message, IFLA_IFNAME, item->link.name);
+	return netlink_send(uplinks->netlink, parse_has_xdp, &has_xdp) == 0 && !has_xdp;
 }
 
 /* Some drivers reset the NIC to attach, so a refusal is not tried again until its MTU changes. */
@@ -100,29 +116,9 @@ static void check_xdp(const struct uplinks *uplinks, struct attachment *item)
 		return;
 
 	(void)datapath_detach_xdp(agent->datapath, ifindex);
-	log_warn("%s refused XDP (%s); tc forwards Service traffic there instead", item->link.name,
-		 strerror(-err));
-	cluster_event(agent->cluster, NULL, KUBE_WARNING, "XDPUnavailable",
-		      "%s refused XDP (%s); tc forwards Service traffic there instead",
-		      item->link.name, strerror(-err));
-}
-
-static void check(struct uplinks *uplinks)
-{
-	const struct attachment *failed = NULL;
-
-	for (size_t i = 0; i < uplinks->count; i++) {
-		check_tc(uplinks->agent, &uplinks->items[i]);
-		check_xdp(uplinks, &uplinks->items[i]);
-		if (uplinks->items[i].error && !failed)
-			failed = &uplinks->items[i];
-	}
-
-	if (failed)
-		agent_not_ready(uplinks->agent, "uplinks", "cannot attach programs to %s: %s",
-				failed->link.name, strerror(-failed->error));
-	else
-		agent_ready(uplinks->agent, "uplinks");
+	cluster_warn(agent->cluster, "XDPUnavailable",
+		     "%s refused XDP (%s); tc forwards Service traffic there instead",
+		     item->link.name, strerror(-err));
 }
 
 static struct attachment *find(struct uplinks *uplinks, int ifindex)
@@ -133,9 +129,10 @@ static struct attachment *find(struct uplinks *uplinks, int ifindex)
 	return NULL;
 }
 
-static void on_changed(void *context)
+/* Takes the list of uplinks from the host, and releases those that have left it. */
+static void update_list(struct uplinks *uplinks)
 {
-	struct uplinks *uplinks = context, before = *uplinks;
+	struct uplinks before = *uplinks;
 	const struct host_uplink *links;
 
 	uplinks->count = host_uplinks(uplinks->agent->host, &links);
@@ -150,44 +147,73 @@ static void on_changed(void *context)
 	}
 
 	for (size_t i = 0; i < before.count; i++)
-		host_release_uplink(uplinks->agent->host, before.items[i].link.ifindex);
-	check(uplinks);
+		if (!find(uplinks, before.items[i].link.ifindex))
+			host_release_uplink(uplinks->agent->host, before.items[i].link.ifindex);
 }
 
+/* There are only a few uplinks, so one step checks them all. */
+static int step(void *context, uint64_t deadline_ns)
+{
+	struct uplinks *uplinks = context;
+	const struct attachment *failed = NULL;
+
+	update_list(uplinks);
+	for (size_t i = 0; i < uplinks->count; i++) {
+		check_tc(uplinks->agent, &uplinks->items[i]);
+		check_xdp(uplinks, &uplinks->items[i]);
+		if (uplinks->items[i].error && !failed)
+			failed = &uplinks->items[i];
+	}
+	if (failed) {
+		agent_not_ready(uplinks->agent, "uplinks", "cannot attach programs to %s: %s",
+				failed->link.name, strerror(-failed->error));
+		return failed->error;
+	}
+	agent_ready(uplinks->agent, "uplinks");
+	return RECONCILE_DONE;
+}
+
+static void mark(void *context)
+{
+	struct uplinks *uplinks = context;
+
+	reconciler_mark(uplinks->reconciler);
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	mark(context);
+	return RECONCILE_DONE;
+}
+
+/* A failed attempt raises notifications of its own, so a failing link waits for the retry. */
 static void on_disturbed(int ifindex, void *context)
 {
 	const struct attachment *item = find(context, ifindex);
 
-	if (!ifindex || (item && !item->error))
-		check(context);
-}
-
-static void retry(void *context)
-{
-	struct uplinks *uplinks = context;
-
-	for (size_t i = 0; i < uplinks->count; i++)
-		if (uplinks->items[i].error) {
-			check(uplinks);
-			return;
-		}
+	if (item && !item->error)
+		mark(context);
 }
 
 static int uplinks_open(struct agent *agent)
 {
-	static const struct host_observer observer = { .changed = on_changed,
+	static const struct reconciler_ops ops = { "uplinks", 0, step, verify };
+	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed };
 	struct uplinks *uplinks = agent->uplinks = calloc(1, sizeof(*uplinks));
-	int err = uplinks ? netlink_open(&uplinks->netlink, NETLINK_ROUTE) : -ENOMEM;
+	int err;
 
+	if (!uplinks || reconciler_new(&uplinks->reconciler, agent, &ops, uplinks))
+		return -ENOMEM;
+	err = netlink_open(&uplinks->netlink, NETLINK_ROUTE);
 	if (err)
 		return fail_errno(err, "cannot open netlink");
 	uplinks->agent = agent;
 	uplinks->xdp_mode = config_enum(agent->config, "xdp");
 
-	on_changed(uplinks);
-	return host_observe(agent->host, &observer, uplinks)
-		       ?: agent_every(agent, RETRY_MS, retry, uplinks);
+	if (step(uplinks, NO_DEADLINE) < 0)
+		mark(uplinks);
+	return host_observe(agent->host, &observer, uplinks);
 }
 
 static void uplinks_close(struct agent *agent)
@@ -230,15 +256,13 @@ static void uplinks_status(struct agent *agent, struct status *status)
 	const struct uplinks *uplinks = agent->uplinks;
 	cJSON *list = cJSON_AddArrayToObject(status_fields(status), "links");
 	char summary[UPLINKS_MAX * 64] = "";
-	size_t used = 0;
 
 	for (size_t i = 0; list && i < uplinks->count; i++) {
 		const struct attachment *item = &uplinks->items[i];
 
-		used += (size_t)snprintf(summary + used, sizeof(summary) - used,
-					 "%s%s (MTU %u, %s%s)", i ? ", " : "", item->link.name,
-					 item->link.mtu, item->attached ? "tc" : "not attached",
-					 item->xdp ? " and XDP" : "");
+		text_append(summary, sizeof(summary), "%s%s (MTU %u, %s%s)", i ? ", " : "",
+			    item->link.name, item->link.mtu, item->attached ? "tc" : "not attached",
+			    item->xdp ? " and XDP" : "");
 		report(agent, item, list, status);
 	}
 	status_summary(status, "%s", summary);

@@ -1,23 +1,20 @@
 #include "agent/host/vnet.h"
 
 #include <errno.h>
-#include <event2/event.h>
 #include <string.h>
 
-#include "agent/core/agent.h"
-#include "agent/fabric/routes.h"
+#include "agent/core/reconciler.h"
 #include "agent/host/imds_poller.h"
-#include "lib/linux/steering.h"
 #include "lib/base/log.h"
+#include "lib/linux/steering.h"
 
 struct vnet {
 	struct agent *agent;
 	struct pod_networks networks;
 	struct poller *poller;
 	struct netlink *netlink;
-	struct event *stale;
-	void (*changed)(void *context);
-	void *context;
+	struct reconciler *reconciler;
+	struct listener *listeners;
 
 	/* The pod ranges, then vnet.ranges, and last the NICs' subnets. */
 	struct ip_prefix *ranges;
@@ -153,8 +150,10 @@ static void steer(struct vnet *vnet, const struct steering *steering)
 	vnet->steering_error = err;
 }
 
-static void update(struct vnet *vnet)
+/* A failure to route is tried again after the next reply of IMDS. */
+static int step(void *context, uint64_t deadline_ns)
 {
+	struct vnet *vnet = context;
 	struct vnet_nic nics[UPLINKS_MAX];
 	struct steering steering = {};
 	size_t count;
@@ -172,37 +171,39 @@ static void update(struct vnet *vnet)
 		}
 		steer(vnet, &steering);
 	}
-	routes_follow_vnet(vnet->agent->routes);
-	if (vnet->changed)
-		vnet->changed(vnet->context);
+	listeners_notify(vnet->listeners);
+	return RECONCILE_DONE;
 }
 
-static void on_stale(evutil_socket_t fd, short what, void *context)
-{
-	update(context);
-}
-
-static void schedule(void *context)
+static void mark(void *context)
 {
 	struct vnet *vnet = context;
 
-	event_active(vnet->stale, 0, 0);
+	reconciler_mark(vnet->reconciler);
+}
+
+/* With one NIC there are no rules or routes to look after. */
+static void on_routing_changed(void *context)
+{
+	struct vnet *vnet = context;
+
+	if (vnet->steering.count > 1)
+		mark(vnet);
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	on_routing_changed(context);
+	return RECONCILE_DONE;
 }
 
 static void on_disturbed(int ifindex, void *context)
 {
 	struct vnet *vnet = context;
-	bool ours = !ifindex;
 
 	for (size_t i = 0; i < vnet->steering.count; i++)
-		ours |= vnet->steering.nics[i].ifindex == ifindex;
-	if (ours && vnet->steering.count > 1)
-		schedule(vnet);
-}
-
-static void on_routing_changed(void *context)
-{
-	on_disturbed(0, context);
+		if (vnet->steering.nics[i].ifindex == ifindex)
+			on_routing_changed(vnet);
 }
 
 /* A NIC cannot lose its primary address, so a reply without one that is in use is incomplete. */
@@ -250,10 +251,9 @@ void vnet_hurry(struct vnet *vnet)
 	poller_hurry(vnet->poller);
 }
 
-void vnet_listen(struct vnet *vnet, void (*changed)(void *context), void *context)
+void vnet_listen(struct vnet *vnet, struct listener *listener)
 {
-	vnet->changed = changed;
-	vnet->context = context;
+	listeners_add(&vnet->listeners, listener);
 }
 
 size_t vnet_native_ranges(const struct vnet *vnet, const struct ip_prefix **out)
@@ -306,14 +306,16 @@ static int read_ranges(struct vnet *vnet, const struct config *config)
 }
 
 /* The node may have been in vnet mode before. */
-static int stand_down(const struct pod_networks *networks)
+static int remove_vnet_routing(const struct pod_networks *networks)
 {
 	AUTO(netlink_close) struct netlink *netlink = NULL;
 	int err;
 
 	if (networks->count)
 		return fail(-EINVAL, "vnet.podNetworks: pod subnets need ipam: vnet");
-	err = netlink_open(&netlink, NETLINK_ROUTE) ?: steering_remove(netlink);
+	err = netlink_open(&netlink, NETLINK_ROUTE);
+	if (!err)
+		err = steering_remove(netlink);
 	if (err && err != -EOPNOTSUPP)
 		log_errno(err, "cannot look for the routing rules of vnet mode");
 	return 0;
@@ -321,10 +323,11 @@ static int stand_down(const struct pod_networks *networks)
 
 static int vnet_open(struct agent *agent)
 {
-	static const struct host_observer observer = { .changed = schedule,
+	static const struct reconciler_ops ops = { "vnet", 0, step, verify };
+	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed,
 						       .routing_changed = on_routing_changed };
-	struct poller_handler handler = { is_partial, schedule, NULL };
+	struct poller_handler handler = { is_partial, mark, NULL };
 	struct pod_networks networks;
 	struct parse_error error;
 	struct vnet *vnet;
@@ -333,26 +336,25 @@ static int vnet_open(struct agent *agent)
 	if (pod_networks_parse(&networks, config_json(agent->config, "vnet.podNetworks"), &error))
 		return fail(-EINVAL, "vnet.podNetworks: %s", error.message);
 	if (agent->ipam_mode != IPAM_VNET)
-		return stand_down(&networks);
+		return remove_vnet_routing(&networks);
 
 	handler.context = vnet = agent->vnet = calloc(1, sizeof(*vnet));
-	if (!vnet)
+	if (!vnet || reconciler_new(&vnet->reconciler, agent, &ops, vnet))
 		return -ENOMEM;
 	vnet->agent = agent;
 	vnet->networks = networks;
-	vnet->stale = evtimer_new(agent->base, on_stale, vnet);
-	err = vnet->stale ? netlink_open(&vnet->netlink, NETLINK_ROUTE) : -ENOMEM;
+	err = netlink_open(&vnet->netlink, NETLINK_ROUTE);
 	if (err)
 		return fail_errno(err, "cannot open netlink");
 
 	err = read_ranges(vnet, agent->config);
-	err = err
-		      ?: poller_open(&vnet->poller, agent,
-				     config_duration_ms(agent->config, "vnet.refreshInterval"),
-				     &handler);
+	if (!err)
+		err = poller_open(&vnet->poller, agent,
+				  config_duration_ms(agent->config, "vnet.refreshInterval"),
+				  &handler);
 	if (err)
 		return err;
-	update(vnet);
+	step(vnet, NO_DEADLINE);
 	return host_observe(agent->host, &observer, vnet);
 }
 
@@ -363,8 +365,6 @@ static void vnet_close(struct agent *agent)
 	if (!vnet)
 		return;
 	poller_close(vnet->poller);
-	if (vnet->stale)
-		event_free(vnet->stale);
 	netlink_close(vnet->netlink);
 	free(vnet->ranges);
 	free(vnet);

@@ -7,6 +7,7 @@
 #include "agent/host/host.h"
 #include "lib/azure/imds.h"
 #include "lib/azure/pod_network.h"
+#include "lib/base/listener.h"
 
 struct agent;
 struct vnet;
@@ -38,8 +39,8 @@ const char *vnet_routing_error(const struct vnet *vnet);
 /* Reads IMDS again as soon as its rate limit allows. */
 void vnet_hurry(struct vnet *vnet);
 
-/* Sets the one listener, which hears when any of the above may have changed. */
-void vnet_listen(struct vnet *vnet, void (*changed)(void *context), void *context);
+/* The listener hears when anything in this header may have changed. */
+void vnet_listen(struct vnet *vnet, struct listener *listener);
 
 /* These return the count. Destinations that see a pod's own address: */
 size_t vnet_native_ranges(const struct vnet *vnet, const struct ip_prefix **out);

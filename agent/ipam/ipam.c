@@ -1,16 +1,19 @@
 /* The ipam module: hands out addresses from what its source supplies, and reports on both. */
+#include "agent/ipam/ipam.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/core/api.h"
-#include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
+#include "agent/core/api.h"
 #include "agent/ipam/freed.h"
 #include "agent/ipam/source.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
+#include "lib/base/text.h"
+#include "lib/http/metrics.h"
 
 #define SAVE_PERIOD_MS 1000
 
@@ -55,7 +58,7 @@ static struct usage usage_of(const struct ipam *ipam, enum family family)
 	return usage;
 }
 
-/* Sets ipam->why for a family that has no address to give, and says whether one is on its way. */
+/* Sets ipam->why for a family that has no address to give, and returns -EAGAIN if one is coming. */
 static int explain_shortage(struct ipam *ipam, enum family family)
 {
 	const char *problem = ipam->supply.family[family].problem.text;
@@ -196,12 +199,12 @@ static void update_readiness(struct ipam *ipam)
 	agent_ready(ipam->agent, "ipam");
 }
 
-void ipam_publish(struct ipam *ipam, const struct supply *supply)
+static void publish(struct ipam *ipam, const struct supply *supply)
 {
 	struct ipam_observer *observer;
 
 	if (pool_set_blocks(ipam->pool, supply->blocks.items,
-			    supply->blocks.count - supply->closed_count)) {
+			    supply->blocks.count - supply->withdrawn_count)) {
 		agent_stop(ipam->agent, fail_errno(-ENOMEM, "cannot update the address pool"));
 		return;
 	}
@@ -277,12 +280,11 @@ static void ipam_status(struct agent *agent, struct status *status)
 	for (enum family family = 0; family < FAMILY_COUNT; family++) {
 		const struct supply_problem *problem = &ipam->supply.family[family].problem;
 		struct usage usage = usage_of(ipam, family);
-		size_t length = strlen(summary);
 
 		if (!ipam->supply.family[family].served)
 			continue;
-		snprintf(summary + length, sizeof(summary) - length, "%s%zu of %zu %s",
-			 length ? ", " : "", usage.used, usage.capacity, family_name(family));
+		text_append(summary, sizeof(summary), "%s%zu of %zu %s", *summary ? ", " : "",
+			    usage.used, usage.capacity, family_name(family));
 		if (problem->reason)
 			status_problem(status, problem->remedy, "%s", problem->text);
 		else if (usage.used >= usage.capacity && !ipam->supply.family[family].can_grow)
@@ -335,7 +337,7 @@ static int ipam_open(struct agent *agent)
 	if (err && err != -ENOENT)
 		log_warn("ignoring %s: %s", ipam->freed_path, strerror(-err));
 
-	err = ipam->source->open(&ipam->source_state, agent, ipam->pool);
+	err = ipam->source->open(&ipam->source_state, agent, ipam->pool, publish);
 	if (!err)
 		err = api_route(agent->api, API_GET, "/v1/ipam", handle_get, ipam);
 	return err ? err : agent_every(agent, SAVE_PERIOD_MS, save, ipam);

@@ -3,9 +3,11 @@
 #include <string.h>
 
 #include "agent/cluster/cluster.h"
+#include "agent/core/reconciler.h"
+#include "agent/host/host.h"
 #include "agent/ipam/claim.h"
 #include "agent/ipam/plan.h"
-#include "agent/host/host.h"
+#include "agent/ipam/source.h"
 #include "lib/base/backoff.h"
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
@@ -22,9 +24,11 @@ struct overlay {
 	struct agent *agent;
 	struct plan_input input;
 	struct plan plan;
-	struct event *replan;
+	supply_publish_fn *publish;
+	struct reconciler *reconciler;
 	struct event *pause_over;
 	bool synced;
+	bool store_changed; /* in the present batch, in a field that the plan depends on */
 	size_t block_count[FAMILY_COUNT]; /* in the last plan */
 
 	/* The write in flight, or the pause after it failed. */
@@ -37,15 +41,15 @@ struct overlay {
 	char failure[SUPPLY_TEXT_SIZE]; /* of the last write; empty if it succeeded */
 };
 
-static void schedule(struct overlay *overlay)
+static void mark(struct overlay *overlay)
 {
-	event_active(overlay->replan, 0, 0);
+	reconciler_mark(overlay->reconciler);
 }
 
 static void resume(struct overlay *overlay)
 {
 	overlay->busy = false;
-	schedule(overlay);
+	mark(overlay);
 }
 
 static void on_pause_over(evutil_socket_t fd, short what, void *context)
@@ -61,7 +65,7 @@ static void back_off(struct overlay *overlay, const char *cause)
 	snprintf(overlay->failure, sizeof(overlay->failure), "cannot write the Lease %s: %s",
 		 overlay->name, cause);
 	timer_arm(overlay->pause_over, delay_ms / 2 + backoff_jitter(delay_ms));
-	schedule(overlay);
+	mark(overlay);
 }
 
 static void on_reread(void *context, const struct kube_reply *reply)
@@ -117,7 +121,7 @@ static int write_lease(struct overlay *overlay)
 				  on_written, overlay);
 }
 
-static void act(struct overlay *overlay)
+static void start_write(struct overlay *overlay)
 {
 	int err;
 
@@ -130,7 +134,7 @@ static void act(struct overlay *overlay)
 }
 
 /* Goes by the plan, not by replies: a write may succeed although its answer is lost. */
-static bool meet_wishes(struct overlay *overlay)
+static bool clear_met_requests(struct overlay *overlay)
 {
 	const struct prefix_list *blocks = &overlay->plan.supply.blocks;
 	size_t count[FAMILY_COUNT] = {};
@@ -149,16 +153,16 @@ static bool meet_wishes(struct overlay *overlay)
 	return met;
 }
 
-static void on_replan(evutil_socket_t fd, short what, void *context)
+static int step(void *context, uint64_t deadline_ns)
 {
 	struct overlay *overlay = context;
 	struct plan *plan = &overlay->plan;
 	struct supply_problem *problem;
 
 	if (!overlay->synced)
-		return;
+		return RECONCILE_DONE;
 	plan_make(&overlay->input, plan);
-	if (meet_wishes(overlay))
+	if (clear_met_requests(overlay))
 		plan_make(&overlay->input, plan);
 
 	problem = &plan->supply.family[plan->family].problem;
@@ -170,8 +174,9 @@ static void on_replan(evutil_socket_t fd, short what, void *context)
 		memcpy(problem->text, overlay->failure, sizeof(problem->text));
 	}
 	if (plan->action != PLAN_NOTHING && !overlay->busy)
-		act(overlay);
-	ipam_publish(overlay->agent->ipam, &plan->supply);
+		start_write(overlay);
+	overlay->publish(overlay->agent->ipam, &plan->supply);
+	return RECONCILE_DONE;
 }
 
 static bool node_matters(const struct overlay *overlay, const struct kube_node *old,
@@ -186,20 +191,23 @@ static bool node_matters(const struct overlay *overlay, const struct kube_node *
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
+	struct overlay *overlay = context;
 	enum kube_kind kind = (new ? new : old)->kind;
 
-	if (kind == KUBE_LEASE || node_matters(context, kube_as_node(old), kube_as_node(new)))
-		schedule(context);
+	if (kind == KUBE_LEASE || node_matters(overlay, kube_as_node(old), kube_as_node(new)))
+		overlay->store_changed = true;
 }
 
 static void on_batch(void *context)
 {
 	struct overlay *overlay = context;
 
-	if (overlay->synced || !store_synced(overlay->input.store, NEEDED_KINDS))
+	if (!store_synced(overlay->input.store, NEEDED_KINDS) ||
+	    (overlay->synced && !overlay->store_changed))
 		return;
 	overlay->synced = true;
-	schedule(overlay);
+	overlay->store_changed = false;
+	mark(overlay);
 }
 
 static void overlay_want(void *source, enum family family, bool more)
@@ -209,7 +217,7 @@ static void overlay_want(void *source, enum family family, bool more)
 	if (overlay->input.family[family].wants_more == more)
 		return;
 	overlay->input.family[family].wants_more = more;
-	schedule(overlay);
+	mark(overlay);
 }
 
 static bool is_host_addr(const struct ip_addr *addr, void *context)
@@ -246,16 +254,15 @@ static void overlay_close(void *source)
 
 	store_unsubscribe(overlay->agent->store, overlay);
 	cluster_cancel(overlay->agent->cluster, overlay);
-	if (overlay->replan)
-		event_free(overlay->replan);
-	if (overlay->pause_over)
-		event_free(overlay->pause_over);
+	timer_free(overlay->pause_over);
 	free(overlay);
 }
 DEFINE_AUTO(struct overlay *, overlay_close)
 
-static int overlay_open(void **out, struct agent *agent, const struct pool *pool)
+static int overlay_open(void **out, struct agent *agent, const struct pool *pool,
+			supply_publish_fn *publish)
 {
+	static const struct reconciler_ops ops = { .name = "address blocks", .step = step };
 	AUTO(overlay_close) struct overlay *overlay = calloc(1, sizeof(*overlay));
 	const struct store_subscriber subscriber = {
 		.kinds = KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE),
@@ -268,6 +275,7 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	if (!overlay)
 		return fail_errno(-ENOMEM, "cannot follow the overlay's blocks");
 	overlay->agent = agent;
+	overlay->publish = publish;
 	overlay->input.store = agent->store;
 	overlay->input.pool = pool;
 	overlay->input.is_host_addr = is_host_addr;
@@ -279,9 +287,9 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	if (err)
 		return err;
 
-	overlay->replan = evtimer_new(agent->base, on_replan, overlay);
 	overlay->pause_over = evtimer_new(agent->base, on_pause_over, overlay);
-	if (!overlay->replan || !overlay->pause_over || store_subscribe(agent->store, &subscriber))
+	if (!overlay->pause_over || reconciler_new(&overlay->reconciler, agent, &ops, overlay) ||
+	    store_subscribe(agent->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot follow the overlay's blocks");
 	on_batch(overlay);
 	*out = take(overlay);

@@ -1,53 +1,22 @@
 #include "agent/ipam/plan.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <string.h>
 
 #include "agent/ipam/claim.h"
+#include "lib/base/array.h"
 
 struct planner {
 	const struct plan_input *input;
 	const struct kube_node *node;
 	struct plan *plan;
-	bool refused[FAMILY_COUNT]; /* a Lease disagrees with the settings, so none may be made */
+	bool mismatched[FAMILY_COUNT]; /* a Lease disagrees with the settings, so none may be made
+					*/
 };
-
-static bool list_contains(const struct prefix_list *list, const struct ip_addr *addr)
-{
-	for (size_t i = 0; i < list->count; i++) {
-		if (prefix_contains(&list->items[i], addr))
-			return true;
-	}
-	return false;
-}
-
-static void list_add(struct prefix_list *list, const struct ip_prefix *prefix)
-{
-	if (list->count < SUPPLY_BLOCKS_MAX)
-		list->items[list->count++] = *prefix;
-}
 
 static int compare_prefixes(const void *a, const void *b)
 {
 	return prefix_compare(a, b);
-}
-
-/* The first problem of a family is the one that is reported. */
-PRINTF(5, 6)
-static void report(struct planner *planner, enum family family, const char *reason,
-		   const char *remedy, const char *format, ...)
-{
-	struct supply_problem *problem = &planner->plan->supply.family[family].problem;
-	va_list arguments;
-
-	if (problem->reason)
-		return;
-	problem->reason = reason;
-	problem->remedy = remedy;
-	va_start(arguments, format);
-	vsnprintf(problem->text, sizeof(problem->text), format, arguments);
-	va_end(arguments);
 }
 
 static void propose(struct planner *planner, enum plan_action action, enum family family,
@@ -69,8 +38,8 @@ static bool is_this_node(const struct planner *planner, const char *name)
 }
 
 /* Another Node whose podCIDRs overlap the block, or NULL. */
-static const struct kube_node *rival_node(const struct planner *planner,
-					  const struct ip_prefix *block)
+static const struct kube_node *overlapping_node(const struct planner *planner,
+						const struct ip_prefix *block)
 {
 	const struct kube_object *object = store_first(planner->input->store, KUBE_NODE);
 
@@ -92,20 +61,20 @@ static void use_pod_cidrs(struct planner *planner)
 	supply->origin = "podCIDRs";
 	for (size_t i = 0; i < planner->node->pod_cidr_count; i++) {
 		const struct ip_prefix *block = &planner->node->pod_cidrs[i];
-		const struct kube_node *rival = rival_node(planner, block);
+		const struct kube_node *other = overlapping_node(planner, block);
 
 		supply->family[prefix_family(block)].served = true;
-		if (rival)
-			report(planner, prefix_family(block), "PodRangeConflict",
-			       "Give each Node podCIDRs of its own.",
-			       "this Node's podCIDR %s overlaps that of %s", prefix_text(block),
-			       rival->meta.name);
+		if (other)
+			supply_report(&planner->plan->supply, prefix_family(block),
+				      "PodRangeConflict", "Give each Node podCIDRs of its own.",
+				      "this Node's podCIDR %s overlaps that of %s",
+				      prefix_text(block), other->meta.name);
 		else
-			list_add(&supply->blocks, block);
+			prefix_list_add(&supply->blocks, block);
 	}
 }
 
-static bool agrees(const struct plan_input *input, const struct claim *claim)
+static bool matches_settings(const struct plan_input *input, const struct claim *claim)
 {
 	enum family family = prefix_family(&claim->block);
 
@@ -113,24 +82,26 @@ static bool agrees(const struct plan_input *input, const struct claim *claim)
 	       prefix_length(&claim->block) == input->family[family].block_length;
 }
 
-static void refuse(struct planner *planner, enum family family, const struct kube_lease *lease,
-		   const struct claim *claim)
+static void report_mismatch(struct planner *planner, enum family family,
+			    const struct kube_lease *lease, const struct claim *claim)
 {
 	const struct plan_input *input = planner->input;
 
-	planner->refused[family] = true;
+	planner->mismatched[family] = true;
 	if (!claim) {
-		report(planner, family, "PodRangeMismatch", "Upgrade Weft on this node.",
-		       "the Lease %s is in a format that this release cannot read",
-		       lease->meta.name);
+		supply_report(&planner->plan->supply, family, "PodRangeMismatch",
+			      "Upgrade Weft on this node.",
+			      "the Lease %s is in a format that this release cannot read",
+			      lease->meta.name);
 		return;
 	}
-	report(planner, family, "PodRangeMismatch",
-	       "Give every agent the podCIDRs and blockSize that the Leases record.",
-	       "the Lease %s of %s divides %s into /%u blocks, but this agent is set to %s and /%u",
-	       lease->meta.name, claim->node, prefix_text(&claim->range),
-	       prefix_length(&claim->block), prefix_text(&input->family[family].range),
-	       input->family[family].block_length);
+	supply_report(
+		&planner->plan->supply, family, "PodRangeMismatch",
+		"Give every agent the podCIDRs and blockSize that the Leases record.",
+		"the Lease %s of %s divides %s into /%u blocks, but this agent is set to %s and /%u",
+		lease->meta.name, claim->node, prefix_text(&claim->range),
+		prefix_length(&claim->block), prefix_text(&input->family[family].range),
+		input->family[family].block_length);
 }
 
 static void read_lease(struct planner *planner, const struct kube_lease *lease)
@@ -145,20 +116,20 @@ static void read_lease(struct planner *planner, const struct kube_lease *lease)
 	    !input->family[family].configured)
 		return;
 	err = claim_from_lease(lease, &claim);
-	if (err == -EPROTONOSUPPORT || (!err && !agrees(input, &claim))) {
-		refuse(planner, family, lease, err ? NULL : &claim);
+	if (err == -EPROTONOSUPPORT || (!err && !matches_settings(input, &claim))) {
+		report_mismatch(planner, family, lease, err ? NULL : &claim);
 		return;
 	}
 	if (err || !is_this_node(planner, claim.node) || lease->meta.deleting ||
-	    rival_node(planner, &claim.block))
+	    overlapping_node(planner, &claim.block))
 		return;
 	if (strcmp(lease->owner_uid, planner->node->meta.uid) == 0)
-		list_add(&planner->plan->supply.blocks, &claim.block);
+		prefix_list_add(&planner->plan->supply.blocks, &claim.block);
 	else
 		propose(planner, PLAN_ADOPT, family, index, lease);
 }
 
-/* Names keep claims apart only while every agent divides the range alike. */
+/* Leases with different names can overlap if their agents have different block sizes. */
 static void drop_overlapped(struct planner *planner, const struct kube_lease *lease)
 {
 	struct prefix_list *blocks = &planner->plan->supply.blocks;
@@ -184,12 +155,12 @@ static void release_if_empty(struct planner *planner, const struct kube_lease *l
 }
 
 static void each_lease(struct planner *planner,
-		       void (*visit)(struct planner *planner, const struct kube_lease *lease))
+		       void (*callback)(struct planner *planner, const struct kube_lease *lease))
 {
 	const struct kube_object *object = store_first(planner->input->store, KUBE_LEASE);
 
 	for (; object; object = store_next(object))
-		visit(planner, kube_as_lease(object));
+		callback(planner, kube_as_lease(object));
 }
 
 static const struct kube_lease *lease_at(const struct planner *planner, enum family family,
@@ -210,15 +181,44 @@ static uint32_t index_count(const struct plan_input *input, enum family family)
 	return bits < 32 && (1u << bits) < PLAN_INDEXES_MAX ? 1u << bits : PLAN_INDEXES_MAX;
 }
 
+static int block_at(const struct plan_input *input, enum family family, uint32_t index,
+		    struct ip_prefix *out)
+{
+	return prefix_subnet(&input->family[family].range, input->family[family].block_length,
+			     index, out);
+}
+
 static bool is_free(const struct planner *planner, enum family family, uint32_t index)
 {
-	const struct plan_input *input = planner->input;
 	struct ip_prefix block;
 
 	return !lease_at(planner, family, index) &&
-	       !prefix_subnet(&input->family[family].range, input->family[family].block_length,
-			      index, &block) &&
-	       !rival_node(planner, &block);
+	       !block_at(planner->input, family, index, &block) &&
+	       !overlapping_node(planner, &block);
+}
+
+ARRAY(prefixes, struct ip_prefix);
+
+static int compare_unless_overlapping(const void *a, const void *b)
+{
+	return prefix_overlaps(a, b) ? 0 : prefix_compare(a, b);
+}
+
+/* All Nodes' podCIDRs, in order, without those that lie in another. Without memory, only some. */
+static struct prefixes list_pod_cidrs(const struct store *store)
+{
+	struct prefixes list = {};
+	size_t kept = 0;
+
+	for (const struct kube_object *o = store_first(store, KUBE_NODE); o; o = store_next(o))
+		for (size_t i = 0; i < kube_as_node(o)->pod_cidr_count; i++)
+			array_push(list.items, list.count, kube_as_node(o)->pod_cidrs[i]);
+	array_sort(list.items, list.count, compare_prefixes);
+	for (size_t i = 0; i < list.count; i++)
+		if (!kept || !prefix_covers(&list.items[kept - 1], &list.items[i]))
+			list.items[kept++] = list.items[i];
+	list.count = kept;
+	return list;
 }
 
 /*
@@ -228,19 +228,26 @@ static bool is_free(const struct planner *planner, enum family family, uint32_t 
 static bool find_free(const struct planner *planner, enum family family, uint32_t *out)
 {
 	uint32_t count = index_count(planner->input, family);
+	struct prefixes pod_cidrs = list_pod_cidrs(planner->input->store);
+	bool found = false;
 	uint64_t start = 0;
 
 	for (const char *c = planner->input->node_name; *c; c++)
 		start = (start ^ (unsigned char)*c) * 0x9e3779b97f4a7c15;
-	for (uint32_t step = 0; step < count; step++) {
-		uint32_t index = ((start >> 40) + step) % count;
+	for (uint32_t step = 0; !found && step < count; step++) {
+		struct ip_prefix block;
 
-		if (is_free(planner, family, index)) {
-			*out = index;
-			return true;
-		}
+		*out = ((start >> 40) + step) % count;
+
+		/* is_free() walks every Node, which is too slow for thousands of blocks. */
+		if (pod_cidrs.count && !block_at(planner->input, family, *out, &block) &&
+		    bsearch(&block, pod_cidrs.items, pod_cidrs.count, sizeof(block),
+			    compare_unless_overlapping))
+			continue;
+		found = is_free(planner, family, *out);
 	}
-	return false;
+	free(pod_cidrs.items);
+	return found;
 }
 
 /* The index of the block that holds an address, under this agent's settings. */
@@ -258,8 +265,7 @@ static bool index_of(const struct plan_input *input, const struct ip_addr *addr,
 		uint32_t middle = low + (high - low) / 2;
 		struct ip_prefix block;
 
-		if (prefix_subnet(&input->family[family].range, input->family[family].block_length,
-				  middle, &block))
+		if (block_at(input, family, middle, &block))
 			return false;
 		if (prefix_contains(&block, addr)) {
 			*out = middle;
@@ -295,42 +301,42 @@ static bool is_this_machine(const struct planner *planner, const char *node_name
 	return is_this_node(planner, node_name);
 }
 
-/* An address in use outside this node's blocks: either another node has its block, or none does. */
-static void settle_stray(struct planner *planner, const struct ip_addr *addr, bool may_claim)
+/* An orphan is in use outside this node's blocks. Its block is another node's, or is unclaimed. */
+static void check_orphan(struct planner *planner, const struct ip_addr *addr, bool may_claim)
 {
 	const struct ip_prefix single = prefix_of_addr(addr);
-	const struct kube_node *rival = rival_node(planner, &single);
+	const struct kube_node *other = overlapping_node(planner, &single);
 	struct prefix_list *lost = &planner->plan->supply.lost;
 	enum family family = addr_family(addr);
 	const struct kube_lease *lease;
 	struct claim claim;
 	uint32_t index;
 
-	for (size_t i = 0; rival && i < rival->pod_cidr_count; i++) {
-		if (prefix_contains(&rival->pod_cidrs[i], addr) &&
-		    !is_this_machine(planner, rival->meta.name))
-			list_add(lost, &rival->pod_cidrs[i]);
+	for (size_t i = 0; other && i < other->pod_cidr_count; i++) {
+		if (prefix_contains(&other->pod_cidrs[i], addr) &&
+		    !is_this_machine(planner, other->meta.name))
+			prefix_list_add(lost, &other->pod_cidrs[i]);
 	}
-	if (rival || !planner->input->lease_namespace || !index_of(planner->input, addr, &index))
+	if (other || !planner->input->lease_namespace || !index_of(planner->input, addr, &index))
 		return;
 
 	lease = lease_at(planner, family, index);
 	if (lease && !claim_from_lease(lease, &claim) && !is_this_machine(planner, claim.node) &&
 	    prefix_contains(&claim.block, addr))
-		list_add(lost, &claim.block);
-	else if (may_claim && !planner->refused[family] && is_free(planner, family, index))
+		prefix_list_add(lost, &claim.block);
+	else if (may_claim && !planner->mismatched[family] && is_free(planner, family, index))
 		propose(planner, PLAN_CREATE, family, index, NULL);
 }
 
-static void settle_strays(struct planner *planner, bool may_claim)
+static void check_orphans(struct planner *planner, bool may_claim)
 {
 	const struct supply *supply = &planner->plan->supply;
 	const struct ip_addr *addr = NULL;
 
 	while ((addr = pool_next_used(planner->input->pool, addr))) {
-		if (!list_contains(&supply->blocks, addr) && !list_contains(&supply->lost, addr) &&
-		    !in_own_pod_cidrs(planner, addr))
-			settle_stray(planner, addr, may_claim);
+		if (!prefix_list_contains(&supply->blocks, addr) &&
+		    !prefix_list_contains(&supply->lost, addr) && !in_own_pod_cidrs(planner, addr))
+			check_orphan(planner, addr, may_claim);
 	}
 }
 
@@ -347,7 +353,7 @@ static void grow(struct planner *planner, enum family family)
 	}
 	supply->family[family].served = true;
 	supply->family[family].can_grow =
-		!planner->refused[family] && supply->blocks.count < SUPPLY_BLOCKS_MAX;
+		!planner->mismatched[family] && supply->blocks.count < SUPPLY_BLOCKS_MAX;
 	if (!needed || !supply->family[family].can_grow)
 		return;
 	if (find_free(planner, family, &index)) {
@@ -358,27 +364,27 @@ static void grow(struct planner *planner, enum family family)
 	if (planner->plan->action != PLAN_NOTHING)
 		return;
 	supply->family[family].can_grow = false;
-	report(planner, family, "PodRangeExhausted",
-	       "Remove Nodes that are gone, or move pods to nodes with free addresses.",
-	       "the pod range %s is exhausted: all %u of its /%u blocks are claimed",
-	       prefix_text(&input->family[family].range), index_count(input, family),
-	       input->family[family].block_length);
+	supply_report(&planner->plan->supply, family, "PodRangeExhausted",
+		      "Remove Nodes that are gone, or move pods to nodes with free addresses.",
+		      "the pod range %s is exhausted: all %u of its /%u blocks are claimed",
+		      prefix_text(&input->family[family].range), index_count(input, family),
+		      input->family[family].block_length);
 }
 
 static void use_leases(struct planner *planner)
 {
 	planner->plan->supply.origin = "leases";
 	each_lease(planner, read_lease);
-	if (planner->refused[FAMILY_V4] || planner->refused[FAMILY_V6])
+	if (planner->mismatched[FAMILY_V4] || planner->mismatched[FAMILY_V6])
 		each_lease(planner, drop_overlapped);
-	settle_strays(planner, true);
+	check_orphans(planner, true);
 	for (enum family family = 0; family < FAMILY_COUNT; family++) {
 		if (planner->input->family[family].configured)
 			grow(planner, family);
 	}
 }
 
-static void go_without(struct planner *planner)
+static void report_no_source(struct planner *planner)
 {
 	const struct plan_input *input = planner->input;
 
@@ -388,12 +394,14 @@ static void go_without(struct planner *planner)
 			continue;
 		planner->plan->supply.family[family].served = true;
 		if (planner->node)
-			report(planner, family, "NoPodCIDRs", "Set spec.podCIDRs in its manifest.",
-			       "the Node %s has no podCIDRs", input->node_name);
+			supply_report(&planner->plan->supply, family, "NoPodCIDRs",
+				      "Set spec.podCIDRs in its manifest.",
+				      "the Node %s has no podCIDRs", input->node_name);
 		else
-			report(planner, family, "NodeMissing",
-			       "Check nodeName, or restart the kubelet so that it registers again.",
-			       "the Node %s does not exist", input->node_name);
+			supply_report(
+				&planner->plan->supply, family, "NodeMissing",
+				"Check nodeName, or restart the kubelet so that it registers again.",
+				"the Node %s does not exist", input->node_name);
 	}
 }
 
@@ -408,14 +416,14 @@ void plan_make(const struct plan_input *input, struct plan *out)
 	memset(out, 0, sizeof(*out));
 	if (planner.node && planner.node->pod_cidr_count) {
 		use_pod_cidrs(&planner);
-		settle_strays(&planner, false);
+		check_orphans(&planner, false);
 		if (input->lease_namespace)
 			each_lease(&planner, release_if_empty);
 	} else if (planner.node && input->lease_namespace) {
 		use_leases(&planner);
 	} else {
-		go_without(&planner);
-		settle_strays(&planner, false);
+		report_no_source(&planner);
+		check_orphans(&planner, false);
 	}
 	qsort(out->supply.blocks.items, out->supply.blocks.count, sizeof(struct ip_prefix),
 	      compare_prefixes);

@@ -4,8 +4,9 @@
  */
 #pragma once
 
+#include "agent/ipam/pool.h"
+#include "agent/ipam/supply.h"
 #include "lib/kube/store/store.h"
-#include "agent/ipam/source.h"
 
 /* Only so many blocks of a larger range are used. */
 #define PLAN_INDEXES_MAX (1u << 20)

@@ -1,19 +1,20 @@
 #include "agent/ipam/pool.h"
 
 #include <errno.h>
-#include <uthash.h>
 #include <utlist.h>
+
+#include "lib/base/hash_index.h"
 
 /* An address that has been in use. It is in the index, and in one of the two lists. */
 struct slot {
 	struct ip_addr addr; /* first, so that a walk can resume from it */
 	bool used;
 	struct slot *prev, *next;
-	UT_hash_handle hh;
+	struct hash_node node;
 };
 
 struct pool {
-	struct slot *index;
+	struct hash_index index;
 	struct slot *used;
 	struct slot *freed;
 	struct ip_prefix *blocks;
@@ -32,14 +33,9 @@ int pool_new(struct pool **out)
 
 void pool_free(struct pool *pool)
 {
-	struct slot *slot, *next;
-
 	if (!pool)
 		return;
-	HASH_CLEAR(hh, pool->index);
-	DL_CONCAT(pool->used, pool->freed);
-	DL_FOREACH_SAFE(pool->used, slot, next)
-		free(slot);
+	hash_clear(&pool->index, free);
 	free(pool->blocks);
 	free(pool);
 }
@@ -58,8 +54,7 @@ int pool_set_blocks(struct pool *pool, const struct ip_prefix *blocks, size_t co
 	return 0;
 }
 
-/* Pods have host routes, but some programs refuse what looks like a network or broadcast address.
- */
+/* Some programs refuse what looks like a network or broadcast address, so those are skipped. */
 static uint64_t first_offset(const struct ip_prefix *block)
 {
 	return prefix_size(block) > 2 ? 1 : 0;
@@ -74,10 +69,7 @@ size_t pool_block_capacity(const struct ip_prefix *block)
 
 static struct slot *find_slot(const struct pool *pool, const struct ip_addr *addr)
 {
-	struct slot *slot;
-
-	HASH_FIND(hh, pool->index, addr, sizeof(*addr), slot);
-	return slot;
+	return hash_find(&pool->index, addr, sizeof(*addr));
 }
 
 static bool offers(const struct pool *pool, const struct ip_addr *addr)
@@ -153,7 +145,7 @@ int pool_take(struct pool *pool, const struct ip_addr *addr)
 		if (!slot)
 			return -ENOMEM;
 		slot->addr = *addr;
-		HASH_ADD(hh, pool->index, addr, sizeof(slot->addr), slot);
+		hash_add(&pool->index, slot, node, addr);
 	}
 	slot->used = true;
 	DL_APPEND(pool->used, slot);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/base/text.h"
 #include "lib/kube/client/kubeconfig.h"
 
 #define GET_TIMEOUT_MS 30000
@@ -146,7 +147,7 @@ static void add_header(struct request_auth *auth, const char *start, const char 
 		return;
 	if (auth->header_count == HEADERS_MAX)
 		auth->error = -E2BIG;
-	else if (asprintf(&header, "%s%.*s", start, (int)length, value) < 0)
+	else if (!(header = text_printf("%s%.*s", start, (int)length, value)))
 		auth->error = -ENOMEM;
 	else
 		auth->headers[auth->header_count++] = header;
@@ -192,15 +193,12 @@ static int send_request(struct kube_client *client, const struct kube_request *r
 				       .on_data = request->on_data,
 				       .on_done = request->on_done,
 				       .context = request->context };
-	char *url;
-	int err;
+	AUTO(free) char *url = text_printf("%s%s", config->server, request->path);
 
-	if (asprintf(&url, "%s%s", config->server, request->path) < 0)
+	if (!url)
 		return -ENOMEM;
 	fetch.url = url;
-	err = fetch_start(client->fetcher, &fetch, out);
-	free(url);
-	return err;
+	return fetch_start(client->fetcher, &fetch, out);
 }
 
 int kube_start(struct kube_client *client, const struct kube_request *request, struct fetch **out,

@@ -7,6 +7,7 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
+#include "lib/base/text.h"
 #include "lib/config/yaml.h"
 
 #define SERVICE_ACCOUNT "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -29,9 +30,9 @@ static int copy(char **out, const char *text)
 
 static int join(char **out, const char *first, int first_length, const char *second)
 {
-	char *joined;
+	char *joined = text_printf("%.*s%s", first_length, first, second);
 
-	if (asprintf(&joined, "%.*s%s", first_length, first, second) < 0)
+	if (!joined)
 		return -ENOMEM;
 	free(*out);
 	*out = joined;
@@ -337,17 +338,18 @@ static int normalize_server(struct kube_config *config, struct parse_error *erro
 {
 	const char *server = config->server;
 	struct ip_addr addr;
+	size_t length;
 	char *url;
-	int length;
 
 	if (strstr(server, "://"))
-		length = asprintf(&url, "%s", server);
+		url = text_printf("%s", server);
 	else if (strchr(server, ':') && addr_parse(server, &addr) == 0)
-		length = asprintf(&url, "https://[%s]", server);
+		url = text_printf("https://[%s]", server);
 	else
-		length = asprintf(&url, "https://%s", server);
-	if (length < 0)
+		url = text_printf("https://%s", server);
+	if (!url)
 		return -ENOMEM;
+	length = strlen(url);
 	while (url[length - 1] == '/' && url[length - 2] != ':')
 		url[--length] = '\0';
 	free(config->server);

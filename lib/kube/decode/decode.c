@@ -5,7 +5,6 @@
 #include "lib/kube/decode/decoder.h"
 #include "lib/base/intern.h"
 
-#define NAME_LABEL "kubernetes.io/metadata.name"
 #define NAME_MAX_LENGTH 253
 
 union any_object {
@@ -29,71 +28,6 @@ static void (*const decoders[KUBE_KIND_COUNT])(struct decoder *, struct kube_obj
 uint64_t kube_parse_version(const char *text)
 {
 	return text[strspn(text, "0123456789")] ? 0 : strtoull(text, NULL, 10);
-}
-
-static int compare_labels(const void *a, const void *b)
-{
-	return strcmp(((const struct label *)a)->key, ((const struct label *)b)->key);
-}
-
-static bool read_label(struct decoder *d, const cJSON *value, void *item)
-{
-	struct label *label = item;
-
-	label->key = decode_intern(d, value->string);
-	label->value = decode_intern(d, decode_text_of(d, value));
-	return true;
-}
-
-static bool read_annotation(struct decoder *d, const cJSON *value, void *item)
-{
-	static const char *const wanted[] = {
-		"kubernetes.io/ingress-bandwidth",
-		"kubernetes.io/egress-bandwidth",
-		"kubernetes.io/config.mirror",
-		"service.kubernetes.io/topology-mode",
-		"service.kubernetes.io/topology-aware-hints",
-	};
-	const char *key = value->string;
-	bool keep = strncmp(key, "weft.io/", strlen("weft.io/")) == 0 || strstr(key, ".weft.io/");
-
-	for (size_t i = 0; i < ARRAY_SIZE(wanted) && !keep; i++)
-		keep = strcmp(key, wanted[i]) == 0;
-	return keep && read_label(d, value, item);
-}
-
-static bool read_other_label(struct decoder *d, const cJSON *value, void *item)
-{
-	return strcmp(value->string, NAME_LABEL) != 0 && read_label(d, value, item);
-}
-
-static bool read_name_label(struct decoder *d, const cJSON *metadata, void *item)
-{
-	struct label *label = item;
-
-	label->key = decode_intern(d, NAME_LABEL);
-	label->value = decode_string(d, metadata, "name");
-	return true;
-}
-
-/* With `name_from`, the name in that metadata becomes a label too. */
-static struct labels read_labels(struct decoder *d, const cJSON *mapping, decode_item_fn *read,
-				 const cJSON *name_from)
-{
-	struct decode_list list = decode_list_start(d, sizeof(struct label));
-	struct labels labels;
-
-	decode_list_add_each(d, &list, mapping, read);
-	if (name_from)
-		decode_list_add(d, &list, name_from, read_name_label);
-	decode_list_sort(&list, compare_labels);
-	labels.items = decode_list_end(d, &list, &labels.count);
-	return labels;
-}
-
-struct labels decode_labels(struct decoder *d, const cJSON *mapping, const char *key)
-{
-	return read_labels(d, decode_mapping(d, mapping, key), read_label, NULL);
 }
 
 static int64_t read_time(struct decoder *d, const cJSON *mapping, const char *key)
@@ -137,13 +71,9 @@ static void read_metadata(struct decoder *d, struct kube_object *meta)
 		meta->version = kube_parse_version(decode_text(d, metadata, "resourceVersion"));
 	meta->created_s = read_time(d, metadata, "creationTimestamp");
 	meta->deleting = *decode_text(d, metadata, "deletionTimestamp");
-	if (meta->kind == KUBE_NAMESPACE)
-		meta->labels = read_labels(d, decode_mapping(d, metadata, "labels"),
-					   read_other_label, metadata);
-	else
-		meta->labels = decode_labels(d, metadata, "labels");
-	meta->annotations =
-		read_labels(d, decode_mapping(d, metadata, "annotations"), read_annotation, NULL);
+	meta->labels = meta->kind == KUBE_NAMESPACE ? decode_namespace_labels(d, metadata)
+						    : decode_labels(d, metadata, "labels");
+	meta->annotations = decode_annotations(d, metadata);
 }
 
 static void auto_decoder_release(struct decoder *d)

@@ -97,6 +97,10 @@ const void *decode_items(struct decoder *d, const cJSON *mapping, const char *ke
 			 decode_item_fn *read, size_t *count);
 
 struct labels decode_labels(struct decoder *d, const cJSON *mapping, const char *key);
+/* Adds kubernetes.io/metadata.name, as the API server does. */
+struct labels decode_namespace_labels(struct decoder *d, const cJSON *metadata);
+/* Keeps only the annotations that Weft reads. */
+struct labels decode_annotations(struct decoder *d, const cJSON *metadata);
 
 /* One for each kind. `meta` has been read. */
 void decode_node(struct decoder *d, struct kube_object *object);

@@ -22,8 +22,8 @@ struct store_subscriber {
 	void (*on_change)(void *context, const struct kube_object *old,
 			  const struct kube_object *new);
 	/*
-	 * Ends a run of changes to these kinds, before the loop sleeps. Also called when any kind
-	 * becomes synced, so this is the place to test store_synced().
+	 * Ends a run of changes to these kinds. In a burst it may come up to 100 ms after them.
+	 * Also called when any kind becomes synced, so this is the place to test store_synced().
 	 */
 	void (*on_batch)(void *context);
 	void *context;

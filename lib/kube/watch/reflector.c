@@ -156,10 +156,7 @@ void reflector_begin_watch(struct reflector *reflector)
 
 int reflector_feed(struct reflector *reflector, const char *data, size_t size)
 {
-	int err = splitter_feed(&reflector->splitter, data, size, &reflector->error);
-
-	store_flush(reflector->store);
-	return err;
+	return splitter_feed(&reflector->splitter, data, size, &reflector->error);
 }
 
 static void end_list(struct reflector *reflector, uint64_t version)
@@ -250,8 +247,7 @@ int reflector_offer(struct reflector *reflector, const struct kube_object *objec
 	err = store_put(store, object);
 	if (err)
 		return err;
-	/* A list that is under way decides whether it stays, since it may have been deleted again.
-	 */
+	/* It may have been deleted again, so a list that is under way decides whether it stays. */
 	store_set_fresh(store, store_get(store, object->kind, object->namespace, object->name),
 			listed);
 	store_flush(store);

@@ -31,6 +31,8 @@ struct reflector {
 void reflector_begin_list(struct reflector *reflector);
 void reflector_begin_page(struct reflector *reflector);
 void reflector_begin_watch(struct reflector *reflector);
+
+/* The caller ends the batch of changes, with store_flush(). */
 int reflector_feed(struct reflector *reflector, const char *data, size_t size);
 
 /*

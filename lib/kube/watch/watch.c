@@ -26,20 +26,19 @@
 #define SPREAD_PODS_PER_S 2500
 #define SPREAD_MAX_MS 60000
 #define REPEAT_LOG_MS 60000
+#define BURST_GAP_MS 10
+#define BURST_BATCH_MS 100
 
 static char *path_of(const struct kube_kind_info *info, const char *api_version,
 		     const char *namespace, const char *name)
 {
 	AUTO(free) char *in = text_url_encode(info->namespaced && namespace ? namespace : "");
 	AUTO(free) char *item = text_url_encode(name ?: "");
-	char *path;
 
-	if (!in || !item ||
-	    asprintf(&path, "/api%s/%s%s%s/%s%s%s", strchr(api_version, '/') ? "s" : "",
-		     api_version, *in ? "/namespaces/" : "", in, info->resource, *item ? "/" : "",
-		     item) < 0)
+	if (!in || !item)
 		return NULL;
-	return path;
+	return text_printf("/api%s/%s%s%s/%s%s%s", strchr(api_version, '/') ? "s" : "", api_version,
+			   *in ? "/namespaces/" : "", in, info->resource, *item ? "/" : "", item);
 }
 
 char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
@@ -94,11 +93,33 @@ static void on_open(void *context)
 		note_current(watch);
 }
 
+/*
+ * The store's subscribers compile at the end of a batch. A lone event is a batch at once. The rest
+ * of a burst shares one, which ends when the stream pauses, or after BURST_BATCH_MS at the latest.
+ */
+static void flush_unless_in_burst(struct watch *watch)
+{
+	uint64_t now = monotonic_ms();
+
+	if (!evtimer_pending(watch->burst_over, NULL) ||
+	    now - watch->flushed_ms >= BURST_BATCH_MS) {
+		watch->flushed_ms = now;
+		store_flush(watch->reflector.store);
+	}
+	timer_arm(watch->burst_over, BURST_GAP_MS);
+}
+
+static void on_burst_over(evutil_socket_t fd, short what, void *store)
+{
+	store_flush(store);
+}
+
 static int on_data(void *context, const char *data, size_t size)
 {
 	struct watch *watch = context;
 
 	watch->feed_error = reflector_feed(&watch->reflector, data, size);
+	flush_unless_in_burst(watch);
 	if (!watch->listing && !watch->feed_error)
 		note_current(watch);
 	return watch->feed_error;
@@ -348,7 +369,8 @@ int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_opt
 	watch->listing = true;
 	watch->heard_ms = monotonic_ms();
 	watch->timer = evtimer_new(options->base, on_timer, watch);
-	if (!watch->timer)
+	watch->burst_over = evtimer_new(options->base, on_burst_over, options->store);
+	if (!watch->timer || !watch->burst_over)
 		return -ENOMEM;
 	/* These are not read ahead: they are small, and a pod may be waiting for its policy. */
 	if (!options->paused || !(KUBE_BIT(kind) & NEVER_STALE))
@@ -405,6 +427,7 @@ void watch_stop(struct watch *watch)
 {
 	fetch_cancel(watch->fetch);
 	timer_free(watch->timer);
+	timer_free(watch->burst_over);
 	free(watch->next_page);
 	reflector_clear(&watch->reflector);
 }

@@ -29,6 +29,8 @@ struct watch {
 
 	const char *node; /* whose pods alone are asked for, or NULL */
 	struct event *timer;
+	struct event *burst_over; /* pending while chunks keep coming */
+	uint64_t flushed_ms;
 	struct fetch *fetch;
 	char *next_page;
 	uint64_t opened_ms;	 /* of the present reply; 0 until it has begun */

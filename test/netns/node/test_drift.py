@@ -85,7 +85,7 @@ def test_a_source_that_goes_during_a_repair_costs_no_readiness_and_comes_back(la
     def has_source():
         return address in [it.get("prefsrc") for it in lab.ip("node1", "-6 route show dev weft0")]
 
-    # Slow netlink requests widen the gap between the agent's survey and its repair.
+    # Slow netlink requests widen the gap between the agent's snapshot and its repair.
     delay = ("-e", "trace=sendto", "-e", "inject=sendto:delay_enter=8000")
     tracer = subprocess.Popen(["strace", "-qqo", os.devnull, *delay, f"-p{lab.agent_pid('node1')}"])
     try:

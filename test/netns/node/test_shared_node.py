@@ -97,16 +97,16 @@ def test_a_foreign_rule_leads_past_no_block_or_policy(lab, family):
             manifests.network_policy("net/out", policyTypes=["Egress"], egress=[{"to": peers}])
         )
 
-    dialled, target = ADDED[family], lab.address("net/far", family)
-    redirect(lab, dialled, target)
-    for only in dialled, target:
-        allow(dialled, target)
-        reaches(lab, "net/a", dialled, 80)
+    original, target = ADDED[family], lab.address("net/far", family)
+    redirect(lab, original, target)
+    for only in original, target:
+        allow(original, target)
+        reaches(lab, "net/a", original, 80)
         allow(only)
         with dropped(lab, "node1", "POLICY_DENIED"):
-            blocked(lab, "net/a", dialled, 80, timeout=0.2)
+            blocked(lab, "net/a", original, 80, timeout=0.2)
     lab.delete(manifests.network_policy("net/out"))
-    reaches(lab, "net/a", dialled, 80)
+    reaches(lab, "net/a", original, 80)
 
 
 def add_gateway(lab, name, node, app="vpn", addresses=LAPTOP):

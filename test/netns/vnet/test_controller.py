@@ -15,7 +15,7 @@ from weftlab.metrics import Metrics
 
 pytestmark = pytest.mark.lab(nodes=2, ipam="vnet", vnet_addresses=0, install=False)
 
-STOCK, PROBLEM = "weft.io/addresses", "weft.io/address-error"
+COUNT, PROBLEM = "weft.io/addresses", "weft.io/address-error"
 SECRET = {
     "AZURE_TENANT_ID": azure.TENANT,
     "AZURE_CLIENT_ID": azure.CLIENT,
@@ -55,7 +55,7 @@ def note(lab, node, key):
 
 
 def stocked(lab, node, count):
-    wait_for(lambda: note(lab, node, STOCK) == str(count), f"{count} addresses", PATIENCE)
+    wait_for(lambda: note(lab, node, COUNT) == str(count), f"{count} addresses", PATIENCE)
 
 
 def metric(lab, name, host="node1", **labels):
@@ -103,7 +103,7 @@ def run_agent(lab, node, **settings):
 def cloud(lab):
     """node1 is a scale-set instance. node2 is a VM with a NIC of its own."""
     for node in lab.nodes:
-        lab.patch("Node", node, {"metadata": {"annotations": {STOCK: None, PROBLEM: None}}})
+        lab.patch("Node", node, {"metadata": {"annotations": {COUNT: None, PROBLEM: None}}})
     emulator = azure.Azure(lab)
     emulator.register("node1")
     emulator.register("node2", standalone=True)
@@ -166,7 +166,7 @@ def test_both_kinds_of_vm_grow_in_batches_and_never_shrink(lab, cloud):
         lambda: metric(lab, "weft_azure_reconciles_total", result="Succeeded") > reads, "a read"
     )
     assert len(cloud.writes()) == 4
-    wait_for(lambda: metric(lab, "weft_azure_addresses") == 32, "the same stock")
+    wait_for(lambda: metric(lab, "weft_azure_addresses") == 32, "the same addresses")
 
 
 def test_the_pool_is_rebuilt_after_a_reimage(lab, cloud):
@@ -191,7 +191,7 @@ def test_each_kind_of_identity_works_and_empty_settings_are_unset(lab, cloud, ki
     ]
     tokens = {call.headers["Authorization"] for call in cloud.calls if call.method == "GET"}
     assert [token.split(".")[0] for token in tokens] == [f"Bearer {kind}"]
-    assert not cloud.writes() and not note(lab, "node1", STOCK)
+    assert not cloud.writes() and not note(lab, "node1", COUNT)
 
 
 def test_a_wrong_secret_is_named_but_not_shown(lab, cloud):
@@ -221,7 +221,7 @@ def test_a_full_subnet_gives_what_it_has_and_says_so(lab, cloud):
     cloud.network.room_per_machine = 100
     for node, machine in cloud.machines.items():
         wait_for(lambda node=node: not note(lab, node, PROBLEM), "the problem to clear", PATIENCE)
-        assert len(machine.assigned) == int(note(lab, node, STOCK)) >= 4
+        assert len(machine.assigned) == int(note(lab, node, COUNT)) >= 4
 
 
 def test_another_failure_after_a_full_subnet_takes_no_address_back(lab, cloud):

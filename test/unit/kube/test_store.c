@@ -96,6 +96,7 @@ static int feed_by(const char *text, size_t step)
 
 	for (size_t at = 0; !err && at < size; at += step)
 		err = reflector_feed(&reflector, json + at, step < size - at ? step : size - at);
+	store_flush(reflector.store);
 	return err;
 }
 
@@ -144,14 +145,14 @@ static void an_address_belongs_to_the_pod_that_holds_it_now(void **state)
 {
 	const struct ip_addr addr = addr_from_v4(CONSTANT_HTONL(0x0a000001));
 
-#define HOLDER                                                                               \
+#define POD_WITH_ADDRESS                                                                     \
 	"{kind: Pod, metadata: {name: %s, creationTimestamp: '202%d-01-01T00:00:00Z', %s}, " \
 	"status: {podIP: 10.0.0.1, phase: %s}}"
-	load(HOLDER, "young", 5, "", "Running");
-	load(HOLDER, "old", 1, "", "Running");
-	load(HOLDER, "finished", 9, "", "Succeeded");
+	load(POD_WITH_ADDRESS, "young", 5, "", "Running");
+	load(POD_WITH_ADDRESS, "old", 1, "", "Running");
+	load(POD_WITH_ADDRESS, "finished", 9, "", "Succeeded");
 	assert_string_equal(store_pod_by_addr(store, &addr)->meta.name, "young");
-	load(HOLDER, "young", 5, "deletionTimestamp: now", "Running");
+	load(POD_WITH_ADDRESS, "young", 5, "deletionTimestamp: now", "Running");
 	assert_string_equal(store_pod_by_addr(store, &addr)->meta.name, "old");
 	store_remove(store, KUBE_POD, "default", "old");
 	assert_string_equal(store_pod_by_addr(store, &addr)->meta.name, "young");
