@@ -7,7 +7,6 @@
 
 #include <cjson/cJSON.h>
 #include <stdbool.h>
-#include <sys/time.h>
 
 #include "lib/config/config.h"
 #include "lib/base/util.h"
@@ -110,11 +109,6 @@ int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *co
 
 /* The agent owns the timer. */
 int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *context), void *context);
-
-static inline struct timeval timeval_of_ms(uint64_t ms)
-{
-	return (struct timeval){ (time_t)(ms / 1000), (suseconds_t)(ms % 1000 * 1000) };
-}
 
 /*
  * For a slow open: returns what `work` returns. If has_early_work is set, `work` runs in a thread,

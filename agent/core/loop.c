@@ -3,7 +3,6 @@
  * time slice, and lets the modules commit. The length of a turn is how long a request can wait.
  */
 #include <errno.h>
-#include <event2/event.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -13,6 +12,7 @@
 #include "agent/core/api.h"
 #include "agent/core/internal.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 #include "lib/linux/thread.h"
 
 #define SLOW_TURN_SECONDS 0.02
@@ -99,7 +99,6 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 
 int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *context), void *context)
 {
-	struct timeval period = timeval_of_ms(period_ms);
 	struct timer *timer = calloc(1, sizeof(*timer));
 
 	if (!timer)
@@ -108,7 +107,10 @@ int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *conte
 	LL_PREPEND(agent->private->timers, timer);
 
 	timer->event = event_new(agent->base, -1, EV_PERSIST, on_timer, timer);
-	return timer->event && event_add(timer->event, &period) == 0 ? 0 : -ENOMEM;
+	if (!timer->event)
+		return -ENOMEM;
+	timer_arm(timer->event, period_ms);
+	return 0;
 }
 
 static void *run_job(void *context)
@@ -141,8 +143,7 @@ int agent_run_in_thread(struct agent *agent, int (*work)(void *context), void *c
 	} else {
 		job.result = work(context);
 	}
-	if (done)
-		event_free(done);
+	timer_free(done);
 	return job.result;
 }
 
@@ -176,13 +177,11 @@ void loop_close(struct agent *agent)
 	struct timer *timer, *next;
 
 	LL_FOREACH_SAFE(private->timers, timer, next) {
-		if (timer->event)
-			event_free(timer->event);
+		timer_free(timer->event);
 		free(timer);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(private->signals); i++)
-		if (private->signals[i])
-			event_free(private->signals[i]);
+		timer_free(private->signals[i]);
 	if (agent->base)
 		event_base_free(agent->base);
 }

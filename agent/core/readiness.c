@@ -1,12 +1,12 @@
 /* Tracks the conditions that the modules declare, and announces when the agent becomes ready. */
 #include <errno.h>
-#include <event2/event.h>
 #include <stdarg.h>
 #include <string.h>
 #include <utlist.h>
 
 #include "agent/core/internal.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 struct readiness_observer {
 	void (*changed)(bool ready, void *context);
@@ -118,6 +118,5 @@ void readiness_close(struct agent *agent)
 		free(observer);
 	LL_FOREACH_SAFE(agent->private->conditions, condition, next_condition)
 		free(condition);
-	if (agent->private->readiness_check)
-		event_free(agent->private->readiness_check);
+	timer_free(agent->private->readiness_check);
 }

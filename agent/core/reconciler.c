@@ -2,12 +2,12 @@
 #include "agent/core/reconciler.h"
 
 #include <errno.h>
-#include <event2/event.h>
-#include <sys/param.h>
 #include <utlist.h>
 
 #include "agent/core/internal.h"
+#include "lib/base/backoff.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 #define BUDGET_NS 3000000
 #define RETRY_MIN_MS 250
@@ -51,9 +51,9 @@ int reconciler_new(struct reconciler **out, struct agent *agent, const struct re
 
 static void step_after(struct reconciler *reconciler, unsigned int delay_ms)
 {
-	struct timeval delay = timeval_of_ms(delay_ms);
-
-	if (!delay_ms || evtimer_add(reconciler->timer, &delay))
+	if (delay_ms)
+		timer_arm(reconciler->timer, delay_ms);
+	else
 		reconciler->marked = reconciler->step_due = true;
 }
 
@@ -89,8 +89,7 @@ static void step(struct reconciler *reconciler)
 	if (result > 0) {
 		step_after(reconciler, 0);
 	} else if (result < 0) {
-		reconciler->retry_ms =
-			MIN(MAX(2 * reconciler->retry_ms, RETRY_MIN_MS), RETRY_MAX_MS);
+		backoff_double(&reconciler->retry_ms, RETRY_MIN_MS, RETRY_MAX_MS);
 		if (!reconciler->marked)
 			step_after(reconciler, reconciler->retry_ms);
 	} else {

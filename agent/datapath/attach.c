@@ -100,12 +100,6 @@ bool datapath_is_attached(struct datapath *datapath, enum attach_point point, in
 	return true;
 }
 
-bool datapath_has_filters(int ifindex)
-{
-	return filter_program_id(ifindex, BPF_TC_INGRESS) &&
-	       filter_program_id(ifindex, BPF_TC_EGRESS);
-}
-
 int filters_detach(int ifindex, uint32_t handle)
 {
 	int result = 0;

@@ -140,9 +140,6 @@ enum attach_point {
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex);
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex);
 
-/* Whether any agent's filters are on the link, in both directions. */
-bool datapath_has_filters(int ifindex);
-
 /* Removes Weft's filters from a link, and leaves other owners' alone. */
 int datapath_detach(int ifindex);
 

@@ -40,7 +40,7 @@ static void *wait_for_packets(void *context)
 
 static void start_period(struct grace *grace)
 {
-	struct timeval fallback = timeval_of_ms(FALLBACK_MS);
+	struct timeval fallback = { .tv_usec = FALLBACK_MS * 1000 };
 
 	grace->started++;
 	grace->has_thread = thread_start(&grace->thread, wait_for_packets, grace) == 0;

@@ -1,9 +1,9 @@
 /* The dataplane as a module of the agent: its settings, its sweeps, and how full it is. */
 #include <errno.h>
-#include <event2/event.h>
 #include <stdio.h>
 
 #include "agent/core/agent.h"
+#include "lib/base/timer.h"
 #include "lib/http/metrics.h"
 #include "agent/datapath/conntrack/listing.h"
 #include "agent/datapath/datapath.h"
@@ -16,7 +16,7 @@
 #define SWEEPS_MISSED_MAX 6 /* then the dataplane sweeps by itself */
 
 /* Between slices, so that the events of ended connections are read before the ring fills. */
-#define SLICE_PAUSE_US 10000
+#define SLICE_PAUSE_MS 10
 
 #define DAY_MS (24 * 3600 * 1000LL)
 
@@ -51,13 +51,17 @@ static const struct config_key keys[] = {
 		"tcpOpeningTimeout", "60s",
 		"How long an unfinished TCP handshake, or a close that lost a packet, is kept."),
 	TIMEOUT_KEY("tcpTimeout", "24h", "How long an idle TCP connection is kept."),
-	TIMEOUT_KEY("tcpUnacknowledgedTimeout", "5m",
-		    "The same if its last data was never answered."),
-	TIMEOUT_KEY("tcpClosingTimeout", "1h", "The same once one side has closed."),
-	TIMEOUT_KEY("tcpClosedTimeout", "5s", "The same after both sides closed, or a reset."),
+	TIMEOUT_KEY(
+		"tcpUnacknowledgedTimeout", "5m",
+		"How long an idle TCP connection is kept if its last data was never acknowledged."),
+	TIMEOUT_KEY("tcpClosingTimeout", "1h",
+		    "How long an idle TCP connection is kept once one side has closed."),
+	TIMEOUT_KEY("tcpClosedTimeout", "5s",
+		    "How long a TCP connection is kept after both sides closed, or after a reset."),
 	TIMEOUT_KEY("datagramTimeout", "30s",
-		    "How long an idle flow of another protocol is kept after one exchange."),
-	TIMEOUT_KEY("datagramStreamTimeout", "120s", "The same once it has lasted two seconds."),
+		    "How long an idle flow other than TCP is kept after one exchange."),
+	TIMEOUT_KEY("datagramStreamTimeout", "120s",
+		    "How long an idle flow other than TCP is kept once it has lasted two seconds."),
 	{ "connections.sweepInterval", CONFIG_DURATION, "5s",
 	  "How often ended connections are removed and reported.", .min = 100, .max = 600000 },
 	{},
@@ -112,17 +116,14 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 {
 	struct agent *agent = context;
 	uint64_t interval_ms = config_duration_ms(agent->config, "connections.sweepInterval");
-	struct timeval wait = timeval_of_ms(interval_ms);
 	int result = datapath_sweep(agent->datapath);
 
 	if (result < 0 && result != sweeper.error)
 		log_errno(result, "cannot sweep the connection table");
 	sweeper.error = result < 0 ? result : 0;
-	if (result > 0)
-		wait = (struct timeval){ .tv_usec = SLICE_PAUSE_US };
-	else
+	if (result <= 0)
 		pressure_sample(&pressure, agent->datapath);
-	evtimer_add(sweeper.timer, &wait);
+	timer_arm(sweeper.timer, result > 0 ? SLICE_PAUSE_MS : interval_ms);
 }
 
 static int load(void *context)
@@ -147,7 +148,7 @@ static void go_live(struct agent *agent)
 		return;
 	}
 	log_info("the new programs and tables have taken over");
-	evtimer_add(sweeper.timer, &(struct timeval){});
+	timer_arm(sweeper.timer, 0);
 }
 
 static void on_readiness(bool ready, void *agent)
@@ -180,9 +181,9 @@ static int datapath_module_open(struct agent *agent)
 	log_handover(agent->datapath);
 
 	sweeper.timer = evtimer_new(agent->base, sweep, agent);
-	if (!sweeper.timer || evtimer_add(sweeper.timer, &(struct timeval){}) ||
-	    agent_on_readiness(agent, on_readiness, agent))
+	if (!sweeper.timer || agent_on_readiness(agent, on_readiness, agent))
 		return fail_errno(-ENOMEM, "cannot start the sweep's timer");
+	timer_arm(sweeper.timer, 0);
 	return connections_serve(agent->api, agent->datapath);
 }
 
@@ -199,8 +200,7 @@ static void datapath_module_end_turn(struct agent *agent)
 
 static void datapath_module_close(struct agent *agent)
 {
-	if (sweeper.timer)
-		event_free(take(sweeper.timer));
+	timer_free(take(sweeper.timer));
 	datapath_close(take(agent->datapath));
 }
 

@@ -3,7 +3,6 @@
  * or for the first sync. It then takes all that it needs in one step, or nothing.
  */
 #include <errno.h>
-#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -14,6 +13,7 @@
 #include "agent/host/host.h"
 #include "agent/policy/policy.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 /* The longest wait for a block or a sync. */
 #define PATIENCE_MS 10000
@@ -47,8 +47,7 @@ static void pending_free(void *context)
 	cluster_cancel(add->endpoints->agent->cluster, add);
 	DL_DELETE(add->endpoints->pending, add);
 	endpoint_clear(&add->endpoint);
-	if (add->retry)
-		event_free(add->retry);
+	timer_free(add->retry);
 	free(add);
 }
 
@@ -155,10 +154,11 @@ static int allocate(struct pending_add *add)
 static void wait_or_refuse(struct pending_add *add, uint64_t patience_ms, enum add_result result)
 {
 	uint64_t waited_ms = (clock_ns(CLOCK_MONOTONIC) - add->started_ns) / 1000000;
-	struct timeval pause = timeval_of_ms(MIN(1 + waited_ms / 4, RETRY_MAX_MS));
 
-	if (waited_ms >= patience_ms || evtimer_add(add->retry, &pause))
+	if (waited_ms >= patience_ms)
 		refuse(add, result);
+	else
+		timer_arm(add->retry, MIN(1 + waited_ms / 4, RETRY_MAX_MS));
 }
 
 /*

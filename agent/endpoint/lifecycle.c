@@ -1,6 +1,5 @@
 /* A sandbox's changes of state, each in the order that keeps policy ahead of traffic. */
 #include <errno.h>
-#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
@@ -9,6 +8,7 @@
 #include "agent/endpoint/internal.h"
 #include "agent/policy/policy.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 
 #define CONDITION "endpoints"
 #define RETRY_MS 100
@@ -218,7 +218,6 @@ static int connect_waiting(struct sandbox *sandbox, char why[WHY_SIZE])
 static void review(struct sandbox *sandbox)
 {
 	struct endpoints *endpoints = sandbox->owner;
-	struct timeval pause = timeval_of_ms(RETRY_MS);
 	char why[WHY_SIZE];
 
 	disconnect_if_lost(sandbox);
@@ -226,7 +225,7 @@ static void review(struct sandbox *sandbox)
 		return;
 	sandbox->connect_error = connect_waiting(sandbox, why);
 	if (sandbox->connect_error == -EAGAIN && !evtimer_pending(endpoints->retry, NULL))
-		evtimer_add(endpoints->retry, &pause);
+		timer_arm(endpoints->retry, RETRY_MS);
 	if (sandbox->connect_error)
 		agent_not_ready(endpoints->agent, CONDITION, "%s is not connected yet: %s",
 				sandbox_name(&sandbox->endpoint), why);

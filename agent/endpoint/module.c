@@ -1,6 +1,5 @@
 /* The endpoint module: ties sandboxes to the plugin's requests, the host's links and the store. */
 #include <errno.h>
-#include <event2/event.h>
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
@@ -9,6 +8,7 @@
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 #include "weft/cni.h"
 
 /* Long enough that a rebooted node's pods mostly have new sandboxes before the first report. */
@@ -233,8 +233,7 @@ static void endpoints_close(struct agent *agent)
 	ipam_unsubscribe(agent->ipam, &endpoints->ipam_observer);
 	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next)
 		sandbox_unregister(sandbox);
-	if (endpoints->retry)
-		event_free(endpoints->retry);
+	timer_free(endpoints->retry);
 	netlink_close(endpoints->netlink);
 	free(endpoints);
 }

@@ -1,13 +1,29 @@
+/* The reply is sent a few owners at a time, as fast as the client reads. */
 #include "agent/service/listing.h"
 
 #include <errno.h>
-#include <event2/buffer.h>
 #include <netinet/in.h>
 #include <string.h>
 
 #include "agent/service/proxy.h"
 #include "lib/base/addr.h"
+#include "lib/base/array.h"
+#include "lib/base/intern.h"
 #include "lib/base/json.h"
+#include "lib/base/text.h"
+
+#define SLICE_OWNERS 64
+#define LIST_START "{\"services\":["
+#define LIST_END "]}\n"
+
+struct listing {
+	const struct proxy *proxy;
+	struct api_request *request;
+	struct owner_key *keys; /* not the owners themselves, which may go between two slices */
+	size_t count;
+	size_t next;
+	size_t sent;
+};
 
 static int address_compare(const void *left, const void *right)
 {
@@ -74,28 +90,23 @@ static int add_frontends(cJSON *json, const struct proxy *proxy, const struct ow
 	AUTO(free) const struct claim **claims = NULL;
 	size_t count = 0;
 
-	for (const struct claim *claim = owner->claims; claim; claim = claim->next)
-		count++;
-	claims = calloc(count + 1, sizeof(*claims));
-	if (!claims || !array)
-		return -ENOMEM;
-
-	count = 0;
 	for (const struct claim *claim = owner->claims; claim; claim = claim->next) {
-		if (claim->kind < KIND_PROBE)
-			claims[count++] = claim;
+		if (claim->kind < KIND_PROBE && !array_push(claims, count, claim))
+			return -ENOMEM;
 	}
-	qsort(claims, count, sizeof(*claims), claim_compare);
+	if (!array)
+		return -ENOMEM;
+	array_sort(claims, count, claim_compare);
 	for (size_t i = 0; i < count; i++)
 		cJSON_AddItemToArray(array, frontend_json(proxy, claims[i]));
 	return 0;
 }
 
-/* One owner at a time: a tree of 10,000 Services would double the agent's memory. */
-static int write_owner(struct evbuffer *out, const struct proxy *proxy, const struct owner *owner)
+static int send_owner(struct listing *listing, const struct owner *owner)
 {
 	AUTO(cJSON_Delete) cJSON *json = cJSON_CreateObject();
 	AUTO(free) char *text = NULL;
+	AUTO(free) char *item = NULL;
 
 	cJSON_AddStringToObject(json, "kind", owner->key.endpoint ? "Pod" : "Service");
 	cJSON_AddStringToObject(json, "namespace", owner->key.namespace);
@@ -106,66 +117,96 @@ static int write_owner(struct evbuffer *out, const struct proxy *proxy, const st
 		cJSON_AddNumberToObject(json, "healthCheckNodePort", owner->health_port);
 		cJSON_AddNumberToObject(json, "localEndpoints", owner->local_endpoints);
 	}
-	if (add_frontends(json, proxy, owner))
+	if (add_frontends(json, listing->proxy, owner))
 		return -ENOMEM;
 
 	text = cJSON_PrintUnformatted(json);
-	return !text || evbuffer_add(out, text, strlen(text)) ? -ENOMEM : 0;
+	item = text ? text_printf("%s%s", listing->sent++ ? "," : "", text) : NULL;
+	return item ? api_stream_write(listing->request, item, strlen(item)) : -ENOMEM;
 }
 
-static int owner_compare(const void *left, const void *right)
+static void listing_free(void *context)
 {
-	const struct owner_key *a = &(*(const struct owner *const *)left)->key;
-	const struct owner_key *b = &(*(const struct owner *const *)right)->key;
+	struct listing *listing = context;
+
+	for (size_t i = 0; i < listing->count; i++) {
+		intern_unref(listing->keys[i].namespace);
+		intern_unref(listing->keys[i].name);
+	}
+	free(listing->keys);
+	free(listing);
+}
+
+/* After an error the JSON is left unfinished, which the client notices. */
+static void send_slice(void *context)
+{
+	struct listing *listing = context;
+	size_t limit = listing->sent + SLICE_OWNERS;
+	int error = 0;
+
+	while (!error && listing->next < listing->count) {
+		const struct owner_key *key = &listing->keys[listing->next++];
+		const struct owner *owner = hash_find(&listing->proxy->owners, key, sizeof(*key));
+
+		error = owner ? send_owner(listing, owner) : 0;
+		if (!error && (listing->sent == limit || api_stream_congested(listing->request)))
+			return;
+	}
+	if (!error)
+		api_stream_write(listing->request, LIST_END, strlen(LIST_END));
+	api_stream_end(listing->request);
+	listing_free(listing);
+}
+
+static int key_compare(const void *left, const void *right)
+{
+	const struct owner_key *a = left, *b = right;
 
 	return strcmp(a->namespace, b->namespace) ?: strcmp(a->name, b->name);
 }
 
-static int write_owners(struct evbuffer *out, const struct proxy *proxy, const char *namespace,
-			const char *name)
+/* NULL without memory. */
+static struct listing *listing_new(const struct proxy *proxy, struct api_request *request)
 {
-	AUTO(free)
-	const struct owner **owners = calloc(proxy->owners.count + 1, sizeof(*owners));
-	size_t count = 0;
+	const char *namespace = api_query(request, "namespace"), *name = api_query(request, "name");
+	struct listing *listing = calloc(1, sizeof(*listing));
 
-	if (!owners || evbuffer_add_printf(out, "{\"services\":[") < 0)
-		return -ENOMEM;
+	if (!listing)
+		return NULL;
+	*listing = (struct listing){ .proxy = proxy, .request = request };
 	hash_for_each(const struct owner, owner, &proxy->owners) {
-		if ((owner->claims || owner->problem) &&
-		    (!namespace || !strcmp(namespace, owner->key.namespace)) &&
-		    (!name || !strcmp(name, owner->key.name)))
-			owners[count++] = owner;
+		if ((!owner->claims && !owner->problem) ||
+		    (namespace && strcmp(namespace, owner->key.namespace)) ||
+		    (name && strcmp(name, owner->key.name)))
+			continue;
+		if (!array_push(listing->keys, listing->count, owner->key)) {
+			listing_free(listing);
+			return NULL;
+		}
+		intern_ref(owner->key.namespace);
+		intern_ref(owner->key.name);
 	}
-	qsort(owners, count, sizeof(*owners), owner_compare);
-
-	for (size_t i = 0; i < count; i++) {
-		if ((i && evbuffer_add(out, ",", 1)) || write_owner(out, proxy, owners[i]))
-			return -ENOMEM;
-	}
-	return evbuffer_add_printf(out, "]}\n") < 0 ? -ENOMEM : 0;
+	array_sort(listing->keys, listing->count, key_compare);
+	return listing;
 }
 
 void listing_handle(struct api_request *request, void *context)
 {
 	const struct proxy *proxy = context;
-	const unsigned char *body = NULL;
-	struct evbuffer *out;
+	struct listing *listing;
 
 	if (!proxy->synced) {
 		api_reply_error(request, API_UNAVAILABLE,
 				"the agent is still reading Services and EndpointSlices");
 		return;
 	}
-
-	out = evbuffer_new();
-	if (out &&
-	    !write_owners(out, proxy, api_query(request, "namespace"), api_query(request, "name")))
-		body = evbuffer_pullup(out, -1);
-	if (body)
-		api_reply_bytes(request, API_OK, "application/json", body,
-				evbuffer_get_length(out));
-	else
+	listing = listing_new(proxy, request);
+	if (!listing) {
 		api_reply_error(request, API_INTERNAL, "out of memory");
-	if (out)
-		evbuffer_free(out);
+		return;
+	}
+	api_stream_start(request, "application/json", listing_free, listing);
+	api_stream_on_drained(request, send_slice);
+	api_stream_write(request, LIST_START, strlen(LIST_START));
+	send_slice(listing);
 }
