@@ -48,7 +48,8 @@ int epoll_wait(int fd, struct epoll_event *events, int capacity, int timeout_ms)
 	return count;
 }
 
-static void record_turn(struct agent_private *private, const char *reconciler)
+static void record_turn(struct agent_private *private, const char *reconciler,
+			uint64_t handlers_end_ns)
 {
 	double seconds = (double)(clock_ns(CLOCK_MONOTONIC) - turn_start_ns) / 1e9;
 
@@ -56,8 +57,10 @@ static void record_turn(struct agent_private *private, const char *reconciler)
 	if (seconds > private->longest_turn_seconds)
 	private->longest_turn_seconds = seconds;
 	if (seconds > SLOW_TURN_SECONDS)
-		log_debug("a turn of the event loop took %.0f ms (reconciler: %s)", seconds * 1000,
-			  reconciler ?: "none");
+		log_debug(
+			"a turn of the event loop took %.0f ms, of which handlers %.0f (reconciler: %s)",
+			seconds * 1000, (double)(handlers_end_ns - turn_start_ns) / 1e6,
+			reconciler ?: "none");
 }
 
 int agent_run(struct agent *agent)
@@ -67,17 +70,19 @@ int agent_run(struct agent *agent)
 	while (!private->stopped) {
 		int flags = EVLOOP_ONCE | (reconcilers_have_work(agent) ? EVLOOP_NONBLOCK : 0);
 		bool starting = !private->has_been_ready;
+		uint64_t handlers_end_ns;
 		const char *reconciler;
 
 		turn_start_ns = 0;
 		if (event_base_loop(agent->base, flags) < 0)
 			return fail(-EIO, "the event loop failed");
+		handlers_end_ns = clock_ns(CLOCK_MONOTONIC);
 		reconciler = private->stopped ? NULL : reconcilers_run_one(agent);
 		for (const struct module *const *module = private->modules; *module; module++)
 			if ((*module)->end_turn)
 				(*module)->end_turn(agent);
 		if (!starting && turn_start_ns)
-			record_turn(private, reconciler);
+			record_turn(private, reconciler, handlers_end_ns);
 	}
 	return private->result;
 }
