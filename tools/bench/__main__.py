@@ -14,7 +14,16 @@ from weftlab import LabError, programs
 from weftlab.cli import add_settings
 from weftlab.lab import require_root
 
-from . import api_load, api_scale, dataplane, large_cluster, node_port, report, small_cluster
+from . import (
+    api_load,
+    api_scale,
+    dataplane,
+    large_cluster,
+    node_port,
+    policy_scale,
+    report,
+    small_cluster,
+)
 from .clusters import Clusters
 from .results import Section
 from .session import Session, say
@@ -30,6 +39,7 @@ CONTROL: dict[str, Callable[[Session], Section]] = {
     "small-cluster": small_cluster.run,
     "api-scale": api_scale.run,
     "large-cluster": large_cluster.run,
+    "policy-scale": policy_scale.run,
     "api-load": api_load.run,
 }
 ONLY_BY_NAME = ("api-load",)
