@@ -7,7 +7,7 @@
 
 #include "agent/core/api.h"
 #include "agent/cluster/cluster.h"
-#include "agent/policy/engine.h"
+#include "agent/policy/reconcile.h"
 #include "lib/policy/explain.h"
 
 /* Less than the silence that `kubectl weft` allows a node. */

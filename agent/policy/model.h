@@ -22,8 +22,8 @@
 #pragma once
 
 #include "agent/datapath/policy_tables.h"
-#include "agent/policy/decisions.h"
-#include "agent/policy/engine.h"
+#include "lib/policy/decisions.h"
+#include "agent/policy/reconcile.h"
 
 #include <uthash.h>
 #include <utlist.h>

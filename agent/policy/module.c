@@ -6,7 +6,7 @@
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/host/host.h"
-#include "agent/policy/engine.h"
+#include "agent/policy/reconcile.h"
 #include "agent/policy/explain_api.h"
 #include "agent/host/vnet.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/kube/store/store.h"
-#include "lib/policy/vector.h"
+#include "lib/policy/must.h"
 
 #define AUDIT_ANNOTATION "weft.io/audit"
 

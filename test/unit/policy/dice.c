@@ -2,7 +2,7 @@
 
 #include <stdbool.h>
 
-#include "agent/policy/digest.h"
+#include "lib/policy/digest.h"
 #include "lib/base/util.h"
 
 #define PICK(...) \

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/policy/engine.h"
+#include "agent/policy/reconcile.h"
 
 #define RIG_PODS 4
 

@@ -1,5 +1,5 @@
 /* Atoms: the questions that rules ask about peers. Rules that ask the same one share it. */
-#include "agent/policy/digest.h"
+#include "lib/policy/digest.h"
 #include "agent/policy/model.h"
 #include "lib/base/intern.h"
 

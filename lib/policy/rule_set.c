@@ -1,5 +1,5 @@
 /* Rule sets: the policies of a pod in one direction. Pods with the same ones share a set. */
-#include "agent/policy/digest.h"
+#include "lib/policy/digest.h"
 #include "agent/policy/model.h"
 #include "lib/base/intern.h"
 

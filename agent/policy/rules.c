@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "agent/policy/digest.h"
+#include "lib/policy/digest.h"
 #include "agent/policy/model.h"
 
 enum cell_action {

@@ -1,7 +1,7 @@
-#include "agent/policy/decisions.h"
+#include "lib/policy/decisions.h"
 
-#include "agent/policy/digest.h"
-#include "lib/policy/vector.h"
+#include "lib/policy/digest.h"
+#include "lib/policy/must.h"
 #include "lib/base/intern.h"
 
 #include <uthash.h>
