@@ -8,7 +8,7 @@
  *   2. Peers move to classes that give their new answers and also name their previous class.
  *   3. The pod is bound to its new set, and the previous classes are forgotten.
  */
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 static void note_lost_answers(const struct answer *from, size_t from_count, const struct answer *to,
 			      size_t to_count, bool *moves)

@@ -1,7 +1,7 @@
 /* Works out which pods and addresses a change in the store concerns. Nothing is written here. */
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 #define MIRROR_ANNOTATION "kubernetes.io/config.mirror"
 

@@ -3,7 +3,7 @@
  * arrived. Most rules concern a few namespaces, so a new atom visits only their pods, and a pod is
  * asked only the atoms that concern its own.
  */
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/intern.h"
 
 static struct namespace_entry *entry_find(const struct policies *policies, const char *name)

@@ -5,7 +5,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/addr.h"
 
 static struct holder **queue_of(struct policies *policies, enum holder_queue queue)

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/intern.h"
 
 /* Ticks between attempts at what did not fit. */

@@ -1,5 +1,5 @@
 /* Decides when policy needs the pods of other nodes, and what has to wait for them. */
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 /* A pod that was turned away is tried again well within this time. */
 #define REFUSAL_TICKS 2

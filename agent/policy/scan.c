@@ -1,5 +1,5 @@
 /* Brings rule sets into force and out of it, and finds the addresses that this concerns. */
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/addr.h"
 
 /* Beyond this many peers in a rule, testing each holder against them costs more than asking it. */

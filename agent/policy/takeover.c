@@ -8,7 +8,7 @@
  */
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 static void note_old_entry(struct policies *policies, struct holder *holder, const void *value)
 {

@@ -1,7 +1,7 @@
 /* Compares the tables with the model, and puts back whatever someone else has changed. */
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 VECTOR(prefixes, struct ip_prefix);
 

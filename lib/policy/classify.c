@@ -3,7 +3,7 @@
  * atom names, so all addresses whose longest match is a region give that region's answers. Regions
  * can be written in any order, since each answers for every block that covers it.
  */
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/addr.h"
 
 static void claim_prefix(struct policies *policies, const struct ip_prefix *prefix,

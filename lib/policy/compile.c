@@ -8,7 +8,7 @@
 #include <netinet/in.h>
 #include <string.h>
 
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 #define PORTS 65536U
 #define OTHER_PROTOCOLS (3 * PORTS)

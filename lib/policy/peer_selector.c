@@ -1,6 +1,6 @@
 /* Atoms: the questions that rules ask about peers. Rules that ask the same one share it. */
 #include "lib/policy/digest.h"
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/intern.h"
 
 static uint64_t digest_selector(uint64_t digest, const struct selector *selector)

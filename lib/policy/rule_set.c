@@ -1,6 +1,6 @@
 /* Rule sets: the policies of a pod in one direction. Pods with the same ones share a set. */
 #include "lib/policy/digest.h"
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 #include "lib/base/intern.h"
 
 static int pointer_compare(const void *left, const void *right)

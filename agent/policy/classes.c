@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "lib/policy/digest.h"
-#include "agent/policy/model.h"
+#include "agent/policy/state.h"
 
 enum cell_action {
 	CELL_COUNT,
