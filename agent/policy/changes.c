@@ -1,95 +1,54 @@
-/* Works out which pods and addresses a change in the store concerns. Nothing is written here. */
+/* Marks the members and peers that a change in the store concerns. Nothing is written here. */
 #include <string.h>
 
 #include "agent/policy/state.h"
 
-#define MIRROR_ANNOTATION "kubernetes.io/config.mirror"
-
-/* A static pod's sandbox has the UID that its mirror carries in an annotation. */
-static bool pod_is_sandbox(const struct kube_pod *pod, const struct policy_sandbox *sandbox)
+/* A plan for the old labels must not meet peers that have the new ones, so it is dropped. */
+static void member_relabelled(struct policies *policies, struct policy_member *member)
 {
-	return !sandbox->uid[0] || !pod->meta.uid[0] || pod->meta.uid == sandbox->uid ||
-	       labels_get(&pod->meta.annotations, MIRROR_ANNOTATION) == sandbox->uid;
-}
-
-static bool pods_look_alike(const struct kube_pod *a, const struct kube_pod *b)
-{
-	return a && b && a->meta.labels.items == b->meta.labels.items && a->ports == b->ports;
-}
-
-bool member_refresh(const struct policies *policies, struct policy_member *member)
-{
-	const struct policy_sandbox *sandbox = &member->sandbox;
-	const struct kube_pod *pod = store_pod(policies->store, sandbox->namespace, sandbox->name);
-	bool news = !pods_look_alike(pod, member->pod);
-
-	if (!pod || !pod_is_sandbox(pod, sandbox))
-		return false;
-	kube_object_ref(&pod->meta);
-	if (member->pod)
-		kube_object_unref(&member->pod->meta);
-	member->pod = pod;
-	return news;
-}
-
-void addresses_touch(struct policies *policies, const struct ip_addr addr[FAMILY_COUNT])
-{
-	for (int family = 0; family < FAMILY_COUNT; family++) {
-		if (!addr_is_unset(&addr[family]))
-			address_touch(policies, &addr[family]);
-	}
-}
-
-void member_touch(struct policies *policies, struct policy_member *member)
-{
-	member->dirty = true;
-	addresses_touch(policies, member->sandbox.addr);
-}
-
-/* NULL stands for every namespace. */
-static void touch_members(struct policies *policies, const char *namespace)
-{
-	for (struct policy_member *member = policies->members; member; member = member->next) {
-		if (!namespace || member->sandbox.namespace == namespace)
-			member_touch(policies, member);
-	}
+	member_replan(policies, member);
+	addresses_mark(policies, member->sandbox.addr);
 }
 
 /* What the previous agent knew about an address holds only until it changes hands or labels. */
-static void touch_changed(struct policies *policies, const struct ip_addr *addr)
+static void address_changed(struct policies *policies, const struct ip_addr *addr)
 {
 	if (!addr_is_unset(addr))
-		address_touch(policies, addr)->has_old_class = false;
+		address_mark(policies, addr)->has_old_class = false;
+}
+
+static void pod_addresses_changed(struct policies *policies, const struct kube_pod *pod)
+{
+	for (int family = 0; pod && kube_pod_holds_addresses(pod) && family < FAMILY_COUNT;
+	     family++)
+		address_changed(policies, &pod->ip[family]);
+}
+
+static bool is_same_peer(const struct kube_pod *old, const struct kube_pod *new)
+{
+	return pods_look_alike(old, new) &&
+	       old->meta.uid == new->meta.uid &&kube_pod_holds_addresses(old) ==
+		       kube_pod_holds_addresses(new) &&
+	       memcmp(old->ip, new->ip, sizeof(old->ip)) == 0;
 }
 
 static void pod_changed(struct policies *policies, const struct kube_pod *old,
 			const struct kube_pod *new)
 {
 	const struct kube_object *either = new ? &new->meta : &old->meta;
-	bool same = old && new &&pods_look_alike(old, new) &&
-		    old->meta.uid == new->meta.uid &&kube_pod_holds_addresses(old) ==
-			    kube_pod_holds_addresses(new) &&
-		    memcmp(old->ip, new->ip, sizeof(old->ip)) == 0;
 
-	if (!old || !new)
-		namespace_note_pods(policies, either->namespace);
 	for (struct policy_member *member = policies->members; member; member = member->next) {
 		if (member->sandbox.name == either->name &&
 		    member->sandbox.namespace == either->namespace &&
 		    member_refresh(policies, member))
-			member_touch(policies, member);
+			member_relabelled(policies, member);
 	}
-	if (same) {
+	if (!is_same_peer(old, new)) {
+		pod_addresses_changed(policies, old);
+		pod_addresses_changed(policies, new);
+	} else if (old->meta.deleting != new->meta.deleting) {
 		/* A pod that is being deleted yields its address to another that claims it. */
-		if (old->meta.deleting != new->meta.deleting)
-			addresses_touch(policies, new->ip);
-		return;
-	}
-	for (int family = 0; family < FAMILY_COUNT; family++) {
-		if (old && kube_pod_holds_addresses(old))
-			touch_changed(policies, &old->ip[family]);
-		if (new &&kube_pod_holds_addresses(new))
-			touch_changed(policies, &new->ip[family]);
+		addresses_mark(policies, new->ip);
 	}
 }
 
@@ -97,44 +56,55 @@ static void namespace_changed(struct policies *policies, const struct kube_objec
 			      const struct kube_object *new)
 {
 	const char *name = (new ?: old)->name;
+	bool same_labels = old && new && old->labels.items == new->labels.items;
 
-	namespace_note_object(policies, name);
-	touch_members(policies, name);
-	if (old && new && old->labels.items == new->labels.items)
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (member->sandbox.namespace != name)
+			continue;
+		if (same_labels)
+			member_mark(policies, member);
+		else
+			member_relabelled(policies, member);
+	}
+	if (same_labels)
 		return;
-	for (const struct kube_pod *pod =
-		     kube_as_pod(store_first_in(policies->store, KUBE_POD, name));
-	     pod; pod = kube_as_pod(store_next_in(&pod->meta)))
-		addresses_touch(policies, pod->ip);
+	for (const struct kube_object *pod = store_first_in(policies->store, KUBE_POD, name); pod;
+	     pod = store_next_in(pod))
+		addresses_mark(policies, kube_as_pod(pod)->ip);
 }
 
-static bool has_own_ranges(const struct policies *policies, const struct kube_node *node)
+static void node_addresses_changed(struct policies *policies, const struct kube_node *node)
 {
-	for (size_t i = 0; node && i < node->pod_cidr_count; i++) {
-		if (!settings_cover(&policies->settings, &node->pod_cidrs[i]))
-			return true;
-	}
-	return false;
+	for (size_t i = 0; node && i < node->address_count; i++)
+		address_changed(policies, &node->addresses[i].addr);
 }
 
 static void node_changed(struct policies *policies, const struct kube_node *old,
 			 const struct kube_node *new)
 {
-	bool same_ranges = old && new && old->pod_cidrs == new->pod_cidrs;
-
-	if (!same_ranges && policies->unknown->users &&
-	    (has_own_ranges(policies, old) || has_own_ranges(policies, new))) {
-		regions_unclaim(policies, policies->unknown);
-		regions_claim(policies, policies->unknown);
-		holders_touch_covered(policies, policies->unknown);
-	}
+	scan_pod_ranges(policies, old, new);
 	if (old && new && old->addresses == new->addresses &&
 	    old->meta.labels.items == new->meta.labels.items)
 		return;
-	for (size_t i = 0; old && i < old->address_count; i++)
-		touch_changed(policies, &old->addresses[i].addr);
-	for (size_t i = 0; new &&i < new->address_count; i++)
-		touch_changed(policies, &new->addresses[i].addr);
+	node_addresses_changed(policies, old);
+	node_addresses_changed(policies, new);
+}
+
+/* Marks the members that one version of a policy applies to. Accepts NULL. */
+static void policy_changed(struct policies *policies, const struct kube_policy *policy)
+{
+	for (struct policy_member *member = policies->members; policy && member;
+	     member = member->next) {
+		const char *namespace = policy->meta.namespace;
+		struct ip_owner owner;
+
+		if (member->dirty || (namespace[0] && namespace != member->sandbox.namespace))
+			continue;
+		owner = member_owner(policies, member);
+		if (policy_applies(policy, &owner, INGRESS) ||
+		    policy_applies(policy, &owner, EGRESS))
+			member_mark(policies, member);
+	}
 }
 
 void changes_note(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -142,8 +112,13 @@ void changes_note(void *context, const struct kube_object *old, const struct kub
 	struct policies *policies = context;
 	const struct kube_object *either = new ?: old;
 
+	if (either->kind == KUBE_NAMESPACE)
+		classifier_update_namespace(&policies->classifier, either->name);
+	if (either->kind == KUBE_POD && !(old && new))
+		classifier_update_namespace(&policies->classifier, either->namespace);
 	if (!policies->started)
 		return;
+
 	switch (either->kind) {
 	case KUBE_POD:
 		pod_changed(policies, kube_as_pod(old), kube_as_pod(new));
@@ -154,11 +129,9 @@ void changes_note(void *context, const struct kube_object *old, const struct kub
 	case KUBE_NODE:
 		node_changed(policies, kube_as_node(old), kube_as_node(new));
 		break;
-	case KUBE_POLICY:
-		touch_members(policies, either->namespace);
-		break;
 	default:
-		touch_members(policies, NULL);
+		policy_changed(policies, kube_as_policy(old));
+		policy_changed(policies, kube_as_policy(new));
 		break;
 	}
 }

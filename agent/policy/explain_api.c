@@ -12,7 +12,7 @@
 
 /* Less than the silence that `kubectl weft` allows a node. */
 #define PATIENCE_MS 10000
-#define POLL_US 50000
+#define POLL_US 10000
 
 /* Readers may ask too, and must not use up the requests that pods need. */
 #define WAITING_MAX 32
@@ -48,9 +48,19 @@ static void answer(const struct explainer *explainer, struct api_request *reques
 		api_reply(request, API_OK, reply);
 }
 
-static void put_off(struct api_request *request)
+static bool is_up_to_date(const struct agent *agent)
 {
-	api_reply_error(request, API_UNAVAILABLE,
+	return store_has_all_pods(agent->store) && policies_are_applied(agent->policies);
+}
+
+/* For a request that cannot wait. The answer needs the pods, but not the tables. */
+static void answer_or_put_off(const struct explainer *explainer, struct api_request *request)
+{
+	if (store_has_all_pods(explainer->agent->store))
+		answer(explainer, request);
+	else
+		api_reply_error(
+			request, API_UNAVAILABLE,
 			"this agent is still reading other nodes' pods: ask again in a minute");
 }
 
@@ -70,12 +80,10 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	struct question *question, *next;
 
 	DL_FOREACH_SAFE(explainer->questions, question, next) {
-		if (store_has_all_pods(explainer->agent->store))
-			answer(explainer, question->request);
-		else if (monotonic_ms() - question->asked_ms >= PATIENCE_MS)
-			put_off(question->request);
-		else
+		if (!is_up_to_date(explainer->agent) &&
+		    monotonic_ms() - question->asked_ms < PATIENCE_MS)
 			continue;
+		answer_or_put_off(explainer, question->request);
 		question_free(question);
 	}
 	if (!explainer->questions)
@@ -90,7 +98,7 @@ static void hold(struct explainer *explainer, struct api_request *request)
 	DL_COUNT(explainer->questions, question, waiting);
 	question = waiting < WAITING_MAX ? malloc(sizeof(*question)) : NULL;
 	if (!question) {
-		put_off(request);
+		answer_or_put_off(explainer, request);
 		return;
 	}
 	*question = (struct question){ explainer, request, .asked_ms = monotonic_ms() };
@@ -112,7 +120,7 @@ static void handle(struct api_request *request, void *context)
 	}
 	/* Even a brief need keeps the pods for the next question. */
 	store_need_all_pods(store, POD_NEED_EXPLAIN, true);
-	if (store_has_all_pods(store))
+	if (is_up_to_date(explainer->agent))
 		answer(explainer, request);
 	else
 		hold(explainer, request);

@@ -1,4 +1,7 @@
-/* The agent's route for `weft explain`. An answer waits until the store has every node's pods. */
+/*
+ * The agent's route for `weft explain`. An answer waits until the store has every node's pods, and
+ * until the policies that it speaks of are in force.
+ */
 #pragma once
 
 #include "agent/core/agent.h"

@@ -1,5 +1,6 @@
 /* Policy as a module of the agent: its settings, and what it tells the operator. */
 #include <errno.h>
+#include <malloc.h>
 #include <string.h>
 
 #include "agent/core/agent.h"
@@ -15,6 +16,14 @@
 
 /* Large tables are checked less often, so that it takes at most 1/500 of the time. */
 #define REPAIR_REST_FACTOR 500
+
+/* Freed memory goes back to the system once the rules have shrunk by about this many bytes. */
+#define TRIM_BYTES (1 << 20)
+#define BYTES_PER_ENTRY 64
+#define BYTES_PER_POLICY 1024
+
+/* Classes and selectors are freed a few ticks after the entries that needed them. */
+#define TRIM_TICKS 4
 
 /* Every agent reads every policy. Only this many, by node name, raise Events about one. */
 #define REPORTING_NODES 3
@@ -43,14 +52,19 @@ static const struct config_key keys[] = {
 	{},
 };
 
-static struct reporter {
+static struct policy_module {
 	struct agent *agent;
 	struct policy_settings settings;
+	struct reconciler *reconciler;
+	struct policy_datapath kernel;
 	struct explainer explainer;
-	bool synced;
-	uint64_t next_repair_ms;
+	bool ready;
+	uint64_t verify_ns; /* CPU time that the current pass has used */
+	uint64_t next_verify_ms;
+	size_t peak_bytes; /* since memory was last given back */
+	unsigned int trims_due;
 	char problem[POLICY_ERROR_MAX]; /* the last that was logged */
-} reporter;
+} self;
 
 static bool is_reporting_node(const struct agent *agent)
 {
@@ -66,8 +80,8 @@ static void warn_about(const struct kube_object *object, const char *reason, con
 {
 	log_warn("%s %s%s%s: %s", kube_kinds[object->kind].name, object->namespace,
 		 object->namespace[0] ? "/" : "", object->name, message);
-	if (is_reporting_node(reporter.agent))
-		cluster_event(reporter.agent->cluster, object, KUBE_WARNING, reason, "%s", message);
+	if (is_reporting_node(self.agent))
+		cluster_event(self.agent->cluster, object, KUBE_WARNING, reason, "%s", message);
 }
 
 static void check_rules(const struct kube_object *object, const char *field,
@@ -102,7 +116,7 @@ static void check_object(const struct kube_object *object)
 		check_rules(object, "ingress", &policy->ingress);
 		check_rules(object, "egress", &policy->egress);
 	}
-	if (!audit || strcmp(audit, "false") == 0 || reporter.settings.audit_all)
+	if (!audit || strcmp(audit, "false") == 0 || self.settings.audit_all)
 		return;
 	if (policy && policy->tier != KUBE_TIER_NAMESPACE)
 		warn_about(object, "AuditIgnored",
@@ -110,53 +124,82 @@ static void check_object(const struct kube_object *object)
 	else if (!object_asks_audit(object))
 		warn_about(object, "AuditIgnored",
 			   "enforced, since " AUDIT_ANNOTATION " must be \"true\" or \"false\"");
-	else if (!reporter.settings.audit_annotations)
+	else if (!self.settings.audit_annotations)
 		warn_about(object, "AuditIgnored",
 			   "enforced, since " AUDIT_ANNOTATION " needs policy.auditAnnotations");
 }
 
-static const enum kube_kind checked_kinds[] = { KUBE_NAMESPACE, KUBE_POLICY, KUBE_CLUSTER_POLICY };
+#define CHECKED_KINDS (KUBE_BIT(KUBE_NAMESPACE) | KUBE_POLICY_KINDS)
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
-	for (size_t i = 0; reporter.synced && new &&i < ARRAY_SIZE(checked_kinds); i++) {
-		if (new->kind == checked_kinds[i])
-			check_object(new);
-	}
+	if (self.ready && new)
+		check_object(new);
 }
 
-static void on_batch(void *context)
+static void update_readiness(struct agent *agent)
 {
-	struct agent *agent = reporter.agent;
-	struct policy_stats stats;
-
-	if (reporter.synced)
-		return;
-	policies_stats(agent->policies, &stats);
 	if (store_pod_needs(agent->store) & 1u << POD_NEED_TAKEOVER)
 		agent_not_ready(agent, CONDITION, "other nodes' pods have not been read yet");
-	if (!stats.synced)
+	if (!policies_are_in_force(agent->policies))
 		return;
-	reporter.synced = true;
+	self.ready = true;
 	agent_ready(agent, CONDITION);
-	for (size_t i = 0; i < ARRAY_SIZE(checked_kinds); i++) {
-		for (const struct kube_object *object = store_first(agent->store, checked_kinds[i]);
-		     object; object = store_next(object))
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		if (!(KUBE_BIT(kind) & CHECKED_KINDS))
+			continue;
+		for (const struct kube_object *object = store_first(agent->store, kind); object;
+		     object = store_next(object))
 			check_object(object);
 	}
 }
 
-static void tick(void *context)
+static int step(void *context, uint64_t deadline_ns)
 {
 	struct agent *agent = context;
+	int result = policies_step(agent->policies, deadline_ns);
+
+	if (!self.ready)
+		update_readiness(agent);
+	return result;
+}
+
+static int verify(void *context, bool restart, uint64_t deadline_ns)
+{
+	uint64_t start_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+	struct agent *agent = context;
+	unsigned int repaired;
+	int result;
+
+	if (restart && monotonic_ms() < self.next_verify_ms)
+		return RECONCILE_DONE;
+	if (restart)
+		self.verify_ns = 0;
+	result = policies_verify(agent->policies, restart, deadline_ns, &repaired);
+	self.verify_ns += clock_ns(CLOCK_THREAD_CPUTIME_ID) - start_ns;
+	self.next_verify_ms = monotonic_ms() + self.verify_ns / 1000000 * REPAIR_REST_FACTOR;
+	for (enum table table = 0; table < TABLE_COUNT; table++) {
+		if (repaired & 1U << table)
+			host_count_repair(agent->host, REPAIR_TABLE, table_name(table));
+	}
+	return result;
+}
+
+static const struct reconciler_ops reconciler_ops = { "policy", .step = step, .verify = verify };
+
+static void wake(void *reconciler)
+{
+	reconciler_mark(reconciler);
+}
+
+static void report_problem(struct agent *agent)
+{
 	struct policy_stats stats;
 
-	policies_tick(agent->policies);
-	on_batch(NULL);
 	policies_stats(agent->policies, &stats);
-	if (strcmp(stats.problem, reporter.problem) == 0)
+	if (stats.making_room || strcmp(stats.problem, self.problem) == 0)
 		return;
-	memcpy(reporter.problem, stats.problem, sizeof(reporter.problem));
+	memcpy(self.problem, stats.problem, sizeof(self.problem));
 	if (!stats.problem[0]) {
 		log_info("network policy is up to date again");
 		return;
@@ -166,24 +209,31 @@ static void tick(void *context)
 		      "%s; the last good rules stay in force", stats.problem);
 }
 
-static void repair(int ifindex, void *context)
+/* The C library keeps freed memory that lies below any that is in use, unless it is asked. */
+static void return_memory(const struct agent *agent)
 {
-	struct agent *agent = context;
-	uint64_t start_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID), spent_ms;
-	unsigned int repaired;
+	size_t bytes = (size_t)table_count(agent->datapath, TABLE_RULES) * BYTES_PER_ENTRY +
+		       store_count(agent->store, KUBE_POLICY) * BYTES_PER_POLICY;
 
-	if (ifindex || monotonic_ms() < reporter.next_repair_ms)
-		return;
-	repaired = policies_repair(agent->policies);
-	spent_ms = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - start_ns) / 1000000;
-	reporter.next_repair_ms = monotonic_ms() + spent_ms * REPAIR_REST_FACTOR;
-	for (enum table table = 0; table < TABLE_COUNT; table++) {
-		if (repaired & 1U << table)
-			host_count_repair(agent->host, REPAIR_TABLE, table_name(table));
+	if (bytes > self.peak_bytes)
+		self.peak_bytes = bytes;
+	if (self.peak_bytes - bytes >= TRIM_BYTES)
+		self.trims_due = TRIM_TICKS;
+	if (self.trims_due) {
+		self.trims_due--;
+		self.peak_bytes = bytes;
+		malloc_trim(0);
 	}
 }
 
-static const struct host_observer observer = { .link_disturbed = repair };
+static void tick(void *context)
+{
+	struct agent *agent = context;
+
+	report_problem(agent);
+	return_memory(agent);
+	policies_tick(agent->policies);
+}
 
 static void set_node_flag(struct agent *agent, enum node_flag flag, bool on)
 {
@@ -192,16 +242,10 @@ static void set_node_flag(struct agent *agent, enum node_flag flag, bool on)
 	node->flags = on ? node->flags | flag : node->flags & ~flag;
 }
 
-static int policy_open(struct agent *agent)
+static void read_settings(struct agent *agent, struct policy_settings *settings)
 {
 	const struct config *config = agent->config;
-	struct policy_settings *settings = &reporter.settings;
-	struct policy_tables tables = policy_tables_of(agent->datapath);
-	struct store_subscriber subscriber = { POLICY_KINDS, on_change, on_batch, &reporter };
-	int error;
 
-	agent_not_ready(agent, CONDITION, "the cluster's policies have not been read yet");
-	reporter = (struct reporter){ .agent = agent };
 	settings->audit_annotations = config_bool(config, "policy.auditAnnotations");
 	settings->audit_all = config_bool(config, "policy.auditAll");
 	settings->block_imds = config_bool(config, "policy.blockIMDS");
@@ -215,24 +259,42 @@ static int policy_open(struct agent *agent)
 	if (settings->audit_all)
 		log_warn(
 			"policy.auditAll is set: only the Admin tier of network policy is enforced");
+}
 
-	error = policies_new(&agent->policies, agent->store, settings, &tables);
+static int policy_open(struct agent *agent)
+{
+	struct store_subscriber subscriber = { CHECKED_KINDS, on_change, .context = &self };
+	struct policy_tables tables = policy_tables_of(&self.kernel);
+	int error;
+
+	agent_not_ready(agent, CONDITION, "the cluster's policies have not been read yet");
+	self = (struct policy_module){ .agent = agent, .kernel.datapath = agent->datapath };
+	read_settings(agent, &self.settings);
+
+	error = reconciler_new(&self.reconciler, agent, &reconciler_ops, agent);
+	if (!error)
+		error = grace_new(&self.kernel.grace, agent, self.reconciler);
+	if (!error)
+		error = policies_new(&agent->policies, agent->store, &self.settings, &tables,
+				     (struct policy_waker){ wake, self.reconciler });
 	if (!error)
 		error = store_subscribe(agent->store, &subscriber);
 	if (!error)
 		error = agent_every(agent, TICK_MS, tick, agent);
 	if (!error)
-		error = explainer_open(&reporter.explainer, agent, settings);
-	if (!error)
-		error = host_observe(agent->host, &observer, agent);
-	return error ? fail_errno(error, "starting network policy") : 0;
+		error = explainer_open(&self.explainer, agent, &self.settings);
+	if (error)
+		return fail_errno(error, "starting network policy");
+	reconciler_mark(self.reconciler);
+	return 0;
 }
 
 static void policy_close(struct agent *agent)
 {
-	explainer_close(&reporter.explainer);
-	store_unsubscribe(agent->store, &reporter);
+	explainer_close(&self.explainer);
+	store_unsubscribe(agent->store, &self);
 	policies_free(take(agent->policies));
+	grace_free(take(self.kernel.grace));
 }
 
 static void policy_status(struct agent *agent, struct status *status)
@@ -254,7 +316,7 @@ static void policy_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(fields, "stalePods", stats.stale_members);
 	cJSON_AddNumberToObject(fields, "waitingPods", stats.waiting_members);
 	cJSON_AddNumberToObject(fields, "stalePeers", stats.stuck_peers);
-	cJSON_AddBoolToObject(fields, "auditAll", reporter.settings.audit_all);
+	cJSON_AddBoolToObject(fields, "auditAll", self.settings.audit_all);
 
 	if (stats.stale_members)
 		status_problem(status, "Raise the limit, or simplify the policies of these pods.",
@@ -270,7 +332,7 @@ static void policy_status(struct agent *agent, struct status *status)
 			status, "If this lasts for minutes, see why the watch of pods is failing.",
 			"%zu pods keep their old rules until other nodes' pods have been read",
 			stats.waiting_members);
-	if (reporter.settings.audit_all)
+	if (self.settings.audit_all)
 		status_problem(status, "Unset policy.auditAll once the emergency is over.",
 			       "only the Admin tier of network policy is enforced");
 }
@@ -294,7 +356,7 @@ static void policy_metrics(struct agent *agent, struct metrics *metrics)
 	metrics_gauge(metrics, "weft_policy_stale_peers",
 		      "Addresses and blocks whose class does not fit.", stats.stuck_peers);
 	metrics_gauge(metrics, "weft_policy_audit_all", "1 while policy.auditAll is set.",
-		      reporter.settings.audit_all);
+		      self.settings.audit_all);
 }
 
 const struct module policy_module = {

@@ -1,251 +1,317 @@
 /*
- * Gives addresses and regions their classes. An address has an entry, and a record here, only while
- * its region's class will not do: labels that no rule of this node reads cost nothing.
+ * Gives addresses and prefixes their classes: the writer of weft_peers and weft_prefixes. An
+ * address has an entry, and a record here, only while the class of its prefix will not do. So
+ * labels that no rule of this node reads cost nothing.
+ *
+ * Pins. One change can alter both a pod's rules and its peers' labels, as when a namespace is
+ * relabelled. Whichever were written first, the old rules would meet the new labels or the reverse,
+ * and might pass what both versions deny. So while pods are leaving a set, a peer that moves gets
+ * one more match, a pin, which tells that set alone to go on treating it as of its previous class.
+ * Every pod on a pinned set moves to a new one, and the pins go when the set does.
  */
-#include <assert.h>
-#include <string.h>
-
 #include "agent/policy/state.h"
 #include "lib/base/addr.h"
 
-static struct holder **queue_of(struct policies *policies, enum holder_queue queue)
+static struct peer **queue_of(struct policies *policies, enum peer_queue queue)
 {
 	return queue == QUEUE_DIRTY ? &policies->dirty : &policies->stuck;
 }
 
-/* Regions go first, because an address that loses its entry falls back on one. */
-static void holder_queue(struct policies *policies, struct holder *holder, enum holder_queue queue)
+/* Prefixes go first, because an address that loses its entry falls back on one. */
+static void peer_enqueue(struct policies *policies, struct peer *peer, enum peer_queue queue)
 {
-	struct holder **from = queue_of(policies, holder->queue), **to = queue_of(policies, queue);
+	struct peer **from = queue_of(policies, peer->queue), **to = queue_of(policies, queue);
 
-	if (holder->queue == queue)
+	if (peer->queue == queue)
 		return;
-	if (holder->queue != QUEUE_NONE)
-		DL_DELETE(*from, holder);
-	holder->queue = queue;
-	if (queue != QUEUE_NONE && holder->claims)
-		DL_PREPEND(*to, holder);
+	if (peer->queue != QUEUE_NONE)
+		DL_DELETE2(*from, peer, queue_prev, queue_next);
+	peer->queue = queue;
+	if (queue != QUEUE_NONE && peer->is_prefix)
+		DL_PREPEND2(*to, peer, queue_prev, queue_next);
 	else if (queue != QUEUE_NONE)
-		DL_APPEND(*to, holder);
+		DL_APPEND2(*to, peer, queue_prev, queue_next);
 }
 
-void holder_touch(struct policies *policies, struct holder *holder)
+void peer_mark(struct policies *policies, struct peer *peer)
 {
-	holder_queue(policies, holder, QUEUE_DIRTY);
+	peer_enqueue(policies, peer, QUEUE_DIRTY);
 }
 
-void holders_touch_stuck(struct policies *policies)
+struct peer *address_find(const struct policies *policies, const struct ip_addr *addr)
 {
-	while (policies->stuck)
-		holder_touch(policies, policies->stuck);
+	return hash_find(&policies->addresses, addr, sizeof(*addr));
 }
 
-struct holder *address_find(const struct policies *policies, const struct ip_addr *addr)
+struct peer *prefix_find(const struct policies *policies, const struct ip_prefix *prefix)
 {
-	struct holder *holder;
-
-	HASH_FIND(hh, policies->addresses, addr, sizeof(*addr), holder);
-	return holder;
+	return hash_find(&policies->prefixes, prefix, sizeof(*prefix));
 }
 
-struct holder *address_touch(struct policies *policies, const struct ip_addr *addr)
+static struct peer *peer_new(struct policies *policies, struct ip_prefix prefix)
 {
-	struct holder *holder = address_find(policies, addr);
+	struct peer *peer = must(calloc(1, sizeof(*peer)));
 
-	if (!holder) {
-		holder = must(calloc(1, sizeof(*holder)));
-		holder->prefix = prefix_of_addr(addr);
-		HASH_ADD(hh, policies->addresses, prefix.addr, sizeof(*addr), holder);
+	peer->prefix = prefix;
+	DL_APPEND(policies->peers, peer);
+	return peer;
+}
+
+struct peer *address_mark(struct policies *policies, const struct ip_addr *addr)
+{
+	struct peer *peer = address_find(policies, addr);
+
+	if (!peer) {
+		peer = peer_new(policies, prefix_of_addr(addr));
+		hash_add(&policies->addresses, peer, node, prefix.addr);
 	}
-	holder_touch(policies, holder);
-	return holder;
+	peer_mark(policies, peer);
+	return peer;
 }
 
-struct holder *region_touch(struct policies *policies, const struct ip_prefix *prefix)
+void addresses_mark(struct policies *policies, const struct ip_addr addr[FAMILY_COUNT])
 {
-	struct holder *holder;
-
-	HASH_FIND(hh, policies->regions, prefix, sizeof(*prefix), holder);
-	if (!holder) {
-		holder = must(calloc(1, sizeof(*holder)));
-		holder->prefix = *prefix;
-		holder->claims = must(calloc(1, sizeof(*holder->claims)));
-		HASH_ADD(hh, policies->regions, prefix, sizeof(*prefix), holder);
-		policies->regions_of_length[prefix->bits]++;
+	for (int family = 0; family < FAMILY_COUNT; family++) {
+		if (!addr_is_unset(&addr[family]))
+			address_mark(policies, &addr[family]);
 	}
-	holder_touch(policies, holder);
-	return holder;
 }
 
-static void holder_free(struct policies *policies, struct holder *holder)
+struct peer *prefix_mark(struct policies *policies, const struct ip_prefix *prefix)
 {
-	struct holder **table = holder->claims ? &policies->regions : &policies->addresses;
+	struct peer *peer = prefix_find(policies, prefix);
 
-	holder_queue(policies, holder, QUEUE_NONE);
-	assert(*table);
-	HASH_DEL(*table, holder);
-	if (holder->claims) {
-		policies->regions_of_length[holder->prefix.bits]--;
-		free(holder->claims->items);
-		free(holder->claims);
+	if (!peer) {
+		peer = peer_new(policies, *prefix);
+		peer->is_prefix = true;
+		hash_add(&policies->prefixes, peer, node, prefix);
+		policies->prefixes_of_length[prefix->bits]++;
 	}
-	free(holder);
+	peer_mark(policies, peer);
+	return peer;
 }
 
-void holders_clear(struct policies *policies)
+static void peer_free(struct policies *policies, struct peer *peer)
 {
-	while (policies->addresses)
-		holder_free(policies, policies->addresses);
-	while (policies->regions)
-		holder_free(policies, policies->regions);
+	peer_enqueue(policies, peer, QUEUE_NONE);
+	hash_remove(peer->is_prefix ? &policies->prefixes : &policies->addresses, peer);
+	policies->prefixes_of_length[peer->prefix.bits] -= peer->is_prefix;
+	if (policies->scan.next_peer == peer)
+		policies->scan.next_peer = peer->next;
+	if (policies->verification.next_peer == peer)
+		policies->verification.next_peer = peer->next;
+	DL_DELETE(policies->peers, peer);
+	free(peer);
 }
 
-static void party_answer(struct policies *policies, const struct party *party)
+void peers_clear(struct policies *policies)
 {
-	const struct atoms *atoms = atoms_for(policies, party);
+	while (policies->peers)
+		peer_free(policies, policies->peers);
+}
 
-	for (size_t asked = 0; asked < atoms->count; asked++) {
-		struct atom *atom = atoms->items[asked];
+/* ---- What a peer matches ---- */
 
-		if (atom_selects(atom, party) || (atom == policies->unknown && party->unknown))
-			vector_push(&policies->answers, { .atom = atom });
-		if (atom->key.kind != ATOM_PORT || !party->pod)
+/* The longest other prefix that covers a peer, or NULL. */
+static const struct peer *enclosing(const struct policies *policies, const struct peer *peer)
+{
+	int shortest = prefix_family(&peer->prefix) == FAMILY_V4 ? ADDR_V4_OFFSET_BITS : 0;
+
+	for (int bits = (int)peer->prefix.bits - peer->is_prefix; bits >= shortest; bits--) {
+		const struct peer *found;
+		struct ip_prefix outer;
+
+		if (!policies->prefixes_of_length[bits])
 			continue;
-		for (size_t i = 0; i < party->pod->port_count; i++) {
-			const struct kube_pod_port *port = &party->pod->ports[i];
-
-			if (port->name == atom->key.name)
-				vector_push(&policies->answers,
-					    { atom, PORT_ANSWER(port->protocol, port->port) });
-		}
+		outer = prefix_make(&peer->prefix.addr, bits - shortest);
+		found = prefix_find(policies, &outer);
+		if (found)
+			return found;
 	}
+	return NULL;
 }
 
-bool holder_answer(struct policies *policies, const struct holder *holder)
+/* The class that the dataplane finds for it now. NULL if that is one of the previous agent's. */
+static struct peer_class *present_class(const struct policies *policies, const struct peer *peer)
 {
-	bool needed = holder->previous || (holder->has_old_class && policies->inherited->users);
-	bool anonymous = true;
-
-	policies->answers.count = 0;
-	if (holder->claims) {
-		needed |= holder->claims->count > 0;
-	} else {
-		struct party party = holder->member
-					     ? member_party(policies, holder->member)
-					     : party_at(policies->store, &holder->prefix.addr);
-
-		anonymous = !party.namespace && !party.node;
-		if (!anonymous)
-			party_answer(policies, &party);
-		needed |= policies->answers.count || (!anonymous && policies->unknown->users);
-	}
-	if (!needed)
-		return false;
-	regions_answer(policies, holder, anonymous);
-	if (holder->previous)
-		vector_push(&policies->answers, { policies->previous, holder->previous->id });
-	vector_sort_unique(&policies->answers, answer_compare);
-	return true;
+	while (peer && !peer->class && !peer->has_old_entry)
+		peer = enclosing(policies, peer);
+	return peer ? peer->class : policies->any;
 }
 
-/* One write. A NULL class removes the entry. */
-static int holder_move(struct policies *policies, struct holder *holder, struct peer_class *class)
+/* With this match, no class but CLASS_ANY shares an id with one of the previous agent's. */
+static void match_old_class(struct policies *policies, const struct peer *peer, struct matches *out)
+{
+	while (peer && !peer->has_old_class)
+		peer = enclosing(policies, peer);
+	if (out->count || (peer && peer->old_class != CLASS_ANY))
+		matches_add(out, policies->inherited, peer ? peer->old_class : CLASS_ANY);
+}
+
+/* Keeps the pins that the peer has, and adds those that its move calls for. */
+static void match_pins(struct policies *policies, const struct peer *peer, struct matches *out)
+{
+	struct peer_class *present = present_class(policies, peer);
+
+	for (struct installed_set *set = policies->sets; present && set; set = set->next) {
+		const struct match *kept =
+			set->pin ? matches_find(&present->matches, set->pin) : NULL;
+		struct match pin;
+
+		if (kept) {
+			pin = *kept;
+		} else if (set->leavers && !set->inherited &&
+			   rule_set_tells_apart(&set->rules, &present->matches, out)) {
+			if (!set->pin)
+				members_evict(policies, set);
+			pin = set_pin(policies, set, present);
+		} else {
+			continue;
+		}
+		matches_add(out, pin.selector, pin.value);
+	}
+}
+
+/* Fills an empty `out`, and returns whether the peer needs an entry. */
+static bool peer_matches(struct policies *policies, const struct peer *peer, struct matches *out)
+{
+	size_t unpinned;
+	bool needed;
+
+	if (peer->is_prefix) {
+		needed = classify_prefix(&policies->classifier, &peer->prefix, out);
+	} else {
+		struct ip_owner owner = peer->member
+						? member_owner(policies, peer->member)
+						: owner_at(policies->store, &peer->prefix.addr);
+
+		needed = classify_address(&policies->classifier, &peer->prefix.addr, &owner, out);
+	}
+	if (policies->inherited->active) {
+		needed |= peer->has_old_class;
+		match_old_class(policies, peer, out);
+	}
+	unpinned = out->count;
+	if ((policies->leavers || policies->pins) && !peer->changed_hands && !policies->taking_over)
+		match_pins(policies, peer, out);
+	return needed || out->count > unpinned;
+}
+
+/* ---- Moving a peer ---- */
+
+int peer_write(struct policies *policies, struct peer *peer, const struct peer_class *class)
 {
 	const struct policy_tables *tables = &policies->tables;
-	enum table table = holder->claims ? TABLE_PREFIXES : TABLE_PEERS;
-	const void *key = holder->claims ? (const void *)&holder->prefix : &holder->prefix.addr;
-	int error = 0;
+	enum table table = peer->is_prefix ? TABLE_PREFIXES : TABLE_PEERS;
+	const void *key = peer->is_prefix ? (const void *)&peer->prefix : &peer->prefix.addr;
+	int error = class ? tables->put(tables->self, table, key, class->id)
+			  : tables->remove(tables->self, table, key);
 
-	if (class == holder->class && !holder->has_old_entry)
-		return 0;
-	if (!class || !holder->has_old_entry || class->id != holder->old_class) {
-		error = class ? tables->put(tables->self, table, key, class->id)
-			      : tables->remove(tables->self, table, key);
-		if (error)
-			return tables_refused(policies, table, error);
-		policies->changed = true;
-	}
+	if (error)
+		return table_refused(policies, table, error);
+	peer->seen_in_pass = policies->verification.pass;
+	return 0;
+}
 
+static int peer_move(struct policies *policies, struct peer *peer, struct peer_class *class)
+{
+	bool in_place =
+		peer->has_old_entry ? class && class->id == peer->old_class : class == peer->class;
+	int error = in_place ? 0 : peer_write(policies, peer, class);
+
+	if (error)
+		return error;
 	if (class)
 		class->users++;
-	if (holder->class) {
-		holder->class->users--;
-		holder->class->idle_epoch = policies->epoch;
-	}
-	holder->class = class;
-	if (holder->has_old_entry) {
+	if (peer->class)
+		class_put(policies, peer->class);
+	peer->class = class;
+	if (peer->has_old_entry) {
 		policies->old_entry_count--;
-		policies->old_entry_epoch = policies->epoch;
+		policies->old_entry_epoch = policies->garbage.epoch;
 	}
-	holder->has_old_entry = false;
+	peer->has_old_entry = false;
 	return 0;
 }
 
-static size_t skip_unless(const struct answer *answers, size_t count, size_t at, bool only_fresh)
+/* Whether a set that is in force would get a peer wrong if it stayed in its present class. */
+static bool is_misjudged(const struct policies *policies, const struct peer_class *present,
+			 const struct matches *wanted)
 {
-	while (at < count && !(only_fresh ? answers[at].atom->fresh : answers[at].atom->users > 0))
-		at++;
-	return at;
-}
+	const struct peer_selector *selector;
+	size_t at[2] = {};
 
-/* Whether a holder's class agrees with policies->answers about the active, or the fresh, atoms. */
-static bool class_agrees(const struct policies *policies, const struct peer_class *class,
-			 bool only_fresh)
-{
-	const struct answers *wanted = &policies->answers;
-
-	for (size_t i = 0, j = 0;; i++, j++) {
-		i = skip_unless(class->answers, class->count, i, only_fresh);
-		j = skip_unless(wanted->items, wanted->count, j, only_fresh);
-		if (i == class->count || j == wanted->count)
-			return i == class->count && j == wanted->count;
-		if (answer_compare(&class->answers[i], &wanted->items[j]) != 0)
-			return false;
+	if (!present || policies->taking_over)
+		return true;
+	while ((selector = matches_next_difference(&present->matches, wanted, at))) {
+		if (selector->users && selector->ready)
+			return true;
 	}
+	return false;
 }
 
-/* Whether a set that asks the fresh atoms would misjudge a holder that could not move. */
-static bool blocks_fresh(const struct policies *policies, const struct holder *holder)
+/* Keeps out of force the new selectors that would be wrong about a peer that cannot move. */
+static void fail_new_selectors(struct policies *policies, const struct peer *peer,
+			       const struct peer_class *present, const struct matches *wanted)
 {
-	if (holder->class == policies->quarantine)
-		return false;
-	if (holder->class)
-		return !class_agrees(policies, holder->class, true);
-	return holder->claims || holder->has_old_entry || policies->unknown->fresh ||
-	       !class_agrees(policies, policies->any, true);
+	struct peer_selector *selector;
+	struct blocks covering = {};
+	size_t at[2] = {};
+
+	while ((selector = matches_next_difference(&present->matches, wanted, at)))
+		selector->failed = true;
+	/* Without an entry it follows a shorter prefix, whose class may be about to change. */
+	if (!peer->class)
+		classifier_find_blocks(&policies->classifier, &peer->prefix, &covering);
+	for (size_t i = 0; i < covering.count; i++)
+		covering.items[i].selector->failed = true;
+	free(covering.items);
 }
 
-static int holder_settle(struct policies *policies, struct holder *holder, enum settle_mode mode)
+/* A peer that would be misjudged is quarantined: every rule that denies applies, and no other. */
+static void peer_set_stuck(struct policies *policies, struct peer *peer,
+			   const struct matches *wanted)
 {
-	struct peer_class *class = NULL;
-	int error = 0;
-
-	if (holder_answer(policies, holder))
-		error = class_for(policies, &policies->answers, &class);
-	if (!error)
-		error = holder_move(policies, holder, class);
-	if (!error) {
-		holder_queue(policies, holder, QUEUE_NONE);
-		if (!class && !holder->member)
-			holder_free(policies, holder);
-		return 0;
-	}
+	const struct peer_class *present = present_class(policies, peer);
 
 	policies->peer_failure = policies->failure;
-	holder_queue(policies, holder, QUEUE_STUCK);
-	if (mode == SETTLE_FRESH && blocks_fresh(policies, holder))
-		return error;
-	if (mode == SETTLE_LAST_RESORT &&
-	    !(holder->class && class_agrees(policies, holder->class, false)))
-		holder_move(policies, holder, policies->quarantine);
-	return 0;
+	peer_enqueue(policies, peer, QUEUE_STUCK);
+	if (peer->class != policies->quarantine && is_misjudged(policies, present, wanted))
+		peer_move(policies, peer, policies->quarantine);
+	if (peer->class != policies->quarantine && !policies->taking_over)
+		fail_new_selectors(policies, peer, present ?: policies->any, wanted);
 }
 
-int holders_settle(struct policies *policies, enum settle_mode mode)
+int peer_classify(struct policies *policies, struct peer *peer, uint64_t deadline_ns)
 {
-	int error = 0;
+	struct peer_class *class = NULL;
+	struct matches matches = {};
+	int result = RECONCILE_DONE;
 
-	while (policies->dirty && !error)
-		error = holder_settle(policies, policies->dirty, mode);
-	return error;
+	if (peer_matches(policies, peer, &matches))
+		result = class_for(policies, &matches, deadline_ns, &class);
+	if (result == RECONCILE_DONE)
+		result = peer_move(policies, peer, class);
+	if (result < 0)
+		peer_set_stuck(policies, peer, &matches);
+	free(matches.items);
+	if (result)
+		return result < 0 ? RECONCILE_DONE : result;
+
+	peer->changed_hands = false;
+	peer_enqueue(policies, peer, QUEUE_NONE);
+	if (!class && !peer->member)
+		peer_free(policies, peer);
+	return RECONCILE_DONE;
+}
+
+int peers_classify(struct policies *policies, uint64_t deadline_ns)
+{
+	while (policies->dirty) {
+		if (peer_classify(policies, policies->dirty, deadline_ns) ||
+		    (policies->dirty && deadline_passed(deadline_ns)))
+			return RECONCILE_MORE;
+	}
+	/* A pod that could not join in time has left its class unfinished, and will ask again. */
+	return class_finish(policies, deadline_ns) == RECONCILE_MORE;
 }

@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "lib/policy/decisions.h"
 #include "weft/maps.h"
 
 struct kube_pod;
@@ -44,8 +45,8 @@ struct policy_sandbox {
 
 	/*
 	 * Writes a new binding to weft_endpoints before it returns. Never called for a member
-	 * during its own policy_join() or policy_leave(), and must not call either. Policy moves
-	 * the generation afterwards, and tries again later after an error.
+	 * during its own policy_join() or policy_leave(), and must not call either. After an error
+	 * it is called again later.
 	 */
 	int (*rebind)(void *owner, const struct policy_binding *binding);
 	void *owner;
@@ -54,8 +55,9 @@ struct policy_sandbox {
 #define POLICY_ERROR_MAX 256
 
 /*
- * -EAGAIN until the store has synced, and has other nodes' pods if the sandbox's policies ask about
- * pods. Asking starts the watch of those. It needs no addresses and writes nothing for the sandbox.
+ * -EAGAIN until the sandbox's rules are in the kernel. That needs a synced store, and other nodes'
+ * pods if its policies select pods. Asking sets all this going, and asking again within a second
+ * keeps it going. It needs no addresses.
  */
 int policy_may_join(struct policies *policies, const struct policy_sandbox *sandbox,
 		    char error[POLICY_ERROR_MAX]);
@@ -63,8 +65,8 @@ int policy_may_join(struct policies *policies, const struct policy_sandbox *sand
 /*
  * For ADD, once the Pod and its Namespace are in the store or known not to exist. On return the
  * rules are in the kernel and other local pods know the addresses: write *binding to
- * weft_endpoints before returning to the event loop. On failure nothing is kept and error says
- * why: -EAGAIN as from policy_may_join(), -ENOSPC if a table is too small.
+ * weft_endpoints before returning to the event loop. On failure the pod has not joined, and error
+ * says why: -EAGAIN as from policy_may_join(), -ENOSPC if a table is too small.
  */
 int policy_join(struct policies *policies, const struct policy_sandbox *sandbox,
 		struct policy_member **out, struct policy_binding *binding,
@@ -81,15 +83,6 @@ int policy_restore(struct policies *policies, const struct policy_sandbox *sandb
 void policy_leave(struct policies *policies, struct policy_member *member);
 
 /* ---- Decisions ---- */
-
-#define POLICY_NO_RULE (-1)
-
-struct policy_ref {
-	const char *kind;      /* "NetworkPolicy" or "ClusterNetworkPolicy" */
-	const char *namespace; /* "" for a ClusterNetworkPolicy */
-	const char *name;
-	int rule; /* index in spec.ingress or spec.egress; POLICY_NO_RULE if it only isolates */
-};
 
 /*
  * Names what made a decision, as in flow_event.ingress: the one deciding rule, or every policy that

@@ -1,41 +1,51 @@
-/* The policy engine, without the agent around it: for its module, for explain, and for tests. */
+/* The policy reconciler, without the agent around it: for its module, for explain, and for tests.
+ */
 #pragma once
 
 #include "agent/datapath/policy_tables.h"
 #include "agent/policy/policy.h"
 #include "lib/policy/select.h"
 
-#define POLICY_KINDS                                                           \
-	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | \
-	 KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
+#define POLICY_KINDS \
+	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | KUBE_POLICY_KINDS)
 
-struct failure {
-	int error;	  /* 0 if all is well */
-	enum table table; /* that refused */
+/* How the reconciler asks for a step. */
+struct policy_waker {
+	void (*wake)(void *context);
+	void *context;
 };
 
 /* Follows the store from now on. Writes nothing until the store has synced. */
 int policies_new(struct policies **out, struct store *store, const struct policy_settings *settings,
-		 const struct policy_tables *tables);
+		 const struct policy_tables *tables, struct policy_waker waker);
 
 /* Leaves the tables as they are. */
 void policies_free(struct policies *policies);
 DEFINE_AUTO(struct policies *, policies_free)
 
-/* Call about once a second: deletes what has lain unused since the last call, and tries again. */
+/* As in struct reconciler_ops. A pass ends with a bit in *repaired for each table that needed it.
+ */
+int policies_step(struct policies *policies, uint64_t deadline_ns);
+int policies_verify(struct policies *policies, bool restart, uint64_t deadline_ns,
+		    unsigned int *repaired);
+
+/* Call about once a second: has unused entries deleted, and what did not fit tried again. */
 void policies_tick(struct policies *policies);
 
-/* Undoes what others did to the tables. Returns a bit for each enum table that needed it. */
-unsigned int policies_repair(struct policies *policies);
+/* Whether every change so far is in force, as far as the tables have room for it. */
+bool policies_are_applied(const struct policies *policies);
+
+/* Whether the pods that were there at the start have had their rules applied. */
+bool policies_are_in_force(const struct policies *policies);
 
 struct policy_stats {
-	bool synced;
 	size_t members, selected_members, sets, classes;
 	size_t stale_members;	/* on their last good rules */
 	size_t waiting_members; /* on their old rules, until the store has other nodes' pods */
 	size_t stuck_peers;
 	const char *stale_namespace, *stale_name; /* one of the stale members */
 	char problem[POLICY_ERROR_MAX];		  /* "" unless some are stale or stuck */
+	bool making_room;			  /* so the problem may be over in a moment */
 };
 
 void policies_stats(const struct policies *policies, struct policy_stats *out);

@@ -1,214 +1,229 @@
-/* Brings rule sets into force and out of it, and finds the addresses that this concerns. */
+/*
+ * Activates the selectors that have come into use, retires those that have gone out of it, and
+ * queues the peers whose class this may change. One scan serves any number of selectors.
+ */
 #include "agent/policy/state.h"
 #include "lib/base/addr.h"
 
-/* Beyond this many peers in a rule, testing each holder against them costs more than asking it. */
-#define FEW_PEERS 32
+/* With more new selectors than this in a namespace, classifying its pods beats testing them. */
+#define FEW_SELECTORS 4
 
-static bool pod_has_port(const struct kube_pod *pod, const char *name)
+static void index_blocks(struct policies *policies, struct blocks *blocks, bool add)
 {
-	for (size_t i = 0; i < pod->port_count; i++) {
-		if (pod->ports[i].name == name)
+	for (size_t i = 0; i < blocks->count; i++) {
+		if (add)
+			classifier_add_block(&policies->classifier, &blocks->items[i]);
+		else
+			classifier_remove_block(&policies->classifier, &blocks->items[i]);
+		prefix_mark(policies, &blocks->items[i].prefix);
+	}
+}
+
+static void selector_switch(struct policies *policies, struct peer_selector *selector, bool active)
+{
+	enum peer_selector_kind kind = selector->key.kind;
+	bool unknown_pod = kind == SELECT_UNKNOWN_POD;
+	struct scan *scan = &policies->scan;
+
+	classifier_set_active(&policies->classifier, selector, active);
+	selector->ready = selector->failed = false;
+	scan->everyone |= unknown_pod || kind == SELECT_INHERITED;
+	scan->retired |= !active;
+	if (!active)
+		return;
+	scan->pods |= selector->has_pods || kind == SELECT_NAMED_PORT || unknown_pod;
+	scan->nodes |= selector->has_nodes || unknown_pod;
+	scan->networks |= selector->has_networks;
+}
+
+/* Indexes or unindexes one part of the selector's blocks. Returns whether more are left. */
+static bool selector_advance(struct policies *policies, struct peer_selector *selector)
+{
+	bool used = selector->users;
+	uint32_t wanted = used ? classifier_part_count(selector) : 0;
+	struct blocks blocks = {};
+
+	if (used ? !selector->ready : selector->active)
+		selector_switch(policies, selector, used);
+	if (selector->indexed_parts == wanted)
+		return false;
+	classifier_list_blocks(&policies->classifier, selector,
+			       used ? selector->indexed_parts++ : --selector->indexed_parts,
+			       &blocks);
+	index_blocks(policies, &blocks, used);
+	free(blocks.items);
+	return selector->indexed_parts != wanted;
+}
+
+static bool matches_any(const struct selectors *selectors, const struct ip_owner *owner)
+{
+	struct matches matches = {};
+
+	for (size_t i = 0; i < selectors->count && !matches.count; i++) {
+		/* Even a pod that does not match this one needs an entry that says so. */
+		if (selectors->items[i]->key.kind == SELECT_UNKNOWN_POD)
 			return true;
+		peer_selector_test(selectors->items[i], owner, &matches);
 	}
-	return false;
+	free(matches.items);
+	return matches.count;
 }
 
-static bool may_answer(const struct atom *atom, const struct party *party)
+/* Takes the first namespace and moves it to the end, which needs no cursor. */
+static void scan_namespace(struct policies *policies)
 {
-	if (atom->key.kind == ATOM_PORT)
-		return party->pod && pod_has_port(party->pod, atom->key.name);
-	return atom->key.kind == ATOM_UNKNOWN || atom_selects(atom, party);
+	const struct selectors *all = &policies->scan.selectors;
+	struct pod_namespace *namespace = policies->classifier.namespaces;
+	const struct kube_object *object = NULL;
+	struct ip_owner owner = namespace->owner;
+	struct selectors reaching = {};
+
+	DL_DELETE(policies->classifier.namespaces, namespace);
+	DL_APPEND(policies->classifier.namespaces, namespace);
+	for (size_t i = 0; i < all->count && reaching.count <= FEW_SELECTORS; i++) {
+		struct peer_selector *selector = all->items[i];
+
+		if (selector->active && !selector->ready && peer_selector_reaches(selector, &owner))
+			must_push(&reaching, selector);
+	}
+	if (reaching.count)
+		object = store_first_in(policies->store, KUBE_POD, owner.namespace);
+	for (; object; object = store_next_in(object)) {
+		owner.pod = kube_as_pod(object);
+		if (reaching.count > FEW_SELECTORS || matches_any(&reaching, &owner))
+			addresses_mark(policies, owner.pod->ip);
+	}
+	free(reaching.items);
 }
 
-static void touch_pods_in(struct policies *policies, const struct atom *atom,
-			  const struct namespace_entry *entry)
-{
-	struct party party = { .namespace = entry->name, .namespace_object = entry->object };
-
-	for (const struct kube_object *object =
-		     store_first_in(policies->store, KUBE_POD, entry->name);
-	     object; object = store_next_in(object)) {
-		party.pod = kube_as_pod(object);
-		if (may_answer(atom, &party))
-			addresses_touch(policies, party.pod->ip);
-	}
-}
-
-static void touch_pods(struct policies *policies, const struct atom *atom)
-{
-	for (const struct namespace_entry *entry = policies->namespaces; entry;
-	     entry = entry->hh.next) {
-		if (atom_concerns(atom, entry))
-			touch_pods_in(policies, atom, entry);
-	}
-	for (struct policy_member *member = policies->members; member; member = member->next) {
-		struct party party = member_party(policies, member);
-
-		if (may_answer(atom, &party))
-			addresses_touch(policies, member->sandbox.addr);
-	}
-}
-
-static void touch_nodes(struct policies *policies)
+static void mark_nodes(struct policies *policies)
 {
 	for (const struct kube_object *object = store_first(policies->store, KUBE_NODE); object;
 	     object = store_next(object)) {
 		const struct kube_node *node = kube_as_node(object);
 
 		for (size_t i = 0; i < node->address_count; i++)
-			address_touch(policies, &node->addresses[i].addr);
+			address_mark(policies, &node->addresses[i].addr);
 	}
 }
 
-static bool may_cover(const struct atom *atom, const struct ip_prefix *prefix)
+/* For when every selector has been switched: decides where to look for peers. */
+static void begin_search(struct policies *policies)
 {
-	if (atom->key.kind != ATOM_PEERS || atom->key.peer_count > FEW_PEERS)
-		return true;
-	for (size_t i = 0; i < atom->key.peer_count; i++) {
-		const struct kube_peer *peer = &atom->key.peers[i];
+	struct scan *scan = &policies->scan;
 
-		if (peer->kind == KUBE_PEER_NETWORK && prefix_covers(&peer->cidr, prefix))
+	if (scan->nodes)
+		mark_nodes(policies);
+	if (scan->pods) {
+		scan->namespaces_left = policies->classifier.namespaces_by_name.count;
+		for (struct policy_member *member = policies->members; member;
+		     member = member->next)
+			addresses_mark(policies, member->sandbox.addr);
+	}
+	if (scan->networks || scan->retired || scan->everyone)
+		scan->next_peer = policies->peers;
+}
+
+static bool has_retired_match(const struct peer_class *class)
+{
+	for (size_t i = 0; class && i < class->matches.count; i++) {
+		if (!class->matches.items[i].selector->active)
 			return true;
 	}
 	return false;
 }
 
-void holders_touch_covered(struct policies *policies, const struct atom *atom)
+static bool is_in_new_block(const struct policies *policies, const struct peer *peer)
 {
-	struct holder *tables[] = { policies->regions, policies->addresses };
+	struct blocks covering = {};
+	bool found = false;
 
-	for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
-		for (struct holder *holder = tables[i]; holder; holder = holder->hh.next) {
-			if (may_cover(atom, &holder->prefix))
-				holder_touch(policies, holder);
+	classifier_find_blocks(&policies->classifier, &peer->prefix, &covering);
+	for (size_t i = 0; i < covering.count; i++)
+		found |= !covering.items[i].selector->ready;
+	free(covering.items);
+	return found;
+}
+
+static void scan_peer(struct policies *policies, struct peer *peer)
+{
+	const struct scan *scan = &policies->scan;
+
+	if (scan->everyone || peer->queue != QUEUE_NONE ||
+	    (scan->retired && has_retired_match(peer->class)) ||
+	    (scan->networks && is_in_new_block(policies, peer)))
+		peer_mark(policies, peer);
+}
+
+/* Does one unit of work. Returns false if there was none. */
+static bool scan_advance(struct policies *policies)
+{
+	struct scan *scan = &policies->scan;
+
+	if (scan->next_selector < scan->selectors.count) {
+		if (!selector_advance(policies, scan->selectors.items[scan->next_selector]) &&
+		    ++scan->next_selector == scan->selectors.count)
+			begin_search(policies);
+	} else if (scan->next_peer) {
+		scan_peer(policies, scan->next_peer);
+		scan->next_peer = scan->next_peer->next;
+	} else if (scan->namespaces_left && policies->classifier.namespaces) {
+		scan_namespace(policies);
+		scan->namespaces_left--;
+	} else {
+		return false;
+	}
+	return true;
+}
+
+int scan_step(struct policies *policies, uint64_t deadline_ns)
+{
+	if (!policies->scan.selectors.count) {
+		policies->scan.selectors = policies->unscanned;
+		policies->unscanned = (struct selectors){};
+	}
+	while (scan_advance(policies)) {
+		if (deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	return RECONCILE_DONE;
+}
+
+void scan_end(struct policies *policies)
+{
+	struct selectors *selectors = &policies->scan.selectors;
+
+	for (size_t i = 0; i < selectors->count; i++) {
+		struct peer_selector *selector = selectors->items[i];
+
+		selector->ready |= selector->active && !selector->failed;
+		peer_selector_put(&policies->classifier.selectors, selector);
+	}
+	free(selectors->items);
+	policies->scan = (struct scan){};
+}
+
+static void index_pod_ranges(struct policies *policies, const struct kube_node *node, bool add)
+{
+	struct blocks blocks = {};
+
+	classifier_list_node_blocks(&policies->classifier, node, &blocks);
+	index_blocks(policies, &blocks, add);
+	for (size_t i = 0; i < blocks.count; i++) {
+		for (struct peer *peer = policies->peers; peer; peer = peer->next) {
+			if (prefix_covers(&blocks.items[i].prefix, &peer->prefix))
+				peer_mark(policies, peer);
 		}
 	}
+	free(blocks.items);
 }
 
-static void atom_start(struct policies *policies, struct atom *atom)
+void scan_pod_ranges(struct policies *policies, const struct kube_node *old,
+		     const struct kube_node *new)
 {
-	bool everyone = atom == policies->unknown;
-
-	atom->fresh = true;
-	policies->atoms_version++;
-	regions_claim(policies, atom);
-	/* Before the first pass, every holder is queued already. */
-	if (policies->started && (atom->has_networks || everyone))
-		holders_touch_covered(policies, atom);
-	if (atom->has_pods || atom->key.kind == ATOM_PORT || everyone)
-		touch_pods(policies, atom);
-	if (atom->has_nodes || everyone)
-		touch_nodes(policies);
-}
-
-void set_ask(struct policies *policies, const struct rule_set *set)
-{
-	for (size_t i = 0; i < set->atoms.count; i++) {
-		if (set->atoms.items[i]->users++ == 0)
-			atom_start(policies, set->atoms.items[i]);
-	}
-}
-
-static bool class_is_too_fine(const struct peer_class *class)
-{
-	for (size_t i = 0; class && i < class->count; i++) {
-		if (!class->answers[i].atom->users)
-			return true;
-	}
-	return false;
-}
-
-static void set_stop_asking(struct policies *policies, const struct rule_set *set)
-{
-	struct holder *tables[] = { policies->regions, policies->addresses };
-	bool any = false, everyone = false;
-
-	for (size_t i = 0; i < set->atoms.count; i++) {
-		struct atom *atom = set->atoms.items[i];
-
-		if (--atom->users)
-			continue;
-		any = true;
-		policies->atoms_version++;
-		everyone |= atom == policies->unknown || atom == policies->inherited;
-		if (atom->has_networks || atom == policies->unknown)
-			regions_unclaim(policies, atom);
-	}
-	for (size_t i = 0; any && i < ARRAY_SIZE(tables); i++) {
-		for (struct holder *holder = tables[i]; holder; holder = holder->hh.next) {
-			if (everyone || holder->queue == QUEUE_STUCK ||
-			    class_is_too_fine(holder->class))
-				holder_touch(policies, holder);
-		}
-	}
-}
-
-int set_activate(struct policies *policies, struct rule_set *set)
-{
-	int error = 0;
-
-	if (set->active || set->failure.error)
-		return set->failure.error;
-
-	set_ask(policies, set);
-	if (policies->dirty) {
-		holders_touch_stuck(policies);
-		error = holders_settle(policies, SETTLE_FRESH);
-	}
-	for (size_t i = 0; i < set->atoms.count; i++)
-		set->atoms.items[i]->fresh = false;
-	if (!error)
-		error = set_write(policies, set);
-	if (!error) {
-		set->active = true;
-		set->idle_epoch = policies->epoch;
-		return 0;
-	}
-
-	set->failure = policies->failure;
-	set_stop_asking(policies, set);
-	holders_settle(policies, SETTLE_TRY);
-	return error;
-}
-
-bool garbage_exists(const struct policies *policies)
-{
-	for (const struct rule_set *set = policies->sets_by_id; set; set = set->by_id.next) {
-		if (set->active && !set->users)
-			return true;
-	}
-	for (const struct peer_class *class = policies->classes; class; class = class->hh.next) {
-		if (!class->users)
-			return true;
-	}
-	return takeover_can_sweep(policies);
-}
-
-void garbage_collect(struct policies *policies)
-{
-	struct peer_class *class, *next_class;
-	struct rule_set *set, *next_set;
-
-	HASH_ITER(by_id, policies->sets_by_id, set, next_set) {
-		if (!set->active || set->users || set->idle_epoch >= policies->epoch)
-			continue;
-		set_erase(policies, set);
-		if (set->original)
-			bridge_release(policies, set);
-		set_stop_asking(policies, set);
-		set_free(policies, set);
-	}
-	HASH_ITER(hh, policies->classes, class, next_class) {
-		if (class->users || class->idle_epoch >= policies->epoch)
-			continue;
-		class_erase(policies, class);
-		class_free(policies, class);
-	}
-	if (takeover_can_sweep(policies) && policies->old_entry_epoch < policies->epoch &&
-	    rules_read(policies) == 0) {
-		rules_sweep(policies);
-		policies->changed = true;
-	}
-	holders_settle(policies, SETTLE_TRY);
+	if (!policies->classifier.unknown_pod->indexed_parts ||
+	    (old && new && old->pod_cidrs == new->pod_cidrs))
+		return;
+	index_pod_ranges(policies, old, false);
+	index_pod_ranges(policies, new, true);
 }

@@ -1,384 +1,335 @@
 /*
- * The policy engine's state, shared by its files.
+ * The state of the policy reconciler, and the functions that its files share.
  *
- * An atom is a question that some rule asks about a peer. A class is a list of answers, and stands
- * for every address that gives them. A rule set is the policies of a pod in one direction. A cell
- * is the entries in weft_rules for one set and one class.
+ * lib/policy says what the tables should hold. Each local pod (a member) needs one rule set for
+ *each direction. Each address or prefix (a peer) needs the class of the selectors that it matches.
+ * weft_rules needs a block of entries for each set and class.
  *
- * Sets and classes never change, so neither does a cell. Every update is therefore a series of
- * single writes, each of which either changes no verdict or changes it from old to new:
+ * Sets and classes never change, so neither does a block. Every update is therefore a series of
+ * single writes, each of which either changes no verdict or changes it from old to new. The
+ * reconciler goes round these phases, and can stop at its deadline anywhere in them:
  *
- *   1. A new set's atoms become active. Addresses move to finer classes, each once its cells for
- *      the present sets are written. Those sets do not ask the new questions, so nothing changes.
- *   2. The new set's cells are written, and pods are bound to it.
- *   3. Once no packet can hold the old set's id, its cells go, and classes merge again.
+ *	plan	  Work out the new sets of the members that a change concerns.	members.c
+ *	scan	  Activate their selectors, and queue the peers that may match.	scan.c
+ *	classify  Move each queued peer to its class, once that class has its	peers.c
+ *		  blocks. Old sets ignore new selectors, so these change nothing.
+ *	write	  Write the blocks of the new sets, which no packet reads yet.	sets.c
+ *	bind	  Point members at the sets that are complete.			members.c
+ *	collect	  Delete what is unused, once no packet can hold its id.	garbage.c
  *
- * If a table fills in 1 or 2, the pod stays bound to its old set, which goes on following its
- * peers. If its peers' labels change along with its rules, it crosses a bridge: see bridge.c.
+ * Write and collect get one time slice in each round, so a large set delays only its own pods. If a
+ * table is full, a pod stays on its old set, which goes on following its peers. So does a pod whose
+ * new set selects pods, until the store has those of every node.
  *
- * A set that asks about pods is active only while the store has those of every node. Until it does,
- * a pod that wants such a set stays on its old one, and a new pod cannot join.
+ * Functions that take a deadline return RECONCILE_MORE if it came first, and must be called again.
  */
 #pragma once
 
-#include "agent/datapath/policy_tables.h"
-#include "lib/policy/decisions.h"
-#include "agent/policy/reconcile.h"
-
-#include <uthash.h>
 #include <utlist.h>
 
-/* For addresses whose own class does not fit: every rule that denies applies, and no other. */
-#define CLASS_QUARANTINE 1
+#include "agent/policy/reconcile.h"
+#include "agent/policy/rule_table.h"
+#include "lib/policy/classify.h"
+#include "lib/policy/digest.h"
 
-enum atom_kind {
-	ATOM_PEERS,	/* is it among a rule's peers? */
-	ATOM_PORT,	/* what is its port of this name? */
-	ATOM_UNKNOWN,	/* might it be a pod that we know too little about? */
-	ATOM_INHERITED, /* what class did the previous agent give it? */
-	ATOM_PREVIOUS,	/* what class had it before this pass? Only bridges read this. */
+struct failure {
+	int error;	  /* 0 if all is well */
+	enum table table; /* that refused */
 };
-
-/* The pointers are interned, or NULL. */
-struct atom_key {
-	const struct kube_peer *peers;
-	const char *name; /* of the port, or of the namespace that the peers are relative to */
-	uint32_t peer_count;
-	enum atom_kind kind;
-};
-
-struct atom {
-	UT_hash_handle hh;
-	struct atom_key key;
-	uint64_t digest;
-	uint32_t references; /* by sets and classes */
-	uint32_t users;	     /* active sets; an atom with none is not asked */
-	bool fresh;	     /* no set that asks it is bound yet */
-	bool moves;	     /* some address changes its answer in this pass */
-	bool has_pods, has_nodes, has_networks;
-};
-
-VECTOR(atoms, struct atom *);
-
-struct namespace_entry {
-	UT_hash_handle hh;
-	const char *name;
-	const struct kube_namespace *object; /* may be NULL */
-	struct atoms atoms; /* the active ones that concern it, as of atoms_version */
-	uint64_t atoms_version;
-};
-
-struct answer {
-	struct atom *atom;
-	uint64_t value; /* PORT_ANSWER(), or the id of an earlier class */
-};
-
-#define PORT_ANSWER(protocol, port) ((uint64_t)(protocol) << 16 | (port))
 
 struct peer_class {
-	UT_hash_handle hh, by_id;
+	struct hash_node by_id, by_matches;
+	struct peer_class *prev, *next;
 	uint32_t id;
 	uint32_t users;
-	uint64_t idle_epoch;	     /* when it last lost a user */
-	struct peer_class *previous; /* its answer to ATOM_PREVIOUS, of which it is a user */
-	size_t count;
-	struct answer answers[]; /* those that are not "no", in answer_compare() order */
+	uint64_t idle_epoch; /* when it last lost a user */
+	struct matches matches;
 };
 
-struct set_rule {
-	const struct kube_rule *rule;
-	struct atom *peers; /* NULL for every peer */
-	enum layer layer;
-	enum kube_action action;
-	bool all_traffic; /* whatever its ports are */
-	uint32_t decision;
+enum set_state {
+	SET_NEW,       /* its selectors are not in use yet */
+	SET_SCANNING,  /* some peers have yet to be tested against them */
+	SET_RESERVING, /* blocks are compiled, to see whether they all fit */
+	SET_WRITING,
+	SET_COMPLETE, /* it has a block for every class, and gets one for each new class */
+	SET_FAILED,
 };
 
-struct entry {
-	struct rule_key key;
-	uint32_t decision;
-};
-
-/* Identifies one part of a set by interned pointers. */
-struct set_part {
-	const void *what[3];
-	uint64_t detail;
-};
-
-VECTOR(entries, struct entry);
-VECTOR(answers, struct answer);
-VECTOR(set_parts, struct set_part);
-
-struct rule_set {
-	UT_hash_handle hh, by_id;
+/* A rule set, and how far it has got into the kernel. */
+struct installed_set {
+	struct installed_set *prev, *next;
+	struct rule_set rules;
 	uint32_t id;
-	uint32_t users;
+	uint32_t users;	  /* members that are bound to it, or are going to be */
+	uint32_t leavers; /* members that are bound to it, and may be about to change sets */
 	uint64_t idle_epoch;
-	bool active;		/* its atoms are asked, and it has a cell for every class */
-	struct failure failure; /* why it is not, in this pass */
 
-	struct set_parts parts;
-	enum direction direction;
-	enum enforcement enforcement;
-	struct sources sources; /* holds a reference to each */
-	VECTOR(, struct set_rule) rules;
-	struct atoms atoms;			  /* sorted by address */
-	VECTOR(, struct kube_pod_port) own_ports; /* those that its ingress rules name */
-	bool asks_about_pods;
-	uint32_t isolation; /* the decision; 0 if no NetworkPolicy applies */
+	enum set_state state;
+	struct failure failure;
+	struct peer_class *last_class; /* that it has reserved or written; NULL for none */
+	uint32_t slices;	       /* of time that writing it has had */
 
-	/* A set that the previous agent wrote, and whose policies are gone, is only its cells. */
+	/* While it is pinned (see peers.c), no member is given this set. */
+	struct peer_selector *pin;
+	ARRAY(, struct peer_class *) pinned_classes; /* it is a user of each */
+
+	/* A set of the previous agent whose rules are not known is only its entries. */
 	bool inherited;
-	struct entries old_cells; /* sorted */
-
-	/* A bridge has no rules of its own, and is a user of its original. */
-	struct rule_set *bridge, *original;
+	struct rule_entries old_entries;
 };
 
-enum claim_kind {
-	CLAIM_NETWORK,
-	CLAIM_EXCEPTION,
-	CLAIM_BOUNDARY, /* keeps an IPv6 prefix from matching IPv4 in the trie */
-};
-
-/* Why a prefix is in the trie. */
-struct claim {
-	struct atom *atom;
-	const struct kube_peer *peer;
-	enum claim_kind kind;
-};
-
-VECTOR(claims, struct claim);
-
-enum holder_queue {
+enum peer_queue {
 	QUEUE_NONE,
 	QUEUE_DIRTY,
 	QUEUE_STUCK, /* its class, or its entry, did not fit */
 };
 
-/* What has a class: an address in weft_peers, or a region in weft_prefixes. */
-struct holder {
-	UT_hash_handle hh;
-	struct holder *prev, *next;
-	struct ip_prefix prefix;
+/* An address in weft_peers, or a prefix in weft_prefixes. */
+struct peer {
+	struct hash_node node;
+	struct peer *prev, *next;
+	struct peer *queue_prev, *queue_next;
 	struct peer_class *class;     /* NULL without an entry of ours */
-	struct peer_class *previous;  /* its class before this pass, while pods are on bridges */
 	struct policy_member *member; /* the local sandbox at this address */
-	struct claims *claims;	      /* NULL unless it is a region */
+	struct ip_prefix prefix;
 	uint32_t old_class;
-	uint8_t queue;	    /* enum holder_queue */
-	bool has_old_class; /* from the previous agent, for whoever held the address then */
+	uint8_t queue;	      /* enum peer_queue */
+	uint8_t seen_in_pass; /* the last verification that knew its entry to be right */
+	bool is_prefix;
+	bool has_old_class; /* from the previous agent, for whoever had the address then */
 	bool has_old_entry; /* which is still in the table */
-	bool verified;	    /* during a repair */
+	bool changed_hands; /* a local sandbox came or went, which every set must see at once */
 };
 
 struct policy_member {
 	struct policy_member *prev, *next;
 	struct policy_sandbox sandbox; /* its strings are interned */
 	const struct kube_pod *pod;    /* the last that matched, which outlasts its deletion */
-	struct rule_set *set[DIRECTION_COUNT];
 	struct policy_binding binding;
-	struct failure failure; /* why its binding is out of date */
-	bool dirty;
-	bool joining;
-	bool waiting; /* for other nodes' pods, and on an old set until then */
+	struct installed_set *set[DIRECTION_COUNT];
+	bool leaving[DIRECTION_COUNT]; /* it counts among that set's leavers */
+	struct failure failure;	       /* why its binding is out of date */
+	bool waiting;		       /* for other nodes' pods, and on an old set until then */
+	bool dirty;		       /* it needs a new plan, once any present one is done */
+	bool settled;		       /* a plan has been carried out for its present labels */
+
+	bool has_plan;
+	struct {
+		struct installed_set *set[DIRECTION_COUNT];
+		struct failure failure;
+		bool waiting;
+	} plan;
+
+	/* A candidate has asked to join. It has no addresses, and is forgotten at this tick. */
+	uint64_t candidate_until;
+};
+
+ARRAY(selectors, struct peer_selector *);
+
+struct scan {
+	struct selectors selectors; /* holds a reference to each */
+	size_t next_selector;
+	bool pods, nodes, networks, retired, everyone; /* what is left to look for */
+	size_t namespaces_left;
+	struct peer *next_peer;
+};
+
+struct garbage {
+	uint64_t epoch;	 /* rises with each grace period that is waited for */
+	uint64_t ticket; /* of that grace period; 0 once its garbage has been collected */
+	bool due;
+	bool table_refused;	     /* in this round */
+	unsigned int reclaim_cycles; /* collections to go before what failed is tried again */
+	unsigned int reclaims_left;  /* until the next tick */
+};
+
+struct verification {
+	enum {
+		VERIFY_RULES,
+		VERIFY_PREFIXES,
+		VERIFY_ADDRESSES,
+		VERIFY_MISSING
+	} stage;
+	uint8_t pass;
+	struct table_cursor cursor;
+	struct peer *next_peer;
+	unsigned int repaired; /* a bit for each enum table */
 };
 
 struct policies {
 	struct store *store;
 	struct policy_settings settings;
 	struct policy_tables tables;
-	bool started;	/* the store has synced, and the kernel's state has been taken over */
-	bool changed;	/* the generation has to move */
-	uint64_t epoch; /* what fell idle in an earlier one is out of every packet's reach */
-
-	struct policy_member *members;
-	struct atom *atoms;
-	struct atom *unknown, *inherited, *previous; /* always present */
-	uint64_t atoms_version; /* moves when one starts or stops being asked */
-	struct namespace_entry *namespaces, any_namespace;
-	struct rule_set *sets, *sets_by_id;
-	struct peer_class *classes, *classes_by_id;
-	struct peer_class *any, *quarantine;
-	struct decisions decisions;
-
-	struct holder *addresses, *regions;
-	struct holder *dirty, *stuck;
-	VECTOR(, struct holder *) movers; /* those with a previous class */
-	uint32_t regions_of_length[ADDR_BITS + 1];
-	struct failure failure;	     /* the latest */
-	struct failure peer_failure; /* why some are stuck */
-	uint64_t refusals;
-	uint64_t rule_writes;
+	struct policy_waker waker;
+	bool started;	  /* the store has synced, and the kernel's tables have been read */
+	bool taking_over; /* this is the first round */
+	bool in_force;	  /* every pod from before the start has had its rules applied */
+	unsigned int phase;
 	uint64_t ticks;
-	uint64_t
-		refused_until; /* the tick up to which a pod that could not join counts as a need */
+	uint64_t join_ns; /* spent on behalf of joining pods since the last step */
+	bool joining;	  /* the phases are running on their behalf */
 
-	/* The previous agent's rules are left alone until they can be swept all at once. */
-	bool unswept;
-	struct entries old_rules; /* sorted */
-	size_t old_entry_count;	  /* holders with has_old_entry */
+	struct classifier classifier;
+	struct decisions decisions;
+	struct rule_table rule_table;
+
+	struct policy_member *members, *next_to_plan;
+	struct installed_set *sets;
+	uint32_t leavers, pins; /* of all sets */
+	uint32_t pins_made;
+	struct peer_selector *inherited;
+	struct selectors unscanned; /* that have come into use or out of it; holds references */
+	struct scan scan;
+
+	struct peer_class *classes, *any, *quarantine;
+	struct hash_index classes_by_id, classes_by_matches;
+	struct peer_class *new_class; /* whose blocks are being written */
+	struct installed_set *new_class_next_set;
+
+	struct peer *peers, *dirty, *stuck;
+	struct hash_index addresses, prefixes;
+	uint32_t prefixes_of_length[ADDR_BITS + 1];
+	size_t old_entry_count;	  /* peers with has_old_entry */
 	uint64_t old_entry_epoch; /* when that last fell */
 
-	/* Scratch space. */
-	struct sources sources;
-	struct answers answers;
-	struct claims covering;
-	struct entries cell;
+	struct failure failure;	     /* the latest */
+	struct failure peer_failure; /* why some are stuck */
+	struct garbage garbage;
+	struct verification verification;
 };
 
-/* ---- atoms.c ---- */
+/* Notes which table refused a write, for whoever reports it, and returns `error`. */
+static inline int table_refused(struct policies *policies, enum table table, int error)
+{
+	policies->garbage.table_refused = true;
+	policies->failure = (struct failure){ error, table };
+	return error;
+}
 
-struct atom *atom_get(struct policies *policies, const struct atom_key *key);
-void atom_put(struct policies *policies, struct atom *atom);
-bool atom_selects(const struct atom *atom, const struct party *party);
-int answer_compare(const void *left, const void *right);
-bool answers_include(const struct answer *answers, size_t count, const struct atom *atom);
+/* Each file below uses only those before it. */
 
-/* ---- namespaces.c ---- */
+/* ---- classes.c ---- */
 
-/* Call these when a namespace has gained or lost a pod, and when its object has changed. */
-void namespace_note_pods(struct policies *policies, const char *name);
-void namespace_note_object(struct policies *policies, const char *name);
-void namespaces_clear(struct policies *policies);
+struct peer_class *class_new(struct policies *policies, uint32_t id, const struct matches *matches);
+void class_free(struct policies *policies, struct peer_class *class);
+void class_put(struct policies *policies, struct peer_class *class);
 
-/* Whether some pod there might answer. */
-bool atom_concerns(const struct atom *atom, const struct namespace_entry *entry);
+/* Finds the class, or makes it and writes its blocks. It gains no user. */
+int class_for(struct policies *policies, const struct matches *matches, uint64_t deadline_ns,
+	      struct peer_class **out);
 
-/* Includes every active atom that a party might answer. */
-const struct atoms *atoms_for(struct policies *policies, const struct party *party);
+/* Goes on writing policies->new_class, if there is one. A failure frees it. */
+int class_finish(struct policies *policies, uint64_t deadline_ns);
+
+/* Both compile the block unless it is reserved already. */
+int block_reserve(struct policies *policies, const struct installed_set *set,
+		  const struct peer_class *class);
+int block_write(struct policies *policies, const struct installed_set *set,
+		const struct peer_class *class, uint64_t deadline_ns);
 
 /* ---- sets.c ---- */
 
-/* The set that a pod needs, active or not, with no new user. NULL if no policy applies. */
-struct rule_set *set_for(struct policies *policies, const struct party *subject,
-			 enum direction direction);
-struct rule_set *set_new_bare(struct policies *policies, uint32_t id);
-struct rule_set *set_inherit(struct policies *policies, uint32_t id);
-struct rule_set *set_by_id(const struct policies *policies, uint32_t id);
+/* Finds or makes the set that a pod needs, with no new user. NULL if no policy applies. */
+struct installed_set *set_for(struct policies *policies, const struct ip_owner *subject,
+			      enum direction direction);
+struct installed_set *set_inherit(struct policies *policies, uint32_t id);
+struct installed_set *set_by_id(const struct policies *policies, uint32_t id);
+void set_free(struct policies *policies, struct installed_set *set);
 
-/* An id for a copy of a set, which neither a present set nor the previous agent's rules have. */
-uint32_t set_spare_id(const struct policies *policies, uint32_t original);
-bool set_asks(const struct rule_set *set, const struct atom *atom);
-void set_free(struct policies *policies, struct rule_set *set);
+/* Frees those without users that are new or have failed. */
+void sets_free_abandoned(struct policies *policies);
 
-/* Frees those that set_for() has made and nobody has activated. */
-void sets_free_inactive(struct policies *policies);
+/* Whether it selects pods, of which the store has only this node's. Accepts NULL. */
+bool set_lacks_pods(const struct policies *policies, const struct installed_set *set);
 
-/* ---- compile.c ---- */
+/* Puts a new set's selectors to use. After their scan, sets_end_scan() lets it be written. */
+void set_start(struct policies *policies, struct installed_set *set);
+void sets_end_scan(struct policies *policies);
+int sets_write(struct policies *policies, uint64_t deadline_ns);
 
-/* Replaces `out`. Longer keys come before those that they override. */
-void cell_compile(const struct rule_set *set, const struct peer_class *class, struct entries *out);
-int entry_compare(const void *left, const void *right);
+/* Returns the match by which the set goes on seeing an address as one of this class. */
+struct match set_pin(struct policies *policies, struct installed_set *set,
+		     struct peer_class *class);
+void set_unpin(struct policies *policies, struct installed_set *set);
 
-/* ---- cells.c: the writer of weft_rules ---- */
+/* ---- members.c ---- */
 
-/* Notes which table refused, for whoever reports it, and returns `error`. */
-int tables_refused(struct policies *policies, enum table table, int error);
+struct policy_member *member_new(struct policies *policies, const struct policy_sandbox *sandbox);
+void member_free(struct policies *policies, struct policy_member *member);
+struct ip_owner member_owner(const struct policies *policies, const struct policy_member *member);
 
-/* Finds the class, or makes it and writes its cells. It gains no user. */
-int class_for(struct policies *policies, const struct answers *answers, struct peer_class **out);
-struct peer_class *class_new(struct policies *policies, uint32_t id, const struct answers *answers);
-void class_free(struct policies *policies, struct peer_class *class);
-void class_erase(struct policies *policies, const struct peer_class *class);
+/* Takes the member's Pod from the store, if it is there. Returns whether it differs. */
+bool member_refresh(const struct policies *policies, struct policy_member *member);
+bool pods_look_alike(const struct kube_pod *a, const struct kube_pod *b);
 
-/* All or nothing. */
-int set_write(struct policies *policies, const struct rule_set *set);
-void set_erase(struct policies *policies, const struct rule_set *set);
-
-/* Fills old_rules from the table. Entries found there are neither written again nor erased. */
-int rules_read(struct policies *policies);
-
-/* Deletes those of old_rules that no present set and class accounts for, and empties it. */
-void rules_sweep(struct policies *policies);
-
-/* ---- regions.c ---- */
-
-void regions_claim(struct policies *policies, struct atom *atom);
-void regions_unclaim(struct policies *policies, const struct atom *atom);
-
-/* Adds to policies->answers what follows from where a prefix lies. */
-void regions_answer(struct policies *policies, const struct holder *holder, bool anonymous);
-
-/* ---- holders.c: the writer of weft_peers and weft_prefixes ---- */
-
-enum settle_mode {
-	SETTLE_TRY,	    /* what does not fit stays as it is, and is stuck */
-	SETTLE_FRESH,	    /* the same, but fails if that leaves a fresh atom unanswered */
-	SETTLE_LAST_RESORT, /* what does not fit, and is in a wrong class, is quarantined */
-};
-
-struct holder *address_find(const struct policies *policies, const struct ip_addr *addr);
-
-/* These add the holder if need be, and queue it. */
-struct holder *address_touch(struct policies *policies, const struct ip_addr *addr);
-struct holder *region_touch(struct policies *policies, const struct ip_prefix *prefix);
-void holder_touch(struct policies *policies, struct holder *holder);
-void holders_touch_stuck(struct policies *policies);
-
-/* Fills policies->answers, and returns whether the holder needs an entry. */
-bool holder_answer(struct policies *policies, const struct holder *holder);
-
-/* Gives every queued holder its class. */
-int holders_settle(struct policies *policies, enum settle_mode mode);
-void holders_clear(struct policies *policies);
-
-/* ---- activate.c ---- */
-
-/* Starts asking a set's atoms, and queues the holders that this may move. */
-void set_ask(struct policies *policies, const struct rule_set *set);
-
-void holders_touch_covered(struct policies *policies, const struct atom *atom);
-
-/* Steps 1 and 2 above. On failure the tables mean what they meant before. */
-int set_activate(struct policies *policies, struct rule_set *set);
-
-/* Step 3, for what fell idle before this epoch. */
-void garbage_collect(struct policies *policies);
-bool garbage_exists(const struct policies *policies);
-
-/* ---- bridge.c ---- */
-
-/* These enclose a pass. In between, every dirty member must be bound anew. */
-void bridges_enter(struct policies *policies);
-void bridges_leave(struct policies *policies);
-void bridge_release(struct policies *policies, const struct rule_set *bridge);
-
-/* ---- takeover.c ---- */
-
-/* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
-int takeover_begin(struct policies *policies);
-bool takeover_can_sweep(const struct policies *policies);
-
-/* ---- remote.c: the need for other nodes' pods ---- */
-
-bool set_lacks_pods(const struct policies *policies, const struct rule_set *set);
-
-/* Each of these declares a need if its answer is yes. */
-bool remote_delays_takeover(struct policies *policies);
-bool remote_delays_join(struct policies *policies, const struct policy_member *member);
-
-/* These enclose an update: they queue the members that can stop waiting, and declare the need. */
-void remote_wake_members(struct policies *policies);
-void remote_declare(struct policies *policies);
-
-/* ---- engine.c ---- */
-
-struct party member_party(const struct policies *policies, const struct policy_member *member);
+/* Whether the labels that chose its policies have gone with their objects. */
+bool member_lost_labels(const struct policies *policies, const struct policy_member *member);
 
 /* The set that it should be bound to, as set_for() gives it. */
-struct rule_set *member_wants(struct policies *policies, const struct policy_member *member,
-			      enum direction direction);
+struct installed_set *member_wants(struct policies *policies, const struct policy_member *member,
+				   enum direction direction);
 
-/* Binds it to a copy of its set, and leaves member->set as it is. */
-int member_bind_copy(struct policies *policies, struct policy_member *member,
-		     enum direction direction, uint32_t id);
+/* Asks for a new plan after the present one. member_replan() drops the present one. */
+void member_mark(struct policies *policies, struct policy_member *member);
+void member_replan(struct policies *policies, struct policy_member *member);
+void members_evict(struct policies *policies, const struct installed_set *set);
+
+int members_plan(struct policies *policies, uint64_t deadline_ns);
+int members_bind(struct policies *policies, uint64_t deadline_ns);
+bool members_are_settled(const struct policies *policies);
+
+/* ---- peers.c ---- */
+
+struct peer *address_find(const struct policies *policies, const struct ip_addr *addr);
+struct peer *prefix_find(const struct policies *policies, const struct ip_prefix *prefix);
+
+/* These add the peer if need be, and queue it. */
+struct peer *address_mark(struct policies *policies, const struct ip_addr *addr);
+void addresses_mark(struct policies *policies, const struct ip_addr addr[FAMILY_COUNT]);
+struct peer *prefix_mark(struct policies *policies, const struct ip_prefix *prefix);
+void peer_mark(struct policies *policies, struct peer *peer);
+
+/* Writes the peer's entry for a class, or removes it if that is NULL. */
+int peer_write(struct policies *policies, struct peer *peer, const struct peer_class *class);
+
+/* Gives a queued peer its class, or leaves it stuck. It may free one that is not a member's. */
+int peer_classify(struct policies *policies, struct peer *peer, uint64_t deadline_ns);
+int peers_classify(struct policies *policies, uint64_t deadline_ns);
+void peers_clear(struct policies *policies);
+
+/* ---- scan.c ---- */
+
+int scan_step(struct policies *policies, uint64_t deadline_ns);
+
+/* For when every peer that the scan has queued has its class. */
+void scan_end(struct policies *policies);
+
+/* Follows a change of a Node's pod ranges. Either may be NULL. */
+void scan_pod_ranges(struct policies *policies, const struct kube_node *old,
+		     const struct kube_node *new);
 
 /* ---- changes.c ---- */
 
 void changes_note(void *context, const struct kube_object *old, const struct kube_object *new);
 
-/* Takes the member's Pod from the store, if it is there. Returns whether that is news. */
-bool member_refresh(const struct policies *policies, struct policy_member *member);
-void addresses_touch(struct policies *policies, const struct ip_addr addr[FAMILY_COUNT]);
-void member_touch(struct policies *policies, struct policy_member *member);
+/* ---- takeover.c ---- */
+
+/* Whether the previous agent's tables cannot be taken over without other nodes' pods. */
+bool takeover_must_wait(struct policies *policies);
+
+/* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
+int takeover_begin(struct policies *policies);
+
+/* ---- garbage.c ---- */
+
+bool garbage_exists(const struct policies *policies);
+bool garbage_has_work(const struct policies *policies);
+int garbage_step(struct policies *policies, uint64_t deadline_ns);
+void failures_retry(struct policies *policies);
+
+/* ---- reconcile.c ---- */
+
+/* Runs the phases until the round ends. */
+int round_run(struct policies *policies, uint64_t deadline_ns);
+void failure_describe(const struct policies *policies, const struct failure *failure,
+		      char out[POLICY_ERROR_MAX]);

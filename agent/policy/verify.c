@@ -1,88 +1,80 @@
-/* Compares the tables with the model, and puts back whatever someone else has changed. */
+/* Compares the tables with what was written, and puts back whatever someone else has changed. */
 #include <string.h>
 
 #include "agent/policy/state.h"
 
-VECTOR(prefixes, struct ip_prefix);
-
-struct inspection {
-	struct policies *policies;
-	enum table table;
-	struct prefixes strays;
-};
-
-static struct holder *holders_of(const struct policies *policies, enum table table)
+static int check_peer(const void *key, const void *value, void *context)
 {
-	return table == TABLE_PEERS ? policies->addresses : policies->regions;
-}
+	struct policies *policies = context;
+	struct verification *verification = &policies->verification;
+	bool is_prefix = verification->stage == VERIFY_PREFIXES;
+	enum table table = is_prefix ? TABLE_PREFIXES : TABLE_PEERS;
+	struct peer *peer = is_prefix ? prefix_find(policies, key) : address_find(policies, key);
 
-static const void *key_of(enum table table, const struct ip_prefix *prefix)
-{
-	return table == TABLE_PEERS ? (const void *)&prefix->addr : prefix;
-}
-
-static int inspect_holder(const void *key, const void *value, void *context)
-{
-	struct inspection *inspection = context;
-	size_t size = inspection->table == TABLE_PEERS ? sizeof(struct ip_addr)
-						       : sizeof(struct ip_prefix);
-	struct holder *holders = holders_of(inspection->policies, inspection->table), *holder;
-	struct ip_prefix stray = {};
-
-	HASH_FIND(hh, holders, key, size, holder);
-	if (holder && holder->class) {
-		holder->verified = memcmp(value, &holder->class->id, sizeof(uint32_t)) == 0;
-		return 0;
+	if (!peer || !peer->class) {
+		verification->repaired |= 1U << table;
+		return policies->tables.remove(policies->tables.self, table, key);
 	}
-	memcpy((void *)key_of(inspection->table, &stray), key, size);
-	vector_push(&inspection->strays, stray);
+	if (memcmp(value, &peer->class->id, sizeof(peer->class->id)) == 0)
+		peer->seen_in_pass = verification->pass;
 	return 0;
 }
 
-static bool repair_holders(struct policies *policies, enum table table)
+/* Checks one batch of a table's entries. */
+static int scan_peers(struct policies *policies)
 {
-	const struct policy_tables *tables = &policies->tables;
-	struct inspection inspection = { .policies = policies, .table = table };
-	bool complete = tables->each(tables->self, table, inspect_holder, &inspection) == 0;
-	bool repaired = false;
+	struct verification *verification = &policies->verification;
+	enum table table = verification->stage == VERIFY_PREFIXES ? TABLE_PREFIXES : TABLE_PEERS;
+	int more = policies->tables.scan(policies->tables.self, table, &verification->cursor,
+					 check_peer, policies);
 
-	for (size_t i = 0; i < inspection.strays.count; i++)
-		repaired |= !tables->remove(tables->self, table,
-					    key_of(table, &inspection.strays.items[i]));
-	for (struct holder *holder = holders_of(policies, table); holder;
-	     holder = holder->hh.next) {
-		if (complete && holder->class && !holder->verified)
-			repaired |= !tables->put(tables->self, table,
-						 key_of(table, &holder->prefix), holder->class->id);
-		holder->verified = false;
+	if (!more) {
+		verification->stage++;
+		verification->next_peer = policies->peers;
 	}
-	free(inspection.strays.items);
-	return repaired;
+	return more < 0 ? more : 0;
 }
 
-static bool repair_rules(struct policies *policies)
+/* Writes the next peer's entry again if the scans did not find it right. */
+static int restore_peer(struct policies *policies)
 {
-	uint64_t before = policies->rule_writes;
+	struct verification *verification = &policies->verification;
+	struct peer *peer = verification->next_peer;
 
-	/* With a reading of the table to go by, writing a set writes only what differs. */
-	if (rules_read(policies) == 0) {
-		for (struct rule_set *set = policies->sets_by_id; set; set = set->by_id.next)
-			set_write(policies, set);
-	}
-	rules_sweep(policies);
-	return policies->rule_writes != before;
-}
-
-unsigned int policies_repair(struct policies *policies)
-{
-	unsigned int repaired = 0;
-
-	if (!policies->started || policies->unswept || policies->old_entry_count)
+	verification->next_peer = peer->next;
+	if (!peer->class || peer->seen_in_pass == verification->pass)
 		return 0;
-	repaired |= repair_rules(policies) << TABLE_RULES;
-	repaired |= repair_holders(policies, TABLE_PREFIXES) << TABLE_PREFIXES;
-	repaired |= repair_holders(policies, TABLE_PEERS) << TABLE_PEERS;
-	if (repaired)
-		policies->tables.advance(policies->tables.self);
-	return repaired;
+	verification->repaired |= 1U << (peer->is_prefix ? TABLE_PREFIXES : TABLE_PEERS);
+	return peer_write(policies, peer, peer->class);
+}
+
+int policies_verify(struct policies *policies, bool restart, uint64_t deadline_ns,
+		    unsigned int *repaired)
+{
+	struct verification *verification = &policies->verification;
+
+	*repaired = 0;
+	if (!policies->started || policies->rule_table.has_leftovers || policies->old_entry_count)
+		return RECONCILE_DONE;
+	if (restart)
+		*verification = (struct verification){ .pass = verification->pass + 1 };
+	if (verification->stage == VERIFY_RULES) {
+		int result = rule_table_verify(&policies->rule_table, restart, deadline_ns);
+
+		if (result)
+			return result;
+		verification->repaired = policies->rule_table.repaired << TABLE_RULES;
+		verification->stage++;
+	}
+	while (verification->stage != VERIFY_MISSING || verification->next_peer) {
+		int error = verification->stage == VERIFY_MISSING ? restore_peer(policies)
+								  : scan_peers(policies);
+
+		if (error)
+			return error;
+		if (deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	*repaired = verification->repaired;
+	return RECONCILE_DONE;
 }

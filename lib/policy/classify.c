@@ -1,130 +1,273 @@
-/*
- * Regions: the prefixes in weft_prefixes. There is one for every block and exception that an active
- * atom names, so all addresses whose longest match is a region give that region's answers. Regions
- * can be written in any order, since each answers for every block that covers it.
- */
-#include "agent/policy/state.h"
+#include "lib/policy/classify.h"
+
+#include <utlist.h>
+
 #include "lib/base/addr.h"
+#include "lib/base/intern.h"
 
-static void claim_prefix(struct policies *policies, const struct ip_prefix *prefix,
-			 struct claim claim)
+/* All the blocks that have one prefix. */
+struct block_list {
+	struct hash_node node;
+	struct ip_prefix prefix;
+	struct blocks blocks;
+};
+
+void classifier_init(struct classifier *classifier, const struct store *store,
+		     const struct policy_settings *settings)
 {
-	struct ip_prefix all_v4 = { ADDR_V4_OFFSET_BITS, addr_wildcard(FAMILY_V4) };
-	struct claims *claims = region_touch(policies, prefix)->claims;
+	struct peer_selector_key key = { .kind = SELECT_UNKNOWN_POD };
 
-	vector_push(claims, claim);
+	*classifier = (struct classifier){ .store = store, .settings = settings, .version = 1 };
+	classifier->unknown_pod = peer_selector_get(&classifier->selectors, &key);
+	for (const struct kube_object *pod = store_first(store, KUBE_POD); pod;
+	     pod = store_next(pod))
+		classifier_update_namespace(classifier, pod->namespace);
+}
+
+static void namespace_free(void *context)
+{
+	struct pod_namespace *namespace = context;
+
+	intern_unref(namespace->owner.namespace);
+	free(namespace->selectors.items);
+	free(namespace);
+}
+
+static void block_list_free(void *list)
+{
+	free(((struct block_list *)list)->blocks.items);
+	free(list);
+}
+
+void classifier_clear(struct classifier *classifier)
+{
+	peer_selector_put(&classifier->selectors, classifier->unknown_pod);
+	hash_clear(&classifier->namespaces_by_name, namespace_free);
+	hash_clear(&classifier->blocks_by_prefix, block_list_free);
+	free(classifier->any_namespace.selectors.items);
+}
+
+void classifier_update_namespace(struct classifier *classifier, const char *name)
+{
+	struct pod_namespace *namespace =
+		hash_find(&classifier->namespaces_by_name, &name, sizeof(name));
+
+	if (!store_first_in(classifier->store, KUBE_POD, name)) {
+		if (!namespace)
+			return;
+		hash_remove(&classifier->namespaces_by_name, namespace);
+		DL_DELETE(classifier->namespaces, namespace);
+		namespace_free(namespace);
+		return;
+	}
+	if (!namespace) {
+		namespace = must(calloc(1, sizeof(*namespace)));
+		namespace->owner.namespace = intern_ref(name);
+		hash_add(&classifier->namespaces_by_name, namespace, node, owner.namespace);
+		DL_APPEND(classifier->namespaces, namespace);
+	}
+	if (namespace->owner.namespace_object != store_namespace(classifier->store, name)) {
+		namespace->owner = owner_of_pod(classifier->store, name, NULL);
+		namespace->version = 0;
+	}
+}
+
+void classifier_set_active(struct classifier *classifier, struct peer_selector *selector,
+			   bool active)
+{
+	selector->active = active;
+	classifier->version++;
+}
+
+/* ---- Blocks ---- */
+
+static void list_block(struct block block, struct blocks *out)
+{
+	const struct ip_prefix *prefix = &block.prefix;
+
+	must_push(out, block);
 	if (prefix_family(prefix) == FAMILY_V6 && prefix->bits < ADDR_V4_OFFSET_BITS &&
 	    !prefix->addr.word[0] && !prefix->addr.word[1]) {
-		claims = region_touch(policies, &all_v4)->claims;
-		claim.kind = CLAIM_BOUNDARY;
-		vector_push(claims, claim);
+		block.prefix = (struct ip_prefix){ ADDR_V4_OFFSET_BITS, addr_wildcard(FAMILY_V4) };
+		block.role = BLOCK_BOUNDARY;
+		must_push(out, block);
 	}
 }
 
-static void claim_pod_ranges(struct policies *policies)
+void classifier_list_node_blocks(const struct classifier *classifier, const struct kube_node *node,
+				 struct blocks *out)
 {
-	const struct policy_settings *settings = &policies->settings;
-	struct claim claim = { policies->unknown, NULL, CLAIM_NETWORK };
+	for (size_t i = 0; node && i < node->pod_cidr_count; i++) {
+		struct block block = { node->pod_cidrs[i], .selector = classifier->unknown_pod };
+
+		if (!settings_cover(classifier->settings, &block.prefix))
+			list_block(block, out);
+	}
+}
+
+static void list_pod_ranges(const struct classifier *classifier, struct blocks *out)
+{
+	const struct policy_settings *settings = classifier->settings;
 
 	for (size_t i = 0; i < settings->pod_range_count; i++)
-		claim_prefix(policies, &settings->pod_ranges[i], claim);
-
-	for (const struct kube_object *object = store_first(policies->store, KUBE_NODE); object;
-	     object = store_next(object)) {
-		const struct kube_node *node = kube_as_node(object);
-
-		for (size_t i = 0; i < node->pod_cidr_count; i++) {
-			if (!settings_cover(settings, &node->pod_cidrs[i]))
-				claim_prefix(policies, &node->pod_cidrs[i], claim);
-		}
-	}
+		list_block((struct block){ settings->pod_ranges[i],
+					   .selector = classifier->unknown_pod },
+			   out);
+	for (const struct kube_object *node = store_first(classifier->store, KUBE_NODE); node;
+	     node = store_next(node))
+		classifier_list_node_blocks(classifier, kube_as_node(node), out);
 }
 
-void regions_claim(struct policies *policies, struct atom *atom)
+uint32_t classifier_part_count(const struct peer_selector *selector)
 {
-	if (atom == policies->unknown)
-		claim_pod_ranges(policies);
+	if (selector->key.kind == SELECT_UNKNOWN_POD)
+		return 1;
+	return selector->has_networks ? selector->key.peer_count : 0;
+}
 
-	for (size_t i = 0; i < atom->key.peer_count; i++) {
-		const struct kube_peer *peer = &atom->key.peers[i];
+void classifier_list_blocks(const struct classifier *classifier, struct peer_selector *selector,
+			    uint32_t part, struct blocks *out)
+{
+	const struct kube_peer *peer;
 
-		if (peer->kind != KUBE_PEER_NETWORK)
+	if (selector == classifier->unknown_pod) {
+		list_pod_ranges(classifier, out);
+		return;
+	}
+	peer = &selector->key.peers[part];
+	if (peer->kind != KUBE_PEER_NETWORK)
+		return;
+	list_block((struct block){ peer->cidr, BLOCK_NETWORK, selector, peer }, out);
+	for (size_t i = 0; i < peer->except_count; i++)
+		list_block((struct block){ peer->except[i], BLOCK_EXCEPTION, selector, peer }, out);
+}
+
+static struct block_list *blocks_at(const struct classifier *classifier,
+				    const struct ip_prefix *prefix)
+{
+	return hash_find(&classifier->blocks_by_prefix, prefix, sizeof(*prefix));
+}
+
+void classifier_add_block(struct classifier *classifier, const struct block *block)
+{
+	struct block_list *list = blocks_at(classifier, &block->prefix);
+
+	if (!list) {
+		list = must(calloc(1, sizeof(*list)));
+		list->prefix = block->prefix;
+		hash_add(&classifier->blocks_by_prefix, list, node, prefix);
+		classifier->prefixes_of_length[block->prefix.bits]++;
+	}
+	must_push(&list->blocks, *block);
+}
+
+void classifier_remove_block(struct classifier *classifier, const struct block *block)
+{
+	struct block_list *list = blocks_at(classifier, &block->prefix);
+	struct block *found = list->blocks.items;
+
+	while (found->selector != block->selector || found->peer != block->peer ||
+	       found->role != block->role)
+		found++;
+	*found = list->blocks.items[--list->blocks.count];
+	if (list->blocks.count)
+		return;
+	classifier->prefixes_of_length[block->prefix.bits]--;
+	hash_remove(&classifier->blocks_by_prefix, list);
+	block_list_free(list);
+}
+
+void classifier_find_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
+			    struct blocks *out)
+{
+	unsigned int shortest = prefix_family(prefix) == FAMILY_V4 ? ADDR_V4_OFFSET_BITS : 0;
+
+	for (unsigned int bits = shortest; bits <= prefix->bits; bits++) {
+		const struct block_list *list;
+		struct ip_prefix outer;
+
+		if (!classifier->prefixes_of_length[bits])
 			continue;
-		claim_prefix(policies, &peer->cidr, (struct claim){ atom, peer, CLAIM_NETWORK });
-		for (size_t j = 0; j < peer->except_count; j++)
-			claim_prefix(policies, &peer->except[j],
-				     (struct claim){ atom, peer, CLAIM_EXCEPTION });
-	}
-}
-
-void regions_unclaim(struct policies *policies, const struct atom *atom)
-{
-	for (struct holder *region = policies->regions; region; region = region->hh.next) {
-		struct claims *claims = region->claims;
-		size_t kept = 0;
-
-		for (size_t i = 0; i < claims->count; i++) {
-			if (claims->items[i].atom != atom)
-				claims->items[kept++] = claims->items[i];
+		outer = prefix_make(&prefix->addr, bits - shortest);
+		list = blocks_at(classifier, &outer);
+		for (size_t i = 0; list && i < list->blocks.count; i++) {
+			if (list->blocks.items[i].selector->active)
+				must_push(out, list->blocks.items[i]);
 		}
-		if (kept < claims->count)
-			holder_touch(policies, region);
-		claims->count = kept;
 	}
 }
 
-static bool is_excepted(const struct claims *covering, const struct claim *network)
-{
-	for (size_t i = 0; network->peer && network->peer->except_count && i < covering->count;
-	     i++) {
-		const struct claim *claim = &covering->items[i];
+/* ---- Matching ---- */
 
-		if (claim->kind == CLAIM_EXCEPTION && claim->peer == network->peer)
+static bool is_excepted(const struct blocks *covering, const struct kube_peer *peer)
+{
+	for (size_t i = 0; peer && peer->except_count && i < covering->count; i++) {
+		if (covering->items[i].role == BLOCK_EXCEPTION && covering->items[i].peer == peer)
 			return true;
 	}
 	return false;
 }
 
-/* Collects the claims of every region over a holder. Returns the nearest class left from before. */
-static uint32_t collect_covering(struct policies *policies, const struct holder *holder)
+/* Adds the matches by address, and sorts them all. Returns whether a block has this very prefix. */
+static bool match_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
+			 bool has_owner, struct matches *out)
 {
-	const struct ip_prefix *prefix = &holder->prefix;
-	unsigned int shortest = prefix_family(prefix) == FAMILY_V4 ? ADDR_V4_OFFSET_BITS : 0;
-	uint32_t old_class = CLASS_ANY;
+	struct blocks covering = {};
+	bool is_block = false;
 
-	policies->covering.count = 0;
-	for (unsigned int bits = shortest; bits <= prefix->bits; bits++) {
-		const struct holder *region;
-		struct ip_prefix outer;
+	classifier_find_blocks(classifier, prefix, &covering);
+	for (size_t i = 0; i < covering.count; i++) {
+		const struct block *block = &covering.items[i];
 
-		if (!policies->regions_of_length[bits])
-			continue;
-		outer = prefix_make(&prefix->addr, bits - shortest);
-		HASH_FIND(hh, policies->regions, &outer, sizeof(outer), region);
-		if (!region)
-			continue;
-		for (size_t i = 0; i < region->claims->count; i++)
-			vector_push(&policies->covering, region->claims->items[i]);
-		if (region->has_old_class)
-			old_class = region->old_class;
+		is_block |= block->prefix.bits == prefix->bits;
+		if (block->role == BLOCK_NETWORK && !is_excepted(&covering, block->peer) &&
+		    !(has_owner && block->selector == classifier->unknown_pod))
+			must_push(out, { .selector = block->selector });
 	}
-	return holder->has_old_class ? holder->old_class : old_class;
+	free(covering.items);
+	array_sort_unique(out->items, out->count, match_compare);
+	return is_block;
 }
 
-void regions_answer(struct policies *policies, const struct holder *holder, bool anonymous)
+static void match_labels(struct classifier *classifier, const struct ip_owner *owner,
+			 struct matches *out)
 {
-	uint32_t old_class = collect_covering(policies, holder);
-	struct answers *answers = &policies->answers;
+	struct pod_namespace *namespace = hash_find(&classifier->namespaces_by_name,
+						    &owner->namespace, sizeof(owner->namespace));
 
-	for (size_t i = 0; i < policies->covering.count; i++) {
-		const struct claim *claim = &policies->covering.items[i];
-
-		if (claim->kind == CLAIM_NETWORK && !is_excepted(&policies->covering, claim) &&
-		    (anonymous || claim->atom != policies->unknown))
-			vector_push(answers, { .atom = claim->atom });
+	if (!namespace || owner->node)
+	namespace = &classifier->any_namespace;
+	if (namespace->version != classifier->version) {
+		namespace->version = classifier->version;
+		namespace->selectors.count = 0;
+		hash_for_each(struct peer_selector, selector, &classifier->selectors) {
+			if (selector->active &&
+			    (namespace == &classifier->any_namespace ||
+			     peer_selector_reaches(selector, &namespace->owner)))
+				must_push(&namespace->selectors, selector);
+		}
 	}
-	/* With this answer, no class but CLASS_ANY shares an id with one of the previous agent's.
-	 */
-	if (policies->inherited->users && (answers->count || old_class != CLASS_ANY))
-		vector_push(answers, { policies->inherited, old_class });
+	for (size_t i = 0; i < namespace->selectors.count; i++)
+		peer_selector_test(namespace->selectors.items[i], owner, out);
+}
+
+bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
+		      const struct ip_owner *owner, struct matches *out)
+{
+	struct ip_prefix prefix = prefix_of_addr(addr);
+	bool has_owner = owner->namespace || owner->node;
+	bool needs_entry;
+
+	if (has_owner)
+		match_labels(classifier, owner, out);
+	/* Without an entry, a known pod would get its pod range's class: that of unknown pods. */
+	needs_entry = out->count || (has_owner && classifier->unknown_pod->active);
+	match_blocks(classifier, &prefix, has_owner, out);
+	return needs_entry;
+}
+
+bool classify_prefix(const struct classifier *classifier, const struct ip_prefix *prefix,
+		     struct matches *out)
+{
+	return match_blocks(classifier, prefix, false, out);
 }

@@ -1,66 +1,69 @@
 /*
- * Compiles one cell: a pure function of a set and a class. The tiers are resolved here, so the
- * dataplane makes the same two lookups however many rules there are. A class's cell holds only
- * what differs from the cell of CLASS_ANY, to which the dataplane falls back.
+ * The tiers are resolved here, so the dataplane makes the same two lookups however many rules there
+ * are. A class gets entries only where it differs from CLASS_ANY, to which the dataplane falls
+ * back.
  *
- * Traffic is laid out on a line: the ports of TCP, UDP and SCTP, then one point for all the rest.
+ * All traffic is numbered along one axis: the ports of TCP, then those of UDP and SCTP, and last
+ * one point for every other protocol. Each rule that matches the class covers some ranges of the
+ * axis. The axis is cut at their ends, each span gets a decision, and the spans become prefixes.
  */
+#include "lib/policy/compile.h"
+
 #include <netinet/in.h>
 #include <string.h>
 
-#include "agent/policy/state.h"
-
 #define PORTS 65536U
 #define OTHER_PROTOCOLS (3 * PORTS)
-#define LINE_END (OTHER_PROTOCOLS + 1)
+#define AXIS_END (OTHER_PROTOCOLS + 1)
 
 static const uint8_t protocols[] = { IPPROTO_TCP, IPPROTO_UDP, IPPROTO_SCTP };
 
+/* Whether a rule matches the class. */
 enum certainty {
 	NO,
-	MAYBE, /* for all that we know of the peer */
+	MAYBE, /* it depends on labels or ports that are not known */
 	YES,
 	ALWAYS, /* whoever the peer is */
 };
 
-/* A stretch of the line that a rule matches. */
+/* A range of the axis that a rule matches. */
 struct clause {
 	const struct set_rule *rule;
 	uint32_t start, end;
 	enum certainty certainty;
 };
 
-/* The first rule of each layer to match. */
+/* The first rule of each tier to match. */
 struct winners {
-	const struct set_rule *rule[LAYER_COUNT];
+	const struct set_rule *rule[KUBE_TIER_COUNT];
 	bool may_have_passed; /* an Admin Pass came first, and might match */
 };
 
-/* A stretch that no clause divides. It ends where the next one starts. */
+/* A range that no clause divides. It ends where the next one starts. */
 struct span {
 	uint32_t start;
-	struct winners own, any;
+	struct winners own, any; /* for this class, and for CLASS_ANY */
 	uint32_t decision, any_decision;
 };
 
 struct compiler {
 	const struct rule_set *set;
-	const struct peer_class *class;
-	bool unknown;
-	VECTOR(, struct clause) clauses;
-	VECTOR(, struct span) spans;
-	struct entries *out;
+	uint32_t class_id;
+	const struct matches *matches;
+	bool unknown_pod;
+	ARRAY(, struct clause) clauses;
+	ARRAY(, struct span) spans;
+	struct rule_entries *out;
 };
 
-static enum certainty peer_certainty(const struct compiler *compiler, const struct atom *peers)
+static enum certainty peer_certainty(const struct compiler *compiler,
+				     const struct peer_selector *peers)
 {
-	const struct peer_class *class = compiler->class;
-
 	if (!peers)
 		return ALWAYS;
-	if (answers_include(class->answers, class->count, peers))
+	if (matches_find(compiler->matches, peers))
 		return YES;
-	if (class->id == CLASS_QUARANTINE || (compiler->unknown && peers->has_pods))
+	if (compiler->class_id == CLASS_QUARANTINE || (compiler->unknown_pod && peers->has_pods))
 		return MAYBE;
 	return NO;
 }
@@ -73,7 +76,7 @@ static void add_ports(struct compiler *compiler, struct clause clause, uint8_t p
 			continue;
 		clause.start = i * PORTS + first;
 		clause.end = i * PORTS + last + 1;
-		vector_push(&compiler->clauses, clause);
+		must_push(&compiler->clauses, clause);
 	}
 }
 
@@ -94,27 +97,28 @@ static void add_named_port(struct compiler *compiler, struct clause clause,
 
 	if (clause.certainty == ALWAYS)
 		clause.certainty = YES;
-	for (size_t i = 0; i < compiler->class->count; i++) {
-		const struct answer *answer = &compiler->class->answers[i];
-		uint8_t protocol = answer->value >> 16;
+	for (size_t i = 0; i < compiler->matches->count; i++) {
+		const struct match *match = &compiler->matches->items[i];
+		uint8_t protocol = match->value >> 16;
 
-		if (answer->atom->key.kind == ATOM_PORT && answer->atom->key.name == port->name &&
+		if (match->selector->key.kind == SELECT_NAMED_PORT &&
+		    match->selector->key.name == port->name &&
 		    (!port->protocol || port->protocol == protocol))
-			add_ports(compiler, clause, protocol, answer->value, answer->value);
+			add_ports(compiler, clause, protocol, match->value, match->value);
 	}
 	clause.certainty = MAYBE;
-	if (compiler->unknown)
+	if (compiler->unknown_pod)
 		add_ports(compiler, clause, port->protocol, 0, PORTS - 1);
 }
 
 static void add_clauses(struct compiler *compiler, const struct set_rule *rule)
 {
-	struct clause clause = { rule, 0, LINE_END, peer_certainty(compiler, rule->peers) };
+	struct clause clause = { rule, 0, AXIS_END, peer_certainty(compiler, rule->peers) };
 
 	if (clause.certainty == NO)
 		return;
 	if (rule->all_traffic) {
-		vector_push(&compiler->clauses, clause);
+		must_push(&compiler->clauses, clause);
 		return;
 	}
 	for (size_t i = 0; i < rule->rule->port_count; i++) {
@@ -142,32 +146,32 @@ static struct span *span_at(const struct compiler *compiler, uint32_t start)
 static void cut_spans(struct compiler *compiler)
 {
 	for (uint32_t start = 0; start <= OTHER_PROTOCOLS; start += PORTS)
-		vector_push(&compiler->spans, { .start = start });
-	vector_push(&compiler->spans, { .start = LINE_END });
+		must_push(&compiler->spans, { .start = start });
+	must_push(&compiler->spans, { .start = AXIS_END });
 	for (size_t i = 0; i < compiler->clauses.count; i++) {
-		vector_push(&compiler->spans, { .start = compiler->clauses.items[i].start });
-		vector_push(&compiler->spans, { .start = compiler->clauses.items[i].end });
+		must_push(&compiler->spans, { .start = compiler->clauses.items[i].start });
+		must_push(&compiler->spans, { .start = compiler->clauses.items[i].end });
 	}
-	vector_sort_unique(&compiler->spans, span_compare);
+	array_sort_unique(compiler->spans.items, compiler->spans.count, span_compare);
 }
 
-/* A rule that might match is taken whichever way lets less through. */
+/* A rule that might match counts only if that lets less through. */
 static void offer(struct winners *winners, const struct clause *clause)
 {
 	const struct set_rule *rule = clause->rule;
 
-	if (winners->rule[rule->layer])
+	if (winners->rule[rule->tier])
 		return;
 	if (clause->certainty != MAYBE || rule->action == KUBE_DENY)
-		winners->rule[rule->layer] = rule;
-	else if (rule->action == KUBE_PASS && rule->layer == LAYER_ADMIN)
+		winners->rule[rule->tier] = rule;
+	else if (rule->action == KUBE_PASS && rule->tier == KUBE_TIER_ADMIN)
 		winners->may_have_passed = true;
 }
 
 static uint32_t decide_below_admin(const struct rule_set *set, const struct winners *winners)
 {
-	const struct set_rule *allowing = winners->rule[LAYER_NAMESPACE];
-	const struct set_rule *baseline = winners->rule[LAYER_BASELINE];
+	const struct set_rule *allowing = winners->rule[KUBE_TIER_NAMESPACE];
+	const struct set_rule *baseline = winners->rule[KUBE_TIER_BASELINE];
 	bool baseline_denies = baseline && baseline->action == KUBE_DENY;
 
 	if (set->enforcement == DRY_RUN && baseline_denies)
@@ -187,7 +191,7 @@ static uint32_t decide_below_admin(const struct rule_set *set, const struct winn
 
 static uint32_t decide(const struct rule_set *set, const struct winners *winners)
 {
-	const struct set_rule *admin = winners->rule[LAYER_ADMIN];
+	const struct set_rule *admin = winners->rule[KUBE_TIER_ADMIN];
 
 	if (admin && admin->action == KUBE_DENY)
 		return DECISION(VERDICT_DENY, admin->decision);
@@ -221,16 +225,14 @@ static void emit(struct compiler *compiler, uint32_t bits, uint8_t protocol, uin
 {
 	struct rule_key key = {
 		.bits = bits,
-		.set = compiler->set->id,
-		.peer_class = compiler->class->id,
 		.proto = protocol,
 		.port = { port >> 8, port & 0xff },
 	};
 
-	vector_push(compiler->out, { key, decision });
+	must_push(compiler->out, { key, decision });
 }
 
-/* As the fewest aligned blocks. */
+/* Covers a range of ports with the fewest prefixes. */
 static void emit_range(struct compiler *compiler, uint32_t start, uint32_t end, uint32_t decision)
 {
 	while (start < end) {
@@ -244,12 +246,13 @@ static void emit_range(struct compiler *compiler, uint32_t start, uint32_t end, 
 	}
 }
 
-/* What a lookup gives where there is no longer entry: *fallback, or without one CLASS_ANY's. */
+/* Without an entry, a span gets *fallback from a shorter key, or else the decision of CLASS_ANY. */
 static bool needs_entry(const struct span *span, const uint32_t *fallback)
 {
 	return span->decision != (fallback ? *fallback : span->any_decision);
 }
 
+/* The widest span decides the entry for the whole protocol, and the others are its exceptions. */
 static void emit_protocol(struct compiler *compiler, uint32_t index, const uint32_t *fallback)
 {
 	const struct span *first = span_at(compiler, index * PORTS);
@@ -299,10 +302,10 @@ static struct span fragment_span(const struct compiler *compiler, const struct s
 	return fragment;
 }
 
-static void emit_cell(struct compiler *compiler)
+static void emit_entries(struct compiler *compiler)
 {
 	const struct span *other = span_at(compiler, OTHER_PROTOCOLS);
-	bool whole = compiler->class->id == CLASS_ANY || needs_entry(other, NULL);
+	bool whole = compiler->class_id == CLASS_ANY || needs_entry(other, NULL);
 	const uint32_t *fallback = whole ? &other->decision : NULL;
 	struct span fragment = fragment_span(compiler, other);
 
@@ -314,87 +317,55 @@ static void emit_cell(struct compiler *compiler)
 		emit(compiler, RULE_BITS_CLASS, 0, 0, other->decision);
 }
 
-int entry_compare(const void *left, const void *right)
+void rule_set_compile(const struct rule_set *set, uint32_t class_id, const struct matches *matches,
+		      struct rule_entries *out)
 {
-	const struct rule_key *a = left, *b = right;
+	struct compiler compiler = { set, class_id, matches, class_id == CLASS_QUARANTINE,
+				     .out = out };
+	bool may_differ = class_id == CLASS_ANY || class_id == CLASS_QUARANTINE;
 
-	if (a->set != b->set)
-		return ORDER(a->set, b->set);
-	if (a->peer_class != b->peer_class)
-		return ORDER(a->peer_class, b->peer_class);
-	return ORDER(b->bits, a->bits) ?: memcmp(a, b, sizeof(*a));
-}
+	for (size_t i = 0; i < matches->count; i++) {
+		const struct peer_selector *selector = matches->items[i].selector;
 
-/* Copies the cell of the class that these addresses had under the previous agent. */
-static void copy_old_cell(const struct rule_set *set, const struct peer_class *class,
-			  struct entries *out)
-{
-	uint32_t old_class = class->id <= CLASS_QUARANTINE ? class->id : CLASS_ANY;
-	size_t low = 0, high = set->old_cells.count;
-
-	for (size_t i = 0; i < class->count; i++) {
-		if (class->answers[i].atom->key.kind == ATOM_INHERITED)
-			old_class = class->answers[i].value;
-	}
-	if (old_class == CLASS_ANY && class->id != CLASS_ANY)
-		return;
-
-	while (low < high) {
-		size_t middle = (low + high) / 2;
-
-		if (set->old_cells.items[middle].key.peer_class < old_class)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	for (; low < set->old_cells.count; low++) {
-		struct entry entry = set->old_cells.items[low];
-
-		if (entry.key.peer_class != old_class)
-			break;
-		entry.key.peer_class = class->id;
-		vector_push(out, entry);
-	}
-}
-
-static void compile_rules(const struct rule_set *set, const struct peer_class *class,
-			  struct entries *out)
-{
-	struct compiler compiler = { set, class, class->id == CLASS_QUARANTINE, .out = out };
-	bool matters = class->id <= CLASS_QUARANTINE;
-
-	for (size_t i = 0; i < class->count; i++) {
-		const struct atom *atom = class->answers[i].atom;
-
-		if (set_asks(set, atom)) {
-			matters = true;
-			compiler.unknown |= atom->key.kind == ATOM_UNKNOWN;
+		if (rule_set_uses(set, selector)) {
+			may_differ = true;
+			compiler.unknown_pod |= selector->key.kind == SELECT_UNKNOWN_POD;
 		}
 	}
-	if (!matters)
+	if (!may_differ)
 		return;
 
 	for (size_t i = 0; i < set->rules.count; i++)
 		add_clauses(&compiler, &set->rules.items[i]);
 	cut_spans(&compiler);
 	decide_spans(&compiler);
-	emit_cell(&compiler);
+	emit_entries(&compiler);
 	free(compiler.clauses.items);
 	free(compiler.spans.items);
 }
 
-void cell_compile(const struct rule_set *set, const struct peer_class *class, struct entries *out)
+int rule_entry_compare(const void *left, const void *right)
 {
-	out->count = 0;
-	if (set->inherited) {
-		copy_old_cell(set, class, out);
-	} else if (!set->original) {
-		compile_rules(set, class, out);
-	} else {
-		compile_rules(set->original, class->previous ?: class, out);
-		for (size_t i = 0; i < out->count; i++) {
-			out->items[i].key.set = set->id;
-			out->items[i].key.peer_class = class->id;
-		}
+	const struct rule_key *a = left, *b = right;
+
+	if (a->peer_class != b->peer_class)
+		return ORDER(a->peer_class, b->peer_class);
+	return ORDER(b->bits, a->bits) ?: memcmp(a, b, sizeof(*a));
+}
+
+void rule_entries_of_class(const struct rule_entries *sorted, uint32_t class_id,
+			   struct rule_entries *out)
+{
+	size_t low = 0, high = sorted->count;
+
+	while (low < high) {
+		size_t middle = (low + high) / 2;
+
+		if (sorted->items[middle].key.peer_class < class_id)
+			low = middle + 1;
+		else
+			high = middle;
 	}
+	for (; low < sorted->count && sorted->items[low].key.peer_class == class_id; low++)
+		must_push(out, sorted->items[low]);
 }

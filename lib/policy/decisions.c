@@ -1,17 +1,20 @@
 #include "lib/policy/decisions.h"
 
-#include "lib/policy/digest.h"
-#include "lib/policy/must.h"
-#include "lib/base/intern.h"
-
-#include <uthash.h>
 #include <utlist.h>
 
-/* Flow history outlives policies, so this many unused ids keep their names. */
-#define RETIRED_MAX 4096
+#include "lib/base/intern.h"
+#include "lib/policy/digest.h"
+#include "lib/policy/must.h"
+#include "weft/policy.h"
+
+/*
+ * Flow history outlives policies, so unused ids keep their names until they hold this many in all.
+ * Names are counted, and not ids, because one id can name every policy that isolates a pod.
+ */
+#define RETIRED_REFS_MAX 8192
 
 struct decision {
-	UT_hash_handle hh;
+	struct hash_node node;
 	struct decision *prev, *next;
 	uint32_t id;
 	uint32_t users;
@@ -21,10 +24,7 @@ struct decision {
 
 static struct decision *decision_find(const struct decisions *decisions, uint32_t id)
 {
-	struct decision *decision;
-
-	HASH_FIND(hh, decisions->by_id, &id, sizeof(id), decision);
-	return decision;
+	return hash_find(&decisions->by_id, &id, sizeof(id));
 }
 
 static bool decision_names(const struct decision *decision, const struct policy_ref *refs,
@@ -55,12 +55,13 @@ static void decision_add(struct decisions *decisions, uint32_t id, const struct 
 		intern_ref(refs[i].namespace);
 		intern_ref(refs[i].name);
 	}
-	HASH_ADD(hh, decisions->by_id, id, sizeof(id), decision);
+	hash_add(&decisions->by_id, decision, node, id);
 }
 
-static void decision_free(struct decisions *decisions, struct decision *decision)
+static void decision_free(void *context)
 {
-	HASH_DEL(decisions->by_id, decision);
+	struct decision *decision = context;
+
 	for (size_t i = 0; i < decision->count; i++) {
 		intern_unref(decision->refs[i].namespace);
 		intern_unref(decision->refs[i].name);
@@ -86,7 +87,7 @@ uint32_t decisions_get(struct decisions *decisions, const struct policy_ref *ref
 			decision_add(decisions, id, refs, count);
 		} else if (decision->users++ == 0) {
 			DL_DELETE(decisions->retired, decision);
-			decisions->retired_count--;
+			decisions->retired_refs -= count;
 		}
 		return id;
 	}
@@ -99,12 +100,14 @@ void decisions_put(struct decisions *decisions, uint32_t id)
 	if (!decision || --decision->users)
 		return;
 	DL_APPEND(decisions->retired, decision);
-	if (++decisions->retired_count <= RETIRED_MAX)
-		return;
-	decision = decisions->retired;
-	DL_DELETE(decisions->retired, decision);
-	decisions->retired_count--;
-	decision_free(decisions, decision);
+	decisions->retired_refs += decision->count;
+	while (decisions->retired_refs > RETIRED_REFS_MAX) {
+		decision = decisions->retired;
+		DL_DELETE(decisions->retired, decision);
+		decisions->retired_refs -= decision->count;
+		hash_remove(&decisions->by_id, decision);
+		decision_free(decision);
+	}
 }
 
 size_t decisions_refs(const struct decisions *decisions, uint32_t id,
@@ -118,7 +121,6 @@ size_t decisions_refs(const struct decisions *decisions, uint32_t id,
 
 void decisions_clear(struct decisions *decisions)
 {
-	while (decisions->by_id)
-		decision_free(decisions, decisions->by_id);
+	hash_clear(&decisions->by_id, decision_free);
 	*decisions = (struct decisions){};
 }

@@ -1,15 +1,22 @@
-/* The ids by which the dataplane says what decided a packet, and the names behind them. */
+/* The ids by which the dataplane says what decided a packet, and the policy names behind them. */
 #pragma once
 
-#include "agent/policy/policy.h"
+#include "lib/base/hash_index.h"
 
-struct decision;
+#define POLICY_NO_RULE (-1)
+
+struct policy_ref {
+	const char *kind;      /* such as "NetworkPolicy" */
+	const char *namespace; /* "" for a cluster-wide kind */
+	const char *name;
+	int rule; /* index in spec.ingress or spec.egress; POLICY_NO_RULE if it only isolates */
+};
 
 /* All zeroes is an empty one. */
 struct decisions {
-	struct decision *by_id;
-	struct decision *retired; /* oldest first */
-	size_t retired_count;
+	struct hash_index by_id;
+	struct decision *retired; /* those that no rule set uses any more, oldest first */
+	size_t retired_refs;
 };
 
 /* Takes a reference to the id, never 0, for these names. They must be interned. */

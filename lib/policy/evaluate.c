@@ -10,8 +10,8 @@ enum match {
 
 struct question {
 	const struct connection *connection;
-	const struct end *peer;
-	struct judgement *judgement;
+	const struct flow_end *peer;
+	struct evaluation *evaluation;
 };
 
 static bool in_pod_range(const struct store *store, const struct policy_settings *settings,
@@ -31,13 +31,13 @@ static bool in_pod_range(const struct store *store, const struct policy_settings
 	return settings_cover(settings, &alone);
 }
 
-struct end end_at(const struct store *store, const struct policy_settings *settings,
-		  const struct ip_addr *addr)
+struct flow_end flow_end_at(const struct store *store, const struct policy_settings *settings,
+			    const struct ip_addr *addr)
 {
-	struct end end = { party_at(store, addr), *addr };
+	struct flow_end end = { owner_at(store, addr), *addr };
 
-	if (!end.party.namespace && !end.party.node)
-		end.party.unknown = in_pod_range(store, settings, addr);
+	if (!end.owner.namespace && !end.owner.node)
+		end.owner.unknown = in_pod_range(store, settings, addr);
 	return end;
 }
 
@@ -48,7 +48,7 @@ static bool block_holds(const struct question *question, const struct kube_peer 
 	if (addr_is_unset(addr)) {
 		bool whole = prefix_length(&block->cidr) == 0 && !block->except_count;
 
-		question->judgement->lacked_address |= !whole;
+		question->evaluation->lacked_address |= !whole;
 		return whole && prefix_family(&block->cidr) == question->connection->family;
 	}
 	for (size_t i = 0; i < block->except_count; i++) {
@@ -58,10 +58,10 @@ static bool block_holds(const struct question *question, const struct kube_peer 
 	return prefix_contains(&block->cidr, addr);
 }
 
-static enum match match_peers(const struct question *question, const struct source *source,
+static enum match match_peers(const struct question *question, const struct applied_policy *applied,
 			      const struct kube_rule *rule)
 {
-	const struct party *party = &question->peer->party;
+	const struct ip_owner *owner = &question->peer->owner;
 	enum match match = rule->peer_count ? MATCH_NO : MATCH_YES;
 
 	for (size_t i = 0; i < rule->peer_count; i++) {
@@ -69,9 +69,9 @@ static enum match match_peers(const struct question *question, const struct sour
 
 		if (peer->kind == KUBE_PEER_NETWORK
 			    ? block_holds(question, peer)
-			    : peer_selects(peer, source->object->namespace, party))
+			    : peer_selects(peer, applied->policy->meta.namespace, owner))
 			return MATCH_YES;
-		if (peer->kind == KUBE_PEER_PODS && party->unknown)
+		if (peer->kind == KUBE_PEER_PODS && owner->unknown)
 			match = MATCH_MAYBE;
 	}
 	return match;
@@ -98,16 +98,16 @@ static enum match match_ports(const struct connection *connection, const struct 
 		if (port->protocol && port->protocol != connection->protocol)
 			continue;
 		if (port->name[0]
-			    ? pod_names_port(connection->to.party.pod, port->name, connection)
+			    ? pod_names_port(connection->to.owner.pod, port->name, connection)
 			    : port->first <= connection->port && connection->port <= port->last)
 			return MATCH_YES;
-		if (port->name[0] && connection->to.party.unknown)
+		if (port->name[0] && connection->to.owner.unknown)
 			match = MATCH_MAYBE;
 	}
 	return match;
 }
 
-static enum match match_rule(const struct question *question, const struct source *source,
+static enum match match_rule(const struct question *question, const struct applied_policy *applied,
 			     const struct kube_rule *rule)
 {
 	enum match ports, peers;
@@ -117,82 +117,83 @@ static enum match match_rule(const struct question *question, const struct sourc
 	ports = match_ports(question->connection, rule);
 	if (ports == MATCH_NO)
 		return MATCH_NO;
-	peers = match_peers(question, source, rule);
+	peers = match_peers(question, applied, rule);
 	return peers < ports ? peers : ports;
 }
 
-/* A rule that might match is taken whichever way lets less through. */
-static struct layer_result walk_layer(const struct question *question, enum layer layer)
+/* A rule that might match counts only if that lets less through. */
+static struct tier_result walk_tier(const struct question *question, enum kube_tier tier)
 {
-	const struct sources *sources = &question->judgement->sources;
-	struct layer_result result = { .outcome = OUTCOME_NOT_SELECTED };
+	const struct applied_policies *policies = &question->evaluation->policies;
+	struct tier_result result = { .outcome = OUTCOME_NOT_SELECTED };
 
-	for (size_t i = 0; i < sources->count; i++) {
-		const struct source *source = &sources->items[i];
+	for (size_t i = 0; i < policies->count; i++) {
+		const struct applied_policy *applied = &policies->items[i];
 
-		if (source->layer != layer)
+		if (applied->policy->tier != tier)
 			continue;
-		if (result.outcome == OUTCOME_NOT_SELECTED)
-			result.outcome =
-				layer == LAYER_NAMESPACE ? OUTCOME_ISOLATED : OUTCOME_NO_MATCH;
-		for (size_t j = 0; j < source->rules.count; j++) {
-			const struct kube_rule *rule = &source->rules.items[j];
-			enum match match = match_rule(question, source, rule);
+		if (applied->isolates)
+			result.outcome = OUTCOME_ISOLATED;
+		else if (result.outcome == OUTCOME_NOT_SELECTED)
+			result.outcome = OUTCOME_NO_MATCH;
+		for (size_t j = 0; j < applied->rules.count; j++) {
+			const struct kube_rule *rule = &applied->rules.items[j];
+			enum match match = match_rule(question, applied, rule);
 
 			if (match == MATCH_NO)
 				continue;
 			if (rule->action == KUBE_DENY || rule_is_unsupported(rule))
-				return (struct layer_result){ OUTCOME_DENY, source, j };
+				return (struct tier_result){ OUTCOME_DENY, applied, j };
 			if (rule->action == KUBE_PASS &&
-			    (match == MATCH_YES || layer == LAYER_ADMIN))
-				result = (struct layer_result){ OUTCOME_PASS, source, j };
+			    (match == MATCH_YES || tier == KUBE_TIER_ADMIN))
+				result = (struct tier_result){ OUTCOME_PASS, applied, j };
 			if (match == MATCH_YES && result.outcome == OUTCOME_PASS)
 				return result;
 			if (match == MATCH_YES)
-				return (struct layer_result){ OUTCOME_ACCEPT, source, j };
+				return (struct tier_result){ OUTCOME_ACCEPT, applied, j };
 		}
 	}
 	return result;
 }
 
-/* Returns whether the layer had the last word. */
-static bool consult(const struct question *question, enum layer layer)
+/* Returns whether the tier decided the verdict. */
+static bool consult(const struct question *question, enum kube_tier tier)
 {
-	struct judgement *judgement = question->judgement;
+	struct evaluation *evaluation = question->evaluation;
 	enum outcome outcome;
 
-	judgement->layers[layer] = walk_layer(question, layer);
-	outcome = judgement->layers[layer].outcome;
+	evaluation->tiers[tier] = walk_tier(question, tier);
+	outcome = evaluation->tiers[tier].outcome;
 	if (outcome == OUTCOME_ACCEPT)
-		judgement->verdict = VERDICT_ALLOW;
+		evaluation->verdict = VERDICT_ALLOW;
 	else if (outcome == OUTCOME_DENY)
-		judgement->verdict = VERDICT_DENY;
+		evaluation->verdict = VERDICT_DENY;
 	else if (outcome == OUTCOME_ISOLATED)
-		judgement->verdict = VERDICT_ISOLATED;
+		evaluation->verdict = VERDICT_ISOLATED;
 	else
 		return false;
-	judgement->decider = layer;
+	evaluation->decider = tier;
 	return true;
 }
 
 void evaluate(const struct store *store, const struct policy_settings *settings,
-	      const struct connection *connection, enum direction direction, struct judgement *out)
+	      const struct connection *connection, enum direction direction, struct evaluation *out)
 {
-	const struct end *subject = direction == EGRESS ? &connection->from : &connection->to;
-	const struct end *peer = direction == EGRESS ? &connection->to : &connection->from;
+	const struct flow_end *subject = direction == EGRESS ? &connection->from : &connection->to;
+	const struct flow_end *peer = direction == EGRESS ? &connection->to : &connection->from;
 	struct question question = { connection, peer, out };
 
-	*out = (struct judgement){ .verdict = VERDICT_ALLOW, .decider = LAYER_COUNT };
+	*out = (struct evaluation){ .verdict = VERDICT_ALLOW, .decider = KUBE_TIER_COUNT };
 	out->enforcement =
-		sources_select(store, settings, &subject->party, direction, &out->sources);
+		policies_select(store, settings, &subject->owner, direction, &out->policies);
 
-	if (consult(&question, LAYER_ADMIN))
+	if (consult(&question, KUBE_TIER_ADMIN))
 		return;
-	if (out->enforcement == DRY_RUN && consult(&question, LAYER_BASELINE) &&
+	if (out->enforcement == DRY_RUN && consult(&question, KUBE_TIER_BASELINE) &&
 	    out->verdict == VERDICT_DENY)
 		return;
-	if (!consult(&question, LAYER_NAMESPACE))
-		consult(&question, LAYER_BASELINE);
+	if (!consult(&question, KUBE_TIER_NAMESPACE))
+		consult(&question, KUBE_TIER_BASELINE);
 	if (out->enforcement != ENFORCED && out->verdict != VERDICT_ALLOW)
 		out->verdict = VERDICT_AUDIT;
 }

@@ -1,6 +1,6 @@
 /*
- * Judges one connection at one pod straight from the policies, keeping the reasons. It shares the
- * selectors with the compiler but none of its classes, so each is a check on the other.
+ * Evaluates one connection at one pod straight from the policies, and keeps the reasons. It shares
+ * select.h with the compiler but uses no peer classes, so the tests can check each by the other.
  */
 #pragma once
 
@@ -8,13 +8,13 @@
 #include "weft/maps.h"
 
 /* One end of a connection. */
-struct end {
-	struct party party;
+struct flow_end {
+	struct ip_owner owner;
 	struct ip_addr addr; /* unset for a pod that has none yet */
 };
 
 struct connection {
-	struct end from, to;
+	struct flow_end from, to;
 	enum family family;
 	uint8_t protocol;
 	uint16_t port; /* 0 for a protocol without ports */
@@ -22,7 +22,7 @@ struct connection {
 
 enum outcome {
 	OUTCOME_NOT_REACHED,
-	OUTCOME_NOT_SELECTED, /* no policy of the layer applies to the pod */
+	OUTCOME_NOT_SELECTED, /* no policy of the tier applies to the pod */
 	OUTCOME_NO_MATCH,
 	OUTCOME_ACCEPT,
 	OUTCOME_DENY,
@@ -30,25 +30,26 @@ enum outcome {
 	OUTCOME_ISOLATED,
 };
 
-struct layer_result {
+struct tier_result {
 	enum outcome outcome;
-	const struct source *source; /* with `rule`, what matched; else NULL */
+	const struct applied_policy *applied; /* with `rule`, what matched; else NULL */
 	size_t rule;
 };
 
-struct judgement {
+struct evaluation {
 	enum verdict verdict;
-	enum layer decider; /* LAYER_COUNT if nothing had a say */
+	enum kube_tier decider; /* KUBE_TIER_COUNT if nothing had a say */
 	enum enforcement enforcement;
-	struct layer_result layers[LAYER_COUNT];
-	struct sources sources;
+	struct tier_result tiers[KUBE_TIER_COUNT];
+	struct applied_policies policies;
 	bool lacked_address; /* a block was tried on a pod that has no address */
 };
 
-/* For a pod's end: `from` on egress, `to` on ingress. The caller frees out->sources.items. */
+/* For a pod's end: `from` on egress, `to` on ingress. The caller frees out->policies.items. */
 void evaluate(const struct store *store, const struct policy_settings *settings,
-	      const struct connection *connection, enum direction direction, struct judgement *out);
+	      const struct connection *connection, enum direction direction,
+	      struct evaluation *out);
 
-/* Whoever the store has at an address. In a pod range, nobody means a pod that is not known. */
-struct end end_at(const struct store *store, const struct policy_settings *settings,
-		  const struct ip_addr *addr);
+/* An address in a pod range that the store knows nothing about counts as an unknown pod. */
+struct flow_end flow_end_at(const struct store *store, const struct policy_settings *settings,
+			    const struct ip_addr *addr);

@@ -19,7 +19,7 @@
 
 struct report {
 	const struct explain_query *query;
-	const struct itinerary *itinerary;
+	const struct scenario *scenario;
 	cJSON *notes;
 	const char *reason; /* of the first drop */
 	bool audited;
@@ -34,7 +34,7 @@ struct path {
 	bool audited;
 };
 
-static const char *const layer_names[] = { "Admin", "NetworkPolicy", "Baseline" };
+static const char *const tier_names[] = { "Admin", "NetworkPolicy", "Baseline" };
 
 static const char *const outcome_names[] = {
 	[OUTCOME_NOT_REACHED] = "NotReached",
@@ -73,7 +73,7 @@ static void add_name(cJSON *json, const char *field, const struct kube_object *o
 static void add_target(struct report *report, cJSON *parent, const char *field,
 		       const struct target *target)
 {
-	const struct kube_pod *pod = target->host_pod ?: target->end.party.pod;
+	const struct kube_pod *pod = target->host_pod ?: target->end.owner.pod;
 	cJSON *json = cJSON_AddObjectToObject(parent, field);
 
 	if (pod)
@@ -87,7 +87,7 @@ static void add_target(struct report *report, cJSON *parent, const char *field,
 	if (target_node(target)[0])
 		cJSON_AddStringToObject(json, "node", target_node(target));
 
-	if (target->end.party.unknown && !pod)
+	if (target->end.owner.unknown && !pod)
 		note(report,
 		     "No pod is known to hold %s, so it matches every selector that denies and none that allows.",
 		     addr_text(&target->end.addr));
@@ -97,55 +97,55 @@ static void add_target(struct report *report, cJSON *parent, const char *field,
 		     pod->meta.namespace, pod->meta.name);
 }
 
-static cJSON *add_policy(cJSON *list, const struct source *source)
+static cJSON *add_policy(cJSON *list, const struct applied_policy *applied)
 {
-	const struct kube_object *object = source->object;
+	const struct kube_object *object = &applied->policy->meta;
 	cJSON *json = cJSON_CreateObject();
 
 	cJSON_AddStringToObject(json, "kind", kube_kinds[object->kind].name);
 	if (object->namespace[0])
 		cJSON_AddStringToObject(json, "namespace", object->namespace);
 	cJSON_AddStringToObject(json, "name", object->name);
-	if (source->layer != LAYER_NAMESPACE)
-		cJSON_AddNumberToObject(json, "priority", source->priority);
+	if (applied->policy->tier != KUBE_TIER_NAMESPACE)
+		cJSON_AddNumberToObject(json, "priority", applied->policy->priority);
 	cJSON_AddItemToArray(list, json);
 	return json;
 }
 
-/* The rule that matched, or else every policy of the layer that applies. */
-static void add_policies(cJSON *list, const struct judgement *judgement, enum layer layer)
+/* The rule that matched, or else every policy of the tier that applies. */
+static void add_policies(cJSON *list, const struct evaluation *evaluation, enum kube_tier tier)
 {
-	const struct layer_result *result = &judgement->layers[layer];
+	const struct tier_result *result = &evaluation->tiers[tier];
 
-	if (result->source) {
-		const struct kube_rule *rule = &result->source->rules.items[result->rule];
-		cJSON *json = add_policy(list, result->source);
+	if (result->applied) {
+		const struct kube_rule *rule = &result->applied->rules.items[result->rule];
+		cJSON *json = add_policy(list, result->applied);
 
 		cJSON_AddNumberToObject(json, "rule", result->rule);
 		if (rule->name[0])
 			cJSON_AddStringToObject(json, "ruleName", rule->name);
 		return;
 	}
-	for (size_t i = 0; i < judgement->sources.count; i++) {
-		if (judgement->sources.items[i].layer == layer)
-			add_policy(list, &judgement->sources.items[i]);
+	for (size_t i = 0; i < evaluation->policies.count; i++) {
+		if (evaluation->policies.items[i].policy->tier == tier)
+			add_policy(list, &evaluation->policies.items[i]);
 	}
 }
 
-static void note_caveats(struct report *report, const struct judgement *judgement)
+static void note_caveats(struct report *report, const struct evaluation *evaluation)
 {
-	if (judgement->lacked_address)
+	if (evaluation->lacked_address)
 		note(report,
 		     "A pod has no address here, so only a block of every address matches it.");
-	for (size_t i = 0; i < judgement->sources.count; i++) {
-		const struct source *source = &judgement->sources.items[i];
-		const struct kube_object *object = source->object;
+	for (size_t i = 0; i < evaluation->policies.count; i++) {
+		const struct applied_policy *applied = &evaluation->policies.items[i];
+		const struct kube_object *object = &applied->policy->meta;
 
-		if (judgement->enforcement == ENFORCED && object_asks_audit(object))
+		if (evaluation->enforcement == ENFORCED && object_asks_audit(object))
 			note(report, "%s asks for a dry run, but is judged as enforced.",
 			     object->name);
-		for (size_t j = 0; j < source->rules.count; j++) {
-			if (rule_is_unsupported(&source->rules.items[j]))
+		for (size_t j = 0; j < applied->rules.count; j++) {
+			if (rule_is_unsupported(&applied->rules.items[j]))
 				note(report,
 				     "%s has a rule with a peer that Weft does not support, which fails closed.",
 				     object->name);
@@ -164,61 +164,61 @@ static const char *verdict_name(bool dropped, bool audited)
 static const char *exemption(const struct report *report, const struct path *path,
 			     enum direction direction)
 {
-	const struct target *from = &report->itinerary->from;
+	const struct target *from = &report->scenario->from;
 	const struct target *subject = direction == EGRESS ? from : path->to;
 
-	if (!subject->end.party.namespace)
+	if (!subject->end.owner.namespace)
 		return subject->host_pod ? "policy does not apply to a hostNetwork pod"
 					 : "not a pod";
-	if (path->to_itself && !report->itinerary->service)
+	if (path->to_itself && !report->scenario->service)
 		return "traffic to a pod's own address never leaves it";
-	if (!from->end.party.namespace && target_node(from)[0] &&
+	if (!from->end.owner.namespace && target_node(from)[0] &&
 	    target_node(from) == target_node(path->to))
 		return "a node always reaches its own pods";
 	return NULL;
 }
 
-static void judge(struct report *report, struct path *path, enum direction direction)
+static void evaluate_end(struct report *report, struct path *path, enum direction direction)
 {
 	cJSON *json =
 		cJSON_AddObjectToObject(path->json, direction == EGRESS ? "egress" : "ingress");
 	const char *exempt = exemption(report, path, direction);
-	struct judgement judgement = { .verdict = VERDICT_ALLOW, .decider = LAYER_COUNT };
+	struct evaluation evaluation = { .verdict = VERDICT_ALLOW, .decider = KUBE_TIER_COUNT };
 	cJSON *tiers, *deciders;
 	bool dropped;
 
 	if (!exempt)
 		evaluate(report->query->store, report->query->settings, &path->connection,
-			 direction, &judgement);
-	if (path->to_itself && judgement.verdict == VERDICT_ISOLATED) {
+			 direction, &evaluation);
+	if (path->to_itself && evaluation.verdict == VERDICT_ISOLATED) {
 		exempt = "isolation does not keep a pod from itself behind a Service";
-		judgement.verdict = VERDICT_ALLOW;
-		judgement.decider = LAYER_COUNT;
+		evaluation.verdict = VERDICT_ALLOW;
+		evaluation.decider = KUBE_TIER_COUNT;
 	}
-	dropped = judgement.verdict >= VERDICT_ISOLATED;
+	dropped = evaluation.verdict >= VERDICT_ISOLATED;
 	if (dropped && !path->reason)
-		path->reason = judgement.verdict == VERDICT_DENY ? "POLICY_DENY" : "POLICY_DENIED";
-	path->audited |= judgement.verdict == VERDICT_AUDIT;
+		path->reason = evaluation.verdict == VERDICT_DENY ? "POLICY_DENY" : "POLICY_DENIED";
+	path->audited |= evaluation.verdict == VERDICT_AUDIT;
 
 	cJSON_AddStringToObject(json, "verdict",
-				verdict_name(dropped, judgement.verdict == VERDICT_AUDIT));
+				verdict_name(dropped, evaluation.verdict == VERDICT_AUDIT));
 	if (exempt)
 		cJSON_AddStringToObject(json, "exempt", exempt);
 	deciders = cJSON_AddArrayToObject(json, "decidedBy");
-	if (judgement.decider != LAYER_COUNT)
-		add_policies(deciders, &judgement, judgement.decider);
+	if (evaluation.decider != KUBE_TIER_COUNT)
+		add_policies(deciders, &evaluation, evaluation.decider);
 	tiers = cJSON_AddArrayToObject(json, "tiers");
-	for (int layer = 0; judgement.layers[0].outcome && layer < LAYER_COUNT; layer++) {
-		cJSON *tier = cJSON_CreateObject();
+	for (int tier = 0; evaluation.tiers[0].outcome && tier < KUBE_TIER_COUNT; tier++) {
+		cJSON *item = cJSON_CreateObject();
 
-		cJSON_AddStringToObject(tier, "tier", layer_names[layer]);
-		cJSON_AddStringToObject(tier, "outcome",
-					outcome_names[judgement.layers[layer].outcome]);
-		add_policies(cJSON_AddArrayToObject(tier, "policies"), &judgement, layer);
-		cJSON_AddItemToArray(tiers, tier);
+		cJSON_AddStringToObject(item, "tier", tier_names[tier]);
+		cJSON_AddStringToObject(item, "outcome",
+					outcome_names[evaluation.tiers[tier].outcome]);
+		add_policies(cJSON_AddArrayToObject(item, "policies"), &evaluation, tier);
+		cJSON_AddItemToArray(tiers, item);
 	}
-	note_caveats(report, &judgement);
-	free(judgement.sources.items);
+	note_caveats(report, &evaluation);
+	free(evaluation.policies.items);
 }
 
 static bool addr_is(const struct ip_addr *addr, uint32_t v4)
@@ -229,7 +229,7 @@ static bool addr_is(const struct ip_addr *addr, uint32_t v4)
 static const char *platform_block(const struct policy_settings *settings,
 				  const struct connection *connection)
 {
-	const char *namespace = connection->from.party.namespace;
+	const char *namespace = connection->from.owner.namespace;
 
 	if (!namespace)
 		return NULL;
@@ -241,7 +241,7 @@ static const char *platform_block(const struct policy_settings *settings,
 	return NULL;
 }
 
-/* An address that a Service holds has been replaced by its backends already. */
+/* Whether it is in a ServiceCIDR but unused. A Service's own address never gets this far. */
 static bool is_unallocated(const struct store *store, const struct ip_addr *addr)
 {
 	const struct kube_object *object = store_first(store, KUBE_SERVICE_CIDR);
@@ -257,35 +257,35 @@ static bool is_unallocated(const struct store *store, const struct ip_addr *addr
 	return false;
 }
 
-static bool admits_source(const struct itinerary *itinerary)
+static bool admits_source(const struct scenario *scenario)
 {
-	const struct kube_service *service = itinerary->service;
+	const struct kube_service *service = scenario->service;
 
-	if (!itinerary->by_load_balancer || !service->source_range_count ||
-	    addr_is_unset(&itinerary->from.end.addr))
+	if (!scenario->by_load_balancer || !service->source_range_count ||
+	    addr_is_unset(&scenario->from.end.addr))
 		return true;
 	for (size_t i = 0; i < service->source_range_count; i++) {
-		if (prefix_contains(&service->source_ranges[i], &itinerary->from.end.addr))
+		if (prefix_contains(&service->source_ranges[i], &scenario->from.end.addr))
 			return true;
 	}
 	return false;
 }
 
-/* A node that passes an outside client on to another node's backend lends it its own address. */
+/* A node that forwards an outside client to another node's backend applies source NAT. */
 static void follow_source_nat(struct report *report, struct path *path)
 {
-	const struct itinerary *itinerary = report->itinerary;
-	const struct kube_node *entry = itinerary->entry_node;
+	const struct scenario *scenario = report->scenario;
+	const struct kube_node *entry = scenario->entry_node;
 
-	if (!itinerary->external || itinerary->service->external_local ||
-	    itinerary->from.end.party.namespace || target_node(&itinerary->from)[0])
+	if (!scenario->external || scenario->service->external_local ||
+	    scenario->from.end.owner.namespace || target_node(&scenario->from)[0])
 		return;
 	if (!entry) {
 		note(report,
 		     "When the client enters by another node than the backend's, policy sees that node's address instead.");
 	} else if (entry->meta.name != target_node(path->to)) {
-		path->connection.from =
-			(struct end){ { .node = entry }, entry->internal_ip[itinerary->family] };
+		path->connection.from = (struct flow_end){ { .node = entry },
+							   entry->internal_ip[scenario->family] };
 		note(report, "Backends on other nodes see the address of %s, not the client's.",
 		     entry->meta.name);
 	}
@@ -293,24 +293,24 @@ static void follow_source_nat(struct report *report, struct path *path)
 
 static cJSON *follow(struct report *report, const struct target *to)
 {
-	const struct itinerary *itinerary = report->itinerary;
-	const struct end *from = &itinerary->from.end;
+	const struct scenario *scenario = report->scenario;
+	const struct flow_end *from = &scenario->from.end;
 	struct path path = {
 		.to = to,
-		.connection = { *from, to->end, itinerary->family, itinerary->protocol, to->port },
+		.connection = { *from, to->end, scenario->family, scenario->protocol, to->port },
 		.json = cJSON_CreateObject(),
-		.to_itself = from->party.pod && from->party.pod == to->end.party.pod,
+		.to_itself = from->owner.pod && from->owner.pod == to->end.owner.pod,
 	};
 
 	add_target(report, path.json, "destination", to);
-	path.reason = admits_source(itinerary)
+	path.reason = admits_source(scenario)
 			      ? platform_block(report->query->settings, &path.connection)
 			      : "DENIED_BY_LB_SRC_RANGE_CHECK";
 	if (!path.reason && is_unallocated(report->query->store, &to->end.addr))
 		path.reason = "SERVICE_NOT_FOUND";
-	judge(report, &path, EGRESS);
+	evaluate_end(report, &path, EGRESS);
 	follow_source_nat(report, &path);
-	judge(report, &path, INGRESS);
+	evaluate_end(report, &path, INGRESS);
 
 	cJSON_AddStringToObject(path.json, "verdict", verdict_name(path.reason, path.audited));
 	if (path.reason)
@@ -322,25 +322,25 @@ static cJSON *follow(struct report *report, const struct target *to)
 
 static cJSON *write_report(struct report *report)
 {
-	const struct itinerary *itinerary = report->itinerary;
+	const struct scenario *scenario = report->scenario;
 	cJSON *json = cJSON_CreateObject(), *paths = cJSON_CreateArray();
 
-	for (size_t i = 0; i < itinerary->to.count; i++)
-		cJSON_AddItemToArray(paths, follow(report, &itinerary->to.items[i]));
-	if (!itinerary->to.count)
+	for (size_t i = 0; i < scenario->to.count; i++)
+		cJSON_AddItemToArray(paths, follow(report, &scenario->to.items[i]));
+	if (!scenario->to.count)
 		report->reason = "SERVICE_BACKEND_NOT_FOUND";
 
 	cJSON_AddStringToObject(json, "verdict", verdict_name(report->reason, false));
 	if (report->reason)
 		cJSON_AddStringToObject(json, "reason", report->reason);
 	cJSON_AddBoolToObject(json, "audit", report->audited);
-	add_target(report, json, "source", &itinerary->from);
-	if (itinerary->service)
-		add_name(json, "service", &itinerary->service->meta);
-	cJSON_AddStringToObject(json, "family", family_name(itinerary->family));
-	cJSON_AddStringToObject(json, "protocol", proto_text(itinerary->protocol));
-	if (itinerary->port)
-		cJSON_AddNumberToObject(json, "port", itinerary->port);
+	add_target(report, json, "source", &scenario->from);
+	if (scenario->service)
+		add_name(json, "service", &scenario->service->meta);
+	cJSON_AddStringToObject(json, "family", family_name(scenario->family));
+	cJSON_AddStringToObject(json, "protocol", proto_text(scenario->protocol));
+	if (scenario->port)
+		cJSON_AddNumberToObject(json, "port", scenario->port);
 	cJSON_AddItemToObject(json, "paths", paths);
 	cJSON_AddItemToObject(json, "notes", report->notes);
 	return json;
@@ -348,12 +348,12 @@ static cJSON *write_report(struct report *report)
 
 int explain(const struct explain_query *query, cJSON **out, struct parse_error *error)
 {
-	struct itinerary itinerary;
-	int err = itinerary_resolve(query, &itinerary, error);
+	struct scenario scenario;
+	int err = scenario_resolve(query, &scenario, error);
 
 	if (!err)
 		*out = must(write_report(&(struct report){
-			.query = query, .itinerary = &itinerary, .notes = cJSON_CreateArray() }));
-	free(itinerary.to.items);
+			.query = query, .scenario = &scenario, .notes = cJSON_CreateArray() }));
+	free(scenario.to.items);
 	return err;
 }

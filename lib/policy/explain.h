@@ -1,4 +1,4 @@
-/* Whether one party reaches another, and why: the answer behind `weft explain`. */
+/* Whether one pod or address reaches another, and why: the answer behind `weft explain`. */
 #pragma once
 
 #include "lib/base/json.h"

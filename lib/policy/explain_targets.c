@@ -6,6 +6,7 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
+#include "lib/service/backends.h"
 
 #define NAME_SIZE 256
 #define SERVICE_PREFIX "svc/"
@@ -18,7 +19,7 @@ struct named {
 	const struct kube_service *service;
 };
 
-static int parse_port(const char *text, struct itinerary *out, struct parse_error *error)
+static int parse_port(const char *text, struct scenario *out, struct parse_error *error)
 {
 	const char *slash = strchrnul(text, '/');
 	char digits[8] = "";
@@ -81,7 +82,7 @@ static void find_pod_addrs(const struct explain_query *query, const struct kube_
 	for (size_t i = 0; query->local_pods && i < query->local_pods->count; i++) {
 		const struct local_pod *local = &query->local_pods->items[i];
 
-		if (local->party.namespace == pod->meta.namespace && local->name == pod->meta.name)
+		if (local->owner.namespace == pod->meta.namespace && local->name == pod->meta.name)
 			memcpy(out, local->addr, sizeof(local->addr));
 	}
 }
@@ -117,7 +118,7 @@ static int parse_name(const struct explain_query *query, const char *text, struc
 	return 0;
 }
 
-/* What has no address at all may get either. */
+/* A pod that has no address yet may get one of either family. */
 static bool may_have(const struct named *named, enum family family)
 {
 	return !addr_is_unset(&named->addr[family]) || addr_is_unset(&named->addr[!family]);
@@ -135,7 +136,7 @@ static int choose_family(const struct explain_query *query, const struct named *
 				      : "have no address family in common");
 }
 
-/* A pod that was named is itself, whatever else claims its address. */
+/* If the query named a pod, that pod is the target even if another claims its address. */
 static struct target make_target(const struct explain_query *query, const struct kube_pod *pod,
 				 const struct ip_addr *addr, uint16_t port)
 {
@@ -144,29 +145,29 @@ static struct target make_target(const struct explain_query *query, const struct
 
 	if (pod && pod->host_network) {
 		target.host_pod = pod;
-		target.end.party.node = store_node(query->store, pod->node);
+		target.end.owner.node = store_node(query->store, pod->node);
 		return target;
 	}
 	if (local) {
-		target.end.party = local->party;
+		target.end.owner = local->owner;
 		target.stale = local->stale;
 	} else {
-		target.end = end_at(query->store, query->settings, addr);
+		target.end = flow_end_at(query->store, query->settings, addr);
 	}
 	if (pod)
-		target.end.party = party_of_pod(query->store, pod->meta.namespace, pod);
+		target.end.owner = owner_of_pod(query->store, pod->meta.namespace, pod);
 	return target;
 }
 
 const char *target_node(const struct target *target)
 {
-	const struct party *party = &target->end.party;
+	const struct ip_owner *owner = &target->end.owner;
 
 	if (target->host_pod)
 		return target->host_pod->node;
-	if (party->pod)
-		return party->pod->node;
-	return party->node ? party->node->meta.name : "";
+	if (owner->pod)
+		return owner->pod->node;
+	return owner->node ? owner->node->meta.name : "";
 }
 
 static bool has_external_address(const struct kube_service *service, const struct ip_addr *addr)
@@ -188,20 +189,20 @@ static bool has_balancer_address(const struct kube_service *service, const struc
 }
 
 static const struct kube_service_port *find_port(const struct kube_service *service,
-						 const struct itinerary *itinerary, bool node_port)
+						 const struct scenario *scenario, bool node_port)
 {
-	for (size_t i = 0; itinerary->port && i < service->port_count; i++) {
+	for (size_t i = 0; scenario->port && i < service->port_count; i++) {
 		const struct kube_service_port *port = &service->ports[i];
 
-		if (port->protocol == itinerary->protocol &&
-		    (node_port ? port->node_port : port->port) == itinerary->port)
+		if (port->protocol == scenario->protocol &&
+		    (node_port ? port->node_port : port->port) == scenario->port)
 			return port;
 	}
 	return NULL;
 }
 
 static void find_service_at(const struct store *store, const struct ip_addr *addr,
-			    struct itinerary *out)
+			    struct scenario *out)
 {
 	const struct kube_node *node = store_node_by_addr(store, addr);
 
@@ -223,45 +224,34 @@ static void find_service_at(const struct store *store, const struct ip_addr *add
 }
 
 /* The node that a traffic policy of Local confines this client to, or NULL. */
-static const char *confining_node(const struct itinerary *itinerary)
+static const char *confining_node(const struct scenario *scenario)
 {
-	const char *client_node = target_node(&itinerary->from);
+	const char *client_node = target_node(&scenario->from);
 
-	if (!itinerary->external)
-		return itinerary->service->internal_local && client_node[0] ? client_node : NULL;
-	if (itinerary->service->external_local && itinerary->entry_node && !client_node[0])
-		return itinerary->entry_node->meta.name;
+	if (!scenario->external)
+		return scenario->service->internal_local && client_node[0] ? client_node : NULL;
+	if (scenario->service->external_local && scenario->entry_node && !client_node[0])
+		return scenario->entry_node->meta.name;
 	return NULL;
 }
 
-static void add_slice(const struct explain_query *query, const struct kube_slice *slice,
-		      uint16_t port, bool draining, struct itinerary *out)
+static int add_endpoints(const struct explain_query *query, const struct kube_service_port *port,
+			 struct scenario *out)
 {
-	const char *node = confining_node(out);
+	struct backend_query wanted = { query->store, out->service, port, out->family,
+					.node = confining_node(out) };
+	struct backends backends = {};
+	int err = service_backends(&backends, &wanted);
 
-	for (size_t i = 0; i < slice->endpoint_count; i++) {
-		const struct kube_endpoint *endpoint = &slice->endpoints[i];
+	for (size_t i = 0; !err && i < backends.count; i++) {
+		const struct backend *backend = &backends.items[i];
 
-		if ((draining ? endpoint->serving && endpoint->terminating : endpoint->ready) &&
-		    (!node || endpoint->node == node))
-			vector_push(&out->to, make_target(query, NULL, &endpoint->addr, port));
+		if (backend->roles & (wanted.node ? BACKEND_LOCAL : BACKEND_CLUSTER))
+			must_push(&out->to, make_target(query, NULL, &backend->endpoint->addr,
+							backend->port));
 	}
-}
-
-static void add_slices(const struct explain_query *query, const struct kube_service_port *port,
-		       bool draining, struct itinerary *out)
-{
-	const struct kube_object *service = &out->service->meta;
-
-	for (const struct kube_slice *slice =
-		     store_first_slice(query->store, service->namespace, service->name);
-	     slice; slice = store_next_slice(slice)) {
-		for (size_t i = 0; slice->family == out->family && i < slice->port_count; i++) {
-			if (slice->ports[i].name == port->name &&
-			    slice->ports[i].protocol == port->protocol)
-				add_slice(query, slice, slice->ports[i].port, draining, out);
-		}
-	}
+	free(backends.items);
+	return err;
 }
 
 /* 0 unless the Service would send this port's traffic to the pod. */
@@ -284,7 +274,7 @@ static uint16_t selected_port(const struct kube_service *service,
 
 /* Manifests seldom hold EndpointSlices, so this stands in for their controller. */
 static void add_selected_pods(const struct explain_query *query,
-			      const struct kube_service_port *port, struct itinerary *out)
+			      const struct kube_service_port *port, struct scenario *out)
 {
 	const char *node = confining_node(out);
 
@@ -296,23 +286,22 @@ static void add_selected_pods(const struct explain_query *query,
 
 		if (number && (pod->host_network || kube_pod_holds_addresses(pod)) &&
 		    (!node || !pod->node[0] || pod->node == node))
-			vector_push(&out->to,
-				    make_target(query, pod, &pod->ip[out->family], number));
+			must_push(&out->to, make_target(query, pod, &pod->ip[out->family], number));
 	}
 }
 
 static int target_compare(const void *left, const void *right)
 {
 	const struct target *a = left, *b = right;
-	const struct kube_pod *pod_a = a->host_pod ?: a->end.party.pod;
-	const struct kube_pod *pod_b = b->host_pod ?: b->end.party.pod;
+	const struct kube_pod *pod_a = a->host_pod ?: a->end.owner.pod;
+	const struct kube_pod *pod_b = b->host_pod ?: b->end.owner.pod;
 
 	return strcmp(pod_a ? pod_a->meta.name : "", pod_b ? pod_b->meta.name : "")
 		       ?: addr_compare(&a->end.addr, &b->end.addr)
 		       ?: ORDER(a->port, b->port);
 }
 
-static int add_backends(const struct explain_query *query, struct itinerary *out,
+static int add_backends(const struct explain_query *query, struct scenario *out,
 			struct parse_error *error)
 {
 	const struct kube_service *service = out->service;
@@ -324,30 +313,35 @@ static int add_backends(const struct explain_query *query, struct itinerary *out
 				  service->meta.namespace, service->meta.name);
 	if (!port)
 		return 0;
-	add_slices(query, port, false, out);
-	if (!out->to.count)
-		add_slices(query, port, true, out);
+	if (add_endpoints(query, port, out))
+		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	if (!query->local_pods && service->selector.count &&
 	    !store_first_slice(query->store, service->meta.namespace, service->meta.name))
 		add_selected_pods(query, port, out);
-	vector_sort_unique(&out->to, target_compare);
+	array_sort_unique(out->to.items, out->to.count, target_compare);
 	return 0;
 }
 
-int itinerary_resolve(const struct explain_query *query, struct itinerary *out,
-		      struct parse_error *error)
+int scenario_resolve(const struct explain_query *query, struct scenario *out,
+		     struct parse_error *error)
 {
 	struct named from = {}, to = {};
 	int err;
 
-	*out = (struct itinerary){};
+	*out = (struct scenario){};
 	err = parse_port(query->port, out, error);
-	err = err ?: parse_name(query, query->from, &from, error);
-	err = err ?: parse_name(query, query->to, &to, error);
-	if (!err && from.service)
+	if (err)
+		return err;
+	err = parse_name(query, query->from, &from, error);
+	if (err)
+		return err;
+	err = parse_name(query, query->to, &to, error);
+	if (err)
+		return err;
+	if (from.service)
 		return parse_fail(error, -EINVAL, 0,
 				  "%s opens no connections: name one of its pods", from.text);
-	err = err ?: choose_family(query, &from, &to, &out->family, error);
+	err = choose_family(query, &from, &to, &out->family, error);
 	if (err)
 		return err;
 
@@ -359,6 +353,6 @@ int itinerary_resolve(const struct explain_query *query, struct itinerary *out,
 		find_service_at(query->store, &to.addr[out->family], out);
 	if (out->service)
 		return add_backends(query, out, error);
-	vector_push(&out->to, make_target(query, to.pod, &to.addr[out->family], out->port));
+	must_push(&out->to, make_target(query, to.pod, &to.addr[out->family], out->port));
 	return 0;
 }

@@ -1,19 +1,20 @@
-/* Turns the names in a query into ends, and a Service into its backends. */
+/* Resolves the names in a query to pods and addresses, and a Service to its backends. */
 #pragma once
 
 #include "lib/policy/evaluate.h"
 #include "lib/policy/explain.h"
 
 struct target {
-	struct end end;
+	struct flow_end end;
 	uint16_t port;
 	const struct kube_pod *host_pod; /* the hostNetwork pod that was named */
 	bool stale;			 /* a local pod that is on its last good rules */
 };
 
-VECTOR(targets, struct target);
+ARRAY(targets, struct target);
 
-struct itinerary {
+/* A query with its names resolved. */
+struct scenario {
 	struct target from;
 	struct targets to; /* one, unless it is a Service */
 	enum family family;
@@ -27,8 +28,8 @@ struct itinerary {
 };
 
 /* The caller frees out->to.items, after a failure too. */
-int itinerary_resolve(const struct explain_query *query, struct itinerary *out,
-		      struct parse_error *error);
+int scenario_resolve(const struct explain_query *query, struct scenario *out,
+		     struct parse_error *error);
 
 /* The name of the node that a target is, or runs on; "" if it is not known. */
 const char *target_node(const struct target *target);

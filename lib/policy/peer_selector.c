@@ -1,7 +1,7 @@
-/* Atoms: the questions that rules ask about peers. Rules that ask the same one share it. */
-#include "lib/policy/digest.h"
-#include "agent/policy/state.h"
+#include "lib/policy/peer_selector.h"
+
 #include "lib/base/intern.h"
+#include "lib/policy/digest.h"
 
 static uint64_t digest_selector(uint64_t digest, const struct selector *selector)
 {
@@ -34,75 +34,138 @@ static uint64_t digest_peer(uint64_t digest, const struct kube_peer *peer)
 	return digest;
 }
 
-static struct atom *atom_new(struct policies *policies, const struct atom_key *key)
+static struct peer_selector *selector_new(const struct peer_selector_key *key)
 {
-	struct atom *atom = must(calloc(1, sizeof(*atom)));
+	struct peer_selector *selector = must(calloc(1, sizeof(*selector)));
 
-	atom->key = *key;
+	selector->key = *key;
 	intern_ref(key->peers);
 	intern_ref(key->name);
-	atom->digest = digest_text(digest_number(DIGEST_START, key->kind), key->name ?: "");
+	selector->digest = digest_text(digest_number(DIGEST_START, key->kind), key->name ?: "");
+	if (key->kind == SELECT_PINNED)
+		selector->digest = digest_number(selector->digest, key->pin);
 	for (size_t i = 0; i < key->peer_count; i++) {
-		atom->digest = digest_peer(atom->digest, &key->peers[i]);
-		atom->has_pods |= key->peers[i].kind == KUBE_PEER_PODS;
-		atom->has_nodes |= key->peers[i].kind == KUBE_PEER_NODES;
-		atom->has_networks |= key->peers[i].kind == KUBE_PEER_NETWORK;
+		selector->digest = digest_peer(selector->digest, &key->peers[i]);
+		selector->has_pods |= key->peers[i].kind == KUBE_PEER_PODS;
+		selector->has_nodes |= key->peers[i].kind == KUBE_PEER_NODES;
+		selector->has_networks |= key->peers[i].kind == KUBE_PEER_NETWORK;
 	}
-	HASH_ADD(hh, policies->atoms, key, sizeof(atom->key), atom);
-	return atom;
+	return selector;
 }
 
-struct atom *atom_get(struct policies *policies, const struct atom_key *key)
+struct peer_selector *peer_selector_get(struct hash_index *table,
+					const struct peer_selector_key *key)
 {
-	struct atom *atom;
+	struct peer_selector *selector = hash_find(table, key, sizeof(*key));
 
-	HASH_FIND(hh, policies->atoms, key, sizeof(*key), atom);
-	if (!atom)
-		atom = atom_new(policies, key);
-	atom->references++;
-	return atom;
+	if (!selector) {
+		selector = selector_new(key);
+		hash_add(table, selector, node, key);
+	}
+	selector->references++;
+	return selector;
 }
 
-void atom_put(struct policies *policies, struct atom *atom)
+void peer_selector_put(struct hash_index *table, struct peer_selector *selector)
 {
-	if (--atom->references)
+	if (--selector->references)
 		return;
-	HASH_DEL(policies->atoms, atom);
-	intern_unref(atom->key.peers);
-	intern_unref(atom->key.name);
-	free(atom);
+	hash_remove(table, selector);
+	intern_unref(selector->key.peers);
+	intern_unref(selector->key.name);
+	free(selector);
 }
 
-bool atom_selects(const struct atom *atom, const struct party *party)
+static bool selects(const struct peer_selector *selector, const struct ip_owner *owner)
 {
-	if (!(atom->has_pods && party->namespace) && !(atom->has_nodes && party->node))
+	if (selector->key.kind == SELECT_UNKNOWN_POD)
+		return owner->unknown;
+	if (!(selector->has_pods && owner->namespace) && !(selector->has_nodes && owner->node))
 		return false;
-	for (size_t i = 0; i < atom->key.peer_count; i++) {
-		if (peer_selects(&atom->key.peers[i], atom->key.name, party))
+	for (size_t i = 0; i < selector->key.peer_count; i++) {
+		if (peer_selects(&selector->key.peers[i], selector->key.name, owner))
 			return true;
 	}
 	return false;
 }
 
-/* By digest first, so that a class's id does not depend on where its atoms were allocated. */
-static int atom_compare(const struct atom *a, const struct atom *b)
+void peer_selector_test(struct peer_selector *selector, const struct ip_owner *owner,
+			struct matches *out)
+{
+	if (selects(selector, owner))
+		must_push(out, { .selector = selector });
+	if (selector->key.kind != SELECT_NAMED_PORT || !owner->pod)
+		return;
+	for (size_t i = 0; i < owner->pod->port_count; i++) {
+		const struct kube_pod_port *port = &owner->pod->ports[i];
+
+		if (port->name == selector->key.name)
+			must_push(out, { selector, PORT_MATCH(port->protocol, port->port) });
+	}
+}
+
+bool peer_selector_reaches(const struct peer_selector *selector, const struct ip_owner *owner)
+{
+	for (size_t i = 0; selector->has_pods && i < selector->key.peer_count; i++) {
+		if (peer_selects_namespace(&selector->key.peers[i], selector->key.name, owner))
+			return true;
+	}
+	return selector->key.kind == SELECT_NAMED_PORT || selector->key.kind == SELECT_UNKNOWN_POD;
+}
+
+/* By digest first, so that a class's id does not depend on where its selectors were allocated. */
+static int selector_compare(const struct peer_selector *a, const struct peer_selector *b)
 {
 	return ORDER(a->digest, b->digest) ?: ORDER((uintptr_t)a, (uintptr_t)b);
 }
 
-int answer_compare(const void *left, const void *right)
+int match_compare(const void *left, const void *right)
 {
-	const struct answer *a = left, *b = right;
+	const struct match *a = left, *b = right;
 
-	return atom_compare(a->atom, b->atom) ?: ORDER(a->value, b->value);
+	return selector_compare(a->selector, b->selector) ?: ORDER(a->value, b->value);
 }
 
-static int answer_find(const void *atom, const void *answer)
+static int find_match(const void *selector, const void *match)
 {
-	return atom_compare(atom, ((const struct answer *)answer)->atom);
+	return selector_compare(selector, ((const struct match *)match)->selector);
 }
 
-bool answers_include(const struct answer *answers, size_t count, const struct atom *atom)
+void matches_add(struct matches *matches, struct peer_selector *selector, uint64_t value)
 {
-	return count && bsearch(atom, answers, count, sizeof(*answers), answer_find);
+	must_push(matches, { selector, value });
+	array_sort(matches->items, matches->count, match_compare);
+}
+
+const struct match *matches_find(const struct matches *matches,
+				 const struct peer_selector *selector)
+{
+	if (!matches->count)
+		return NULL;
+	return bsearch(selector, matches->items, matches->count, sizeof(struct match), find_match);
+}
+
+uint64_t matches_digest(const struct matches *matches)
+{
+	uint64_t digest = DIGEST_START;
+
+	for (size_t i = 0; i < matches->count; i++) {
+		digest = digest_number(digest, matches->items[i].selector->digest);
+		digest = digest_number(digest, matches->items[i].value);
+	}
+	return digest;
+}
+
+struct peer_selector *matches_next_difference(const struct matches *a, const struct matches *b,
+					      size_t at[2])
+{
+	for (; at[0] < a->count && at[1] < b->count; at[0]++, at[1]++) {
+		int order = match_compare(&a->items[at[0]], &b->items[at[1]]);
+
+		if (order)
+			return order < 0 ? a->items[at[0]++].selector : b->items[at[1]++].selector;
+	}
+	if (at[0] < a->count)
+		return a->items[at[0]++].selector;
+	return at[1] < b->count ? b->items[at[1]++].selector : NULL;
 }

@@ -1,31 +1,11 @@
-/* Rule sets: the policies of a pod in one direction. Pods with the same ones share a set. */
+#include "lib/policy/rule_set.h"
+
 #include "lib/policy/digest.h"
-#include "agent/policy/state.h"
-#include "lib/base/intern.h"
 
-static int pointer_compare(const void *left, const void *right)
+static bool policies_name_port(const struct applied_policies *policies, const char *name)
 {
-	return ORDER(*(const uintptr_t *)left, *(const uintptr_t *)right);
-}
-
-bool set_asks(const struct rule_set *set, const struct atom *atom)
-{
-	return set->atoms.count &&
-	       bsearch(&atom, set->atoms.items, set->atoms.count, sizeof(atom), pointer_compare);
-}
-
-struct rule_set *set_by_id(const struct policies *policies, uint32_t id)
-{
-	struct rule_set *set;
-
-	HASH_FIND(by_id, policies->sets_by_id, &id, sizeof(id), set);
-	return set;
-}
-
-static bool sources_name_port(const struct sources *sources, const char *name)
-{
-	for (size_t i = 0; i < sources->count; i++) {
-		const struct kube_rules *rules = &sources->items[i].rules;
+	for (size_t i = 0; i < policies->count; i++) {
+		const struct kube_rules *rules = &policies->items[i].rules;
 
 		for (size_t j = 0; j < rules->count; j++) {
 			for (size_t k = 0; k < rules->items[j].port_count; k++) {
@@ -37,147 +17,155 @@ static bool sources_name_port(const struct sources *sources, const char *name)
 	return false;
 }
 
-/* The parts are a heading, the sources, and then the pod's own ports that they name. */
-static void list_parts(const struct sources *sources, const struct party *subject,
-		       enum direction direction, enum enforcement enforcement,
-		       struct set_parts *parts)
+struct rule_set rule_set_select(const struct store *store, const struct policy_settings *settings,
+				const struct ip_owner *subject, enum direction direction)
 {
-	vector_push(parts, { .detail = (uint64_t)direction << 8 | enforcement });
-	for (size_t i = 0; i < sources->count; i++) {
-		const struct source *source = &sources->items[i];
+	const struct kube_pod *pod = subject->pod;
+	struct rule_set set = { .direction = direction };
 
-		vector_push(parts, { { source->object->namespace, source->object->name,
-				       source->rules.items },
-				     source->layer });
+	set.enforcement = policies_select(store, settings, subject, direction, &set.policies);
+	for (size_t i = 0; direction == INGRESS && pod && i < pod->port_count; i++) {
+		if (pod->ports[i].name[0] && policies_name_port(&set.policies, pod->ports[i].name))
+			must_push(&set.own_ports, pod->ports[i]);
 	}
-	for (size_t i = 0; direction == INGRESS && subject->pod && i < subject->pod->port_count;
-	     i++) {
-		const struct kube_pod_port *port = &subject->pod->ports[i];
-
-		if (port->name[0] && sources_name_port(sources, port->name))
-			vector_push(parts,
-				    { { port->name }, PORT_ANSWER(port->protocol, port->port) });
-	}
+	return set;
 }
 
-static struct atom *add_atom(struct policies *policies, struct rule_set *set,
-			     const struct atom_key *key)
+/* Names and rules are interned. An edit that leaves this direction alone keeps the set. */
+static bool applied_equal(const struct applied_policy *a, const struct applied_policy *b)
 {
-	struct atom *atom = atom_get(policies, key);
+	const struct kube_object *one = &a->policy->meta, *other = &b->policy->meta;
 
-	vector_push(&set->atoms, atom);
-	return atom;
+	return a->rules.items == b->rules.items && a->isolates == b->isolates &&
+	       a->policy->tier == b->policy->tier && one->kind == other->kind &&
+	       one->namespace == other->namespace && one->name == other->name;
 }
 
-/* Keeps one reference to each atom. */
-static void sort_atoms(struct policies *policies, struct rule_set *set)
+bool rule_set_equal(const struct rule_set *a, const struct rule_set *b)
 {
-	vector_sort(&set->atoms, pointer_compare);
-	for (size_t i = 1; i < set->atoms.count; i++) {
-		if (set->atoms.items[i] == set->atoms.items[i - 1])
-			atom_put(policies, set->atoms.items[i]);
+	if (a->direction != b->direction || a->enforcement != b->enforcement ||
+	    a->policies.count != b->policies.count || a->own_ports.count != b->own_ports.count)
+		return false;
+	for (size_t i = 0; i < a->policies.count; i++) {
+		if (!applied_equal(&a->policies.items[i], &b->policies.items[i]))
+			return false;
 	}
-	vector_sort_unique(&set->atoms, pointer_compare);
+	for (size_t i = 0; i < a->own_ports.count; i++) {
+		const struct kube_pod_port *one = &a->own_ports.items[i];
+		const struct kube_pod_port *other = &b->own_ports.items[i];
+
+		if (one->name != other->name || one->port != other->port ||
+		    one->protocol != other->protocol)
+			return false;
+	}
+	return true;
 }
 
-static void add_rule_atoms(struct policies *policies, struct rule_set *set,
-			   const struct source *source, struct set_rule *added)
+static struct peer_selector *add_selector(struct rule_set *set, struct hash_index *selectors,
+					  struct peer_selector_key key)
 {
-	const struct kube_rule *rule = added->rule;
-	struct atom_key key = { rule->peers, NULL, rule->peer_count, ATOM_PEERS };
-	bool asks_about_pods = false;
+	struct peer_selector *selector = peer_selector_get(selectors, &key);
+
+	must_push(&set->selectors, selector);
+	return selector;
+}
+
+/* Returns the selector of the rule's peers, or NULL if it names none. */
+static struct peer_selector *add_rule_selectors(struct rule_set *set, struct hash_index *selectors,
+						const struct kube_rule *rule, const char *home)
+{
+	struct peer_selector_key key = { .peers = rule->peers, .peer_count = rule->peer_count };
+	struct peer_selector *peers = NULL;
+	bool selects_pods;
 
 	for (size_t i = 0; i < rule->peer_count; i++) {
 		if (rule->peers[i].same_namespace)
-			key.name = source->object->namespace;
+			key.name = home;
 	}
-	if (rule->peer_count) {
-		added->peers = add_atom(policies, set, &key);
-		asks_about_pods = added->peers->has_pods;
-	}
+	if (rule->peer_count)
+		peers = add_selector(set, selectors, key);
+	selects_pods = peers && peers->has_pods;
+
 	for (size_t i = 0; set->direction == EGRESS && i < rule->port_count; i++) {
-		if (!rule->ports[i].name[0])
-			continue;
-		add_atom(policies, set,
-			 &(struct atom_key){ .kind = ATOM_PORT, .name = rule->ports[i].name });
-		asks_about_pods = true;
+		key = (struct peer_selector_key){ .kind = SELECT_NAMED_PORT,
+						  .name = rule->ports[i].name };
+		if (key.name[0]) {
+			add_selector(set, selectors, key);
+			selects_pods = true;
+		}
 	}
-	set->asks_about_pods |= asks_about_pods;
-	if (asks_about_pods && rule->action != KUBE_ACCEPT)
-		add_atom(policies, set, &policies->unknown->key);
+	set->selects_pods |= selects_pods;
+	if (selects_pods && rule->action != KUBE_ACCEPT)
+		add_selector(set, selectors,
+			     (struct peer_selector_key){ .kind = SELECT_UNKNOWN_POD });
+	return peers;
 }
 
-static struct policy_ref source_ref(const struct source *source, int rule)
+static struct policy_ref ref_to(const struct applied_policy *applied, int rule)
 {
-	const struct kube_object *object = source->object;
+	const struct kube_object *object = &applied->policy->meta;
 
 	return (struct policy_ref){ kube_kinds[object->kind].name, object->namespace, object->name,
 				    rule };
 }
 
-static void add_rules(struct policies *policies, struct rule_set *set, const struct source *source)
+static void add_rules(struct rule_set *set, struct hash_index *selectors,
+		      struct decisions *decisions, const struct applied_policy *applied)
 {
-	for (size_t i = 0; i < source->rules.count; i++) {
-		const struct kube_rule *rule = &source->rules.items[i];
-		struct policy_ref ref = source_ref(source, (int)i);
-		struct set_rule added = { .rule = rule,
-					  .layer = source->layer,
+	for (size_t i = 0; i < applied->rules.count; i++) {
+		const struct kube_rule *rule = &applied->rules.items[i];
+		struct policy_ref ref = ref_to(applied, (int)i);
+		struct set_rule added = { rule, .tier = applied->policy->tier,
 					  .action = rule->action };
 
 		if (!rule_is_unsupported(rule)) {
 			added.all_traffic = rule->port_count == 0;
-			add_rule_atoms(policies, set, source, &added);
+			added.peers = add_rule_selectors(set, selectors, rule, ref.namespace);
 		} else if (rule->action != KUBE_ACCEPT) {
 			added.action = KUBE_DENY;
 			added.all_traffic = true;
 		} else {
 			continue;
 		}
-		added.decision = decisions_get(&policies->decisions, &ref, 1);
-		vector_push(&set->rules, added);
+		added.decision = decisions_get(decisions, &ref, 1);
+		must_push(&set->rules, added);
 	}
 }
 
-static void add_sources(struct policies *policies, struct rule_set *set,
-			const struct sources *sources)
+static int pointer_compare(const void *left, const void *right)
 {
-	VECTOR(, struct policy_ref) isolating = {};
+	return ORDER(*(const uintptr_t *)left, *(const uintptr_t *)right);
+}
 
-	for (size_t i = 0; i < sources->count; i++) {
-		const struct source *source = &sources->items[i];
-
-		kube_object_ref(source->object);
-		vector_push(&set->sources, *source);
-		add_rules(policies, set, source);
-		if (source->layer == LAYER_NAMESPACE)
-			vector_push(&isolating, source_ref(source, POLICY_NO_RULE));
+/* Keeps one reference to each. */
+static void sort_selectors(struct rule_set *set, struct hash_index *selectors)
+{
+	array_sort(set->selectors.items, set->selectors.count, pointer_compare);
+	for (size_t i = 1; i < set->selectors.count; i++) {
+		if (set->selectors.items[i] == set->selectors.items[i - 1])
+			peer_selector_put(selectors, set->selectors.items[i]);
 	}
-	if (isolating.count)
-		set->isolation =
-			decisions_get(&policies->decisions, isolating.items, isolating.count);
-	free(isolating.items);
-	sort_atoms(policies, set);
+	array_sort_unique(set->selectors.items, set->selectors.count, pointer_compare);
 }
 
 static uint64_t digest_rule(uint64_t digest, const struct set_rule *rule)
 {
 	digest = digest_number(digest, rule->peers ? rule->peers->digest : 0);
-	digest = digest_number(digest_number(digest, rule->layer), rule->action);
+	digest = digest_number(digest_number(digest, rule->tier), rule->action);
 	digest = digest_number(digest_number(digest, rule->all_traffic), rule->decision);
 	digest = digest_number(digest, rule->rule->port_count);
 	for (size_t i = 0; i < rule->rule->port_count; i++) {
 		const struct kube_rule_port *port = &rule->rule->ports[i];
 
 		digest = digest_number(digest_text(digest, port->name), port->last);
-		digest = digest_number(digest, PORT_ANSWER(port->protocol, port->first));
+		digest = digest_number(digest, PORT_MATCH(port->protocol, port->first));
 	}
 	return digest;
 }
 
-/* Covers all that cell_compile() reads, so an earlier agent's cells under this id are its own. */
-static uint32_t choose_id(const struct policies *policies, const struct rule_set *set)
+static uint64_t digest_set(const struct rule_set *set)
 {
-	uint64_t digest = digest_number(DIGEST_START, set->parts.items[0].detail);
+	uint64_t digest = digest_number(DIGEST_START, set->direction << 8 | set->enforcement);
 
 	digest = digest_number(digest, set->isolation);
 	for (size_t i = 0; i < set->rules.count; i++)
@@ -186,113 +174,62 @@ static uint32_t choose_id(const struct policies *policies, const struct rule_set
 		const struct kube_pod_port *port = &set->own_ports.items[i];
 
 		digest = digest_number(digest_text(digest, port->name),
-				       PORT_ANSWER(port->protocol, port->port));
+				       PORT_MATCH(port->protocol, port->port));
 	}
-	while ((uint32_t)digest == RULE_SET_NONE || set_by_id(policies, (uint32_t)digest))
-		digest = digest_number(digest, 0);
-	return (uint32_t)digest;
+	return digest;
 }
 
-struct rule_set *set_for(struct policies *policies, const struct party *subject,
-			 enum direction direction)
+void rule_set_build(struct rule_set *set, struct hash_index *selectors, struct decisions *decisions)
 {
-	struct sources *sources = &policies->sources;
-	enum enforcement enforcement =
-		sources_select(policies->store, &policies->settings, subject, direction, sources);
-	struct set_parts parts = {};
-	struct rule_set *set;
+	ARRAY(, struct policy_ref) isolating = {};
 
-	if (!sources->count)
-		return NULL;
-	list_parts(sources, subject, direction, enforcement, &parts);
-	HASH_FIND(hh, policies->sets, parts.items, parts.count * sizeof(*parts.items), set);
-	if (set) {
-		free(parts.items);
-		return set;
+	for (size_t i = 0; i < set->policies.count; i++) {
+		const struct applied_policy *applied = &set->policies.items[i];
+
+		kube_object_ref(&applied->policy->meta);
+		add_rules(set, selectors, decisions, applied);
+		if (applied->isolates)
+			must_push(&isolating, ref_to(applied, POLICY_NO_RULE));
 	}
-
-	set = must(calloc(1, sizeof(*set)));
-	set->parts = parts;
-	set->direction = direction;
-	set->enforcement = enforcement;
-	add_sources(policies, set, sources);
-	for (size_t i = 1 + sources->count; i < parts.count; i++)
-		vector_push(&set->own_ports, { .name = parts.items[i].what[0],
-					       .protocol = parts.items[i].detail >> 16,
-					       .port = parts.items[i].detail });
-	set->id = choose_id(policies, set);
-	HASH_ADD_KEYPTR(hh, policies->sets, parts.items, parts.count * sizeof(*parts.items), set);
-	HASH_ADD(by_id, policies->sets_by_id, id, sizeof(set->id), set);
-	return set;
+	if (isolating.count)
+		set->isolation = decisions_get(decisions, isolating.items, isolating.count);
+	free(isolating.items);
+	sort_selectors(set, selectors);
+	set->digest = digest_set(set);
+	set->built = true;
 }
 
-static bool id_is_taken(const struct policies *policies, uint32_t id)
+void rule_set_clear(struct rule_set *set, struct hash_index *selectors, struct decisions *decisions)
 {
-	for (size_t i = 0; i < policies->old_rules.count; i++) {
-		if (policies->old_rules.items[i].key.set == id)
+	for (size_t i = 0; i < set->rules.count; i++)
+		decisions_put(decisions, set->rules.items[i].decision);
+	decisions_put(decisions, set->isolation);
+	for (size_t i = 0; i < set->selectors.count; i++)
+		peer_selector_put(selectors, set->selectors.items[i]);
+	for (size_t i = 0; set->built && i < set->policies.count; i++)
+		kube_object_unref(&set->policies.items[i].policy->meta);
+	free(set->policies.items);
+	free(set->own_ports.items);
+	free(set->rules.items);
+	free(set->selectors.items);
+}
+
+bool rule_set_uses(const struct rule_set *set, const struct peer_selector *selector)
+{
+	return set->selectors.count &&
+	       bsearch(&selector, set->selectors.items, set->selectors.count, sizeof(selector),
+		       pointer_compare);
+}
+
+bool rule_set_tells_apart(const struct rule_set *set, const struct matches *a,
+			  const struct matches *b)
+{
+	const struct peer_selector *selector;
+	size_t at[2] = {};
+
+	while ((selector = matches_next_difference(a, b, at))) {
+		if (rule_set_uses(set, selector))
 			return true;
 	}
-	return id == RULE_SET_NONE || set_by_id(policies, id);
-}
-
-uint32_t set_spare_id(const struct policies *policies, uint32_t original)
-{
-	uint64_t digest = digest_number(digest_text(DIGEST_START, "copy"), original);
-
-	while (id_is_taken(policies, (uint32_t)digest))
-		digest = digest_number(digest, 0);
-	return (uint32_t)digest;
-}
-
-struct rule_set *set_new_bare(struct policies *policies, uint32_t id)
-{
-	struct rule_set *set = must(calloc(1, sizeof(*set)));
-
-	set->id = id;
-	HASH_ADD(by_id, policies->sets_by_id, id, sizeof(set->id), set);
-	return set;
-}
-
-struct rule_set *set_inherit(struct policies *policies, uint32_t id)
-{
-	struct rule_set *set = set_new_bare(policies, id);
-
-	set->inherited = true;
-	add_atom(policies, set, &policies->inherited->key);
-	for (size_t i = 0; i < policies->old_rules.count; i++) {
-		if (policies->old_rules.items[i].key.set == id)
-			vector_push(&set->old_cells, policies->old_rules.items[i]);
-	}
-	return set;
-}
-
-void set_free(struct policies *policies, struct rule_set *set)
-{
-	if (set->parts.count)
-		HASH_DELETE(hh, policies->sets, set);
-	HASH_DELETE(by_id, policies->sets_by_id, set);
-	for (size_t i = 0; i < set->rules.count; i++)
-		decisions_put(&policies->decisions, set->rules.items[i].decision);
-	decisions_put(&policies->decisions, set->isolation);
-	for (size_t i = 0; i < set->atoms.count; i++)
-		atom_put(policies, set->atoms.items[i]);
-	for (size_t i = 0; i < set->sources.count; i++)
-		kube_object_unref(set->sources.items[i].object);
-	free(set->parts.items);
-	free(set->sources.items);
-	free(set->rules.items);
-	free(set->atoms.items);
-	free(set->own_ports.items);
-	free(set->old_cells.items);
-	free(set);
-}
-
-void sets_free_inactive(struct policies *policies)
-{
-	struct rule_set *set, *next;
-
-	HASH_ITER(hh, policies->sets, set, next) {
-		if (!set->active)
-			set_free(policies, set);
-	}
+	return false;
 }

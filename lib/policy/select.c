@@ -7,27 +7,27 @@
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 
-struct party party_of_pod(const struct store *store, const char *namespace,
-			  const struct kube_pod *pod)
+struct ip_owner owner_of_pod(const struct store *store, const char *namespace,
+			     const struct kube_pod *pod)
 {
-	return (struct party){
+	return (struct ip_owner){
 		.namespace = namespace,
 		.pod = pod,
 		.namespace_object = store_namespace(store, namespace),
 	};
 }
 
-struct party party_at(const struct store *store, const struct ip_addr *addr)
+struct ip_owner owner_at(const struct store *store, const struct ip_addr *addr)
 {
 	const struct kube_pod *pod = store_pod_by_addr(store, addr);
-	struct party party = {};
+	struct ip_owner owner = {};
 
 	if (pod) {
-		party = party_of_pod(store, pod->meta.namespace, pod);
-		party.unknown = !party.namespace_object;
+		owner = owner_of_pod(store, pod->meta.namespace, pod);
+		owner.unknown = !owner.namespace_object;
 	}
-	party.node = store_node_by_addr(store, addr);
-	return party;
+	owner.node = store_node_by_addr(store, addr);
+	return owner;
 }
 
 const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr)
@@ -39,41 +39,42 @@ const struct local_pod *local_pod_at(const struct local_pods *pods, const struct
 	return NULL;
 }
 
-static bool namespace_matches(const struct selector *selector, const struct party *party)
+static bool namespace_matches(const struct selector *selector, const struct ip_owner *owner)
 {
-	struct label name = { .value = party->namespace };
+	struct label name = { .value = owner->namespace };
 
-	if (party->namespace_object)
-		return selector_matches(selector, &party->namespace_object->meta.labels);
+	if (owner->namespace_object)
+		return selector_matches(selector, &owner->namespace_object->meta.labels);
 
+	/* Without its object, only the label that repeats its name is certain. */
 	name.key = intern_find(NAME_LABEL);
-	for (size_t i = 0; party->unknown && i < selector->count; i++) {
+	for (size_t i = 0; owner->unknown && i < selector->count; i++) {
 		if (selector->terms[i].key != name.key)
 			return false;
 	}
 	return selector_matches(selector, &(struct labels){ &name, name.key ? 1 : 0 });
 }
 
-static bool pod_matches(const struct selector *selector, const struct party *party)
+static bool pod_matches(const struct selector *selector, const struct ip_owner *owner)
 {
 	return selector_matches(selector,
-				party->pod ? &party->pod->meta.labels : &(struct labels){});
+				owner->pod ? &owner->pod->meta.labels : &(struct labels){});
 }
 
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
-			    const struct party *party)
+			    const struct ip_owner *owner)
 {
-	if (peer->kind != KUBE_PEER_PODS || !party->namespace)
+	if (peer->kind != KUBE_PEER_PODS || !owner->namespace)
 		return false;
-	return peer->same_namespace ? party->namespace == home
-				    : namespace_matches(&peer->namespaces, party);
+	return peer->same_namespace ? owner->namespace == home
+				    : namespace_matches(&peer->namespaces, owner);
 }
 
-bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party)
+bool peer_selects(const struct kube_peer *peer, const char *home, const struct ip_owner *owner)
 {
 	if (peer->kind == KUBE_PEER_NODES)
-		return party->node && selector_matches(&peer->selector, &party->node->meta.labels);
-	return peer_selects_namespace(peer, home, party) && pod_matches(&peer->selector, party);
+		return owner->node && selector_matches(&peer->selector, &owner->node->meta.labels);
+	return peer_selects_namespace(peer, home, owner) && pod_matches(&peer->selector, owner);
 }
 
 bool rule_is_unsupported(const struct kube_rule *rule)
@@ -111,33 +112,28 @@ bool namespace_loses_imds(const struct policy_settings *settings, const char *na
 	return settings->block_imds;
 }
 
-/* The API leaves ties open. Names break them, so that every node decides alike. */
-static int source_compare(const void *left, const void *right)
+static struct applied_policy apply(const struct kube_policy *policy, enum direction direction)
 {
-	const struct source *a = left, *b = right;
-
-	if (a->layer != b->layer)
-		return ORDER(a->layer, b->layer);
-	if (a->priority != b->priority)
-		return ORDER(a->priority, b->priority);
-	return strcmp(a->object->name, b->object->name);
+	if (direction == INGRESS)
+		return (struct applied_policy){ policy, policy->ingress, policy->isolates_ingress };
+	return (struct applied_policy){ policy, policy->egress, policy->isolates_egress };
 }
 
-bool policy_applies(const struct kube_policy *policy, const struct party *subject,
+bool policy_applies(const struct kube_policy *policy, const struct ip_owner *subject,
 		    enum direction direction)
 {
-	bool has_effect = direction == INGRESS ? policy->isolates_ingress || policy->ingress.count
-					       : policy->isolates_egress || policy->egress.count;
+	struct applied_policy applied = apply(policy, direction);
 
 	if (policy->meta.namespace[0] && policy->meta.namespace != subject->namespace)
 		return false;
-	return has_effect && namespace_matches(&policy->namespaces, subject) &&
+	return (applied.isolates || applied.rules.count) &&
+	       namespace_matches(&policy->namespaces, subject) &&
 	       pod_matches(&policy->pods, subject);
 }
 
 /* Adds those that ask for a dry run, or those that do not. Returns whether any of them isolates. */
-static bool add_policies(const struct store *store, const struct party *subject,
-			 enum direction direction, bool dry_runs, struct sources *out)
+static bool add_policies(const struct store *store, const struct ip_owner *subject,
+			 enum direction direction, bool dry_runs, struct applied_policies *out)
 {
 	bool isolated = false;
 
@@ -150,46 +146,50 @@ static bool add_policies(const struct store *store, const struct party *subject,
 			const struct kube_policy *policy = kube_as_policy(object);
 			bool is_dry_run =
 				policy->tier == KUBE_TIER_NAMESPACE && object_asks_audit(object);
-			struct source source = {
-				.object = object,
-				.rules = direction == INGRESS ? policy->ingress : policy->egress,
-				.layer = (enum layer)policy->tier,
-				.priority = policy->priority,
-			};
 
 			if (is_dry_run != dry_runs || !policy_applies(policy, subject, direction))
 				continue;
-			vector_push(out, source);
-			isolated |= source.layer == LAYER_NAMESPACE;
+			must_push(out, apply(policy, direction));
+			isolated |= out->items[out->count - 1].isolates;
 		}
 	}
 	return isolated;
 }
 
-enum enforcement sources_select(const struct store *store, const struct policy_settings *settings,
-				const struct party *subject, enum direction direction,
-				struct sources *out)
+/* The API leaves ties open. Names break them, so that every node decides alike. */
+static int applied_compare(const void *left, const void *right)
+{
+	const struct kube_policy *a = ((const struct applied_policy *)left)->policy;
+	const struct kube_policy *b = ((const struct applied_policy *)right)->policy;
+
+	if (a->tier != b->tier)
+		return ORDER(a->tier, b->tier);
+	if (a->priority != b->priority)
+		return ORDER(a->priority, b->priority);
+	return strcmp(a->meta.name, b->meta.name) ?: ORDER(a->meta.kind, b->meta.kind);
+}
+
+enum enforcement policies_select(const struct store *store, const struct policy_settings *settings,
+				 const struct ip_owner *subject, enum direction direction,
+				 struct applied_policies *out)
 {
 	const struct kube_namespace *namespace = subject->namespace_object;
+	bool isolated = add_policies(store, subject, direction, false, out);
 	enum enforcement enforcement = ENFORCED;
-	bool isolated;
-
-	out->count = 0;
-	isolated = add_policies(store, subject, direction, false, out);
 
 	if (settings->audit_all ||
 	    (settings->audit_annotations && namespace && object_asks_audit(&namespace->meta)))
 		enforcement = AUDITED;
 
 	/*
-	 * Beside an enforced policy, a dry run could only add to what is allowed. It must change
-	 * nothing, so there it is left out.
+	 * On a pod that an enforced policy isolates, a dry run could only add to what is allowed.
+	 * It must change nothing, so there it is left out.
 	 */
 	if (enforcement == AUDITED || !settings->audit_annotations)
 		add_policies(store, subject, direction, true, out);
 	else if (!isolated && add_policies(store, subject, direction, true, out))
 		enforcement = DRY_RUN;
 
-	vector_sort(out, source_compare);
+	array_sort(out->items, out->count, applied_compare);
 	return enforcement;
 }

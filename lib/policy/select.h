@@ -1,4 +1,4 @@
-/* What the API's selectors mean: which policies apply to a pod, and which peers a rule names. */
+/* What the rule model's selectors mean: which policies apply to a pod, and whom a peer names. */
 #pragma once
 
 #include "lib/kube/store/store.h"
@@ -23,8 +23,8 @@ struct policy_settings {
 	size_t pod_range_count;
 };
 
-/* Whoever holds an address. The pointers are the store's. */
-struct party {
+/* The pod or node that has an IP address; all zeroes for neither. The pointers are the store's. */
+struct ip_owner {
 	const char *namespace;	    /* interned; NULL unless it is a pod */
 	const struct kube_pod *pod; /* NULL for a sandbox that has no Pod object */
 	const struct kube_namespace *namespace_object;
@@ -32,66 +32,58 @@ struct party {
 	bool unknown; /* a pod whose labels, or whose namespace's, have not arrived */
 };
 
-/* A pod that is taken at its word: without a Namespace object, its namespace has only a name. */
-struct party party_of_pod(const struct store *store, const char *namespace,
-			  const struct kube_pod *pod);
+/* Never `unknown`: without a Namespace object, the namespace has only the label of its name. */
+struct ip_owner owner_of_pod(const struct store *store, const char *namespace,
+			     const struct kube_pod *pod);
 
 /* The pod or node that the store has at an address, if any. */
-struct party party_at(const struct store *store, const struct ip_addr *addr);
+struct ip_owner owner_at(const struct store *store, const struct ip_addr *addr);
 
-/* A sandbox on the agent's own node. It holds its addresses whatever the Pods' statuses say. */
+/* A sandbox on the agent's own node. It has its addresses whatever the Pods' statuses say. */
 struct local_pod {
-	struct party party;
+	struct ip_owner owner;
 	const char *name;
 	struct ip_addr addr[FAMILY_COUNT];
 	bool stale; /* it is on its last good rules */
 };
 
-VECTOR(local_pods, struct local_pod);
+ARRAY(local_pods, struct local_pod);
 
 /* NULL if there is none, or if `pods` is NULL. */
 const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr);
 
-/* Whether a peer selects the party by labels. `home` is the namespace of the peer's policy. */
-bool peer_selects(const struct kube_peer *peer, const char *home, const struct party *party);
+/* Whether a peer selects the owner by labels. `home` is the namespace of the peer's policy. */
+bool peer_selects(const struct kube_peer *peer, const char *home, const struct ip_owner *owner);
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
-			    const struct party *party);
+			    const struct ip_owner *owner);
 
 /* Whether a rule has a peer that cannot be enforced, and so must fail closed. */
 bool rule_is_unsupported(const struct kube_rule *rule);
 
-/* In the order of evaluation. */
-enum layer {
-	LAYER_ADMIN,
-	LAYER_NAMESPACE,
-	LAYER_BASELINE,
-	LAYER_COUNT,
-};
-
 enum enforcement {
 	ENFORCED,
-	DRY_RUN, /* every NetworkPolicy that selects the pod is a dry run, and Baseline holds */
+	DRY_RUN, /* every policy that isolates the pod is a dry run; the Baseline tier still drops
+		  */
 	AUDITED, /* only the Admin tier drops */
 };
 
 /* A policy, as it applies in one direction. */
-struct source {
-	const struct kube_object *object;
+struct applied_policy {
+	const struct kube_policy *policy;
 	struct kube_rules rules;
-	enum layer layer;
-	int32_t priority;
+	bool isolates;
 };
 
-VECTOR(sources, struct source);
+ARRAY(applied_policies, struct applied_policy);
 
 /* Whether a policy has a say about a pod's traffic in this direction. */
-bool policy_applies(const struct kube_policy *policy, const struct party *subject,
+bool policy_applies(const struct kube_policy *policy, const struct ip_owner *subject,
 		    enum direction direction);
 
-/* Fills `out` with the policies that have a say about a pod, in the order of evaluation. */
-enum enforcement sources_select(const struct store *store, const struct policy_settings *settings,
-				const struct party *subject, enum direction direction,
-				struct sources *out);
+/* Fills an empty `out` with the policies that apply to a pod, in the order of evaluation. */
+enum enforcement policies_select(const struct store *store, const struct policy_settings *settings,
+				 const struct ip_owner *subject, enum direction direction,
+				 struct applied_policies *out);
 
 /* Whether one of the configured pod ranges covers a prefix. */
 bool settings_cover(const struct policy_settings *settings, const struct ip_prefix *prefix);

@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <uthash.h>
+#include <utlist.h>
 
 #include "lib/kube/manifest/load.h"
 #include "lib/base/addr.h"
@@ -15,9 +15,13 @@
 
 #define ROOMY 1000000
 #define REST_TICKS 9
+#define JOIN_TRIES 4
+#define SCAN_BATCH 16
 
 struct rig_entry {
-	UT_hash_handle hh;
+	struct hash_node node;
+	struct rig_entry *prev, *next;
+	uint32_t number;      /* rises along the list */
 	struct ip_prefix key; /* the largest of the three */
 	uint32_t value;
 };
@@ -30,12 +34,7 @@ static const size_t key_sizes[TABLE_COUNT] = {
 
 static struct rig_entry *entry_find(const struct rig *rig, enum table table, const void *key)
 {
-	uint8_t bytes[sizeof(struct ip_prefix)];
-	struct rig_entry *entry;
-
-	memcpy(bytes, key, key_sizes[table]);
-	HASH_FIND(hh, rig->entries[table], bytes, key_sizes[table], entry);
-	return entry;
+	return hash_find(&rig->index[table], key, key_sizes[table]);
 }
 
 static bool is_dead(struct rig *rig)
@@ -45,15 +44,9 @@ static bool is_dead(struct rig *rig)
 
 static int wrote(struct rig *rig, enum table table, const void *key)
 {
-	rig->unannounced += table != TABLE_RULES;
 	if (rig->written)
 		rig->written(rig, table, key);
 	return 0;
-}
-
-static uint32_t tables_count(void *self, enum table table)
-{
-	return rig_count(self, table);
 }
 
 static uint32_t tables_capacity(void *self, enum table table)
@@ -73,7 +66,9 @@ static int tables_put(void *self, enum table table, const void *key, uint32_t va
 	if (!entry) {
 		entry = must(calloc(1, sizeof(*entry)));
 		memcpy(&entry->key, key, key_sizes[table]);
-		HASH_ADD(hh, rig->entries[table], key, key_sizes[table], entry);
+		entry->number = rig->writes;
+		hash_add_sized(&rig->index[table], entry, node, key, key_sizes[table]);
+		DL_APPEND(rig->entries[table], entry);
 	}
 	entry->value = value;
 	return wrote(rig, table, key);
@@ -81,7 +76,8 @@ static int tables_put(void *self, enum table table, const void *key, uint32_t va
 
 static void entry_free(struct rig *rig, enum table table, struct rig_entry *entry)
 {
-	HASH_DEL(rig->entries[table], entry);
+	hash_remove(&rig->index[table], entry);
+	DL_DELETE(rig->entries[table], entry);
 	free(entry);
 }
 
@@ -96,36 +92,103 @@ static int tables_remove(void *self, enum table table, const void *key)
 	return wrote(self, table, key);
 }
 
-static int tables_each(void *self, enum table table, table_visit_fn *visit, void *context)
+static int tables_scan(void *self, enum table table, struct table_cursor *cursor,
+		       table_visit_fn *visit, void *context)
 {
-	struct rig_entry *entry = ((struct rig *)self)->entries[table];
-	int result = 0;
+	struct rig_entry *entry, *next;
+	struct rig *rig = self;
+	int visited = 0;
 
-	for (; entry && !result; entry = entry->hh.next)
-		result = visit(&entry->key, &entry->value, context);
-	return result;
+	DL_FOREACH_SAFE(rig->entries[table], entry, next) {
+		int error;
+
+		if (entry->number < cursor->bucket)
+			continue;
+		cursor->bucket = entry->number;
+		if (visited++ == SCAN_BATCH)
+			return 1;
+		rig->reads++;
+		error = visit(&entry->key, &entry->value, context);
+		if (error)
+			return error;
+	}
+	*cursor = (struct table_cursor){};
+	return 0;
 }
 
-static void tables_advance(void *self)
+static uint64_t tables_grace_begin(void *self)
 {
-	((struct rig *)self)->unannounced = 0;
+	return ++((struct rig *)self)->graces_begun;
 }
 
-static void tables_quiesce(void *self)
+static bool tables_grace_has_passed(void *self, uint64_t ticket)
 {
+	return ticket <= ((struct rig *)self)->graces_passed;
 }
 
 struct policy_tables rig_tables(struct rig *rig)
 {
-	return (struct policy_tables){ tables_put,	tables_remove,
-				       tables_each,	tables_count,
-				       tables_capacity, tables_advance,
-				       tables_quiesce,	rig };
+	return (struct policy_tables){
+		.put = tables_put,
+		.remove = tables_remove,
+		.scan = tables_scan,
+		.capacity = tables_capacity,
+		.grace_begin = tables_grace_begin,
+		.grace_has_passed = tables_grace_has_passed,
+		.self = rig,
+	};
+}
+
+static void wake(void *context)
+{
+	((struct rig *)context)->marked = true;
+}
+
+struct policy_waker rig_waker(struct rig *rig)
+{
+	return (struct policy_waker){ wake, rig };
+}
+
+bool rig_step(struct rig *rig)
+{
+	if (!rig->marked && !rig->packets_linger && rig->graces_passed < rig->graces_begun) {
+		rig->graces_passed = rig->graces_begun;
+		rig->marked = true;
+	}
+	if (!rig->marked || !rig->policies)
+		return false;
+	rig->marked = false;
+	if (policies_step(rig->policies, 0) == RECONCILE_MORE)
+		rig->marked = true;
+	return true;
+}
+
+void rig_run(struct rig *rig)
+{
+	while (!rig->paused && rig_step(rig))
+		continue;
+}
+
+void rig_tick(struct rig *rig)
+{
+	policies_tick(rig->policies);
+	rig_run(rig);
+}
+
+unsigned int rig_repair(struct rig *rig)
+{
+	unsigned int repaired;
+	int result = policies_verify(rig->policies, true, 0, &repaired);
+
+	while (result == RECONCILE_MORE)
+		result = policies_verify(rig->policies, false, 0, &repaired);
+	assert_int_equal(result, RECONCILE_DONE);
+	return repaired;
 }
 
 uint32_t rig_count(const struct rig *rig, enum table table)
 {
-	return HASH_COUNT(rig->entries[table]);
+	return rig->index[table].count;
 }
 
 struct ip_addr rig_addr(const char *text)
@@ -152,7 +215,7 @@ uint32_t rig_class(const struct rig *rig, const struct ip_addr *peer)
 	if (best)
 		return best->value;
 	for (const struct rig_entry *entry = rig->entries[TABLE_PREFIXES]; entry;
-	     entry = entry->hh.next) {
+	     entry = entry->next) {
 		if ((!best || entry->key.bits > best->key.bits) && trie_matches(&entry->key, peer))
 			best = entry;
 	}
@@ -211,6 +274,7 @@ int rig_join(struct rig *rig, int slot, const char *namespace, const char *name,
 	     char error[POLICY_ERROR_MAX])
 {
 	struct rig_pod *pod = &rig->pods[slot];
+	int err = -EAGAIN;
 
 	*pod = (struct rig_pod){ .rig = rig };
 	snprintf(pod->namespace, sizeof(pod->namespace), "%s", namespace);
@@ -223,7 +287,11 @@ int rig_join(struct rig *rig, int slot, const char *namespace, const char *name,
 	prefix_addr_at(&rig->pod_ranges[FAMILY_V4], 257 + slot, &pod->sandbox.addr[FAMILY_V4]);
 	pod->sandbox.addr[FAMILY_V6] = rig_addr("fd00:244:0:1::");
 	pod->sandbox.addr[FAMILY_V6].word[3] = __builtin_bswap32(slot + 1);
-	return policy_join(rig->policies, &pod->sandbox, &pod->member, &pod->binding, error);
+	for (int tries = 0; err == -EAGAIN && tries < JOIN_TRIES; tries++) {
+		err = policy_join(rig->policies, &pod->sandbox, &pod->member, &pod->binding, error);
+		rig_run(rig);
+	}
+	return err;
 }
 
 void rig_leave(struct rig *rig, int slot)
@@ -232,6 +300,7 @@ void rig_leave(struct rig *rig, int slot)
 
 	rig->pods[slot] = (struct rig_pod){};
 	policy_leave(rig->policies, member);
+	rig_run(rig);
 }
 
 void rig_stop(struct rig *rig)
@@ -240,25 +309,26 @@ void rig_stop(struct rig *rig)
 	for (enum pod_need need = 0; need < POD_NEED_COUNT; need++)
 		store_need_all_pods(rig->store, need, false);
 	rig->dies_at = 0;
-	rig->unannounced = 0;
 }
 
 void rig_start(struct rig *rig)
 {
 	struct policy_tables tables = rig_tables(rig);
 
-	assert_int_equal(policies_new(&rig->policies, rig->store, &rig->settings, &tables), 0);
+	assert_int_equal(
+		policies_new(&rig->policies, rig->store, &rig->settings, &tables, rig_waker(rig)),
+		0);
 	for (struct rig_pod *pod = rig->pods; pod < rig->pods + RIG_PODS; pod++) {
 		if (pod->member)
 			policy_restore(rig->policies, &pod->sandbox, &pod->binding, &pod->member);
 	}
-	policies_tick(rig->policies);
+	rig_tick(rig);
 }
 
 void rig_rest(struct rig *rig)
 {
 	for (int i = 0; i < REST_TICKS; i++)
-		policies_tick(rig->policies);
+		rig_tick(rig);
 }
 
 void rig_apply(struct rig *rig, const char *format, ...)
@@ -272,12 +342,19 @@ void rig_apply(struct rig *rig, const char *format, ...)
 	va_end(arguments);
 	if (store_load_text(rig->store, text, &error))
 		fail_msg("%s in:\n%s", error.message, text);
+	rig_run(rig);
+}
+
+void rig_flush(struct rig *rig)
+{
+	store_flush(rig->store);
+	rig_run(rig);
 }
 
 void rig_delete(struct rig *rig, enum kube_kind kind, const char *namespace, const char *name)
 {
 	store_remove(rig->store, kind, namespace, name);
-	store_flush(rig->store);
+	rig_flush(rig);
 }
 
 struct rig *rig_new(void)

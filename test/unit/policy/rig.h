@@ -1,6 +1,7 @@
 /*
- * A policy engine over a model of the kernel's tables, which can fill up or stop taking writes,
- * and which judges packets by the lookup that maps.h specifies.
+ * The policy reconciler over a model of the kernel's tables, which can fill up or stop taking
+ * writes, and which judges packets by the lookup that weft/policy.h specifies. Every step is given
+ * a deadline that has passed, so the reconciler stops and resumes wherever it can.
  */
 #pragma once
 
@@ -26,10 +27,15 @@ struct rig {
 	struct rig_pod pods[RIG_PODS];
 
 	struct rig_entry *entries[TABLE_COUNT];
+	struct hash_index index[TABLE_COUNT];
 	uint32_t capacity[TABLE_COUNT];
-	unsigned int writes;
-	unsigned int dies_at;	  /* no write is taken from this one on; 0 for never */
-	unsigned int unannounced; /* changes of class or binding since the generation moved */
+	unsigned int writes, reads;
+	unsigned int dies_at; /* no write is taken from this one on; 0 for never */
+
+	bool marked;
+	bool paused; /* only rig_step() runs the reconciler; otherwise every call here does */
+	bool packets_linger; /* no grace period ends */
+	uint64_t graces_begun, graces_passed;
 
 	/* Called after each write. `key` is NULL for a binding. */
 	void (*written)(struct rig *rig, enum table table, const void *key);
@@ -43,6 +49,15 @@ DEFINE_AUTO(struct rig *, rig_free)
 
 void rig_stop(struct rig *rig);
 void rig_start(struct rig *rig);
+
+/* One step. Returns false if the reconciler had not asked for one. */
+bool rig_step(struct rig *rig);
+void rig_run(struct rig *rig);
+void rig_tick(struct rig *rig);
+void rig_flush(struct rig *rig);
+
+/* One whole verification. Returns a bit for each table that needed repair. */
+unsigned int rig_repair(struct rig *rig);
 
 /* Ticks until the garbage is gone, and what did not fit has been tried again. */
 void rig_rest(struct rig *rig);
@@ -62,5 +77,6 @@ uint32_t rig_set(const struct rig *rig, int slot, enum direction direction);
 uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t protocol,
 		    uint16_t port);
 
-/* The tables as the engine sees them, for meddling. */
+/* The tables as the reconciler sees them, for meddling. */
 struct policy_tables rig_tables(struct rig *rig);
+struct policy_waker rig_waker(struct rig *rig);

@@ -87,67 +87,76 @@ static void on_write(struct rig *rig, enum table table, const void *key)
 	}
 }
 
-static struct end end_of(const struct world *world, const struct ip_addr *addr, bool *stale)
+static struct flow_end end_of(const struct world *world, const struct ip_addr *addr, bool *stale)
 {
 	const struct rig *rig = world->rig;
-	struct end end = end_at(rig->store, &rig->settings, addr);
+	struct flow_end end = flow_end_at(rig->store, &rig->settings, addr);
 	struct local_pods pods = policies_local_pods(rig->policies);
 	const struct local_pod *local = local_pod_at(&pods, addr);
 
 	*stale = local && local->stale;
 	if (local)
-		end.party = local->party;
+		end.owner = local->owner;
 	free(pods.items);
 	return end;
 }
 
 static void check_names(const struct world *world, uint32_t decision,
-			const struct judgement *judgement)
+			const struct evaluation *evaluation)
 {
 	const struct policy_ref *refs;
 	size_t count = policy_decision_refs(world->rig->policies, decision, &refs);
-	const struct layer_result *result;
+	const struct tier_result *result;
 
-	assert_int_equal(count > 0, judgement->decider != LAYER_COUNT);
+	assert_int_equal(count > 0, evaluation->decider != KUBE_TIER_COUNT);
 	if (!count)
 		return;
-	result = &judgement->layers[judgement->decider];
-	assert_int_equal(refs[0].rule, result->source ? (int)result->rule : POLICY_NO_RULE);
-	if (result->source)
-		assert_string_equal(refs[0].name, result->source->object->name);
+	result = &evaluation->tiers[evaluation->decider];
+	assert_int_equal(refs[0].rule, result->applied ? (int)result->rule : POLICY_NO_RULE);
+	if (result->applied)
+		assert_string_equal(refs[0].name, result->applied->policy->meta.name);
+}
+
+static struct evaluation evaluate_side(const struct rig *rig, size_t side,
+				       const struct flow_end *own, const struct flow_end *other,
+				       size_t kind)
+{
+	enum direction direction = side % DIRECTION_COUNT;
+	struct connection connection = { direction == EGRESS ? *own : *other,
+					 direction == EGRESS ? *other : *own,
+					 addr_family(&other->addr), traffic[kind].protocol,
+					 traffic[kind].port };
+	struct evaluation evaluation;
+
+	evaluate(rig->store, &rig->settings, &connection, direction, &evaluation);
+	return evaluation;
 }
 
 /* Unless `exact`, the tables may drop what the evaluator lets pass. */
 static void check_pair(struct world *world, size_t side, size_t peer, bool exact)
 {
 	const struct rig *rig = world->rig;
-	enum direction direction = side % DIRECTION_COUNT;
 	const struct rig_pod *pod = &rig->pods[side / DIRECTION_COUNT];
 	uint32_t set = side_set(world, side), class = rig_class(rig, &world->peers[peer]);
 	bool stale, any_passes = false;
-	struct end other = end_of(world, &world->peers[peer], &stale);
-	struct end own = end_of(world, &pod->sandbox.addr[FAMILY_V4], &stale);
+	struct flow_end other = end_of(world, &world->peers[peer], &stale);
+	struct flow_end own = end_of(world, &pod->sandbox.addr[FAMILY_V4], &stale);
 
 	for (size_t i = 0; i < ARRAY_SIZE(traffic) && (exact || !stale); i++) {
-		struct connection connection = { direction == EGRESS ? own : other,
-						 direction == EGRESS ? other : own,
-						 addr_family(&other.addr), traffic[i].protocol,
-						 traffic[i].port };
 		uint32_t decision =
 			rig_decide(rig, set, class, traffic[i].protocol, traffic[i].port);
 		enum verdict verdict = DECISION_VERDICT(decision);
-		struct judgement judgement;
+		struct evaluation evaluation = evaluate_side(rig, side, &own, &other, i);
 
-		evaluate(rig->store, &rig->settings, &connection, direction, &judgement);
-		if (exact ? verdict != judgement.verdict
-			  : verdict <= VERDICT_AUDIT && judgement.verdict > VERDICT_AUDIT)
+		if (exact ? verdict != evaluation.verdict
+			  : verdict <= VERDICT_AUDIT && evaluation.verdict > VERDICT_AUDIT)
 			fail_msg("seed %u, step %u: side %zu, %s, %s port %u: verdict %d, not %d",
 				 world->seed, world->step, side, peer_texts[peer],
 				 proto_text(traffic[i].protocol), traffic[i].port, verdict,
-				 judgement.verdict);
+				 evaluation.verdict);
 		if (exact)
-			check_names(world, decision, &judgement);
-		free(judgement.sources.items);
+			check_names(world, decision, &evaluation);
+		free(evaluation.policies.items);
 		world->totals[verdict]++;
 		any_passes |= verdict <= VERDICT_AUDIT;
 	}
@@ -158,7 +167,6 @@ static void check_pair(struct world *world, size_t side, size_t peer, bool exact
 
 static void check_tables(struct world *world, bool exact)
 {
-	assert_int_equal(world->rig->unannounced, 0);
 	for (size_t side = 0; side < SIDES; side++) {
 		for (size_t peer = 0;
 		     world->rig->pods[side / DIRECTION_COUNT].member && peer < PEERS; peer++)
@@ -334,7 +342,7 @@ static void world_finish(struct world *world)
 	rig_start(rig);
 	rig_rest(rig);
 	writes = rig->writes;
-	assert_int_equal(policies_repair(rig->policies), 0);
+	assert_int_equal(rig_repair(rig), 0);
 	rig_stop(rig);
 	rig_start(rig);
 	rig_rest(rig);
@@ -368,7 +376,7 @@ static void edit_step(struct world *world)
 {
 	edit(world);
 	for (unsigned int ticks = dice(3); ticks; ticks--)
-		policies_tick(world->rig->policies);
+		rig_tick(world->rig);
 	check_tables(world, true);
 	end_transition(world, true);
 }
@@ -401,6 +409,70 @@ static void batch_step(struct world *world)
 static void every_write_of_a_batch_gives_the_old_verdict_or_the_new(void **state)
 {
 	run_seeds(batch_step, 1);
+}
+
+/* Makes the evaluator's present verdicts acceptable during this transition. */
+static void accept_version(struct world *world)
+{
+	const struct rig *rig = world->rig;
+	bool stale;
+
+	for (size_t side = 0; side < SIDES; side++) {
+		const struct rig_pod *pod = &rig->pods[side / DIRECTION_COUNT];
+		struct flow_end own = end_of(world, &pod->sandbox.addr[FAMILY_V4], &stale);
+
+		for (size_t peer = 0; pod->member && peer < PEERS; peer++) {
+			struct flow_end other = end_of(world, &world->peers[peer], &stale);
+
+			for (size_t i = 0; i < ARRAY_SIZE(traffic); i++) {
+				struct evaluation evaluation =
+					evaluate_side(rig, side, &own, &other, i);
+
+				world->before.of[side][peer][i] |= 1 << evaluation.verdict;
+				free(evaluation.policies.items);
+			}
+		}
+	}
+}
+
+static void run_a_little(struct rig *rig)
+{
+	if (!dice(4))
+		rig_tick(rig);
+	for (unsigned int steps = dice(1 << dice(10)); steps; steps--)
+		rig_step(rig);
+}
+
+/*
+ * Edits arrive while earlier ones are half applied. Each kind has its own watch, so only edits of
+ * one kind have an order that the verdicts must respect.
+ */
+static void overlap_step(struct world *world)
+{
+	struct rig *rig = world->rig;
+	unsigned int kind = dice(3);
+
+	rig->paused = true;
+	for (unsigned int edits = 2 + dice(3); edits; edits--) {
+		if (kind == 0)
+			edit_policy(rig);
+		else if (kind == 1)
+			edit_namespace(rig);
+		else
+			(dice(2) ? edit_policy : dice(2) ? edit_remote_pod : edit_namespace)(rig);
+		if (kind < 2)
+			accept_version(world);
+		run_a_little(rig);
+	}
+	rig->paused = false;
+	rig_run(rig);
+	check_tables(world, true);
+	end_transition(world, kind < 2);
+}
+
+static void every_write_of_overlapping_edits_gives_the_verdict_of_one_of_them(void **state)
+{
+	run_seeds(overlap_step, 2);
 }
 
 /* The agent dies part of the way through an update, or is down for several. */
@@ -457,8 +529,8 @@ static void list_remote_pods(struct rig *rig, const struct kube_object *hidden[R
 		if (hidden[i])
 			assert_int_equal(store_put(rig->store, hidden[i]), 0);
 		kube_object_unref(hidden[i]);
-		store_flush(rig->store);
-		policies_tick(rig->policies);
+		rig_flush(rig);
+		rig_tick(rig);
 	}
 }
 
@@ -474,7 +546,7 @@ static void widen(struct world *world, const struct kube_object *hidden[REMOTE_P
 	if (!asked)
 		check_tables(world, true);
 	store_set_all_pods(rig->store, true);
-	store_flush(rig->store);
+	rig_flush(rig);
 	check_tables(world, true);
 	end_transition(world, true);
 }
@@ -536,7 +608,7 @@ static void overflow_step(struct world *world)
 		edit_policy(rig);
 		rig_start(rig);
 	}
-	policies_tick(rig->policies);
+	rig_tick(rig);
 	policies_stats(rig->policies, &stats);
 	check_tables(world, !stats.problem[0]);
 }
@@ -551,6 +623,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_batch_gives_the_old_verdict_or_the_new),
+		cmocka_unit_test(every_write_of_overlapping_edits_gives_the_verdict_of_one_of_them),
 		cmocka_unit_test(every_write_of_a_restart_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_change_of_scope_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(full_tables_never_widen_access_and_recover),

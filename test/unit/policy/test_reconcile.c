@@ -1,4 +1,4 @@
-/* What the engine promises about pods, limits and costs, case by case. */
+/* What the reconciler promises about pods, limits and costs, case by case. */
 #include <errno.h>
 #include <netinet/in.h>
 #include <setjmp.h>
@@ -131,7 +131,9 @@ static void a_pod_waits_until_the_store_has_synced(void **state)
 
 	assert_int_equal(store_new(&store), 0);
 	store_mark_synced(store, KUBE_ALL_KINDS & ~KUBE_BIT(KUBE_CLUSTER_POLICY));
-	assert_int_equal(policies_new(&policies, store, &(struct policy_settings){}, &tables), 0);
+	assert_int_equal(policies_new(&policies, store, &(struct policy_settings){}, &tables,
+				      rig_waker(*state)),
+			 0);
 	assert_int_equal(policy_join(policies, &(struct policy_sandbox){}, NULL, NULL, error),
 			 -EAGAIN);
 }
@@ -441,10 +443,10 @@ static void repair_undoes_what_others_wrote(void **state)
 	tables.put(rig, TABLE_PEERS, &stranger, rig_class(rig, &client));
 	tables.remove(rig, TABLE_PEERS, &client);
 
-	assert_int_equal(policies_repair(rig->policies), 1 << TABLE_RULES | 1 << TABLE_PEERS);
+	assert_int_equal(rig_repair(rig), 1 << TABLE_RULES | 1 << TABLE_PEERS);
 	assert_in(rig, "10.244.2.1", 80, ALLOW);
 	assert_in(rig, "192.0.2.1", 80, ISOLATED);
-	assert_int_equal(policies_repair(rig->policies), 0);
+	assert_int_equal(rig_repair(rig), 0);
 }
 
 static void narrow(struct rig *rig)
@@ -457,7 +459,7 @@ static void widen(struct rig *rig)
 {
 	put_pod(rig, "client", "labels: {app: client}", "10.244.2.1");
 	store_set_all_pods(rig->store, true);
-	store_flush(rig->store);
+	rig_flush(rig);
 }
 
 static void only_rules_about_pods_on_a_local_pod_need_other_nodes_pods(void **state)
@@ -519,7 +521,7 @@ static void a_pod_that_cannot_join_asks_for_the_pods_for_a_while(void **state)
 	put_pod(rig, "db", "labels: {app: db}", "");
 	assert_int_equal(store_pod_needs(rig->store), 0);
 	assert_int_equal(rig_join(rig, 1, "shop", "db", NULL, error), -EAGAIN);
-	policies_tick(rig->policies);
+	rig_tick(rig);
 	assert_int_equal(store_pod_needs(rig->store), 1u << POD_NEED_POLICY);
 	rig_rest(rig);
 	assert_int_equal(store_pod_needs(rig->store), 0);
@@ -544,6 +546,172 @@ static void old_rules_about_pods_are_not_taken_over_without_them(void **state)
 	assert_in(rig, "10.244.2.2", 80, ALLOW);
 	rig_rest(rig);
 	assert_int_equal(store_pod_needs(rig->store), 0);
+}
+
+/* ---- Work is counted here, not timed ---- */
+
+#define WIDE_PORTS 2000
+
+static void no_step_makes_more_than_one_write(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int before;
+
+	rig->paused = true;
+	for (int ports = WIDE_PORTS; ports <= WIDE_PORTS + 1; ports++) {
+		put_wide_policy(rig, ports);
+		for (before = rig->writes; rig_step(rig); before = rig->writes)
+			assert_in_range(rig->writes - before, 0, 1);
+	}
+	rig_tick(rig);
+	for (before = rig->writes; rig_step(rig); before = rig->writes)
+		assert_in_range(rig->writes - before, 0, 1);
+	assert_true(rig->writes > 3 * WIDE_PORTS);
+}
+
+static void verification_is_sliced_and_blames_nobody_for_updates(void **state)
+{
+	struct rig *rig = *state;
+	unsigned int repaired, calls = 0;
+	int result;
+
+	put_wide_policy(rig, WIDE_PORTS);
+	do {
+		rig->reads = 0;
+		result = policies_verify(rig->policies, calls == 0, 0, &repaired);
+		assert_in_range(rig->reads, 0, WIDE_PORTS / 10);
+		if (++calls == 20) {
+			put_wide_policy(rig, WIDE_PORTS + 1);
+			put_pod(rig, "second", "labels: {app: client}", "10.244.2.2");
+			rig_rest(rig);
+		}
+	} while (result == RECONCILE_MORE);
+	assert_int_equal(result, RECONCILE_DONE);
+	assert_true(calls > 20);
+	assert_int_equal(repaired, 0);
+}
+
+static void step_until_writes(struct rig *rig, unsigned int writes)
+{
+	while (rig->writes < writes)
+		assert_true(rig_step(rig));
+}
+
+static void a_small_deny_overtakes_a_large_update(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+
+	assert_int_equal(rig_join(rig, 1, "other", "db", NULL, error), 0);
+	rig->paused = true;
+	put_wide_policy(rig, WIDE_PORTS);
+	step_until_writes(rig, 100);
+	rig_apply(rig, "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\n"
+		       "metadata: {namespace: other, name: deny}\nspec: {}");
+	while (rig_set(rig, 1, INGRESS) == RULE_SET_NONE)
+		assert_true(rig_step(rig));
+	assert_in_range(rig->writes, 100, 120);
+}
+
+static void only_a_pod_that_needs_a_large_set_waits_for_it(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+	int err;
+
+	rig->paused = true;
+	put_wide_policy(rig, WIDE_PORTS);
+	step_until_writes(rig, 100);
+	assert_int_equal(rig_join(rig, 1, "shop", "new", NULL, error), -EAGAIN);
+	while ((err = rig_join(rig, 2, "other", "db", NULL, error)) == -EAGAIN)
+		assert_true(rig_step(rig));
+	assert_int_equal(err, 0);
+	assert_in_range(rig->writes, 100, 120);
+
+	rig->paused = false;
+	join(rig, 1, "new", NULL);
+	assert_int_equal(rig_set(rig, 1, INGRESS), rig_set(rig, 0, INGRESS));
+}
+
+/* Each deletion arrives by itself, with one step after it. */
+static void a_bulk_delete_costs_a_few_updates_and_not_one_each(void **state)
+{
+	const unsigned int count = 200;
+	struct rig *rig = *state;
+	char name[32], spec[64];
+	unsigned int writes;
+
+	rig->paused = true;
+	for (unsigned int i = 0; i < count; i++) {
+		snprintf(name, sizeof(name), "name: p%u", i);
+		snprintf(spec, sizeof(spec), "ingress: [{ports: [{port: %u}]}]", 1000 + 2 * i);
+		put_policy(rig, name, spec);
+	}
+	while (rig_step(rig))
+		continue;
+	writes = rig->writes;
+	for (unsigned int i = 0; i < count; i++) {
+		snprintf(name, sizeof(name), "p%u", i);
+		rig_delete(rig, KUBE_POLICY, "shop", name);
+		rig_step(rig);
+	}
+	rig->paused = false;
+	rig_rest(rig);
+	assert_int_equal(rig_count(rig, TABLE_RULES), 0);
+	assert_in_range(rig->writes - writes, count, 4 * count);
+}
+
+static void a_stream_of_edits_does_not_starve_a_pod(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->paused = true;
+	for (int edits = 0; rig_set(rig, 0, INGRESS) == RULE_SET_NONE; edits++) {
+		assert_in_range(edits, 0, 500);
+		put_wide_policy(rig, 10 + edits);
+		rig_step(rig);
+	}
+}
+
+static void old_entries_stay_until_packets_have_left_them(void **state)
+{
+	struct rig *rig = *state;
+	uint32_t entries;
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	entries = rig_count(rig, TABLE_RULES);
+	rig->packets_linger = true;
+	rig_delete(rig, KUBE_POLICY, "shop", "web");
+	rig_rest(rig);
+	assert_int_equal(rig_count(rig, TABLE_RULES), entries);
+
+	/* The wait holds up nothing else. */
+	put_policy(rig, "name: closed", "");
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+	rig->packets_linger = false;
+	rig_rest(rig);
+	assert_int_equal(rig_count(rig, TABLE_RULES), 1);
+}
+
+static void a_peer_may_appear_after_any_step_of_an_update(void **state)
+{
+	bool interrupted = true;
+
+	for (unsigned int steps = 0; interrupted; steps++) {
+		struct rig *rig;
+
+		tear_down(state);
+		set_up(state);
+		rig = *state;
+		rig->paused = true;
+		put_policy(rig, "name: web",
+			   "ingress: [{from: [{podSelector: {matchLabels: {app: guest}}}]}]");
+		for (unsigned int i = 0; i < steps && interrupted; i++)
+			interrupted = rig_step(rig);
+		rig->paused = false;
+		put_pod(rig, "guest", "labels: {app: guest}", "10.244.2.2");
+		assert_in(rig, "10.244.2.2", 80, ALLOW);
+	}
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
@@ -575,7 +743,15 @@ int main(void)
 		TEST(rules_about_pods_wait_for_all_of_them),
 		TEST(a_pod_that_cannot_join_asks_for_the_pods_for_a_while),
 		TEST(old_rules_about_pods_are_not_taken_over_without_them),
+		TEST(no_step_makes_more_than_one_write),
+		TEST(verification_is_sliced_and_blames_nobody_for_updates),
+		TEST(a_small_deny_overtakes_a_large_update),
+		TEST(only_a_pod_that_needs_a_large_set_waits_for_it),
+		TEST(a_bulk_delete_costs_a_few_updates_and_not_one_each),
+		TEST(a_stream_of_edits_does_not_starve_a_pod),
+		TEST(old_entries_stay_until_packets_have_left_them),
+		TEST(a_peer_may_appear_after_any_step_of_an_update),
 	};
 
-	return cmocka_run_group_tests_name("policy engine", tests, NULL, NULL);
+	return cmocka_run_group_tests_name("policy reconciler", tests, NULL, NULL);
 }

@@ -1,0 +1,282 @@
+/*
+ * Plans which rule sets each local pod should have, and binds it to them once they are written.
+ *
+ * A plan is carried out even if the policies change again meanwhile, and only then is the next one
+ * made. So any number of edits costs one more update, and no stream of edits can starve a pod.
+ */
+#include "agent/policy/state.h"
+#include "lib/base/intern.h"
+
+#define MIRROR_ANNOTATION "kubernetes.io/config.mirror"
+
+/* A static pod's sandbox has the UID that its mirror carries in an annotation. */
+static bool pod_is_sandbox(const struct kube_pod *pod, const struct policy_sandbox *sandbox)
+{
+	return !sandbox->uid[0] || !pod->meta.uid[0] || pod->meta.uid == sandbox->uid ||
+	       labels_get(&pod->meta.annotations, MIRROR_ANNOTATION) == sandbox->uid;
+}
+
+bool pods_look_alike(const struct kube_pod *a, const struct kube_pod *b)
+{
+	return a && b && a->meta.labels.items == b->meta.labels.items && a->ports == b->ports;
+}
+
+bool member_refresh(const struct policies *policies, struct policy_member *member)
+{
+	const struct policy_sandbox *sandbox = &member->sandbox;
+	const struct kube_pod *pod = store_pod(policies->store, sandbox->namespace, sandbox->name);
+	bool differs = !pods_look_alike(pod, member->pod);
+
+	if (!pod || !pod_is_sandbox(pod, sandbox))
+		return false;
+	kube_object_ref(&pod->meta);
+	if (member->pod)
+		kube_object_unref(&member->pod->meta);
+	member->pod = pod;
+	return differs;
+}
+
+struct ip_owner member_owner(const struct policies *policies, const struct policy_member *member)
+{
+	return owner_of_pod(policies->store, member->sandbox.namespace, member->pod);
+}
+
+bool member_lost_labels(const struct policies *policies, const struct policy_member *member)
+{
+	const struct policy_sandbox *sandbox = &member->sandbox;
+
+	if (!member->pod)
+		return sandbox->forgotten;
+	return !store_namespace(policies->store, sandbox->namespace) &&
+	       member->pod != store_pod(policies->store, sandbox->namespace, sandbox->name);
+}
+
+struct installed_set *member_wants(struct policies *policies, const struct policy_member *member,
+				   enum direction direction)
+{
+	struct ip_owner owner = member_owner(policies, member);
+
+	if (member->set[direction] && member_lost_labels(policies, member))
+		return member->set[direction];
+	return set_for(policies, &owner, direction);
+}
+
+/* Replaces one of a member's references to a set. Either may be NULL. */
+static void assign(struct policies *policies, struct installed_set **slot,
+		   struct installed_set *set)
+{
+	if (set)
+		set->users++;
+	if (*slot) {
+		(*slot)->users--;
+		(*slot)->idle_epoch = policies->garbage.epoch;
+	}
+	*slot = set;
+}
+
+static void set_leaving(struct policies *policies, struct policy_member *member,
+			enum direction direction, bool leaving)
+{
+	int change = leaving - member->leaving[direction];
+
+	if (change)
+		member->set[direction]->leavers += change;
+	policies->leavers += change;
+	member->leaving[direction] = leaving;
+}
+
+/* A pod that could not leave its set the last time is not expected to now. */
+static void update_leaving(struct policies *policies, struct policy_member *member)
+{
+	bool can_leave = !member->failure.error && !member->waiting;
+
+	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
+		const struct installed_set *set = member->set[direction];
+		bool planned = member->has_plan && member->plan.set[direction] != set;
+
+		set_leaving(policies, member, direction,
+			    set && can_leave && (member->dirty || planned));
+	}
+}
+
+static void drop_plan(struct policies *policies, struct policy_member *member)
+{
+	assign(policies, &member->plan.set[INGRESS], NULL);
+	assign(policies, &member->plan.set[EGRESS], NULL);
+	member->plan.failure = (struct failure){};
+	member->has_plan = member->plan.waiting = false;
+	update_leaving(policies, member);
+}
+
+void member_mark(struct policies *policies, struct policy_member *member)
+{
+	member->dirty = true;
+	update_leaving(policies, member);
+}
+
+void member_replan(struct policies *policies, struct policy_member *member)
+{
+	member->dirty = true;
+	member->settled = false;
+	drop_plan(policies, member);
+}
+
+void members_evict(struct policies *policies, const struct installed_set *set)
+{
+	enum direction direction = set->rules.direction;
+
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (member->plan.set[direction] == set)
+			member_replan(policies, member);
+		else if (member->set[direction] == set && !member->has_plan)
+			member_mark(policies, member);
+	}
+}
+
+struct policy_member *member_new(struct policies *policies, const struct policy_sandbox *sandbox)
+{
+	struct policy_member *member = must(calloc(1, sizeof(*member)));
+
+	member->sandbox.namespace = must(intern(sandbox->namespace ?: ""));
+	member->sandbox.name = must(intern(sandbox->name ?: ""));
+	member->sandbox.uid = must(intern(sandbox->uid ?: ""));
+	member->dirty = true;
+	member_refresh(policies, member);
+	DL_APPEND(policies->members, member);
+	return member;
+}
+
+void member_free(struct policies *policies, struct policy_member *member)
+{
+	member->dirty = false;
+	drop_plan(policies, member);
+	assign(policies, &member->set[INGRESS], NULL);
+	assign(policies, &member->set[EGRESS], NULL);
+	if (policies->next_to_plan == member)
+		policies->next_to_plan = member->next;
+	DL_DELETE(policies->members, member);
+	if (member->pod)
+		kube_object_unref(&member->pod->meta);
+	intern_unref(member->sandbox.namespace);
+	intern_unref(member->sandbox.name);
+	intern_unref(member->sandbox.uid);
+	free(member);
+}
+
+/* ---- Planning ---- */
+
+static bool needs_plan(const struct policies *policies, const struct policy_member *member)
+{
+	return !member->has_plan &&
+	       (member->dirty || (member->waiting && store_has_all_pods(policies->store)));
+}
+
+static void member_plan(struct policies *policies, struct policy_member *member)
+{
+	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
+		struct installed_set *set = member_wants(policies, member, direction);
+
+		if (set_lacks_pods(policies, set)) {
+			member->plan.waiting = true;
+			set = member->set[direction];
+		} else if (set) {
+			set_start(policies, set);
+		}
+		assign(policies, &member->plan.set[direction], set);
+	}
+	member->has_plan = true;
+	member->dirty = false;
+	update_leaving(policies, member);
+}
+
+int members_plan(struct policies *policies, uint64_t deadline_ns)
+{
+	struct policy_member *member = policies->next_to_plan ?: policies->members;
+
+	for (; member; member = member->next) {
+		if (!needs_plan(policies, member))
+			continue;
+		member_plan(policies, member);
+		policies->next_to_plan = member->next;
+		if (member->next && deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	policies->next_to_plan = NULL;
+	return RECONCILE_DONE;
+}
+
+/* ---- Binding ---- */
+
+/* A direction whose new set has failed keeps its old one. */
+static bool plan_is_ready(struct policies *policies, struct policy_member *member)
+{
+	bool ready = true;
+
+	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
+		struct installed_set **planned = &member->plan.set[direction];
+
+		if (*planned && (*planned)->state == SET_FAILED) {
+			member->plan.failure = (*planned)->failure;
+			assign(policies, planned, member->set[direction]);
+		}
+		ready &= !*planned || (*planned)->state == SET_COMPLETE;
+	}
+	return ready;
+}
+
+static int write_binding(struct policies *policies, struct policy_member *member)
+{
+	struct installed_set *const *sets = member->plan.set;
+	const struct policy_sandbox *sandbox = &member->sandbox;
+	struct policy_binding binding = {
+		.ingress_set = sets[INGRESS] ? sets[INGRESS]->id : RULE_SET_NONE,
+		.egress_set = sets[EGRESS] ? sets[EGRESS]->id : RULE_SET_NONE,
+	};
+	int error = 0;
+
+	if (namespace_loses_imds(&policies->settings, sandbox->namespace))
+		binding.flags = ENDPOINT_NO_IMDS;
+	if (!member->candidate_until && (binding.ingress_set != member->binding.ingress_set ||
+					 binding.egress_set != member->binding.egress_set ||
+					 binding.flags != member->binding.flags))
+		error = sandbox->rebind(sandbox->owner, &binding);
+	if (!error)
+		member->binding = binding;
+	return error;
+}
+
+static void member_bind(struct policies *policies, struct policy_member *member)
+{
+	int error = write_binding(policies, member);
+
+	for (int direction = 0; !error && direction < DIRECTION_COUNT; direction++) {
+		set_leaving(policies, member, direction, false);
+		assign(policies, &member->set[direction], member->plan.set[direction]);
+	}
+	member->failure = error ? (struct failure){ error, TABLE_ENDPOINTS } : member->plan.failure;
+	member->waiting = member->plan.waiting;
+	member->settled = true;
+	drop_plan(policies, member);
+}
+
+int members_bind(struct policies *policies, uint64_t deadline_ns)
+{
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (!member->has_plan || !plan_is_ready(policies, member))
+			continue;
+		member_bind(policies, member);
+		if (member->next && deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	return RECONCILE_DONE;
+}
+
+bool members_are_settled(const struct policies *policies)
+{
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
+		if (member->has_plan || needs_plan(policies, member))
+			return false;
+	}
+	return true;
+}
