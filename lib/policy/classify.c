@@ -135,7 +135,7 @@ void classifier_list_blocks(const struct classifier *classifier, struct peer_sel
 		return;
 	}
 	peer = &selector->key.peers[part];
-	if (peer->kind != KUBE_PEER_NETWORK)
+	if (!(peer_traits(peer) & PEER_HAS_CIDR))
 		return;
 	list_block((struct block){ peer->cidr, BLOCK_NETWORK, selector, peer }, out);
 	for (size_t i = 0; i < peer->except_count; i++)

@@ -67,11 +67,10 @@ static enum match match_peers(const struct question *question, const struct appl
 	for (size_t i = 0; i < rule->peer_count; i++) {
 		const struct kube_peer *peer = &rule->peers[i];
 
-		if (peer->kind == KUBE_PEER_NETWORK
-			    ? block_holds(question, peer)
-			    : peer_selects(peer, applied->policy->meta.namespace, owner))
+		if ((peer_traits(peer) & PEER_HAS_CIDR && block_holds(question, peer)) ||
+		    peer_selects(peer, applied->policy->meta.namespace, owner))
 			return MATCH_YES;
-		if (peer->kind == KUBE_PEER_PODS && owner->unknown)
+		if (peer_traits(peer) & PEER_SELECTS_PODS && owner->unknown)
 			match = MATCH_MAYBE;
 	}
 	return match;

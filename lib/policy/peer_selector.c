@@ -46,9 +46,9 @@ static struct peer_selector *selector_new(const struct peer_selector_key *key)
 		selector->digest = digest_number(selector->digest, key->pin);
 	for (size_t i = 0; i < key->peer_count; i++) {
 		selector->digest = digest_peer(selector->digest, &key->peers[i]);
-		selector->has_pods |= key->peers[i].kind == KUBE_PEER_PODS;
-		selector->has_nodes |= key->peers[i].kind == KUBE_PEER_NODES;
-		selector->has_networks |= key->peers[i].kind == KUBE_PEER_NETWORK;
+		selector->has_pods |= peer_traits(&key->peers[i]) & PEER_SELECTS_PODS;
+		selector->has_nodes |= peer_traits(&key->peers[i]) & PEER_SELECTS_NODES;
+		selector->has_networks |= peer_traits(&key->peers[i]) & PEER_HAS_CIDR;
 	}
 	return selector;
 }

@@ -7,6 +7,21 @@
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 
+/*
+ * A new kind of peer starts here. The compiler and the evaluator go by its traits, and by
+ * peer_selects() below. A rule with a kind that has no traits fails closed.
+ */
+static const unsigned int peer_kinds[KUBE_PEER_UNKNOWN + 1] = {
+	[KUBE_PEER_PODS] = PEER_SELECTS_PODS,
+	[KUBE_PEER_NETWORK] = PEER_HAS_CIDR,
+	[KUBE_PEER_NODES] = PEER_SELECTS_NODES,
+};
+
+unsigned int peer_traits(const struct kube_peer *peer)
+{
+	return peer_kinds[peer->kind];
+}
+
 struct ip_owner owner_of_pod(const struct store *store, const char *namespace,
 			     const struct kube_pod *pod)
 {
@@ -64,7 +79,7 @@ static bool pod_matches(const struct selector *selector, const struct ip_owner *
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
 			    const struct ip_owner *owner)
 {
-	if (peer->kind != KUBE_PEER_PODS || !owner->namespace)
+	if (!(peer_traits(peer) & PEER_SELECTS_PODS) || !owner->namespace)
 		return false;
 	return peer->same_namespace ? owner->namespace == home
 				    : namespace_matches(&peer->namespaces, owner);
@@ -72,16 +87,21 @@ bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
 
 bool peer_selects(const struct kube_peer *peer, const char *home, const struct ip_owner *owner)
 {
-	if (peer->kind == KUBE_PEER_NODES)
+	switch (peer->kind) {
+	case KUBE_PEER_PODS:
+		return peer_selects_namespace(peer, home, owner) &&
+		       pod_matches(&peer->selector, owner);
+	case KUBE_PEER_NODES:
 		return owner->node && selector_matches(&peer->selector, &owner->node->meta.labels);
-	return peer_selects_namespace(peer, home, owner) && pod_matches(&peer->selector, owner);
+	default:
+		return false;
+	}
 }
 
 bool rule_is_unsupported(const struct kube_rule *rule)
 {
 	for (size_t i = 0; i < rule->peer_count; i++) {
-		if (rule->peers[i].kind == KUBE_PEER_DOMAINS ||
-		    rule->peers[i].kind == KUBE_PEER_UNKNOWN)
+		if (!peer_traits(&rule->peers[i]))
 			return true;
 	}
 	return false;

@@ -52,6 +52,16 @@ ARRAY(local_pods, struct local_pod);
 /* NULL if there is none, or if `pods` is NULL. */
 const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr);
 
+/* How a kind of peer is matched. Each enum kube_peer_kind has a row of these in select.c. */
+enum peer_trait {
+	PEER_SELECTS_PODS = 1 << 0,  /* peer_selects() tests pods */
+	PEER_SELECTS_NODES = 1 << 1, /* peer_selects() tests nodes */
+	PEER_HAS_CIDR = 1 << 2, /* it matches the addresses in `cidr` that are not in `except` */
+};
+
+/* None, for a kind that cannot be enforced. */
+unsigned int peer_traits(const struct kube_peer *peer);
+
 /* Whether a peer selects the owner by labels. `home` is the namespace of the peer's policy. */
 bool peer_selects(const struct kube_peer *peer, const char *home, const struct ip_owner *owner);
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
