@@ -42,14 +42,14 @@ struct reader {
 	uint64_t end; /* one past the newest record at the time of the request */
 	int64_t sent;
 	uint64_t heartbeat_ms;
-	struct reader *prev, *next;
+	struct reader *next;
 };
 
 static void reader_free(void *context)
 {
 	struct reader *reader = context;
 
-	DL_DELETE(reader->readers->list, reader);
+	LL_DELETE(reader->readers->list, reader);
 	name_check_destroy(&reader->name_check);
 	query_destroy(&reader->query);
 	free(reader);
@@ -251,11 +251,11 @@ static int readers_step(void *context, uint64_t deadline_ns)
 	struct reader *reader;
 
 	do {
-		DL_SEARCH_SCALAR(readers->list, reader, due, true);
+		LL_SEARCH_SCALAR(readers->list, reader, due, true);
 		if (!reader)
 			return RECONCILE_DONE;
-		DL_DELETE(readers->list, reader);
-		DL_APPEND(readers->list, reader);
+		LL_DELETE(readers->list, reader);
+		LL_APPEND(readers->list, reader);
 		serve(reader, deadline_ns);
 	} while (!deadline_passed(deadline_ns));
 	return RECONCILE_MORE;
@@ -265,7 +265,7 @@ void readers_wake(struct readers *readers)
 {
 	struct reader *reader;
 
-	DL_FOREACH(readers->list, reader)
+	LL_FOREACH(readers->list, reader)
 		if (!reader->blocked)
 			wake(reader);
 }
@@ -291,7 +291,7 @@ static void on_request(struct api_request *request, void *context)
 	struct reader *reader;
 	int count;
 
-	DL_COUNT(readers->list, reader, count);
+	LL_COUNT(readers->list, reader, count);
 	if (count >= READERS_MAX) {
 		api_reply_error(request, API_UNAVAILABLE, "%d readers of flows are the limit",
 				READERS_MAX);
@@ -306,7 +306,7 @@ static void on_request(struct api_request *request, void *context)
 				   .collector = readers->collector,
 				   .request = request,
 				   .asked_ns = clock_ns(CLOCK_MONOTONIC) };
-	DL_APPEND(readers->list, reader);
+	LL_APPEND(readers->list, reader);
 
 	if (query_init(&reader->query)) {
 		api_reply(request, API_INTERNAL, NULL);

@@ -64,7 +64,7 @@ cJSON *edge_to_json(const struct edge *edge, double seconds)
 
 static const char *kind_of(const struct vertex *vertex)
 {
-	if (vertex->kind == NAME_POD)
+	if (vertex->name && vertex->kind == NAME_POD)
 		return *vertex->name->workload_kind ? vertex->name->workload_kind : "Pod";
 	if (vertex->kind == NAME_WORLD)
 		return "Outside";
