@@ -93,6 +93,9 @@ def cycles(edges: set[Edge]) -> Iterator[str]:
 
 def problems(object_folder: Path) -> Iterator[str]:
     files = sorted({file for folder in FOLDERS for file in Path(folder).rglob("*.[ch]")})
+    for file in files:
+        if "<uthash.h>" in file.read_text():
+            yield f"{file} uses uthash, but the one hash table is lib/base/hash_index.h"
     edges = {*includes(files), *symbol_uses(files, object_folder)}
     for user, used in sorted(edges):
         if not may_use(layer_of(user), layer_of(used)):
