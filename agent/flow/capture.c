@@ -2,7 +2,6 @@
  * POST /v1/captures {"pod": "NAMESPACE/NAME"} makes the pod's packets visible on its host link for
  * a few seconds. The client repeats it, so nothing is left behind by one that is killed.
  */
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 

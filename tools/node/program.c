@@ -1,7 +1,6 @@
 #include "tools/node/program.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <spawn.h>
 #include <string.h>
 #include <sys/mman.h>

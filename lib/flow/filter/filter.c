@@ -1,7 +1,6 @@
 #include "lib/flow/filter/filter.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "lib/flow/filter/terms.h"

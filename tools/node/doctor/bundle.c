@@ -113,11 +113,8 @@ static int print_route(const struct route_info *route, void *out)
 
 static int print_neighbour(const struct neighbour_info *neighbour, void *out)
 {
-	const uint8_t *mac = neighbour->mac;
-
-	fprintf(out, "neighbour %s link %d mac %02x:%02x:%02x:%02x:%02x:%02x state %#x\n",
-		addr_text(&neighbour->addr), neighbour->ifindex, mac[0], mac[1], mac[2], mac[3],
-		mac[4], mac[5], neighbour->state);
+	fprintf(out, "neighbour %s link %d mac %s state %#x\n", addr_text(&neighbour->addr),
+		neighbour->ifindex, mac_text(neighbour->mac), neighbour->state);
 	return 0;
 }
 
