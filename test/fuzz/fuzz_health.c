@@ -26,10 +26,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		if (atexit(clean_up) || symlink(input, path))
 			abort();
 	}
-	health_recall(&health);
+	health_restore(&health);
 	for (const struct health_port *port = health.ports; port; port = port->next)
 		assert(port->number);
-	health_forget(&health);
+	health_drop_restored(&health);
 	assert(!health.ports && !health.unbound_count && intern_count() == 0);
 	health_clear(&health);
 	assert(health_address_port(text) <= UINT16_MAX);
