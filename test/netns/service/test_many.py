@@ -21,10 +21,6 @@ def objects():
         yield manifests.endpoint_slice(name, name, [backend], [(80, 8080)])
 
 
-def listed(lab):
-    return [item for item in lab.weft("node1", "services")["services"] if item["namespace"] == "many"]
-
-
 @pytest.fixture(scope="module", autouse=True)
 def services(lab):
     lab.restart_agent("node1", {"repairInterval": "200ms"})
@@ -34,7 +30,8 @@ def services(lab):
 
 
 def test_all_are_listed_in_order(lab):
-    items = listed(lab)
+    listed = lab.weft("node1", "services")["services"]
+    items = [item for item in listed if item["namespace"] == "many"]
     assert [item["name"] for item in items] == NAMES
     assert all(len(item["frontends"][0]["backends"]) == 1 for item in items)
 
