@@ -21,7 +21,7 @@ void datapath_commit(struct datapath *datapath)
 		datapath_advance(datapath);
 }
 
-void datapath_invalidate_routes(struct datapath *datapath)
+void datapath_invalidate(struct datapath *datapath)
 {
 	datapath->uncommitted = true;
 }

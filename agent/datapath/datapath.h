@@ -68,13 +68,14 @@ struct node_state *datapath_node(struct datapath *datapath);
  * ---- Commit ----
  * A connection caches its verdict and next hop until the node's generation moves. The datapath
  * notes every write to a table or to the node, and commits them at the end of the loop's turn.
+ * That is before any reply that was queued during the turn is sent.
  */
 
 /* Moves the generation if anything has changed. Call it only if the turn's end is too late. */
 void datapath_commit(struct datapath *datapath);
 
-/* The kernel's routes or neighbours have changed, so the next commit must drop cached next hops. */
-void datapath_invalidate_routes(struct datapath *datapath);
+/* Has the next commit move the generation anyway, as when a route of the kernel's has changed. */
+void datapath_invalidate(struct datapath *datapath);
 
 /* ---- Tables. A full one gives -ENOSPC. ---- */
 

@@ -84,7 +84,6 @@ static void succeed(struct pending_add *add, const struct sandbox *sandbox, uint
 
 	log_debug("connected the sandbox of %s", sandbox_name(&sandbox->endpoint));
 	sandbox_announce(sandbox, ENDPOINT_ADDED);
-	datapath_commit(endpoints->agent->datapath);
 	if (pod)
 		pods_warn(endpoints, pod);
 	endpoints->adds[ADD_OK]++;

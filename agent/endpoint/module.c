@@ -28,7 +28,6 @@ static void handle_del(struct api_request *request, void *context)
 
 	if (sandbox && wiring_get_link(endpoints, &sandbox->endpoint, &link) == -ENODEV)
 		sandbox_remove(sandbox);
-	datapath_commit(endpoints->agent->datapath);
 	api_reply(request, API_OK, cJSON_CreateObject());
 }
 

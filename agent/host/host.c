@@ -287,7 +287,7 @@ static int step(void *context, uint64_t deadline_ns)
 	for (size_t i = 0; i < batch.disturbed.count; i++)
 		NOTIFY(host, link_disturbed, batch.disturbed.items[i]);
 	if (batch.lost || batch.next_hops_moved)
-		datapath_invalidate_routes(host->agent->datapath);
+		datapath_invalidate(host->agent->datapath);
 	free(batch.disturbed.items);
 	return RECONCILE_DONE;
 }

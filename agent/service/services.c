@@ -240,7 +240,7 @@ static void report_repairs(struct services *services)
 
 	/* Connections may have chosen their backends from the damaged entries. */
 	if (services->repaired)
-		datapath_invalidate_routes(agent->datapath);
+		datapath_invalidate(agent->datapath);
 	services->repaired = 0;
 }
 

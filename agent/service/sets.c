@@ -79,6 +79,7 @@ static struct service_set *set_new(const struct service_sets *sets, uint32_t id,
 	if (set) {
 		set->id = id;
 		set->count = count;
+		set->size = count * item_size(sets);
 	}
 	return set;
 }
@@ -89,38 +90,24 @@ static void set_idle(struct service_sets *sets, struct service_set *set)
 	DL_APPEND(sets->idle, set);
 }
 
-/* Sets that an earlier agent left may have equal content, so this key is not unique. */
-static uint32_t content_hash(const struct hash_node *node)
+/* Sets that an earlier agent left may have equal content. Any of them will do for a lookup. */
+static struct hash_key content_of(const void *entry)
 {
-	return hash_entry(node, struct service_set, by_content)->content_hash;
+	const struct service_set *set = entry;
+
+	return (struct hash_key){ set->items, set->size };
 }
 
 static void set_insert(struct service_sets *sets, struct service_set *set)
 {
-	set->content_hash = hash_bytes(set->items, set->count * item_size(sets));
 	hash_add(&sets->by_id, set, by_id, id);
-	hash_index_add(&sets->by_content, &set->by_content);
+	hash_add_by(&sets->by_content, set, by_content, content_of);
 	set_idle(sets, set);
 }
 
 struct service_set *service_sets_find(const struct service_sets *sets, uint32_t id)
 {
 	return hash_find(&sets->by_id, &id, sizeof(id));
-}
-
-static struct service_set *find_content(const struct service_sets *sets, const void *items,
-					uint32_t count)
-{
-	size_t size = count * item_size(sets);
-	uint32_t hash = hash_bytes(items, size);
-
-	for (struct hash_node *n = hash_index_chain(&sets->by_content, hash); n; n = n->next) {
-		struct service_set *set = hash_entry(n, struct service_set, by_content);
-
-		if (set->count == count && !memcmp(set->items, items, size))
-			return set;
-	}
-	return NULL;
 }
 
 static uint32_t next_id(struct service_sets *sets)
@@ -148,7 +135,7 @@ static int set_write(struct service_sets *sets, const void *items, uint32_t coun
 
 	if (!set)
 		return -ENOMEM;
-	memcpy(set->items, items, count * item_size(sets));
+	memcpy(set->items, items, set->size);
 
 	for (uint32_t slot = 0; slot < count; slot++) {
 		int error = item_write(sets, set, slot);
@@ -175,7 +162,7 @@ int service_sets_acquire(struct service_sets *sets, const void *items, uint32_t 
 	if (count > BACKEND_SET_MAX)
 		return -E2BIG;
 
-	set = find_content(sets, items, count);
+	set = hash_find(&sets->by_content, items, count * item_size(sets));
 	if (!set) {
 		int error = has_room(sets, count, replaced) ? set_write(sets, items, count, &set)
 							    : -ENOSPC;
@@ -215,7 +202,7 @@ bool service_sets_collect(struct service_sets *sets, uint64_t now_ms, uint64_t d
 		items_delete(sets, set, set->count);
 		DL_DELETE(sets->idle, set);
 		hash_remove(&sets->by_id, set);
-		hash_index_remove(&sets->by_content, &set->by_content);
+		hash_remove(&sets->by_content, set);
 		free(set);
 		if (deadline_passed(deadline_ns))
 			break;
@@ -331,9 +318,7 @@ int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enu
 	int error = table_each(datapath, table, store_item, &stored);
 	AUTO(free) struct stored_item *items = stored.items;
 
-	*sets = (struct service_sets){ .datapath = datapath,
-				       .table = table,
-				       .by_content.hash = content_hash };
+	*sets = (struct service_sets){ .datapath = datapath, .table = table };
 	if (error || !items)
 		return error;
 
@@ -348,7 +333,7 @@ int service_sets_adopt(struct service_sets *sets, struct datapath *datapath, enu
 
 void service_sets_clear(struct service_sets *sets)
 {
-	hash_index_clear(&sets->by_content, NULL);
+	hash_clear(&sets->by_content, NULL);
 	hash_clear(&sets->by_id, free);
 	sets->idle = NULL;
 }

@@ -18,8 +18,8 @@ struct service_set {
 	struct hash_node by_content;
 	struct service_set *prev, *next; /* in the idle list, while it has no users */
 	uint64_t idle_since_ms;
-	uint32_t id; /* never 0 */
-	uint32_t content_hash;
+	uint32_t id;   /* never 0 */
+	uint32_t size; /* of the items, in bytes */
 	uint32_t users;
 	uint32_t count;
 	uint32_t holes;	      /* slots that were missing when the set was adopted */
