@@ -78,7 +78,8 @@ void datapath_advance(struct datapath *datapath);
 int object_open(struct bpf_object **out);
 
 /* Tells an opened object about the table that is to be drained, if there is one. */
-int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns);
+int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns,
+			 uint32_t format);
 
 /*
  * libbpf warns of things that callers expect, such as an existing qdisc, so its warnings are logged

@@ -34,6 +34,12 @@ static void pipelines_defer(struct datapath *datapath)
 						  false);
 }
 
+static int set_old_conns(struct bpf_object *object, const struct datapath *datapath)
+{
+	return object_set_old_conns(object, &datapath->old_conns,
+				    conns_format(&datapath->old_conns));
+}
+
 static int loader_open(struct loader *loader)
 {
 	struct bpf_program *program;
@@ -41,7 +47,7 @@ static int loader_open(struct loader *loader)
 	int error = object_open(&loader->copy);
 
 	if (!error)
-		error = object_set_old_conns(loader->copy, &loader->datapath->old_conns);
+		error = set_old_conns(loader->copy, loader->datapath);
 	if (error)
 		return error;
 	bpf_object__for_each_program(program, loader->copy)
@@ -126,7 +132,7 @@ static int choose_maps(struct datapath *datapath, const struct datapath_options 
 		error = size_conn_index(datapath);
 	if (!error && datapath->pin_dir)
 		error = inherit_maps(datapath);
-	return error ? error : object_set_old_conns(datapath->object, &datapath->old_conns);
+	return error ? error : set_old_conns(datapath->object, datapath);
 }
 
 int datapath_load(struct datapath *datapath, const struct datapath_options *options)

@@ -77,7 +77,8 @@ int object_program_fd(const struct datapath *datapath, const char *name)
 	return program ? bpf_program__fd(program) : -ENOENT;
 }
 
-int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns)
+int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns,
+			 uint32_t format)
 {
 	const struct bpf_map *constants = bpf_object__find_map_by_name(object, ".rodata");
 	struct weft_bpf__rodata *values;
@@ -88,7 +89,7 @@ int object_set_old_conns(struct bpf_object *object, const struct table_state *ol
 	values = constants ? (void *)bpf_map__initial_value((void *)constants, &size) : NULL;
 	if (!values)
 		return -ENOENT;
-	values->weft_old_format = conns_format(old_conns);
+	values->weft_old_format = format;
 	return bpf_map__set_inner_map_fd(bpf_object__find_map_by_name(object, "weft_old_conns"),
 					 old_conns->fd);
 }
