@@ -71,7 +71,7 @@ static int find_node_name(struct agent *agent)
 	if (!*name)
 		return fail(-EINVAL, "this node has no name: set nodeName");
 
-	agent->node_name = agent->private->node_name = strdup(name);
+	agent->node_name = agent->core->node_name = strdup(name);
 	return agent->node_name ? 0 : fail_errno(-ENOMEM, "cannot start");
 }
 
@@ -86,11 +86,11 @@ static int lock_run_dir(struct agent *agent)
 		return fail_errno(err ?: -errno, "cannot use %s as runDir", agent->run_dir);
 
 	snprintf(path, sizeof(path), "%s/" LOCK_NAME, agent->run_dir);
-	agent->private->lock_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-	if (agent->private->lock_fd < 0)
+	agent->core->lock_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+	if (agent->core->lock_fd < 0)
 		return fail_errno(-errno, "cannot open %s", path);
 
-	while (flock(agent->private->lock_fd, LOCK_EX | LOCK_NB)) {
+	while (flock(agent->core->lock_fd, LOCK_EX | LOCK_NB)) {
 		if (errno != EWOULDBLOCK)
 			return fail_errno(-errno, "cannot lock %s", path);
 		if (monotonic_ms() > deadline)
@@ -122,10 +122,10 @@ static int open_core(struct agent *agent)
 
 static int open_modules(struct agent *agent)
 {
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 
-	while (private->modules[private->modules_opened]) {
-		const struct module *module = private->modules[private->modules_opened++];
+	while (core->modules[core->modules_opened]) {
+		const struct module *module = core->modules[core->modules_opened++];
 		uint64_t start = monotonic_ms();
 		int err = module->open ? module->open(agent) : 0;
 
@@ -150,12 +150,12 @@ int agent_open(struct agent **out, struct config *config, const struct module *c
 	AUTO(agent_close) struct agent *agent = calloc(1, sizeof(*agent));
 	int err;
 
-	if (!agent || !(agent->private = calloc(1, sizeof(*agent->private))))
+	if (!agent || !(agent->core = calloc(1, sizeof(*agent->core))))
 		return fail_errno(-ENOMEM, "cannot start");
 
-	agent->private->modules = modules;
-	agent->private->lock_fd = -1;
-	agent->private->started_ms = monotonic_ms();
+	agent->core->modules = modules;
+	agent->core->lock_fd = -1;
+	agent->core->started_ms = monotonic_ms();
 	agent->config = config;
 	agent->run_dir = config_string(config, "runDir");
 	agent->ipam_mode = config_enum(config, "ipam");
@@ -169,24 +169,24 @@ int agent_open(struct agent **out, struct config *config, const struct module *c
 			agent))
 		return fail_errno(-ENOMEM, "cannot start");
 
-	agent->private->opened = true;
+	agent->core->opened = true;
 	for (; *modules; modules++)
 		if ((*modules)->start)
 			(*modules)->start(agent);
-	event_active(agent->private->readiness_check, EV_TIMEOUT, 0);
+	event_active(agent->core->readiness_check, EV_TIMEOUT, 0);
 	*out = take(agent);
 	return 0;
 }
 
 void agent_close(struct agent *agent)
 {
-	struct agent_private *private = agent ? agent->private : NULL;
+	struct agent_core *core = agent ? agent->core : NULL;
 
-	if (private) {
+	if (core) {
 		report_close(agent);
 		api_close(take(agent->api));
-		while (private->modules_opened) {
-			const struct module *module = private->modules[--private->modules_opened];
+		while (core->modules_opened) {
+			const struct module *module = core->modules[--core->modules_opened];
 
 			if (module->close)
 				module->close(agent);
@@ -194,9 +194,9 @@ void agent_close(struct agent *agent)
 		reconcilers_free(agent);
 		readiness_close(agent);
 		loop_close(agent);
-		auto_close(&private->lock_fd);
-		free(private->node_name);
-		free(private);
+		auto_close(&core->lock_fd);
+		free(core->node_name);
+		free(core);
 	}
 	free(agent);
 }

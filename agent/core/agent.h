@@ -49,7 +49,7 @@ struct agent {
 	/* Set by a module whose events may run before the others open: agent_run_in_thread(). */
 	bool has_early_work;
 
-	struct agent_private *private;
+	struct agent_core *core;
 };
 
 /* Every function is optional. */

@@ -12,7 +12,7 @@ struct condition {
 	struct condition *next;
 };
 
-struct agent_private {
+struct agent_core {
 	/* agent.c */
 	const struct module *const *modules; /* ends with NULL */
 	size_t modules_opened;		     /* counts one whose open failed */

@@ -38,24 +38,23 @@ static __thread uint64_t turn_start_ns;
  * libevent 2.1 has no hook between its poll and the handlers (2.2 adds evwatch_check_new()), so
  * this takes the place of the C library's function in order to note the time.
  */
-int epoll_wait(int fd, struct epoll_event *events, int capacity, int timeout_ms)
+int epoll_wait(int fd, struct epoll_event *events, int maxevents, int timeout)
 {
 	uint64_t called_ns = clock_ns(CLOCK_MONOTONIC);
-	int count = epoll_pwait(fd, events, capacity, timeout_ms, NULL);
+	int count = epoll_pwait(fd, events, maxevents, timeout, NULL);
 
 	/* libevent may poll more than once in a turn. The time spent waiting does not count. */
 	turn_start_ns += clock_ns(CLOCK_MONOTONIC) - (turn_start_ns ? called_ns : 0);
 	return count;
 }
 
-static void record_turn(struct agent_private *private, const char *reconciler,
-			uint64_t handlers_end_ns)
+static void record_turn(struct agent_core *core, const char *reconciler, uint64_t handlers_end_ns)
 {
 	double seconds = (double)(clock_ns(CLOCK_MONOTONIC) - turn_start_ns) / 1e9;
 
-	histogram_observe(&private->turn_seconds, seconds);
-	if (seconds > private->longest_turn_seconds)
-	private->longest_turn_seconds = seconds;
+	histogram_observe(&core->turn_seconds, seconds);
+	if (seconds > core->longest_turn_seconds)
+		core->longest_turn_seconds = seconds;
 	if (seconds > SLOW_TURN_SECONDS)
 		log_debug(
 			"a turn of the event loop took %.0f ms, of which handlers %.0f (reconciler: %s)",
@@ -65,11 +64,11 @@ static void record_turn(struct agent_private *private, const char *reconciler,
 
 int agent_run(struct agent *agent)
 {
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 
-	while (!private->stopped) {
+	while (!core->stopped) {
 		int flags = EVLOOP_ONCE | (reconcilers_have_work(agent) ? EVLOOP_NONBLOCK : 0);
-		bool starting = !private->has_been_ready;
+		bool starting = !core->has_been_ready;
 		uint64_t handlers_end_ns;
 		const char *reconciler;
 
@@ -77,21 +76,21 @@ int agent_run(struct agent *agent)
 		if (event_base_loop(agent->base, flags) < 0)
 			return fail(-EIO, "the event loop failed");
 		handlers_end_ns = clock_ns(CLOCK_MONOTONIC);
-		reconciler = private->stopped ? NULL : reconcilers_run_one(agent);
-		for (const struct module *const *module = private->modules; *module; module++)
+		reconciler = core->stopped ? NULL : reconcilers_run_one(agent);
+		for (const struct module *const *module = core->modules; *module; module++)
 			if ((*module)->end_turn)
 				(*module)->end_turn(agent);
 		if (!starting && turn_start_ns)
-			record_turn(private, reconciler, handlers_end_ns);
+			record_turn(core, reconciler, handlers_end_ns);
 	}
-	return private->result;
+	return core->result;
 }
 
 void agent_stop(struct agent *agent, int error)
 {
-	if (!agent->private->result)
-		agent->private->result = error;
-	agent->private->stopped = true;
+	if (!agent->core->result)
+		agent->core->result = error;
+	agent->core->stopped = true;
 	event_base_loopbreak(agent->base);
 }
 
@@ -109,7 +108,7 @@ int agent_every(struct agent *agent, uint64_t period_ms, void (*run)(void *conte
 	if (!timer)
 		return -ENOMEM;
 	*timer = (struct timer){ .run = run, .context = context };
-	LL_PREPEND(agent->private->timers, timer);
+	LL_PREPEND(agent->core->timers, timer);
 
 	timer->event = event_new(agent->base, -1, EV_PERSIST, on_timer, timer);
 	if (!timer->event)
@@ -161,7 +160,7 @@ static void on_signal(evutil_socket_t number, short what, void *agent)
 int loop_open(struct agent *agent)
 {
 	static const int numbers[] = { SIGTERM, SIGINT };
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 
 	agent->base = event_base_new();
 	if (!agent->base)
@@ -169,8 +168,8 @@ int loop_open(struct agent *agent)
 
 	signal(SIGPIPE, SIG_IGN);
 	for (size_t i = 0; i < ARRAY_SIZE(numbers); i++) {
-		private->signals[i] = evsignal_new(agent->base, numbers[i], on_signal, agent);
-		if (!private->signals[i] || event_add(private->signals[i], NULL))
+		core->signals[i] = evsignal_new(agent->base, numbers[i], on_signal, agent);
+		if (!core->signals[i] || event_add(core->signals[i], NULL))
 			return fail(-ENOMEM, "cannot handle signals");
 	}
 	return 0;
@@ -178,15 +177,15 @@ int loop_open(struct agent *agent)
 
 void loop_close(struct agent *agent)
 {
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 	struct timer *timer, *next;
 
-	LL_FOREACH_SAFE(private->timers, timer, next) {
+	LL_FOREACH_SAFE(core->timers, timer, next) {
 		timer_free(timer->event);
 		free(timer);
 	}
-	for (size_t i = 0; i < ARRAY_SIZE(private->signals); i++)
-		timer_free(private->signals[i]);
+	for (size_t i = 0; i < ARRAY_SIZE(core->signals); i++)
+		timer_free(core->signals[i]);
 	if (agent->base)
 		event_base_free(agent->base);
 }

@@ -16,10 +16,10 @@ struct readiness_observer {
 
 static struct condition *set_condition(struct agent *agent, const char *name, bool met)
 {
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 	struct condition *condition;
 
-	LL_FOREACH(private->conditions, condition)
+	LL_FOREACH(core->conditions, condition)
 		if (strcmp(condition->name, name) == 0)
 			break;
 	if (!condition) {
@@ -30,11 +30,11 @@ static struct condition *set_condition(struct agent *agent, const char *name, bo
 			return NULL;
 		}
 		condition->name = name;
-		LL_APPEND(private->conditions, condition);
+		LL_APPEND(core->conditions, condition);
 	}
 
 	if (condition->met != met || !met)
-		event_active(private->readiness_check, EV_TIMEOUT, 0);
+		event_active(core->readiness_check, EV_TIMEOUT, 0);
 	condition->met = met;
 	return condition;
 }
@@ -58,7 +58,7 @@ void agent_ready(struct agent *agent, const char *condition)
 
 static const struct condition *first_unmet(const struct agent *agent)
 {
-	const struct condition *condition = agent->private->conditions;
+	const struct condition *condition = agent->core->conditions;
 
 	while (condition && condition->met)
 		condition = condition->next;
@@ -67,7 +67,7 @@ static const struct condition *first_unmet(const struct agent *agent)
 
 bool agent_is_ready(const struct agent *agent)
 {
-	return agent->private->opened && !first_unmet(agent);
+	return agent->core->opened && !first_unmet(agent);
 }
 
 static void on_readiness_check(evutil_socket_t fd, short what, void *context)
@@ -77,17 +77,17 @@ static void on_readiness_check(evutil_socket_t fd, short what, void *context)
 	bool ready = !unmet;
 	const struct readiness_observer *observer;
 
-	if (ready == agent->private->announced_ready)
+	if (ready == agent->core->announced_ready)
 		return;
-	agent->private->announced_ready = ready;
-	agent->private->has_been_ready |= ready;
+	agent->core->announced_ready = ready;
+	agent->core->has_been_ready |= ready;
 
 	if (unmet)
 		log_warn("no longer ready: %s: %s", unmet->name, unmet->reason);
 	else
 		log_info("ready, %llu ms after starting",
-			 (unsigned long long)(monotonic_ms() - agent->private->started_ms));
-	LL_FOREACH(agent->private->readiness_observers, observer)
+			 (unsigned long long)(monotonic_ms() - agent->core->started_ms));
+	LL_FOREACH(agent->core->readiness_observers, observer)
 		observer->changed(ready, observer->context);
 }
 
@@ -99,14 +99,14 @@ int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *co
 	if (!observer)
 		return -ENOMEM;
 	*observer = (struct readiness_observer){ .changed = changed, .context = context };
-	LL_APPEND(agent->private->readiness_observers, observer);
+	LL_APPEND(agent->core->readiness_observers, observer);
 	return 0;
 }
 
 int readiness_open(struct agent *agent)
 {
-	agent->private->readiness_check = evtimer_new(agent->base, on_readiness_check, agent);
-	return agent->private->readiness_check ? 0 : fail_errno(-ENOMEM, "cannot start");
+	agent->core->readiness_check = evtimer_new(agent->base, on_readiness_check, agent);
+	return agent->core->readiness_check ? 0 : fail_errno(-ENOMEM, "cannot start");
 }
 
 void readiness_close(struct agent *agent)
@@ -114,9 +114,9 @@ void readiness_close(struct agent *agent)
 	struct readiness_observer *observer, *next_observer;
 	struct condition *condition, *next_condition;
 
-	LL_FOREACH_SAFE(agent->private->readiness_observers, observer, next_observer)
+	LL_FOREACH_SAFE(agent->core->readiness_observers, observer, next_observer)
 		free(observer);
-	LL_FOREACH_SAFE(agent->private->conditions, condition, next_condition)
+	LL_FOREACH_SAFE(agent->core->conditions, condition, next_condition)
 		free(condition);
-	timer_free(agent->private->readiness_check);
+	timer_free(agent->core->readiness_check);
 }

@@ -44,7 +44,7 @@ int reconciler_new(struct reconciler **out, struct agent *agent, const struct re
 	reconciler->timer = evtimer_new(agent->base, on_timer, reconciler);
 	if (!reconciler->timer)
 		return -ENOMEM;
-	DL_APPEND(agent->private->reconcilers, reconciler);
+	DL_APPEND(agent->core->reconcilers, reconciler);
 	*out = take(reconciler);
 	return 0;
 }
@@ -69,7 +69,7 @@ void reconcilers_verify(struct agent *agent)
 {
 	struct reconciler *reconciler;
 
-	DL_FOREACH(agent->private->reconcilers, reconciler)
+	DL_FOREACH(agent->core->reconcilers, reconciler)
 		reconciler->verify_due = reconciler->ops->verify;
 }
 
@@ -117,7 +117,7 @@ static void verify(struct reconciler *reconciler)
 
 static struct reconciler *first_due(const struct agent *agent)
 {
-	struct reconciler *reconciler = agent->private->reconcilers;
+	struct reconciler *reconciler = agent->core->reconcilers;
 
 	while (reconciler && !reconciler->step_due && !can_verify(reconciler))
 		reconciler = reconciler->next;
@@ -135,8 +135,8 @@ const char *reconcilers_run_one(struct agent *agent)
 
 	if (!reconciler)
 		return NULL;
-	DL_DELETE(agent->private->reconcilers, reconciler);
-	DL_APPEND(agent->private->reconcilers, reconciler);
+	DL_DELETE(agent->core->reconcilers, reconciler);
+	DL_APPEND(agent->core->reconcilers, reconciler);
 
 	/* Both run in one turn. Otherwise a mark on every turn would keep verify from running. */
 	if (reconciler->step_due)
@@ -150,7 +150,7 @@ void reconcilers_free(struct agent *agent)
 {
 	struct reconciler *reconciler, *next;
 
-	DL_FOREACH_SAFE(agent->private->reconcilers, reconciler, next) {
+	DL_FOREACH_SAFE(agent->core->reconcilers, reconciler, next) {
 		event_free(reconciler->timer);
 		free(reconciler);
 	}

@@ -59,7 +59,7 @@ static void add_conditions(const struct agent *agent, cJSON *list)
 {
 	const struct condition *condition;
 
-	LL_FOREACH(list ? agent->private->conditions : NULL, condition) {
+	LL_FOREACH(list ? agent->core->conditions : NULL, condition) {
 		cJSON *item = cJSON_CreateObject();
 
 		cJSON_AddStringToObject(item, "name", condition->name);
@@ -72,7 +72,7 @@ static void add_conditions(const struct agent *agent, cJSON *list)
 
 static cJSON *build_status(struct agent *agent)
 {
-	uint64_t uptime_s = (monotonic_ms() - agent->private->started_ms) / 1000;
+	uint64_t uptime_s = (monotonic_ms() - agent->core->started_ms) / 1000;
 	struct status status = { .module = "agent" };
 	cJSON *root = cJSON_CreateObject();
 	cJSON *sections;
@@ -85,13 +85,13 @@ static cJSON *build_status(struct agent *agent)
 	status.problems = cJSON_AddArrayToObject(root, "problems");
 	sections = cJSON_AddObjectToObject(root, "modules");
 
-	if (agent->private->listener_error)
+	if (agent->core->listener_error)
 		status_problem(&status, "Free the port, or change metrics.address.",
 			       "cannot serve metrics and probes on %s: %s",
 			       config_string(agent->config, "metrics.address"),
-			       strerror(-agent->private->listener_error));
+			       strerror(-agent->core->listener_error));
 
-	for (const struct module *const *module = agent->private->modules; *module; module++) {
+	for (const struct module *const *module = agent->core->modules; *module; module++) {
 		if (!(*module)->status)
 			continue;
 		status.module = (*module)->name;
@@ -108,7 +108,7 @@ static double seconds_of(struct timeval time)
 
 static void write_process_metrics(const struct agent *agent, struct metrics *metrics)
 {
-	uint64_t uptime_ms = monotonic_ms() - agent->private->started_ms;
+	uint64_t uptime_ms = monotonic_ms() - agent->core->started_ms;
 	uint64_t started_s = (clock_ns(CLOCK_REALTIME) / 1000000 - uptime_ms) / 1000;
 	AUTO(free) char *statm = NULL;
 	struct rusage usage;
@@ -135,13 +135,13 @@ static void write_metrics(struct agent *agent, struct evbuffer *out)
 	write_process_metrics(agent, &metrics);
 	metrics_gauge(&metrics, "weft_loop_longest_stall_seconds",
 		      "The longest turn of the event loop since the agent first became ready.",
-		      agent->private->longest_turn_seconds);
+		      agent->core->longest_turn_seconds);
 	metrics_family(&metrics, "weft_loop_turn_seconds", METRIC_HISTOGRAM,
 		       "Time between two polls of the event loop, during which requests wait.");
-	metrics_histogram(&metrics, NULL, &agent->private->turn_seconds);
+	metrics_histogram(&metrics, NULL, &agent->core->turn_seconds);
 
-	for (const struct module *const *module = agent->private->modules; *module; module++)
-		if ((*module)->metrics && agent->private->opened)
+	for (const struct module *const *module = agent->core->modules; *module; module++)
+		if ((*module)->metrics && agent->core->opened)
 			(*module)->metrics(agent, &metrics);
 }
 
@@ -192,7 +192,7 @@ static void serve_readiness(const struct agent *agent, struct listener_reply *re
 	}
 
 	reply->code = HTTP_SERVUNAVAIL;
-	LL_FOREACH(agent->private->conditions, condition)
+	LL_FOREACH(agent->core->conditions, condition)
 		if (!condition->met)
 			evbuffer_add_printf(reply->body, "waiting for %s\n", condition->name);
 }
@@ -215,18 +215,18 @@ static void serve_port(const char *path, struct listener_reply *reply, void *age
 static void listen_on_port(void *context)
 {
 	struct agent *agent = context;
-	struct agent_private *private = agent->private;
+	struct agent_core *core = agent->core;
 	const char *address = config_string(agent->config, "metrics.address");
 	int err;
 
-	if (private->listener || !*address)
+	if (core->listener || !*address)
 		return;
 
-	err = listener_open(&private->listener, agent->base, address, serve_port, agent);
-	if (err && err != -EINVAL && err != private->listener_error)
+	err = listener_open(&core->listener, agent->base, address, serve_port, agent);
+	if (err && err != -EINVAL && err != core->listener_error)
 		log_warn("cannot serve metrics and probes on %s, and will keep trying: %s", address,
 			 strerror(-err));
-	private->listener_error = err;
+	core->listener_error = err;
 }
 
 int report_open(struct agent *agent)
@@ -243,10 +243,10 @@ int report_open(struct agent *agent)
 	int err = 0;
 
 	listen_on_port(agent);
-	if (agent->private->listener_error == -EINVAL)
+	if (agent->core->listener_error == -EINVAL)
 		return fail(-EINVAL, "metrics.address: expected ADDRESS:PORT or :PORT, not \"%s\"",
 			    config_string(agent->config, "metrics.address"));
-	if (agent->private->listener_error &&
+	if (agent->core->listener_error &&
 	    agent_every(agent, LISTEN_RETRY_MS, listen_on_port, agent))
 		return fail_errno(-ENOMEM, "cannot start");
 
@@ -257,5 +257,5 @@ int report_open(struct agent *agent)
 
 void report_close(struct agent *agent)
 {
-	listener_close(take(agent->private->listener));
+	listener_close(take(agent->core->listener));
 }
