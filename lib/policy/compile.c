@@ -115,7 +115,7 @@ static void add_clauses(struct compiler *compiler, const struct set_rule *rule)
 {
 	struct clause clause = { rule, 0, AXIS_END, peer_certainty(compiler, rule->peers) };
 
-	if (clause.certainty == NO)
+	if (clause.certainty == NO || (clause.certainty == MAYBE && rule->action == KUBE_ACCEPT))
 		return;
 	if (rule->all_traffic) {
 		must_push(&compiler->clauses, clause);
@@ -142,17 +142,27 @@ static struct span *span_at(const struct compiler *compiler, uint32_t start)
 		       compiler->spans.count, sizeof(struct span), span_compare);
 }
 
-/* The last span only marks the end. */
+static void cut_at(uint64_t *cuts, uint32_t point)
+{
+	cuts[point / 64] |= 1ULL << point % 64;
+}
+
+/* A bitmap puts the cuts in order, however many clauses repeat them. The last span is the end. */
 static void cut_spans(struct compiler *compiler)
 {
+	uint64_t cuts[AXIS_END / 64 + 1] = {};
+
 	for (uint32_t start = 0; start <= OTHER_PROTOCOLS; start += PORTS)
-		must_push(&compiler->spans, { .start = start });
-	must_push(&compiler->spans, { .start = AXIS_END });
+		cut_at(cuts, start);
+	cut_at(cuts, AXIS_END);
 	for (size_t i = 0; i < compiler->clauses.count; i++) {
-		must_push(&compiler->spans, { .start = compiler->clauses.items[i].start });
-		must_push(&compiler->spans, { .start = compiler->clauses.items[i].end });
+		cut_at(cuts, compiler->clauses.items[i].start);
+		cut_at(cuts, compiler->clauses.items[i].end);
 	}
-	array_sort_unique(compiler->spans.items, compiler->spans.count, span_compare);
+	for (uint32_t i = 0; i < ARRAY_SIZE(cuts); i++) {
+		for (uint64_t word = cuts[i]; word; word &= word - 1)
+			must_push(&compiler->spans, { .start = 64 * i + __builtin_ctzll(word) });
+	}
 }
 
 /* A rule that might match counts only if that lets less through. */
