@@ -74,7 +74,10 @@ static void run_rounds_for(struct policies *policies, const struct policy_member
 	policies->join_ns += clock_ns(CLOCK_MONOTONIC) - start_ns;
 }
 
-/* Returns the candidate once it is known which sets it has, or that they do not fit. */
+/*
+ * Returns the candidate once it has its sets, or once they are known not to fit. A failure is not
+ * final while garbage is being collected to make room.
+ */
 static int prepare(struct policies *policies, const struct policy_sandbox *sandbox,
 		   struct policy_member **out, char error[POLICY_ERROR_MAX])
 {

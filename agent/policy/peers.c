@@ -235,8 +235,8 @@ static int peer_move(struct policies *policies, struct peer *peer, struct peer_c
 }
 
 /* Whether a set that is in force would get a peer wrong if it stayed in its present class. */
-static bool is_misjudged(const struct policies *policies, const struct peer_class *present,
-			 const struct matches *wanted)
+static bool is_misclassified(const struct policies *policies, const struct peer_class *present,
+			     const struct matches *wanted)
 {
 	const struct peer_selector *selector;
 	size_t at[2] = {};
@@ -255,7 +255,7 @@ static void fail_new_selectors(struct policies *policies, const struct peer *pee
 			       const struct peer_class *present, const struct matches *wanted)
 {
 	struct peer_selector *selector;
-	struct blocks covering = {};
+	struct ip_blocks covering = {};
 	size_t at[2] = {};
 
 	while ((selector = matches_next_difference(&present->matches, wanted, at)))
@@ -268,7 +268,8 @@ static void fail_new_selectors(struct policies *policies, const struct peer *pee
 	free(covering.items);
 }
 
-/* A peer that would be misjudged is quarantined: every rule that denies applies, and no other. */
+/* A peer that would be misclassified is quarantined: every rule that denies applies, and no other.
+ */
 static void peer_set_stuck(struct policies *policies, struct peer *peer,
 			   const struct matches *wanted)
 {
@@ -276,7 +277,7 @@ static void peer_set_stuck(struct policies *policies, struct peer *peer,
 
 	policies->peer_failure = policies->failure;
 	peer_enqueue(policies, peer, QUEUE_STUCK);
-	if (peer->class != policies->quarantine && is_misjudged(policies, present, wanted))
+	if (peer->class != policies->quarantine && is_misclassified(policies, present, wanted))
 		peer_move(policies, peer, policies->quarantine);
 	if (peer->class != policies->quarantine && !policies->taking_over)
 		fail_new_selectors(policies, peer, present ?: policies->any, wanted);

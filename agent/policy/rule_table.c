@@ -131,7 +131,8 @@ static struct rule_entry *entry_find(const struct rule_entry *entries, size_t co
 
 /*
  * Ids are made from content, so a block that comes back normally has the entries that it had. This
- * is for one that does not: it may be in use, so it is corrected in place.
+ * is for one that does not: it may be in use, so it is corrected in place. Longer keys are
+ * written first and removed last, so that no key is ever left without its exceptions.
  */
 static int block_overwrite(const struct rule_table *table, const struct rule_block *block,
 			   const struct rule_entries *entries)
@@ -142,7 +143,7 @@ static int block_overwrite(const struct rule_table *table, const struct rule_blo
 		if (error)
 			return error;
 	}
-	for (size_t i = 0; i < block->written; i++) {
+	for (size_t i = block->written; i-- > 0;) {
 		if (!entry_find(entries->items, entries->count, &block->entries.items[i].key))
 			entry_remove(table, &block->entries.items[i].key);
 	}
@@ -195,8 +196,11 @@ int rule_table_reserve(struct rule_table *table, uint32_t set, uint32_t class,
 		entries.items[i].key.peer_class = class;
 	}
 	array_sort(entries.items, entries.count, rule_entry_compare);
-	if (others + entries.count <= table->kernel->capacity(table->kernel->self, TABLE_RULES))
-		error = block_fill(table, block ?: block_new(table, set, class), &entries);
+	if (others + entries.count <= table->kernel->capacity(table->kernel->self, TABLE_RULES)) {
+		if (!block)
+			block = block_new(table, set, class);
+		error = block_fill(table, block, &entries);
+	}
 	if (error)
 		free(entries.items);
 	return error;

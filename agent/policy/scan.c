@@ -8,7 +8,7 @@
 /* With more new selectors than this in a namespace, classifying its pods beats testing them. */
 #define FEW_SELECTORS 4
 
-static void index_blocks(struct policies *policies, struct blocks *blocks, bool add)
+static void index_blocks(struct policies *policies, struct ip_blocks *blocks, bool add)
 {
 	for (size_t i = 0; i < blocks->count; i++) {
 		if (add)
@@ -41,7 +41,7 @@ static bool selector_advance(struct policies *policies, struct peer_selector *se
 {
 	bool used = selector->users;
 	uint32_t wanted = used ? classifier_part_count(selector) : 0;
-	struct blocks blocks = {};
+	struct ip_blocks blocks = {};
 
 	if (used ? !selector->ready : selector->active)
 		selector_switch(policies, selector, used);
@@ -135,7 +135,7 @@ static bool has_retired_match(const struct peer_class *class)
 
 static bool is_in_new_block(const struct policies *policies, const struct peer *peer)
 {
-	struct blocks covering = {};
+	struct ip_blocks covering = {};
 	bool found = false;
 
 	classifier_find_blocks(&policies->classifier, &peer->prefix, &covering);
@@ -205,7 +205,7 @@ void scan_end(struct policies *policies)
 
 static void index_pod_ranges(struct policies *policies, const struct kube_node *node, bool add)
 {
-	struct blocks blocks = {};
+	struct ip_blocks blocks = {};
 
 	classifier_list_node_blocks(&policies->classifier, node, &blocks);
 	index_blocks(policies, &blocks, add);

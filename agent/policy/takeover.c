@@ -111,11 +111,13 @@ static void recognize(struct policies *policies, const struct policy_member *mem
 static void adopt(struct policies *policies, struct policy_member *member, enum direction direction)
 {
 	uint32_t id = bound_id(member, direction);
-	struct installed_set *set;
+	struct installed_set *set = set_by_id(policies, id);
 
 	if (id == RULE_SET_NONE)
 		return;
-	set = member->set[direction] = set_by_id(policies, id) ?: set_inherit(policies, id);
+	if (!set)
+		set = set_inherit(policies, id);
+	member->set[direction] = set;
 	if (set->users++)
 		return;
 	set_start(policies, set);

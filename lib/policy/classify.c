@@ -9,7 +9,7 @@
 struct block_list {
 	struct hash_node node;
 	struct ip_prefix prefix;
-	struct blocks blocks;
+	struct ip_blocks blocks;
 };
 
 void classifier_init(struct classifier *classifier, const struct store *store,
@@ -81,7 +81,7 @@ void classifier_set_active(struct classifier *classifier, struct peer_selector *
 
 /* ---- Blocks ---- */
 
-static void list_block(struct block block, struct blocks *out)
+static void list_block(struct ip_block block, struct ip_blocks *out)
 {
 	const struct ip_prefix *prefix = &block.prefix;
 
@@ -95,23 +95,23 @@ static void list_block(struct block block, struct blocks *out)
 }
 
 void classifier_list_node_blocks(const struct classifier *classifier, const struct kube_node *node,
-				 struct blocks *out)
+				 struct ip_blocks *out)
 {
 	for (size_t i = 0; node && i < node->pod_cidr_count; i++) {
-		struct block block = { node->pod_cidrs[i], .selector = classifier->unknown_pod };
+		struct ip_block block = { node->pod_cidrs[i], .selector = classifier->unknown_pod };
 
 		if (!settings_cover(classifier->settings, &block.prefix))
 			list_block(block, out);
 	}
 }
 
-static void list_pod_ranges(const struct classifier *classifier, struct blocks *out)
+static void list_pod_ranges(const struct classifier *classifier, struct ip_blocks *out)
 {
 	const struct policy_settings *settings = classifier->settings;
 
 	for (size_t i = 0; i < settings->pod_range_count; i++)
-		list_block((struct block){ settings->pod_ranges[i],
-					   .selector = classifier->unknown_pod },
+		list_block((struct ip_block){ settings->pod_ranges[i],
+					      .selector = classifier->unknown_pod },
 			   out);
 	for (const struct kube_object *node = store_first(classifier->store, KUBE_NODE); node;
 	     node = store_next(node))
@@ -126,7 +126,7 @@ uint32_t classifier_part_count(const struct peer_selector *selector)
 }
 
 void classifier_list_blocks(const struct classifier *classifier, struct peer_selector *selector,
-			    uint32_t part, struct blocks *out)
+			    uint32_t part, struct ip_blocks *out)
 {
 	const struct kube_peer *peer;
 
@@ -137,9 +137,10 @@ void classifier_list_blocks(const struct classifier *classifier, struct peer_sel
 	peer = &selector->key.peers[part];
 	if (!(peer_traits(peer) & PEER_HAS_CIDR))
 		return;
-	list_block((struct block){ peer->cidr, BLOCK_NETWORK, selector, peer }, out);
+	list_block((struct ip_block){ peer->cidr, BLOCK_NETWORK, selector, peer }, out);
 	for (size_t i = 0; i < peer->except_count; i++)
-		list_block((struct block){ peer->except[i], BLOCK_EXCEPTION, selector, peer }, out);
+		list_block((struct ip_block){ peer->except[i], BLOCK_EXCEPTION, selector, peer },
+			   out);
 }
 
 static struct block_list *blocks_at(const struct classifier *classifier,
@@ -148,7 +149,7 @@ static struct block_list *blocks_at(const struct classifier *classifier,
 	return hash_find(&classifier->blocks_by_prefix, prefix, sizeof(*prefix));
 }
 
-void classifier_add_block(struct classifier *classifier, const struct block *block)
+void classifier_add_block(struct classifier *classifier, const struct ip_block *block)
 {
 	struct block_list *list = blocks_at(classifier, &block->prefix);
 
@@ -161,10 +162,10 @@ void classifier_add_block(struct classifier *classifier, const struct block *blo
 	must_push(&list->blocks, *block);
 }
 
-void classifier_remove_block(struct classifier *classifier, const struct block *block)
+void classifier_remove_block(struct classifier *classifier, const struct ip_block *block)
 {
 	struct block_list *list = blocks_at(classifier, &block->prefix);
-	struct block *found = list->blocks.items;
+	struct ip_block *found = list->blocks.items;
 
 	while (found->selector != block->selector || found->peer != block->peer ||
 	       found->role != block->role)
@@ -178,7 +179,7 @@ void classifier_remove_block(struct classifier *classifier, const struct block *
 }
 
 void classifier_find_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
-			    struct blocks *out)
+			    struct ip_blocks *out)
 {
 	unsigned int shortest = prefix_family(prefix) == FAMILY_V4 ? ADDR_V4_OFFSET_BITS : 0;
 
@@ -199,7 +200,7 @@ void classifier_find_blocks(const struct classifier *classifier, const struct ip
 
 /* ---- Matching ---- */
 
-static bool is_excepted(const struct blocks *covering, const struct kube_peer *peer)
+static bool is_excepted(const struct ip_blocks *covering, const struct kube_peer *peer)
 {
 	for (size_t i = 0; peer && peer->except_count && i < covering->count; i++) {
 		if (covering->items[i].role == BLOCK_EXCEPTION && covering->items[i].peer == peer)
@@ -212,12 +213,12 @@ static bool is_excepted(const struct blocks *covering, const struct kube_peer *p
 static bool match_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
 			 bool has_owner, struct matches *out)
 {
-	struct blocks covering = {};
+	struct ip_blocks covering = {};
 	bool is_block = false;
 
 	classifier_find_blocks(classifier, prefix, &covering);
 	for (size_t i = 0; i < covering.count; i++) {
-		const struct block *block = &covering.items[i];
+		const struct ip_block *block = &covering.items[i];
 
 		is_block |= block->prefix.bits == prefix->bits;
 		if (block->role == BLOCK_NETWORK && !is_excepted(&covering, block->peer) &&

@@ -2,9 +2,9 @@
  * The desired entries of weft_peers and weft_prefixes: which active selectors an address or a
  * prefix matches. Those that match the same ones form a peer class.
  *
- * Every block and exception of an active selector needs an entry in weft_prefixes. Each prefix
- * matches for all the blocks that cover it, so the dataplane's longest match is enough. An address
- * needs an entry in weft_peers only if its labels matter.
+ * Every IP block (a CIDR or an exception to one) of an active selector needs an entry in
+ * weft_prefixes. Each prefix matches for all the blocks that cover it, so the dataplane's longest
+ * match is enough. An address needs an entry in weft_peers only if its labels matter.
  */
 #pragma once
 
@@ -28,14 +28,14 @@ enum block_role {
 };
 
 /* A prefix that a selector names. */
-struct block {
+struct ip_block {
 	struct ip_prefix prefix;
 	enum block_role role;
 	struct peer_selector *selector;
 	const struct kube_peer *peer; /* NULL for a pod range */
 };
 
-ARRAY(blocks, struct block);
+ARRAY(ip_blocks, struct ip_block);
 
 struct classifier {
 	const struct store *store;
@@ -64,18 +64,18 @@ void classifier_set_active(struct classifier *classifier, struct peer_selector *
 /* A selector's blocks come in parts, so that one with very many can be indexed little by little. */
 uint32_t classifier_part_count(const struct peer_selector *selector);
 void classifier_list_blocks(const struct classifier *classifier, struct peer_selector *selector,
-			    uint32_t part, struct blocks *out);
+			    uint32_t part, struct ip_blocks *out);
 
 /* The blocks that one Node's pod ranges add to `unknown_pod`. Accepts NULL. */
 void classifier_list_node_blocks(const struct classifier *classifier, const struct kube_node *node,
-				 struct blocks *out);
+				 struct ip_blocks *out);
 
-void classifier_add_block(struct classifier *classifier, const struct block *block);
-void classifier_remove_block(struct classifier *classifier, const struct block *block);
+void classifier_add_block(struct classifier *classifier, const struct ip_block *block);
+void classifier_remove_block(struct classifier *classifier, const struct ip_block *block);
 
 /* Appends the blocks of active selectors that cover a prefix, shortest first. */
 void classifier_find_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
-			    struct blocks *out);
+			    struct ip_blocks *out);
 
 /* Both fill an empty `out`, and return whether the address or prefix needs an entry. */
 bool classify_address(struct classifier *classifier, const struct ip_addr *addr,

@@ -22,7 +22,7 @@ SWEEP_INTERVAL_S = 5
 
 @dataclass
 class Route:
-    """A client and the way to its server."""
+    """A client and the address of its server."""
 
     lab: Lab
     client: str

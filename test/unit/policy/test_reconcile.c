@@ -449,6 +449,25 @@ static void repair_undoes_what_others_wrote(void **state)
 	assert_int_equal(rig_repair(rig), 0);
 }
 
+static void a_restart_corrects_what_others_wrote_meanwhile(void **state)
+{
+	struct rig *rig = *state;
+	struct policy_tables tables = rig_tables(rig);
+	struct rule_key key = { .bits = RULE_BITS_CLASS };
+
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	rig_stop(rig);
+	key.set = rig_set(rig, 0, INGRESS);
+	tables.put(rig, TABLE_RULES, &key, DECISION(VERDICT_ALLOW, 0));
+	key.bits = RULE_BITS_PROTO;
+	key.proto = IPPROTO_TCP;
+	tables.put(rig, TABLE_RULES, &key, DECISION(VERDICT_ALLOW, 0));
+
+	rig_start(rig);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+	assert_int_equal(rig_repair(rig), 0);
+}
+
 static void narrow(struct rig *rig)
 {
 	store_set_all_pods(rig->store, false);
@@ -739,6 +758,7 @@ int main(void)
 		TEST(a_peer_whose_new_class_does_not_fit_loses_its_old_one),
 		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
 		TEST(repair_undoes_what_others_wrote),
+		TEST(a_restart_corrects_what_others_wrote_meanwhile),
 		TEST(only_rules_about_pods_on_a_local_pod_need_other_nodes_pods),
 		TEST(rules_about_pods_wait_for_all_of_them),
 		TEST(a_pod_that_cannot_join_asks_for_the_pods_for_a_while),
