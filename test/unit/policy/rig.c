@@ -163,7 +163,7 @@ bool rig_step(struct rig *rig)
 	return true;
 }
 
-void rig_run(struct rig *rig)
+void rig_reconcile(struct rig *rig)
 {
 	while (!rig->paused && rig_step(rig))
 		continue;
@@ -172,7 +172,7 @@ void rig_run(struct rig *rig)
 void rig_tick(struct rig *rig)
 {
 	policies_tick(rig->policies);
-	rig_run(rig);
+	rig_reconcile(rig);
 }
 
 unsigned int rig_repair(struct rig *rig)
@@ -289,7 +289,7 @@ int rig_join(struct rig *rig, int slot, const char *namespace, const char *name,
 	pod->sandbox.addr[FAMILY_V6].word[3] = __builtin_bswap32(slot + 1);
 	for (int tries = 0; err == -EAGAIN && tries < JOIN_TRIES; tries++) {
 		err = policy_join(rig->policies, &pod->sandbox, &pod->member, &pod->binding, error);
-		rig_run(rig);
+		rig_reconcile(rig);
 	}
 	return err;
 }
@@ -300,7 +300,7 @@ void rig_leave(struct rig *rig, int slot)
 
 	rig->pods[slot] = (struct rig_pod){};
 	policy_leave(rig->policies, member);
-	rig_run(rig);
+	rig_reconcile(rig);
 }
 
 void rig_stop(struct rig *rig)
@@ -342,13 +342,13 @@ void rig_apply(struct rig *rig, const char *format, ...)
 	va_end(arguments);
 	if (store_load_text(rig->store, text, &error))
 		fail_msg("%s in:\n%s", error.message, text);
-	rig_run(rig);
+	rig_reconcile(rig);
 }
 
 void rig_flush(struct rig *rig)
 {
 	store_flush(rig->store);
-	rig_run(rig);
+	rig_reconcile(rig);
 }
 
 void rig_delete(struct rig *rig, enum kube_kind kind, const char *namespace, const char *name)

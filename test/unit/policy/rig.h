@@ -52,7 +52,7 @@ void rig_start(struct rig *rig);
 
 /* One step. Returns false if the reconciler had not asked for one. */
 bool rig_step(struct rig *rig);
-void rig_run(struct rig *rig);
+void rig_reconcile(struct rig *rig);
 void rig_tick(struct rig *rig);
 void rig_flush(struct rig *rig);
 

@@ -465,7 +465,7 @@ static void overlap_step(struct world *world)
 		run_a_little(rig);
 	}
 	rig->paused = false;
-	rig_run(rig);
+	rig_reconcile(rig);
 	check_tables(world, true);
 	end_transition(world, kind < 2);
 }
