@@ -12,6 +12,7 @@
 #include <sys/stat.h>
 
 #include "lib/kube/client/kubeconfig.h"
+#include "lib/kube/watch/watch.h"
 #include "test/unit/scratch.h"
 
 #include <cmocka.h>
@@ -19,6 +20,7 @@
 #define CONTEXT "current-context: c\ncontexts: [{name: c, context: {cluster: k, user: u}}]\n"
 #define CLUSTER "clusters: [{name: k, cluster: {server: 'https://api.test/'}}]\n"
 #define USER(body) "users: [{name: u, user: " body "}]\n"
+#define BURST_EVENTS 5000
 #define STREAM_SIZE (FETCH_MAX_BODY + 1)
 
 static struct kube_config config;
@@ -146,6 +148,22 @@ struct exchange {
 	int error;
 };
 
+/* The stream stays open, as a watch's does. */
+static void send_burst(struct evhttp_request *request)
+{
+	struct evbuffer *events = evbuffer_new();
+
+	for (int i = 0; i < BURST_EVENTS; i++)
+		evbuffer_add_printf(
+			events,
+			"{\"type\": \"ADDED\", \"object\": {\"metadata\": {\"name\": "
+			"\"n%d\", \"resourceVersion\": \"%d\"}, \"padding\": \"%500s\"}}\n",
+			i, i + 2, "");
+	evhttp_send_reply_start(request, 200, "OK");
+	evhttp_send_reply_chunk(request, events);
+	evbuffer_free(events);
+}
+
 static void serve(struct evhttp_request *request, void *context)
 {
 	struct evbuffer *body = evhttp_request_get_output_buffer(request);
@@ -160,6 +178,13 @@ static void serve(struct evhttp_request *request, void *context)
 		evhttp_add_header(evhttp_request_get_output_headers(request), "Location", "/large");
 		evbuffer_add_printf(body, "{\"message\": \"go\\u001b away\"}");
 		evhttp_send_reply(request, 302, "Found", NULL);
+	} else if (strstr(path, "/nodes?watch=")) {
+		send_burst(request);
+	} else if (strstr(path, "/nodes?")) {
+		evbuffer_add_printf(
+			body,
+			"{\"kind\": \"NodeList\", \"metadata\": {\"resourceVersion\": \"1\"}}");
+		evhttp_send_reply(request, 200, "OK", NULL);
 	}
 }
 
@@ -263,6 +288,44 @@ static void silence_ends_a_request(void **state)
 	assert_int_equal(exchange->error, -ETIMEDOUT);
 }
 
+struct batches {
+	struct store *store;
+	size_t count;
+	size_t nodes; /* in the store at the last one */
+};
+
+static void count_batch(void *context)
+{
+	struct batches *batches = context;
+
+	batches->count++;
+	batches->nodes = store_count(batches->store, KUBE_NODE);
+}
+
+static void a_burst_of_watch_events_ends_in_few_batches(void **state)
+{
+	struct exchange *exchange = *state;
+	struct batches batches = {};
+	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE), NULL, count_batch, &batches };
+	struct watch_options options = { .base = exchange->base, .client = exchange->client };
+	uint64_t start_ms = monotonic_ms();
+	struct watch watch = {};
+
+	assert_int_equal(store_new(&batches.store), 0);
+	assert_int_equal(store_subscribe(batches.store, &subscriber), 0);
+	options.store = batches.store;
+	assert_int_equal(watch_start(&watch, KUBE_NODE, &options), 0);
+	event_base_loopexit(exchange->base, &(struct timeval){ .tv_sec = 30 });
+	while (batches.nodes < BURST_EVENTS && !event_base_got_exit(exchange->base))
+		event_base_loop(exchange->base, EVLOOP_ONCE);
+
+	/* The events fill over 40 chunks. A busy machine may make pauses, which end a batch. */
+	assert_int_equal(batches.nodes, BURST_EVENTS);
+	assert_in_range(batches.count, 1, 4 + (monotonic_ms() - start_ms) / 50);
+	watch_stop(&watch);
+	store_free(batches.store);
+}
+
 #define FILES(name) cmocka_unit_test_setup_teardown(name, scratch_enter, tear_down)
 #define SERVED(name) cmocka_unit_test_setup_teardown(name, open_exchange, close_exchange)
 
@@ -277,6 +340,7 @@ int main(void)
 		SERVED(a_large_body_streams_in_small_pieces_but_is_not_buffered),
 		SERVED(a_redirect_is_not_followed_and_nothing_follows_a_cancellation),
 		SERVED(silence_ends_a_request),
+		SERVED(a_burst_of_watch_events_ends_in_few_batches),
 	};
 
 	signal(SIGPIPE, SIG_IGN);
