@@ -38,7 +38,7 @@ struct file {
 	uint64_t written_ms; /* the last write by a writer that has not closed it, or 0 */
 	uint64_t missing_ms; /* since when it has been missing, or 0 */
 	unsigned int events; /* how many inotify has reported for it */
-	bool listed;	     /* by the present scan */
+	unsigned int scan;   /* the last one that listed it */
 	char name[];
 };
 
@@ -64,7 +64,10 @@ struct folder {
 
 	/* The scan under way, if `scanning` is set. */
 	bool scanning;
-	bool rescan; /* inotify has reported something since it began */
+	unsigned int scan; /* counts them */
+	uint64_t began_ms;
+	bool awaits_absent; /* a file is missing, but not yet for long enough to be dropped */
+	bool rescan;	    /* inotify has reported something since it began */
 	struct dirent **names;
 	int name_count;
 	int next_name;
@@ -270,7 +273,7 @@ static void check_file(struct folder *folder, const char *name)
 
 	if (!file)
 		return;
-	file->listed = true;
+	file->scan = folder->scan;
 	file->missing_ms = 0;
 	if (stat(path_in(path, folder->path, name), &status)) {
 		parse_fail(&error, 0, 0, "%s: %s", path, strerror(errno));
@@ -287,27 +290,30 @@ static void check_file(struct folder *folder, const char *name)
 	begin_reading(folder, file, path);
 }
 
-/* Returns whether any file is missing, but not yet for long enough to be dropped. */
-static bool drop_missing(struct folder *folder)
+/* Returns false if the deadline came first. The next call then starts again. */
+static bool drop_missing(struct folder *folder, uint64_t deadline_ms)
 {
 	uint64_t now = monotonic_ms();
-	bool waiting = false;
 	char copy[PATH_MAX];
 
+	folder->awaits_absent = false;
 	hash_for_each(struct file, file, &folder->files) {
-		if (!file->listed && !file->missing_ms)
+		if (file->scan == folder->scan)
+			continue;
+		if (!file->missing_ms)
 			file->missing_ms = now;
-		if (!file->listed && now - file->missing_ms >= ABSENCE_MS) {
-			unlink(path_in(copy, folder->copies, file->name));
-			note_change(folder, &folder->removed, &file->manifest);
-			hash_remove(&folder->files, file);
-			file_free(file);
+		if (file->missing_ms + ABSENCE_MS > folder->began_ms) {
+			folder->awaits_absent = true;
 			continue;
 		}
-		waiting |= !file->listed;
-		file->listed = false;
+		unlink(path_in(copy, folder->copies, file->name));
+		note_change(folder, &folder->removed, &file->manifest);
+		hash_remove(&folder->files, file);
+		file_free(file);
+		if (monotonic_ms() >= deadline_ms)
+			return false;
 	}
-	return waiting;
+	return true;
 }
 
 static int compare_by_file_name(const void *left, const void *right)
@@ -362,6 +368,8 @@ static void begin_scan(struct folder *folder)
 	read_events(folder);
 	folder->rescan = false;
 	folder->scanning = true;
+	folder->scan++;
+	folder->began_ms = monotonic_ms();
 	folder->next_name = 0;
 	folder->name_count = manifest_list_folder(folder->path, &folder->names);
 }
@@ -380,7 +388,7 @@ static void end_scan(struct folder *folder)
 		folder->fault.message[0] = '\0';
 		folder->changed |= !folder->started;
 		folder->started = true;
-		if (drop_missing(folder))
+		if (folder->awaits_absent)
 			pause_ms = ABSENCE_MS;
 	}
 	timer_arm(folder->timer, folder->rescan ? 0 : pause_ms);
@@ -403,7 +411,7 @@ static void scan_until(struct folder *folder, uint64_t deadline_ms)
 			AUTO(free) struct dirent *entry = folder->names[folder->next_name++];
 
 			check_file(folder, entry->d_name);
-		} else {
+		} else if (folder->name_count < 0 || drop_missing(folder, deadline_ms)) {
 			end_scan(folder);
 			return;
 		}

@@ -27,9 +27,8 @@ static struct unenforced_kind kinds[] = {
 };
 
 /* 404 means that the CRD is not installed. After any other failure the last answer stands. */
-static void on_listed(void *context, const struct fetch_result *result)
+static void note_reply(struct unenforced_kind *kind, const struct fetch_result *result)
 {
-	struct unenforced_kind *kind = context;
 	AUTO(cJSON_Delete) cJSON *list = NULL;
 	bool was_known = kind->example[0];
 	const char *namespace;
@@ -48,23 +47,35 @@ static void on_listed(void *context, const struct fetch_result *result)
 		     "%s objects, such as %s, are not enforced", kind->name, kind->example);
 }
 
-static void list_kinds(void *context)
+static void list_kind(struct agent *agent, struct unenforced_kind *kind);
+
+/* The requests go one after another, so that they share a connection and its TLS handshake. */
+static void on_listed(void *context, const struct fetch_result *result)
 {
-	struct agent *agent = context;
+	struct unenforced_kind *kind = context;
 
-	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
-		char path[128];
-		struct parse_error error;
-		const struct kube_request request = { .path = path,
-						      .timeout_ms = TIMEOUT_MS,
-						      .on_done = on_listed,
-						      .context = &kinds[i] };
+	note_reply(kind, result);
+	if (kind + 1 < kinds + ARRAY_SIZE(kinds))
+		list_kind(kind->agent, kind + 1);
+}
 
-		kinds[i].agent = agent;
-		snprintf(path, sizeof(path), "/apis/%s?limit=1", kinds[i].path);
-		if (kube_start(cluster_session(agent->cluster)->client, &request, NULL, &error))
-			log_debug("cannot look for %s objects: %s", kinds[i].name, error.message);
-	}
+static void list_kind(struct agent *agent, struct unenforced_kind *kind)
+{
+	char path[128];
+	struct parse_error error;
+	const struct kube_request request = {
+		.path = path, .timeout_ms = TIMEOUT_MS, .on_done = on_listed, .context = kind
+	};
+
+	kind->agent = agent;
+	snprintf(path, sizeof(path), "/apis/%s?limit=1", kind->path);
+	if (kube_start(cluster_session(agent->cluster)->client, &request, NULL, &error))
+		log_debug("cannot look for %s objects: %s", kind->name, error.message);
+}
+
+static void list_kinds(void *agent)
+{
+	list_kind(agent, kinds);
 }
 
 static void readiness_changed(bool ready, void *context)

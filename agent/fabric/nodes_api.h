@@ -13,5 +13,6 @@ struct node_fault {
 	char name[]; /* the key */
 };
 
+/* The name and the faults must last until the API closes. */
 void nodes_reply(struct api_request *request, const struct store *store, const char *node_name,
 		 const struct hash_index *faults);

@@ -250,10 +250,7 @@ void host_want_uplinks(struct host *host, const struct mac_list *macs)
 /* A failed snapshot shows in the status, and the next notification or pass tries again. */
 static int verify(void *context, bool restart, uint64_t deadline_ns)
 {
-	struct host *host = context;
-
-	refresh(host);
-	NOTIFY(host, link_disturbed, 0);
+	refresh(context);
 	return RECONCILE_DONE;
 }
 

@@ -64,8 +64,7 @@ struct host_observer {
 
 	/*
 	 * Someone removed a filter, qdisc, route or neighbour of this link, or changed the link
-	 * itself: check it and repair it. An ifindex of 0 means every link, after notifications
-	 * were lost and at each periodic check; links may then be gone unannounced.
+	 * itself. Notifications can be lost, here and for link_gone: then every reconciler verifies.
 	 */
 	void (*link_disturbed)(int ifindex, void *context);
 

@@ -16,24 +16,22 @@ char *claim_name(char out[CLAIM_NAME_SIZE], enum family family, uint32_t index)
 	return out;
 }
 
+/* Only one spelling counts, because the name is what makes a claim exclusive. */
 int claim_parse_name(const char *name, enum family *family, uint32_t *index)
 {
-	char canonical[CLAIM_NAME_SIZE];
+	bool v4 = strncmp(name, "weft-v4-", NAME_PREFIX_LENGTH) == 0;
+	const char *digits;
 	int64_t number;
 
-	if (strlen(name) <= NAME_PREFIX_LENGTH ||
-	    text_parse_int(name + NAME_PREFIX_LENGTH, 0, UINT32_MAX, &number))
+	if (!v4 && strncmp(name, "weft-v6-", NAME_PREFIX_LENGTH) != 0)
 		return -ENOMSG;
-
-	/* Only one spelling counts, because the name is what makes a claim exclusive. */
-	for (enum family each = 0; each < FAMILY_COUNT; each++) {
-		if (strcmp(name, claim_name(canonical, each, number)) == 0) {
-			*family = each;
-			*index = number;
-			return 0;
-		}
-	}
-	return -ENOMSG;
+	digits = name + NAME_PREFIX_LENGTH;
+	if (text_parse_int(digits, 0, UINT32_MAX, &number) || digits[0] == '-' ||
+	    (digits[0] == '0' && digits[1]))
+		return -ENOMSG;
+	*family = v4 ? FAMILY_V4 : FAMILY_V6;
+	*index = number;
+	return 0;
 }
 
 int claim_from_lease(const struct kube_lease *lease, struct claim *out)

@@ -53,6 +53,9 @@ def test_routes_to_thousands_of_nodes_are_written_repaired_and_removed(make_lab)
     set_nodes(lab, kept)
     wait_until_routed(lab, kept, len(before))
     connected(lab, pods.a, pods.far)
+    listed = {item["name"]: item["blocks"] for item in lab.weft("node1", "nodes")["nodes"]}
+    assert len(listed) == NODES + 2
+    assert all(listed[f"crowd{number}"] == node(number)["spec"]["podCIDRs"] for number in kept)
     assert lab.metrics("node1").value("weft_repairs_total") == 0
 
     full = dump(lab, "node1", "routes")
