@@ -220,6 +220,8 @@ def test_a_pod_whose_tables_were_lost_comes_back_under_its_policy(lab, shop, gat
     lab.start_agent(NODE, gate.settings, wait=False)
     wait_for(lambda: wide(gate, "lists"), "a list of all pods")
     gate.open()
+    # Until then the old programs serve, and they have not heard of the policy.
+    lab.agents.wait_until_ready(NODE)
     reaches(lab, shop.friend, shop.web.address(), 8080)
     check(lab, denied=[(shop.stranger, shop.web.address(), 8080)])
 
