@@ -73,7 +73,7 @@ struct endpoints {
 	struct event *retry;	    /* has the waiting sandboxes reviewed again */
 	struct table_cursor cursor; /* of the verification, in weft_endpoints */
 	bool pruned_any;	    /* during that verification */
-	struct ipam_observer ipam_observer;
+	struct listener ipam_listener;
 	uint64_t reclaimed_ms; /* when an ADD last looked for leaks */
 	size_t unmanaged_reported;
 

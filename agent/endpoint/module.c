@@ -205,9 +205,9 @@ static int endpoints_open(struct agent *agent)
 		return fail_errno(-ENOMEM, "cannot track endpoints");
 	agent->endpoints = endpoints;
 	endpoints->agent = agent;
-	endpoints->ipam_observer =
-		(struct ipam_observer){ .changed = mark_waiting, .context = endpoints };
-	ipam_subscribe(agent->ipam, &endpoints->ipam_observer);
+	endpoints->ipam_listener =
+		(struct listener){ .changed = mark_waiting, .context = endpoints };
+	ipam_listen(agent->ipam, &endpoints->ipam_listener);
 	snprintf(endpoints->record_dir, sizeof(endpoints->record_dir), "%s/endpoints",
 		 agent->run_dir);
 
@@ -229,7 +229,6 @@ static void endpoints_close(struct agent *agent)
 	if (!endpoints)
 		return;
 	store_unsubscribe(agent->store, endpoints);
-	ipam_unsubscribe(agent->ipam, &endpoints->ipam_observer);
 	DL_FOREACH_SAFE(endpoints->sandboxes, sandbox, next)
 		sandbox_unregister(sandbox);
 	timer_free(endpoints->retry);

@@ -64,7 +64,8 @@ struct host_observer {
 
 	/*
 	 * Someone removed a filter, qdisc, route or neighbour of this link, or changed the link
-	 * itself. Notifications can be lost, here and for link_gone: then every reconciler verifies.
+	 * itself. Notifications can be lost, here and for link_gone: then every reconciler
+	 * verifies.
 	 */
 	void (*link_disturbed)(int ifindex, void *context);
 

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "agent/cluster/cluster.h"
 #include "agent/core/api.h"
@@ -30,7 +29,7 @@ struct ipam {
 	const struct ipam_source *source;
 	void *source_state;
 	struct supply supply;
-	struct ipam_observer *observers;
+	struct listener *listeners;
 	char freed_path[PATH_MAX];
 	bool unsaved;
 	char why[2 * SUPPLY_TEXT_SIZE];
@@ -176,15 +175,9 @@ bool ipam_is_lost(const struct ipam *ipam, const struct ip_addr *addr)
 	return false;
 }
 
-void ipam_subscribe(struct ipam *ipam, struct ipam_observer *observer)
+void ipam_listen(struct ipam *ipam, struct listener *listener)
 {
-	LL_APPEND(ipam->observers, observer);
-}
-
-void ipam_unsubscribe(struct ipam *ipam, struct ipam_observer *observer)
-{
-	if (ipam->observers)
-		LL_DELETE(ipam->observers, observer);
+	listeners_add(&ipam->listeners, listener);
 }
 
 static void update_readiness(struct ipam *ipam)
@@ -201,8 +194,6 @@ static void update_readiness(struct ipam *ipam)
 
 static void publish(struct ipam *ipam, const struct supply *supply)
 {
-	struct ipam_observer *observer;
-
 	if (pool_set_blocks(ipam->pool, supply->blocks.items,
 			    supply->blocks.count - supply->withdrawn_count)) {
 		agent_stop(ipam->agent, fail_errno(-ENOMEM, "cannot update the address pool"));
@@ -220,8 +211,7 @@ static void publish(struct ipam *ipam, const struct supply *supply)
 	}
 	ipam->supply = *supply;
 	update_readiness(ipam);
-	LL_FOREACH(ipam->observers, observer)
-		observer->changed(observer->context);
+	listeners_notify(ipam->listeners);
 }
 
 static void save(void *context)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "agent/ipam/pool.h"
+#include "lib/base/listener.h"
 
 struct ipam;
 
@@ -11,7 +12,7 @@ struct pod_addrs {
 };
 
 /*
- * Takes all of a pod's addresses or none. -EAGAIN while a block is awaited: observers hear when to
+ * Takes all of a pod's addresses or none. -EAGAIN while a block is awaited: listeners hear when to
  * ask again. Otherwise -ENOSPC if the pool is full, and -EADDRNOTAVAIL if the node has no block.
  * Each sets a sentence in *why, which lasts until the next call.
  */
@@ -33,12 +34,5 @@ bool ipam_was_freed(const struct ipam *ipam, const struct ip_addr *addr);
 /* Whether an address in use is known to lie in a block that another node holds. */
 bool ipam_is_lost(const struct ipam *ipam, const struct ip_addr *addr);
 
-/* The caller owns an observer, and keeps it alive until it unsubscribes. */
-struct ipam_observer {
-	void (*changed)(void *context); /* blocks came or went, or a claim failed */
-	void *context;
-	struct ipam_observer *next;
-};
-
-void ipam_subscribe(struct ipam *ipam, struct ipam_observer *observer);
-void ipam_unsubscribe(struct ipam *ipam, struct ipam_observer *observer);
+/* The listener hears when blocks come or go, and when a claim fails. */
+void ipam_listen(struct ipam *ipam, struct listener *listener);
