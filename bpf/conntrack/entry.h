@@ -182,8 +182,10 @@ WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_ke
 }
 
 /*
- * Counts an eviction. A server that has retransmitted its SYN-ACK is not using SYN cookies, and may
- * keep the half-open connection for a minute, so its tuple is reserved.
+ * Counts an eviction, and reserves the tuple of a handshake that the server may still hold. One
+ * that has retransmitted its SYN-ACK is not using SYN cookies, and may hold it for a minute.
+ * Otherwise the tuple is reserved until the first retransmission is due, which the host answers
+ * with a reset.
  */
 SUBPROG weft_count_eviction(const struct conn_key *key, const struct conn_key *reply_key,
 			    const struct conn_value *reply)
@@ -204,11 +206,16 @@ SUBPROG weft_count_eviction(const struct conn_key *key, const struct conn_key *r
 		return 0;
 	}
 	counters->evictions[EVICTION_UNANSWERED]++;
-	if (reply->phase == PHASE_ANSWERED && reply->flags & CONN_NAT && reply->packets > 1) {
+	if (reply->phase != PHASE_ANSWERED || !(reply->flags & CONN_NAT))
+		return 0;
+	if (reply->packets > 1)
 		reservation.expires_tick = tick_now() + TIME_WAIT_TICKS;
-		reservation.origin = reservation_origin(key);
+	else
+		reservation.expires_tick =
+			(reply->reply.last_ns + half_open_ns(reply)) >> TICK_SHIFT;
+	reservation.origin = reservation_origin(key);
+	if (reservation.expires_tick > tick_now())
 		weft_reservation_write(reply_key, &reservation);
-	}
 	return 0;
 }
 

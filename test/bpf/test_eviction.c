@@ -265,15 +265,25 @@ static void source_ports_make_room_as_the_table_does(void)
 	assert_counts_are_right();
 }
 
-static void an_evicted_handshake_keeps_its_tuple_while_the_server_may(void)
+static void assert_an_evicted_handshake_keeps_its_tuple(int syn_acks)
 {
 	assert_int_equal(leaves_from_port(FROM_A, "tcp a:40000 > x:80 S"), 40000);
-	for (int resent = 0; resent < 7; resent++)
+	for (int sent = 0; sent < syn_acks; sent++)
 		send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
 	for (unsigned int port = 1; port <= RIG_FLOWS; port++)
 		send_formatted(FROM_A, "udp a:%u > c:6", port);
 	step_run(&(struct step)SEND(FROM_WIRE, "tcp x:80 > n1:40000 SA", UNTOUCHED));
 	assert_int_not_equal(leaves_from_port(FROM_B, "tcp b:40000 > x:80 S"), 40000);
+}
+
+static void an_evicted_handshake_keeps_its_tuple_while_the_server_may(void)
+{
+	assert_an_evicted_handshake_keeps_its_tuple(7);
+}
+
+static void a_handshake_evicted_before_any_retransmission_keeps_its_tuple(void)
+{
+	assert_an_evicted_handshake_keeps_its_tuple(1);
 }
 
 static void the_sweep_corrects_a_count_that_has_drifted(void)
@@ -325,6 +335,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(stale_queue_keys_do_not_pile_up),
 	SCENARIO(source_ports_make_room_as_the_table_does),
 	SCENARIO(an_evicted_handshake_keeps_its_tuple_while_the_server_may),
+	SCENARIO(a_handshake_evicted_before_any_retransmission_keeps_its_tuple),
 	SCENARIO(the_sweep_corrects_a_count_that_has_drifted),
 	SCENARIO(outside_clients_leave_affinity_for_pods),
 	SCENARIO(a_flood_of_refused_packets_leaves_others_their_answers),
