@@ -11,7 +11,6 @@
 #include "lib/http/metrics.h"
 #include "lib/base/file.h"
 #include "lib/base/log.h"
-#include "lib/base/text.h"
 
 #define METRICS_TYPE "text/plain; version=0.0.4; charset=utf-8"
 #define LISTEN_RETRY_MS 2000

@@ -6,9 +6,9 @@
 #include <linux/neighbour.h>
 #include <string.h>
 
-#include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "lib/base/log.h"
+#include "lib/kube/store/store.h"
 #include "weft/link.h"
 
 static int collect_entry(const void *key, const void *value, void *context)

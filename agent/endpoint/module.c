@@ -4,11 +4,11 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
+#include "lib/kube/store/store.h"
 #include "weft/cni.h"
 
 /* Long enough that a rebooted node's pods mostly have new sandboxes before the first report. */

@@ -3,7 +3,6 @@
  * every hook must change tables in the same instant. The new programs are first put on standby
  * ahead of the old on every link, and one write to weft_node then makes them take every packet.
  */
-#include <errno.h>
 #include <string.h>
 
 #include "agent/datapath/internal.h"

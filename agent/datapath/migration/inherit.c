@@ -5,7 +5,6 @@
  */
 #include <errno.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
