@@ -63,7 +63,7 @@ struct controller {
 	struct arm *arm;
 	struct nodes_options options;
 	struct nodes *nodes;
-	struct listener *listener;
+	struct http_listener *listener;
 	struct event *events[3];
 	char host[HOST_NAME_MAX + 1];
 	char identity[320];
@@ -133,7 +133,7 @@ static void on_watch_failure(void *context)
 		stop(controller, EXIT_FAILURE);
 }
 
-static void serve(const char *path, struct listener_reply *reply, void *context)
+static void serve(const char *path, struct http_listener_reply *reply, void *context)
 {
 	const struct controller *controller = context;
 	struct metrics metrics = { .out = reply->body };
@@ -220,7 +220,8 @@ static int controller_open(struct controller *controller)
 		err = open_session(controller);
 	if (err || !*address || controller->dry_run)
 		return err;
-	err = listener_open(&controller->listener, controller->base, address, serve, controller);
+	err = http_listener_open(&controller->listener, controller->base, address, serve,
+				 controller);
 	return err ? fail_errno(err, "cannot serve metrics on %s", address) : 0;
 }
 
@@ -236,7 +237,7 @@ static int run(struct controller *controller)
 
 static void auto_controller_close(struct controller *controller)
 {
-	listener_close(controller->listener);
+	http_listener_close(controller->listener);
 	kube_session_close(controller->session);
 	nodes_close(controller->nodes);
 	arm_close(controller->arm);

@@ -40,7 +40,7 @@ struct agent_core {
 	struct reconciler *reconcilers;
 
 	/* report.c */
-	struct listener *listener;
+	struct http_listener *listener;
 	int listener_error;
 };
 

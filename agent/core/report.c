@@ -181,7 +181,7 @@ static void get_metrics(struct api_request *request, void *agent)
 }
 
 /* The port is open to the network, so it names the conditions but does not give their reasons. */
-static void serve_readiness(const struct agent *agent, struct listener_reply *reply)
+static void serve_readiness(const struct agent *agent, struct http_listener_reply *reply)
 {
 	const struct condition *condition;
 
@@ -196,7 +196,7 @@ static void serve_readiness(const struct agent *agent, struct listener_reply *re
 			evbuffer_add_printf(reply->body, "waiting for %s\n", condition->name);
 }
 
-static void serve_port(const char *path, struct listener_reply *reply, void *agent)
+static void serve_port(const char *path, struct http_listener_reply *reply, void *agent)
 {
 	if (strcmp(path, "/metrics") == 0) {
 		reply->content_type = METRICS_TYPE;
@@ -221,7 +221,7 @@ static void listen_on_port(void *context)
 	if (core->listener || !*address)
 		return;
 
-	err = listener_open(&core->listener, agent->base, address, serve_port, agent);
+	err = http_listener_open(&core->listener, agent->base, address, serve_port, agent);
 	if (err && err != -EINVAL && err != core->listener_error)
 		log_warn("cannot serve metrics and probes on %s, and will keep trying: %s", address,
 			 strerror(-err));
@@ -256,5 +256,5 @@ int report_open(struct agent *agent)
 
 void report_close(struct agent *agent)
 {
-	listener_close(take(agent->core->listener));
+	http_listener_close(take(agent->core->listener));
 }

@@ -51,7 +51,7 @@ int health_address_port(const char *address)
 	return (int)port;
 }
 
-static void reply_json(struct listener_reply *reply, bool healthy, const cJSON *body)
+static void reply_json(struct http_listener_reply *reply, bool healthy, const cJSON *body)
 {
 	AUTO(free) char *text = cJSON_PrintUnformatted(body);
 
@@ -81,7 +81,7 @@ static uint32_t local_endpoints(const struct health_port *port)
 	return port->owner ? port->owner->local_endpoints : port->restored_endpoints;
 }
 
-static void answer_node(const char *path, struct listener_reply *reply, void *context)
+static void answer_node(const char *path, struct http_listener_reply *reply, void *context)
 {
 	struct health *health = context;
 	bool eligible = !node_is_leaving(health);
@@ -102,7 +102,7 @@ static void answer_node(const char *path, struct listener_reply *reply, void *co
 	reply_json(reply, liveness || eligible, body);
 }
 
-static void answer_service(const char *path, struct listener_reply *reply, void *context)
+static void answer_service(const char *path, struct http_listener_reply *reply, void *context)
 {
 	const struct health_port *port = context;
 	uint32_t count = local_endpoints(port);
@@ -129,7 +129,7 @@ static void port_free(struct health *health, struct health_port *port)
 {
 	DL_DELETE(health->ports, port);
 	health->unbound_count -= !port->listener;
-	listener_close(port->listener);
+	http_listener_close(port->listener);
 	intern_unref(port->namespace);
 	intern_unref(port->name);
 	free(port);
@@ -281,8 +281,8 @@ int health_save(struct health *health)
 
 static void bind_node_port(struct health *health)
 {
-	int error = listener_open(&health->listener, health->agent->base, health->address,
-				  answer_node, health);
+	int error = http_listener_open(&health->listener, health->agent->base, health->address,
+				       answer_node, health);
 
 	if (error == health->error)
 		return;
@@ -319,8 +319,8 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 		return;
 
 	snprintf(address, sizeof(address), ":%u", port->number);
-	port->error =
-		listener_open(&port->listener, health->agent->base, address, answer_service, port);
+	port->error = http_listener_open(&port->listener, health->agent->base, address,
+					 answer_service, port);
 	if (!port->error) {
 		health->unbound_count--;
 		port->reported = false;
@@ -377,6 +377,6 @@ void health_clear(struct health *health)
 {
 	while (health->ports)
 		port_free(health, health->ports);
-	listener_close(take(health->listener));
+	http_listener_close(take(health->listener));
 	free(take(health->saved));
 }

@@ -17,7 +17,7 @@ struct health_port {
 	const char *name;
 	uint32_t restored_endpoints;
 	uint16_t number;
-	struct listener *listener;
+	struct http_listener *listener;
 	uint64_t first_try_ms;
 	int error; /* of the last try */
 	bool reported;
@@ -27,7 +27,7 @@ struct health_port {
 struct health {
 	struct agent *agent;
 	const char *address; /* of the node's own port; "" for none */
-	struct listener *listener;
+	struct http_listener *listener;
 	int error; /* of the last try; -EADDRINUSE is taken for kube-proxy */
 	struct health_port *ports;
 	size_t unbound_count;
@@ -37,7 +37,7 @@ struct health {
 	int save_error;
 };
 
-/* The port of an address as listener_open() takes it, 0 for "", or -EINVAL. */
+/* The port of an address as http_listener_open() takes it, 0 for "", or -EINVAL. */
 int health_address_port(const char *address);
 
 /* Follows a change of owner->health_port. */

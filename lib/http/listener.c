@@ -8,9 +8,9 @@
 #include "lib/base/text.h"
 #include "lib/http/server.h"
 
-struct listener {
+struct http_listener {
 	struct http_server *server;
-	void (*handle)(const char *path, struct listener_reply *reply, void *context);
+	void (*handle)(const char *path, struct http_listener_reply *reply, void *context);
 	void *context;
 };
 
@@ -23,9 +23,9 @@ static void respond(struct http_connection *connection, int refusal, void *conte
 {
 	AUTO(evbuffer_free) struct evbuffer *body = evbuffer_new();
 	struct evkeyvalq headers = { .tqh_last = &headers.tqh_first };
-	struct listener_reply reply = { HTTP_OK, "text/plain; charset=utf-8", body, &headers };
+	struct http_listener_reply reply = { HTTP_OK, "text/plain; charset=utf-8", body, &headers };
 	const char *method = refusal ? "" : connection->head.method;
-	const struct listener *listener = context;
+	const struct http_listener *listener = context;
 	struct evbuffer *out;
 
 	if (!body) {
@@ -89,11 +89,12 @@ static bool ends_in_port(const char *address)
 	return colon && text_parse_int(colon + 1, 1, UINT16_MAX, &port) == 0;
 }
 
-int listener_open(struct listener **out, struct event_base *base, const char *address,
-		  void (*handle)(const char *path, struct listener_reply *reply, void *context),
-		  void *context)
+int http_listener_open(struct http_listener **out, struct event_base *base, const char *address,
+		       void (*handle)(const char *path, struct http_listener_reply *reply,
+				      void *context),
+		       void *context)
 {
-	AUTO(listener_close) struct listener *listener = calloc(1, sizeof(*listener));
+	AUTO(http_listener_close) struct http_listener *listener = calloc(1, sizeof(*listener));
 	bool any = address[0] == ':';
 	int fd, err;
 
@@ -115,7 +116,7 @@ int listener_open(struct listener **out, struct event_base *base, const char *ad
 	return err;
 }
 
-void listener_close(struct listener *listener)
+void http_listener_close(struct http_listener *listener)
 {
 	if (listener)
 		http_server_close(listener->server);

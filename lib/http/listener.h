@@ -7,9 +7,9 @@
 
 #include "lib/base/util.h"
 
-struct listener;
+struct http_listener;
 
-struct listener_reply {
+struct http_listener_reply {
 	int code;		  /* starts as 200 */
 	const char *content_type; /* starts as plain text */
 	struct evbuffer *body;
@@ -23,8 +23,9 @@ struct listener_reply {
  * the agent's memory or descriptors. Does not log: -EINVAL is a bad address, and -EADDRINUSE is
  * worth trying again.
  */
-int listener_open(struct listener **out, struct event_base *base, const char *address,
-		  void (*handle)(const char *path, struct listener_reply *reply, void *context),
-		  void *context);
-void listener_close(struct listener *listener);
-DEFINE_AUTO(struct listener *, listener_close)
+int http_listener_open(struct http_listener **out, struct event_base *base, const char *address,
+		       void (*handle)(const char *path, struct http_listener_reply *reply,
+				      void *context),
+		       void *context);
+void http_listener_close(struct http_listener *listener);
+DEFINE_AUTO(struct http_listener *, http_listener_close)

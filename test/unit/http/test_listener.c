@@ -14,13 +14,13 @@
 
 static struct event_base *base;
 
-static void echo_path(const char *path, struct listener_reply *reply, void *context)
+static void echo_path(const char *path, struct http_listener_reply *reply, void *context)
 {
 	evbuffer_add_printf(reply->body, "path=%s", path);
 }
 
 /* Listens on a port that the kernel has just shown to be free. */
-static struct sockaddr_in open_listener(struct listener **out)
+static struct sockaddr_in open_listener(struct http_listener **out)
 {
 	struct sockaddr_in address = { AF_INET, 0, { htonl(INADDR_LOOPBACK) }, { 0 } };
 	int probe = socket(AF_INET, SOCK_STREAM, 0);
@@ -31,7 +31,7 @@ static struct sockaddr_in open_listener(struct listener **out)
 	getsockname(probe, (struct sockaddr *)&address, &size);
 	close(probe);
 	snprintf(text, sizeof(text), "127.0.0.1:%u", ntohs(address.sin_port));
-	assert_int_equal(listener_open(out, base, text, echo_path, NULL), 0);
+	assert_int_equal(http_listener_open(out, base, text, echo_path, NULL), 0);
 	return address;
 }
 
@@ -66,7 +66,7 @@ static const char *ask(int fd, const char *request)
 
 static void only_small_reads_are_served(void **state)
 {
-	AUTO(listener_close) struct listener *listener = NULL;
+	AUTO(http_listener_close) struct http_listener *listener = NULL;
 	struct sockaddr_in address = open_listener(&listener);
 	char large[9000] = "";
 
@@ -79,8 +79,8 @@ static void only_small_reads_are_served(void **state)
 
 static void the_oldest_idle_client_of_any_listener_is_dropped(void **state)
 {
-	AUTO(listener_close) struct listener *first = NULL;
-	AUTO(listener_close) struct listener *second = NULL;
+	AUTO(http_listener_close) struct http_listener *first = NULL;
+	AUTO(http_listener_close) struct http_listener *second = NULL;
 	struct sockaddr_in crowded = open_listener(&first), other = open_listener(&second);
 	int idle[CLIENTS_MAX];
 
@@ -98,10 +98,10 @@ static void malformed_addresses_are_refused(void **state)
 		"",	  "80",	   "127.0.0.1", "127.0.0.1:0", "127.0.0.1:80x", "127.0.0.1:65536",
 		"::1:80", "[::1]", "[::1:80",	"[::1]x:80",   "localhost:80",
 	};
-	struct listener *listener = NULL;
+	struct http_listener *listener = NULL;
 
 	for (size_t i = 0; i < ARRAY_SIZE(addresses); i++)
-		assert_int_equal(listener_open(&listener, base, addresses[i], echo_path, NULL),
+		assert_int_equal(http_listener_open(&listener, base, addresses[i], echo_path, NULL),
 				 -EINVAL);
 }
 
