@@ -97,14 +97,6 @@ static bool has_name(const cJSON *configs, const char *name)
 	return false;
 }
 
-static bool copy_member(cJSON *to, const cJSON *from, const char *path)
-{
-	const cJSON *value = json_get(from, path);
-
-	return !value ||
-	       (to && cJSON_AddItemToObject(to, value->string, cJSON_Duplicate(value, true)));
-}
-
 /* Azure wants every ipconfig of a NIC in the same subnet and application security groups. */
 static bool add_config(cJSON *nic, enum family family, bool standalone, unsigned int *number)
 {
@@ -125,8 +117,8 @@ static bool add_config(cJSON *nic, enum family family, bool standalone, unsigned
 				       family_name(family)) &&
 	       (!standalone ||
 		cJSON_AddStringToObject(properties, "privateIPAllocationMethod", "Dynamic")) &&
-	       copy_member(properties, primary, "properties.subnet") &&
-	       copy_member(properties, primary, "properties.applicationSecurityGroups");
+	       json_copy_member(properties, primary, "properties.subnet") &&
+	       json_copy_member(properties, primary, "properties.applicationSecurityGroups");
 }
 
 static int set_group(cJSON *nic, const char *id, bool *changed)
@@ -206,9 +198,9 @@ cJSON *instance_update(const cJSON *instance)
 	AUTO(cJSON_Delete) cJSON *update = cJSON_CreateObject();
 	cJSON *properties = cJSON_AddObjectToObject(update, "properties");
 
-	if (copy_member(update, instance, "location") &&
-	    copy_member(properties, instance, "properties.hardwareProfile") &&
-	    copy_member(properties, instance, "properties.networkProfileConfiguration"))
+	if (json_copy_member(update, instance, "location") &&
+	    json_copy_member(properties, instance, "properties.hardwareProfile") &&
+	    json_copy_member(properties, instance, "properties.networkProfileConfiguration"))
 		return take(update);
 	return NULL;
 }

@@ -153,6 +153,14 @@ bool json_bool(const cJSON *json, const char *path, bool fallback)
 	return cJSON_IsBool(json) ? cJSON_IsTrue(json) : fallback;
 }
 
+bool json_copy_member(cJSON *to, const cJSON *from, const char *path)
+{
+	const cJSON *value = json_get(from, path);
+
+	return !value ||
+	       (to && cJSON_AddItemToObject(to, value->string, cJSON_Duplicate(value, true)));
+}
+
 const char *json_type_name(const cJSON *json)
 {
 	if (cJSON_IsString(json))

@@ -45,5 +45,8 @@ const char *json_string(const cJSON *json, const char *path, const char *fallbac
 double json_number(const cJSON *json, const char *path, double fallback);
 bool json_bool(const cJSON *json, const char *path, bool fallback);
 
+/* Copies the value at `path`, if any, to `to` under its own key. False without memory. */
+bool json_copy_member(cJSON *to, const cJSON *from, const char *path);
+
 /* "a string", "a list" and so on, for messages. */
 const char *json_type_name(const cJSON *json);

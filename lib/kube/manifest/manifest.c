@@ -53,14 +53,6 @@ static const char *template_path(const char *kind)
 	return strcmp(kind, "CronJob") == 0 ? "spec.jobTemplate.spec.template" : NULL;
 }
 
-static bool copy_member(cJSON *to, const cJSON *from, const char *path)
-{
-	const cJSON *value = json_get(from, path);
-
-	return !value ||
-	       (to && cJSON_AddItemToObject(to, value->string, cJSON_Duplicate(value, true)));
-}
-
 static int add_workload(struct manifest *manifest, const cJSON *json, const char *kind,
 			struct parse_error *error)
 {
@@ -72,12 +64,12 @@ static int add_workload(struct manifest *manifest, const cJSON *json, const char
 
 	if (!cJSON_AddItemToArray(owners, owner) || !cJSON_AddTrueToObject(owner, "controller") ||
 	    !cJSON_AddStringToObject(owner, "kind", kind) ||
-	    !copy_member(owner, json, "metadata.name") ||
-	    !copy_member(metadata, json, "metadata.name") ||
-	    !copy_member(metadata, json, "metadata.namespace") ||
-	    !copy_member(metadata, template, "metadata.labels") ||
-	    !copy_member(metadata, template, "metadata.annotations") ||
-	    !copy_member(pod, template, "spec"))
+	    !json_copy_member(owner, json, "metadata.name") ||
+	    !json_copy_member(metadata, json, "metadata.name") ||
+	    !json_copy_member(metadata, json, "metadata.namespace") ||
+	    !json_copy_member(metadata, template, "metadata.labels") ||
+	    !json_copy_member(metadata, template, "metadata.annotations") ||
+	    !json_copy_member(pod, template, "spec"))
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	if (!template || !json_get(json, "metadata.name"))
 		return 0;
