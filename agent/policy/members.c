@@ -79,7 +79,7 @@ static void set_leaving(struct policies *policies, struct policy_member *member,
 {
 	int change = leaving - member->leaving[direction];
 
-	if (change)
+	if (member->set[direction])
 		member->set[direction]->leavers += change;
 	policies->leavers += change;
 	member->leaving[direction] = leaving;

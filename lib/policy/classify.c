@@ -230,26 +230,30 @@ static bool match_blocks(const struct classifier *classifier, const struct ip_pr
 	return is_block;
 }
 
+static void cache_selectors(struct classifier *classifier, struct pod_namespace *entry)
+{
+	bool any = entry == &classifier->any_namespace;
+
+	entry->version = classifier->version;
+	entry->selectors.count = 0;
+	hash_for_each(struct peer_selector, selector, &classifier->selectors) {
+		if (selector->active && (any || peer_selector_reaches(selector, &entry->owner)))
+			must_push(&entry->selectors, selector);
+	}
+}
+
 static void match_labels(struct classifier *classifier, const struct ip_owner *owner,
 			 struct matches *out)
 {
-	struct pod_namespace *namespace = hash_find(&classifier->namespaces_by_name,
-						    &owner->namespace, sizeof(owner->namespace));
+	struct pod_namespace *entry = hash_find(&classifier->namespaces_by_name, &owner->namespace,
+						sizeof(owner->namespace));
 
-	if (!namespace || owner->node)
-	namespace = &classifier->any_namespace;
-	if (namespace->version != classifier->version) {
-		namespace->version = classifier->version;
-		namespace->selectors.count = 0;
-		hash_for_each(struct peer_selector, selector, &classifier->selectors) {
-			if (selector->active &&
-			    (namespace == &classifier->any_namespace ||
-			     peer_selector_reaches(selector, &namespace->owner)))
-				must_push(&namespace->selectors, selector);
-		}
-	}
-	for (size_t i = 0; i < namespace->selectors.count; i++)
-		peer_selector_test(namespace->selectors.items[i], owner, out);
+	if (!entry || owner->node)
+		entry = &classifier->any_namespace;
+	if (entry->version != classifier->version)
+		cache_selectors(classifier, entry);
+	for (size_t i = 0; i < entry->selectors.count; i++)
+		peer_selector_test(entry->selectors.items[i], owner, out);
 }
 
 bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
