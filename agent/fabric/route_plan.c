@@ -28,11 +28,11 @@ enum rank {
 struct candidate {
 	struct route_entry entry;
 	enum rank rank;
-	const struct kube_node *node;
+	const struct kube_node *node; /* a reference, or NULL */
 };
 
-struct planner {
-	const struct route_inputs *inputs;
+struct route_planner {
+	struct route_inputs inputs;
 	struct candidate *candidates;
 	size_t count;
 	bool failed;
@@ -62,22 +62,24 @@ const struct route_entry *route_list_find(const struct route_list *list,
 	return bsearch(prefix, list->entries, list->count, sizeof(*list->entries), compare_entries);
 }
 
-static void offer(struct planner *planner, struct ip_prefix prefix, struct route_value value,
+static void offer(struct route_planner *planner, struct ip_prefix prefix, struct route_value value,
 		  enum rank rank, const struct kube_node *node)
 {
 	if (!array_push(planner->candidates, planner->count, { { prefix, value }, rank, node }))
 		planner->failed = true;
+	else if (node)
+		kube_object_ref(&node->meta);
 }
 
-static void refuse(const struct planner *planner, const struct kube_node *node,
+static void refuse(const struct route_planner *planner, const struct kube_node *node,
 		   const struct ip_prefix *prefix, const char *why, const char *detail)
 {
 	char text[400];
 
-	if (!planner->inputs->refused)
+	if (!planner->inputs.refused)
 		return;
 	snprintf(text, sizeof(text), "%s %s%s", prefix_text(prefix), why, detail);
-	planner->inputs->refused(node, text, planner->inputs->context);
+	planner->inputs.refused(node, text, planner->inputs.context);
 }
 
 static uint8_t address_flags(const struct route_inputs *inputs, const struct ip_addr *addr)
@@ -100,9 +102,9 @@ static __be32 tunnel_of(const struct route_inputs *inputs, const struct kube_nod
 }
 
 /* An ExternalIP belongs to the cloud's NAT and not to the node, so it stays outside. */
-static void offer_node(struct planner *planner, const struct kube_node *node)
+static void offer_node(struct route_planner *planner, const struct kube_node *node)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 
 	for (size_t i = 0; i < node->address_count; i++) {
 		const struct ip_addr *addr = &node->addresses[i].addr;
@@ -139,8 +141,8 @@ static bool holds_ipv4_in_trie(const struct ip_prefix *prefix)
 
 static void offer_block(const struct kube_node *node, const struct ip_prefix *block, void *context)
 {
-	struct planner *planner = context;
-	const struct route_inputs *inputs = planner->inputs;
+	struct route_planner *planner = context;
+	const struct route_inputs *inputs = &planner->inputs;
 	struct ip_prefix underlay = prefix_of_addr(&node->internal_ip[FAMILY_V4]);
 	struct route_value remote = { .tunnel = tunnel_of(inputs, node), .kind = ROUTE_PODS };
 
@@ -161,9 +163,10 @@ static void offer_block(const struct kube_node *node, const struct ip_prefix *bl
 }
 
 /* A range that holds the node's own address would cut the node off from its network. */
-static void offer_service_ranges(struct planner *planner, const struct kube_service_cidr *ranges)
+static void offer_service_ranges(struct route_planner *planner,
+				 const struct kube_service_cidr *ranges)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 	const struct kube_node *self = store_node(inputs->store, inputs->node_name);
 
 	for (size_t i = 0; i < ranges->cidr_count; i++) {
@@ -189,9 +192,9 @@ static bool may_go_via_host(const struct route_value *value)
 }
 
 /* A narrower entry of any kind would hide a part of the range in the trie. */
-static bool gateway_may_have(const struct planner *planner, const struct ip_prefix *range)
+static bool gateway_may_have(const struct route_planner *planner, const struct ip_prefix *range)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 
 	for (size_t i = 0; i < inputs->pod_range_count; i++)
 		if (prefix_overlaps(range, &inputs->pod_ranges[i]))
@@ -208,9 +211,9 @@ static bool gateway_may_have(const struct planner *planner, const struct ip_pref
 
 /* If the pod cannot be reached, traffic to its range is dropped rather than sent out unprotected.
  */
-static void offer_gateway(struct planner *planner, const struct gateway_range *range)
+static void offer_gateway(struct route_planner *planner, const struct gateway_range *range)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 	const struct kube_node *node =
 		range->pod ? store_node(inputs->store, range->pod->node) : NULL;
 	struct route_value value = { .kind = ROUTE_UNASSIGNED, .flags = ROUTE_BEHIND_POD };
@@ -229,9 +232,9 @@ static void offer_gateway(struct planner *planner, const struct gateway_range *r
 }
 
 /* Gateways come last, since their ranges must stay clear of all the rest. */
-static void offer_cluster(struct planner *planner)
+static void offer_cluster(struct route_planner *planner)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 	const struct kube_object *object = store_first(inputs->store, KUBE_NODE);
 
 	for (; object; object = store_next(object))
@@ -247,7 +250,7 @@ static void offer_cluster(struct planner *planner)
 }
 
 /* Adds an entry for all of IPv4, so that an IPv6 prefix such as ::/0 does not match it. */
-static void keep_ipv4_apart(struct planner *planner, const struct ip_prefix *prefix)
+static void keep_ipv4_apart(struct route_planner *planner, const struct ip_prefix *prefix)
 {
 	struct ip_addr any_v4 = addr_wildcard(FAMILY_V4);
 
@@ -256,15 +259,15 @@ static void keep_ipv4_apart(struct planner *planner, const struct ip_prefix *pre
 		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_OUTSIDE, NULL);
 }
 
-static void offer_native(struct planner *planner, const struct ip_prefix *prefix)
+static void offer_native(struct route_planner *planner, const struct ip_prefix *prefix)
 {
 	offer(planner, *prefix, (struct route_value){ .kind = ROUTE_NATIVE }, RANK_NATIVE, NULL);
 	keep_ipv4_apart(planner, prefix);
 }
 
-static void offer_vnet(struct planner *planner)
+static void offer_vnet(struct route_planner *planner)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 	const struct ip_addr platform[] = { addr_from_v4(htonl(IMDS_ADDRESS)),
 					    addr_from_v4(htonl(WIRESERVER_ADDRESS)) };
 
@@ -282,9 +285,9 @@ static void offer_vnet(struct planner *planner)
 		      (struct route_value){ .kind = ROUTE_OUTSIDE }, RANK_RANGE, NULL);
 }
 
-static void offer_settings(struct planner *planner)
+static void offer_settings(struct route_planner *planner)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 	size_t range_count = inputs->overlay ? inputs->pod_range_count : 0;
 
 	for (size_t i = 0; i < range_count; i++)
@@ -299,9 +302,9 @@ static void offer_settings(struct planner *planner)
 		offer_vnet(planner);
 }
 
-static void offer_host(struct planner *planner)
+static void offer_host(struct route_planner *planner)
 {
-	const struct route_inputs *inputs = planner->inputs;
+	const struct route_inputs *inputs = &planner->inputs;
 
 	for (size_t i = 0; i < inputs->local_count; i++) {
 		const struct ip_addr *addr = &inputs->local[i];
@@ -311,9 +314,9 @@ static void offer_host(struct planner *planner)
 	}
 }
 
-static void offer_previous(struct planner *planner)
+static void offer_previous(struct route_planner *planner)
 {
-	const struct route_list *held = planner->inputs->held;
+	const struct route_list *held = planner->inputs.held;
 
 	for (size_t i = 0; held && i < held->count; i++)
 		if (held->entries[i].value.kind != ROUTE_LOCAL)
@@ -322,7 +325,7 @@ static void offer_previous(struct planner *planner)
 }
 
 /* A range that goes through the host needs an entry for the flag, which changes nothing else. */
-static void offer_via_host(struct planner *planner, const struct ip_prefix *range)
+static void offer_via_host(struct route_planner *planner, const struct ip_prefix *range)
 {
 	const struct candidate *within = NULL;
 
@@ -371,49 +374,60 @@ static int compare_candidates(const void *left, const void *right)
 					     : compare_nodes(&a->node->meta, &b->node->meta);
 }
 
-static void choose(const struct planner *planner, struct route_list *list)
+int route_plan_collect(struct route_planner **out, const struct route_inputs *inputs)
 {
+	AUTO(route_planner_free) struct route_planner *planner = calloc(1, sizeof(*planner));
+
+	if (!planner)
+		return -ENOMEM;
+	planner->inputs = *inputs;
+	offer_host(planner);
+	offer_settings(planner);
+	if (inputs->store)
+		offer_cluster(planner);
+	else
+		offer_previous(planner);
+	for (size_t i = 0; i < ARRAY_SIZE(link_local_ranges); i++)
+		offer_via_host(planner, &link_local_ranges[i]);
+	for (size_t i = 0; i < inputs->via_host_count; i++)
+		offer_via_host(planner, &inputs->via_host[i]);
+	if (planner->failed)
+		return -ENOMEM;
+	*out = take(planner);
+	return 0;
+}
+
+int route_plan_choose(struct route_planner *planner, struct route_list *out)
+{
+	struct route_list list = { .entries = calloc(planner->count + 1, sizeof(*list.entries)) };
 	const struct candidate *winner = NULL;
 
+	if (!list.entries)
+		return -ENOMEM;
+	array_sort(planner->candidates, planner->count, compare_candidates);
 	for (size_t i = 0; i < planner->count; i++) {
 		const struct candidate *candidate = &planner->candidates[i];
 
 		if (!winner || !prefix_equal(&winner->entry.prefix, &candidate->entry.prefix)) {
 			winner = candidate;
-			list->entries[list->count] = winner->entry;
-			flag_via_host(planner->inputs, &list->entries[list->count++]);
+			list.entries[list.count] = winner->entry;
+			flag_via_host(&planner->inputs, &list.entries[list.count++]);
 		} else if (candidate->node && candidate->node != winner->node) {
 			refuse(planner, candidate->node, &candidate->entry.prefix, "is held by ",
 			       winner->node ? winner->node->meta.name : "this host");
 		}
 	}
-}
-
-int route_plan(struct route_list *out, const struct route_inputs *inputs)
-{
-	struct planner planner = { .inputs = inputs };
-	struct route_list list = {};
-
-	offer_host(&planner);
-	offer_settings(&planner);
-	if (inputs->store)
-		offer_cluster(&planner);
-	else
-		offer_previous(&planner);
-	for (size_t i = 0; i < ARRAY_SIZE(link_local_ranges); i++)
-		offer_via_host(&planner, &link_local_ranges[i]);
-	for (size_t i = 0; i < inputs->via_host_count; i++)
-		offer_via_host(&planner, &inputs->via_host[i]);
-
-	if (!planner.failed)
-		list.entries = calloc(planner.count + 1, sizeof(*list.entries));
-	if (list.entries) {
-		array_sort(planner.candidates, planner.count, compare_candidates);
-		choose(&planner, &list);
-	}
-	free(planner.candidates);
-	if (!list.entries)
-		return -ENOMEM;
 	*out = list;
 	return 0;
+}
+
+void route_planner_free(struct route_planner *planner)
+{
+	if (!planner)
+		return;
+	for (size_t i = 0; i < planner->count; i++)
+		if (planner->candidates[i].node)
+			kube_object_unref(&planner->candidates[i].node->meta);
+	free(planner->candidates);
+	free(planner);
 }

@@ -43,8 +43,17 @@ struct route_inputs {
 	void *context;
 };
 
-/* Returns 0 or -ENOMEM. */
-int route_plan(struct route_list *out, const struct route_inputs *inputs);
+struct route_planner;
+
+/*
+ * Planning has two halves, so that a large cluster can take a turn of the loop for each. The first
+ * collects the candidates for each prefix. The second chooses among them: the store may have
+ * changed by then, but the inputs' via_host and context must last. Both return 0 or -ENOMEM.
+ */
+int route_plan_collect(struct route_planner **out, const struct route_inputs *inputs);
+int route_plan_choose(struct route_planner *planner, struct route_list *out);
+void route_planner_free(struct route_planner *planner);
+DEFINE_AUTO(struct route_planner *, route_planner_free)
 
 void route_list_clear(struct route_list *list);
 void route_list_sort(struct route_list *list);

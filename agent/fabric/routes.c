@@ -28,7 +28,9 @@ struct routes {
 	struct listener *listeners;
 	struct listener vnet_listener;
 	const struct gateway_ranges *gateways;
-	struct hash_index faults; /* of struct node_fault */
+	struct hash_index faults;      /* of struct node_fault */
+	struct route_planner *planner; /* between the two halves of a plan, else NULL */
+	struct hash_index new_faults;  /* those that it has found */
 	bool awaits_gateways;
 	bool synced;	    /* the store and the gateways' pods have been read */
 	bool store_changed; /* in the present batch, in a field that routes depend on */
@@ -71,23 +73,23 @@ static void note_fault(const struct kube_node *node, const char *why, void *faul
 	hash_add_string(faults, fault, node, name);
 }
 
-static void replace_faults(struct routes *routes, struct hash_index *faults)
+static void replace_faults(struct routes *routes)
 {
 	size_t added = 0;
 
-	hash_for_each(struct node_fault, fault, faults)
+	hash_for_each(struct node_fault, fault, &routes->new_faults)
 		if (!hash_find_string(&routes->faults, fault->name) && added++ < FAULTS_LOGGED)
 			log_warn("node %s: %s", fault->name, fault->why);
 	if (added > FAULTS_LOGGED)
 		log_warn("%zu more nodes cannot be routed", added - FAULTS_LOGGED);
 	hash_clear(&routes->faults, free);
-	routes->faults = *faults;
+	routes->faults = routes->new_faults;
+	routes->new_faults = (struct hash_index){};
 }
 
-static int plan(struct routes *routes)
+static int begin_plan(struct routes *routes)
 {
 	const struct agent *agent = routes->agent;
-	struct hash_index faults = {};
 	struct route_inputs in = {
 		.store = routes->synced ? agent->store : NULL,
 		.held = &routes->table.wanted,
@@ -95,9 +97,8 @@ static int plan(struct routes *routes)
 		.overlay = agent->ipam_mode == IPAM_OVERLAY,
 		.gateways = routes->gateways,
 		.refused = note_fault,
-		.context = &faults,
+		.context = &routes->new_faults,
 	};
-	struct route_list wanted;
 	int err;
 
 	in.local_count = host_addrs(agent->host, &in.local);
@@ -110,13 +111,25 @@ static int plan(struct routes *routes)
 		in.vnet_range_count = vnet_native_ranges(agent->vnet, &in.vnet_ranges);
 		in.nic_addr_count = vnet_nic_addrs(agent->vnet, &in.nic_addrs);
 	}
-	err = route_plan(&wanted, &in);
-	replace_faults(routes, &faults);
+	hash_clear(&routes->new_faults, free);
+	err = route_plan_collect(&routes->planner, &in);
+	routes->stale = err;
+	return err;
+}
+
+static int finish_plan(struct routes *routes)
+{
+	AUTO(route_planner_free) struct route_planner *planner = take(routes->planner);
+	struct route_list wanted;
+	int err = route_plan_choose(planner, &wanted);
+
 	if (!err)
 		err = route_table_set(&routes->table, &wanted);
-	if (err)
+	if (err) {
+		routes->stale = true;
 		return err;
-	routes->stale = false;
+	}
+	replace_faults(routes);
 	listeners_notify(routes->listeners);
 	return 0;
 }
@@ -142,8 +155,15 @@ static void report_result(struct routes *routes, int err)
 static int step(void *context, uint64_t deadline_ns)
 {
 	struct routes *routes = context;
-	int result = routes->stale && !routes->table.writing ? plan(routes) : 0;
+	int result = 0;
 
+	if (routes->stale && !routes->planner && !routes->table.writing) {
+		result = begin_plan(routes);
+		if (!result && deadline_passed(deadline_ns))
+			return RECONCILE_MORE;
+	}
+	if (routes->planner)
+		result = finish_plan(routes);
 	if (!result) {
 		result = route_table_write(&routes->table, deadline_ns);
 		if (result > 0 || routes->stale)
@@ -278,6 +298,8 @@ static void routes_close(struct agent *agent)
 		return;
 	store_unsubscribe(agent->store, routes);
 	route_table_clear(&routes->table);
+	route_planner_free(routes->planner);
+	hash_clear(&routes->new_faults, free);
 	hash_clear(&routes->faults, free);
 	free(routes);
 }

@@ -211,6 +211,7 @@ static void check_case(const struct plan_case *test)
 		.context = fmemopen(refusals, sizeof(refusals), "w"),
 	};
 	struct parse_error error;
+	AUTO(route_planner_free) struct route_planner *planner = NULL;
 	struct route_list list;
 
 	assert_int_equal(store_new(&store), 0);
@@ -220,7 +221,8 @@ static void check_case(const struct plan_case *test)
 	assert_int_equal(parse_gateways(&gateways, &setting, test->gateways ?: "[]", &error), 0);
 	gateway_ranges_choose(&gateways, store);
 
-	assert_int_equal(route_plan(&list, &inputs), 0);
+	assert_int_equal(route_plan_collect(&planner, &inputs), 0);
+	assert_int_equal(route_plan_choose(planner, &list), 0);
 	if (route_list_find(&list, &wanted))
 		describe(found, sizeof(found), route_list_find(&list, &wanted));
 	route_list_clear(&list);
