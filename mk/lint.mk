@@ -19,7 +19,7 @@ tidy = printf '%s\n' $(1) | xargs -r -P "$$(nproc)" -I{} $(CLANG_TIDY) --quiet {
 	-fno-caret-diagnostics
 
 .PHONY: lint lint-layers lint-format lint-tidy lint-shell lint-python lint-go
-lint: lint-format lint-shell lint-python lint-go lint-tidy
+lint: lint-format lint-layers lint-shell lint-python lint-go lint-tidy
 
 lint-layers: compile
 	@echo layers
