@@ -35,6 +35,7 @@ MAP(weft_rules, LPM_TRIE, struct rule_key, __u32, 1048576, SPARSE);
 MAP(weft_conns, HASH, struct conn_key, struct conn_value, 262144, SPARSE);
 MAP(weft_usage, ARRAY, __u32, struct conn_usage, 1, BPF_F_MMAPABLE);
 MAP(weft_queues, ARRAY, __u32, struct conn_queue, SENDERS, 0);
+/* The eviction queues' keys, and reserved tuples. weft/eviction.h describes both maps. */
 MAP(weft_tickets, HASH, struct queue_page_key, struct queue_page, 1, SPARSE);
 MAP(weft_holds, HASH, __u32, struct reservation_block, 1, SPARSE);
 MAP(weft_fragments, LRU_HASH, struct fragment_key, struct fragment_value, 4096, 0);

@@ -57,7 +57,7 @@ WEFT_INLINE struct reservation *reservation_set(const struct conn_key *reply_key
 	return block->sets[hash % RESERVATION_SETS];
 }
 
-/* Sets the hold's fingerprint, and stores it. */
+/* Fills in the reservation's fingerprint, and stores the reservation. */
 SUBPROG weft_reservation_write(const struct conn_key *reply_key, struct reservation *reservation)
 {
 	struct reservation *set;

@@ -37,7 +37,7 @@ WEFT_INLINE bool belongs_in_tunnel(enum route_kind kind, const struct node_state
 	return node->tunnel_ifindex && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
 }
 
-/* Such a source reaches this node from a pod's link or from the tunnel, and never by an uplink. */
+/* Whether sources of this kind arrive only from a pod's link or the tunnel, never by an uplink. */
 WEFT_INLINE bool belongs_inside(enum route_kind kind, const struct node_state *node)
 {
 	return kind == ROUTE_GATEWAY || belongs_in_tunnel(kind, node);
@@ -49,7 +49,7 @@ WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, enum route_kind
 	return kind != ROUTE_LOCAL && !belongs_inside(kind, node) && !endpoint_find(saddr);
 }
 
-/* True also for a packet that did not come through the tunnel. */
+/* False if the packet came through the tunnel from a node that does not own its source address. */
 WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
 {
 	return pkt->head.key.scope != SCOPE_TUNNEL ||

@@ -16,9 +16,8 @@ WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
 }
 
 /*
- * Delivers a tunnelled packet straight to a local pod. Any other, including one to be dropped,
- * passes on to the kernel's VXLAN device, where hooks/tunnel.h decides again and can send an
- * answer.
+ * Delivers a tunnelled packet straight to a local pod. Any other packet, even one to be dropped,
+ * goes on to the kernel's VXLAN device, where from_tunnel() decides again and can send an answer.
  */
 WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 				   const struct node_state *node)

@@ -89,7 +89,10 @@ WEFT_INLINE int policy_enforce(__u32 *out, __u32 decision, bool hairpin)
 	return verdict == VERDICT_ISOLATED ? DROP_POLICY_DENIED : 0;
 }
 
-/* Policy sees the backend behind a Service, and the client before any source NAT. */
+/*
+ * Policy sees the backend behind a Service, and the client before any source NAT. An end that is
+ * not a local pod has RULE_SET_NONE, which allows everything. A node may always reach its own pods.
+ */
 SUBPROG weft_flow_check_policy(void)
 {
 	struct packet *pkt = packet_state();
