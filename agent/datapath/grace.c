@@ -77,9 +77,9 @@ uint64_t grace_begin(struct grace *grace)
 	return grace->wanted;
 }
 
-bool grace_has_passed(const struct grace *grace, uint64_t ticket)
+bool grace_has_passed(const struct grace *grace, uint64_t period)
 {
-	return grace->passed >= ticket;
+	return grace->passed >= period;
 }
 
 int grace_new(struct grace **out, struct agent *agent, struct reconciler *reconciler)

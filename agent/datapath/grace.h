@@ -12,8 +12,8 @@ struct grace;
 int grace_new(struct grace **out, struct agent *agent, struct reconciler *reconciler);
 void grace_free(struct grace *grace);
 
-/* Commits what has been written so far, and returns a ticket, never 0, for a wait from now on. */
+/* Commits what has been written so far, and returns the number, never 0, of a new grace period. */
 uint64_t grace_begin(struct grace *grace);
 
-/* Tickets expire in order. Ticket 0 has always expired. */
-bool grace_has_passed(const struct grace *grace, uint64_t ticket);
+/* Periods end in the order of their numbers. Period 0 has always passed. */
+bool grace_has_passed(const struct grace *grace, uint64_t period);

@@ -42,9 +42,9 @@ static uint64_t tables_grace_begin(void *self)
 	return grace_begin(((struct policy_datapath *)self)->grace);
 }
 
-static bool tables_grace_has_passed(void *self, uint64_t ticket)
+static bool tables_grace_has_passed(void *self, uint64_t period)
 {
-	return grace_has_passed(((struct policy_datapath *)self)->grace, ticket);
+	return grace_has_passed(((struct policy_datapath *)self)->grace, period);
 }
 
 struct policy_tables policy_tables_of(struct policy_datapath *kernel)

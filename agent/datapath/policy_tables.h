@@ -15,7 +15,7 @@ struct policy_tables {
 		    table_visit_fn *visit, void *context);
 	uint32_t (*capacity)(void *self, enum table table);
 	uint64_t (*grace_begin)(void *self);
-	bool (*grace_has_passed)(void *self, uint64_t ticket);
+	bool (*grace_has_passed)(void *self, uint64_t period);
 	void *self;
 };
 

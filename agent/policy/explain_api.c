@@ -90,7 +90,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 		event_del(explainer->timer);
 }
 
-static void hold(struct explainer *explainer, struct api_request *request)
+static void defer_until_up_to_date(struct explainer *explainer, struct api_request *request)
 {
 	struct question *question;
 	size_t waiting;
@@ -123,7 +123,7 @@ static void handle(struct api_request *request, void *context)
 	if (is_up_to_date(explainer->agent))
 		answer(explainer, request);
 	else
-		hold(explainer, request);
+		defer_until_up_to_date(explainer, request);
 	store_need_all_pods(store, POD_NEED_EXPLAIN, explainer->questions);
 }
 

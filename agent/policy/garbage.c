@@ -1,11 +1,11 @@
 /*
  * Frees the sets and classes that nobody uses. A packet may have read an id just before its last
  * user gave it up, so each collection first waits for a grace period, and takes only what was idle
- * before that began. There is one at every tick, and more at once if a table is full.
+ * before that began. A collection starts at every tick, and at once if a table is full.
  */
 #include "agent/policy/state.h"
 
-/* A set's end frees its classes, which takes another collection; so may a pin's. */
+/* Freeing a set or a pin can leave classes unused, and only a later collection frees those. */
 #define RECLAIM_CYCLES 4
 
 /* A pinned set that still has pods, none of which can leave, must follow its peers again. */
@@ -62,7 +62,7 @@ static int collect(struct policies *policies, uint64_t deadline_ns)
 	}
 	if (can_sweep(policies) && policies->old_entry_epoch < epoch)
 		rule_table_sweep(&policies->rule_table);
-	policies->garbage.ticket = 0;
+	policies->garbage.period = 0;
 	return RECONCILE_DONE;
 }
 
@@ -78,7 +78,7 @@ void failures_retry(struct policies *policies)
 
 static bool grace_is_over(const struct policies *policies)
 {
-	return policies->tables.grace_has_passed(policies->tables.self, policies->garbage.ticket);
+	return policies->tables.grace_has_passed(policies->tables.self, policies->garbage.period);
 }
 
 bool garbage_has_work(const struct policies *policies)
@@ -87,7 +87,7 @@ bool garbage_has_work(const struct policies *policies)
 
 	if (policies->rule_table.released || garbage->table_refused)
 		return true;
-	return garbage->ticket ? grace_is_over(policies) : garbage->due || garbage->reclaim_cycles;
+	return garbage->period ? grace_is_over(policies) : garbage->due || garbage->reclaim_cycles;
 }
 
 static void begin_collection(struct policies *policies)
@@ -99,7 +99,7 @@ static void begin_collection(struct policies *policies)
 	garbage->due = false;
 	if (garbage_exists(policies) && garbage->reclaim_cycles != 1) {
 		garbage->epoch++;
-		garbage->ticket = policies->tables.grace_begin(policies->tables.self);
+		garbage->period = policies->tables.grace_begin(policies->tables.self);
 		garbage->reclaim_cycles -= garbage->reclaim_cycles > 0;
 	} else if (garbage->reclaim_cycles) {
 		garbage->reclaim_cycles = 0;
@@ -118,12 +118,12 @@ int garbage_step(struct policies *policies, uint64_t deadline_ns)
 	}
 	garbage->table_refused = false;
 
-	if (garbage->ticket && grace_is_over(policies) && collect(policies, deadline_ns))
+	if (garbage->period && grace_is_over(policies) && collect(policies, deadline_ns))
 		return RECONCILE_MORE;
 	if (rule_table_delete_released(&policies->rule_table, deadline_ns))
 		return RECONCILE_MORE;
 	/* Retiring a selector leaves more classes unused, so that comes first. */
-	if (!garbage->ticket && !policies->unscanned.count)
+	if (!garbage->period && !policies->unscanned.count)
 		begin_collection(policies);
 	return RECONCILE_DONE;
 }

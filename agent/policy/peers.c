@@ -139,7 +139,7 @@ static struct peer_class *present_class(const struct policies *policies, const s
 	return peer ? peer->class : policies->any;
 }
 
-/* With this match, no class but CLASS_ANY shares an id with one of the previous agent's. */
+/* Adds the peer's old class as a match, so that only CLASS_ANY shares its id with an old class. */
 static void match_old_class(struct policies *policies, const struct peer *peer, struct matches *out)
 {
 	while (peer && !peer->has_old_class)
@@ -268,8 +268,7 @@ static void fail_new_selectors(struct policies *policies, const struct peer *pee
 	free(covering.items);
 }
 
-/* A peer that would be misclassified is quarantined: every rule that denies applies, and no other.
- */
+/* Queues a peer that did not fit. If its old class is now wrong, it gets CLASS_QUARANTINE. */
 static void peer_set_stuck(struct policies *policies, struct peer *peer,
 			   const struct matches *wanted)
 {

@@ -41,7 +41,7 @@ struct policy_sandbox {
 
 	/* What an earlier agent last saw of its Pod, which may have been deleted since; or NULL. */
 	const struct kube_pod *last_pod;
-	bool forgotten; /* that is unknown, so without a Pod it keeps the sets that it has */
+	bool forgotten; /* last_pod was lost, so the sandbox keeps its sets while it has no Pod */
 
 	/*
 	 * Writes a new binding to weft_endpoints before it returns. Never called for a member

@@ -32,7 +32,10 @@ static int write_sets(struct policies *policies, uint64_t deadline_ns)
 	return RECONCILE_DONE;
 }
 
-/* What was taken over without other nodes' pods has no entries for them, and can do without. */
+/*
+ * Tells the store whether policy needs other nodes' pods. Sets that were inherited without those
+ * pods have no entries for them, and so do not need them.
+ */
 static void declare_pod_need(struct policies *policies)
 {
 	bool needed = policies->inherited->users && store_has_all_pods(policies->store);

@@ -1,5 +1,4 @@
-/* The policy reconciler, without the agent around it: for its module, for explain, and for tests.
- */
+/* The policy reconciler's interface for its module, explain and tests. state.h has the design. */
 #pragma once
 
 #include "agent/datapath/policy_tables.h"
@@ -23,8 +22,7 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 void policies_free(struct policies *policies);
 DEFINE_AUTO(struct policies *, policies_free)
 
-/* As in struct reconciler_ops. A pass ends with a bit in *repaired for each table that needed it.
- */
+/* See struct reconciler_ops. A finished pass sets a bit in *repaired for each table it fixed. */
 int policies_step(struct policies *policies, uint64_t deadline_ns);
 int policies_verify(struct policies *policies, bool restart, uint64_t deadline_ns,
 		    unsigned int *repaired);

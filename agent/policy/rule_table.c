@@ -328,8 +328,7 @@ void rule_table_sweep(struct rule_table *table)
 	table->has_leftovers = false;
 }
 
-/* ---- Verifying: a scan finds wrong and stray entries, and those it did not see are missing ----
- */
+/* ---- Verifying: finding wrong, stray and missing entries ---- */
 
 static int check_entry(const void *key_bytes, const void *value, void *context)
 {

@@ -1,8 +1,8 @@
 /*
  * The state of the policy reconciler, and the functions that its files share.
  *
- * lib/policy says what the tables should hold. Each local pod (a member) needs one rule set for
- *each direction. Each address or prefix (a peer) needs the class of the selectors that it matches.
+ * lib/policy says what the tables should hold. Each local pod (a member) needs a rule set in each
+ * direction. Each address or prefix (a peer) needs the class of the selectors that it matches.
  * weft_rules needs a block of entries for each set and class.
  *
  * Sets and classes never change, so neither does a block. Every update is therefore a series of
@@ -18,8 +18,8 @@
  *	collect	  Delete what is unused, once no packet can hold its id.	garbage.c
  *
  * Write and collect get one time slice in each round, so a large set delays only its own pods. If a
- * table is full, a pod stays on its old set, which goes on following its peers. So does a pod whose
- * new set selects pods, until the store has those of every node.
+ * table is full, a pod stays on its old set, whose peers are still kept up to date. A pod also
+ * stays there if its new set selects pods and the store does not yet have every node's pods.
  *
  * Functions that take a deadline return RECONCILE_MORE if it came first, and must be called again.
  */
@@ -34,7 +34,7 @@
 
 struct failure {
 	int error;	  /* 0 if all is well */
-	enum table table; /* that refused */
+	enum table table; /* the table that refused the write */
 };
 
 struct peer_class {
@@ -66,8 +66,8 @@ struct installed_set {
 
 	enum set_state state;
 	struct failure failure;
-	struct peer_class *last_class; /* that it has reserved or written; NULL for none */
-	uint32_t slices;	       /* of time that writing it has had */
+	struct peer_class *last_class; /* the last class reserved or written, or NULL */
+	uint32_t slices;	       /* time slices spent on writing it */
 
 	/* While it is pinned (see peers.c), no member is given this set. */
 	struct peer_selector *pin;
@@ -97,19 +97,19 @@ struct peer {
 	uint8_t seen_in_pass; /* the last verification that knew its entry to be right */
 	bool is_prefix;
 	bool has_old_class; /* from the previous agent, for whoever had the address then */
-	bool has_old_entry; /* which is still in the table */
+	bool has_old_entry; /* the previous agent's entry is still in the table */
 	bool changed_hands; /* a local sandbox came or went, which every set must see at once */
 };
 
 struct policy_member {
 	struct policy_member *prev, *next;
 	struct policy_sandbox sandbox; /* its strings are interned */
-	const struct kube_pod *pod;    /* the last that matched, which outlasts its deletion */
+	const struct kube_pod *pod;    /* its Pod as last seen, kept after the Pod is deleted */
 	struct policy_binding binding;
 	struct installed_set *set[DIRECTION_COUNT];
 	bool leaving[DIRECTION_COUNT]; /* it counts among that set's leavers */
 	struct failure failure;	       /* why its binding is out of date */
-	bool waiting;		       /* for other nodes' pods, and on an old set until then */
+	bool waiting;		       /* it keeps an old set until other nodes' pods are read */
 	bool dirty;		       /* it needs a new plan, once any present one is done */
 	bool settled;		       /* a plan has been carried out for its present labels */
 
@@ -136,7 +136,7 @@ struct scan {
 
 struct garbage {
 	uint64_t epoch;	 /* rises with each grace period that is waited for */
-	uint64_t ticket; /* of that grace period; 0 once its garbage has been collected */
+	uint64_t period; /* from grace_begin(); 0 once its garbage has been collected */
 	bool due;
 	bool table_refused;	     /* in this round */
 	unsigned int reclaim_cycles; /* collections to go before what failed is tried again */
@@ -178,7 +178,7 @@ struct policies {
 	uint32_t leavers, pins; /* of all sets */
 	uint32_t pins_made;
 	struct peer_selector *inherited;
-	struct selectors unscanned; /* that have come into use or out of it; holds references */
+	struct selectors unscanned; /* references to selectors that are newly used or unused */
 	struct scan scan;
 
 	struct peer_class *classes, *any, *quarantine;
@@ -190,7 +190,7 @@ struct policies {
 	struct hash_index addresses, prefixes;
 	uint32_t prefixes_of_length[ADDR_BITS + 1];
 	size_t old_entry_count;	  /* peers with has_old_entry */
-	uint64_t old_entry_epoch; /* when that last fell */
+	uint64_t old_entry_epoch; /* the garbage epoch in which that count last fell */
 
 	struct failure failure;	     /* the latest */
 	struct failure peer_failure; /* why some are stuck */
@@ -239,7 +239,7 @@ void set_free(struct policies *policies, struct installed_set *set);
 /* Frees those without users that are new or have failed. */
 void sets_free_abandoned(struct policies *policies);
 
-/* Whether it selects pods, of which the store has only this node's. Accepts NULL. */
+/* Whether the set selects pods while the store has only this node's pods. Accepts NULL. */
 bool set_lacks_pods(const struct policies *policies, const struct installed_set *set);
 
 /* Puts a new set's selectors to use. After their scan, sets_end_scan() lets it be written. */
@@ -260,6 +260,8 @@ struct ip_owner member_owner(const struct policies *policies, const struct polic
 
 /* Takes the member's Pod from the store, if it is there. Returns whether it differs. */
 bool member_refresh(const struct policies *policies, struct policy_member *member);
+
+/* Whether both exist, and are equal in all that selectors read. */
 bool pods_look_alike(const struct kube_pod *a, const struct kube_pod *b);
 
 /* Whether the labels that chose its policies have gone with their objects. */
@@ -272,6 +274,8 @@ struct installed_set *member_wants(struct policies *policies, const struct polic
 /* Asks for a new plan after the present one. member_replan() drops the present one. */
 void member_mark(struct policies *policies, struct policy_member *member);
 void member_replan(struct policies *policies, struct policy_member *member);
+
+/* Asks for a new plan for each member that is bound to the set, or is going to be. */
 void members_evict(struct policies *policies, const struct installed_set *set);
 
 int members_plan(struct policies *policies, uint64_t deadline_ns);

@@ -41,7 +41,7 @@ static int find_ownerless(const void *key, const void *value, void *policies)
 }
 
 /*
- * Even if no present policy selects pods, the previous agent's rules may. They hold until their
+ * Even if no present policy selects pods, the previous agent's rules may. They apply until their
  * successors are in force, and would lose every peer that the store does not know.
  */
 bool takeover_must_wait(struct policies *policies)

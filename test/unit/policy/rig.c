@@ -121,9 +121,9 @@ static uint64_t tables_grace_begin(void *self)
 	return ++((struct rig *)self)->graces_begun;
 }
 
-static bool tables_grace_has_passed(void *self, uint64_t ticket)
+static bool tables_grace_has_passed(void *self, uint64_t period)
 {
-	return ticket <= ((struct rig *)self)->graces_passed;
+	return period <= ((struct rig *)self)->graces_passed;
 }
 
 struct policy_tables rig_tables(struct rig *rig)
