@@ -316,11 +316,11 @@ static void offer_host(struct route_planner *planner)
 
 static void offer_previous(struct route_planner *planner)
 {
-	const struct route_list *held = planner->inputs.held;
+	const struct route_list *previous = planner->inputs.previous;
 
-	for (size_t i = 0; held && i < held->count; i++)
-		if (held->entries[i].value.kind != ROUTE_LOCAL)
-			offer(planner, held->entries[i].prefix, held->entries[i].value,
+	for (size_t i = 0; previous && i < previous->count; i++)
+		if (previous->entries[i].value.kind != ROUTE_LOCAL)
+			offer(planner, previous->entries[i].prefix, previous->entries[i].value,
 			      RANK_PREVIOUS, NULL);
 }
 

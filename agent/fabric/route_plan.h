@@ -18,8 +18,8 @@ struct route_list {
 };
 
 struct route_inputs {
-	const struct store *store;     /* NULL until the cluster has been read in full */
-	const struct route_list *held; /* until then, what an earlier agent left is kept */
+	const struct store *store;	   /* NULL until the cluster has been read in full */
+	const struct route_list *previous; /* an earlier agent's routes, kept until then */
 	const char *node_name;
 	bool overlay;
 	const struct ip_addr *local;

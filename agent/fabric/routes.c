@@ -92,7 +92,7 @@ static int begin_plan(struct routes *routes)
 	const struct agent *agent = routes->agent;
 	struct route_inputs in = {
 		.store = routes->synced ? agent->store : NULL,
-		.held = &routes->table.wanted,
+		.previous = &routes->table.wanted,
 		.node_name = agent->node_name,
 		.overlay = agent->ipam_mode == IPAM_OVERLAY,
 		.gateways = routes->gateways,

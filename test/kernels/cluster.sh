@@ -2,7 +2,7 @@
 # Builds a dual-stack cluster in the guest: nodes and an outside host around a router, with the real
 # agent, under the chart's capabilities and memory, and the real plugin. Source it.
 
-declare -A holder v4 v6
+declare -A node_pid v4 v6
 settings=() # of every agent
 v4=([node1]=10.224.1.4 [node2]=10.224.2.4 [outside]=10.224.3.4 [service]=10.96.0.20
 	[balancer]=10.227.0.4)
@@ -13,13 +13,13 @@ v6=([node1]=fd00:224:1::4 [node2]=fd00:224:2::4 [outside]=fd00:224:3::4 [service
 on() {
 	local host=$1
 	shift
-	if [ -z "${holder[$host]-}" ]; then
+	if [ -z "${node_pid[$host]-}" ]; then
 		nsenter --net="/tmp/netns/$host" "$@"
 		return
 	fi
 	(
 		echo 0 >"/sys/fs/cgroup/$host/${unit:-host}/cgroup.procs"
-		exec nsenter --target "${holder[$host]}" --net --mount --cgroup "$@"
+		exec nsenter --target "${node_pid[$host]}" --net --mount --cgroup "$@"
 	)
 }
 
@@ -119,7 +119,7 @@ add_node() {
 			touch /tmp/$node.up
 			exec sleep 1d"
 	) &
-	holder[$node]=$!
+	node_pid[$node]=$!
 	check "$node is prepared" test -e "/tmp/$node.up"
 	echo +memory | tee /sys/fs/cgroup/{.,"$node"}/cgroup.subtree_control >/dev/null
 	cat /agent-memory >"/sys/fs/cgroup/$node/agent/memory.max"

@@ -1,1 +1,1 @@
-"""Weft measured beside the host network and real kube-proxy. See docs/reference/performance.md."""
+"""Weft compared with the host network and real kube-proxy. See docs/reference/performance.md."""

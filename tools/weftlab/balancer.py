@@ -93,8 +93,8 @@ class LoadBalancer:
             follow.append(f"{ip} daddr {frontend} meta mark set ct mark")
             steer += [follow[-1], f"{ip} daddr {frontend} ct mark 0 drop"]
             for node in self.members:
-                way = f'iifname "{fabric.port_name(node)}" ct mark != {plan.node_number(node)}'
-                steer.append(f"{ip} saddr {frontend} {way} drop")
+                match = f'iifname "{fabric.port_name(node)}" ct mark != {plan.node_number(node)}'
+                steer.append(f"{ip} saddr {frontend} {match} drop")
         self._load(
             steer=["type filter hook prerouting priority mangle", *steer],
             translate=["type nat hook prerouting priority dstnat", *translate],

@@ -181,7 +181,7 @@ static void check_case(const struct plan_case *test)
 	struct ip_prefix via_host = prefix_of(test->via_host);
 	AUTO(cJSON_Delete) cJSON *setting = NULL;
 	struct gateway_ranges gateways = {};
-	struct route_entry held[] = {
+	struct route_entry previous[] = {
 		{ prefix_of("10.0.0.9"), { .kind = ROUTE_LOCAL } },
 		{ prefix_of("10.244.5.0/24"),
 		  { prefix_of("10.0.0.5").addr.word[3], ROUTE_PODS, 0, 0 } },
@@ -189,7 +189,7 @@ static void check_case(const struct plan_case *test)
 	AUTO(store_free) struct store *store = NULL;
 	char found[80] = "absent", refusals[512] = "";
 	struct route_inputs inputs = {
-		.held = &(struct route_list){ held, ARRAY_SIZE(held) },
+		.previous = &(struct route_list){ previous, ARRAY_SIZE(previous) },
 		.node_name = "self",
 		.overlay = !test->vnet,
 		.local = local,

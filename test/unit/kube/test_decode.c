@@ -337,7 +337,7 @@ static void an_unreadable_cluster_rule_fails_closed(void **state)
 	}
 }
 
-static void a_subject_in_doubt_accepts_nothing(void **state)
+static void an_unreadable_subject_accepts_nothing(void **state)
 {
 	const struct kube_policy *policy = decode_from(
 		DECODE_API, KUBE_CLUSTER_POLICY,
@@ -412,7 +412,7 @@ int main(void)
 		TEST(a_cluster_policy_keeps_its_peers_and_ports),
 		TEST(an_unreadable_rule_allows_nobody_and_spares_the_others),
 		TEST(an_unreadable_cluster_rule_fails_closed),
-		TEST(a_subject_in_doubt_accepts_nothing),
+		TEST(an_unreadable_subject_accepts_nothing),
 		TEST(a_fault_in_a_file_names_its_line_and_field),
 	};
 
