@@ -11,7 +11,6 @@
 #include "lib/http/metrics.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
-#define POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
 
 struct cluster {
 	struct agent *agent;
@@ -166,7 +165,8 @@ static int cluster_open(struct agent *agent)
 {
 	const char *manifests = config_string(agent->config, "manifests");
 	struct cluster *cluster = calloc(1, sizeof(*cluster));
-	struct store_subscriber subscriber = { POLICY_KINDS, on_policy, update_readiness, cluster };
+	struct store_subscriber subscriber = { KUBE_POLICY_KINDS, on_policy, update_readiness,
+					       cluster };
 
 	agent->cluster = cluster;
 	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))

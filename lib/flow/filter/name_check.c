@@ -22,7 +22,7 @@ static const struct checked_kind {
 	{ "workload", "workload", KUBE_BIT(KUBE_POD) },
 	{ "label", "pod with the labels", KUBE_BIT(KUBE_POD) },
 	{ "service", "Service", KUBE_BIT(KUBE_SERVICE) },
-	{ "policy", "policy", KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY) },
+	{ "policy", "policy", KUBE_POLICY_KINDS },
 	{ "node-name", "node", KUBE_BIT(KUBE_NODE) },
 	{ "node-label", "node with the labels", KUBE_BIT(KUBE_NODE) },
 };
@@ -63,7 +63,7 @@ static bool object_matches(const struct name_check *check, const struct kube_obj
 		.workload_kind = pod && pod->workload_kind ? pod->workload_kind : "",
 		.workload = pod && pod->workload_name ? pod->workload_name : "",
 	};
-	if (object->kind == KUBE_POLICY || object->kind == KUBE_CLUSTER_POLICY) {
+	if (KUBE_BIT(object->kind) & KUBE_POLICY_KINDS) {
 		name->items[1] = object->namespace;
 		name->items[2] = object->name;
 		name->item_count = POLICY_ITEMS;

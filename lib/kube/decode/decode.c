@@ -107,7 +107,7 @@ int kube_decode(const struct kube_object **out, enum kube_kind kind, const cJSON
 		.root = json,
 		.from_file = source == DECODE_FILE,
 	};
-	bool may_fail_closed = !d.from_file && (kind == KUBE_POLICY || kind == KUBE_CLUSTER_POLICY);
+	bool may_fail_closed = !d.from_file && KUBE_BIT(kind) & KUBE_POLICY_KINDS;
 	struct kube_object *object;
 	union any_object draft;
 

@@ -40,7 +40,7 @@ static bool is_ahead(const struct reflector *reflector, const struct kube_object
  */
 static bool takes_whole_lists(const struct reflector *reflector)
 {
-	return reflector->kind == KUBE_POLICY || reflector->kind == KUBE_CLUSTER_POLICY;
+	return KUBE_BIT(reflector->kind) & KUBE_POLICY_KINDS;
 }
 
 static int put_or_hold(struct reflector *reflector, const struct kube_object *object)

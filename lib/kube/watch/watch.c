@@ -272,9 +272,7 @@ static void on_watch_done(void *context, const struct fetch_result *result)
  * These kinds are never listed from a cache. Stale Leases could give two nodes the same addresses,
  * and stale policies or Namespaces would undo what the previous agent enforced.
  */
-#define NEVER_STALE                                                                     \
-	(KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY) | \
-	 KUBE_BIT(KUBE_NAMESPACE))
+#define NEVER_STALE (KUBE_BIT(KUBE_LEASE) | KUBE_POLICY_KINDS | KUBE_BIT(KUBE_NAMESPACE))
 
 /*
  * The first list of any other kind may come from any server's cache, which is far cheaper for it.
