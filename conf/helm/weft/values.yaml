@@ -1,7 +1,11 @@
+# Not a setting. The chart tells by it whether `--reuse-values` has brought in release 0.1.0's values.
+valuesFormat: 2
+
 image:
-  # Required. `make push` fills in the repository and digest of the chart that it publishes.
+  # A chart that `make push` published knows its image. Any other needs the repository.
   repository: ""
-  # Empty means the chart's appVersion. A digest takes precedence.
+  # With neither, the image is the one published with the chart, or else the chart's appVersion.
+  # A digest takes precedence over a tag.
   tag: ""
   digest: ""
   pullPolicy: IfNotPresent
@@ -93,7 +97,8 @@ ingress:
   enabled: false
   image:
     repository: traefik
-    tag: v3.7.1
+    # Empty means the release of Traefik that the chart is written for.
+    tag: ""
     digest: ""
     pullPolicy: IfNotPresent
   # Of both the IngressClass and the GatewayClass.
@@ -101,7 +106,8 @@ ingress:
   defaultClass: false
   # Also serves Ingresses of this ingress-nginx class, with their annotations.
   nginxClassName: ""
-  # "auto" serves the Gateway API if its CRDs exist when the release is installed or upgraded.
+  # "auto" serves the Gateway API if every CRD that Traefik needs exists when the release is
+  # installed or upgraded.
   gatewayAPI: auto
   replicas: 2
   resources:

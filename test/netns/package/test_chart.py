@@ -120,12 +120,46 @@ def test_probes_follow_the_metrics_address():
     assert probe == {"host": "::1", "port": 9000, "path": "/readyz"}
 
 
+# From WatchAll in Traefik 3.7's pkg/provider/kubernetes/gateway/client.go.
+TRAEFIK_WATCHES = [
+    "v1/GatewayClass",
+    "v1/Gateway",
+    "v1/HTTPRoute",
+    "v1/GRPCRoute",
+    "v1beta1/ReferenceGrant",
+    "v1/BackendTLSPolicy",
+    "v1/TLSRoute",
+]
+
+
+def serving(kinds):
+    return [f"--api-versions=gateway.networking.k8s.io/{kind}" for kind in kinds]
+
+
+@pytest.mark.parametrize("kind", TRAEFIK_WATCHES)
+def test_gateways_stay_off_while_a_kind_is_served_only_at_another_version(kind):
+    kinds = {*TRAEFIK_WATCHES, f"v1alpha2/{kind.split('/')[1]}"} - {kind}
+    items = render({"ingress": {"enabled": True}}, *serving(kinds))
+    assert "gateway" not in json.dumps(items).lower()
+
+
+def test_traefik_is_the_patched_release_unless_another_is_asked_for():
+    def image(**fields):
+        items = render({"ingress": {"enabled": True, "image": fields}})
+        return items["Deployment/weft-ingress"]["spec"]["template"]["spec"]["containers"][0][
+            "image"
+        ]
+
+    assert image() == "traefik:v3.7.23"
+    assert image(repository="mirror.test/traefik") == "mirror.test/traefik:v3.7.23"
+    assert image(tag="v3.7.1") == "traefik:v3.7.1"
+
+
 def test_ingress_classes_are_added_only_when_wanted():
     plain = render({"ingress": {"enabled": True}})
     assert "annotations" not in plain["IngressClass/weft"]["metadata"]
     assert "GatewayClass/weft" not in plain
-    crds = "--api-versions=gateway.networking.k8s.io/v1/GatewayClass"
-    full = render({"ingress": {"enabled": True, "defaultClass": True}}, crds)
+    full = render({"ingress": {"enabled": True, "defaultClass": True}}, *serving(TRAEFIK_WATCHES))
     assert list(full["IngressClass/weft"]["metadata"]["annotations"].values()) == ["true"]
     assert "GatewayClass/weft" in full
 

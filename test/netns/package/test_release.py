@@ -10,7 +10,6 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -42,12 +41,6 @@ module "weft" {
 """
 
 
-def install_gateway_api(lab):
-    download = ("go", "mod", "download", "-json", "sigs.k8s.io/gateway-api")
-    module = json.loads(subprocess.check_output(download, cwd=programs.ROOT / "test/upstream"))
-    lab.kubectl("apply", "--server-side", "-f", Path(module["Dir"], "config/crd/standard"))
-
-
 def publish(lab):
     programs.install("deploy", "push")
     programs.make("image")
@@ -62,7 +55,7 @@ def publish(lab):
 @pytest.fixture(scope="module")
 def release(lab, tmp_path_factory):
     digests = publish(lab)
-    install_gateway_api(lab)
+    lab.kubectl("apply", "--server-side", "-f", tools.gateway_api_crds())
     lab.kubelets.add_dns()
     states = {node: tools.node_state(lab, node) for node in lab.nodes}
     assert [lab.kubelets.readiness(node)["status"] for node in lab.nodes] == ["False", "False"]

@@ -32,6 +32,16 @@ def render(values=None, *arguments):
     return by_name(done.stdout)
 
 
+def go_module(folder, name):
+    """Where the files of a module are, at the version that the folder's go.mod pins."""
+    download = ("go", "mod", "download", "-json", name)
+    return Path(json.loads(subprocess.check_output(download, cwd=programs.ROOT / folder))["Dir"])
+
+
+def gateway_api_crds():
+    return go_module("test/upstream", "sigs.k8s.io/gateway-api") / "config/crd/standard"
+
+
 def pods(lab, selector, namespace="kube-system"):
     path = f"/api/v1/namespaces/{namespace}/pods?labelSelector={selector}"
     return lab.api.request("GET", path)["items"]

@@ -4,21 +4,44 @@ app.kubernetes.io/name: weft
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes an image's values and its default tag. */}}
+{{/*
+Takes an image's values, and the chart's own repository, tag and digest for it. Those are kept out
+of values.yaml, because `helm upgrade --reuse-values` puts the old chart's in its place.
+*/}}
 {{- define "weft.imageFields" -}}
 {{- $image := index . 0 -}}
-{{- $repository := required "set image.repository to where you pushed the image" $image.repository -}}
-{{- if $image.digest -}}
-image: {{ printf "%s@%s" $repository $image.digest | quote }}
+{{- $own := index . 1 -}}
+{{- $repository := $image.repository | default $own.repository | required "set image.repository to where you pushed the image" -}}
+{{- $version := ternary $own $image (empty (or $image.digest $image.tag)) -}}
+{{- if $version.digest -}}
+image: {{ printf "%s@%s" $repository $version.digest | quote }}
 {{- else -}}
-image: {{ printf "%s:%s" $repository ($image.tag | default (index . 1)) | quote }}
+image: {{ printf "%s:%s" $repository $version.tag | quote }}
 {{- end }}
 imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* Release 0.1.0 had its images in values.yaml, where they look just like a user's choice. */}}
+{{- define "weft.refuseOldImage" -}}
+{{- if not (hasKey .Values "valuesFormat") -}}
+{{- fail "--reuse-values would keep the images of the old release: use --reset-then-reuse-values" -}}
+{{- end -}}
+{{- end }}
+
+{{/* `make push` adds the annotations to the chart that it publishes. */}}
 {{- define "weft.image" -}}
-{{ include "weft.imageFields" (list .Values.image .Chart.AppVersion) }}
+{{- if .Values.image.digest }}{{ include "weft.refuseOldImage" . }}{{ end -}}
+{{- $own := dict "tag" .Chart.AppVersion -}}
+{{- $_ := set $own "repository" (index .Chart.Annotations "weft.io/image-repository") -}}
+{{- $_ := set $own "digest" (index .Chart.Annotations "weft.io/image-digest") -}}
+{{ include "weft.imageFields" (list .Values.image $own) }}
+{{- end }}
+
+{{/* Another minor version of Traefik may need other kinds in weft.gatewayAPI, and other rights. */}}
+{{- define "weft.ingressImage" -}}
+{{- if eq .Values.ingress.image.tag "v3.7.1" }}{{ include "weft.refuseOldImage" . }}{{ end -}}
+{{ include "weft.imageFields" (list .Values.ingress.image (dict "repository" "traefik" "tag" "v3.7.23")) }}
 {{- end }}
 
 {{- define "weft.pullSecrets" -}}
@@ -92,9 +115,20 @@ httpGet:
 timeoutSeconds: 5
 {{- end }}
 
+{{/* Traefik 3.7 watches each of these, and serves no Gateway at all while one is missing. */}}
+{{- define "weft.missingGatewayKinds" -}}
+{{- $missing := list -}}
+{{- range list "v1/BackendTLSPolicy" "v1/Gateway" "v1/GatewayClass" "v1/GRPCRoute" "v1/HTTPRoute" "v1/TLSRoute" "v1beta1/ReferenceGrant" -}}
+{{- if not ($.Capabilities.APIVersions.Has (print "gateway.networking.k8s.io/" .)) -}}
+{{- $missing = append $missing . -}}
+{{- end -}}
+{{- end -}}
+{{ join ", " $missing }}
+{{- end }}
+
 {{- define "weft.gatewayAPI" -}}
 {{- if eq (toString .Values.ingress.gatewayAPI) "auto" -}}
-{{- if .Capabilities.APIVersions.Has "gateway.networking.k8s.io/v1/GatewayClass" }}true{{ end -}}
+{{- if not (include "weft.missingGatewayKinds" .) }}true{{ end -}}
 {{- else if .Values.ingress.gatewayAPI }}true{{ end -}}
 {{- end }}
 

@@ -32,7 +32,7 @@ spec:
             matchLabels: {{- include "weft.selector" "ingress" | nindent 14 }}
       containers:
         - name: traefik
-          {{- include "weft.imageFields" (list .Values.ingress.image "") | nindent 10 }}
+          {{- include "weft.ingressImage" . | nindent 10 }}
           {{- include "weft.unprivileged" . | nindent 10 }}
           args:
             - --global.checkNewVersion=false
