@@ -1,10 +1,10 @@
-# Installing, publishing and building for arm64. See docs/reference/chart.md.
+# Installing and publishing. See docs/reference/chart.md.
 
 PREFIX ?= /usr/local
 DIST := $(BUILD)/weft-$(VERSION).tar.gz
 installed = $(DESTDIR)$(PREFIX)
 
-.PHONY: install dist push docs chart cross-arm64 compile
+.PHONY: install dist push docs chart compile
 install: all
 	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd $(BUILD)/weft-azure
 	ln -sf weft "$(installed)/bin/kubectl-weft"
@@ -20,12 +20,20 @@ dist:
 	@mkdir -p $(BUILD)
 	git archive --prefix=weft-$(VERSION)/ --output=$(DIST) HEAD
 
-# IMAGES may name one archive for each architecture.
-IMAGES ?= $(IMAGE)
-push: $(IMAGES)
-	$(if $(REGISTRY),,$(error give a registry: make push REGISTRY=HOST[/PATH]))
-	tools/setup push
-	tools/image/push.py $(PUSH_FLAGS) $(REGISTRY) $(IMAGES)
+# Publishes an image for each of ARCHITECTURES, or the archives that IMAGES names. ACR counts only
+# on the command line, since a shell may have it set while REGISTRY is somewhere else.
+ARCHITECTURES ?= amd64 arm64
+native = $(filter $(ARCHITECTURE),$(ARCHITECTURES))
+foreign = $(filter-out $(native),$(ARCHITECTURES))
+archives = $(or $(IMAGES),$(if $(native),$(IMAGE)) $(foreign:%=$(BUILD)/%/images/weft.tar))
+acr = $(if $(filter command line,$(origin ACR)),$(ACR))
+
+# The build is a make of its own, since the makefiles look for the compiler as they are read.
+push:
+	$(if $(acr)$(REGISTRY),,$(error give a registry: make push ACR=NAME, or REGISTRY=HOST[/PATH]))
+	tools/setup push $(if $(IMAGES),,build image $(if $(foreign),cross))
+	+$(parallel_make) $(or $(IMAGES),$(if $(native),image) $(foreign:%=cross-%))
+	tools/image/push.py $(PUSH_FLAGS) $(if $(acr),--acr $(acr)) '$(REGISTRY)' $(archives)
 
 # Brings the docs' tables into step with the config keys and the commands. A test checks them.
 docs: $(BUILD)/weftd $(BUILD)/weft
@@ -39,11 +47,3 @@ chart: $(BUILD)/weftd
 		--set image.repository=weft >conf/kustomize/base/weft.yaml
 
 compile: $(call objects,$(call sources,lib agent plugin controller tools/cli tools/node))
-
-# Compiles without linking, which would need every library for arm64 too. Their headers are the
-# same on both 64-bit architectures.
-native_headers = -idirafter /usr/include/$(shell $(CC) -dumpmachine)
-cross-arm64:
-	tools/setup build cross
-	$(MAKE) compile BUILD=$(BUILD)/arm64 CC=aarch64-linux-gnu-gcc \
-		CPPFLAGS="$(native_headers)" CLANG="$(CLANG) $(native_headers)"

@@ -5,6 +5,7 @@ import argparse
 import email
 import hashlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -19,6 +20,8 @@ import yaml
 ROOT = Path(__file__).resolve().parents[2]
 VERSION = (ROOT / "VERSION").read_text().strip()
 OCI = "application/vnd.oci.image"
+# The user name that goes with a token of Azure Container Registry.
+ACR_USER = "00000000-0000-0000-0000-000000000000"
 
 Object = dict[str, Any]
 
@@ -114,11 +117,34 @@ def add_sbom(layout: Layout, image: Object) -> Object:
     )
 
 
-def run(*argv: str | Path) -> str:
-    done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def run(*argv: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    name = Path(argv[0]).name
+    try:
+        done = subprocess.run(argv, input=stdin, capture_output=True, text=True)
+    except FileNotFoundError:
+        sys.exit(f"push: {name} is not installed")
     if done.returncode:
-        sys.exit(f"push: {Path(argv[0]).name} failed:\n{done.stdout}")
-    return done.stdout.strip()
+        sys.exit(f"push: {name} failed:\n{done.stdout}{done.stderr}")
+    return done
+
+
+def helm(*argv: str | Path, stdin: str = "") -> str:
+    program = run(ROOT / "tools/setup", "path", "helm").stdout.strip()
+    done = run(program, *argv, stdin=stdin)
+    return done.stdout + done.stderr
+
+
+def sign_in_to_acr(work: Path, name: str, plain_http: bool) -> str:
+    """Returns the registry's host. Helm stays signed in, for the install that follows."""
+    # Without --expose-token, az would need a Docker daemon.
+    login = run("az", "acr", "login", "--name", name, "--expose-token", "--output", "json")
+    reply = json.loads(login.stdout)
+    host, token = str(reply["loginServer"]), reply["accessToken"]
+    account = ("--username", ACR_USER, "--password-stdin", host)
+    os.environ["REGISTRY_AUTH_FILE"] = str(work / "auth.json")
+    run("skopeo", "login", f"--tls-verify={not plain_http}", *account, stdin=token)
+    helm("registry", "login", *(["--plain-http"] if plain_http else []), *account, stdin=token)
+    return host
 
 
 def push_image(work: Path, repository: str, archives: list[Path], plain_http: bool) -> str:
@@ -139,29 +165,33 @@ def push_image(work: Path, repository: str, archives: list[Path], plain_http: bo
 
 
 def push_chart(work: Path, registry: str, digest: str, plain_http: bool) -> None:
-    helm = run(ROOT / "tools/setup", "path", "helm")
-    values = shutil.copytree(ROOT / "conf/helm/weft", work / "weft") / "values.yaml"
-    text = values.read_text()
-    for key, value in (("repository", f"{registry}/weft"), ("digest", digest)):
-        text = text.replace(f'{key}: ""', f"{key}: {json.dumps(value)}", 1)
-    assert yaml.safe_load(text)["image"]["digest"] == digest
-    values.write_text(text)
-    run(helm, "package", values.parent, "--version", VERSION, "--app-version", VERSION, "-d", work)
+    """The image is named in Chart.yaml, since `helm upgrade --reuse-values` ignores new values."""
+    folder = shutil.copytree(ROOT / "conf/helm/weft", work / "weft")
+    metadata = yaml.safe_load((folder / "Chart.yaml").read_text())
+    image = {"weft.io/image-repository": f"{registry}/weft", "weft.io/image-digest": digest}
+    metadata.setdefault("annotations", {}).update(image)
+    (folder / "Chart.yaml").write_text(yaml.safe_dump(metadata))
+    helm("package", folder, "--version", VERSION, "--app-version", VERSION, "-d", work)
     chart, target = work / f"weft-{VERSION}.tgz", f"oci://{registry}/charts"
-    report = run(helm, "push", chart, target, f"--plain-http={plain_http}")
+    report = helm("push", chart, target, f"--plain-http={plain_http}")
     print(f"{registry}/charts/weft:{VERSION}@{re.findall('sha256:[0-9a-f]+', report)[-1]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plain-http", action="store_true", help="the registry has no TLS")
-    parser.add_argument("registry", help="HOST[/PATH]")
+    parser.add_argument("--acr", metavar="NAME", help="sign in to this Azure registry with az")
+    parser.add_argument("registry", help="HOST[/PATH], or with --acr '' for that registry's host")
     parser.add_argument("archives", nargs="+", type=Path, help="one for each architecture")
     args = parser.parse_args()
-    registry = args.registry.rstrip("/")
     with tempfile.TemporaryDirectory() as folder:
-        digest = push_image(Path(folder), f"{registry}/weft", args.archives, args.plain_http)
-        push_chart(Path(folder), registry, digest, args.plain_http)
+        work = Path(folder)
+        host = sign_in_to_acr(work, args.acr, args.plain_http) if args.acr else ""
+        registry = args.registry.rstrip("/") or host
+        if args.acr and registry.split("/")[0] != host:
+            sys.exit(f"push: {registry} is not in the registry {args.acr}, which is at {host}")
+        digest = push_image(work, f"{registry}/weft", args.archives, args.plain_http)
+        push_chart(work, registry, digest, args.plain_http)
 
 
 if __name__ == "__main__":
