@@ -1,6 +1,6 @@
 # AKS with Weft, for Cluster API with CAPZ and the Helm add-on provider.
-# See docs/get-started/install.md.
-apiVersion: cluster.x-k8s.io/v1beta1
+# See docs/get-started/install.md. CAPZ's own kinds have no later version than v1beta1.
+apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
 metadata:
   name: ${CLUSTER_NAME}
@@ -11,11 +11,11 @@ spec:
     pods:
       cidrBlocks: ["${POD_CIDR:=10.244.0.0/16}"]
   controlPlaneRef:
-    apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+    apiGroup: infrastructure.cluster.x-k8s.io
     kind: AzureASOManagedControlPlane
     name: ${CLUSTER_NAME}
   infrastructureRef:
-    apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+    apiGroup: infrastructure.cluster.x-k8s.io
     kind: AzureASOManagedCluster
     name: ${CLUSTER_NAME}
 ---
@@ -57,7 +57,7 @@ spec:
           networkPlugin: none
           podCidr: "${POD_CIDR:=10.244.0.0/16}"
 ---
-apiVersion: cluster.x-k8s.io/v1beta1
+apiVersion: cluster.x-k8s.io/v1beta2
 kind: MachinePool
 metadata:
   name: ${CLUSTER_NAME}-system
@@ -70,7 +70,7 @@ spec:
       version: ${KUBERNETES_VERSION}
       bootstrap: {dataSecretName: ""}
       infrastructureRef:
-        apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+        apiGroup: infrastructure.cluster.x-k8s.io
         kind: AzureASOManagedMachinePool
         name: ${CLUSTER_NAME}-system
 ---
@@ -104,6 +104,11 @@ spec:
     matchLabels:
       weft.io/cluster: ${CLUSTER_NAME}
   repoURL: oci://${WEFT_REGISTRY}/charts
+  # A Secret in this namespace with Helm's registry settings. With no name, Helm does not sign in.
+  credentials:
+    secret:
+      name: ${WEFT_REGISTRY_SECRET:=""}
+    key: config.json
   chartName: weft
   version: ${WEFT_VERSION}
   releaseName: weft
