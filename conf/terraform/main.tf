@@ -23,6 +23,16 @@ locals {
   pod_subnet_ids = { for cidr, ids in { for network in var.pod_networks : network.subnet => network.subnetID... } : cidr => ids[0] }
 }
 
+# What the release will make of the ingress Service. Later documents win, as they do in Helm.
+locals {
+  ingress_values      = [for document in var.values : try(yamldecode(document).ingress, {})]
+  ingress_enabled     = flatten([for ingress in local.ingress_values : try([ingress.enabled], [])])
+  ingress_service     = merge({ type = "LoadBalancer" }, [for ingress in local.ingress_values : try(ingress.service, {})]...)
+  ingress_annotations = merge([for ingress in local.ingress_values : try(ingress.service.annotations, {})]...)
+
+  user_defined_routing = try(var.network.egress != null, false) || try(contains(keys(var.existing_network.ids), "route_table"), false)
+}
+
 module "cluster" {
   source                = "./modules/cluster"
   name                  = var.name
@@ -77,7 +87,7 @@ resource "azurerm_kubernetes_cluster_node_pool" "this" {
   min_count             = each.value.max_count == null ? null : each.value.node_count
   max_count             = each.value.max_count
   max_pods              = each.value.max_pods
-  os_sku                = each.value.os_sku
+  os_sku                = coalesce(each.value.os_sku, module.cluster.default_os_sku)
   zones                 = each.value.zones
   node_labels           = each.value.labels
   node_taints           = each.value.taints

@@ -107,7 +107,7 @@ variable "system_pool" {
     vm_size    = optional(string, "Standard_D4s_v5")
     node_count = optional(number, 2)
     max_pods   = optional(number, 250)
-    os_sku     = optional(string, "Ubuntu2404")
+    os_sku     = optional(string) # Ubuntu 24.04 or later
     zones      = optional(list(string))
   })
   default = {}
@@ -126,13 +126,13 @@ variable "entra_admin_group_ids" {
 }
 
 variable "registry_ids" {
-  description = "Azure container registries that the nodes may pull from."
+  description = "Azure container registries that the nodes may pull from, with or without ABAC permissions."
   type        = list(string)
   default     = []
 }
 
 variable "image" {
-  description = "Where Weft's image is. A published chart knows that already."
+  description = "Where `make push` put Weft's image, which must be there before the apply. A published chart knows that already."
   type        = object({ repository = string, tag = optional(string), digest = optional(string) })
   default     = null
 }
@@ -152,6 +152,16 @@ variable "ingress" {
   description = "Adds Traefik to the release."
   type        = bool
   default     = false
+
+  validation {
+    condition = !alltrue([
+      reverse(concat([var.ingress], local.ingress_enabled))[0],
+      local.user_defined_routing,
+      local.ingress_service.type == "LoadBalancer",
+      !contains(keys(local.ingress_annotations), "service.beta.kubernetes.io/azure-load-balancer-internal"),
+    ])
+    error_message = "With user-defined routing a public load balancer cannot serve ingress: replies leave through the firewall, which drops them. In values, set the annotation service.beta.kubernetes.io/azure-load-balancer-internal under ingress.service.annotations: \"true\" for a private address, or \"false\" if the firewall has a DNAT rule for the public one."
+  }
 }
 
 variable "values" {
@@ -167,7 +177,7 @@ variable "pools" {
     node_count = optional(number, 1)
     max_count  = optional(number) # scales automatically from node_count up to this
     max_pods   = optional(number, 250)
-    os_sku     = optional(string, "Ubuntu2404")
+    os_sku     = optional(string) # Ubuntu 24.04 or later
     zones      = optional(list(string))
     labels     = optional(map(string))
     taints     = optional(list(string))

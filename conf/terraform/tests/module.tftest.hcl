@@ -279,10 +279,105 @@ run "the_identity_alone" {
   }
   assert {
     condition = [for action in azurerm_role_definition.this.permissions[0].actions : action if !can(regex("/(read|join[A-Za-z]*/action)$", action))] == [
-      "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/write"
+      "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/write",
+      "Microsoft.Network/networkInterfaces/write",
     ]
-    error_message = "The role may change something other than instances."
+    error_message = "The role may change something other than instances and NICs."
   }
+  assert {
+    condition = length(setsubtract(
+      ["Microsoft.Compute/virtualMachines/read", "Microsoft.Network/networkInterfaces/read", "Microsoft.Network/locations/operations/read"],
+      azurerm_role_definition.this.permissions[0].actions,
+    )) == 0
+    error_message = "The role cannot find a single VM's NIC, or follow a write to it."
+  }
+}
+
+run "public_ingress_behind_a_firewall_is_refused" {
+  command = plan
+  variables {
+    network = { egress = { next_hop = "10.1.0.4" } }
+    ingress = true
+  }
+  expect_failures = [var.ingress]
+}
+
+run "public_ingress_by_values_with_an_existing_route_table_is_refused" {
+  command = plan
+  variables {
+    values = ["ingress: {enabled: true}", "ingress: {replicas: 3}", "config: {}"]
+    existing_network = {
+      cidrs = ["10.8.0.0/16"]
+      ids = {
+        nodes_subnet = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n"
+        route_table  = "/subscriptions/0/resourceGroups/g/providers/Microsoft.Network/routeTables/t"
+      }
+    }
+  }
+  expect_failures = [var.ingress]
+}
+
+run "internal_ingress_behind_a_firewall_passes" {
+  command = plan
+  variables {
+    network = { egress = { next_hop = "10.1.0.4" } }
+    ingress = true
+    values = [
+      "ingress: {service: {annotations: {service.beta.kubernetes.io/azure-load-balancer-internal: 'true'}}}",
+      "ingress: {service: {annotations: {other: text}, loadBalancerSourceRanges: [10.0.0.0/8]}}",
+    ]
+  }
+}
+
+run "ingress_that_values_turn_off_passes_behind_a_firewall" {
+  command = plan
+  variables {
+    network = { egress = { next_hop = "10.1.0.4" } }
+    ingress = true
+    values  = ["ingress: {enabled: false}"]
+  }
+}
+
+run "public_ingress_without_a_firewall_passes" {
+  command = plan
+  variables {
+    network = {}
+    ingress = true
+  }
+}
+
+run "ubuntu_follows_the_kubernetes_version" {
+  command = plan
+  variables {
+    pools = { a = { vm_size = "Standard_D8s_v5" }, b = { vm_size = "Standard_D8s_v5", os_sku = "AzureLinux" } }
+  }
+  assert {
+    condition     = [for pool in azurerm_kubernetes_cluster_node_pool.this : pool.os_sku] == ["Ubuntu", "AzureLinux"]
+    error_message = "A pool is pinned to a release, or lost its own choice."
+  }
+}
+
+run "kubernetes_1_34_gets_ubuntu_24_04" {
+  command = plan
+  module { source = "./modules/cluster" }
+  variables { kubernetes_version = "1.34.3" }
+  assert {
+    condition     = azurerm_kubernetes_cluster.this.default_node_pool[0].os_sku == "Ubuntu2404"
+    error_message = "The nodes would run Ubuntu 22.04."
+  }
+}
+
+run "an_old_preview_api_is_warned_of" {
+  command = plan
+  module { source = "./modules/preview-api" }
+  variables { api_version = "2025-10-02-preview" }
+  expect_failures = [check.age]
+}
+
+run "a_new_preview_api_passes" {
+  command = plan
+  module { source = "./modules/preview-api" }
+  variables { api_version = "2200-01-02-preview" }
 }
 
 # These come last, since they leave a state.

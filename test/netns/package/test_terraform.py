@@ -47,7 +47,7 @@ def config_of(workload):
 def test_the_modules_own_tests_pass(tofu, messages):
     tofu(".", "fmt", "-check", "-recursive")
     assert [m["diagnostic"] for m in messages if "diagnostic" in m] == []
-    assert messages[-1]["@message"] == "Success! 21 passed, 0 failed."
+    assert messages[-1]["@message"] == "Success! 30 passed, 0 failed."
 
 
 def test_the_chart_takes_the_overlays_values(messages, tmp_path):
@@ -85,6 +85,37 @@ def test_the_identity_trusts_the_token_that_the_chart_projects(messages, tmp_pat
     assert trust["issuer"] == "https://issuer.test/"
 
 
+PULL_RUN = """
+run "pull" {
+  command = plan
+  variables { registry_ids = ["%s"] }
+}
+"""
+
+
+def test_nodes_may_pull_from_a_registry_with_or_without_abac(tofu):
+    """A mock cannot compute the kubelet's identity, so a copy of the module has a fixed one."""
+    copy = tofu.root.with_name("pull")
+    shutil.copytree(tofu.root, copy, ignore=shutil.ignore_patterns(".terraform*"))
+    kubelet = "00000000-0000-0000-0000-000000000003"
+    registry = (
+        "/subscriptions/0/resourceGroups/g/providers/Microsoft.ContainerRegistry/registries/r"
+    )
+    main, tests = copy / "modules/cluster/main.tf", copy / "tests/module.tftest.hcl"
+    computed = "azurerm_kubernetes_cluster.this.kubelet_identity[0].object_id"
+    main.write_text(main.read_text().replace(computed, f'"{kubelet}"'))
+    tests.write_text(tests.read_text().split('\nrun "')[0] + PULL_RUN % registry)
+    tofu.init(copy)
+    output = tofu(copy, "test", "-json", "-verbose").stdout
+    plan = plan_of(map(json.loads, output.splitlines()), "pull")
+    planned = (item["change"]["after"] for item in plan["resource_changes"])
+    grants = [item for item in planned if item.get("scope") == registry]
+    assert {grant["role_definition_name"]: grant["principal_id"] for grant in grants} == {
+        "AcrPull": kubelet,
+        "Container Registry Repository Reader": kubelet,
+    }
+
+
 POD_SUBNET_POOL = """
 module "apps" {
   source         = "./pool"
@@ -110,6 +141,7 @@ module "aks" {
 def test_a_pod_subnet_pool_fits_the_module_without_a_cycle(tofu):
     """With no azapi provider to be had, a built-in resource holds the pool's arguments."""
     pool = shutil.copytree(tofu.root / "modules/pod-subnet-pool", tofu.root / "both/pool")
+    shutil.copytree(tofu.root / "modules/preview-api", tofu.root / "both/preview-api")
     (pool / "versions.tf").unlink()
     head, rest = (pool / "main.tf").read_text().split('resource "azapi_resource" "pool" {\n')
     arguments, tail = rest.split("\n}\n", 1)

@@ -9,6 +9,10 @@ module "ranges" {
 locals {
   entra_only = length(var.entra_admin_group_ids) > 0
 
+  # "Ubuntu" follows the Kubernetes version, and is 24.04 or later from 1.35. "Ubuntu2404" would
+  # block the upgrade to 1.39, so it is only for the versions that would otherwise get 22.04.
+  default_os_sku = can(regex("^1\\.3[2-4](\\.|$)", var.kubernetes_version)) ? "Ubuntu2404" : "Ubuntu"
+
   # A private cluster links its DNS zone to the VNet.
   managed_parts = concat(["nodes_subnet", "api_server_subnet", "route_table"], var.private ? ["vnet"] : [])
   network_ids   = { for part, id in var.network_ids : part => id if contains(local.managed_parts, part) }
@@ -54,7 +58,7 @@ resource "azurerm_kubernetes_cluster" "this" {
     vm_size                     = var.system_pool.vm_size
     node_count                  = var.system_pool.node_count
     max_pods                    = var.system_pool.max_pods
-    os_sku                      = var.system_pool.os_sku
+    os_sku                      = coalesce(var.system_pool.os_sku, local.default_os_sku)
     zones                       = var.system_pool.zones
     vnet_subnet_id              = lookup(var.network_ids, "nodes_subnet", null)
 
@@ -100,6 +104,15 @@ resource "azurerm_role_assignment" "pull" {
   count                = length(var.registry_ids)
   scope                = var.registry_ids[count.index]
   role_definition_name = "AcrPull"
+  principal_id         = azurerm_kubernetes_cluster.this.kubelet_identity[0].object_id
+  principal_type       = "ServicePrincipal"
+}
+
+# A registry with ABAC permissions honours only this role, and one without them only AcrPull.
+resource "azurerm_role_assignment" "read_repositories" {
+  count                = length(var.registry_ids)
+  scope                = var.registry_ids[count.index]
+  role_definition_name = "Container Registry Repository Reader"
   principal_id         = azurerm_kubernetes_cluster.this.kubelet_identity[0].object_id
   principal_type       = "ServicePrincipal"
 }

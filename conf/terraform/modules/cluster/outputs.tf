@@ -13,12 +13,17 @@ output "id" {
 output "pod_cidr" {
   description = "The range to give Weft. It is known once the nodes may pull the image."
   value       = module.ranges.ranges.pod_cidr
-  depends_on  = [azurerm_kubernetes_cluster.this, azurerm_role_assignment.pull]
+  depends_on  = [azurerm_kubernetes_cluster.this, azurerm_role_assignment.pull, azurerm_role_assignment.read_repositories]
 
   precondition {
     condition     = terraform_data.first_pod_cidr.input == var.pod_cidr
     error_message = "pod_cidr cannot change: running pods have their addresses from ${terraform_data.first_pod_cidr.input}."
   }
+}
+
+output "default_os_sku" {
+  description = "The os_sku for a pool that names none."
+  value       = local.default_os_sku
 }
 
 output "aks_network_ids" {

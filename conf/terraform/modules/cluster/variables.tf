@@ -54,7 +54,7 @@ variable "system_pool" {
     vm_size    = optional(string, "Standard_D4s_v5")
     node_count = optional(number, 2)
     max_pods   = optional(number, 250)
-    os_sku     = optional(string, "Ubuntu2404")
+    os_sku     = optional(string) # Ubuntu 24.04 or later
     zones      = optional(list(string))
   })
   default = {}
@@ -73,7 +73,7 @@ variable "entra_admin_group_ids" {
 }
 
 variable "registry_ids" {
-  description = "Azure container registries that the nodes may pull from."
+  description = "Azure container registries that the nodes may pull from, with or without ABAC permissions."
   type        = list(string)
   default     = []
 }

@@ -32,6 +32,11 @@ resource "azurerm_role_definition" "this" {
       "Microsoft.Compute/locations/operations/read",
       "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/read",
       "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/write",
+      # Node auto-provisioning makes single VMs, whose NICs are resources of their own.
+      "Microsoft.Compute/virtualMachines/read",
+      "Microsoft.Network/locations/operations/read",
+      "Microsoft.Network/networkInterfaces/read",
+      "Microsoft.Network/networkInterfaces/write",
       # A write repeats the whole NIC, so it must be allowed to join all that the NIC names.
       "Microsoft.Network/applicationSecurityGroups/joinIpConfiguration/action",
       "Microsoft.Network/loadBalancers/backendAddressPools/join/action",

@@ -7,13 +7,18 @@ variable "cluster_id" {
 }
 
 variable "api_version" {
-  description = "A preview version of the AKS API."
+  description = "A preview version of the AKS API. Null takes the one in modules/preview-api."
   type        = string
-  default     = "2025-10-02-preview"
+  default     = null
+}
+
+module "preview" {
+  source      = "../preview-api"
+  api_version = var.api_version
 }
 
 resource "azapi_update_resource" "kube_proxy" {
-  type        = "Microsoft.ContainerService/managedClusters@${var.api_version}"
+  type        = "Microsoft.ContainerService/managedClusters@${module.preview.api_version}"
   resource_id = var.cluster_id
   body        = { properties = { networkProfile = { kubeProxyConfig = { enabled = false } } } }
 }

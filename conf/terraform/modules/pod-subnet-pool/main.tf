@@ -34,13 +34,18 @@ variable "pod_subnet" {
 }
 
 variable "api_version" {
-  description = "A preview version of the AKS API."
+  description = "A preview version of the AKS API. Null takes the one in modules/preview-api."
   type        = string
-  default     = "2026-06-02-preview"
+  default     = null
+}
+
+module "preview" {
+  source      = "../preview-api"
+  api_version = var.api_version
 }
 
 resource "azapi_resource" "pool" {
-  type      = "Microsoft.ContainerService/managedClusters/agentPools@${var.api_version}"
+  type      = "Microsoft.ContainerService/managedClusters/agentPools@${module.preview.api_version}"
   parent_id = var.cluster_id
   name      = var.name
 

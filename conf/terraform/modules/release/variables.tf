@@ -1,5 +1,5 @@
 variable "image" {
-  description = "Where Weft's image is. A published chart knows that already."
+  description = "Where `make push` put Weft's image, which must be there before the apply. A published chart knows that already."
   type        = object({ repository = string, tag = optional(string), digest = optional(string) })
   default     = null
 }
