@@ -1,4 +1,4 @@
-"""The agent's whole life under ASan, LeakSanitizer and UBSan, which unit tests see only in parts."""
+"""The agent's whole life under ASan, LeakSanitizer and UBSan. Unit tests see only parts of it."""
 
 import re
 import signal
