@@ -93,9 +93,6 @@ int table_get(struct datapath *datapath, enum table table, const void *key, void
 /* Succeeds if the key is absent. */
 int table_delete(struct datapath *datapath, enum table table, const void *key);
 
-/* Whether the agent has written exactly this key to a trie. */
-bool table_holds(const struct datapath *datapath, enum table table, const void *key);
-
 /* Returns 0 to go on. It may change or delete its own entry. */
 typedef int table_visit_fn(const void *key, const void *value, void *context);
 

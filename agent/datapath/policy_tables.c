@@ -1,24 +1,13 @@
 #include "agent/datapath/policy_tables.h"
 
-#include <errno.h>
-
 static struct datapath *datapath_of(void *self)
 {
 	return ((struct policy_datapath *)self)->datapath;
 }
 
-/*
- * Before Linux 6.13 a full trie refuses even to replace a value. Moving a prefix to another class
- * must always work, so the last slot is never given to a new one.
- */
 static int tables_put(void *self, enum table table, const void *key, uint32_t value)
 {
-	struct datapath *datapath = datapath_of(self);
-
-	if (table == TABLE_PREFIXES && !table_holds(datapath, table, key) &&
-	    table_count(datapath, table) + 1 >= table_capacity(datapath, table))
-		return -ENOSPC;
-	return table_put(datapath, table, key, &value);
+	return table_put(datapath_of(self), table, key, &value);
 }
 
 static int tables_remove(void *self, enum table table, const void *key)
@@ -30,6 +19,11 @@ static int tables_scan(void *self, enum table table, struct table_cursor *cursor
 		       table_visit_fn *visit, void *context)
 {
 	return table_scan(datapath_of(self), table, cursor, visit, context);
+}
+
+static uint32_t tables_count(void *self, enum table table)
+{
+	return table_count(datapath_of(self), table);
 }
 
 static uint32_t tables_capacity(void *self, enum table table)
@@ -53,6 +47,7 @@ struct policy_tables policy_tables_of(struct policy_datapath *kernel)
 		.put = tables_put,
 		.remove = tables_remove,
 		.scan = tables_scan,
+		.count = tables_count,
 		.capacity = tables_capacity,
 		.grace_begin = tables_grace_begin,
 		.grace_has_passed = tables_grace_has_passed,

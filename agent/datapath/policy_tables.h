@@ -13,6 +13,7 @@ struct policy_tables {
 	int (*remove)(void *self, enum table table, const void *key);
 	int (*scan)(void *self, enum table table, struct table_cursor *cursor,
 		    table_visit_fn *visit, void *context);
+	uint32_t (*count)(void *self, enum table table);
 	uint32_t (*capacity)(void *self, enum table table);
 	uint64_t (*grace_begin)(void *self);
 	bool (*grace_has_passed)(void *self, uint64_t period);

@@ -73,11 +73,6 @@ static struct trie_key *trie_find(const struct table_state *trie, const void *ke
 	return hash_find(&trie->trie_keys[trie_shard(trie, key)], key, trie->key_size);
 }
 
-bool table_holds(const struct datapath *datapath, enum table table, const void *key)
-{
-	return trie_find(&datapath->tables[table], key);
-}
-
 static int note_entry(const void *key, const void *value, void *context)
 {
 	struct table_state *map = context;

@@ -10,18 +10,13 @@ static void member_relabelled(struct policies *policies, struct policy_member *m
 	addresses_mark(policies, member->sandbox.addr);
 }
 
-/* What the previous agent knew about an address holds only until it changes hands or labels. */
-static void address_changed(struct policies *policies, const struct ip_addr *addr)
-{
-	if (!addr_is_unset(addr))
-		address_mark(policies, addr)->has_old_class = false;
-}
-
 static void pod_addresses_changed(struct policies *policies, const struct kube_pod *pod)
 {
 	for (int family = 0; pod && kube_pod_holds_addresses(pod) && family < FAMILY_COUNT;
-	     family++)
-		address_changed(policies, &pod->ip[family]);
+	     family++) {
+		if (!addr_is_unset(&pod->ip[family]))
+			address_changed(policies, &pod->ip[family]);
+	}
 }
 
 static bool is_same_peer(const struct kube_pod *old, const struct kube_pod *new)

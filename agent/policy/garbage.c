@@ -72,8 +72,7 @@ void failures_retry(struct policies *policies)
 		if (member->failure.error && !member->has_plan)
 			member_mark(policies, member);
 	}
-	while (policies->stuck)
-		peer_mark(policies, policies->stuck);
+	policies->retry_due = true;
 }
 
 static bool grace_is_over(const struct policies *policies)

@@ -112,10 +112,9 @@ int policy_may_join(struct policies *policies, const struct policy_sandbox *sand
 static void hand_over(struct policies *policies, const struct ip_addr *addr,
 		      struct policy_member *owner)
 {
-	struct peer *peer = address_mark(policies, addr);
+	struct peer *peer = address_changed(policies, addr);
 
 	peer->member = owner;
-	peer->has_old_class = false;
 	peer->changed_hands = true;
 }
 

@@ -180,6 +180,8 @@ static void member_plan(struct policies *policies, struct policy_member *member)
 			member->plan.waiting = true;
 			set = member->set[direction];
 		} else if (set) {
+			/* A stuck peer may have been harmless only while nothing denied it. */
+			policies->retry_due |= set->state == SET_NEW && set->rules.restricts;
 			set_start(policies, set);
 		}
 		assign(policies, &member->plan.set[direction], set);

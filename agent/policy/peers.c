@@ -8,9 +8,22 @@
  * and might pass what both versions deny. So while pods are leaving a set, a peer that moves gets
  * one more match, a pin, which tells that set alone to go on treating it as of its previous class.
  * Every pod on a pinned set moves to a new one, and the pins go when the set does.
+ *
+ * Full tables. A peer whose class does not fit is quarantined: every rule that denies applies, and
+ * no other. If even its entry does not fit, packets find the entry of a shorter prefix. Where that
+ * could widen access, that prefix is quarantined instead, as the peer's guard. The guard of last
+ * resort is the whole address family, for which weft_prefixes always has room.
  */
+#include <errno.h>
+
 #include "agent/policy/state.h"
 #include "lib/base/addr.h"
+
+/*
+ * One for each family's guard, and one that stays free, because before Linux 6.13 a full trie
+ * refuses even to replace a value.
+ */
+#define RESERVED_PREFIXES (FAMILY_COUNT + 1)
 
 static struct peer **queue_of(struct policies *policies, enum peer_queue queue)
 {
@@ -69,6 +82,16 @@ struct peer *address_mark(struct policies *policies, const struct ip_addr *addr)
 	return peer;
 }
 
+/* What the previous agent knew about the address no longer holds. */
+struct peer *address_changed(struct policies *policies, const struct ip_addr *addr)
+{
+	struct peer *peer = address_mark(policies, addr);
+
+	peer->has_old_class = false;
+	peer->has_new_owner = policies->started;
+	return peer;
+}
+
 void addresses_mark(struct policies *policies, const struct ip_addr addr[FAMILY_COUNT])
 {
 	for (int family = 0; family < FAMILY_COUNT; family++) {
@@ -113,12 +136,12 @@ void peers_clear(struct policies *policies)
 /* ---- What a peer matches ---- */
 
 /* The longest other prefix that covers a peer, or NULL. */
-static const struct peer *enclosing(const struct policies *policies, const struct peer *peer)
+static struct peer *enclosing(const struct policies *policies, const struct peer *peer)
 {
 	int shortest = prefix_family(&peer->prefix) == FAMILY_V4 ? ADDR_V4_OFFSET_BITS : 0;
 
 	for (int bits = (int)peer->prefix.bits - peer->is_prefix; bits >= shortest; bits--) {
-		const struct peer *found;
+		struct peer *found;
 		struct ip_prefix outer;
 
 		if (!policies->prefixes_of_length[bits])
@@ -131,11 +154,26 @@ static const struct peer *enclosing(const struct policies *policies, const struc
 	return NULL;
 }
 
+static bool has_entry(const struct peer *peer)
+{
+	return peer->class || peer->has_old_entry;
+}
+
+/* The prefix whose entry packets find if the peer has none, or NULL. */
+static struct peer *fallback(const struct policies *policies, const struct peer *peer)
+{
+	struct peer *outer = enclosing(policies, peer);
+
+	while (outer && !has_entry(outer))
+		outer = enclosing(policies, outer);
+	return outer;
+}
+
 /* The class that the dataplane finds for it now. NULL if that is one of the previous agent's. */
 static struct peer_class *present_class(const struct policies *policies, const struct peer *peer)
 {
-	while (peer && !peer->class && !peer->has_old_entry)
-		peer = enclosing(policies, peer);
+	if (!has_entry(peer))
+		peer = fallback(policies, peer);
 	return peer ? peer->class : policies->any;
 }
 
@@ -146,6 +184,18 @@ static void match_old_class(struct policies *policies, const struct peer *peer, 
 		peer = enclosing(policies, peer);
 	if (out->count || (peer && peer->old_class != CLASS_ANY))
 		matches_add(out, policies->inherited, peer ? peer->old_class : CLASS_ANY);
+}
+
+/*
+ * Inherited sets have no selectors to test a new owner against. In a pod range, a pod has the class
+ * of unknown pods for them. Any other must be quarantined from them, if they deny by selector.
+ */
+static bool is_new_to_inherited(const struct policies *policies, const struct peer *peer,
+				const struct ip_owner *owner)
+{
+	return policies->inherited->restricts && peer->has_new_owner &&
+	       (owner->node ||
+		(owner->namespace && !settings_cover(&policies->settings, &peer->prefix)));
 }
 
 /* Keeps the pins that the peer has, and adds those that its move calls for. */
@@ -175,19 +225,21 @@ static void match_pins(struct policies *policies, const struct peer *peer, struc
 /* Fills an empty `out`, and returns whether the peer needs an entry. */
 static bool peer_matches(struct policies *policies, const struct peer *peer, struct matches *out)
 {
+	struct ip_owner owner = {};
 	size_t unpinned;
 	bool needed;
 
 	if (peer->is_prefix) {
 		needed = classify_prefix(&policies->classifier, &peer->prefix, out);
 	} else {
-		struct ip_owner owner = peer->member
-						? member_owner(policies, peer->member)
-						: owner_at(policies->store, &peer->prefix.addr);
-
+		owner = peer->member ? member_owner(policies, peer->member)
+				     : owner_at(policies->store, &peer->prefix.addr);
 		needed = classify_address(&policies->classifier, &peer->prefix.addr, &owner, out);
 	}
-	if (policies->inherited->active) {
+	if (policies->inherited->active && is_new_to_inherited(policies, peer, &owner)) {
+		needed = true;
+		matches_add(out, policies->inherited, CLASS_QUARANTINE);
+	} else if (policies->inherited->active) {
 		needed |= peer->has_old_class;
 		match_old_class(policies, peer, out);
 	}
@@ -199,14 +251,26 @@ static bool peer_matches(struct policies *policies, const struct peer *peer, str
 
 /* ---- Moving a peer ---- */
 
+static bool needs_reserved_room(const struct policies *policies, const struct peer *peer)
+{
+	const struct policy_tables *tables = &policies->tables;
+
+	return peer->is_prefix && !has_entry(peer) && prefix_length(&peer->prefix) &&
+	       tables->count(tables->self, TABLE_PREFIXES) + RESERVED_PREFIXES >=
+		       tables->capacity(tables->self, TABLE_PREFIXES);
+}
+
 int peer_write(struct policies *policies, struct peer *peer, const struct peer_class *class)
 {
 	const struct policy_tables *tables = &policies->tables;
 	enum table table = peer->is_prefix ? TABLE_PREFIXES : TABLE_PEERS;
 	const void *key = peer->is_prefix ? (const void *)&peer->prefix : &peer->prefix.addr;
-	int error = class ? tables->put(tables->self, table, key, class->id)
-			  : tables->remove(tables->self, table, key);
+	int error = -ENOSPC;
 
+	if (!class)
+		error = tables->remove(tables->self, table, key);
+	else if (!needs_reserved_room(policies, peer))
+		error = tables->put(tables->self, table, key, class->id);
 	if (error)
 		return table_refused(policies, table, error);
 	peer->seen_in_pass = policies->verification.pass;
@@ -232,6 +296,71 @@ static int peer_move(struct policies *policies, struct peer *peer, struct peer_c
 	}
 	peer->has_old_entry = false;
 	return 0;
+}
+
+/* ---- Peers that do not fit ---- */
+
+void guard_release(struct policies *policies, struct peer *guard)
+{
+	if (--guard->guarded == 0)
+		peer_mark(policies, guard);
+}
+
+/* `guard` may be NULL. */
+static void peer_set_guard(struct policies *policies, struct peer *peer, struct peer *guard)
+{
+	if (guard && guard->guarded++ == 0)
+		peer_mark(policies, guard);
+	if (peer->guard)
+		guard_release(policies, peer->guard);
+	peer->guard = guard;
+}
+
+/* Whether a peer would escape a Deny, a Pass or an exception if it were classed as `outer`. */
+static bool would_escape(const struct policies *policies, const struct peer *outer,
+			 const struct matches *wanted)
+{
+	const struct peer_selector *selector;
+	struct matches given = {};
+	bool escapes = false;
+	size_t at[2] = {};
+
+	if (outer)
+		classify_prefix(&policies->classifier, &outer->prefix, &given);
+	while ((selector = matches_next_difference(&given, wanted, at))) {
+		if (selector->users && (selector->ready || policies->taking_over))
+			escapes |= matches_find(wanted, selector) ? selector->restricts
+								  : selector->has_networks;
+	}
+	free(given.items);
+	return escapes;
+}
+
+/* The guard that a stuck peer needs, or NULL. */
+static struct peer *guard_for(struct policies *policies, const struct peer *peer,
+			      const struct matches *wanted)
+{
+	struct ip_prefix family = prefix_make(&peer->prefix.addr, 0);
+	struct peer *outer = fallback(policies, peer);
+
+	if (has_entry(peer) || !prefix_length(&peer->prefix) ||
+	    !would_escape(policies, outer, wanted))
+		return NULL;
+	return outer ?: prefix_mark(policies, &family);
+}
+
+/* A new entry hides a guard from the peers that it covers, so it first becomes their guard. */
+static void take_over_guard(struct policies *policies, struct peer *prefix)
+{
+	const struct peer *guard = fallback(policies, prefix);
+
+	if (!guard || !guard->guarded || peer_move(policies, prefix, policies->quarantine))
+		return;
+	for (struct peer *peer = policies->peers; peer; peer = peer->next) {
+		if (peer != prefix && peer->guard == guard &&
+		    prefix_covers(&prefix->prefix, &peer->prefix))
+			peer_set_guard(policies, peer, prefix);
+	}
 }
 
 /* Whether a set that is in force would get a peer wrong if it stayed in its present class. */
@@ -280,15 +409,21 @@ static void peer_set_stuck(struct policies *policies, struct peer *peer,
 		peer_move(policies, peer, policies->quarantine);
 	if (peer->class != policies->quarantine && !policies->taking_over)
 		fail_new_selectors(policies, peer, present ?: policies->any, wanted);
+	peer_set_guard(policies, peer, guard_for(policies, peer, wanted));
 }
 
 int peer_classify(struct policies *policies, struct peer *peer, uint64_t deadline_ns)
 {
 	struct peer_class *class = NULL;
 	struct matches matches = {};
+	bool needed = peer_matches(policies, peer, &matches);
 	int result = RECONCILE_DONE;
 
-	if (peer_matches(policies, peer, &matches))
+	if (needed && peer->is_prefix && !has_entry(peer))
+		take_over_guard(policies, peer);
+	if (peer->guarded)
+		class = policies->quarantine;
+	else if (needed)
 		result = class_for(policies, &matches, deadline_ns, &class);
 	if (result == RECONCILE_DONE)
 		result = peer_move(policies, peer, class);
@@ -299,6 +434,7 @@ int peer_classify(struct policies *policies, struct peer *peer, uint64_t deadlin
 		return result < 0 ? RECONCILE_DONE : result;
 
 	peer->changed_hands = false;
+	peer_set_guard(policies, peer, NULL);
 	peer_enqueue(policies, peer, QUEUE_NONE);
 	if (!class && !peer->member)
 		peer_free(policies, peer);

@@ -14,7 +14,13 @@
 static int plan(struct policies *policies, uint64_t deadline_ns)
 {
 	/* The first round only gives peers their classes for the sets that are in force. */
-	return policies->taking_over ? RECONCILE_DONE : members_plan(policies, deadline_ns);
+	if (!policies->taking_over && members_plan(policies, deadline_ns))
+		return RECONCILE_MORE;
+	/* At most once in a round, or very many stuck peers would keep it from ever ending. */
+	while (policies->retry_due && policies->stuck)
+		peer_mark(policies, policies->stuck);
+	policies->retry_due = false;
+	return RECONCILE_DONE;
 }
 
 static int classify(struct policies *policies, uint64_t deadline_ns)
@@ -53,7 +59,7 @@ static int bind_members(struct policies *policies, uint64_t deadline_ns)
 	bool all_settled = true;
 
 	if (policies->taking_over) {
-		policies->taking_over = false;
+		takeover_end(policies);
 		return RECONCILE_DONE;
 	}
 	if (members_bind(policies, deadline_ns))
@@ -98,13 +104,14 @@ bool policies_are_in_force(const struct policies *policies)
 bool policies_are_applied(const struct policies *policies)
 {
 	return policies->in_force && !policies->dirty && !policies->garbage.reclaim_cycles &&
-	       members_are_settled(policies);
+	       !(policies->retry_due && policies->stuck) && members_are_settled(policies);
 }
 
 static bool has_work(const struct policies *policies)
 {
 	return !policies->in_force || policies->dirty || policies->unscanned.count ||
-	       policies->new_class || !members_are_settled(policies) || garbage_has_work(policies);
+	       policies->new_class || policies->retry_due || !members_are_settled(policies) ||
+	       garbage_has_work(policies);
 }
 
 int policies_step(struct policies *policies, uint64_t deadline_ns)

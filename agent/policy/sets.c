@@ -34,7 +34,7 @@ static struct installed_set *set_find(const struct policies *policies, const str
 {
 	struct installed_set *set = policies->sets;
 
-	while (set && (set->pin || !rule_set_equal(&set->rules, rules)))
+	while (set && (set->pin || set->lacks_blocks || !rule_set_equal(&set->rules, rules)))
 		set = set->next;
 	return set;
 }
@@ -69,6 +69,9 @@ struct installed_set *set_inherit(struct policies *policies, uint32_t id)
 	policies->inherited->references++;
 	must_push(&set->rules.selectors, policies->inherited);
 	rule_table_copy_set(&policies->rule_table, id, &set->old_entries);
+	/* Quarantine has entries only where a Deny or Pass rule has a selector. */
+	policies->inherited->restricts |=
+		rule_table_has_block(&policies->rule_table, id, CLASS_QUARANTINE);
 	return set;
 }
 

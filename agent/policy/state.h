@@ -66,6 +66,7 @@ struct installed_set {
 
 	enum set_state state;
 	struct failure failure;
+	bool lacks_blocks; /* it was in force at the start, and its entries could not be put back */
 	struct peer_class *last_class; /* the last class reserved or written, or NULL */
 	uint32_t slices;	       /* time slices spent on writing it */
 
@@ -91,6 +92,8 @@ struct peer {
 	struct peer *queue_prev, *queue_next;
 	struct peer_class *class;     /* NULL without an entry of ours */
 	struct policy_member *member; /* the local sandbox at this address */
+	struct peer *guard;	      /* the prefix that is quarantined on its behalf */
+	uint32_t guarded;	      /* peers whose guard it is */
 	struct ip_prefix prefix;
 	uint32_t old_class;
 	uint8_t queue;	      /* enum peer_queue */
@@ -98,6 +101,7 @@ struct peer {
 	bool is_prefix;
 	bool has_old_class; /* from the previous agent, for whoever had the address then */
 	bool has_old_entry; /* the previous agent's entry is still in the table */
+	bool has_new_owner; /* its owner or labels changed after this agent read the tables */
 	bool changed_hands; /* a local sandbox came or went, which every set must see at once */
 };
 
@@ -194,6 +198,7 @@ struct policies {
 
 	struct failure failure;	     /* the latest */
 	struct failure peer_failure; /* why some are stuck */
+	bool retry_due;		     /* they go back into the queue once this round has planned */
 	struct garbage garbage;
 	struct verification verification;
 };
@@ -293,6 +298,12 @@ void addresses_mark(struct policies *policies, const struct ip_addr addr[FAMILY_
 struct peer *prefix_mark(struct policies *policies, const struct ip_prefix *prefix);
 void peer_mark(struct policies *policies, struct peer *peer);
 
+/* Queues an address that has another owner, or whose owner has other labels. */
+struct peer *address_changed(struct policies *policies, const struct ip_addr *addr);
+
+/* Takes one off the prefix's count of guarded peers. The last ends its quarantine. */
+void guard_release(struct policies *policies, struct peer *guard);
+
 /* Writes the peer's entry for a class, or removes it if that is NULL. */
 int peer_write(struct policies *policies, struct peer *peer, const struct peer_class *class);
 
@@ -323,6 +334,9 @@ bool takeover_must_wait(struct policies *policies);
 
 /* Reads the kernel's tables, and gives each member the sets that it is bound to there. */
 int takeover_begin(struct policies *policies);
+
+/* For when every peer has had its turn to be classified. */
+void takeover_end(struct policies *policies);
 
 /* ---- garbage.c ---- */
 

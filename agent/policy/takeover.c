@@ -80,7 +80,11 @@ static int read_address(const void *key, const void *value, void *policies)
 
 static int read_prefix(const void *key, const void *value, void *policies)
 {
-	note_old_entry(policies, prefix_mark(policies, key), value);
+	struct peer *peer = prefix_mark(policies, key);
+
+	note_old_entry(policies, peer, value);
+	/* It may be a guard, so it stays in quarantine until the stuck peers have been found. */
+	peer->guarded = peer->old_class == CLASS_QUARANTINE;
 	return 0;
 }
 
@@ -128,6 +132,7 @@ static void adopt(struct policies *policies, struct policy_member *member, enum 
 			continue;
 		log_warn("the rules of pod %s/%s could not be put back: it is isolated for now",
 			 member->sandbox.namespace, member->sandbox.name);
+		set->lacks_blocks = true;
 		break;
 	}
 }
@@ -156,4 +161,13 @@ int takeover_begin(struct policies *policies)
 	}
 	sets_free_abandoned(policies);
 	return 0;
+}
+
+void takeover_end(struct policies *policies)
+{
+	for (struct peer *peer = policies->peers; peer; peer = peer->next) {
+		if (peer->is_prefix && peer->old_class == CLASS_QUARANTINE)
+			guard_release(policies, peer);
+	}
+	policies->taking_over = false;
 }

@@ -62,10 +62,13 @@ bool rule_set_equal(const struct rule_set *a, const struct rule_set *b)
 }
 
 static struct peer_selector *add_selector(struct rule_set *set, struct hash_index *selectors,
+					  const struct kube_rule *rule,
 					  struct peer_selector_key key)
 {
 	struct peer_selector *selector = peer_selector_get(selectors, &key);
 
+	if (rule->action != KUBE_ACCEPT)
+		set->restricts = selector->restricts = true;
 	must_push(&set->selectors, selector);
 	return selector;
 }
@@ -83,20 +86,20 @@ static struct peer_selector *add_rule_selectors(struct rule_set *set, struct has
 			key.name = home;
 	}
 	if (rule->peer_count)
-		peers = add_selector(set, selectors, key);
+		peers = add_selector(set, selectors, rule, key);
 	selects_pods = peers && peers->has_pods;
 
 	for (size_t i = 0; set->direction == EGRESS && i < rule->port_count; i++) {
 		key = (struct peer_selector_key){ .kind = SELECT_NAMED_PORT,
 						  .name = rule->ports[i].name };
 		if (key.name[0]) {
-			add_selector(set, selectors, key);
+			add_selector(set, selectors, rule, key);
 			selects_pods = true;
 		}
 	}
 	set->selects_pods |= selects_pods;
 	if (selects_pods && rule->action != KUBE_ACCEPT)
-		add_selector(set, selectors,
+		add_selector(set, selectors, rule,
 			     (struct peer_selector_key){ .kind = SELECT_UNKNOWN_POD });
 	return peers;
 }

@@ -25,6 +25,7 @@ struct rule_set {
 	ARRAY(, struct set_rule) rules;
 	ARRAY(, struct peer_selector *) selectors;
 	bool selects_pods;
+	bool restricts;	    /* a Deny or Pass rule has a selector */
 	uint32_t isolation; /* the decision when no rule accepts; 0 if the pod is not isolated */
 	uint64_t digest;    /* of all that the compiler reads */
 };

@@ -49,6 +49,11 @@ static int wrote(struct rig *rig, enum table table, const void *key)
 	return 0;
 }
 
+static uint32_t tables_count(void *self, enum table table)
+{
+	return rig_count(self, table);
+}
+
 static uint32_t tables_capacity(void *self, enum table table)
 {
 	return ((struct rig *)self)->capacity[table] ?: ROOMY;
@@ -132,6 +137,7 @@ struct policy_tables rig_tables(struct rig *rig)
 		.put = tables_put,
 		.remove = tables_remove,
 		.scan = tables_scan,
+		.count = tables_count,
 		.capacity = tables_capacity,
 		.grace_begin = tables_grace_begin,
 		.grace_has_passed = tables_grace_has_passed,
@@ -371,13 +377,17 @@ struct rig *rig_new(void)
 	return rig;
 }
 
+void rig_empty(struct rig *rig, enum table table)
+{
+	while (rig->entries[table])
+		entry_free(rig, table, rig->entries[table]);
+}
+
 void rig_free(struct rig *rig)
 {
 	rig_stop(rig);
 	store_free(rig->store);
-	for (enum table table = 0; table < TABLE_COUNT; table++) {
-		while (rig->entries[table])
-			entry_free(rig, table, rig->entries[table]);
-	}
+	for (enum table table = 0; table < TABLE_COUNT; table++)
+		rig_empty(rig, table);
 	free(rig);
 }

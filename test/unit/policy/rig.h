@@ -49,6 +49,7 @@ DEFINE_AUTO(struct rig *, rig_free)
 
 void rig_stop(struct rig *rig);
 void rig_start(struct rig *rig);
+void rig_empty(struct rig *rig, enum table table);
 
 /* One step. Returns false if the reconciler had not asked for one. */
 bool rig_step(struct rig *rig);

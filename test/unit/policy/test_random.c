@@ -601,7 +601,8 @@ static void overflow_step(struct world *world)
 
 	rig->written = NULL;
 	rig->capacity[TABLE_RULES] = 40 + 30 * (world->seed % 8);
-	rig->capacity[TABLE_PREFIXES] = world->seed % 3 ? 0 : 7;
+	rig->capacity[TABLE_PREFIXES] = world->seed % 3 ? 0 : 8;
+	rig->capacity[TABLE_PEERS] = world->seed % 2 ? 0 : 9 + world->seed % 7;
 	edit(world);
 	if (!dice(8)) {
 		rig_stop(rig);

@@ -412,6 +412,136 @@ static void a_peer_whose_new_class_does_not_fit_loses_its_old_one(void **state)
 	assert_in(rig, "10.244.2.1", 2000, ALLOW);
 }
 
+static void put_node(struct rig *rig, const char *name, const char *address, const char *range)
+{
+	rig_apply(rig,
+		  "apiVersion: v1\nkind: Node\nmetadata: {name: %s}\nspec: {podCIDRs: [%s]}\n"
+		  "status: {addresses: [{type: InternalIP, address: %s}]}",
+		  name, range, address);
+}
+
+#define DENY_NODES "egress: [{action: Deny, to: [{nodes: {}}]}]"
+
+static void assert_node_is_denied(struct rig *rig, enum table table, const void *key)
+{
+	assert_out(rig, "10.224.0.2", 80, DENY);
+}
+
+static void a_pod_range_that_does_not_fit_escapes_no_deny(void **state)
+{
+	struct rig *rig = *state;
+
+	put_cluster_policy(
+		rig, "guard", "Admin",
+		"ingress: [{action: Deny, from: [{namespaces: {matchLabels: {bad: x}}}]}]");
+	rig->capacity[TABLE_PREFIXES] = rig_count(rig, TABLE_PREFIXES) + 3;
+	for (int i = 0; i < 4; i++) {
+		char name[] = { 'n', '0' + i, 0 }, range[32];
+
+		snprintf(range, sizeof(range), "10.250.%d.0/24", i);
+		put_node(rig, name, "10.224.0.1", range);
+	}
+	assert_in(rig, "10.250.3.9", 80, DENY);
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+
+	rig->capacity[TABLE_PREFIXES] = 0;
+	rig_rest(rig);
+	assert_in(rig, "10.250.3.9", 80, DENY);
+	assert_in(rig, "192.0.2.1", 80, ALLOW);
+}
+
+static void an_address_that_does_not_fit_escapes_no_deny(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->capacity[TABLE_PEERS] = 1;
+	put_node(rig, "first", "10.224.0.1", "");
+	put_cluster_policy(rig, "guard", "Admin", DENY_NODES);
+	put_node(rig, "second", "10.224.0.2", "");
+	assert_out(rig, "10.224.0.2", 80, DENY);
+
+	/* Nor does it when the prefix that it falls back on comes or goes, or in a restart. */
+	rig->written = assert_node_is_denied;
+	put_policy(rig, "name: web", "ingress: [{from: [{ipBlock: {cidr: 10.224.0.0/16}}]}]");
+	rig_rest(rig);
+	assert_out(rig, "192.0.2.1", 80, ALLOW);
+	restart(rig);
+	rig_delete(rig, KUBE_POLICY, "shop", "web");
+	rig_rest(rig);
+	restart(rig);
+	rig_delete(rig, KUBE_NODE, "", "first");
+	rig_rest(rig);
+	assert_int_equal(rig_count(rig, TABLE_PREFIXES), 0);
+	assert_string_equal(stats_of(rig).problem, "");
+}
+
+static void an_address_that_does_not_fit_costs_others_nothing_until_it_is_denied(void **state)
+{
+	struct rig *rig = *state;
+
+	rig->capacity[TABLE_PEERS] = 1;
+	put_node(rig, "first", "10.224.0.1", "");
+	put_cluster_policy(rig, "guard", "Admin",
+			   "egress: [{action: Accept, to: [{nodes: {}}]},"
+			   "{action: Deny, to: [{networks: [192.0.2.0/24]}]}]");
+	put_node(rig, "second", "10.224.0.2", "");
+	assert_out(rig, "198.51.100.1", 80, ALLOW);
+	put_cluster_policy(rig, "guard", "Admin", DENY_NODES);
+	assert_out(rig, "10.224.0.2", 80, DENY);
+}
+
+static void a_new_address_escapes_no_deny_of_an_inherited_set(void **state)
+{
+	struct rig *rig = *state;
+
+	put_cluster_policy(rig, "guard", "Admin", DENY_NODES);
+	put_policy(rig, "name: out", "egress: [{ports: [{port: 80}]}]");
+	rig->capacity[TABLE_RULES] = rig_count(rig, TABLE_RULES) + 4;
+	put_policy(rig, "name: out",
+		   "egress: [{ports: [{port: 1, endPort: 8190}, {port: 9001, endPort: 60000}]}]");
+	restart(rig);
+	assert_int_equal(stats_of(rig).stale_members, 1);
+	put_node(rig, "second", "10.224.0.2", "");
+	assert_out(rig, "10.224.0.2", 80, DENY);
+	assert_out(rig, "192.0.2.1", 80, ALLOW);
+}
+
+static void retrying_peers_that_do_not_fit_starves_no_update(void **state)
+{
+	struct rig *rig = *state;
+	char name[32], address[32];
+
+	rig->capacity[TABLE_PEERS] = 1;
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	for (int i = 2; i < 20; i++) {
+		snprintf(name, sizeof(name), "client%d", i);
+		snprintf(address, sizeof(address), "10.244.2.%d", i);
+		put_pod(rig, name, "labels: {app: client}", address);
+	}
+	rig->paused = true;
+	put_policy(rig, "name: closed", "policyTypes: [Egress]");
+	for (int steps = 0; rig_set(rig, 0, EGRESS) == RULE_SET_NONE; steps++) {
+		assert_in_range(steps, 0, 2000);
+		rig_tick(rig);
+		rig_step(rig);
+	}
+}
+
+static void rules_that_cannot_be_put_back_are_reported_and_tried_again(void **state)
+{
+	struct rig *rig = *state;
+
+	put_wide_policy(rig, 100);
+	rig_stop(rig);
+	rig_empty(rig, TABLE_RULES);
+	rig->capacity[TABLE_RULES] = 64;
+	rig_start(rig);
+	assert_int_equal(stats_of(rig).stale_members, 1);
+	rig->capacity[TABLE_RULES] = 0;
+	rig_rest(rig);
+	assert_in(rig, "192.0.2.1", 1000, ALLOW);
+}
+
 static void a_decision_keeps_its_names_after_its_policy_has_gone(void **state)
 {
 	struct rig *rig = *state;
@@ -756,6 +886,12 @@ int main(void)
 		TEST(the_last_good_set_outlives_the_agent_but_not_an_address),
 		TEST(peers_that_do_not_fit_are_refused_until_load_falls),
 		TEST(a_peer_whose_new_class_does_not_fit_loses_its_old_one),
+		TEST(a_pod_range_that_does_not_fit_escapes_no_deny),
+		TEST(an_address_that_does_not_fit_escapes_no_deny),
+		TEST(an_address_that_does_not_fit_costs_others_nothing_until_it_is_denied),
+		TEST(a_new_address_escapes_no_deny_of_an_inherited_set),
+		TEST(retrying_peers_that_do_not_fit_starves_no_update),
+		TEST(rules_that_cannot_be_put_back_are_reported_and_tried_again),
 		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
 		TEST(repair_undoes_what_others_wrote),
 		TEST(a_restart_corrects_what_others_wrote_meanwhile),
