@@ -18,11 +18,6 @@
 /* The round that is under way may be past its planning. */
 #define JOIN_ROUNDS 2
 
-static void wake(const struct policies *policies)
-{
-	policies->waker.wake(policies->waker.context);
-}
-
 static int try_again(char error[POLICY_ERROR_MAX], const char *why)
 {
 	snprintf(error, POLICY_ERROR_MAX, "%s", why);
@@ -88,7 +83,7 @@ static int prepare(struct policies *policies, const struct policy_sandbox *sandb
 	candidate = candidate_for(policies, sandbox);
 	if (candidate->dirty)
 		run_rounds_for(policies, candidate);
-	wake(policies);
+	policies_wake(policies);
 	if (candidate->waiting)
 		return try_again(
 			error,
@@ -208,5 +203,5 @@ void policy_leave(struct policies *policies, struct policy_member *member)
 		return;
 	detach(policies, member);
 	member_free(policies, member);
-	wake(policies);
+	policies_wake(policies);
 }

@@ -136,7 +136,7 @@ int policies_step(struct policies *policies, uint64_t deadline_ns)
 	return RECONCILE_MORE;
 }
 
-static void wake(void *context)
+void policies_wake(void *context)
 {
 	const struct policies *policies = context;
 
@@ -156,7 +156,7 @@ void policies_tick(struct policies *policies)
 	policies->garbage.reclaims_left = RECLAIMS_PER_TICK;
 	if (policies->ticks % RETRY_TICKS == 0)
 		failures_retry(policies);
-	wake(policies);
+	policies_wake(policies);
 }
 
 /* ---- Reports ---- */
@@ -234,7 +234,8 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 		 const struct policy_tables *tables, struct policy_waker waker)
 {
 	AUTO(policies_free) struct policies *policies = must(calloc(1, sizeof(*policies)));
-	struct store_subscriber subscriber = { POLICY_KINDS, changes_note, wake, policies };
+	struct store_subscriber subscriber = { POLICY_KINDS, changes_note, policies_wake,
+					       policies };
 	int error;
 
 	policies->store = store;

@@ -175,11 +175,6 @@ static int block_fill(struct rule_table *table, struct rule_block *block,
 	return 0;
 }
 
-bool rule_table_has_block(const struct rule_table *table, uint32_t set, uint32_t class)
-{
-	return block_find(table, set, class);
-}
-
 bool rule_table_is_reserved(const struct rule_table *table, uint32_t set, uint32_t class)
 {
 	const struct rule_block *block = block_find(table, set, class);

@@ -29,7 +29,6 @@ struct rule_table {
 /* Leaves the kernel's table as it is. */
 void rule_table_clear(struct rule_table *table);
 
-bool rule_table_has_block(const struct rule_table *table, uint32_t set, uint32_t class);
 bool rule_table_is_reserved(const struct rule_table *table, uint32_t set, uint32_t class);
 
 /* Takes the entries, which may be none, and fills in the ids of their keys. */

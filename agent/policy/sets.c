@@ -70,8 +70,9 @@ struct installed_set *set_inherit(struct policies *policies, uint32_t id)
 	must_push(&set->rules.selectors, policies->inherited);
 	rule_table_copy_set(&policies->rule_table, id, &set->old_entries);
 	/* Quarantine has entries only where a Deny or Pass rule has a selector. */
-	policies->inherited->restricts |=
-		rule_table_has_block(&policies->rule_table, id, CLASS_QUARANTINE);
+	for (size_t i = 0; i < set->old_entries.count; i++)
+		policies->inherited->restricts |=
+			set->old_entries.items[i].key.peer_class == CLASS_QUARANTINE;
 	return set;
 }
 

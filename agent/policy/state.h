@@ -349,5 +349,6 @@ void failures_retry(struct policies *policies);
 
 /* Runs the phases until the round ends. */
 int round_run(struct policies *policies, uint64_t deadline_ns);
+void policies_wake(void *context);
 void failure_describe(const struct policies *policies, const struct failure *failure,
 		      char out[POLICY_ERROR_MAX]);
