@@ -407,6 +407,9 @@ static void peer_set_stuck(struct policies *policies, struct peer *peer,
 	peer_enqueue(policies, peer, QUEUE_STUCK);
 	if (peer->class != policies->quarantine && is_misclassified(policies, present, wanted))
 		peer_move(policies, peer, policies->quarantine);
+	/* A pod that is asking to join is refused, so it sends nothing. */
+	if (peer->member && peer->member->candidate_until)
+		return;
 	if (peer->class != policies->quarantine && !policies->taking_over)
 		fail_new_selectors(policies, peer, present ?: policies->any, wanted);
 	peer_set_guard(policies, peer, guard_for(policies, peer, wanted));

@@ -490,6 +490,21 @@ static void an_address_that_does_not_fit_costs_others_nothing_until_it_is_denied
 	assert_out(rig, "10.224.0.2", 80, DENY);
 }
 
+static void a_pod_that_is_refused_has_no_prefix_quarantined(void **state)
+{
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+	unsigned int writes;
+
+	put_cluster_policy(rig, "guard", "Admin",
+			   "ingress: [{action: Deny, from: [{namespaces: {}}]}]");
+	rig->capacity[TABLE_PEERS] = rig_count(rig, TABLE_PEERS);
+	writes = rig->writes;
+	assert_int_equal(rig_join(rig, 1, "shop", "new", NULL, error), -ENOSPC);
+	/* Only two attempts at its address: for its class, and for quarantine. */
+	assert_int_equal(rig->writes, writes + 2);
+}
+
 static void a_new_address_escapes_no_deny_of_an_inherited_set(void **state)
 {
 	struct rig *rig = *state;
@@ -889,6 +904,7 @@ int main(void)
 		TEST(a_pod_range_that_does_not_fit_escapes_no_deny),
 		TEST(an_address_that_does_not_fit_escapes_no_deny),
 		TEST(an_address_that_does_not_fit_costs_others_nothing_until_it_is_denied),
+		TEST(a_pod_that_is_refused_has_no_prefix_quarantined),
 		TEST(a_new_address_escapes_no_deny_of_an_inherited_set),
 		TEST(retrying_peers_that_do_not_fit_starves_no_update),
 		TEST(rules_that_cannot_be_put_back_are_reported_and_tried_again),
