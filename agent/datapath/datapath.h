@@ -126,6 +126,9 @@ const struct conn_usage *datapath_usage(const struct datapath *datapath);
 /* Removes what has expired from a slice of the tables. Returns 1 until the pass is complete. */
 int datapath_sweep(struct datapath *datapath);
 
+/* Whether the events of another slice might not fit in the ring until more have been read. */
+bool datapath_sweep_must_wait(const struct datapath *datapath);
+
 /* ---- Attachments. Attaching again replaces an earlier agent's programs atomically. ---- */
 
 enum attach_point {

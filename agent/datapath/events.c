@@ -1,5 +1,6 @@
 /* Reading the dataplane's ring of events and its counters. */
 #include <errno.h>
+#include <sys/param.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
@@ -30,6 +31,9 @@ int datapath_read_events(struct datapath *datapath, unsigned int limit,
 	datapath->events_left = limit;
 	if (limit)
 		ring_buffer__consume(datapath->ring);
+	if (datapath->events_left)
+		datapath->unread_ends = 0;
+	datapath->unread_ends -= MIN(datapath->unread_ends, limit);
 	return limit - datapath->events_left;
 }
 

@@ -57,6 +57,7 @@ struct datapath {
 	unsigned int drain_passes;
 	struct ring_buffer *ring;
 	struct sweep *sweep;
+	unsigned int unread_ends; /* at most this many events of the sweep are in the ring */
 	unsigned int links_made;
 
 	/* Links of a private dataplane, which has nowhere to pin them. */

@@ -15,7 +15,7 @@
 #define NEARLY_FULL_PERCENT 90
 #define SWEEPS_MISSED_MAX 6 /* then the dataplane sweeps by itself */
 
-/* Between slices, so that the events of ended connections are read before the ring fills. */
+/* Between two slices of a sweep. */
 #define SLICE_PAUSE_MS 10
 
 #define DAY_MS (24 * 3600 * 1000LL)
@@ -116,7 +116,8 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 {
 	struct agent *agent = context;
 	uint64_t interval_ms = config_duration_ms(agent->config, "connections.sweepInterval");
-	int result = datapath_sweep(agent->datapath);
+	int result =
+		datapath_sweep_must_wait(agent->datapath) ? 1 : datapath_sweep(agent->datapath);
 
 	if (result < 0 && result != sweeper.error)
 		log_errno(result, "cannot sweep the connection table");

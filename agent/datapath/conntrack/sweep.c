@@ -8,13 +8,13 @@
 
 #include "agent/datapath/internal.h"
 
-/*
- * How much one slice does. Each ended connection is an event, so a slice of the connection table
- * must also stay well within the ring buffer.
- */
+/* How much one slice does. */
 #define SLICE_CONN_BATCHES 2
 #define SLICE_OTHER_BATCHES 8
 #define SLICE_TRIM_RUNS 16
+
+/* Each ended connection is an event. The ring holds 6,898, and a slice may end 1,024. */
+#define UNREAD_ENDS_MAX 4096
 
 /* A reply entry goes with its forward entry. One that outstays it by this much has none. */
 #define ORPHAN_TICKS 30
@@ -52,6 +52,8 @@ static int run_job(struct datapath *datapath, enum sweep_job job, uint32_t queue
 		    .ctx_in = &context, .ctx_size_in = sizeof(context));
 	int error = bpf_prog_test_run_opts(object_program_fd(datapath, "weft_sweep"), &options);
 
+	if (job != SWEEP_MIGRATE)
+		datapath->unread_ends += input->count;
 	input->count = 0;
 	return error ? error : (int)options.retval;
 }
@@ -287,6 +289,11 @@ static int trim_slice(struct datapath *datapath, struct sweep *sweep)
 		sweep->queue += !more;
 	}
 	return 0;
+}
+
+bool datapath_sweep_must_wait(const struct datapath *datapath)
+{
+	return datapath->unread_ends > UNREAD_ENDS_MAX;
 }
 
 int datapath_sweep(struct datapath *datapath)

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flow_tools import flows, wait_for_flow
+from releases import status as agent_status
+from releases import unreachable_api_server
 from traffic import blocked, reaches, serve
 from weftlab import manifests, programs, wait_for
 
@@ -70,6 +72,32 @@ def test_each_drop_is_either_recorded_or_shown_as_lost(lab, pods):
     assert lost > 0 and len(done.stdout.splitlines()) + lost == 20000
     assert sum(int(line.split()[2]) for line in done.stderr.splitlines()) == lost
     assert status(lab)["lostInKernel"] == lost
+
+
+def test_a_sweep_that_ends_many_flows_waits_for_their_events_to_be_read(lab, pods):
+    _, web, _ = pods
+    client = lab.add_pod("shop/brief", "node1")
+    lab.restart_agent("node1", {"flows.enabled": False})
+    flood(lab, client, web, range(1000, 31000))
+    lab.stop_agent("node1")
+    lab.delete_pod(client)
+
+    def seen_or_lost():
+        answer = agent_status(lab, "node1")
+        return answer and answer["modules"]["flows"]["seen"] + lost_in_kernel()
+
+    def lost_in_kernel():
+        return lab.metrics("node1").value(
+            "hubble_lost_events_total", source="perf_event_ring_buffer"
+        )
+
+    # Without the cluster's objects, the agent leaves the events unread for its first seconds.
+    lab.start_agent("node1", unreachable_api_server(lab), wait=False)
+    try:
+        wait_for(lambda: (seen_or_lost() or 0) >= 30000, "the sweep", 60)
+        assert lost_in_kernel() == 0
+    finally:
+        lab.restart_agent("node1")
 
 
 def test_a_stuck_reader_holds_nothing_up_and_learns_what_it_missed(lab, pods):
