@@ -25,6 +25,7 @@ struct table_state {
 	uint32_t value_size;
 	uint32_t capacity;
 	uint32_t count;
+	uint64_t writes; /* by this agent */
 	bool is_trie;
 
 	/*

@@ -95,6 +95,7 @@ static int note_entry(const void *key, const void *value, void *context)
 /* Sets of backends and sources take effect only through a frontend, whose own write counts. */
 static void note_write(struct datapath *datapath, enum table table)
 {
+	datapath->tables[table].writes++;
 	if (!tables[table].by_dataplane && table != TABLE_BACKENDS && table != TABLE_SOURCES)
 		datapath->uncommitted = true;
 }
@@ -177,6 +178,7 @@ static int hash_batch(const struct table_state *map, struct table_cursor *cursor
 	if (end && end != -ENOENT)
 		return end;
 	cursor->started = !end;
+	cursor->visited += count;
 	for (size_t i = 0; !result && i < count; i++)
 		result = visit(keys + i * map->key_size, values + i * map->value_size, context);
 	return result;
@@ -215,7 +217,17 @@ int map_each(const struct table_state *map, table_visit_fn *visit, void *context
 int table_scan(struct datapath *datapath, enum table table, struct table_cursor *cursor,
 	       table_visit_fn *visit, void *context)
 {
-	return map_scan(&datapath->tables[table], cursor, visit, context);
+	struct table_state *map = &datapath->tables[table];
+	int more;
+
+	if (!cursor->started)
+		*cursor = (struct table_cursor){ .writes = map->writes };
+	more = map_scan(map, cursor, visit, context);
+
+	/* Entries that something else has added or deleted make the count wrong until now. */
+	if (!more && !map->is_trie && cursor->writes == map->writes)
+		map->count = cursor->visited;
+	return more;
 }
 
 int table_each(struct datapath *datapath, enum table table, table_visit_fn *visit, void *context)

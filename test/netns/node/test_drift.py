@@ -167,6 +167,10 @@ def test_a_deleted_or_altered_entry_is_restored(make_lab, table):
             lab.run("node1", "bpftool", "map", verb, "pinned", pin, "key", *key, *rest)
         wait_for(lambda: values() == before, "the entry")
         reaches(lab, client, lab.cluster_ip("net/web"), 80)
+    wait_for(
+        lambda: lab.metrics("node1").value("weft_table_entries", table=table) == len(before),
+        "the count of entries to be right",
+    )
 
 
 def test_a_missing_conflist_is_written_again(lab, pods):
