@@ -78,21 +78,16 @@ static void list_kinds(void *agent)
 	list_kind(agent, kinds);
 }
 
-static void readiness_changed(bool ready, void *context)
+static void readiness_changed(struct agent *agent)
 {
-	if (ready)
-		list_kinds(context);
+	if (cluster_has_api(agent->cluster) && agent_is_ready(agent))
+		list_kinds(agent);
 }
 
 static int unenforced_open(struct agent *agent)
 {
-	int err;
-
 	if (!cluster_has_api(agent->cluster))
 		return 0;
-	err = agent_on_readiness(agent, readiness_changed, agent);
-	if (err)
-		return err;
 	return agent_every(agent, PERIOD_MS, list_kinds, agent);
 }
 
@@ -113,5 +108,6 @@ static void unenforced_status(struct agent *agent, struct status *status)
 const struct module unenforced_module = {
 	.name = "migration",
 	.open = unenforced_open,
+	.readiness_changed = readiness_changed,
 	.status = unenforced_status,
 };

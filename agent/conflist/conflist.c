@@ -137,9 +137,10 @@ static void check(void *context)
 	check_rank();
 }
 
-static void on_readiness(bool ready, void *context)
+static void on_readiness(struct agent *agent)
 {
-	check(NULL);
+	if (conflist.dir[0])
+		check(NULL);
 }
 
 static void conflist_status(struct agent *agent, struct status *status)
@@ -175,9 +176,7 @@ static int conflist_open(struct agent *agent)
 	snprintf(conflist.socket_path, sizeof(conflist.socket_path), "%s/%s", agent->run_dir,
 		 SOCKET_NAME);
 
-	err = agent_on_readiness(agent, on_readiness, NULL);
-	if (!err)
-		err = agent_every(agent, CHECK_PERIOD_MS, check, NULL);
+	err = agent_every(agent, CHECK_PERIOD_MS, check, NULL);
 	return err ? fail_errno(err, "cannot look after %s", conflist.path) : 0;
 }
 
@@ -200,6 +199,7 @@ const struct module conflist_module = {
 	.name = "cni",
 	.keys = keys,
 	.open = conflist_open,
+	.readiness_changed = on_readiness,
 	.close = conflist_close,
 	.status = conflist_status,
 };

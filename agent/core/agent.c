@@ -3,7 +3,6 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <event2/event.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <string.h>
@@ -108,8 +107,6 @@ static int open_core(struct agent *agent)
 	if (!err)
 		err = loop_open(agent);
 	if (!err)
-		err = readiness_open(agent);
-	if (!err)
 		err = lock_run_dir(agent);
 	if (err)
 		return err;
@@ -173,7 +170,6 @@ int agent_open(struct agent **out, struct config *config, const struct module *c
 	for (; *modules; modules++)
 		if ((*modules)->start)
 			(*modules)->start(agent);
-	event_active(agent->core->readiness_check, EV_TIMEOUT, 0);
 	*out = take(agent);
 	return 0;
 }

@@ -63,6 +63,9 @@ struct module {
 	/* Runs once every module has opened. */
 	void (*start)(struct agent *agent);
 
+	/* Runs at the end of a turn in which agent_is_ready() has changed. */
+	void (*readiness_changed)(struct agent *agent);
+
 	/* Also called after its own open failed. Leaves the kernel's state alone. */
 	void (*close)(struct agent *agent);
 
@@ -98,12 +101,8 @@ void agent_not_ready(struct agent *agent, const char *condition, const char *for
 	PRINTF(3, 4);
 void agent_ready(struct agent *agent, const char *condition);
 
-/* False until every module has opened. */
+/* False until every module has opened. See also delays_readiness in reconciler.h. */
 bool agent_is_ready(const struct agent *agent);
-
-/* Calls back from the loop after agent_is_ready() has changed. */
-int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *context),
-		       void *context);
 
 /* ---- The loop ---- */
 

@@ -31,8 +31,6 @@ struct agent_core {
 
 	/* readiness.c */
 	struct condition *conditions;
-	struct readiness_observer *readiness_observers;
-	struct event *readiness_check;
 	bool announced_ready;
 	bool has_been_ready;
 
@@ -47,10 +45,12 @@ struct agent_core {
 int loop_open(struct agent *agent);
 void loop_close(struct agent *agent);
 
-int readiness_open(struct agent *agent);
+/* Tells the log and the modules if the agent's readiness has changed. */
+void readiness_announce(struct agent *agent);
 void readiness_close(struct agent *agent);
 
 bool reconcilers_have_work(const struct agent *agent);
+bool reconcilers_delay_readiness(const struct agent *agent);
 
 /* Gives one time slice to the reconciler that has waited longest. Returns its name, or NULL. */
 const char *reconcilers_run_one(struct agent *agent);

@@ -77,6 +77,8 @@ int agent_run(struct agent *agent)
 			return fail(-EIO, "the event loop failed");
 		handlers_end_ns = clock_ns(CLOCK_MONOTONIC);
 		reconciler = core->stopped ? NULL : reconcilers_run_one(agent);
+		if (!core->stopped)
+			readiness_announce(agent);
 		for (const struct module *const *module = core->modules; *module; module++)
 			if ((*module)->end_turn)
 				(*module)->end_turn(agent);

@@ -6,13 +6,6 @@
 
 #include "agent/core/internal.h"
 #include "lib/base/log.h"
-#include "lib/base/timer.h"
-
-struct readiness_observer {
-	void (*changed)(bool ready, void *context);
-	void *context;
-	struct readiness_observer *next;
-};
 
 static struct condition *set_condition(struct agent *agent, const char *name, bool met)
 {
@@ -33,8 +26,6 @@ static struct condition *set_condition(struct agent *agent, const char *name, bo
 		LL_APPEND(core->conditions, condition);
 	}
 
-	if (condition->met != met || !met)
-		event_active(core->readiness_check, EV_TIMEOUT, 0);
 	condition->met = met;
 	return condition;
 }
@@ -67,56 +58,34 @@ static const struct condition *first_unmet(const struct agent *agent)
 
 bool agent_is_ready(const struct agent *agent)
 {
-	return agent->core->opened && !first_unmet(agent);
+	return agent->core->has_been_ready && !first_unmet(agent);
 }
 
-static void on_readiness_check(evutil_socket_t fd, short what, void *context)
+void readiness_announce(struct agent *agent)
 {
-	struct agent *agent = context;
 	const struct condition *unmet = first_unmet(agent);
-	bool ready = !unmet;
-	const struct readiness_observer *observer;
+	struct agent_core *core = agent->core;
 
-	if (ready == agent->core->announced_ready)
+	if (!unmet && !reconcilers_delay_readiness(agent))
+		core->has_been_ready = true;
+	if (agent_is_ready(agent) == core->announced_ready)
 		return;
-	agent->core->announced_ready = ready;
-	agent->core->has_been_ready |= ready;
+	core->announced_ready = !unmet;
 
 	if (unmet)
 		log_warn("no longer ready: %s: %s", unmet->name, unmet->reason);
 	else
 		log_info("ready, %llu ms after starting",
-			 (unsigned long long)(monotonic_ms() - agent->core->started_ms));
-	LL_FOREACH(agent->core->readiness_observers, observer)
-		observer->changed(ready, observer->context);
-}
-
-int agent_on_readiness(struct agent *agent, void (*changed)(bool ready, void *context),
-		       void *context)
-{
-	struct readiness_observer *observer = calloc(1, sizeof(*observer));
-
-	if (!observer)
-		return -ENOMEM;
-	*observer = (struct readiness_observer){ .changed = changed, .context = context };
-	LL_APPEND(agent->core->readiness_observers, observer);
-	return 0;
-}
-
-int readiness_open(struct agent *agent)
-{
-	agent->core->readiness_check = evtimer_new(agent->base, on_readiness_check, agent);
-	return agent->core->readiness_check ? 0 : fail_errno(-ENOMEM, "cannot start");
+			 (unsigned long long)(monotonic_ms() - core->started_ms));
+	for (const struct module *const *module = core->modules; *module; module++)
+		if ((*module)->readiness_changed)
+			(*module)->readiness_changed(agent);
 }
 
 void readiness_close(struct agent *agent)
 {
-	struct readiness_observer *observer, *next_observer;
-	struct condition *condition, *next_condition;
+	struct condition *condition, *next;
 
-	LL_FOREACH_SAFE(agent->core->readiness_observers, observer, next_observer)
-		free(observer);
-	LL_FOREACH_SAFE(agent->core->conditions, condition, next_condition)
+	LL_FOREACH_SAFE(agent->core->conditions, condition, next)
 		free(condition);
-	timer_free(agent->core->readiness_check);
 }

@@ -129,6 +129,15 @@ bool reconcilers_have_work(const struct agent *agent)
 	return first_due(agent);
 }
 
+bool reconcilers_delay_readiness(const struct agent *agent)
+{
+	const struct reconciler *reconciler = agent->core->reconcilers;
+
+	while (reconciler && !(reconciler->marked && reconciler->ops->delays_readiness))
+		reconciler = reconciler->next;
+	return reconciler;
+}
+
 const char *reconcilers_run_one(struct agent *agent)
 {
 	struct reconciler *reconciler = first_due(agent);

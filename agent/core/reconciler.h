@@ -43,6 +43,12 @@ struct reconciler_ops {
 	 * An error, which the loop logs, ends the pass.
 	 */
 	int (*verify)(void *context, bool restart, uint64_t deadline_ns);
+
+	/*
+	 * A starting agent does not become ready, and so does not replace the running programs,
+	 * while this reconciler is marked. Set it if other modules' steps supply its input.
+	 */
+	bool delays_readiness;
 };
 
 struct reconciler;

@@ -152,9 +152,9 @@ static void go_live(struct agent *agent)
 	timer_arm(sweeper.timer, 0);
 }
 
-static void on_readiness(bool ready, void *agent)
+static void datapath_module_readiness_changed(struct agent *agent)
 {
-	if (ready)
+	if (agent_is_ready(agent))
 		go_live(agent);
 }
 
@@ -182,7 +182,7 @@ static int datapath_module_open(struct agent *agent)
 	log_handover(agent->datapath);
 
 	sweeper.timer = evtimer_new(agent->base, sweep, agent);
-	if (!sweeper.timer || agent_on_readiness(agent, on_readiness, agent))
+	if (!sweeper.timer)
 		return fail_errno(-ENOMEM, "cannot start the sweep's timer");
 	timer_arm(sweeper.timer, 0);
 	return connections_serve(agent->api, agent->datapath);
@@ -266,6 +266,7 @@ const struct module datapath_module = {
 	.keys = keys,
 	.open = datapath_module_open,
 	.start = datapath_module_start,
+	.readiness_changed = datapath_module_readiness_changed,
 	.close = datapath_module_close,
 	.status = datapath_module_status,
 	.metrics = datapath_module_metrics,

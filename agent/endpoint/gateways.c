@@ -23,7 +23,8 @@ struct gateways {
 	struct endpoint_observer observer;
 	struct listener routes_listener;
 	struct gateway_ranges ranges;
-	bool chosen; /* until then, what an earlier agent left is kept */
+	bool chosen;
+	bool planned; /* the routes reflect the choice; until then, what was left is kept */
 	bool stale;
 	bool installed; /* the table or the host may hold something of ours */
 	int error;
@@ -125,7 +126,7 @@ static int step(void *context, uint64_t deadline_ns)
 	bool installed = false;
 	int err = 0;
 
-	if (!gateways->chosen)
+	if (!gateways->planned)
 		return RECONCILE_DONE;
 	if (gateways->installed) {
 		err = table_each(gateways->agent->datapath, TABLE_GATEWAYS, prune_entry, gateways);
@@ -179,6 +180,14 @@ static void on_batch(void *context)
 	gateways->stale = false;
 }
 
+static void on_routes(void *context)
+{
+	struct gateways *gateways = context;
+
+	gateways->planned = gateways->chosen;
+	mark(gateways);
+}
+
 static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change change, void *context)
 {
 	struct gateways *gateways = context;
@@ -202,7 +211,8 @@ static void on_disturbed(int ifindex, void *context)
 
 static int gateways_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "gateways", 0, step, verify };
+	static const struct reconciler_ops ops = { "gateways", 0, step, verify,
+						   .delays_readiness = true };
 	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed };
 	struct gateways *gateways = agent->gateways = calloc(1, sizeof(*gateways));
@@ -230,13 +240,13 @@ static int gateways_open(struct agent *agent)
 	if (err)
 		return err;
 	if (!gateways->ranges.count) {
-		gateways->chosen = true;
+		gateways->planned = true;
 		mark(gateways);
 		return 0;
 	}
 
 	routes_await_gateways(agent->routes);
-	gateways->routes_listener = (struct listener){ mark, gateways, NULL };
+	gateways->routes_listener = (struct listener){ on_routes, gateways, NULL };
 	routes_listen(agent->routes, &gateways->routes_listener);
 	store_need_all_pods(agent->store, POD_NEED_GATEWAYS, true);
 	gateways->observer = (struct endpoint_observer){ on_endpoint, gateways, NULL };
@@ -270,7 +280,7 @@ static bool report_range(const struct gateways *gateways, const struct gateway_r
 	cJSON_AddItemToArray(list, item);
 	cJSON_AddStringToObject(item, "range", prefix_text(&range->prefix));
 	cJSON_AddStringToObject(item, "namespace", range->namespace);
-	if (gateways->chosen && !accepted)
+	if (gateways->planned && !accepted)
 		status_problem(status, "Narrow the range in the gateways setting.",
 			       "%s is not given to its gateway: it overlaps addresses of pods, "
 			       "nodes or Services, or a narrower range that is not masqueraded",

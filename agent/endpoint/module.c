@@ -125,9 +125,9 @@ static void on_retry(evutil_socket_t fd, short what, void *endpoints)
 	sandboxes_mark(endpoints, TASK_REVIEW);
 }
 
-static void on_readiness(bool ready, void *endpoints)
+static void on_readiness(struct agent *agent)
 {
-	mark_waiting(endpoints);
+	mark_waiting(agent->endpoints);
 }
 
 static void on_pod_change(void *context, const struct kube_object *old,
@@ -189,15 +189,13 @@ static int listen_to_all(struct endpoints *endpoints)
 	if (!err)
 		err = host_observe(agent->host, &host_observer, endpoints);
 	if (!err)
-		err = agent_on_readiness(agent, on_readiness, endpoints);
-	if (!err)
 		err = agent_every(agent, UNMANAGED_PERIOD_MS, report_unmanaged, endpoints);
 	return err;
 }
 
 static int endpoints_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "endpoints", 0, step, verify };
+	static const struct reconciler_ops ops = { "endpoints", .step = step, .verify = verify };
 	struct endpoints *endpoints = calloc(1, sizeof(*endpoints));
 	int err;
 
@@ -239,6 +237,7 @@ static void endpoints_close(struct agent *agent)
 const struct module endpoints_module = {
 	.name = "endpoints",
 	.open = endpoints_open,
+	.readiness_changed = on_readiness,
 	.close = endpoints_close,
 	.status = report_status,
 	.metrics = report_metrics,

@@ -261,7 +261,8 @@ static int check_pod_ranges(const struct agent *agent)
 
 static int routes_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "routes", DELAY_MS, step, verify };
+	static const struct reconciler_ops ops = { "routes", DELAY_MS, step, verify,
+						   .delays_readiness = true };
 	static const struct host_observer observer = { .changed = mark };
 	struct routes *routes = agent->routes = calloc(1, sizeof(*routes));
 	struct store_subscriber subscriber = { KINDS, on_change, on_batch, routes };

@@ -304,20 +304,12 @@ static int step(void *context, uint64_t deadline_ns)
 	return tunnel->error;
 }
 
-static void mark(struct tunnel *tunnel)
-{
-	tunnel->stale = true;
-	reconciler_mark(tunnel->reconciler);
-}
-
-static void on_routes(void *context)
+static void mark(void *context)
 {
 	struct tunnel *tunnel = context;
 
-	/* A starting agent is not ready until the host can reach the other nodes' pods. */
-	if (!agent_is_ready(tunnel->agent) && !tunnel->problem[0])
-		agent_not_ready(tunnel->agent, "tunnel", "its routes have not been added yet");
-	mark(tunnel);
+	tunnel->stale = true;
+	reconciler_mark(tunnel->reconciler);
 }
 
 /* A failed attempt raises notifications of its own, so a failing tunnel waits for the retry. */
@@ -362,8 +354,9 @@ static int remove_overlay(struct agent *agent)
 
 static int tunnel_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "tunnel", 0, step, verify };
-	/* A change of the host's addresses or MTU arrives by on_routes(), after the new plan. */
+	static const struct reconciler_ops ops = { "tunnel", 0, step, verify,
+						   .delays_readiness = true };
+	/* A change of the host's addresses or MTU arrives as a new plan of the routes. */
 	static const struct host_observer observer = { .link_gone = on_link_event,
 						       .link_disturbed = on_link_event,
 						       .routing_changed = on_routing_changed };
@@ -384,7 +377,7 @@ static int tunnel_open(struct agent *agent)
 
 	if (step(tunnel, NO_DEADLINE) < 0)
 		mark(tunnel);
-	tunnel->routes_listener = (struct listener){ on_routes, tunnel, NULL };
+	tunnel->routes_listener = (struct listener){ mark, tunnel, NULL };
 	routes_listen(agent->routes, &tunnel->routes_listener);
 	return host_observe(agent->host, &observer, tunnel);
 }

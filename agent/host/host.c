@@ -351,7 +351,8 @@ static int first_snapshot(struct host *host)
 
 static int host_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "host", SETTLE_MS, step, verify };
+	static const struct reconciler_ops ops = { "host", .delay_ms = SETTLE_MS, .step = step,
+						   .verify = verify };
 	struct host *host = agent->host = calloc(1, sizeof(*host));
 	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE), NULL, on_nodes, host };
 	struct monitor_handler handler = { on_link_gone, on_batch_waiting, host };

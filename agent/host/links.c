@@ -156,7 +156,7 @@ static void on_disturbed(int ifindex, void *context)
 
 static int links_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "links", 0, step, verify };
+	static const struct reconciler_ops ops = { "links", .step = step, .verify = verify };
 	static const struct host_observer observer = { .changed = mark_all,
 						       .link_disturbed = on_disturbed };
 	struct links *links = agent->links = calloc(1, sizeof(*links));

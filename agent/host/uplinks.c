@@ -197,7 +197,7 @@ static void on_disturbed(int ifindex, void *context)
 
 static int uplinks_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "uplinks", 0, step, verify };
+	static const struct reconciler_ops ops = { "uplinks", .step = step, .verify = verify };
 	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed };
 	struct uplinks *uplinks = agent->uplinks = calloc(1, sizeof(*uplinks));

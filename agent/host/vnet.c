@@ -323,7 +323,7 @@ static int remove_vnet_routing(const struct pod_networks *networks)
 
 static int vnet_open(struct agent *agent)
 {
-	static const struct reconciler_ops ops = { "vnet", 0, step, verify };
+	static const struct reconciler_ops ops = { "vnet", .step = step, .verify = verify };
 	static const struct host_observer observer = { .changed = mark,
 						       .link_disturbed = on_disturbed,
 						       .routing_changed = on_routing_changed };

@@ -334,10 +334,10 @@ static int subscribe(struct services *services)
 {
 	static const struct host_observer host_observer = { .changed = on_host_changed,
 							    .link_disturbed = on_disturbed };
-	static const struct reconciler_ops ops = { "Services", 0, step, verify };
+	static const struct reconciler_ops ops = { "Services", .step = step, .verify = verify };
 	static const struct reconciler_ops collector_ops = { "unused Service sets",
-							     SERVICE_SET_GRACE_MS, collect_sets,
-							     NULL };
+							     .delay_ms = SERVICE_SET_GRACE_MS,
+							     .step = collect_sets };
 	struct agent *agent = services->agent;
 	struct store_subscriber subscriber = { INPUT_KINDS, on_change, mark, services };
 	int error = reconciler_new(&services->reconciler, agent, &ops, services);

@@ -21,18 +21,8 @@ static void record_format(struct agent *agent)
 	guard.recorded = !guard.error;
 }
 
-/* The datapath module opened first, so it has heard of the change and gone live by now. */
-static void on_readiness(bool ready, void *agent)
-{
-	record_format(agent);
-}
-
 static int rollback_open(struct agent *agent)
 {
-	int err = agent_on_readiness(agent, on_readiness, agent);
-
-	if (err)
-		return fail_errno(err, "cannot follow the format of the maps");
 	guard.recorded = false;
 	record_format(agent);
 	return 0;
@@ -51,5 +41,7 @@ const struct module rollback_module = {
 	.name = "rollback",
 	.open = rollback_open,
 	.start = record_format,
+	/* The datapath module comes first, so it has gone live by the time that this runs. */
+	.readiness_changed = record_format,
 	.status = rollback_status,
 };
