@@ -188,7 +188,6 @@ void agent_close(struct agent *agent)
 				module->close(agent);
 		}
 		reconcilers_free(agent);
-		readiness_close(agent);
 		loop_close(agent);
 		auto_close(&core->lock_fd);
 		free(core->node_name);

@@ -4,12 +4,13 @@
 #include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 
+#define CONDITIONS_MAX 32
+
 /* Something that must hold for the agent to be ready. */
 struct condition {
 	const char *name;
 	bool met;
 	char reason[256];
-	struct condition *next;
 };
 
 struct agent_core {
@@ -30,7 +31,7 @@ struct agent_core {
 	int result;
 
 	/* readiness.c */
-	struct condition *conditions;
+	struct condition conditions[CONDITIONS_MAX + 1]; /* ends with one that has no name */
 	bool announced_ready;
 	bool has_been_ready;
 
@@ -47,7 +48,6 @@ void loop_close(struct agent *agent);
 
 /* Tells the log and the modules if the agent's readiness has changed. */
 void readiness_announce(struct agent *agent);
-void readiness_close(struct agent *agent);
 
 bool reconcilers_have_work(const struct agent *agent);
 bool reconcilers_delay_readiness(const struct agent *agent);

@@ -1,31 +1,19 @@
 /* Tracks the conditions that the modules declare, and announces when the agent becomes ready. */
-#include <errno.h>
+#include <assert.h>
 #include <stdarg.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "agent/core/internal.h"
 #include "lib/base/log.h"
 
 static struct condition *set_condition(struct agent *agent, const char *name, bool met)
 {
-	struct agent_core *core = agent->core;
-	struct condition *condition;
+	struct condition *condition = agent->core->conditions;
 
-	LL_FOREACH(core->conditions, condition)
-		if (strcmp(condition->name, name) == 0)
-			break;
-	if (!condition) {
-		condition = calloc(1, sizeof(*condition));
-		if (!condition) {
-			agent_stop(agent,
-				   fail_errno(-ENOMEM, "cannot track the state of %s", name));
-			return NULL;
-		}
-		condition->name = name;
-		LL_APPEND(core->conditions, condition);
-	}
-
+	while (condition->name && strcmp(condition->name, name) != 0)
+		condition++;
+	assert(condition < agent->core->conditions + CONDITIONS_MAX);
+	condition->name = name;
 	condition->met = met;
 	return condition;
 }
@@ -35,8 +23,6 @@ void agent_not_ready(struct agent *agent, const char *condition, const char *for
 	struct condition *entry = set_condition(agent, condition, false);
 	va_list args;
 
-	if (!entry)
-		return;
 	va_start(args, format);
 	vsnprintf(entry->reason, sizeof(entry->reason), format, args);
 	va_end(args);
@@ -51,9 +37,9 @@ static const struct condition *first_unmet(const struct agent *agent)
 {
 	const struct condition *condition = agent->core->conditions;
 
-	while (condition && condition->met)
-		condition = condition->next;
-	return condition;
+	while (condition->met)
+		condition++;
+	return condition->name ? condition : NULL;
 }
 
 bool agent_is_ready(const struct agent *agent)
@@ -80,12 +66,4 @@ void readiness_announce(struct agent *agent)
 	for (const struct module *const *module = core->modules; *module; module++)
 		if ((*module)->readiness_changed)
 			(*module)->readiness_changed(agent);
-}
-
-void readiness_close(struct agent *agent)
-{
-	struct condition *condition, *next;
-
-	LL_FOREACH_SAFE(agent->core->conditions, condition, next)
-		free(condition);
 }

@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <utlist.h>
 
 #include "agent/core/internal.h"
 #include "agent/core/api.h"
@@ -56,9 +55,9 @@ void status_problem(struct status *status, const char *remedy, const char *forma
 
 static void add_conditions(const struct agent *agent, cJSON *list)
 {
-	const struct condition *condition;
+	const struct condition *condition = agent->core->conditions;
 
-	LL_FOREACH(list ? agent->core->conditions : NULL, condition) {
+	for (; list && condition->name; condition++) {
 		cJSON *item = cJSON_CreateObject();
 
 		cJSON_AddStringToObject(item, "name", condition->name);
@@ -183,15 +182,14 @@ static void get_metrics(struct api_request *request, void *agent)
 /* The port is open to the network, so it names the conditions but does not give their reasons. */
 static void serve_readiness(const struct agent *agent, struct http_listener_reply *reply)
 {
-	const struct condition *condition;
-
 	if (agent_is_ready(agent)) {
 		evbuffer_add_printf(reply->body, "ok\n");
 		return;
 	}
 
 	reply->code = HTTP_SERVUNAVAIL;
-	LL_FOREACH(agent->core->conditions, condition)
+	for (const struct condition *condition = agent->core->conditions; condition->name;
+	     condition++)
 		if (!condition->met)
 			evbuffer_add_printf(reply->body, "waiting for %s\n", condition->name);
 }

@@ -118,8 +118,7 @@ static int establish(struct pending_add *add, uint32_t mtu, struct sandbox **out
 	if (err) {
 		wiring_disconnect(sandbox);
 
-		/* The request gets its endpoint back. The ifindex stays as the sandbox's hash key.
-		 */
+		/* The request gets its endpoint back. The sandbox keeps its hash key. */
 		add->endpoint = sandbox->endpoint;
 		sandbox->endpoint = (struct endpoint){ .value = add->endpoint.value };
 		sandbox_unregister(sandbox);
