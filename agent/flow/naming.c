@@ -189,6 +189,19 @@ static void on_local_pod(struct naming *naming, const struct kube_pod *old,
 	}
 }
 
+/* The pod that had the address may still be listed, and its events may be unread. */
+static void hand_over_address(struct naming *naming, const struct ip_addr *addr,
+			      const struct kube_pod *successor)
+{
+	const struct store *store = naming->agent->store;
+	const struct kube_pod *previous = store_other_pod_by_addr(store, addr, successor);
+
+	/* The first list's order says nothing about which pod came first. */
+	if (is_named(naming, previous) && store_synced(store, KUBE_BIT(KUBE_POD)))
+		add_pod(naming, addr, previous);
+	end_address(naming, addr);
+}
+
 static void on_pod(struct naming *naming, const struct kube_pod *old,
 		   const struct kube_pod *current)
 {
@@ -209,7 +222,7 @@ static void on_pod(struct naming *naming, const struct kube_pod *old,
 		}
 		if (is && has_address(current, is) && !has_address(old, is) &&
 		    !endpoint_by_addr(agent->endpoints, is))
-			end_address(naming, is);
+			hand_over_address(naming, is, current);
 	}
 }
 

@@ -88,13 +88,15 @@ static bool has_better_claim(const struct kube_object *a, const struct kube_obje
 }
 
 const struct kube_object *address_index_find(const struct hash_index *index,
-					     const struct ip_addr *addr)
+					     const struct ip_addr *addr,
+					     const struct kube_object *except)
 {
 	const struct address *address = hash_find(index, addr, sizeof(*addr));
 	const struct kube_object *best = NULL;
 
 	for (size_t i = 0; address && i < address->count; i++) {
-		if (!best || has_better_claim(address->owners[i], best))
+		if (address->owners[i] != except &&
+		    (!best || has_better_claim(address->owners[i], best)))
 			best = address->owners[i];
 	}
 	return best;

@@ -8,6 +8,10 @@
 int address_index_add(struct hash_index *index, const struct kube_object *object);
 void address_index_remove(struct hash_index *index, const struct kube_object *object);
 
-/* If several have the address: one that is not being deleted, then the youngest. */
+/*
+ * If several have the address: one that is not being deleted, then the youngest. `except` is never
+ * the answer, and may be NULL.
+ */
 const struct kube_object *address_index_find(const struct hash_index *index,
-					     const struct ip_addr *addr);
+					     const struct ip_addr *addr,
+					     const struct kube_object *except);

@@ -260,18 +260,26 @@ const struct kube_service *store_service(const struct store *store, const char *
 
 const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr));
+	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, NULL));
+}
+
+const struct kube_pod *store_other_pod_by_addr(const struct store *store,
+					       const struct ip_addr *addr,
+					       const struct kube_pod *pod)
+{
+	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, &pod->meta));
 }
 
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return kube_as_node(address_index_find(&store->kinds[KUBE_NODE].addresses, addr));
+	return kube_as_node(address_index_find(&store->kinds[KUBE_NODE].addresses, addr, NULL));
 }
 
 const struct kube_service *store_service_by_addr(const struct store *store,
 						 const struct ip_addr *addr)
 {
-	return kube_as_service(address_index_find(&store->kinds[KUBE_SERVICE].addresses, addr));
+	return kube_as_service(
+		address_index_find(&store->kinds[KUBE_SERVICE].addresses, addr, NULL));
 }
 
 const struct kube_object *store_first(const struct store *store, enum kube_kind kind)

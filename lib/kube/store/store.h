@@ -77,6 +77,10 @@ const struct kube_service *store_service(const struct store *store, const char *
  * then the youngest.
  */
 const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr);
+/* The same, as if this pod did not exist. */
+const struct kube_pod *store_other_pod_by_addr(const struct store *store,
+					       const struct ip_addr *addr,
+					       const struct kube_pod *pod);
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr);
 /* By ClusterIP. */
 const struct kube_service *store_service_by_addr(const struct store *store,

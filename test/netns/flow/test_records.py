@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import ipaddress
 import itertools
 import json
 import os
@@ -277,6 +278,25 @@ def test_names_are_those_of_the_time(lab, shop):
     assert name_of(end["destination"]) == "past/server"
     assert end["destination_service"]["name"] == "server"
     assert "k8s:stage=before" in end["source"]["labels"]
+
+
+def test_a_flow_is_not_named_after_a_pod_that_got_the_address_later(lab, shop):
+    """The second pod is listed before the agent next reads events, and the first is still there."""
+    client = shop[0]
+    address = str(ipaddress.ip_address(lab.add_pod("past/neighbour", "node2").address()) + 100)
+
+    def list_pod(name):
+        pod = manifests.new("Pod", name, spec={"nodeName": "node2", "containers": []})
+        lab.apply({**pod, "status": {"phase": "Running", "podIP": address}})
+
+    list_pod("past/first")
+    ends = "--from", client.name, "--to", "past/first", "--port", "9"
+    wait_for(lambda: lab.run("node1", "weft", "explain", *ends, check=False).stdout, "the pod")
+    with lab.socket(client, 4, socket.SOCK_DGRAM) as sender:
+        sender.sendto(b"x", (address, 9))
+        list_pod("past/second")
+    flow = wait_for_flow(lab, "node1", "--from-pod", client.name, "--to-ip", address)
+    assert name_of(flow["destination"]) == "past/first"
 
 
 def test_dns_names_outside_addresses_for_the_pod_that_asked(lab, shop, family):
