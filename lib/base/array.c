@@ -19,9 +19,11 @@ void *array_reserve(void *items, size_t count, size_t more, size_t item_size)
 		return NULL;
 	memcpy(&data, items, sizeof(data));
 	if (!data || count + more > capacity_for(count)) {
-		data = realloc(data, capacity_for(count + more) * item_size);
-		if (!data)
+		char *grown = realloc(data, capacity_for(count + more) * item_size);
+
+		if (!grown)
 			return NULL;
+		data = grown;
 		memcpy(items, &data, sizeof(data));
 	}
 	return data + count * item_size;

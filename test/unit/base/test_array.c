@@ -38,7 +38,9 @@ static void can_push_one_of_its_own_items(void **state)
 
 	assert_non_null(array_push(list.items, list.count, { .a = 1, .b = 2 }));
 	while (list.count < 100)
-		assert_int_equal(array_push(list.items, list.count, list.items[0])->b, 2);
+		assert_non_null(array_push(list.items, list.count, list.items[0]));
+	for (size_t i = 0; i < list.count; i++)
+		assert_int_equal(list.items[i].b, 2);
 	free(list.items);
 }
 
