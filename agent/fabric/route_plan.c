@@ -101,6 +101,14 @@ static __be32 tunnel_of(const struct route_inputs *inputs, const struct kube_nod
 	return inputs->overlay ? node->internal_ip[FAMILY_V4].word[3] : 0;
 }
 
+static bool covered_by(const struct ip_prefix *ranges, size_t count, const struct ip_prefix *prefix)
+{
+	for (size_t i = 0; i < count; i++)
+		if (prefix_covers(&ranges[i], prefix))
+			return true;
+	return false;
+}
+
 /* An ExternalIP belongs to the cloud's NAT and not to the node, so it stays outside. */
 static void offer_node(struct route_planner *planner, const struct kube_node *node)
 {
@@ -108,12 +116,19 @@ static void offer_node(struct route_planner *planner, const struct kube_node *no
 
 	for (size_t i = 0; i < node->address_count; i++) {
 		const struct ip_addr *addr = &node->addresses[i].addr;
+		struct ip_prefix single = prefix_of_addr(addr);
 		struct route_value value = { tunnel_of(inputs, node), ROUTE_NODE,
 					     address_flags(inputs, addr), 0 };
 
-		if (node->addresses[i].internal && !addr_is_loopback(addr) &&
-		    (value.tunnel || !inputs->overlay))
-			offer(planner, prefix_of_addr(addr), value, RANK_NODE, node);
+		if (!node->addresses[i].internal || addr_is_loopback(addr))
+			continue;
+
+		/* A kubelet reports its own addresses, and must not take a pod's by doing so. */
+		if (inputs->overlay &&
+		    covered_by(inputs->pod_ranges, inputs->pod_range_count, &single))
+			refuse(planner, node, &single, "is an InternalIP in the pod range", "");
+		else if (value.tunnel || !inputs->overlay)
+			offer(planner, single, value, RANK_NODE, node);
 	}
 }
 
@@ -121,14 +136,6 @@ static bool holds_local_address(const struct route_inputs *inputs, const struct 
 {
 	for (size_t i = 0; i < inputs->local_count; i++)
 		if (prefix_contains(prefix, &inputs->local[i]))
-			return true;
-	return false;
-}
-
-static bool covered_by(const struct ip_prefix *ranges, size_t count, const struct ip_prefix *prefix)
-{
-	for (size_t i = 0; i < count; i++)
-		if (prefix_covers(&ranges[i], prefix))
 			return true;
 	return false;
 }

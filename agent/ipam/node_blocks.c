@@ -1,13 +1,50 @@
 #include "agent/ipam/node_blocks.h"
 
 #include "agent/ipam/claim.h"
+#include "lib/base/addr.h"
+
+static int compare_prefixes(const void *a, const void *b)
+{
+	return prefix_compare(a, b);
+}
+
+static int compare_unless_overlapping(const void *a, const void *b)
+{
+	return prefix_overlaps(a, b) ? 0 : prefix_compare(a, b);
+}
+
+struct pod_cidrs pod_cidrs_list(const struct store *store)
+{
+	struct pod_cidrs list = {};
+	size_t kept = 0;
+
+	for (const struct kube_object *o = store_first(store, KUBE_NODE); o; o = store_next(o))
+		for (size_t i = 0; i < kube_as_node(o)->pod_cidr_count; i++)
+			array_push(list.items, list.count, kube_as_node(o)->pod_cidrs[i]);
+	array_sort(list.items, list.count, compare_prefixes);
+	for (size_t i = 0; i < list.count; i++)
+		if (!kept || !prefix_covers(&list.items[kept - 1], &list.items[i]))
+			list.items[kept++] = list.items[i];
+	list.count = kept;
+	return list;
+}
+
+const struct ip_prefix *pod_cidrs_overlapping(const struct pod_cidrs *list,
+					      const struct ip_prefix *block)
+{
+	if (!list->count)
+		return NULL;
+	return bsearch(block, list->items, list->count, sizeof(*block), compare_unless_overlapping);
+}
 
 void node_blocks_each(const struct store *store,
 		      void (*callback)(const struct kube_node *node, const struct ip_prefix *block,
 				       void *context),
 		      void *context)
 {
+	struct pod_cidrs pod_cidrs = pod_cidrs_list(store);
 	const struct kube_object *object;
+	const struct ip_prefix *cidr;
 	const struct kube_node *node;
 	struct claim claim;
 
@@ -20,7 +57,9 @@ void node_blocks_each(const struct store *store,
 		if (claim_from_lease(kube_as_lease(object), &claim))
 			continue;
 		node = store_node(store, claim.node);
-		if (node)
+		cidr = pod_cidrs_overlapping(&pod_cidrs, &claim.block);
+		if (node && !(cidr && prefix_covers(cidr, &claim.block)))
 			callback(node, &claim.block, context);
 	}
+	free(pod_cidrs.items);
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "agent/ipam/claim.h"
-#include "lib/base/array.h"
+#include "agent/ipam/node_blocks.h"
 
 struct planner {
 	const struct plan_input *input;
@@ -197,30 +197,6 @@ static bool is_free(const struct planner *planner, enum family family, uint32_t 
 	       !overlapping_node(planner, &block);
 }
 
-ARRAY(prefixes, struct ip_prefix);
-
-static int compare_unless_overlapping(const void *a, const void *b)
-{
-	return prefix_overlaps(a, b) ? 0 : prefix_compare(a, b);
-}
-
-/* All Nodes' podCIDRs, in order, without those that lie in another. Without memory, only some. */
-static struct prefixes list_pod_cidrs(const struct store *store)
-{
-	struct prefixes list = {};
-	size_t kept = 0;
-
-	for (const struct kube_object *o = store_first(store, KUBE_NODE); o; o = store_next(o))
-		for (size_t i = 0; i < kube_as_node(o)->pod_cidr_count; i++)
-			array_push(list.items, list.count, kube_as_node(o)->pod_cidrs[i]);
-	array_sort(list.items, list.count, compare_prefixes);
-	for (size_t i = 0; i < list.count; i++)
-		if (!kept || !prefix_covers(&list.items[kept - 1], &list.items[i]))
-			list.items[kept++] = list.items[i];
-	list.count = kept;
-	return list;
-}
-
 /*
  * Each name starts its search at its own place. So nodes that start together rarely collide, and a
  * departed node's block is not the first to be taken again.
@@ -228,7 +204,7 @@ static struct prefixes list_pod_cidrs(const struct store *store)
 static bool find_free(const struct planner *planner, enum family family, uint32_t *out)
 {
 	uint32_t count = index_count(planner->input, family);
-	struct prefixes pod_cidrs = list_pod_cidrs(planner->input->store);
+	struct pod_cidrs pod_cidrs = pod_cidrs_list(planner->input->store);
 	bool found = false;
 	uint64_t start = 0;
 
@@ -240,9 +216,8 @@ static bool find_free(const struct planner *planner, enum family family, uint32_
 		*out = ((start >> 40) + step) % count;
 
 		/* is_free() walks every Node, which is too slow for thousands of blocks. */
-		if (pod_cidrs.count && !block_at(planner->input, family, *out, &block) &&
-		    bsearch(&block, pod_cidrs.items, pod_cidrs.count, sizeof(block),
-			    compare_unless_overlapping))
+		if (!block_at(planner->input, family, *out, &block) &&
+		    pod_cidrs_overlapping(&pod_cidrs, &block))
 			continue;
 		found = is_free(planner, family, *out);
 	}
