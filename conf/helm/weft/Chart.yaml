@@ -4,4 +4,4 @@ description: An eBPF network plugin, kube-proxy replacement and policy engine fo
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-kubeVersion: ">=1.30.0-0"
+kubeVersion: ">=1.31.0-0"

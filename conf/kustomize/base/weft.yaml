@@ -56,7 +56,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weft}
 subjects: [{kind: ServiceAccount, name: weft, namespace: kube-system}]
 ---
 # Source: weft/templates/rbac.yaml
-# Nodes claim their address blocks with Leases.
+# Nodes claim their address blocks with Leases. The policy weft-leases keeps each to its own.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -203,3 +203,143 @@ spec:
         - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
         - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+
+---
+# Source: weft/templates/admission.yaml
+# Every agent has the same role. These policies narrow it by the node that its token names.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-leases
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [coordination.k8s.io]
+        apiVersions: ["*"]
+        resources: [leases]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - {name: agent, expression: "request.userInfo.username == 'system:serviceaccount:kube-system:weft'"}
+  variables:
+    # The first three repeat the agent's settings. Overlays of kustomize patch them by position.
+    - name: podCIDRs
+      expression: '["10.244.0.0/16"]'
+    - name: blockSizeIPv4
+      expression: "24"
+    - name: blockSizeIPv6
+      expression: "120"
+    - name: node
+      expression: "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]"
+    - name: range
+      expression: cidr(object.metadata.annotations['weft.io/range'])
+    - name: blockSize
+      expression: |-
+        [variables.range.prefixLength(),
+         variables.range.ip().family() == 4 ? variables.blockSizeIPv4 : variables.blockSizeIPv6].max()
+  validations:
+    - message: the agent's token names no node, so it must be replaced by one that is bound to its pod
+      reason: Forbidden
+      expression: variables.node != ''
+    - message: an agent may write only its own node's claims on address blocks
+      reason: Forbidden
+      expression: |-
+        [object, oldObject].all(lease, lease == null ||
+          lease.metadata.name.matches('^weft-v[46]-(0|[1-9][0-9]*)$') &&
+          lease.spec.?holderIdentity.orValue('') == variables.node)
+    # Otherwise a claim could outlive its Node, or be hidden from the agents that it keeps waiting.
+    - message: a claim needs its Node as its only owner, weft.io/block as its only label, and no finalizer
+      reason: Forbidden
+      expression: |-
+        object == null ||
+        object.metadata.?ownerReferences.orValue([]).map(o, [o.apiVersion, o.kind, o.name]) ==
+          [['v1', 'Node', variables.node]] &&
+        object.metadata.?labels.orValue({}) == {'weft.io/block': ''} &&
+        !has(object.metadata.finalizers)
+    # Otherwise a claim could name any addresses at all, and would stop other nodes from claiming.
+    - message: a claim must have format 1, and the podCIDRs and blockSize that this policy lists
+      reason: Forbidden
+      expression: |-
+        object == null ||
+        ['version', 'range', 'block-size'].all(key, object.metadata.?annotations[?('weft.io/' + key)].hasValue()) &&
+        object.metadata.annotations['weft.io/version'] == '1' &&
+        variables.podCIDRs.exists(text, cidr(text).masked() == variables.range) &&
+        object.metadata.annotations['weft.io/block-size'] == string(variables.blockSize)
+---
+# Source: weft/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-events
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [events], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - {name: agent, expression: "request.userInfo.username == 'system:serviceaccount:kube-system:weft'"}
+  variables:
+    - name: node
+      expression: "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]"
+  validations:
+    - message: an agent may write only Events whose source is weftd on its own node
+      reason: Forbidden
+      expression: |-
+        [object, oldObject].all(event, event == null ||
+          event.?source.?component.orValue('') == 'weftd' &&
+          event.?source.?host == optional.of(variables.node))
+---
+# Source: weft/templates/admission.yaml
+# A Node's podCIDRs outrank any claim, and Kubernetes lets a kubelet set them while they are empty.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-pod-cidrs
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [nodes], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - {name: kubelet, expression: "request.userInfo.username.startsWith('system:node:')"}
+  validations:
+    - message: a node may not choose its own podCIDRs
+      reason: Forbidden
+      expression: |-
+        !has(object.spec.podCIDRs) || oldObject != null && has(oldObject.spec.podCIDRs)
+---
+# Source: weft/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-leases
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec: {policyName: weft-leases, validationActions: [Deny]}
+---
+# Source: weft/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-events
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec: {policyName: weft-events, validationActions: [Deny]}
+---
+# Source: weft/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-pod-cidrs
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec: {policyName: weft-pod-cidrs, validationActions: [Deny]}

@@ -46,7 +46,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: weft}
 subjects: [{kind: ServiceAccount, name: weft, namespace: {{ .Release.Namespace }}}]
 ---
-# Nodes claim their address blocks with Leases.
+# Nodes claim their address blocks with Leases. The policy weft-leases keeps each to its own.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

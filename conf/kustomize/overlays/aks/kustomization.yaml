@@ -13,3 +13,9 @@ patches:
           metadata:
             annotations:
               weft.io/config: '{"podCIDRs":["100.64.0.0/16"]}'
+  # Agents may claim blocks only of the ranges that are repeated here.
+  - target: {kind: ValidatingAdmissionPolicy, name: weft-leases}
+    patch: |
+      - op: replace
+        path: /spec/variables/0/expression
+        value: '["100.64.0.0/16"]'

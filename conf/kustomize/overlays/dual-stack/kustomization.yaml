@@ -12,3 +12,9 @@ patches:
       - op: replace
         path: /spec/template/metadata/annotations/weft.io~1config
         value: '{"apiServer":"api.example:6443","podCIDRs":["10.244.0.0/16","fd00:244::/56"]}'
+  # Agents may claim blocks only of the ranges that are repeated here.
+  - target: {kind: ValidatingAdmissionPolicy, name: weft-leases}
+    patch: |
+      - op: replace
+        path: /spec/variables/0/expression
+        value: '["10.244.0.0/16","fd00:244::/56"]'

@@ -1,0 +1,167 @@
+"""What the chart's roles and admission policies let a node write, on the real API server."""
+
+import json
+
+import pytest
+
+from claims import block_of, claim, delete, lease_for, leases, wait_for_event
+from packaging_tools import render
+from sandboxes import blocks
+from weftlab import manifests, programs, wait_for
+
+# These are spelled as no agent would write them, and the IPv6 range is smaller than a block.
+RANGES = ["10.244.0.9/22", "FD00:0244:0::/121"]
+VALUES = {"podCIDRs": RANGES, "config": {"blockSize": {"ipv4": 25}}}
+SETTINGS = {"podCIDRs": ",".join(RANGES), "blockSize.ipv4": "25"}
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+EVENTS = "/api/v1/namespaces/default/events"
+NOT_ITS_OWN = "only its own node's claims"
+
+pytestmark = pytest.mark.lab(control="api", nodes=1, dual_stack=True, settings=SETTINGS)
+
+
+def account(lab, name, **spec):
+    path = "/api/v1/namespaces/kube-system/serviceaccounts/weft/token"
+    token = lab.api.request("POST", path, {"spec": spec})["status"]["token"]
+    return lab.control.write_kubeconfig(name, {"token": token})
+
+
+def refusal(lab, kubeconfig, verb, path, body=None):
+    """The API server's reason for refusing a dry run, or "" if it would accept the request."""
+    command = (programs.find("kubectl"), "--kubeconfig", kubeconfig, verb, "--raw")
+    source = ("-f", "-") if body else ()
+    text = json.dumps(body) if body else None
+    done = lab.run("control", *command, f"{path}?dryRun=All", *source, input=text, check=False)
+    return done.stderr if done.returncode else ""
+
+
+@pytest.fixture(scope="module")
+def agent(lab):
+    """Credentials as the kubelet gives them to node1's agent, whose claims predate the policies."""
+    programs.install("kubelet")
+    kinds = ("ServiceAccount", "ClusterRole", "Role", "ValidatingAdmissionPolicy")
+    lab.apply([item for name, item in render(VALUES).items() if name.startswith(kinds)])
+    containers = [{"name": "agent", "image": "weft"}]
+    spec = {"nodeName": "node1", "serviceAccountName": "weft", "containers": containers}
+    lab.apply(manifests.new("Pod", "kube-system/weft", spec={**spec, "hostNetwork": True}))
+    bound = account(lab, "agent", boundObjectRef={"kind": "Pod", "name": "weft"})
+    lease = manifests.new("Lease", "probe")
+    wait_for(lambda: NOT_ITS_OWN in refusal(lab, bound, "create", LEASES, lease), "the policy", 60)
+    return bound
+
+
+def own_claim(lab, **changes):
+    """A claim on a free block, as node1's agent would make it."""
+    held = leases(lab, "node1")[0]
+    metadata = {key: held["metadata"][key] for key in ("labels", "annotations", "ownerReferences")}
+    lease = manifests.new("Lease", free_name(lab), spec=held["spec"])
+    return manifests.merge(manifests.merge(lease, {"metadata": metadata}), changes)
+
+
+def free_name(lab):
+    taken = {item["metadata"]["name"] for item in leases(lab)}
+    return min({f"weft-v4-{index}" for index in range(8)} - taken)
+
+
+def test_an_agent_keeps_its_earlier_claims_and_makes_new_ones(lab, agent):
+    before = leases(lab, "node1")
+    lab.restart_agent("node1", {"kubeconfig": str(agent)})
+    pod = lab.add_pod("shop/web", "node1")
+    assert leases(lab, "node1") == before
+    assert blocks(lab) == [block_of(item) for item in before]
+
+    for lease in before:
+        delete(lab, lease)
+    wait_for(lambda: all(lease_for(lab, "node1", a) for a in pod.addresses), "the claims", 60)
+
+    # This is how the claim of an earlier Node of the same name looks, until it is collected.
+    path = f"{LEASES}/{before[0]['metadata']['name']}"
+    lab.api.request("PATCH", path, {"metadata": {"ownerReferences": None}})
+    wait_for(lambda: "ownerReferences" in lab.api.request("GET", path)["metadata"], "adoption", 60)
+    assert refusal(lab, agent, "delete", path) == ""
+
+    lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "1M"})
+    wait_for_event(lab, "BandwidthNotEnforced", "limited")
+
+
+def test_another_nodes_block_can_be_claimed_only_once_that_node_has_gone(lab, agent):
+    mine = own_claim(lab)
+    name = mine["metadata"]["name"]
+    path = f"{LEASES}/{name}"
+    lab.apply(manifests.new("Node", "other"))
+    uid = lab.get("Node", "other")["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "Node", "name": "other", "uid": uid}
+    claim(lab, leases(lab)[0], name, "other")
+    theirs = lab.api.request("PATCH", path, {"metadata": {"ownerReferences": [owner]}})
+
+    version = {"metadata": {"resourceVersion": theirs["metadata"]["resourceVersion"]}}
+    assert NOT_ITS_OWN in refusal(lab, agent, "replace", path, manifests.merge(mine, version))
+    assert NOT_ITS_OWN in refusal(lab, agent, "delete", path)
+    assert "AlreadyExists" in refusal(lab, agent, "create", LEASES, mine)
+
+    lab.delete(manifests.new("Node", "other"))
+    wait_for(lambda: not leases(lab, "other"), "the garbage collector", timeout=90)
+    assert refusal(lab, agent, "create", LEASES, mine) == ""
+
+
+def test_a_leader_lock_is_out_of_reach_even_if_it_names_the_node(lab, agent):
+    lab.apply(manifests.new("Lease", "kube-system/scheduler", spec={"holderIdentity": "node1"}))
+    path = f"{LEASES}/scheduler"
+    assert NOT_ITS_OWN in refusal(lab, agent, "replace", path, lab.api.request("GET", path))
+    assert NOT_ITS_OWN in refusal(lab, agent, "delete", path)
+
+
+def test_a_claim_cannot_be_given_away(lab, agent):
+    lease = manifests.merge(leases(lab, "node1")[0], {"spec": {"holderIdentity": "other"}})
+    path = f"{LEASES}/{lease['metadata']['name']}"
+    assert NOT_ITS_OWN in refusal(lab, agent, "replace", path, lease)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"name": "kube-controller-manager"}, NOT_ITS_OWN),
+        ({"name": "weft-v4-01"}, NOT_ITS_OWN),
+        ({"ownerReferences": []}, "only owner"),
+        ({"finalizers": ["example.com/keep"]}, "no finalizer"),
+        ({"labels": {"apiserver.kubernetes.io/identity": "kube-apiserver"}}, "only label"),
+        ({"annotations": {"weft.io/range": "10.0.0.0/8"}}, "podCIDRs and blockSize"),
+        ({"annotations": {"weft.io/range": "10.244.1.0/24"}}, "podCIDRs and blockSize"),
+        ({"annotations": {"weft.io/block-size": "30"}}, "podCIDRs and blockSize"),
+        ({"annotations": {"weft.io/version": "2"}}, "format 1"),
+    ],
+)
+def test_a_claim_that_no_agent_would_make_is_refused(lab, agent, metadata, cause):
+    assert cause in refusal(lab, agent, "create", LEASES, own_claim(lab, metadata=metadata))
+
+
+def test_a_token_that_names_no_node_writes_nothing(lab, agent):
+    unbound = account(lab, "unbound")
+    assert "names no node" in refusal(lab, unbound, "create", LEASES, own_claim(lab))
+
+
+def test_an_agent_writes_only_its_own_events(lab, agent):
+    def event(component, host):
+        return {
+            "metadata": {"name": "event"},
+            "involvedObject": {"kind": "Node", "name": "node1"},
+            "source": {"component": component, "host": host},
+        }
+
+    for source in ("weftd", "node2"), ("kubelet", "node1"):
+        body = event(*source)
+        wait_for(lambda b=body: "own node" in refusal(lab, agent, "create", EVENTS, b), "a refusal")
+    assert refusal(lab, agent, "create", EVENTS, event("weftd", "node1")) == ""
+
+
+def test_a_kubelet_cannot_choose_its_pod_cidrs(lab, agent):
+    kubelet = lab.control.issue("joining", "/O=system:nodes/CN=system:node:joining")
+    node, cidrs = manifests.new("Node", "joining"), {"spec": {"podCIDRs": ["10.244.0.0/24"]}}
+    nodes, path, cause = "/api/v1/nodes", "/api/v1/nodes/joining", "may not choose its own podCIDRs"
+    wait_for(lambda: cause in refusal(lab, kubelet, "create", nodes, node | cidrs), "a refusal")
+    assert refusal(lab, kubelet, "create", nodes, node) == ""
+
+    lab.apply(node)
+    assert cause in refusal(lab, kubelet, "replace", path, node | cidrs)
+    lab.patch("Node", "joining", cidrs)
+    assert refusal(lab, kubelet, "replace", path, lab.get("Node", "joining")) == ""
