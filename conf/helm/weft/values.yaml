@@ -60,7 +60,8 @@ readers:
 # weft-azure, which adds VNet addresses to the nodes' NICs. See docs/guides/weft-azure.md.
 azure:
   enabled: false
-  # workload, managed or secret.
+  # workload, managed or secret. With managed, pods cannot reach the instance metadata service,
+  # except in the namespaces that you list in config.policy.imdsExemptNamespaces.
   identity: workload
   tenantID: ""
   clientID: ""

@@ -68,6 +68,21 @@ def test_vnet_mode_takes_several_subnets():
     assert json.loads(pod["metadata"]["annotations"]["weft.io/config"])["podCIDRs"] == subnets
 
 
+@pytest.mark.parametrize(
+    ("identity", "given", "expected"),
+    [
+        ("workload", {}, {}),
+        ("managed", {"reject": True}, {"blockIMDS": True, "imdsExemptNamespaces": []}),
+        ("managed", {"blockIMDS": False}, {"imdsExemptNamespaces": []}),
+    ],
+)
+def test_a_managed_identity_changes_only_the_defaults_of_imds(identity, given, expected):
+    azure = {"enabled": True, "identity": identity, "tenantID": "t", "clientID": "c"}
+    pod = agent_pod({"azure": azure, "config": {"ipam": "vnet", "policy": given}})
+    config = json.loads(pod["metadata"]["annotations"]["weft.io/config"])
+    assert config["policy"] == given | expected
+
+
 def test_the_chart_has_the_projects_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == VERSION

@@ -83,10 +83,14 @@ affinity: {{ toJson . }}
 {{ include "weft.pullSecrets" . }}
 {{- end }}
 
+{{/* With a managed identity, IMDS gives whoever asks a token that changes the nodes' VMs. */}}
 {{- define "weft.config" -}}
 {{- $config := dict "podCIDRs" .Values.podCIDRs -}}
 {{- with .Values.apiServer }}{{ $_ := set $config "apiServer" . }}{{ end -}}
-{{ merge $config .Values.config | toJson }}
+{{- if and .Values.azure.enabled (eq .Values.azure.identity "managed") -}}
+{{- $_ := set $config "policy" (dict "blockIMDS" true "imdsExemptNamespaces" list) -}}
+{{- end -}}
+{{ mergeOverwrite $config .Values.config | toJson }}
 {{- end }}
 
 {{- define "weft.ipFamilyPolicy" -}}
