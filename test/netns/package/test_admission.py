@@ -122,6 +122,7 @@ def test_a_claim_cannot_be_given_away(lab, agent):
     [
         ({"name": "kube-controller-manager"}, NOT_ITS_OWN),
         ({"name": "weft-v4-01"}, NOT_ITS_OWN),
+        ({"name": "weft-vnet-node2"}, NOT_ITS_OWN),
         ({"ownerReferences": []}, "only owner"),
         ({"finalizers": ["example.com/keep"]}, "no finalizer"),
         ({"labels": {"apiserver.kubernetes.io/identity": "kube-apiserver"}}, "only label"),
@@ -133,6 +134,12 @@ def test_a_claim_cannot_be_given_away(lab, agent):
 )
 def test_a_claim_that_no_agent_would_make_is_refused(lab, agent, metadata, cause):
     assert cause in refusal(lab, agent, "create", LEASES, own_claim(lab, metadata=metadata))
+
+
+def test_an_agent_may_answer_weft_azure_in_its_own_lease(lab, agent):
+    lease = own_claim(lab, metadata={"name": "weft-vnet-node1"})
+    lease["metadata"]["annotations"] = {"weft.io/release": "10.224.1.7"}
+    assert refusal(lab, agent, "create", LEASES, lease) == ""
 
 
 def test_a_token_that_names_no_node_writes_nothing(lab, agent):
