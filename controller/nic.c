@@ -5,8 +5,7 @@
 #include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "lib/base/addr.h"
+#include <sys/param.h>
 
 #define CONFIGS "properties.ipConfigurations"
 #define NAME_PREFIX "weft-"
@@ -59,7 +58,7 @@ bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone)
 	return alone || json_bool(nic, "properties.primary", false);
 }
 
-static unsigned int count_of(const cJSON *nic, enum family family)
+unsigned int nic_secondaries(const cJSON *nic)
 {
 	const cJSON *configs = configs_of(nic);
 	unsigned int count = 0;
@@ -69,15 +68,8 @@ static unsigned int count_of(const cJSON *nic, enum family family)
 		const char *version =
 			json_string(config, "properties.privateIPAddressVersion", "IPv4");
 
-		count += strcasecmp(version, family_name(family)) == 0;
+		count += strcasecmp(version, "IPv4") == 0;
 	}
-	return count;
-}
-
-unsigned int nic_secondaries(const cJSON *nic, enum family family)
-{
-	unsigned int count = count_of(nic, family);
-
 	return count ? count - 1 : 0;
 }
 
@@ -98,7 +90,7 @@ static bool has_name(const cJSON *configs, const char *name)
 }
 
 /* Azure wants every ipconfig of a NIC in the same subnet and application security groups. */
-static bool add_config(cJSON *nic, enum family family, bool standalone, unsigned int *number)
+static bool add_config(cJSON *nic, bool standalone, unsigned int *number)
 {
 	const cJSON *primary = primary_config(nic);
 	cJSON *config = cJSON_CreateObject();
@@ -113,8 +105,7 @@ static bool add_config(cJSON *nic, enum family family, bool standalone, unsigned
 	       cJSON_AddStringToObject(config, "name", name) &&
 	       (properties = cJSON_AddObjectToObject(config, "properties")) &&
 	       cJSON_AddFalseToObject(properties, "primary") &&
-	       cJSON_AddStringToObject(properties, "privateIPAddressVersion",
-				       family_name(family)) &&
+	       cJSON_AddStringToObject(properties, "privateIPAddressVersion", "IPv4") &&
 	       (!standalone ||
 		cJSON_AddStringToObject(properties, "privateIPAllocationMethod", "Dynamic")) &&
 	       json_copy_member(properties, primary, "properties.subnet") &&
@@ -134,42 +125,22 @@ static int set_group(cJSON *nic, const char *id, bool *changed)
 	return cJSON_AddStringToObject(group, "id", id) ? 0 : -ENOMEM;
 }
 
-/* How many addresses to add: up to a whole batch, and only in a family that the host itself has. */
-static unsigned int shortfall(const cJSON *nic, const struct nic_goal *goal, enum family family)
-{
-	unsigned int have = nic_secondaries(nic, family);
-	unsigned int target = (goal->need + goal->batch - 1) / goal->batch * goal->batch;
-
-	if (!(goal->families & 1u << family) || have >= goal->need || !count_of(nic, family))
-		return 0;
-	return target - have < goal->step_max ? target - have : goal->step_max;
-}
-
 int nic_grow(cJSON *nic, const struct nic_goal *goal, struct nic_change *out)
 {
-	unsigned int wanted[FAMILY_COUNT] = { shortfall(nic, goal, FAMILY_V4),
-					      shortfall(nic, goal, FAMILY_V6) };
-	unsigned int given[FAMILY_COUNT] = {};
+	unsigned int have = nic_secondaries(nic);
+	unsigned int wanted = have < goal->need ? roundup(goal->need, goal->batch) - have : 0;
 	unsigned int number = 0;
 
 	*out = (struct nic_change){};
 	if (!*json_string(primary_config(nic), "properties.subnet.id", ""))
 		return -EINVAL;
 
-	/* The families take turns, since a pod needs one address of each and they share the limit.
-	 */
-	for (enum family family = 0;
-	     nic_size(nic) < NIC_ADDRESSES_MAX && out->added < wanted[0] + wanted[1];
-	     family = !family) {
-		if (given[family] == wanted[family])
-			continue;
-		if (!add_config(nic, family, goal->standalone, &number))
+	while (nic_size(nic) < NIC_ADDRESSES_MAX && out->added < MIN(wanted, goal->step_max)) {
+		if (!add_config(nic, goal->standalone, &number))
 			return -ENOMEM;
 		out->added++;
-		if (++given[family] > out->step)
-			out->step = given[family];
 	}
-	out->at_limit = !out->added && wanted[0] + wanted[1];
+	out->at_limit = wanted && !out->added;
 	return set_group(nic, goal->security_group_id, &out->regrouped);
 }
 

@@ -23,24 +23,22 @@ enum resource_type resource_type_of(const char *id);
 /* Whether it is in this subnet; with "", whether it is the primary NIC or `alone`. */
 bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone);
 
-/* Addresses that pods can use: all but the first of the family, which is the host's. */
-unsigned int nic_secondaries(const cJSON *nic, enum family family);
+/* Addresses that pods can use: all IPv4 ones but the host's. A NIC has at most one of IPv6. */
+unsigned int nic_secondaries(const cJSON *nic);
 unsigned int nic_size(const cJSON *nic);
 
 struct nic_goal {
-	unsigned int families; /* 1 << family */
-	unsigned int need;     /* addresses of each family */
+	unsigned int need;
 	unsigned int batch;
-	unsigned int step_max; /* the most to add of each in one write */
+	unsigned int step_max; /* the most to add in one write */
 	const char *security_group_id;
 	bool standalone; /* a networkInterfaces resource, not a part of an instance */
 };
 
 struct nic_change {
 	unsigned int added;
-	unsigned int step; /* the most that one family got */
-	bool regrouped;	   /* its security group was set */
-	bool at_limit;	   /* the need is not met, and nothing more fits */
+	bool regrouped; /* its security group was set */
+	bool at_limit;	/* the need is not met, and nothing more fits */
 };
 
 /* Returns 0, -ENOMEM, or -EINVAL if it has no ipconfig with a subnet. */

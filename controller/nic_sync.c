@@ -140,21 +140,6 @@ static void write_back(struct nic_sync *sync, const cJSON *resource)
 		call(sync, "PUT", sync->path, etag, update ?: resource);
 }
 
-static void count(struct nic_sync *sync, const cJSON *nic)
-{
-	struct nic_sync_result *result = &sync->result;
-
-	result->counted = true;
-	result->pods = NIC_ADDRESSES_MAX;
-	for (enum family family = 0; family < FAMILY_COUNT; family++) {
-		unsigned int have = nic_secondaries(nic, family);
-
-		result->secondaries += have;
-		if (sync->plan.goal.families & 1u << family && have < result->pods)
-			result->pods = have;
-	}
-}
-
 /* `nic` is `resource`, or a part of it. */
 static void grow(struct nic_sync *sync, const cJSON *resource, cJSON *nic)
 {
@@ -170,7 +155,8 @@ static void grow(struct nic_sync *sync, const cJSON *resource, cJSON *nic)
 	}
 	if (strcmp(state, "Failed") == 0)
 		taken = nic_take_back(nic, sync->plan.unassigned);
-	count(sync, nic);
+	sync->result.counted = true;
+	sync->result.secondaries = nic_secondaries(nic);
 	err = nic_grow(nic, &sync->plan.goal, change);
 	if (err)
 		finish(sync, ARM_FAILED, "ARM's description of the NIC names no subnet");
@@ -178,8 +164,6 @@ static void grow(struct nic_sync *sync, const cJSON *resource, cJSON *nic)
 		write_back(sync, resource);
 	else if (change->at_limit)
 		finish(sync, ARM_LIMIT, "it holds 256 addresses, which is Azure's limit");
-	else if (!change->added && !change->regrouped && sync->result.pods < sync->plan.goal.need)
-		finish(sync, ARM_NO_NIC, "the host has no address in one of podCIDRs' families");
 	else
 		finish(sync, ARM_OK, NULL);
 }

@@ -13,9 +13,8 @@ struct nic_sync_result {
 	struct parse_error why;
 	unsigned int retry_after_s;
 	bool throttles_all;	  /* ARM's rate limit applies to the other nodes too */
-	bool counted;		  /* the NIC was found, and the next two are known */
+	bool counted;		  /* the NIC was found, and the next is known */
 	unsigned int secondaries; /* before any write */
-	unsigned int pods;	  /* how many those are enough for */
 	bool wrote;
 	struct nic_change change;
 };

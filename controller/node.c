@@ -143,15 +143,14 @@ static void on_synced(void *context, const struct nic_sync_result *result)
 			node->backoff_ms = 0;
 		node->known = true;
 		node->secondaries = result->secondaries;
-		node->capacity = result->pods;
 	}
 	if (result->throttles_all)
 		nodes->paused_until_ms = monotonic_ms() + wait_s * 1000ULL;
 	if (result->fault == ARM_SUBNET_FULL) {
 		/* A smaller number of addresses may still fit. */
-		node->step_max = result->change.step / 2 ?: 1;
+		node->step_max = result->change.added / 2 ?: 1;
 		node->unassigned = result->wrote ? result->change.added : node->unassigned;
-		node->backoff_ms = result->change.step > 1 ? 0 : node->backoff_ms;
+		node->backoff_ms = result->change.added > 1 ? 0 : node->backoff_ms;
 	} else if (result->wrote || (result->counted && result->fault == ARM_FAILED)) {
 		/* The write may have taken effect, and then the last ipconfigs are real ones. */
 		node->unassigned = 0;
@@ -216,7 +215,7 @@ void node_publish(struct node *node, uint64_t now)
 
 bool node_is_short(const struct node *node)
 {
-	return !node->known || node->capacity < node->pods + node->nodes->spare;
+	return !node->known || node->secondaries < node->pods + node->nodes->spare;
 }
 
 bool node_needs_sync(const struct node *node, uint64_t now)

@@ -18,9 +18,8 @@ struct node {
 	struct nic_sync *sync;
 	unsigned int pods;
 
-	bool known; /* the NIC has been read, so the next two are valid */
+	bool known; /* the NIC has been read, so the next is valid */
 	unsigned int secondaries;
-	unsigned int capacity;	 /* how many pods those addresses are enough for */
 	unsigned int step_max;	 /* halved while the subnet is too full for a whole batch */
 	unsigned int unassigned; /* as in struct nic_sync_plan */
 	enum arm_fault fault;

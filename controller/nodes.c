@@ -13,11 +13,10 @@
 
 const struct config_key nodes_keys[] = {
 	{ "podCIDRs", CONFIG_PREFIXES, "10.224.0.0/16",
-	  .help = "As the agents have it. Only its families matter here." },
+	  .help = "As the agents have it. IPv6 is refused, since a NIC has only one such address." },
 	{ "vnet.podNetworks", CONFIG_JSON, .help = "As the agents have it." },
 	{ "spareAddresses", CONFIG_INT, "16",
-	  "How many addresses of each family a node keeps beyond those of its pods.", 1, 255,
-	  NULL },
+	  "How many addresses a node keeps beyond those of its pods.", 1, 255, NULL },
 	{ "batchSize", CONFIG_INT, "16",
 	  "A node's number of addresses grows to a multiple of this.", 1, 255, NULL },
 	{ "resyncInterval", CONFIG_DURATION, "10m", "How often every NIC is read again.", 1000,
@@ -193,10 +192,13 @@ int nodes_open(struct nodes **out, const struct nodes_options *options)
 	nodes->spare = config_int(options->config, "spareAddresses");
 	nodes->resync_ms = config_duration_ms(options->config, "resyncInterval");
 	nodes->goal.batch = config_int(options->config, "batchSize");
-	for (size_t i = config_prefixes(options->config, "podCIDRs", &ranges); i-- > 0;)
-		nodes->goal.families |= 1u << prefix_family(&ranges[i]);
-	if (!nodes->goal.families)
-		return fail(-EINVAL, "podCIDRs is empty");
+	for (size_t i = config_prefixes(options->config, "podCIDRs", &ranges); i-- > 0;) {
+		if (prefix_family(&ranges[i]) == FAMILY_V6)
+			return fail(-EINVAL,
+				    "podCIDRs has %s, but Azure gives a NIC only one IPv6 address, "
+				    "which is the node's: remove the prefix, or use ipam: overlay",
+				    prefix_text(&ranges[i]));
+	}
 
 	if (pod_networks_parse(&nodes->networks, config_json(options->config, "vnet.podNetworks"),
 			       &error))

@@ -125,7 +125,12 @@ static bool supply_family(struct vnet_addrs *source, const struct kube_node *nod
 		return false;
 
 	count = offer(source, nic, family);
-	if (refusal && refusal[0])
+	if (!count && family == FAMILY_V6)
+		supply_report(supply, family, "NoSecondaryAddresses",
+			      "Remove the IPv6 prefix from podCIDRs, or use ipam: overlay.",
+			      "%s has no secondary IPv6 address, and Azure allows a NIC none",
+			      nic.uplink->name);
+	else if (refusal && refusal[0])
 		supply_report(supply, family, "AddressesRefused",
 			      "See the Node's Events and the log of weft-azure.",
 			      "weft-azure cannot add addresses: %.260s", refusal);

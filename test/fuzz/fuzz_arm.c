@@ -5,7 +5,7 @@
 
 static void grow(cJSON *nic, unsigned int need)
 {
-	struct nic_goal goal = { 3, need, 16, NIC_ADDRESSES_MAX, "/group", need % 2 };
+	struct nic_goal goal = { need, 16, NIC_ADDRESSES_MAX, "/group", need % 2 };
 	unsigned int before = nic_size(nic);
 	struct nic_change change;
 

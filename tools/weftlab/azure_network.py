@@ -85,6 +85,8 @@ class Machine:
                 raise Refusal("NicIpConfigurationLimitReached", "Too many ipconfigs.")
             if len({config["name"] for config in configs}) < len(configs):
                 raise Refusal("DuplicateResourceName", "Two ipconfigs have one name.")
+            if sum(c["properties"]["privateIPAddressVersion"] == "IPv6" for c in configs) > 1:
+                raise Refusal("InvalidIpConfiguration", "A NIC has at most one IPv6 address.")
             for key in ("subnet", "applicationSecurityGroups"):
                 if len({str(config["properties"].get(key)) for config in configs}) > 1:
                     raise Refusal("InvalidIpConfiguration", f"The ipconfigs differ in {key}.")

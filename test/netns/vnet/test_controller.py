@@ -201,6 +201,13 @@ def test_a_wrong_secret_is_named_but_not_shown(lab, cloud):
     assert "AADSTS7000215" in done.stderr and "mistyped" not in done.stderr
 
 
+def test_ipv6_for_pods_is_refused(lab, cloud):
+    settings = {"podCIDRs": ",".join(plan.NODE_SUBNET)}
+    done = lab.run("node1", *command(lab, settings), "--dry-run", env=SECRET, check=False)
+    assert done.returncode == 1 and not cloud.calls
+    assert f"{plan.NODE_SUBNET[1]}, but Azure gives a NIC only one IPv6 address" in done.stderr
+
+
 def test_a_late_role_assignment_outlasts_the_first_token(lab, cloud):
     cloud.may_write, cloud.token_seconds = False, 4
     start(lab)
@@ -290,21 +297,19 @@ def test_a_pod_subnets_security_group_blocks_pods_but_not_their_node(make_lab):
     network = {
         "name": "apps",
         "subnet": plan.POD_SUBNET[0],
-        "subnetIPv6": plan.POD_SUBNET[1],
         "subnetID": SUBNETS["eth1"].upper(),
         "securityGroupID": cloud.network.security_group("apps", deny_tcp=[22]),
     }
-    settings = {"vnet.podNetworks": json.dumps([network]), "podCIDRs": ",".join(plan.NODE_SUBNET)}
+    settings = {"vnet.podNetworks": json.dumps([network]), "podCIDRs": plan.NODE_SUBNET[0]}
     run_agent(lab, "node1", **settings)
     start(lab, **settings)
     lab.agents.wait_until_ready("node1")
     pod = add_pod(lab, "shop/web", "node1")
     for host in (pod, "node1"):
         serve(lab, host, 22, 80)
-    for family in (4, 6):
-        reaches(lab, "outside", pod.address(family), 80)
-        blocked(lab, "outside", pod.address(family), 22)
-        reaches(lab, "outside", lab.address("node1", family), 22)
+    reaches(lab, "outside", pod.address(), 80)
+    blocked(lab, "outside", pod.address(), 22)
+    reaches(lab, "outside", lab.address("node1"), 22)
     assert {nic for nic, _ in cloud.machines["node1"].assigned} == {"eth1"}
     reported(lab, "node2", "PodNICMissing", "no NIC")
     assert not cloud.machines["node2"].assigned
