@@ -40,6 +40,7 @@ def kustomize(folder):
         ({"podCidrs": ["10.0.0.0/8"]}, "podCidrs"),
         ({"podCIDRs": ["10.256.0.0/16"]}, "10.256.0.0/16"),
         ({"podCIDRs": ["10.1.0.0/16", "10.2.0.0/16"]}, "one prefix of each family"),
+        ({"podCIDRs": ["fd00::/64"], "config": {"ipam": "vnet"}}, "only one IPv6 address"),
         ({"apiServer": "http://api.test"}, "apiServer"),
         ({"agent": {"maxSurge": 0}}, "maxSurge"),
         ({"config": {"policy": {"rejects": True}}}, "rejects"),

@@ -4,6 +4,9 @@
 {{- if and (ne (dig "ipam" "overlay" .Values.config) "vnet") (gt (len .Values.podCIDRs) $families) }}
 {{- fail "podCIDRs takes at most one prefix of each family" }}
 {{- end }}
+{{- if and $ipv6 (eq (dig "ipam" "overlay" .Values.config) "vnet") }}
+{{- fail "config.ipam=vnet takes no IPv6 prefix in podCIDRs: Azure gives a NIC only one IPv6 address, which is the node's" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
