@@ -37,7 +37,8 @@ rules:
     verbs: [list, watch, patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    # A pod whose address Azure has taken for good is deleted, so that it is recreated.
+    verbs: [list, watch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
@@ -51,7 +52,8 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create]
+    # Agents agree to give addresses back in their Leases.
+    verbs: [create, list, watch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [weft-azure]
