@@ -30,6 +30,7 @@ resource "azurerm_role_definition" "this" {
   permissions {
     actions = [
       "Microsoft.Compute/locations/operations/read",
+      "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/networkInterfaces/read",
       "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/read",
       "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/write",
       # Node auto-provisioning makes single VMs, whose NICs are resources of their own.
