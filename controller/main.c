@@ -161,7 +161,9 @@ static int open_session(struct controller *controller)
 			   .silence_ms = SILENCE_MS,
 			   .on_failure = on_watch_failure,
 			   .context = controller },
-		.kinds = KINDS,
+		/* Addresses are added even without the agents' Leases, so nothing waits for those.
+		 */
+		.kinds = controller->dry_run ? KINDS : KINDS | KUBE_BIT(KUBE_LEASE),
 		.component = "weft-azure",
 		.node_name = getenv("NODE_NAME") ?: controller->host,
 	};

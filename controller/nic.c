@@ -8,7 +8,6 @@
 #include <sys/param.h>
 
 #define CONFIGS "properties.ipConfigurations"
-#define NAME_PREFIX "weft-"
 #define PROVIDERS "/subscriptions/?*/resourceGroups/?*/providers/"
 #define ID_MAX 1024
 
@@ -30,16 +29,16 @@ enum resource_type resource_type_of(const char *id)
 	return RESOURCE_OTHER;
 }
 
-static cJSON *configs_of(const cJSON *nic)
+cJSON *nic_configs(const cJSON *nic)
 {
 	const cJSON *configs = json_get(nic, CONFIGS);
 
 	return cJSON_IsArray(configs) ? (cJSON *)configs : NULL;
 }
 
-static const cJSON *primary_config(const cJSON *nic)
+const cJSON *nic_primary_config(const cJSON *nic)
 {
-	const cJSON *configs = configs_of(nic);
+	const cJSON *configs = nic_configs(nic);
 	const cJSON *config;
 
 	cJSON_ArrayForEach(config, configs) {
@@ -51,7 +50,7 @@ static const cJSON *primary_config(const cJSON *nic)
 
 bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone)
 {
-	const char *subnet = json_string(primary_config(nic), "properties.subnet.id", "");
+	const char *subnet = json_string(nic_primary_config(nic), "properties.subnet.id", "");
 
 	if (*subnet_id)
 		return strcasecmp(subnet, subnet_id) == 0;
@@ -60,7 +59,7 @@ bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone)
 
 unsigned int nic_secondaries(const cJSON *nic)
 {
-	const cJSON *configs = configs_of(nic);
+	const cJSON *configs = nic_configs(nic);
 	unsigned int count = 0;
 	const cJSON *config;
 
@@ -75,39 +74,40 @@ unsigned int nic_secondaries(const cJSON *nic)
 
 unsigned int nic_size(const cJSON *nic)
 {
-	return cJSON_GetArraySize(configs_of(nic));
+	return cJSON_GetArraySize(nic_configs(nic));
 }
 
-static bool has_name(const cJSON *configs, const char *name)
+const cJSON *nic_find_named(const cJSON *list, const char *name)
 {
-	const cJSON *config;
+	const cJSON *item;
 
-	cJSON_ArrayForEach(config, configs) {
-		if (strcasecmp(json_string(config, "name", ""), name) == 0)
-			return true;
+	cJSON_ArrayForEach(item, list) {
+		if (strcasecmp(json_string(item, "name", ""), name) == 0)
+			return item;
 	}
-	return false;
+	return NULL;
 }
 
 /* Azure wants every ipconfig of a NIC in the same subnet and application security groups. */
-static bool add_config(cJSON *nic, bool standalone, unsigned int *number)
+bool nic_add_config(cJSON *nic, bool standalone, const char *addr, unsigned int *number)
 {
-	const cJSON *primary = primary_config(nic);
+	const cJSON *primary = nic_primary_config(nic);
 	cJSON *config = cJSON_CreateObject();
 	cJSON *properties;
 	char name[32];
 
 	do {
-		snprintf(name, sizeof(name), NAME_PREFIX "%u", ++*number);
-	} while (has_name(configs_of(nic), name));
+		snprintf(name, sizeof(name), NIC_CONFIG_PREFIX "%u", ++*number);
+	} while (nic_find_named(nic_configs(nic), name));
 
-	return cJSON_AddItemToArray(configs_of(nic), config) &&
+	return cJSON_AddItemToArray(nic_configs(nic), config) &&
 	       cJSON_AddStringToObject(config, "name", name) &&
 	       (properties = cJSON_AddObjectToObject(config, "properties")) &&
 	       cJSON_AddFalseToObject(properties, "primary") &&
 	       cJSON_AddStringToObject(properties, "privateIPAddressVersion", "IPv4") &&
-	       (!standalone ||
-		cJSON_AddStringToObject(properties, "privateIPAllocationMethod", "Dynamic")) &&
+	       (!standalone || cJSON_AddStringToObject(properties, "privateIPAllocationMethod",
+						       addr ? "Static" : "Dynamic")) &&
+	       (!addr || cJSON_AddStringToObject(properties, "privateIPAddress", addr)) &&
 	       json_copy_member(properties, primary, "properties.subnet") &&
 	       json_copy_member(properties, primary, "properties.applicationSecurityGroups");
 }
@@ -125,39 +125,28 @@ static int set_group(cJSON *nic, const char *id, bool *changed)
 	return cJSON_AddStringToObject(group, "id", id) ? 0 : -ENOMEM;
 }
 
+unsigned int nic_target(unsigned int need, unsigned int batch)
+{
+	return roundup(need, batch);
+}
+
 int nic_grow(cJSON *nic, const struct nic_goal *goal, struct nic_change *out)
 {
 	unsigned int have = nic_secondaries(nic);
-	unsigned int wanted = have < goal->need ? roundup(goal->need, goal->batch) - have : 0;
+	unsigned int wanted = have < goal->need ? nic_target(goal->need, goal->batch) - have : 0;
 	unsigned int number = 0;
 
 	*out = (struct nic_change){};
-	if (!*json_string(primary_config(nic), "properties.subnet.id", ""))
+	if (!*json_string(nic_primary_config(nic), "properties.subnet.id", ""))
 		return -EINVAL;
 
 	while (nic_size(nic) < NIC_ADDRESSES_MAX && out->added < MIN(wanted, goal->step_max)) {
-		if (!add_config(nic, goal->standalone, &number))
+		if (!nic_add_config(nic, goal->standalone, NULL, &number))
 			return -ENOMEM;
 		out->added++;
 	}
 	out->at_limit = wanted && !out->added;
 	return set_group(nic, goal->security_group_id, &out->regrouped);
-}
-
-unsigned int nic_take_back(cJSON *nic, unsigned int count)
-{
-	cJSON *configs = configs_of(nic);
-	unsigned int taken = 0;
-
-	for (int i = cJSON_GetArraySize(configs); taken < count && i-- > 1;) {
-		const char *name = json_string(cJSON_GetArrayItem(configs, i), "name", "");
-
-		if (strncmp(name, NAME_PREFIX, strlen(NAME_PREFIX)) == 0) {
-			cJSON_DeleteItemFromArray(configs, i);
-			taken++;
-		}
-	}
-	return taken;
 }
 
 /*

@@ -8,6 +8,7 @@
 #include "weft/addr.h"
 
 #define NIC_ADDRESSES_MAX 256
+#define NIC_CONFIG_PREFIX "weft-" /* of the names of the ipconfigs that weft-azure adds */
 #define INSTANCE_NICS "properties.networkProfileConfiguration.networkInterfaceConfigurations"
 
 enum resource_type {
@@ -19,6 +20,11 @@ enum resource_type {
 
 /* RESOURCE_OTHER for any id that would not be a plain path in a URL. */
 enum resource_type resource_type_of(const char *id);
+
+/* These accept and may return NULL. Azure's names ignore case. */
+cJSON *nic_configs(const cJSON *nic);
+const cJSON *nic_primary_config(const cJSON *nic);
+const cJSON *nic_find_named(const cJSON *list, const char *name);
 
 /* Whether it is in this subnet; with "", whether it is the primary NIC or `alone`. */
 bool nic_is_wanted(const cJSON *nic, const char *subnet_id, bool alone);
@@ -44,8 +50,11 @@ struct nic_change {
 /* Returns 0, -ENOMEM, or -EINVAL if it has no ipconfig with a subnet. */
 int nic_grow(cJSON *nic, const struct nic_goal *goal, struct nic_change *out);
 
-/* Removes up to `count` of the ipconfigs that nic_grow() added last. Returns how many. */
-unsigned int nic_take_back(cJSON *nic, unsigned int count);
+/* How many addresses a NIC grows or shrinks to. */
+unsigned int nic_target(unsigned int need, unsigned int batch);
+
+/* With a NULL `addr` Azure chooses one. `number` starts at 0. Returns false without memory. */
+bool nic_add_config(cJSON *nic, bool standalone, const char *addr, unsigned int *number);
 
 /* The body of a PUT that changes an instance's NICs and nothing else. */
 cJSON *instance_update(const cJSON *instance);

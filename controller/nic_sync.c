@@ -10,6 +10,7 @@
 
 #define COMPUTE_VERSION "2024-07-01"
 #define NETWORK_VERSION "2024-05-01"
+#define INSTANCE_NETWORK_VERSION "2018-10-01"
 #define POLL_DEFAULT_S 2
 #define POLL_MAX_S 120
 #define OPERATION_MAX_MS (15 * 60 * 1000)
@@ -24,7 +25,12 @@ struct nic_sync {
 	bool finished;
 	bool writing;
 
-	char *path; /* of what was read last */
+	char *path; /* of what is to be written */
+	char *etag;
+	cJSON *instance;
+	cJSON *instance_nic; /* in `instance` */
+	bool listing;	     /* the request for its addresses is under way */
+	bool listing_denied;
 	cJSON *vm;
 	const cJSON *nic_reference; /* in `vm`: the one being read */
 	char *operation;	    /* the URL to poll while a write is under way */
@@ -51,6 +57,26 @@ static void poll_later(struct nic_sync *sync, const struct fetch_result *reply)
 		timer_arm(sync->timer, MIN(seconds, POLL_MAX_S) * 1000ULL);
 }
 
+/* One address that is taken fails the whole write. If ARM names none, all count as refused. */
+static void fail_with(struct nic_sync *sync, const struct fetch_result *reply, const cJSON *body)
+{
+	struct nic_sync_result *result = &sync->result;
+	enum arm_fault fault = reply_fault(reply->status, body, &result->why);
+	AUTO(free) char *text = cJSON_PrintUnformatted(json_get(body, "error"));
+	const char *cursor = result->found.reclaimed.text;
+	char addr[ADDR_TEXT_SIZE];
+
+	if (text && fault != ARM_BUSY && reply->status <= 400) {
+		while (addr_list_next(&cursor, addr)) {
+			if (addr_list_has(text, addr))
+				addr_list_add(&result->refused, addr);
+		}
+		if (!*result->refused.text)
+			result->refused = result->found.reclaimed;
+	}
+	finish(sync, fault, NULL);
+}
+
 static void on_reply(void *context, const struct fetch_result *reply)
 {
 	AUTO(cJSON_Delete) cJSON *body = NULL;
@@ -65,6 +91,11 @@ static void on_reply(void *context, const struct fetch_result *reply)
 
 	if (!reply->error && reply->status / 100 == 2) {
 		sync->step(sync, reply, body);
+	} else if (sync->listing && reply->status == 403) {
+		/* A role without this right must still be able to add addresses. */
+		sync->listing_denied = true;
+		reply_fault(reply->status, body, &sync->result.why);
+		sync->step(sync, reply, NULL);
 	} else if (sync->operation && transient) {
 		poll_later(sync, reply);
 	} else if (reply->error) {
@@ -75,7 +106,7 @@ static void on_reply(void *context, const struct fetch_result *reply)
 		sync->result.retry_after_s = reply->retry_after_s;
 		sync->result.throttles_all = reply->status == 429 &&
 					     (!sync->writing || strstr(code, "RequestsThrottled"));
-		finish(sync, reply_fault(reply->status, body, &sync->result.why), NULL);
+		fail_with(sync, reply, body);
 	}
 	if (sync->fetch == fetch)
 		sync->fetch = NULL;
@@ -100,7 +131,7 @@ static void on_poll(struct nic_sync *sync, const struct fetch_result *reply, cJS
 	if (state == OPERATION_RUNNING)
 		poll_later(sync, reply);
 	else if (state == OPERATION_FAILED)
-		finish(sync, reply_fault(reply->status, body, &sync->result.why), NULL);
+		fail_with(sync, reply, body);
 	else
 		finish(sync, ARM_OK, NULL);
 }
@@ -124,48 +155,74 @@ static void on_written(struct nic_sync *sync, const struct fetch_result *reply, 
 
 static void write_back(struct nic_sync *sync, const cJSON *resource)
 {
-	const char *etag = json_string(resource, "etag", fetch_header(sync->fetch, "ETag"));
 	bool standalone = sync->plan.goal.standalone;
 	AUTO(cJSON_Delete) cJSON *update = standalone ? NULL : instance_update(resource);
 
 	sync->step = on_written;
 	sync->writing = true;
-	if (!etag || !*etag)
+	if (!sync->etag || !*sync->etag)
 		finish(sync, ARM_FAILED, "ARM gave no ETag, so a write could undo another's");
 	else if (!standalone && !update)
 		finish(sync, ARM_FAILED, "out of memory");
 	else if (monotonic_ms() >= *sync->plan.may_write_until_ms)
 		finish(sync, ARM_BUSY, "no longer the leader");
 	else
-		call(sync, "PUT", sync->path, etag, update ?: resource);
+		call(sync, "PUT", sync->path, sync->etag, update ?: resource);
 }
 
-/* `nic` is `resource`, or a part of it. */
-static void grow(struct nic_sync *sync, const cJSON *resource, cJSON *nic)
+static bool has_state(const cJSON *resource, const char *state)
 {
-	const char *state = json_string(resource, "properties.provisioningState", "");
-	struct nic_change *change = &sync->result.change;
-	unsigned int taken = 0;
-	int err;
+	return strcmp(json_string(resource, "properties.provisioningState", ""), state) == 0;
+}
 
-	if (!sync->plan.dry_run &&
-	    (strcmp(state, "Updating") == 0 || strcmp(state, "Deleting") == 0)) {
+/* `nic` is `resource`, or a part of it. `live` has its addresses, unless it is NULL. */
+static void edit(struct nic_sync *sync, const cJSON *resource, cJSON *nic, const cJSON *live)
+{
+	struct nic_sync_result *result = &sync->result;
+	const struct nic_sync_plan *plan = &sync->plan;
+	bool edited = false;
+	int err = 0;
+
+	if (!plan->dry_run &&
+	    (has_state(resource, "Updating") || has_state(resource, "Deleting"))) {
 		finish(sync, ARM_BUSY, "another operation is under way");
 		return;
 	}
-	if (strcmp(state, "Failed") == 0)
-		taken = nic_take_back(nic, sync->plan.unassigned);
-	sync->result.counted = true;
-	sync->result.secondaries = nic_secondaries(nic);
-	err = nic_grow(nic, &sync->plan.goal, change);
-	if (err)
+	result->listed = nic_has_addresses(live);
+	if (result->listed && has_state(resource, "Failed"))
+		edited = nic_drop_unassigned(nic, live);
+	result->counted = true;
+	result->secondaries = nic_secondaries(nic);
+	if (result->listed)
+		err = nic_edit(nic, live, &plan->goal, &plan->usage, &result->found);
+
+	/* Addresses that Azure chooses come in a later write, lest it choose a reclaimed one. */
+	if (!err && !*result->found.reclaimed.text)
+		err = nic_grow(nic, &plan->goal, &result->change);
+	edited |= result->change.added || result->change.regrouped || result->found.removed ||
+		  *result->found.reclaimed.text;
+
+	if (err == -EINVAL)
 		finish(sync, ARM_FAILED, "ARM's description of the NIC names no subnet");
-	else if ((change->added || change->regrouped || taken) && !sync->plan.dry_run)
+	else if (err)
+		finish(sync, ARM_FAILED, "out of memory");
+	else if (edited && !plan->dry_run)
 		write_back(sync, resource);
-	else if (change->at_limit)
+	else if (sync->listing_denied)
+		finish(sync, ARM_DENIED, NULL);
+	else if (plan->needs_addresses && !result->listed)
+		finish(sync, ARM_FAILED, "ARM's description of the NIC names no address");
+	else if (result->change.at_limit)
 		finish(sync, ARM_LIMIT, "it holds 256 addresses, which is Azure's limit");
 	else
 		finish(sync, ARM_OK, NULL);
+}
+
+static void keep_etag(struct nic_sync *sync, const cJSON *resource)
+{
+	const char *etag = json_string(resource, "etag", fetch_header(sync->fetch, "ETag"));
+
+	sync->etag = etag ? strdup(etag) : NULL;
 }
 
 static void no_nic(struct nic_sync *sync)
@@ -177,18 +234,48 @@ static void no_nic(struct nic_sync *sync)
 	finish(sync, ARM_NO_NIC, NULL);
 }
 
+static void on_addresses(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
+{
+	const char *name = json_string(sync->instance_nic, "name", "");
+
+	sync->listing = false;
+	edit(sync, sync->instance, sync->instance_nic,
+	     nic_find_named(json_get(body, "value"), name));
+}
+
+static void read_addresses(struct nic_sync *sync)
+{
+	AUTO(free)
+	char *path = text_printf("%s/networkInterfaces?api-version=" INSTANCE_NETWORK_VERSION,
+				 sync->plan.resource_id);
+
+	sync->step = on_addresses;
+	sync->listing = true;
+	if (path)
+		call(sync, "GET", path, NULL, NULL);
+	else
+		finish(sync, ARM_FAILED, "out of memory");
+}
+
 static void on_instance(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
 {
-	const cJSON *nics = json_get(body, INSTANCE_NICS);
+	const cJSON *nics;
 	cJSON *nic;
 
+	keep_etag(sync, body);
+	sync->instance = cJSON_Duplicate(body, true);
+	nics = json_get(sync->instance, INSTANCE_NICS);
 	cJSON_ArrayForEach(nic, nics) {
-		if (nic_is_wanted(nic, sync->plan.subnet_id, !nics->child->next)) {
-			grow(sync, body, nic);
-			return;
-		}
+		if (nic_is_wanted(nic, sync->plan.subnet_id, !nics->child->next))
+			break;
 	}
-	no_nic(sync);
+	sync->instance_nic = nic;
+	if (!nic)
+		no_nic(sync);
+	else if (sync->plan.needs_addresses || has_state(body, "Failed"))
+		read_addresses(sync);
+	else
+		edit(sync, sync->instance, nic, NULL);
 }
 
 static void read_resource(struct nic_sync *sync, const char *id, const char *version)
@@ -219,10 +306,12 @@ static void on_nic(struct nic_sync *sync, const struct fetch_result *reply, cJSO
 	bool primary =
 		reference->prev == reference || json_bool(reference, "properties.primary", false);
 
-	if (nic_is_wanted(body, sync->plan.subnet_id, primary))
-		grow(sync, body, body);
-	else
+	if (!nic_is_wanted(body, sync->plan.subnet_id, primary)) {
 		read_nic(sync, reference->next);
+		return;
+	}
+	keep_etag(sync, body);
+	edit(sync, body, body, body);
 }
 
 static void on_vm(struct nic_sync *sync, const struct fetch_result *reply, cJSON *body)
@@ -268,6 +357,8 @@ void nic_sync_free(struct nic_sync *sync)
 	fetch_cancel(sync->fetch);
 	event_free(sync->timer);
 	cJSON_Delete(sync->vm);
+	cJSON_Delete(sync->instance);
+	free(sync->etag);
 	free(sync->operation);
 	free(sync->path);
 	free(sync);

@@ -1,12 +1,12 @@
 /*
- * One sync of a node's NIC with ARM: read it, add addresses if it has too few, and wait for the
+ * One sync of a node's NIC with ARM: read it, add or remove addresses, and wait for the
  * operation. A sync never retries. The next one starts from a fresh read, so nothing stale is ever
  * written.
  */
 #pragma once
 
 #include "controller/arm.h"
-#include "controller/nic.h"
+#include "controller/nic_edit.h"
 
 struct nic_sync_result {
 	enum arm_fault fault;
@@ -17,6 +17,9 @@ struct nic_sync_result {
 	unsigned int secondaries; /* before any write */
 	bool wrote;
 	struct nic_change change;
+	bool listed; /* its addresses were read, so the next is valid */
+	struct nic_findings found;
+	struct addr_list refused; /* those of found.reclaimed that Azure will not give back */
 };
 
 /* Strings must outlive the sync. */
@@ -24,7 +27,8 @@ struct nic_sync_plan {
 	const char *resource_id; /* of an instance or a VM */
 	const char *subnet_id;	 /* "" for the primary NIC */
 	struct nic_goal goal;
-	unsigned int unassigned; /* ipconfigs that a full subnet may have left without addresses */
+	struct nic_usage usage;
+	bool needs_addresses; /* for an instance, they take a request of their own */
 	const uint64_t *may_write_until_ms;
 	bool dry_run;
 	void (*on_done)(void *context, const struct nic_sync_result *result);

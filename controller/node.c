@@ -1,7 +1,7 @@
 /*
  * A node needs an address for each pod that is bound to it, and some to spare. Its NIC is synced
- * when that need outgrows what was last seen there, when the node reboots or is made again, and
- * now and then in case something else took addresses away.
+ * when that need outgrows what was last seen there, when the node reboots or is made again, when
+ * a surplus has lasted, when its agent has news, and now and then in any case.
  */
 #include "controller/node.h"
 
@@ -17,6 +17,7 @@
 #define RETRY_MAX_MS 60000
 #define RETRY_AFTER_MAX_S 3600
 #define REPUBLISH_MS 1000
+#define AGENT_GAP_MS 2000 /* so that no agent can use up ARM's rate limit */
 
 static const struct {
 	const char *reason;
@@ -57,10 +58,18 @@ void node_reset(struct node *node)
 {
 	node_end_sync(node);
 	node->known = false;
-	node->due_ms = node->backoff_ms = node->unassigned = 0;
+	node->due_ms = node->backoff_ms = 0;
+	node->request_id = node->set_aside = node->release_ms = node->lost_since_ms = 0;
+	free(take(node->requested));
+	free(take(node->refused));
 	node->step_max = NIC_ADDRESSES_MAX;
 	node->fault = ARM_OK;
 	node->problem[0] = '\0';
+}
+
+static unsigned int target_of(const struct node *node)
+{
+	return nic_target(node->pods + node->nodes->spare, node->nodes->goal.batch);
 }
 
 /* ---- Results ---- */
@@ -103,6 +112,8 @@ static void print_plan(const struct node *node, const struct nic_sync_result *re
 	printf("%s: %u pods, %u addresses", node->name, node->pods, result->secondaries);
 	if (result->change.added)
 		printf("; would add %u", result->change.added);
+	if (result->secondaries > target_of(node))
+		printf("; %u are surplus", result->secondaries - target_of(node));
 	if (result->change.regrouped)
 		printf("; would set the security group");
 	putchar('\n');
@@ -112,10 +123,15 @@ static void note_success(struct node *node, const struct nic_sync_result *result
 {
 	uint64_t resync_ms = node->nodes->resync_ms;
 
-	node->unassigned = 0;
 	if (result->wrote) {
 		/* Read it back at once. If writes keep having no effect, the back-off grows. */
-		log_info("added %u addresses to node %s", result->change.added, node->name);
+		if (*result->found.reclaimed.text)
+			log_info("gave node %s its addresses back", node->name);
+		else if (result->found.removed)
+			log_info("removed %u addresses from node %s", result->found.removed,
+				 node->name);
+		else
+			log_info("added %u addresses to node %s", result->change.added, node->name);
 		back_off(node, 0);
 		if (node->backoff_ms == RETRY_MIN_MS)
 			node->not_before_ms = 0;
@@ -129,6 +145,17 @@ static void note_success(struct node *node, const struct nic_sync_result *result
 		print_plan(node, result);
 }
 
+static void use_addresses(struct node *node, const struct nic_sync_result *result)
+{
+	bool settled = !result->wrote && (result->fault == ARM_OK || result->fault == ARM_LIMIT);
+
+	/* The request stands while a removal may be under way, and until it has been read back. */
+	if (!result->found.removed)
+		node_update_request(node, &result->found);
+	if (settled || result->fault != ARM_OK)
+		node_handle_losses(node, result->found.held.text, settled);
+}
+
 static void on_synced(void *context, const struct nic_sync_result *result)
 {
 	struct node *node = context;
@@ -139,7 +166,7 @@ static void on_synced(void *context, const struct nic_sync_result *result)
 	nodes->writes += result->wrote;
 	node->checked = result->fault != ARM_BUSY;
 	if (result->counted) {
-		if (result->secondaries > node->secondaries)
+		if (result->secondaries != node->secondaries)
 			node->backoff_ms = 0;
 		node->known = true;
 		node->secondaries = result->secondaries;
@@ -149,15 +176,17 @@ static void on_synced(void *context, const struct nic_sync_result *result)
 	if (result->fault == ARM_SUBNET_FULL) {
 		/* A smaller number of addresses may still fit. */
 		node->step_max = result->change.added / 2 ?: 1;
-		node->unassigned = result->wrote ? result->change.added : node->unassigned;
 		node->backoff_ms = result->change.added > 1 ? 0 : node->backoff_ms;
-	} else if (result->wrote || (result->counted && result->fault == ARM_FAILED)) {
-		/* The write may have taken effect, and then the last ipconfigs are real ones. */
-		node->unassigned = 0;
 	}
 
 	if (result->fault == ARM_OK) {
 		note_success(node, result);
+	} else if (*result->refused.text) {
+		/* The others are asked for at once, before Azure gives them to someone else. */
+		log_info("node %s cannot have an address back: %s", node->name,
+			 result->why.message);
+		node_note_refused(node, result->refused.text);
+		node->due_ms = 0;
 	} else {
 		back_off(node, wait_s);
 		/* Busy for a minute is a failure like any other. */
@@ -169,6 +198,8 @@ static void on_synced(void *context, const struct nic_sync_result *result)
 	/* A full NIC is left alone until the need falls or the next resync is due. */
 	if (result->fault == ARM_LIMIT)
 		node->due_ms = monotonic_ms() + nodes->resync_ms;
+	if (result->listed && !nodes->options->dry_run)
+		use_addresses(node, result);
 	node_end_sync(node);
 }
 
@@ -181,19 +212,28 @@ static void on_published(void *context, const struct kube_reply *reply)
 	nodes->cannot_publish = reply->error;
 }
 
+static bool is_published(const struct node *node, const char *count)
+{
+	const struct labels *shown = &node->object->meta.annotations;
+
+	if (!node->known && !node->fault)
+		return true;
+	return (!node->known || strcmp(labels_get(shown, ADDRESS_COUNT_KEY) ?: "", count) == 0) &&
+	       strcmp(labels_get(shown, ADDRESS_ERROR_KEY) ?: "", node->problem) == 0 &&
+	       (!node->request_id ||
+		release_equal(node_request(node), release_read(&node->object->meta)));
+}
+
 /* The count tells the agent to read IMDS again, and the error goes into a failed ADD. */
 void node_publish(struct node *node, uint64_t now)
 {
-	const struct labels *shown = &node->object->meta.annotations;
 	AUTO(cJSON_Delete) cJSON *patch = NULL;
 	AUTO(free) char *path = NULL;
 	cJSON *annotations;
 	char count[12];
 
 	snprintf(count, sizeof(count), "%u", node->secondaries);
-	if ((!node->known && !node->fault) || now - node->published_ms < REPUBLISH_MS ||
-	    ((!node->known || strcmp(labels_get(shown, ADDRESS_COUNT_KEY) ?: "", count) == 0) &&
-	     strcmp(labels_get(shown, ADDRESS_ERROR_KEY) ?: "", node->problem) == 0))
+	if (now - node->published_ms < REPUBLISH_MS || is_published(node, count))
 		return;
 
 	node->published_ms = now;
@@ -206,6 +246,8 @@ void node_publish(struct node *node, uint64_t now)
 		cJSON_AddStringToObject(annotations, ADDRESS_ERROR_KEY, node->problem);
 	else
 		cJSON_AddNullToObject(annotations, ADDRESS_ERROR_KEY);
+	if (node->request_id && !release_write(annotations, node_request(node)))
+		return;
 	path = kube_path(KUBE_NODE, NULL, node->name);
 	kube_requests_send(&node->nodes->options->session->requests, "PATCH", path, patch,
 			   KUBE_NODE, on_published, node->nodes);
@@ -215,7 +257,16 @@ void node_publish(struct node *node, uint64_t now)
 
 bool node_is_short(const struct node *node)
 {
-	return !node->known || node->secondaries < node->pods + node->nodes->spare;
+	return !node->known ||
+	       node->secondaries < node->pods + node->nodes->spare + node->set_aside;
+}
+
+void node_time_surplus(struct node *node, uint64_t now)
+{
+	if (!node->known || node->secondaries <= target_of(node))
+		node->release_ms = 0;
+	else if (!node->release_ms)
+		node->release_ms = now + node->nodes->release_delay_ms;
 }
 
 bool node_needs_sync(const struct node *node, uint64_t now)
@@ -224,6 +275,10 @@ bool node_needs_sync(const struct node *node, uint64_t now)
 		return false;
 	if (node->nodes->options->dry_run)
 		return !node->checked;
+	if (node->started_ms < node->release_ms && now >= node->release_ms)
+		return true;
+	if (node->agent_wrote && now - node->started_ms >= AGENT_GAP_MS)
+		return true;
 	/* A shortage calls for a sync. If the NIC is full, the end of the shortage does. */
 	return now >= node->due_ms || node_is_short(node) != (node->fault == ARM_LIMIT);
 }
@@ -235,12 +290,16 @@ void node_start_sync(struct node *node)
 	struct nic_sync_plan plan = { .resource_id = node_resource_id(node->object),
 				      .subnet_id = network ? network->subnet_id : "",
 				      .goal = nodes->goal,
-				      .unassigned = node->unassigned,
 				      .may_write_until_ms = nodes->options->may_write_until_ms,
 				      .dry_run = nodes->options->dry_run,
 				      .on_done = on_synced,
 				      .context = node };
 
+	node->started_ms = monotonic_ms();
+	node->agent_wrote = false;
+	node_describe_usage(node, &plan.usage);
+	plan.needs_addresses =
+		plan.usage.may_release || *plan.usage.requested.text || node_reports_missing(node);
 	plan.goal.need = node->pods + nodes->spare;
 	plan.goal.step_max = node->step_max;
 	plan.goal.security_group_id = network ? network->security_group_id : "";

@@ -4,6 +4,7 @@
 #include "controller/nodes.h"
 #include "controller/nic_sync.h"
 #include "lib/azure/pod_network.h"
+#include "lib/azure/release.h"
 #include "lib/base/hash_index.h"
 
 struct node {
@@ -20,11 +21,19 @@ struct node {
 
 	bool known; /* the NIC has been read, so the next is valid */
 	unsigned int secondaries;
-	unsigned int step_max;	 /* halved while the subnet is too full for a whole batch */
-	unsigned int unassigned; /* as in struct nic_sync_plan */
+	unsigned int step_max; /* halved while the subnet is too full for a whole batch */
 	enum arm_fault fault;
 	char problem[320];
 
+	int64_t request_id; /* of this leader's newest request to release addresses, or 0 */
+	char *requested;
+	unsigned int set_aside; /* how many of those are still on the NIC */
+	uint64_t release_ms;	/* when the surplus has lasted long enough; 0 without one */
+	char *refused;		/* lost addresses that Azure will not give back */
+	uint64_t lost_since_ms;
+	bool agent_wrote; /* its Lease has changed since the last sync started */
+
+	uint64_t started_ms;	/* of the last sync */
 	uint64_t due_ms;	/* of the next routine sync */
 	uint64_t not_before_ms; /* the end of a back-off */
 	uint64_t published_ms;
@@ -38,6 +47,7 @@ struct nodes {
 	struct nic_goal goal;
 	unsigned int spare;
 	uint64_t resync_ms;
+	uint64_t release_delay_ms;
 	struct node *list; /* oldest first, which is the order of a dry run's output */
 	struct hash_index by_name;
 	unsigned int running_syncs;
@@ -58,6 +68,9 @@ void node_reset(struct node *node);
 
 /* Whether the NIC has too few addresses, or has not been read. */
 bool node_is_short(const struct node *node);
+
+/* Starts or stops the wait before a surplus is given back. */
+void node_time_surplus(struct node *node, uint64_t now);
 bool node_needs_sync(const struct node *node, uint64_t now);
 void node_start_sync(struct node *node);
 void node_end_sync(struct node *node);
@@ -67,3 +80,17 @@ void node_set_problem(struct node *node, enum arm_fault fault, const char *why);
 
 /* Brings the Node's annotations up to date. */
 void node_publish(struct node *node, uint64_t now);
+
+/* ---- node_addresses.c ---- */
+
+/* This leader's newest request to release addresses, or else the one that binds the agent. */
+struct release node_request(const struct node *node);
+bool node_reports_missing(const struct node *node);
+
+/* `usage` starts as zeroes. */
+void node_describe_usage(const struct node *node, struct nic_usage *usage);
+void node_update_request(struct node *node, const struct nic_findings *found);
+void node_note_refused(struct node *node, const char *addrs);
+
+/* Has pods recreated whose addresses are not `held`. `settled` says that no write is to follow. */
+void node_handle_losses(struct node *node, const char *held, bool settled);

@@ -19,6 +19,9 @@ const struct config_key nodes_keys[] = {
 	  "How many addresses a node keeps beyond those of its pods.", 1, 255, NULL },
 	{ "batchSize", CONFIG_INT, "16",
 	  "A node's number of addresses grows to a multiple of this.", 1, 255, NULL },
+	{ "releaseDelay", CONFIG_DURATION, "10m",
+	  "How long a node has a surplus of addresses before it gives them back.", 1000,
+	  365 * 86400000LL, NULL },
 	{ "resyncInterval", CONFIG_DURATION, "10m", "How often every NIC is read again.", 1000,
 	  86400000, NULL },
 	{},
@@ -39,7 +42,7 @@ static const char *node_label(const void *node, const char *key)
 
 static void drop_node(struct nodes *nodes, struct node *node)
 {
-	node_end_sync(node);
+	node_reset(node);
 	hash_remove(&nodes->by_name, node);
 	DL_DELETE(nodes->list, node);
 	kube_object_unref(&node->object->meta);
@@ -101,12 +104,24 @@ static void count_pod(struct nodes *nodes, const struct kube_pod *pod, int chang
 		node->pods += change;
 }
 
+/* The news is a lost address, or an answer that may be awaited or was meant for another leader. */
+static void on_lease(struct nodes *nodes, const struct kube_lease *lease)
+{
+	struct node *node = hash_find_string(&nodes->by_name, lease->holder);
+
+	if (node &&
+	    (node->set_aside || node->sync || !node->request_id || node_reports_missing(node)))
+		node->agent_wrote = true;
+}
+
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
 	const struct kube_object *either = new ?: old;
 
 	if (kube_as_node(either))
 		on_node(context, either->name, kube_as_node(new));
+	if (kube_as_lease(new))
+		on_lease(context, kube_as_lease(new));
 	count_pod(context, kube_as_pod(old), -1);
 	count_pod(context, kube_as_pod(new), 1);
 }
@@ -127,6 +142,7 @@ void nodes_reconcile(struct nodes *nodes)
 		}
 	}
 	for (node = nodes->list; node; node = node->next) {
+		node_time_surplus(node, now);
 		if (!ready && *no_token && node_is_short(node)) {
 			node_set_problem(node, ARM_DENIED, no_token);
 			node->checked = true;
@@ -181,8 +197,9 @@ void nodes_metrics(const struct nodes *nodes, struct metrics *metrics)
 int nodes_open(struct nodes **out, const struct nodes_options *options)
 {
 	struct nodes *nodes = *out = calloc(1, sizeof(*nodes));
-	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD), on_change,
-					       NULL, nodes };
+	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD) |
+						       KUBE_BIT(KUBE_LEASE),
+					       on_change, NULL, nodes };
 	const struct ip_prefix *ranges;
 	struct parse_error error;
 
@@ -191,6 +208,7 @@ int nodes_open(struct nodes **out, const struct nodes_options *options)
 	nodes->options = options;
 	nodes->spare = config_int(options->config, "spareAddresses");
 	nodes->resync_ms = config_duration_ms(options->config, "resyncInterval");
+	nodes->release_delay_ms = config_duration_ms(options->config, "releaseDelay");
 	nodes->goal.batch = config_int(options->config, "batchSize");
 	for (size_t i = config_prefixes(options->config, "podCIDRs", &ranges); i-- > 0;) {
 		if (prefix_family(&ranges[i]) == FAMILY_V6)

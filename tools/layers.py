@@ -15,7 +15,7 @@ from pathlib import Path
 
 # A folder may use those before it in its row. Every row may also use the first, the libraries.
 LAYERS = [
-    "include lib/base lib/config lib/http lib/azure lib/linux lib/kube lib/service lib/policy"
+    "include lib/base lib/config lib/http lib/kube lib/azure lib/linux lib/service lib/policy"
     " lib/flow",
     "bpf",
     "agent/core agent/cluster agent/datapath agent/host agent/ipam agent/fabric agent/policy"

@@ -79,27 +79,38 @@ static bool add_owner(cJSON *metadata, const struct kube_node *node)
 	       cJSON_AddStringToObject(owner, "uid", node->meta.uid);
 }
 
-cJSON *claim_to_lease(const struct kube_node *node, const struct ip_prefix *range,
-		      unsigned int block_length, uint32_t index, const struct kube_lease *replaced)
+cJSON *node_lease_new(const struct kube_node *node, const char *name,
+		      const struct kube_lease *replaced, cJSON **annotations)
 {
 	AUTO(cJSON_Delete) cJSON *lease = cJSON_CreateObject();
 	cJSON *metadata = cJSON_AddObjectToObject(lease, "metadata");
 	cJSON *labels = cJSON_AddObjectToObject(metadata, "labels");
-	cJSON *annotations = cJSON_AddObjectToObject(metadata, "annotations");
 	cJSON *spec = cJSON_AddObjectToObject(lease, "spec");
-	char name[CLAIM_NAME_SIZE];
 
-	claim_name(name, prefix_family(range), index);
+	*annotations = cJSON_AddObjectToObject(metadata, "annotations");
 	if (cJSON_AddStringToObject(lease, "apiVersion", kube_kinds[KUBE_LEASE].api_version) &&
 	    cJSON_AddStringToObject(lease, "kind", "Lease") &&
 	    cJSON_AddStringToObject(metadata, "name", name) &&
 	    cJSON_AddStringToObject(labels, KUBE_LEASE_LABEL, "") &&
-	    add_decimal(annotations, CLAIM_BLOCK_SIZE_KEY, block_length) &&
-	    cJSON_AddStringToObject(annotations, CLAIM_RANGE_KEY, prefix_text(range)) &&
-	    cJSON_AddStringToObject(annotations, CLAIM_VERSION_KEY, CLAIM_VERSION) &&
 	    cJSON_AddStringToObject(spec, "holderIdentity", node->meta.name) &&
 	    (!*node->meta.uid || add_owner(metadata, node)) &&
 	    (!replaced || add_decimal(metadata, "resourceVersion", replaced->meta.version)))
+		return take(lease);
+	return NULL;
+}
+
+cJSON *claim_to_lease(const struct kube_node *node, const struct ip_prefix *range,
+		      unsigned int block_length, uint32_t index, const struct kube_lease *replaced)
+{
+	AUTO(cJSON_Delete) cJSON *lease = NULL;
+	char name[CLAIM_NAME_SIZE];
+	cJSON *annotations;
+
+	claim_name(name, prefix_family(range), index);
+	lease = node_lease_new(node, name, replaced, &annotations);
+	if (lease && add_decimal(annotations, CLAIM_BLOCK_SIZE_KEY, block_length) &&
+	    cJSON_AddStringToObject(annotations, CLAIM_RANGE_KEY, prefix_text(range)) &&
+	    cJSON_AddStringToObject(annotations, CLAIM_VERSION_KEY, CLAIM_VERSION))
 		return take(lease);
 	return NULL;
 }

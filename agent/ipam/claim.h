@@ -32,6 +32,10 @@ int claim_from_lease(const struct kube_lease *lease, struct claim *out);
 cJSON *claim_to_lease(const struct kube_node *node, const struct ip_prefix *range,
 		      unsigned int block_length, uint32_t index, const struct kube_lease *replaced);
 
+/* Any Lease that a Node holds and owns, as above. The caller fills in the annotations. */
+cJSON *node_lease_new(const struct kube_node *node, const char *name,
+		      const struct kube_lease *replaced, cJSON **annotations);
+
 /* The options of a DELETE that removes this very Lease, and no later one of its name. */
 cJSON *claim_delete_options(const struct kube_lease *lease);
 

@@ -1,18 +1,21 @@
 /*
  * VNet addresses: the secondary addresses of the NIC that this node's pod network names, each a
  * block of one. Nothing is ever lost: an address that IMDS stops listing is only not given out.
+ * Nor is one that weft-azure has asked to have back.
  */
 #include <errno.h>
 #include <string.h>
 
-#include "agent/core/reconciler.h"
+#include "agent/cluster/cluster.h"
+#include "agent/datapath/datapath.h"
 #include "agent/host/vnet.h"
 #include "agent/ipam/source.h"
+#include "agent/ipam/vnet_lease.h"
 #include "lib/base/log.h"
 #include "lib/kube/store/store.h"
 
 /* Pods too, because their published addresses must not be handed out. */
-#define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_POD))
+#define NEEDED_KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_POD))
 
 /* IMDS may leave an address out for a while. */
 #define WITHDRAWN_PATIENCE_INTERVALS 2
@@ -26,6 +29,7 @@ struct vnet_addrs {
 	bool synced;
 	uint64_t withdrawn_since_ms; /* 0 while IMDS lists every address in use */
 	struct supply supply;
+	struct vnet_lease lease;
 };
 
 static const char *label_of(const void *node, const char *key)
@@ -96,10 +100,16 @@ static size_t offer(struct vnet_addrs *source, struct vnet_nic nic, enum family 
 		const struct ip_addr *addr = &nic.listed->addrs[i];
 
 		if (addr_family(addr) == family && !addr_equal(addr, &nic.uplink->addr[family]) &&
-		    !host_has_addr(source->agent->host, addr))
+		    !host_has_addr(source->agent->host, addr) &&
+		    !addr_list_has(source->lease.requested.text, addr_text(addr)))
 			blocks->items[blocks->count++] = prefix_of_addr(addr);
 	}
 	return blocks->count - before;
+}
+
+static const struct pod_network *network_of(const struct vnet *vnet, const struct kube_node *node)
+{
+	return node ? pod_networks_match(vnet_pod_networks(vnet), label_of, node) : NULL;
 }
 
 /* Returns whether the family has any address to offer. */
@@ -108,8 +118,7 @@ static bool supply_family(struct vnet_addrs *source, const struct kube_node *nod
 {
 	const struct vnet *vnet = source->agent->vnet;
 	const struct pod_networks *networks = vnet_pod_networks(vnet);
-	const struct pod_network *network =
-		node ? pod_networks_match(networks, label_of, node) : NULL;
+	const struct pod_network *network = network_of(vnet, node);
 	const char *refusal = annotation_of(node, ADDRESS_ERROR_KEY);
 	struct vnet_nic nic = vnet_nic_for(vnet, network);
 	struct supply *supply = &source->supply;
@@ -208,6 +217,36 @@ static void check_withdrawn(struct vnet_addrs *source, const struct ip_addr *add
 	}
 }
 
+/* Tells weft-azure which of the requested addresses it may take, and which the NIC has lost. */
+static void answer_controller(struct vnet_addrs *source, const struct kube_node *node)
+{
+	const struct vnet *vnet = source->agent->vnet;
+	struct vnet_nic nic = vnet_nic_for(vnet, network_of(vnet, node));
+	const char *count = annotation_of(node, ADDRESS_COUNT_KEY);
+	struct addr_list released = {}, missing = {};
+	const struct ip_addr *addr = NULL;
+	size_t listed = 0;
+
+	/* Until this agent is live, an older one that knows of no agreement may yet come back. */
+	if (!count || !nic.listed || !datapath_is_live(source->agent->datapath))
+		return;
+	while ((addr = pool_next_used(source->pool, addr))) {
+		if (prefix_contains(&nic.listed->subnet, addr) && !imds_nic_has(nic.listed, addr))
+			addr_list_add(&missing, addr_text(addr));
+	}
+	for (size_t i = 0; i < nic.listed->addr_count; i++) {
+		struct ip_prefix block = prefix_of_addr(&nic.listed->addrs[i]);
+
+		listed += prefix_family(&block) == FAMILY_V4;
+		if (addr_list_has(source->lease.requested.text, addr_text(&block.addr)) &&
+		    !pool_count_used(source->pool, &block))
+			addr_list_add(&released, addr_text(&block.addr));
+	}
+	if (listed == 1 && strcmp(count, "0") != 0)
+		addr_list_add(&missing, MISSING_ALL);
+	vnet_lease_write(&source->lease, node, released.text, missing.text);
+}
+
 static int step(void *context, uint64_t deadline_ns)
 {
 	struct vnet_addrs *source = context;
@@ -221,6 +260,7 @@ static int step(void *context, uint64_t deadline_ns)
 
 	if (!source->synced)
 		return RECONCILE_DONE;
+	vnet_lease_read(&source->lease, node);
 	*supply = (struct supply){ .origin = "imds" };
 	for (size_t i = config_prefixes(agent->config, "podCIDRs", &ranges); i--;)
 		supply->family[prefix_family(&ranges[i])].served = true;
@@ -242,6 +282,7 @@ static int step(void *context, uint64_t deadline_ns)
 	withdrawn = keep_used(source);
 	check_withdrawn(source, known ? withdrawn : NULL);
 	source->publish(agent->ipam, supply);
+	answer_controller(source, node);
 	return RECONCILE_DONE;
 }
 
@@ -288,6 +329,7 @@ static void vnet_source_close(void *state)
 {
 	struct vnet_addrs *source = state;
 
+	cluster_cancel(source->agent->cluster, &source->lease);
 	store_unsubscribe(source->agent->store, source);
 	free(source);
 }
@@ -309,6 +351,8 @@ static int vnet_source_open(void **out, struct agent *agent, const struct pool *
 	if (reconciler_new(&source->reconciler, agent, &ops, source) ||
 	    store_subscribe(agent->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot follow the NIC's addresses");
+	source->lease.agent = agent;
+	source->lease.reconciler = source->reconciler;
 	source->vnet_listener = (struct listener){ mark, source, NULL };
 	vnet_listen(agent->vnet, &source->vnet_listener);
 	on_batch(source);

@@ -1,5 +1,5 @@
 /* Replies of ARM and of the token services, and resource ids. A NIC never grows past its limit. */
-#include "controller/nic.h"
+#include "controller/nic_edit.h"
 #include "controller/reply.h"
 #include "test/fuzz/fuzz.h"
 
@@ -7,6 +7,8 @@ static void grow(cJSON *nic, unsigned int need)
 {
 	struct nic_goal goal = { need, 16, NIC_ADDRESSES_MAX, "/group", need % 2 };
 	unsigned int before = nic_size(nic);
+	static const struct nic_usage usage = { .missing = { "10.0.0.9" }, .may_release = true };
+	struct nic_findings found;
 	struct nic_change change;
 
 	nic_is_wanted(nic, "/subnet", false);
@@ -14,7 +16,10 @@ static void grow(cJSON *nic, unsigned int need)
 		return;
 	assert(nic_size(nic) == before + change.added);
 	assert(!change.added || nic_size(nic) <= NIC_ADDRESSES_MAX);
-	if (nic_take_back(nic, change.added) != change.added)
+	nic_drop_unassigned(nic, nic);
+
+	/* The agent has agreed to nothing. */
+	if (nic_edit(nic, nic, &goal, &usage, &found) || found.removed)
 		abort();
 }
 

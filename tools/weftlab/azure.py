@@ -58,6 +58,7 @@ class Azure:
         # What tests may change.
         self.hook: Callable[[Call], Reply | None] = lambda _: None
         self.may_write = True
+        self.may_list_addresses = True
         self.token_seconds = 3600
         self.operation_seconds = 0.2
         self.write_burst, self.write_refill_seconds = 12, 15.0
@@ -95,6 +96,16 @@ class Azure:
             change(machine.nics[nic])
             machine.version += 1
             self.network.realise(machine)
+
+    def reapply_model(self, node: str) -> None:
+        """Leaves only the ipconfigs that the machine was made with. It does not reboot."""
+
+        def reset(nic: Object) -> None:
+            configs = nic["ipConfigurations"]
+            nic["ipConfigurations"] = [c for c in configs if c["name"].startswith("ipconfig")]
+
+        for name in self.machines[node].nics:
+            self.edit(node, reset, name)
 
     def writes(self) -> list[Call]:
         return [call for call in list(self.calls) if call.method == "PUT" and call.status]
@@ -153,6 +164,8 @@ class Azure:
             return error(401, "ExpiredAuthenticationToken")
         if "api-version=" not in query:
             return error(400, "MissingApiVersionParameter")
+        if path.endswith("/networkInterfaces") and not self.may_list_addresses:
+            return error(403, "AuthorizationFailed", "The client lacks networkInterfaces/read.")
         if path in self.operations:
             return 200, self.operations[path], {"Retry-After": "1"}
         for machine in self.machines.values():
@@ -186,6 +199,10 @@ class Azure:
         if machine.standalone and not self.network.fits(machine):
             machine.nics = before
             return error(400, "SubnetIsFull", "The subnet does not have enough capacity.")
+        for address in self.network.taken.intersection(machine.static_addresses().values()):
+            machine.nics = before
+            message = f"IP configuration {path} is using the private IP address {address} which"
+            return error(400, "PrivateIPAddressIsAllocated", f"{message} is already allocated.")
 
         operation = f"{GROUP}/operations/{uuid.uuid4()}"
         self.operations[operation] = {"status": "InProgress"}

@@ -1,5 +1,6 @@
 """The VMs, NICs and security groups behind the lab's ARM, and their effect on the fabric."""
 
+import copy
 import ipaddress
 import itertools
 
@@ -27,6 +28,7 @@ class Machine:
         self.id = f"{GROUP}/providers/Microsoft.Compute/{kind}/{plan.node_number(node)}"
         self.version, self.state, self.paid_until = 1, "Succeeded", 0.0
         self.assigned: dict[tuple[str, str], str] = {}
+        self.own = cluster.address(node)
         names = sorted(path.stem for path in (cluster.directory / node).glob("*.nic"))
         self.nics = {name: self._new_nic(name, cluster.families) for name in names}
 
@@ -51,14 +53,26 @@ class Machine:
     def nic_id(self, name: str) -> str:
         return f"{NETWORK}/networkInterfaces/{self.node}-{name}"
 
+    def _with_addresses(self, name: str) -> Object:
+        """A NIC as the network provider has it. The compute provider's has no addresses."""
+        nic = copy.deepcopy(self.nics[name])
+        for config in nic["ipConfigurations"]:
+            own = self.own if config["properties"].get("primary") else None
+            if address := self.assigned.get((name, config["name"]), own):
+                config["properties"]["privateIPAddress"] = address
+        return nic
+
     def describe(self, path: str) -> Object | None:
         properties: Object = {"provisioningState": self.state}
         resource: Object = {"id": path, "location": "lab", "properties": properties}
         # The order of NICs is not promised.
         nics = list(reversed(self.nics.items()))
-        for name, nic in nics if self.standalone else []:
+        for name, _ in nics if self.standalone else []:
             if path == self.nic_id(name):
-                return {**resource, "etag": self.etag, "properties": nic | properties}
+                shown = self._with_addresses(name) | properties
+                return {**resource, "etag": self.etag, "properties": shown}
+        if path == f"{self.id}/networkInterfaces" and not self.standalone:
+            return {"value": [{"name": n, "properties": self._with_addresses(n)} for n, _ in nics]}
         if path != self.id:
             return None
         properties["storageProfile"] = {"imageReference": {"id": "/subscriptions/azures-own"}}
@@ -87,6 +101,8 @@ class Machine:
                 raise Refusal("DuplicateResourceName", "Two ipconfigs have one name.")
             if sum(c["properties"]["privateIPAddressVersion"] == "IPv6" for c in configs) > 1:
                 raise Refusal("InvalidIpConfiguration", "A NIC has at most one IPv6 address.")
+            if not self.standalone and any("privateIPAddress" in c["properties"] for c in configs):
+                raise Refusal("BadRequest", "Could not find member 'privateIPAddress'.")
             for key in ("subnet", "applicationSecurityGroups"):
                 if len({str(config["properties"].get(key)) for config in configs}) > 1:
                     raise Refusal("InvalidIpConfiguration", f"The ipconfigs differ in {key}.")
@@ -102,11 +118,20 @@ class Machine:
             if not config["name"].startswith("ipconfig")
         }
 
+    def static_addresses(self) -> dict[tuple[str, str], str]:
+        return {
+            (name, config["name"]): config["properties"]["privateIPAddress"]
+            for name, nic in self.nics.items()
+            for config in nic["ipConfigurations"]
+            if config["properties"].get("privateIPAllocationMethod") == "Static"
+        }
+
 
 class Network:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.room_per_machine = 2 * ADDRESSES_MAX
+        self.taken: set[str] = set()  # Other resources in the subnet have these.
         self.closed_ports: dict[str, list[int]] = {}
         self.guarded: dict[str, list[int]] = {}
 
@@ -123,7 +148,7 @@ class Network:
         first = ipaddress.ip_address(plan.vnet_pod_addresses(machine.node, family, 1, nic)[0])
         first += (100 + plan.node_number(machine.node)) * 256
         candidates = (str(first + offset) for offset in itertools.count())
-        used = set(machine.assigned.values())
+        used = {*machine.assigned.values(), *machine.static_addresses().values(), *self.taken}
         return next(address for address in candidates if address not in used)
 
     def realise(self, machine: Machine) -> None:
@@ -134,7 +159,8 @@ class Network:
                 links.unassign(machine.node, *map(machine.assigned.pop, gone), nic=name)
             new = [key for key in wanted if key[0] == name and key not in machine.assigned]
             for key in new:
-                machine.assigned[key] = self._choose(machine, name, wanted[key])
+                static = machine.static_addresses().get(key)
+                machine.assigned[key] = static or self._choose(machine, name, wanted[key])
             if new:
                 links.assign(machine.node, *map(machine.assigned.__getitem__, new), nic=name)
             group = nic.get("networkSecurityGroup", {}).get("id")

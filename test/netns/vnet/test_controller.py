@@ -8,95 +8,26 @@ import time
 import pytest
 
 from packaging_tools import render
-from traffic import blocked, http_get, reaches, serve
-from weftlab import LabError, azure, manifests, plan, programs, wait_for
+from traffic import blocked, reaches, serve
+from weft_azure import (
+    COUNT,
+    PATIENCE,
+    PROBLEM,
+    SECRET,
+    add_pod,
+    bind,
+    command,
+    metric,
+    note,
+    reported,
+    run_agent,
+    start,
+    stocked,
+)
+from weftlab import azure, plan, programs, wait_for
 from weftlab.azure_network import SUBNETS
-from weftlab.metrics import Metrics
 
 pytestmark = pytest.mark.lab(nodes=2, ipam="vnet", vnet_addresses=0, install=False)
-
-COUNT, PROBLEM = "weft.io/addresses", "weft.io/address-error"
-SECRET = {
-    "AZURE_TENANT_ID": azure.TENANT,
-    "AZURE_CLIENT_ID": azure.CLIENT,
-    "AZURE_CLIENT_SECRET": azure.SECRET,
-}
-PATIENCE = 120
-numbers = itertools.count()
-
-
-def command(lab, settings):
-    values = {
-        "kubeconfig": lab.control.kubeconfig,
-        "azure.resourceManager": azure.URL,
-        "azure.authorityHost": f"{azure.URL}/",
-        "azure.caFile": lab.control.pki / "ca.crt",
-        "leaseDuration": "60s",
-        "spareAddresses": 4,
-        "batchSize": 8,
-        **settings,
-    }
-    return [
-        programs.BUILD / "weft-azure",
-        *(f"--set={key}={value}" for key, value in values.items()),
-    ]
-
-
-def start(lab, host="node1", env=SECRET, **settings):
-    unit = f"weft-azure-{next(numbers)}"
-    lab.start_daemon(host, unit, *command(lab, settings), env=env)
-    lab.defer(lambda: print(lab.log(host, unit)))
-    lab.defer(lambda: lab.stop_daemon(host, unit, signal.SIGTERM))
-    return unit
-
-
-def note(lab, node, key):
-    return lab.get("Node", node)["metadata"].get("annotations", {}).get(key, "")
-
-
-def stocked(lab, node, count):
-    wait_for(lambda: note(lab, node, COUNT) == str(count), f"{count} addresses", PATIENCE)
-
-
-def metric(lab, name, host="node1", **labels):
-    try:
-        return Metrics(http_get(lab, host, "127.0.0.1", 9761, "/metrics", timeout=30)[1]).value(
-            name, **labels
-        )
-    except OSError as error:
-        raise AssertionError(error) from None
-
-
-def reported(lab, node, reason, words, nodes=1):
-    """A problem is an annotation for the agent, a metric and an Event."""
-    wait_for(lambda: words in note(lab, node, PROBLEM), words, PATIENCE)
-    wait_for(lambda: metric(lab, "weft_azure_failing_nodes", reason=reason) == nodes, "the metric")
-    path = f"/api/v1/events?fieldSelector=reason={reason},involvedObject.name={node}"
-    wait_for(lambda: lab.api.request("GET", path)["items"], "the Event", PATIENCE)
-
-
-def bind(lab, node, count):
-    spec = {"nodeName": node, "containers": [{"name": "main", "image": "lab.test/pause:1"}]}
-    lab.apply(
-        [manifests.new("Pod", f"default/bound-{next(numbers)}", spec=spec) for _ in range(count)]
-    )
-
-
-def add_pod(lab, name, node):
-    """Tries again, as the kubelet does, while the node has no address."""
-
-    def attempt():
-        try:
-            return lab.add_pod(name, node)
-        except LabError as error:
-            raise AssertionError(error) from None
-
-    return wait_for(attempt, f"an address for {name}", PATIENCE)
-
-
-def run_agent(lab, node, **settings):
-    lab.start_agent(node, settings, wait=False)
-    lab.defer(lambda: lab.stop_daemon(node, "weftd", signal.SIGTERM))
 
 
 @pytest.fixture
@@ -149,7 +80,7 @@ def test_an_empty_node_fills_up_under_throttling_and_a_competing_writer(make_lab
         assert refused.status != 429 or following.status != 429, "Retry-After was not obeyed"
 
 
-def test_both_kinds_of_vm_grow_in_batches_and_never_shrink(lab, cloud):
+def test_both_kinds_of_vm_grow_in_batches(lab, cloud):
     start(lab)
     with lab.scope():
         for node in lab.nodes:
@@ -229,6 +160,16 @@ def test_a_full_subnet_gives_what_it_has_and_says_so(lab, cloud):
     for node, machine in cloud.machines.items():
         wait_for(lambda node=node: not note(lab, node, PROBLEM), "the problem to clear", PATIENCE)
         assert len(machine.assigned) == int(note(lab, node, COUNT)) >= 4
+
+
+def test_a_new_leader_does_not_count_what_a_failed_write_left(lab, cloud):
+    machine = cloud.machines["node1"]
+    configs = machine.nics["eth0"]["ipConfigurations"]
+    properties = configs[0]["properties"] | {"primary": False}
+    configs += [{"name": f"weft-{number}", "properties": properties} for number in range(8)]
+    machine.state = "Failed"
+    start(lab)
+    wait_for(lambda: len(machine.assigned) == 8, "real addresses", PATIENCE)
 
 
 def test_another_failure_after_a_full_subnet_takes_no_address_back(lab, cloud):
@@ -338,3 +279,6 @@ def test_the_charts_settings_and_role_are_enough(lab, cloud, identity):
     lab.defer(lambda: lab.stop_daemon("node1", identity, signal.SIGTERM))
     stocked(lab, "node1", 8)
     assert cloud.writes()[0].headers["Authorization"].startswith(f"Bearer {identity}.")
+    for verb, resource in (("delete", "pods"), ("watch", "leases.coordination.k8s.io")):
+        kubectl = (programs.find("kubectl"), "--kubeconfig", kubeconfig, "-n", "kube-system")
+        lab.run("node1", *kubectl, "auth", "can-i", verb, resource)

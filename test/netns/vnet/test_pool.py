@@ -1,0 +1,205 @@
+"""What weft-azure and the agent do together: give addresses back, and recover lost ones."""
+
+import signal
+
+import pytest
+
+from traffic import reaches, serve
+from weft_azure import PATIENCE, PROBLEM, add_pod, bind, note, reported, run_agent, start, stocked
+from weftlab import azure, wait_for
+
+pytestmark = pytest.mark.lab(nodes=2, ipam="vnet", vnet_addresses=0, install=False)
+
+REQUEST, REQUEST_ID = "weft.io/release", "weft.io/release-id"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+LABEL = "weft.io/block"
+FAST = {"vnet.refreshInterval": "250ms"}
+SMALL = {"spareAddresses": 1, "batchSize": 4, "releaseDelay": "1s"}
+INSTANCE, VM = "node1", "node2"
+both_kinds = pytest.mark.parametrize("node", [INSTANCE, VM], ids=["instance", "vm"])
+
+
+@pytest.fixture
+def node():
+    return INSTANCE
+
+
+@pytest.fixture
+def cloud(lab, node):
+    keys = lab.get("Node", node)["metadata"].get("annotations", {})
+    lab.patch("Node", node, {"metadata": {"annotations": dict.fromkeys(keys)}})
+    lab.api.request("DELETE", f"{LEASES}?labelSelector={LABEL}")
+    for name in ("imds", "ipam"):
+        lab.path(node, f"/run/weft/{name}.json").unlink(missing_ok=True)
+    emulator = azure.Azure(lab)
+    emulator.register(INSTANCE)
+    emulator.register(VM, standalone=True)
+    return emulator
+
+
+def on_nic(machine):
+    return set(machine.assigned.values())
+
+
+def offered(lab, node):
+    blocks = lab.agent_request(node, "GET", "/v1/ipam")[1]["blocks"]
+    return {block["cidr"].partition("/")[0] for block in blocks}
+
+
+def requested(lab, node, count):
+    wait_for(lambda: len(note(lab, node, REQUEST).split()) == count, "the request", PATIENCE)
+    return set(note(lab, node, REQUEST).split())
+
+
+def start_both(lab, node, **settings):
+    run_agent(lab, node, **FAST)
+    unit = start(lab, **SMALL | settings)
+    lab.agents.wait_until_ready(node)
+    return unit
+
+
+def restart_with_a_surplus(lab, unit):
+    lab.stop_daemon(INSTANCE, unit, signal.SIGTERM)
+    return start(lab, **SMALL)
+
+
+@both_kinds
+def test_a_surplus_goes_back_but_no_address_in_use(lab, node, cloud):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, batchSize=8)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the agent's pool", PATIENCE)
+
+    # The last two addresses would go first. Only the agent knows that one of them is in use.
+    pods = [lab.add_pod(f"shop/pod-{n}", node, publish=n != 6) for n in range(8)]
+    *others, hidden, published = pods
+    for pod in others:
+        lab.delete_pod(pod)
+    restart_with_a_surplus(lab, unit)
+    wait_for(lambda: len(on_nic(machine)) <= 5, "the surplus to go", PATIENCE)
+    lab.pods.publish(hidden)
+    lab.patch("Node", node, {"status": {"nodeInfo": {"bootID": "read-again"}}})
+    stocked(lab, node, 4)
+    for pod in (hidden, published):
+        serve(lab, pod, 80)
+        reaches(lab, "outside", pod.address(), 80)
+    wait_for(lambda: offered(lab, node) == on_nic(machine), "the agent's pool", PATIENCE)
+
+    # Azure hands the same addresses out again, and then the agent must use them.
+    bind(lab, node, 3)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the pool to grow again", PATIENCE)
+
+
+def test_nothing_is_taken_without_an_answer_to_this_request(lab, node, cloud):
+    machine = cloud.machines[node]
+    start(lab, **SMALL, resyncInterval="1s")
+    with lab.scope():
+        bind(lab, node, 4)
+        stocked(lab, node, 8)
+    addresses = " ".join(requested(lab, node, 4))
+
+    def answer(holder, request_id):
+        annotations = {REQUEST: addresses, REQUEST_ID: str(request_id)}
+        metadata = {"name": f"weft-vnet-{node}", "labels": {LABEL: ""}, "annotations": annotations}
+        lab.api.request("DELETE", f"{LEASES}?labelSelector={LABEL}")
+        lab.api.request("POST", LEASES, {"metadata": metadata, "spec": {"holderIdentity": holder}})
+
+    def listings():
+        return sum("/networkInterfaces?" in call.path for call in list(cloud.calls))
+
+    def read_twice():
+        count = listings()
+        wait_for(lambda: listings() >= count + 2, "two more syncs", PATIENCE)
+
+    request_id = int(note(lab, node, REQUEST_ID))
+    for wrong in ((), (node, request_id - 1), (VM, request_id)):
+        if wrong:
+            answer(*wrong)
+        read_twice()
+        assert len(on_nic(machine)) == 8
+    answer(node, request_id)
+    stocked(lab, node, 4)
+
+
+def test_agreed_addresses_stay_unused_across_a_restart_until_they_are_needed(lab, node, cloud):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, batchSize=8)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the agent's pool", PATIENCE)
+    cloud.may_write = False
+    unit = restart_with_a_surplus(lab, unit)
+    agreed = requested(lab, node, 4)
+    wait_for(lambda: note(lab, node, PROBLEM), "the attempt to remove them", PATIENCE)
+    assert offered(lab, node) == on_nic(machine) - agreed
+
+    # The new agent finds no request on its Node, as if it had read that from an old cache.
+    lab.stop_daemon(INSTANCE, unit, signal.SIGTERM)
+    lab.patch("Node", node, {"metadata": {"annotations": {REQUEST: None, REQUEST_ID: None}}})
+    lab.restart_agent(node, FAST)
+    assert offered(lab, node) == on_nic(machine) - agreed
+
+    bind(lab, node, 4)
+    start(lab, **SMALL)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the request to be withdrawn", PATIENCE)
+
+
+def test_a_removed_address_is_not_used_while_imds_still_lists_it(lab, node, cloud, monkeypatch):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, batchSize=8)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the agent's pool", PATIENCE)
+    before = on_nic(machine)
+    with monkeypatch.context() as lagging:
+        lagging.setattr(lab.fabric, "unassign", lambda *_, **__: None)
+        restart_with_a_surplus(lab, unit)
+        stocked(lab, node, 4)
+    gone = before - on_nic(machine)
+    lab.defer(lambda: lab.fabric.unassign(node, *gone))
+    assert requested(lab, node, 4) == gone
+    assert offered(lab, node) == on_nic(machine)
+
+
+def test_a_role_that_cannot_list_addresses_still_adds_them(lab, node, cloud):
+    cloud.may_list_addresses = False
+    start(lab, **SMALL)
+    with lab.scope():
+        bind(lab, node, 4)
+        stocked(lab, node, 8)
+    reported(lab, node, "AzureAccessDenied", "networkInterfaces/read")
+    bind(lab, node, 8)
+    stocked(lab, node, 12)
+
+
+def is_deleted(lab, pod):
+    return "deletionTimestamp" in lab.get("Pod", pod.name)["metadata"]
+
+
+@both_kinds
+def test_wiped_addresses_come_back_or_their_pods_are_recreated(lab, node, cloud):
+    machine = cloud.machines[node]
+    start_both(lab, node, releaseDelay="1h")
+    kept, unlucky, bare = (add_pod(lab, f"shop/{name}", node) for name in ("a", "b", "c"))
+    # Any owner will do, but the garbage collector must find it.
+    config = {"metadata": {"generateName": "owner-"}}
+    made = lab.api.request("POST", "/api/v1/namespaces/shop/configmaps", config)["metadata"]
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}
+    owner |= {"name": made["name"], "uid": made["uid"]}
+    for pod in (kept, unlucky):
+        lab.patch("Pod", pod.name, {"metadata": {"ownerReferences": [owner]}})
+    with cloud.lock:
+        cloud.reapply_model(node)
+        cloud.network.taken = {unlucky.address(), bare.address()}
+
+    wait_for(lambda: is_deleted(lab, unlucky), "the pod to be deleted", PATIENCE)
+    uid = lab.get("Pod", bare.name)["metadata"]["uid"]
+    events = f"/api/v1/events?fieldSelector=reason=AddressLost,involvedObject.uid={uid}"
+    wait_for(lambda: lab.api.request("GET", events)["items"], "the Event", PATIENCE)
+    assert not is_deleted(lab, kept) and not is_deleted(lab, bare)
+    assert list(machine.static_addresses().values()) == [kept.address()] * (node == VM)
+    serve(lab, kept, 80)
+    reaches(lab, "outside", kept.address(), 80)
+
+
+def test_a_wiped_node_without_pods_is_restocked_at_once(lab, node, cloud):
+    machine = cloud.machines[node]
+    start_both(lab, node)
+    stocked(lab, node, 4)
+    cloud.reapply_model(node)
+    wait_for(lambda: len(on_nic(machine)) == 4, "new addresses", PATIENCE)
