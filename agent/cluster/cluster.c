@@ -25,8 +25,8 @@ static const struct config_key keys[] = {
 	  .help = "A folder of YAML and JSON manifests to follow, in place of an API server." },
 	{ .name = "kubeconfig",
 	  .type = CONFIG_STRING,
-	  .help = "The kubeconfig file. Without one: $KUBECONFIG, the pod's service account, then "
-		  "~/.kube/config." },
+	  .help = "The kubeconfig file. Without one: $KUBECONFIG or ~/.kube/config, then the pod's "
+		  "service account." },
 	{ .name = "apiServer",
 	  .type = CONFIG_STRING,
 	  .help = "The API server, as a URL or HOST[:PORT], in place of the one that the "

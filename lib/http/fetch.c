@@ -409,7 +409,7 @@ static int set_request(struct fetch *fetch, const struct fetch_request *request)
 	if (!list_add(&fetch->headers, "Expect:") || SET(HTTPHEADER, fetch->headers) ||
 	    SET(URL, request->url) || (request->body && SET(COPYPOSTFIELDS, request->body)) ||
 	    SET(CUSTOMREQUEST, request->method) || SET(PROXY, request->proxy) ||
-	    SET(TIMEOUT_MS, (long)request->timeout_ms))
+	    SET(NOPROXY, request->proxy ? "" : NULL) || SET(TIMEOUT_MS, (long)request->timeout_ms))
 		return -ENOMEM;
 	return request->tls ? set_tls(fetch, request->url, request->tls) : 0;
 }

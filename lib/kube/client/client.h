@@ -9,8 +9,8 @@ struct kube_client;
 /* NULL or "" leaves a member unset. */
 struct kube_options {
 	/*
-	 * A file, or several joined by ':'. Unset: $KUBECONFIG, then the pod's service account,
-	 * then ~/.kube/config.
+	 * A file, or several joined by ':'. Unset: $KUBECONFIG, or else ~/.kube/config; and
+	 * if that chooses no cluster, the pod's service account.
 	 */
 	const char *kubeconfig;
 	const char *context;

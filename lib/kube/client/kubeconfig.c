@@ -9,6 +9,7 @@
 #include "lib/base/file.h"
 #include "lib/base/text.h"
 #include "lib/config/yaml.h"
+#include "lib/kube/client/proxy.h"
 
 #define SERVICE_ACCOUNT "/var/run/secrets/kubernetes.io/serviceaccount"
 #define SPACE " \t\r\n"
@@ -236,7 +237,7 @@ static int read_context(struct kube_config *config, const cJSON *files,
 	cJSON_ArrayForEach(file, files)
 		name = is_set(name) ? name : json_string(file, "current-context", "");
 	if (!is_set(name))
-		return parse_fail(error, -EINVAL, 0, "%s: current-context is not set",
+		return parse_fail(error, -ENOENT, 0, "%s: current-context is not set",
 				  files->child->string);
 
 	if (find_section(files, "context", name, &context, error) ||
@@ -277,7 +278,7 @@ static int add_file(cJSON *files, const char *path, struct parse_error *error)
 	return 0;
 }
 
-/* Some of the files may be missing, but not all. */
+/* Some of the files may be missing. -ENOENT if all are, or if none chooses a context. */
 static int load_files(struct kube_config *config, const char *paths,
 		      const struct kube_options *options, struct parse_error *error)
 {
@@ -313,25 +314,44 @@ static int load_service_account(struct kube_config *config, struct parse_error *
 	return copy(&config->secrets[SECRET_CA].path, SERVICE_ACCOUNT "/ca.crt");
 }
 
+static bool is_in_pod(const struct kube_options *options)
+{
+	bool has_server = is_set(options->server) || (is_set(getenv("KUBERNETES_SERVICE_HOST")) &&
+						      is_set(getenv("KUBERNETES_SERVICE_PORT")));
+
+	return has_server && access(SERVICE_ACCOUNT "/token", F_OK) == 0;
+}
+
+/* As in kubectl, the service account is used only if no kubeconfig chooses a cluster. */
 static int load_any(struct kube_config *config, const struct kube_options *options,
 		    struct parse_error *error)
 {
-	const char *paths =
-		is_set(options->kubeconfig) ? options->kubeconfig : getenv("KUBECONFIG");
-	const char *home = getenv("HOME") ?: "";
-	AUTO(free) char *path = NULL;
+	AUTO(free) char *in_home = text_printf("%s/.kube/config", getenv("HOME") ?: "");
+	const char *paths = getenv("KUBECONFIG");
+	int err;
 
-	if (is_set(paths))
-		return load_files(config, paths, options, error);
-	if (!is_set(options->context) && access(SERVICE_ACCOUNT "/token", F_OK) == 0)
-		return load_service_account(config, error);
-	if (join(&path, home, strlen(home), "/.kube/config"))
+	if (!in_home)
 		return -ENOMEM;
-	if (access(path, F_OK))
-		return parse_fail(error, -ENOENT, 0,
+	if (is_set(options->kubeconfig))
+		return load_files(config, options->kubeconfig, options, error);
+	err = load_files(config, is_set(paths) ? paths : in_home, options, error);
+	if (err != -ENOENT || is_set(options->context))
+		return err;
+	if (is_in_pod(options))
+		return load_service_account(config, error);
+	if (!is_set(paths) && access(in_home, F_OK))
+		return parse_fail(error, err, 0,
 				  "no kubeconfig was given, and there is no service account or %s",
-				  path);
-	return load_files(config, path, options, error);
+				  in_home);
+	return err;
+}
+
+static int choose_proxy(struct kube_config *config)
+{
+	AUTO(free) char *configured = take(config->proxy);
+
+	config->proxy = kube_proxy_choose(config->server, configured);
+	return config->proxy ? 0 : -ENOMEM;
 }
 
 static int normalize_server(struct kube_config *config, struct parse_error *error)
@@ -373,6 +393,8 @@ int kube_config_load(struct kube_config *config, const struct kube_options *opti
 		err = copy(&config->server, options->server);
 	if (!err)
 		err = normalize_server(config, error);
+	if (!err)
+		err = choose_proxy(config);
 	if (!err && !is_set(config->namespace))
 		err = copy(&config->namespace, options->default_namespace ?: "default");
 	return err == -ENOMEM ? parse_fail(error, err, 0, "out of memory") : err;

@@ -24,7 +24,7 @@ struct kube_config {
 	char *server; /* a URL with no slash at its end */
 	char *namespace;
 	char *server_name;
-	char *proxy;
+	char *proxy; /* as libcurl takes it; "" for none */
 	bool insecure;
 	struct kube_secret secrets[SECRET_COUNT];
 	cJSON *cluster; /* the entries as they were written */

@@ -75,7 +75,6 @@ static void the_server_may_be_an_address_or_a_name(void **state)
 static void a_bad_kubeconfig_is_named_with_its_cause(void **state)
 {
 	static const char *const cases[][2] = {
-		{ "", "config: current-context is not set" },
 		{ CONTEXT CLUSTER, "config: there is no user named \"u\"" },
 		{ CONTEXT CLUSTER USER("{client-key-data: secret}"),
 		  "config:4: client-key-data is not PEM text in base64" },
@@ -94,6 +93,8 @@ static void a_bad_kubeconfig_is_named_with_its_cause(void **state)
 				 -EINVAL);
 		assert_string_equal(error.message, cases[i][1]);
 	}
+	assert_int_equal(load("", (struct kube_options){}), -ENOENT);
+	assert_string_equal(error.message, "config: current-context is not set");
 }
 
 static int run_plugin(const char *script, cJSON **credential)
