@@ -17,6 +17,10 @@
 
 #define TEXT_SIZE 640
 
+/* A question about two large workloads must not hold up the agent's loop. */
+#define SOURCES_MAX 200
+#define PATHS_MAX 5000
+
 struct report {
 	const struct explain_query *query;
 	const struct scenario *scenario;
@@ -346,14 +350,52 @@ static cJSON *write_report(struct report *report)
 	return json;
 }
 
+static cJSON *start_notes(const struct explain_query *query)
+{
+	return must(query->notes ? cJSON_Duplicate(query->notes, true) : cJSON_CreateArray());
+}
+
+static void note_sources(cJSON *answer, const char *workload, size_t count, size_t checked,
+			 size_t dropped)
+{
+	struct report report = { .notes = cJSON_GetObjectItemCaseSensitive(answer, "notes") };
+
+	if (checked < count)
+		note(&report, "Only %zu of the %zu pods of %s were checked.", checked, count,
+		     workload);
+	if (checked > 1)
+		note(&report, "Of %zu pods of %s, %zu are dropped. This is the answer for %s.",
+		     checked, workload, dropped, json_string(answer, "source.pod", ""));
+}
+
+/* For a workload, the answer is that of the first of its pods to be dropped, if any is. */
 int explain(const struct explain_query *query, cJSON **out, struct parse_error *error)
 {
-	struct scenario scenario;
-	int err = scenario_resolve(query, &scenario, error);
+	size_t count = 1, checked = 0, dropped = 0, paths = 0;
+	AUTO(cJSON_Delete) cJSON *answer = NULL;
 
-	if (!err)
-		*out = must(write_report(&(struct report){
-			.query = query, .scenario = &scenario, .notes = cJSON_CreateArray() }));
-	free(scenario.to.items);
-	return err;
+	for (; checked < count && checked < SOURCES_MAX && paths < PATHS_MAX; checked++) {
+		struct scenario scenario;
+		int err = scenario_resolve(query, checked, &scenario, error);
+		struct report report = { .query = query, .scenario = &scenario };
+		AUTO(cJSON_Delete) cJSON *json = NULL;
+
+		if (!err) {
+			report.notes = start_notes(query);
+			json = must(write_report(&report));
+		}
+		free(scenario.to.items);
+		if (err)
+			return err;
+		if (!answer || (report.reason && !dropped)) {
+			cJSON_Delete(answer);
+			answer = take(json);
+		}
+		dropped += report.reason != NULL;
+		count = scenario.source_count;
+		paths += scenario.to.count;
+	}
+	note_sources(answer, query->from, count, checked, dropped);
+	*out = take(answer);
+	return 0;
 }

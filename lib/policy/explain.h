@@ -9,11 +9,16 @@ struct explain_query {
 	const struct policy_settings *settings;
 	const struct local_pods *local_pods; /* a running agent's; NULL for manifests alone */
 
-	const char *from; /* NAMESPACE/NAME or an address */
+	const char *from; /* an address, or [KIND/]NAMESPACE/NAME of a pod or a workload */
 	const char *to;	  /* the same, or svc/NAMESPACE/NAME */
 	const char *port; /* "80", "53/udp" or "icmp" */
 	bool ipv6;	  /* where both ends have both families */
+
+	const cJSON *notes; /* a list to start the answer's notes with, or NULL */
 };
+
+/* Whether a word can be the KIND of a name: "svc", "pod", "deploy" and so on. */
+bool explain_is_kind(const char *word);
 
 /* The caller frees *out. -EINVAL or -ENOENT if the query makes no sense, with the cause. */
 int explain(const struct explain_query *query, cJSON **out, struct parse_error *error);

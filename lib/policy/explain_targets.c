@@ -6,12 +6,10 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
+#include "lib/policy/explain_names.h"
 #include "lib/service/backends.h"
 
-#define NAME_SIZE 256
-#define SERVICE_PREFIX "svc/"
-
-/* What a name or an address stands for, before the family is chosen. */
+/* An address, a Service or one pod, before the family is chosen. */
 struct named {
 	const char *text;
 	struct ip_addr addr[FAMILY_COUNT];
@@ -42,32 +40,6 @@ static int parse_port(const char *text, struct scenario *out, struct parse_error
 	return 0;
 }
 
-static int find_object(const struct store *store, enum kube_kind kind, const char *text,
-		       const struct kube_object **out, struct parse_error *error)
-{
-	const char *slash = strchr(text, '/');
-	char namespace[NAME_SIZE] = "";
-	struct nearest nearest = {};
-
-	if (!slash || slash == text || slash - text >= NAME_SIZE || strchr(slash + 1, '/'))
-		return parse_fail(
-			error, -EINVAL, 0,
-			"\"%s\": expected NAMESPACE/NAME, svc/NAMESPACE/NAME or an address", text);
-	memcpy(namespace, text, slash - text);
-	*out = store_get(store, kind, namespace, slash + 1);
-	if (*out)
-		return 0;
-
-	nearest.word = slash + 1;
-	for (const struct kube_object *other = store_first_in(store, kind, namespace); other;
-	     other = store_next_in(other))
-		nearest_offer(&nearest, other->name);
-	if (nearest.best)
-		return parse_fail(error, -ENOENT, 0, "there is no %s %s; did you mean %s/%s?",
-				  kube_kinds[kind].name, text, namespace, nearest.best);
-	return parse_fail(error, -ENOENT, 0, "there is no %s %s", kube_kinds[kind].name, text);
-}
-
 static void find_pod_addrs(const struct explain_query *query, const struct kube_pod *pod,
 			   struct ip_addr out[FAMILY_COUNT])
 {
@@ -87,35 +59,20 @@ static void find_pod_addrs(const struct explain_query *query, const struct kube_
 	}
 }
 
-static int parse_name(const struct explain_query *query, const char *text, struct named *out,
-		      struct parse_error *error)
+static struct named choose_one(const struct explain_query *query, const struct lookup *lookup,
+			       size_t index)
 {
-	size_t skip = strlen(SERVICE_PREFIX);
-	bool is_service = strncmp(text, SERVICE_PREFIX, skip) == 0 && strchr(text + skip, '/');
-	const struct kube_object *object = NULL;
-	struct ip_addr addr;
-	int err;
+	struct named out = { .text = lookup->text, .service = lookup->service };
 
-	*out = (struct named){ .text = text };
-	if (addr_parse(text, &addr) == 0 && !addr_is_unset(&addr)) {
-		out->addr[addr_family(&addr)] = addr;
-		return 0;
+	if (lookup->service) {
+		memcpy(out.addr, lookup->service->cluster_ip, sizeof(out.addr));
+	} else if (lookup->pods.count) {
+		out.pod = lookup->pods.items[index];
+		find_pod_addrs(query, out.pod, out.addr);
+	} else {
+		out.addr[addr_family(&lookup->addr)] = lookup->addr;
 	}
-	err = find_object(query->store, is_service ? KUBE_SERVICE : KUBE_POD,
-			  is_service ? text + skip : text, &object, error);
-	if (err)
-		return err;
-
-	out->service = kube_as_service(object);
-	out->pod = kube_as_pod(object);
-	if (out->service)
-		memcpy(out->addr, out->service->cluster_ip, sizeof(out->addr));
-	if (!out->pod)
-		return 0;
-	if (out->pod->phase == KUBE_SUCCEEDED || out->pod->phase == KUBE_FAILED)
-		return parse_fail(error, -ENOENT, 0, "pod %s has ended, and has no network", text);
-	find_pod_addrs(query, out->pod, out->addr);
-	return 0;
+	return out;
 }
 
 /* A pod that has no address yet may get one of either family. */
@@ -322,25 +279,29 @@ static int add_backends(const struct explain_query *query, struct scenario *out,
 	return 0;
 }
 
-int scenario_resolve(const struct explain_query *query, struct scenario *out,
+int scenario_resolve(const struct explain_query *query, size_t source, struct scenario *out,
 		     struct parse_error *error)
 {
-	struct named from = {}, to = {};
+	AUTO(lookup_clear) struct lookup sources = {};
+	AUTO(lookup_clear) struct lookup destinations = {};
+	struct named from, to;
 	int err;
 
 	*out = (struct scenario){};
 	err = parse_port(query->port, out, error);
 	if (err)
 		return err;
-	err = parse_name(query, query->from, &from, error);
+	err = lookup_name(query->store, query->from, &sources, error);
 	if (err)
 		return err;
-	err = parse_name(query, query->to, &to, error);
+	err = lookup_name(query->store, query->to, &destinations, error);
 	if (err)
 		return err;
-	if (from.service)
+	if (sources.service)
 		return parse_fail(error, -EINVAL, 0,
-				  "%s opens no connections: name one of its pods", from.text);
+				  "%s opens no connections: name one of its pods", sources.text);
+	from = choose_one(query, &sources, source);
+	to = choose_one(query, &destinations, 0);
 	err = choose_family(query, &from, &to, &out->family, error);
 	if (err)
 		return err;
@@ -348,11 +309,15 @@ int scenario_resolve(const struct explain_query *query, struct scenario *out,
 	if (!out->port)
 		out->protocol = out->family == FAMILY_V4 ? IPPROTO_ICMP : IPPROTO_ICMPV6;
 	out->from = make_target(query, from.pod, &from.addr[out->family], 0);
+	out->source_count = sources.pods.count ?: 1;
 	out->service = to.service;
 	if (!to.service && !to.pod)
 		find_service_at(query->store, &to.addr[out->family], out);
 	if (out->service)
 		return add_backends(query, out, error);
-	must_push(&out->to, make_target(query, to.pod, &to.addr[out->family], out->port));
+	for (size_t i = 0; i < (destinations.pods.count ?: 1); i++) {
+		to = choose_one(query, &destinations, i);
+		must_push(&out->to, make_target(query, to.pod, &to.addr[out->family], out->port));
+	}
 	return 0;
 }

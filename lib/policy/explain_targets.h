@@ -16,7 +16,8 @@ ARRAY(targets, struct target);
 /* A query with its names resolved. */
 struct scenario {
 	struct target from;
-	struct targets to; /* one, unless it is a Service */
+	size_t source_count; /* one, unless it is a workload */
+	struct targets to;   /* one, unless it is a Service or a workload */
 	enum family family;
 	uint8_t protocol;
 	uint16_t port;
@@ -27,8 +28,11 @@ struct scenario {
 	bool by_load_balancer;
 };
 
-/* The caller frees out->to.items, after a failure too. */
-int scenario_resolve(const struct explain_query *query, struct scenario *out,
+/*
+ * Resolves the query for one of the source's pods, counted from 0. The caller frees out->to.items,
+ * after a failure too.
+ */
+int scenario_resolve(const struct explain_query *query, size_t source, struct scenario *out,
 		     struct parse_error *error);
 
 /* The name of the node that a target is, or runs on; "" if it is not known. */

@@ -1,5 +1,5 @@
 /* Manifests and their selectors, into a store and on through the policy evaluator. */
-#include "lib/kube/manifest/manifest.h"
+#include "lib/kube/manifest/load.h"
 #include "lib/policy/explain.h"
 #include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
@@ -19,21 +19,18 @@ static void ask(const struct store *store, const char *to)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	struct manifest workloads = {};
-	struct manifest manifest = { .workloads = &workloads };
-	const struct manifest *all[] = { &workloads, &manifest };
+	struct loader loader = {};
 	struct parse_error error = {};
 	struct store *store;
 
-	if (manifest_parse(&manifest, (const char *)data, size, &error))
+	if (manifest_visit_text("", (const char *)data, size, loader_add_document, &loader, &error))
 		assert(*error.message);
-	if (store_new(&store) || manifest_apply(store, all, ARRAY_SIZE(all)) < 0)
+	if (store_new(&store) || loader_fill(&loader, store, &error))
 		abort();
 	ask(store, "shop/web");
 	ask(store, "svc/shop/web");
 	store_free(store);
-	manifest_clear(&manifest);
-	manifest_clear(&workloads);
+	loader_clear(&loader);
 	assert(intern_count() == 0);
 	return 0;
 }

@@ -11,6 +11,7 @@
 #define GET_TIMEOUT_MS 30000
 #define EXPIRY_MARGIN_S 10
 #define HEADERS_MAX 64
+#define PAGE_SIZE "250"
 #define SPACE " \t\r\n"
 
 struct kube_client {
@@ -291,4 +292,36 @@ int kube_get(struct kube_client *client, const char *path, cJSON **out, struct p
 		}
 	}
 	return err ?: answer.err;
+}
+
+int kube_list(struct kube_client *client, const char *path,
+	      int (*add)(void *context, cJSON *item, struct parse_error *error), void *context,
+	      struct parse_error *error)
+{
+	AUTO(free) char *token = strdup("");
+
+	while (token) {
+		AUTO(cJSON_Delete) cJSON *page = NULL;
+		AUTO(free)
+		char *target = text_printf("%s%climit=" PAGE_SIZE "&continue=%s", path,
+					   strchr(path, '?') ? '&' : '?', token);
+		cJSON *item;
+		int err;
+
+		if (!target)
+			break;
+		err = kube_get(client, target, &page, error);
+		if (err)
+			return err;
+		cJSON_ArrayForEach(item, json_get(page, "items")) {
+			err = add(context, item, error);
+			if (err)
+				return err;
+		}
+		if (!*json_string(page, "metadata.continue", ""))
+			return 0;
+		free(token);
+		token = text_url_encode(json_string(page, "metadata.continue", ""));
+	}
+	return parse_fail(error, -ENOMEM, 0, "out of memory");
 }

@@ -56,6 +56,14 @@ int kube_start(struct kube_client *client, const struct kube_request *request, s
 /* Runs the loop until a GET has been answered: for programs whose loop is not running. */
 int kube_get(struct kube_client *client, const char *path, cJSON **out, struct parse_error *error);
 
+/*
+ * The same for a list, page by page. `path` may have a query. If `add` fails, it fills `error`, and
+ * its result is returned.
+ */
+int kube_list(struct kube_client *client, const char *path,
+	      int (*add)(void *context, cJSON *item, struct parse_error *error), void *context,
+	      struct parse_error *error);
+
 /* Why a request failed: the transport's reason, or the status with the server's message. */
 void kube_describe(const struct fetch_result *result, struct parse_error *error);
 

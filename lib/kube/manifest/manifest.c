@@ -5,11 +5,18 @@
 #include <string.h>
 
 #include "lib/kube/decode/decode.h"
+#include "lib/kube/manifest/workload.h"
 #include "lib/base/array.h"
 #include "lib/base/file.h"
 
 #define LIST_SUFFIX "List"
 #define PATH_SHOWN_MAX 80
+
+struct visit {
+	manifest_visitor *call;
+	void *context;
+	const char *file;
+};
 
 void manifest_clear(struct manifest *manifest)
 {
@@ -27,7 +34,7 @@ int manifest_add(struct manifest *manifest, const struct kube_object *object)
 	return 0;
 }
 
-static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSON *json,
+int manifest_add_json(struct manifest *manifest, enum kube_kind kind, const cJSON *json,
 		      struct parse_error *error)
 {
 	AUTO(kube_object_unref) const struct kube_object *object = NULL;
@@ -40,80 +47,61 @@ static int add_object(struct manifest *manifest, enum kube_kind kind, const cJSO
 	return 0;
 }
 
-/* Where a workload keeps its pod template, or NULL for other kinds. */
-static const char *template_path(const char *kind)
-{
-	static const char *const kinds[] = { "Deployment", "StatefulSet",	    "DaemonSet",
-					     "ReplicaSet", "ReplicationController", "Job" };
-
-	for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
-		if (strcmp(kind, kinds[i]) == 0)
-			return "spec.template";
-	}
-	return strcmp(kind, "CronJob") == 0 ? "spec.jobTemplate.spec.template" : NULL;
-}
-
-static int add_workload(struct manifest *manifest, const cJSON *json, const char *kind,
-			struct parse_error *error)
-{
-	const cJSON *template = json_get(json, template_path(kind));
-	AUTO(cJSON_Delete) cJSON *pod = cJSON_CreateObject();
-	cJSON *metadata = cJSON_AddObjectToObject(pod, "metadata");
-	cJSON *owners = cJSON_AddArrayToObject(metadata, "ownerReferences");
-	cJSON *owner = owners ? cJSON_CreateObject() : NULL;
-
-	if (!cJSON_AddItemToArray(owners, owner) || !cJSON_AddTrueToObject(owner, "controller") ||
-	    !cJSON_AddStringToObject(owner, "kind", kind) ||
-	    !json_copy_member(owner, json, "metadata.name") ||
-	    !json_copy_member(metadata, json, "metadata.name") ||
-	    !json_copy_member(metadata, json, "metadata.namespace") ||
-	    !json_copy_member(metadata, template, "metadata.labels") ||
-	    !json_copy_member(metadata, template, "metadata.annotations") ||
-	    !json_copy_member(pod, template, "spec"))
-		return parse_fail(error, -ENOMEM, 0, "out of memory");
-	if (!template || !json_get(json, "metadata.name"))
-		return 0;
-	return add_object(manifest, KUBE_POD, pod, error);
-}
-
 /* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
-static bool is_other_group(const char *api_version, const struct kube_kind_info *kind)
+bool manifest_is_other_group(const char *api_version, const char *ours)
 {
 	size_t group_length = strcspn(api_version, "/");
 
 	return api_version[group_length] && memchr(api_version, '.', group_length) &&
-	       strncmp(api_version, kind->api_version, group_length + 1) != 0;
+	       strncmp(api_version, ours, group_length + 1) != 0;
 }
 
-static int add_named_kind(struct manifest *manifest, const cJSON *json, const char *name,
-			  const char *api_version, struct parse_error *error)
+int manifest_kind(const struct manifest_document *document, struct parse_error *error)
 {
+	const char *name = document->kind, *api_version = document->api_version;
+
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		const struct kube_kind_info *info = &kube_kinds[kind];
 
-		if (strcasecmp(name, info->name) != 0 || is_other_group(api_version, info))
+		if (strcasecmp(name, info->name) != 0 ||
+		    manifest_is_other_group(api_version, info->api_version))
 			continue;
 		if (strcmp(name, info->name) != 0 ||
 		    (*api_version && strcmp(api_version, info->api_version) != 0 &&
 		     strcmp(api_version, info->other_api_version ?: "") != 0))
-			return parse_fail(error, -EINVAL, yaml_line(json),
+			return parse_fail(error, -EINVAL, yaml_line(document->json),
 					  "expected kind %s with apiVersion %s, not %s with %.60s",
 					  info->name, info->api_version, name,
 					  *api_version ? api_version : "none");
-		return add_object(manifest, kind, json, error);
+		return kind;
 	}
-	if (manifest->workloads && template_path(name))
-		return add_workload(manifest->workloads, json, name, error);
-	return 0;
+	return -ENOENT;
+}
+
+int manifest_workload_kind(const struct manifest_document *document)
+{
+	int kind = workload_kind_named(document->kind);
+
+	return kind >= 0 && strcmp(document->kind, workload_kinds[kind].name) == 0 ? kind : -1;
+}
+
+static int add_if_used(void *manifest, const struct manifest_document *document,
+		       struct parse_error *error)
+{
+	int kind = manifest_kind(document, error);
+
+	if (kind < 0)
+		return kind == -ENOENT ? 0 : kind;
+	return manifest_add_json(manifest, kind, document->json, error);
 }
 
 /* The items of a typed list, such as a PodList, may leave out their kind and version. */
-static int add_document(struct manifest *manifest, const cJSON *json, const char *kind,
-			const char *api_version, struct parse_error *error)
+static int visit_document(const struct visit *visit, cJSON *json, const char *kind,
+			  const char *api_version, struct parse_error *error)
 {
 	const cJSON *items = cJSON_IsArray(json) ? json : json_get(json, "items");
 	AUTO(free) char *item_kind = NULL;
-	const cJSON *item;
+	cJSON *item;
 	size_t length;
 
 	if (cJSON_IsNull(json) || (cJSON_IsObject(json) && !json->child))
@@ -132,7 +120,9 @@ static int add_document(struct manifest *manifest, const cJSON *json, const char
 
 	length = strlen(kind) - strlen(LIST_SUFFIX);
 	if (!items || length > strlen(kind) || strcmp(kind + length, LIST_SUFFIX) != 0)
-		return add_named_kind(manifest, json, kind, api_version, error);
+		return visit->call(
+			visit->context,
+			&(struct manifest_document){ json, kind, api_version, visit->file }, error);
 	if (!cJSON_IsArray(items))
 		return parse_fail(error, -EINVAL, yaml_line(items),
 				  "items: expected a list, not %s", json_type_name(items));
@@ -140,7 +130,7 @@ static int add_document(struct manifest *manifest, const cJSON *json, const char
 	if (!item_kind)
 		return parse_fail(error, -ENOMEM, 0, "out of memory");
 	cJSON_ArrayForEach(item, items) {
-		int err = add_document(manifest, item, item_kind, length ? api_version : "", error);
+		int err = visit_document(visit, item, item_kind, length ? api_version : "", error);
 
 		if (err)
 			return err;
@@ -148,19 +138,20 @@ static int add_document(struct manifest *manifest, const cJSON *json, const char
 	return 0;
 }
 
-int manifest_parse_next(struct manifest *manifest, struct yaml_reader *reader,
-			struct parse_error *error)
+static int visit_next(const struct visit *visit, struct yaml_reader *reader,
+		      struct parse_error *error)
 {
 	AUTO(cJSON_Delete) cJSON *document = NULL;
 	int result = yaml_reader_next(reader, &document, error);
 
 	if (result <= 0)
 		return result;
-	return add_document(manifest, document, "", "", error) ?: 1;
+	result = visit_document(visit, document, "", "", error);
+	return result ? result : 1;
 }
 
-int manifest_parse(struct manifest *manifest, const char *text, size_t size,
-		   struct parse_error *error)
+int manifest_visit_text(const char *file, const char *text, size_t size, manifest_visitor *visit,
+			void *context, struct parse_error *error)
 {
 	AUTO(yaml_reader_free) struct yaml_reader *reader = NULL;
 	int result = yaml_reader_new(&reader, text, size, error);
@@ -168,9 +159,21 @@ int manifest_parse(struct manifest *manifest, const char *text, size_t size,
 	if (result)
 		return result;
 	do {
-		result = manifest_parse_next(manifest, reader, error);
+		result = visit_next(&(struct visit){ visit, context, file }, reader, error);
 	} while (result > 0);
 	return result;
+}
+
+int manifest_parse_next(struct manifest *manifest, struct yaml_reader *reader,
+			struct parse_error *error)
+{
+	return visit_next(&(struct visit){ add_if_used, manifest, "" }, reader, error);
+}
+
+int manifest_parse(struct manifest *manifest, const char *text, size_t size,
+		   struct parse_error *error)
+{
+	return manifest_visit_text("", text, size, add_if_used, manifest, error);
 }
 
 int manifest_read_text(const char *path, char **text, size_t *size, struct parse_error *error)

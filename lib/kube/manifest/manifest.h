@@ -10,8 +10,29 @@
 struct manifest {
 	const struct kube_object **objects;
 	size_t count;
-	struct manifest *workloads; /* if set, takes a Pod for each Deployment, Job and so on */
 };
+
+/* One object of any kind: a document of its own, or an item of a list. */
+struct manifest_document {
+	cJSON *json;
+	const char *kind;
+	const char *api_version; /* may be "" */
+	const char *file;
+};
+
+typedef int manifest_visitor(void *context, const struct manifest_document *document,
+			     struct parse_error *error);
+
+/* Calls `visit` for every object in the text, until that fails. */
+int manifest_visit_text(const char *file, const char *text, size_t size, manifest_visitor *visit,
+			void *context, struct parse_error *error);
+
+/* Returns its enum kube_kind, -ENOENT for another kind, or -EINVAL for a wrong case or version. */
+int manifest_kind(const struct manifest_document *document, struct parse_error *error);
+/* Returns its enum workload_kind, or -1. */
+int manifest_workload_kind(const struct manifest_document *document);
+/* Whether an apiVersion belongs to an extension's group, and not to that of `ours`. */
+bool manifest_is_other_group(const char *api_version, const char *ours);
 
 /* Appends every object of a kind that the agent uses. On failure some may have been appended. */
 int manifest_parse(struct manifest *manifest, const char *text, size_t size,
@@ -19,6 +40,9 @@ int manifest_parse(struct manifest *manifest, const char *text, size_t size,
 /* The same for one document. Returns 1, or 0 at the end of the text, or a negative errno. */
 int manifest_parse_next(struct manifest *manifest, struct yaml_reader *reader,
 			struct parse_error *error);
+/* Decodes one object that the YAML reader made, and appends it. */
+int manifest_add_json(struct manifest *manifest, enum kube_kind kind, const cJSON *json,
+		      struct parse_error *error);
 /* Takes its own reference. */
 int manifest_add(struct manifest *manifest, const struct kube_object *object);
 void manifest_clear(struct manifest *manifest);

@@ -194,3 +194,125 @@ def test_a_mistyped_policy_is_an_error_with_its_line():
 def test_files_from_windows_read_alike():
     text = "\ufeff# saved by Notepad\n---\n" + SHOP.replace("\n", "\r\n") + "---\r\n"
     assert run("shop/web", "shop/db-0", "5432", manifests=text).returncode == 0
+
+
+def policy(kind="NetworkPolicy", version="networking.k8s.io/v1", **spec):
+    spec = {"podSelector": {}, "policyTypes": ["Ingress", "Egress"], **spec}
+    return json.dumps(
+        {"apiVersion": version, "kind": kind, "metadata": {"name": "p"}, "spec": spec}
+    )
+
+
+def workload(kind, name, **spec):
+    spec["template"] = {"metadata": {"labels": {"app": name}}}
+    if kind == "CronJob":
+        spec = {"jobTemplate": {"spec": spec}}
+    return json.dumps({"kind": kind, "metadata": {"name": name}, "spec": spec})
+
+
+def in_shop(source, target, *documents, more=()):
+    manifests = "\n---\n".join((workload("Deployment", "web"), *documents))
+    return run(source, target, "80", "-n", "shop", *more, manifests=manifests)
+
+
+def test_policies_in_subfolders_count(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "web.yaml").write_text(workload("Deployment", "web"))
+    (tmp_path / "a/b/closed.yaml").write_text(policy())
+    question = ("--from", "default/web", "--to", "192.0.2.1", "--port", "80")
+    command = [WEFT, "explain", "-f", tmp_path, *question]
+    assert subprocess.run(command, capture_output=True).returncode == 1
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert b"loop?" in subprocess.run(command, capture_output=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "version"),
+    [
+        ("AdminNetworkPolicy", "policy.networking.k8s.io/v1alpha1"),
+        ("BaselineAdminNetworkPolicy", "policy.networking.k8s.io/v1alpha1"),
+        ("NetworkPolicy", "projectcalico.org/v3"),
+        ("GlobalNetworkPolicy", "crd.projectcalico.org/v1"),
+        ("CiliumNetworkPolicy", "cilium.io/v2"),
+        ("NetworkPolicy", "networking.k8s.oi/v1"),
+    ],
+)
+def test_a_policy_that_is_not_enforced_is_named(kind, version):
+    done = in_shop("web", "192.0.2.1", policy(kind, version))
+    assert done.returncode == 0
+    assert f"Note: standard input:3: {kind} p ({version}) was left out" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "meant"),
+    [
+        ("NetworkPolicies", "networking.k8s.io/v1", "NetworkPolicy"),
+        ("NetwrokPolicy", "", "NetworkPolicy"),
+        ("ClusterNetworkPolcy", "policy.networking.k8s.io/v1alpha2", "ClusterNetworkPolicy"),
+        ("Namespce", "v1", "Namespace"),
+        ("statefulset", "apps/v1", "StatefulSet"),
+    ],
+)
+def test_a_misspelt_kind_is_an_error(kind, version, meant):
+    done = in_shop("web", "192.0.2.1", policy(kind, version))
+    assert done.returncode == 2
+    assert f"standard input:3: there is no kind {kind}; did you mean {meant}?" in done.stderr
+
+
+def test_other_kinds_are_skipped_quietly():
+    kinds = ("Secret", "ServiceAccount", "Endpoints", "Role", "Ingress", "PodTemplate", "ConfigMap")
+    done = in_shop("web", "192.0.2.1", *(f"kind: {kind}" for kind in kinds))
+    assert done.returncode == 0 and "Note" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "labels"),
+    [
+        ("Deployment", {}, {"pod-template-hash": None}),
+        ("DaemonSet", {}, {"controller-revision-hash": None, "pod-template-generation": None}),
+        (
+            "StatefulSet",
+            {"ordinals": {"start": 5}},
+            {
+                "statefulset.kubernetes.io/pod-name": "x-5",
+                "apps.kubernetes.io/pod-index": "5",
+                "controller-revision-hash": None,
+            },
+        ),
+        ("Job", {}, {"job-name": "x", "batch.kubernetes.io/job-name": "x", "controller-uid": None}),
+        ("Job", {"completionMode": "Indexed"}, {"batch.kubernetes.io/job-completion-index": "0"}),
+        ("CronJob", {}, {"job-name": None, "batch.kubernetes.io/controller-uid": None}),
+    ],
+)
+def test_a_workloads_pod_has_its_controllers_labels(kind, spec, labels):
+    terms = [
+        {"key": key, "operator": "In", "values": [value]}
+        if value
+        else {"key": key, "operator": "Exists"}
+        for key, value in labels.items()
+    ]
+    rule = {"from": [{"podSelector": {"matchExpressions": terms}}]}
+    admits = policy(policyTypes=["Ingress"], ingress=[rule])
+    assert in_shop("x", "web", workload(kind, "x", **spec), admits).returncode == 0
+
+
+def test_every_pod_of_a_stateful_set_is_judged():
+    first = {"matchLabels": {"statefulset.kubernetes.io/pod-name": "db-0"}}
+    rule = {"from": [{"podSelector": first}]}
+    admits = policy(policyTypes=["Ingress"], ingress=[rule])
+    db = workload("StatefulSet", "db", replicas=3)
+    assert in_shop("db-0", "web", db, admits).returncode == 0
+    done = in_shop("sts/db", "web", db, admits)
+    assert done.returncode == 1
+    assert (
+        "Of 3 pods of sts/shop/db, 2 are dropped. This is the answer for shop/db-1" in done.stdout
+    )
+    assert "DROPPED for 1 of 3 pods" in in_shop("web", "db", db, policy(podSelector=first)).stdout
+
+
+def test_workloads_of_one_name_are_told_apart_by_kind():
+    job = workload("CronJob", "web")
+    jobs = {"matchExpressions": [{"key": "job-name", "operator": "Exists"}]}
+    assert "write KIND/NAMESPACE/NAME" in in_shop("web", "192.0.2.1", job).stderr
+    for source, status in (("deploy/web", 0), ("cronjob/shop/web", 1)):
+        assert in_shop(source, "192.0.2.1", job, policy(podSelector=jobs)).returncode == status

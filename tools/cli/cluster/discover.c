@@ -6,13 +6,13 @@
 
 #define AGENT_NAMESPACE "kube-system"
 #define READER_NAMESPACE "weft-readers"
-#define PAGE_SIZE "250"
 
 struct search {
 	struct remote *remote;
 	const struct cli *cli;
 	struct parse_error error;
 	size_t listed;
+	int (*add)(struct search *search, const cJSON *item);
 };
 
 static bool is_wanted(const struct cli *cli, const char *node)
@@ -78,32 +78,18 @@ static int add_node(struct search *search, const cJSON *node)
 	return !is_wanted(search->cli, name) || find_or_add(search->remote, name) ? 0 : -ENOMEM;
 }
 
+static int add_item(void *context, cJSON *item, struct parse_error *error)
+{
+	struct search *search = context;
+
+	return search->add(search, item) ? parse_fail(error, -ENOMEM, 0, "out of memory") : 0;
+}
+
 static int list(struct search *search, const char *path,
 		int (*add)(struct search *search, const cJSON *item))
 {
-	AUTO(free) char *token = strdup("");
-
-	while (token) {
-		AUTO(cJSON_Delete) cJSON *page = NULL;
-		AUTO(free)
-		char *target = text_printf("%s&limit=" PAGE_SIZE "&continue=%s", path, token);
-		const cJSON *item;
-		int error;
-
-		if (!target)
-			break;
-		error = kube_get(search->remote->client, target, &page, &search->error);
-		if (error)
-			return error;
-		cJSON_ArrayForEach(item, json_get(page, "items"))
-			if (add(search, item))
-				return parse_fail(&search->error, -ENOMEM, 0, "out of memory");
-		if (!*json_string(page, "metadata.continue", ""))
-			return 0;
-		free(token);
-		token = text_url_encode(json_string(page, "metadata.continue", ""));
-	}
-	return parse_fail(&search->error, -ENOMEM, 0, "out of memory");
+	search->add = add;
+	return kube_list(search->remote->client, path, add_item, search, &search->error);
 }
 
 static int list_pods(struct search *search, const char *namespace, const char *component)

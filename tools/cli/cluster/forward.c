@@ -85,7 +85,7 @@ static int forward(struct cli *cli, struct remote *remote)
 	if (error)
 		return error;
 	if (node->exit_status < 0)
-		return fail(CLI_FAILED, "%s did not answer: %s", node->name, node->error);
+		return fail(-EHOSTUNREACH, "%s did not answer: %s", node->name, node->error);
 	return node->exit_status;
 }
 

@@ -2,9 +2,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/base/addr.h"
+#include "lib/kube/manifest/files.h"
 #include "lib/kube/manifest/load.h"
+#include "lib/kube/manifest/workload.h"
 #include "lib/policy/explain.h"
 #include "tools/cli/cluster/cluster.h"
+#include "tools/cli/cluster/objects.h"
 #include "weft/drop.h"
 
 /* Scripts must be able to tell a drop from a question that went unanswered. */
@@ -17,30 +21,55 @@ enum explain_exit {
 #define TEXT_SIZE 640
 
 static const struct cli_option options[] = {
-	{ "from", 0, "POD|IP", "who opens the connection; a pod is NAMESPACE/NAME" },
-	{ "to", 0, "POD|IP|svc/NS/NAME", "where to" },
+	{ "from", 0, "NAME|IP",
+	  "who opens the connection: a pod or a workload, as [KIND/]NS/NAME" },
+	{ "to", 0, "NAME|IP", "where to; also a Service, as svc/NS/NAME" },
 	{ "port", 0, "N[/udp|/sctp]", "the destination port, TCP by default; or icmp" },
+	{ "namespace", 'n', "NS", "the namespace of names and manifests that have none" },
 	{ "ipv6", '6', NULL, "use IPv6 where both ends have both families" },
 	{ "filename", 'f', "PATH", "judge these manifests (a file, a folder or -); repeatable" },
+	{ "live", 0, NULL, "judge the cluster of your kubeconfig, with the manifests applied" },
 	{},
 };
 
+/* CronJobs are read too, because they have no pod to ask about between their runs. */
+static int read_cluster(struct cli *cli, struct loader *loader)
+{
+	AUTO(object_reader_close)
+	struct object_reader reader = { .visit = loader_add_live, .context = loader };
+	int err = object_reader_open(&reader, cli);
+
+	if (err)
+		return err;
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT && !err; kind++) {
+		if (kind != KUBE_LEASE)
+			err = object_reader_list(&reader, kind, NULL);
+	}
+	if (!err)
+		err = object_reader_list_workloads(&reader, WORKLOAD_CRON_JOB, NULL);
+	return err ? fail(err, "%s", reader.error.message) : 0;
+}
+
 static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **reply)
 {
-	AUTO(free) const char **paths = calloc(cli->given_count, sizeof(*paths));
+	AUTO(loader_clear) struct loader loader = { .namespace = cli_value(cli, "namespace") };
 	AUTO(store_free) struct store *store = NULL;
 	struct parse_error error;
-	size_t count = 0;
-	int err = paths ? store_new(&store) : -ENOMEM;
+	int err = store_new(&store);
 
 	if (err)
 		return fail_errno(err, "reading the manifests");
-	for (size_t i = 0; i < cli->given_count; i++) {
+	for (size_t i = 0; i < cli->given_count && !err; i++) {
 		if (strcmp(cli->given[i].option->name, "filename") == 0)
-			paths[count++] = cli->given[i].value;
+			err = manifest_visit_path(cli->given[i].value, loader_add_document, &loader,
+						  &error);
 	}
+	if (!err && cli_flag(cli, "live") && read_cluster(cli, &loader))
+		return -EIO;
+	if (!err)
+		err = loader_fill(&loader, store, &error);
 	query->store = store;
-	err = store_load_paths(store, paths, count, &error);
+	query->notes = loader.notes;
 	if (!err)
 		err = explain(query, reply, &error);
 	return err ? fail(err, "%s", error.message) : 0;
@@ -150,7 +179,8 @@ static void print_verdict(const cJSON *reply, int dropped)
 	int paths = cJSON_GetArraySize(json_get(reply, "paths"));
 
 	if (reason && dropped < paths)
-		cli_print_line("DROPPED for %d of %d backends: %s (%s)", dropped, paths,
+		cli_print_line("DROPPED for %d of %d %s: %s (%s)", dropped, paths,
+			       json_get(reply, "service") ? "backends" : "pods",
 			       describe_reason(reason), reason);
 	else if (reason)
 		cli_print_line("DROPPED: %s (%s)", describe_reason(reason), reason);
@@ -188,7 +218,12 @@ static void print_report(const cJSON *reply)
 	print_verdict(reply, dropped);
 }
 
-static int explain_run(struct cli *cli)
+static bool needs_no_agent(const struct cli *cli)
+{
+	return cli_flag(cli, "filename") || cli_flag(cli, "live");
+}
+
+static int answer_here(struct cli *cli)
 {
 	AUTO(cJSON_Delete) cJSON *reply = NULL;
 	struct explain_query query = {
@@ -199,10 +234,8 @@ static int explain_run(struct cli *cli)
 		.ipv6 = cli_flag(cli, "ipv6"),
 	};
 
-	if (!query.from || !query.to || !query.port)
-		return cli_usage_error(cli, "--from, --to and --port are all needed");
-	if (cli_value(cli, "filename") ? ask_manifests(cli, &query, &reply)
-				       : ask_agent(cli, &query, &reply))
+	if (needs_no_agent(cli) ? ask_manifests(cli, &query, &reply)
+				: ask_agent(cli, &query, &reply))
 		return EXPLAIN_NO_ANSWER;
 
 	if (!cli->json)
@@ -213,12 +246,58 @@ static int explain_run(struct cli *cli)
 									   : EXPLAIN_DROPPED;
 }
 
-/* Every agent knows every policy, but only the client's own knows which backends it chooses. */
-static int explain_run_cluster(struct cli *cli)
+/* Makes NAME into NS/NAME, and KIND/NAME into KIND/NS/NAME. The caller frees the result. */
+static char *qualify(const char *name, const char *namespace)
 {
-	if (cli_flag(cli, "filename"))
-		return explain_run(cli);
-	return cluster_forward_near(cli, cli_value(cli, "from"));
+	size_t length = strcspn(name, "/");
+	AUTO(free) char *first = text_printf("%.*s", (int)length, name);
+	struct ip_addr addr;
+
+	if (!first || !namespace || addr_parse(name, &addr) == 0)
+		return strdup(name);
+	if (!name[length])
+		return text_printf("%s/%s", namespace, name);
+	if (explain_is_kind(first) && !strchr(name + length + 1, '/'))
+		return text_printf("%s/%s%s", first, namespace, name + length);
+	return strdup(name);
+}
+
+/* An agent gets whole names and no -n, which an older release would not know. */
+static void rewrite_options(struct cli *cli, const char *from, const char *to)
+{
+	bool keeps_namespace = needs_no_agent(cli);
+	size_t count = 0;
+
+	for (size_t i = 0; i < cli->given_count; i++) {
+		struct cli_given given = cli->given[i];
+
+		if (strcmp(given.option->name, "from") == 0)
+			given.value = from;
+		if (strcmp(given.option->name, "to") == 0)
+			given.value = to;
+		if (keeps_namespace || strcmp(given.option->name, "namespace") != 0)
+			cli->given[count++] = given;
+	}
+	cli->given_count = count;
+}
+
+static int explain_run(struct cli *cli)
+{
+	AUTO(free) char *from = qualify(cli_value(cli, "from") ?: "", cli_value(cli, "namespace"));
+	AUTO(free) char *to = qualify(cli_value(cli, "to") ?: "", cli_value(cli, "namespace"));
+	int status;
+
+	if (!cli_flag(cli, "from") || !cli_flag(cli, "to") || !cli_flag(cli, "port"))
+		return cli_usage_error(cli, "--from, --to and --port are all needed");
+	if (!from || !to)
+		return fail(EXPLAIN_NO_ANSWER, "out of memory");
+	rewrite_options(cli, from, to);
+	if (!cli->cluster || needs_no_agent(cli))
+		return answer_here(cli);
+
+	/* Every agent knows every policy, but only the client's knows which backends it chooses. */
+	status = cluster_forward_near(cli, from);
+	return status < 0 ? EXPLAIN_NO_ANSWER : status;
 }
 
 const struct command explain_command = {
@@ -226,12 +305,13 @@ const struct command explain_command = {
 	.summary = "Say whether one pod reaches another, and why",
 	.details =
 		"The exit status is 0 for FORWARDED, 1 for DROPPED, and 2 if there is no answer.\n"
-		"A Service counts as DROPPED if any of its backends does. With -f, no cluster,\n"
-		"agent or root is needed.\n"
+		"A Service or a workload counts as DROPPED if any of its pods does. With -f and\n"
+		"without --live, no cluster, agent or root is needed.\n"
 		"\n"
 		"  weft explain --from shop/web --to svc/shop/db --port 5432\n"
-		"  weft explain -f deploy/ --from shop/web --to 10.0.0.10 --port 53/udp",
+		"  weft explain -f deploy/ --from shop/web --to 10.0.0.10 --port 53/udp\n"
+		"  kubectl weft explain --live -f new.yaml -n shop --from web --to sts/db --port 80",
 	.options = options,
 	.run = explain_run,
-	.run_cluster = explain_run_cluster,
+	.run_cluster = explain_run,
 };
