@@ -2,118 +2,64 @@
 
 #include <errno.h>
 #include <netinet/in.h>
-#include <stdio.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "lib/base/addr.h"
-#include "lib/base/array.h"
-#include "lib/base/log.h"
+#include "lib/base/text.h"
 
-#define LABELS_MAX 256
+#define DNS_PORT 53
 
-struct connection_key {
-	struct tuple tuple;
-	uint32_t proto;
-};
-
-/* All that the nodes at both ends have said about one connection. */
-struct observed_connection {
-	struct connection_key key;
-	struct observed_peer *ends[2];
-	bool local[2]; /* the node of that end has reported it */
-	bool passed, dropped, answered;
-	bool exempt; /* from policy, as traffic from a node to its own pod */
-	struct observed_connection *next;
-	struct hash_node node;
-};
-
-/* These differ between a workload's pods, or change when it is rolled out. */
-static const char *const unstable_labels[] = {
-	"pod-template-hash",
-	"pod-template-generation",
-	"controller-revision-hash",
-	"controller-uid",
-	"job-name",
-	"rollouts-pod-template-hash",
-	"statefulset.kubernetes.io/pod-name",
-	"apps.kubernetes.io/pod-index",
-	"batch.kubernetes.io/controller-uid",
-	"batch.kubernetes.io/job-name",
-	"batch.kubernetes.io/job-completion-index",
-	"app.kubernetes.io/version",
-	"helm.sh/chart",
-	"topology.kubernetes.io/region",
-	"topology.kubernetes.io/zone",
-	NULL,
-};
-
-static struct flow_name *stable_name(const struct flow_name *pod)
+/* A pod is a new peer when its labels change. */
+static char *key_of(const struct flow_name *pod, const struct ip_addr *addr)
 {
-	const char *items[2 * LABELS_MAX];
-	struct name_spec spec = {
-		.kind = NAME_POD,
-		.namespace = pod->namespace,
-		.name = *pod->workload ? pod->workload : pod->name,
-		.items = items,
-	};
+	uint32_t hashes[2] = {};
 
-	for (size_t i = 0; i + 1 < pod->item_count && spec.item_count < ARRAY_SIZE(items); i += 2) {
-		if (flow_word_index(unstable_labels, pod->items[i]) >= 0)
-			continue;
-		items[spec.item_count++] = pod->items[i];
-		items[spec.item_count++] = pod->items[i + 1];
+	if (!pod)
+		return strdup(addr_text(addr));
+	for (size_t i = 0; i < pod->item_count; i++) {
+		hashes[1] = hash_bytes(pod->items[i], strlen(pod->items[i]));
+		hashes[0] = hash_bytes(hashes, sizeof(hashes));
 	}
-	return flow_name_new(&spec);
+	return text_printf("%s/%s/%s/%x", pod->namespace, pod->workload, pod->name, hashes[0]);
 }
 
-static char *key_of(const struct flow_name *pods, const struct ip_addr *addr)
+static struct observed_peer *find_or_add(struct observations *observations,
+					 const struct flow_name *pod, const struct ip_addr *addr)
 {
-	char *key = NULL;
-	size_t size;
-	FILE *text = open_memstream(&key, &size);
+	AUTO(free) char *key = key_of(pod, addr);
+	struct observed_peer *peer = key ? hash_find_string(&observations->peers, key) : NULL;
 
-	if (!text)
+	if (peer || !key)
+		return peer;
+	peer = calloc(1, sizeof(*peer) + strlen(key) + 1);
+	if (!peer)
 		return NULL;
-	fprintf(text, pods ? "%s" : "~%s", pods ? pods->namespace : addr_text(addr));
-	for (size_t i = 0; pods && i < pods->item_count; i++)
-		fprintf(text, "\n%s", pods->items[i]);
-	if (fclose(text))
-		free(take(key));
-	return key;
+	memcpy(peer->key, key, strlen(key));
+	if (!pod)
+		peer->addr = *addr;
+	peer->leader = peer;
+	hash_add_string(&observations->peers, peer, node, key);
+	return peer;
 }
 
 static struct observed_peer *peer_of(struct observations *observations, struct flow_name *name,
 				     const struct ip_addr *addr)
 {
-	bool is_pod = flow_name_kind(name) == NAME_POD && *name->namespace;
-	AUTO(flow_name_unref)
-	struct flow_name *own = is_pod ? stable_name(name) : flow_name_ref(name);
-	AUTO(free) char *key = is_pod && !own ? NULL : key_of(is_pod ? own : NULL, addr);
-	struct observed_peer *peer;
+	struct observed_peer *peer = find_or_add(observations, NULL, addr);
 
-	if (!key)
-		return NULL;
-	peer = hash_find_string(&observations->peer_index, key);
-	if (!peer) {
-		peer = calloc(1, sizeof(*peer) + strlen(key) + 1);
-		if (!peer)
-			return NULL;
-		memcpy(peer->key, key, strlen(key));
-		if (!is_pod)
-			peer->addr = *addr;
-		hash_add_string(&observations->peer_index, peer, node, key);
-		LL_PREPEND(observations->peers, peer);
+	if (peer && flow_name_kind(name) == NAME_POD && *name->namespace) {
+		peer->was_a_pods = true;
+		peer = find_or_add(observations, name, addr);
 	}
-	if (!peer->name)
-		peer->name = take(own);
+	if (peer && !peer->name)
+		peer->name = flow_name_ref(name);
 	return peer;
 }
 
-/* Other pods at the same address mean that the tuple has been reused. */
+/* Another pod at the same address means that the tuple has been reused. */
 static bool contradicts(const struct observed_peer *known, const struct observed_peer *seen)
 {
-	return known != seen && peer_is_pods(known) && peer_is_pods(seen);
+	return peer_is_pods(known) && peer_is_pods(seen) && known->name->hash != seen->name->hash;
 }
 
 static struct observed_connection *connection_of(struct observations *observations,
@@ -130,11 +76,13 @@ static struct observed_connection *connection_of(struct observations *observatio
 	if (connection)
 		hash_remove(&observations->by_tuple, connection);
 	connection = calloc(1, sizeof(*connection));
-	if (!connection)
+	if (!connection || !array_push(observations->connections.items,
+				       observations->connections.count, connection)) {
+		free(connection);
 		return NULL;
+	}
 	*connection = (struct observed_connection){ .key = key, .ends = { ends[0], ends[1] } };
 	hash_add(&observations->by_tuple, connection, node, key);
-	LL_PREPEND(observations->connections, connection);
 	return connection;
 }
 
@@ -144,116 +92,201 @@ static void update_connection(struct observed_connection *connection, const stru
 	bool dropped = flow->event == EVENT_DROP, ingress = flow->flags & FLOW_INGRESS;
 	const bool local[2] = { !ingress, dropped ? ingress : flow->via == VIA_POD };
 
-	/* A node may see a new pod's packets before it has heard of the pod. */
+	/* A node may see a new pod's packets before it has heard of the pod, or of its labels. */
 	for (size_t i = 0; i < 2; i++) {
-		if (peer_is_pods(ends[i]))
+		if (peer_is_pods(ends[i]) &&
+		    (!peer_is_pods(connection->ends[i]) || ends[i]->name->item_count))
 			connection->ends[i] = ends[i];
 		connection->local[i] |= local[i];
 	}
 	connection->passed |= !dropped;
 	connection->answered |= flow->packets[1] > 0;
-	connection->dropped |= dropped || (flow->event == EVENT_END && flow->proto == IPPROTO_TCP &&
-					   flow->reason == END_UNANSWERED);
-	connection->exempt |= flow_name_kind(flow->names[FLOW_SOURCE]) == NAME_HOST && local[1];
+	if (dropped)
+		connection->failure = flow_word(flow_drops, flow->reason);
+	if (!connection->failure && flow->event == EVENT_END && flow->proto == IPPROTO_TCP &&
+	    flow->reason == END_UNANSWERED)
+		connection->failure = "no answer";
+	connection->from_node |= flow_name_kind(flow->names[FLOW_SOURCE]) == NAME_HOST &&
+				 (local[1] || (dropped && peer_is_pods(ends[1])));
+	connection->is_dns |=
+		ntohs(flow->tuple.dport) == DNS_PORT || ntohs(flow->other.dport) == DNS_PORT;
+}
+
+static bool is_api_server(const struct observations *observations, const struct ip_addr *addr,
+			  uint16_t port)
+{
+	for (size_t i = 0; i < observations->api_server.count; i++) {
+		const struct api_endpoint *endpoint = &observations->api_server.items[i];
+
+		if (endpoint->port == port && addr_equal(&endpoint->addr, addr))
+			return true;
+	}
+	return false;
+}
+
+int observations_add_api_server(struct observations *observations, const struct ip_addr *addr,
+				uint16_t port)
+{
+	if (is_api_server(observations, addr, port))
+		return 0;
+	return array_push(observations->api_server.items, observations->api_server.count,
+			  { *addr, port })
+		       ? 0
+		       : -ENOMEM;
 }
 
 int observations_add(struct observations *observations, const struct flow *flow)
 {
+	const struct flow_name *service = flow->names[FLOW_SERVICE];
 	struct observed_connection *connection = NULL;
 	struct observed_peer *ends[2];
 
 	if (flow->event == EVENT_DNS || flow->flags & FLOW_REPLY ||
 	    addr_is_unset(&flow->tuple.saddr) || addr_is_unset(&flow->tuple.daddr))
 		return 0;
-	if (!observations->begin_ns || flow->time_ns < observations->begin_ns)
-		observations->begin_ns = flow->time_ns;
-	if (flow->time_ns > observations->end_ns)
-		observations->end_ns = flow->time_ns;
-
 	ends[0] = peer_of(observations, flow->names[FLOW_SOURCE], &flow->tuple.saddr);
 	ends[1] = peer_of(observations, flow->names[FLOW_DESTINATION], &flow->tuple.daddr);
 	if (ends[0] && ends[1])
 		connection = connection_of(observations, flow, ends);
 	if (!connection)
-		return fail(-ENOMEM, "out of memory");
+		return -ENOMEM;
 	update_connection(connection, flow, ends);
-	return 0;
+
+	if (flow->event == EVENT_DROP || !service || strcmp(service->namespace, "default") != 0 ||
+	    strcmp(service->name, "kubernetes") != 0)
+		return 0;
+	return observations_add_api_server(observations, &flow->tuple.daddr,
+					   ntohs(flow->tuple.dport));
 }
 
-static int compare_peers(const struct observed_peer *a, const struct observed_peer *b)
+int peer_compare(const struct observed_peer *a, const struct observed_peer *b)
 {
-	return a == b ? 0 : strcmp(a->key, b->key);
+	if (!a || !b)
+		return ORDER(!a, !b);
+	if (a->workload && b->workload)
+		return strcmp(a->workload->key, b->workload->key);
+	return ORDER(!a->workload, !b->workload) ?: addr_compare(&a->addr, &b->addr);
 }
 
-static int compare_rules(const void *left, const void *right)
+static int compare_pods(const void *left, const void *right)
 {
-	const struct observed_rule *a = left, *b = right;
+	const struct observed_peer *const *a = left, *const *b = right;
 
-	return compare_peers(a->subject, b->subject) ?:
-		       a->egress - b->egress ?:
-		       compare_peers(a->peer, b->peer) ?: a->port - b->port ?: a->proto - b->proto;
+	return peer_compare(*a, *b);
 }
 
-static void add_rules(struct observations *observations,
-		      const struct observed_connection *connection)
+static int group_pods(struct observations *observations, struct workloads *workloads)
 {
-	uint32_t proto = connection->key.proto;
-
-	if (!connection->passed || (connection->dropped && !connection->answered) ||
-	    connection->exempt)
-		return;
-	if (proto != IPPROTO_TCP && proto != IPPROTO_UDP && proto != IPPROTO_SCTP) {
-		observations->portless_count++;
-		return;
-	}
-	for (size_t i = 0; i < 2 && connection->key.tuple.dport; i++) {
-		/* A remote end counts too, since its peer may have other pods on this node. */
-		if (!connection->ends[i]->is_subject)
-			continue;
-		observations->rules[observations->rule_count++] = (struct observed_rule){
-			.subject = connection->ends[i],
-			.peer = connection->ends[!i],
-			.egress = i == 0,
-			.proto = proto,
-			.port = ntohs(connection->key.tuple.dport),
-		};
-	}
-}
-
-int observations_make_rules(struct observations *observations)
-{
-	const struct observed_connection *connection;
+	AUTO(free) struct observed_peer **pods = NULL;
 	size_t count = 0;
 
-	LL_FOREACH(observations->connections, connection) {
-		count++;
-		for (size_t i = 0; i < 2; i++)
-			connection->ends[i]->is_subject |=
-				connection->local[i] && peer_is_pods(connection->ends[i]);
+	hash_for_each(struct observed_peer, peer, &observations->peers) {
+		if (!peer_is_pods(peer))
+			continue;
+		peer->workload = workloads_add_pod(workloads, peer->name);
+		if (!peer->workload || !array_push(pods, count, peer))
+			return -ENOMEM;
 	}
-	observations->rules = calloc(2 * count + 1, sizeof(*observations->rules));
-	if (!observations->rules)
-		return fail(-ENOMEM, "out of memory");
-	LL_FOREACH(observations->connections, connection)
-		add_rules(observations, connection);
-
-	array_sort_unique(observations->rules, observations->rule_count, compare_rules);
-	LL_SORT(observations->peers, compare_peers);
+	array_sort(pods, count, compare_pods);
+	for (size_t i = 1; i < count; i++) {
+		if (pods[i]->workload == pods[i - 1]->workload)
+			pods[i]->leader = pods[i - 1]->leader;
+	}
 	return 0;
+}
+
+/* A pod's late packet to a probe that its node has closed looks like a connection to the node. */
+static bool is_probe(const struct observations *observations,
+		     const struct observed_connection *connection)
+{
+	const struct tuple *tuple = &connection->key.tuple;
+	const struct connection_key key = {
+		{ tuple->daddr, tuple->saddr, tuple->dport, tuple->sport }, connection->key.proto
+	};
+	const struct observed_connection *reverse =
+		hash_find(&observations->by_tuple, &key, sizeof(key));
+
+	return connection->from_node || (key.proto == IPPROTO_TCP && reverse && reverse->from_node);
+}
+
+static int add_links(struct observations *observations,
+		     const struct observed_connection *connection)
+{
+	struct observed_link link = {
+		.from = connection->ends[0]->leader,
+		.to = connection->ends[1]->leader,
+		.failure = connection->passed && connection->answered ? NULL : connection->failure,
+		.proto = connection->key.proto,
+		.port = ntohs(connection->key.tuple.dport),
+	};
+
+	link.from->is_subject |= connection->local[0] && peer_is_pods(link.from);
+	link.to->is_subject |= connection->local[1] && peer_is_pods(link.to);
+	if (link.proto != IPPROTO_TCP && link.proto != IPPROTO_UDP && link.proto != IPPROTO_SCTP) {
+		observations->portless_count += !link.failure;
+		return 0;
+	}
+	if (!link.port)
+		return 0;
+	if (link.proto == IPPROTO_TCP && is_api_server(observations, &link.to->addr, link.port))
+		link.to = NULL;
+	if (!array_push(observations->links.items, observations->links.count, link))
+		return -ENOMEM;
+
+	/* A resolver asks again over TCP on the rare day that an answer is too large for UDP. */
+	if (!connection->is_dns || link.proto != IPPROTO_UDP || link.failure)
+		return 0;
+	link.proto = IPPROTO_TCP;
+	return array_push(observations->links.items, observations->links.count, link) ? 0 : -ENOMEM;
+}
+
+static int compare_ends(const struct observed_link *a, const struct observed_link *b)
+{
+	return peer_compare(a->from, b->from) ?:
+		       peer_compare(a->to, b->to) ?: a->port - b->port ?: a->proto - b->proto;
+}
+
+/* Among links with the same ends, one that worked comes first. */
+static int compare_links(const void *left, const void *right)
+{
+	const struct observed_link *a = left, *b = right;
+
+	return compare_ends(a, b) ?: strcmp(a->failure ?: "", b->failure ?: "");
+}
+
+int observations_make_links(struct observations *observations, struct workloads *workloads)
+{
+	int err = group_pods(observations, workloads);
+	struct observed_link *links;
+	size_t count = 0;
+
+	for (size_t i = 0; i < observations->connections.count && !err; i++) {
+		if (!is_probe(observations, observations->connections.items[i]))
+			err = add_links(observations, observations->connections.items[i]);
+	}
+	links = observations->links.items;
+	array_sort(links, observations->links.count, compare_links);
+	for (size_t i = 0; i < observations->links.count; i++) {
+		if (!count || compare_ends(&links[count - 1], &links[i]))
+			links[count++] = links[i];
+	}
+	observations->links.count = count;
+	return err;
+}
+
+static void peer_free(void *peer)
+{
+	flow_name_unref(((struct observed_peer *)peer)->name);
+	free(peer);
 }
 
 void observations_destroy(struct observations *observations)
 {
-	struct observed_connection *connection, *next;
-	struct observed_peer *peer, *next_peer;
-
 	hash_clear(&observations->by_tuple, NULL);
-	hash_clear(&observations->peer_index, NULL);
-	LL_FOREACH_SAFE(observations->connections, connection, next)
-		free(connection);
-	LL_FOREACH_SAFE(observations->peers, peer, next_peer) {
-		flow_name_unref(peer->name);
-		free(peer);
-	}
-	free(observations->rules);
+	hash_clear(&observations->peers, peer_free);
+	for (size_t i = 0; i < observations->connections.count; i++)
+		free(observations->connections.items[i]);
+	free(observations->connections.items);
+	free(observations->api_server.items);
+	free(observations->links.items);
 }

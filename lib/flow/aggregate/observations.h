@@ -1,54 +1,81 @@
 /*
- * Turns flow records into the rules that would allow just that traffic, for weft policy suggest.
+ * Turns flow records into the links that a policy must allow, for weft policy suggest.
  *
- * Pods with the same stable labels, those that survive a rollout, form one peer. A peer is a
- * subject, and gets rules, only if some record comes from the node of one of its pods: the traffic
- * of the other peers is known only in part.
+ * The pods of one workload form one peer. A peer is a subject, and gets a policy, only if some
+ * record comes from the node of one of its pods: the other peers' traffic is known only in part.
  */
 #pragma once
 
-#include "lib/base/hash_index.h"
+#include "lib/flow/aggregate/workloads.h"
 #include "lib/flow/record/flow.h"
 
+/* A pod or an address. Once the links are made, one pod of each workload stands for them all. */
 struct observed_peer {
-	/* The pods' namespace, workload and stable labels; or an address's name, or NULL. */
-	struct flow_name *name;
-	struct ip_addr addr; /* unset for pods */
+	struct flow_name *name; /* the pod's; or an address's, or NULL */
+	struct ip_addr addr;	/* unset for a pod */
+	bool was_a_pods;	/* some other record has a pod at this address */
 	bool is_subject;
+
+	struct workload *workload;
+	struct observed_peer *leader; /* the pod that stands for the workload */
 	struct hash_node node;
-	struct observed_peer *next;
-	char key[]; /* sorts pods before addresses */
+	char key[];
 };
 
-struct observed_rule {
-	const struct observed_peer *subject;
-	const struct observed_peer *peer;
-	bool egress;
+struct connection_key {
+	struct tuple tuple;
+	uint32_t proto;
+};
+
+/* All that the nodes at both ends have said about one connection. */
+struct observed_connection {
+	struct connection_key key;
+	struct observed_peer *ends[2];
+	bool local[2]; /* the node of that end has reported it */
+	bool passed, answered;
+	bool from_node; /* to a pod of that node, as a kubelet's probe is; policy never stops it */
+	bool is_dns;
+	const char *failure;
+	struct hash_node node;
+};
+
+/* All the connections from one peer to one port of another. */
+struct observed_link {
+	struct observed_peer *from, *to; /* `to` is NULL for the API server */
+	const char *failure; /* NULL if any of them worked, else a drop reason or "no answer" */
 	uint8_t proto;
+	uint16_t port;
+};
+
+struct api_endpoint {
+	struct ip_addr addr;
 	uint16_t port;
 };
 
 /* All zeroes is an empty one. */
 struct observations {
-	struct observed_peer *peers; /* a list, which observations_make_rules() sorts by key */
-	struct observed_connection *connections;
-	struct hash_index peer_index;
+	struct hash_index peers;
+	ARRAY(, struct observed_connection *) connections;
 	struct hash_index by_tuple; /* the newest connection with each */
-	uint64_t begin_ns;
-	uint64_t end_ns;
+	ARRAY(, struct api_endpoint) api_server;
 
-	/* Set by observations_make_rules(), sorted by subject, direction, peer and port. */
-	struct observed_rule *rules;
-	size_t rule_count;
+	/* Set by observations_make_links(), sorted by source, destination and port. */
+	ARRAY(, struct observed_link) links;
 	size_t portless_count; /* connections of protocols that a NetworkPolicy cannot name */
 };
 
 static inline bool peer_is_pods(const struct observed_peer *peer)
 {
-	return addr_is_unset(&peer->addr);
+	return peer && addr_is_unset(&peer->addr);
 }
 
-/* These two log their failures. */
+/* Workloads come first, then addresses, and then the API server. */
+int peer_compare(const struct observed_peer *a, const struct observed_peer *b);
+
+/* These return 0 or -ENOMEM. */
 int observations_add(struct observations *observations, const struct flow *flow);
-int observations_make_rules(struct observations *observations);
+int observations_add_api_server(struct observations *observations, const struct ip_addr *addr,
+				uint16_t port);
+int observations_make_links(struct observations *observations, struct workloads *workloads);
+
 void observations_destroy(struct observations *observations);
