@@ -100,13 +100,18 @@ int nic_edit(cJSON *nic, const cJSON *live, const struct nic_goal *goal,
 
 	/* A scale set's ipconfigs have no field for an address: Azure always chooses. */
 	err = goal->standalone ? reclaim(nic, usage->missing.text, out) : 0;
-	if (err || *out->reclaimed.text)
-		return err;
-
 	for (const char *cursor = out->surplus.text; addr_list_next(&cursor, addr);) {
 		if (addr_list_has(usage->agreed.text, addr))
 			addr_list_add(&agreed, addr);
 	}
-	out->removed = remove_configs(nic, live, agreed.text);
-	return 0;
+	if (!*out->reclaimed.text)
+		out->removed = remove_configs(nic, live, agreed.text);
+
+	for (const char *cursor = usage->unsure.text; addr_list_next(&cursor, addr);) {
+		if (addr_list_has(out->held.text, addr))
+			addr_list_add(&out->surplus, addr);
+	}
+	for (const char *cursor = out->surplus.text; addr_list_next(&cursor, addr);)
+		out->set_aside++;
+	return err;
 }

@@ -10,6 +10,7 @@ struct nic_usage {
 	struct addr_list published; /* by its Pods */
 	struct addr_list requested; /* the agent has been asked to release these */
 	struct addr_list agreed;    /* and these may be removed */
+	struct addr_list unsure;    /* an earlier write may yet remove these */
 	struct addr_list missing; /* pods have them, and Azure has not refused to give them back */
 	bool may_release;
 };
@@ -18,6 +19,7 @@ struct nic_findings {
 	struct addr_list held;	    /* before the edit */
 	struct addr_list surplus;   /* what to ask the agent for */
 	struct addr_list reclaimed; /* what the edit asks Azure to give back */
+	unsigned int set_aside;	    /* the size of `surplus` */
 	unsigned int removed;
 };
 

@@ -180,6 +180,7 @@ static void edit(struct nic_sync *sync, const cJSON *resource, cJSON *nic, const
 {
 	struct nic_sync_result *result = &sync->result;
 	const struct nic_sync_plan *plan = &sync->plan;
+	struct nic_goal goal = plan->goal;
 	bool edited = false;
 	int err = 0;
 
@@ -195,10 +196,12 @@ static void edit(struct nic_sync *sync, const cJSON *resource, cJSON *nic, const
 	result->secondaries = nic_secondaries(nic);
 	if (result->listed)
 		err = nic_edit(nic, live, &plan->goal, &plan->usage, &result->found);
+	if (!result->found.removed)
+		goal.need += result->found.set_aside;
 
 	/* Addresses that Azure chooses come in a later write, lest it choose a reclaimed one. */
 	if (!err && !*result->found.reclaimed.text)
-		err = nic_grow(nic, &plan->goal, &result->change);
+		err = nic_grow(nic, &goal, &result->change);
 	edited |= result->change.added || result->change.regrouped || result->found.removed ||
 		  *result->found.reclaimed.text;
 

@@ -17,6 +17,7 @@
 #define RETRY_MAX_MS 60000
 #define RETRY_AFTER_MAX_S 3600
 #define REPUBLISH_MS 1000
+#define LATE_WRITE_MS 600000
 #define AGENT_GAP_MS 2000 /* so that no agent can use up ARM's rate limit */
 
 static const struct {
@@ -54,9 +55,16 @@ void node_end_sync(struct node *node)
 	node->nodes->running_syncs--;
 }
 
+/* ARM may still carry out a write that has timed out, or that another leader sent. */
+static void expect_late_write(struct node *node)
+{
+	node->unsure_until_ms = monotonic_ms() + MIN(node->nodes->release_delay_ms, LATE_WRITE_MS);
+}
+
 void node_reset(struct node *node)
 {
 	node_end_sync(node);
+	expect_late_write(node);
 	node->known = false;
 	node->due_ms = node->backoff_ms = 0;
 	node->request_id = node->set_aside = node->release_ms = node->lost_since_ms = 0;
@@ -152,6 +160,8 @@ static void use_addresses(struct node *node, const struct nic_sync_result *resul
 	/* The request stands while a removal may be under way, and until it has been read back. */
 	if (!result->found.removed)
 		node_update_request(node, &result->found);
+	else if (result->fault == ARM_FAILED)
+		expect_late_write(node);
 	if (settled || result->fault != ARM_OK)
 		node_handle_losses(node, result->found.held.text, settled);
 }
@@ -276,6 +286,9 @@ bool node_needs_sync(const struct node *node, uint64_t now)
 	if (node->nodes->options->dry_run)
 		return !node->checked;
 	if (node->started_ms < node->release_ms && now >= node->release_ms)
+		return true;
+	if (node->set_aside && node->started_ms < node->unsure_until_ms &&
+	    now >= node->unsure_until_ms)
 		return true;
 	if (node->agent_wrote && now - node->started_ms >= AGENT_GAP_MS)
 		return true;

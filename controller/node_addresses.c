@@ -68,6 +68,8 @@ void node_describe_usage(const struct node *node, struct nic_usage *usage)
 	}
 	snprintf(usage->requested.text, sizeof(usage->requested.text), "%s",
 		 node_request(node).addrs);
+	if (node->started_ms < node->unsure_until_ms)
+		usage->unsure = usage->requested;
 	if (is_answered(node))
 		snprintf(usage->agreed.text, sizeof(usage->agreed.text), "%s",
 			 answer_of(node).addrs);
@@ -112,9 +114,9 @@ void node_update_request(struct node *node, const struct nic_findings *found)
 		    (!is_answered(node) || addr_list_has(answer_of(node).addrs, addr)))
 			addr_list_add(&wanted, addr);
 	}
-	node->set_aside = 0;
+	node->set_aside = found->set_aside;
 	for (const char *cursor = found->surplus.text; addr_list_next(&cursor, addr);)
-		node->set_aside += addr_list_add(&wanted, addr);
+		addr_list_add(&wanted, addr);
 	set_request(node, wanted.text);
 }
 

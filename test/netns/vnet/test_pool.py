@@ -156,6 +156,26 @@ def test_a_removed_address_is_not_used_while_imds_still_lists_it(lab, node, clou
     assert offered(lab, node) == on_nic(machine)
 
 
+def test_a_removal_that_may_land_late_is_not_withdrawn(lab, node, cloud):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, batchSize=8)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the agent's pool", PATIENCE)
+    cloud.hook = lambda call: azure.error(504, "GatewayTimeout") if call.method == "PUT" else None
+    unit = restart_with_a_surplus(lab, unit)
+    agreed = requested(lab, node, 4)
+    wait_for(lambda: note(lab, node, PROBLEM), "the attempt to remove them", PATIENCE)
+    lab.stop_daemon(INSTANCE, unit, signal.SIGTERM)
+    cloud.hook = lambda _: None
+
+    bind(lab, node, 4)
+    old_id = note(lab, node, REQUEST_ID)
+    start(lab, **SMALL | {"releaseDelay": "1h"})
+    wait_for(lambda: note(lab, node, REQUEST_ID) != old_id, "the new leader's request", PATIENCE)
+    assert set(note(lab, node, REQUEST).split()) == agreed
+    stocked(lab, node, 12)
+    wait_for(lambda: offered(lab, node) == on_nic(machine) - agreed, "other addresses", PATIENCE)
+
+
 def test_a_role_that_cannot_list_addresses_still_adds_them(lab, node, cloud):
     cloud.may_list_addresses = False
     start(lab, **SMALL)
