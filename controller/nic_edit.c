@@ -29,6 +29,32 @@ static bool is_ours(const cJSON *nic, const cJSON *config)
 	       strncmp(name, NIC_CONFIG_PREFIX, strlen(NIC_CONFIG_PREFIX)) == 0;
 }
 
+bool nic_is_assigned(const cJSON *nic, const cJSON *live)
+{
+	const cJSON *configs = nic_configs(nic), *config;
+
+	cJSON_ArrayForEach(config, configs) {
+		if (is_ours(nic, config) && !*address_of(config, live))
+			return false;
+	}
+	return true;
+}
+
+bool nic_explains_pods(const cJSON *live, const struct nic_usage *usage)
+{
+	const cJSON *configs = nic_configs(live), *config;
+	struct addr_list known = usage->missing;
+	char addr[ADDR_TEXT_SIZE];
+
+	cJSON_ArrayForEach(config, configs)
+		addr_list_add(&known, json_string(config, ADDRESS, ""));
+	for (const char *cursor = usage->published.text; addr_list_next(&cursor, addr);) {
+		if (!addr_list_has(known.text, addr))
+			return false;
+	}
+	return true;
+}
+
 /* Removes the ipconfigs that have these addresses, or with NULL those that have none. */
 static unsigned int remove_configs(cJSON *nic, const cJSON *live, const char *addrs)
 {

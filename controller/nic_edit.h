@@ -31,6 +31,12 @@ struct nic_findings {
 /* Whether it names the host's address, as a complete description does. */
 bool nic_has_addresses(const cJSON *live);
 
+/* Whether it has an address for every ipconfig that weft-azure added. It may lag behind `nic`. */
+bool nic_is_assigned(const cJSON *nic, const cJSON *live);
+
+/* Whether it has every Pod's address, but for those that the agent misses too. */
+bool nic_explains_pods(const cJSON *live, const struct nic_usage *usage);
+
 /* Removes the ipconfigs that a failed write left without an address. Returns how many. */
 unsigned int nic_drop_unassigned(cJSON *nic, const cJSON *live);
 

@@ -189,9 +189,11 @@ static void edit(struct nic_sync *sync, const cJSON *resource, cJSON *nic, const
 		finish(sync, ARM_BUSY, "another operation is under way");
 		return;
 	}
-	result->listed = nic_has_addresses(live);
-	if (result->listed && has_state(resource, "Failed"))
+	/* Much else can leave a VM Failed, so a full subnet or the Pods must bear the list out. */
+	if (nic_has_addresses(live) && has_state(resource, "Failed") &&
+	    (goal.step_max < NIC_ADDRESSES_MAX || nic_explains_pods(live, &plan->usage)))
 		edited = nic_drop_unassigned(nic, live);
+	result->listed = nic_has_addresses(live) && nic_is_assigned(nic, live);
 	result->counted = true;
 	result->secondaries = nic_secondaries(nic);
 	if (result->listed)
@@ -214,7 +216,7 @@ static void edit(struct nic_sync *sync, const cJSON *resource, cJSON *nic, const
 	else if (sync->listing_denied)
 		finish(sync, ARM_DENIED, NULL);
 	else if (plan->needs_addresses && !result->listed)
-		finish(sync, ARM_FAILED, "ARM's description of the NIC names no address");
+		finish(sync, ARM_FAILED, "ARM's description of the NIC lacks addresses");
 	else if (result->change.at_limit)
 		finish(sync, ARM_LIMIT, "it holds 256 addresses, which is Azure's limit");
 	else

@@ -310,6 +310,8 @@ void node_start_sync(struct node *node)
 
 	node->started_ms = monotonic_ms();
 	node->agent_wrote = false;
+	if (!node_reports_missing(node))
+		node->lost_since_ms = 0;
 	node_describe_usage(node, &plan.usage);
 	plan.needs_addresses =
 		plan.usage.may_release || *plan.usage.requested.text || node_reports_missing(node);

@@ -189,7 +189,7 @@ void node_handle_losses(struct node *node, const char *held, bool settled)
 		if (pod->meta.deleting || !addr_list_has(missing, addr) ||
 		    addr_list_has(held, addr))
 			continue;
-		node->lost_since_ms = since_ms;
+		node->lost_since_ms = settled ? 0 : since_ms;
 		if ((settled || now - since_ms >= LOSS_PATIENCE_MS) && give_up(node, pod, addr))
 			node->due_ms = MIN(node->due_ms, now + LOSS_RECHECK_MS);
 	}

@@ -51,6 +51,20 @@ def requested(lab, node, count):
     return set(note(lab, node, REQUEST).split())
 
 
+def write_lease(lab, node, holder, annotations):
+    metadata = {"name": f"weft-vnet-{node}", "labels": {LABEL: ""}, "annotations": annotations}
+    lab.api.request("DELETE", f"{LEASES}?labelSelector={LABEL}")
+    lab.api.request("POST", LEASES, {"metadata": metadata, "spec": {"holderIdentity": holder}})
+
+
+def read_twice(cloud):
+    def listings():
+        return sum("/networkInterfaces?" in call.path for call in list(cloud.calls))
+
+    count = listings()
+    wait_for(lambda: listings() >= count + 2, "two more syncs", PATIENCE)
+
+
 def start_both(lab, node, **settings):
     run_agent(lab, node, **FAST)
     unit = start(lab, **SMALL | settings)
@@ -98,23 +112,13 @@ def test_nothing_is_taken_without_an_answer_to_this_request(lab, node, cloud):
     addresses = " ".join(requested(lab, node, 4))
 
     def answer(holder, request_id):
-        annotations = {REQUEST: addresses, REQUEST_ID: str(request_id)}
-        metadata = {"name": f"weft-vnet-{node}", "labels": {LABEL: ""}, "annotations": annotations}
-        lab.api.request("DELETE", f"{LEASES}?labelSelector={LABEL}")
-        lab.api.request("POST", LEASES, {"metadata": metadata, "spec": {"holderIdentity": holder}})
-
-    def listings():
-        return sum("/networkInterfaces?" in call.path for call in list(cloud.calls))
-
-    def read_twice():
-        count = listings()
-        wait_for(lambda: listings() >= count + 2, "two more syncs", PATIENCE)
+        write_lease(lab, node, holder, {REQUEST: addresses, REQUEST_ID: str(request_id)})
 
     request_id = int(note(lab, node, REQUEST_ID))
     for wrong in ((), (node, request_id - 1), (VM, request_id)):
         if wrong:
             answer(*wrong)
-        read_twice()
+        read_twice(cloud)
         assert len(on_nic(machine)) == 8
     answer(node, request_id)
     stocked(lab, node, 4)
@@ -191,18 +195,50 @@ def is_deleted(lab, pod):
     return "deletionTimestamp" in lab.get("Pod", pod.name)["metadata"]
 
 
+def give_controller(lab, *pods):
+    """Any owner will do, but the garbage collector must find it."""
+    config = {"metadata": {"generateName": "owner-"}}
+    made = lab.api.request("POST", "/api/v1/namespaces/shop/configmaps", config)["metadata"]
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}
+    owner |= {"name": made["name"], "uid": made["uid"]}
+    for pod in pods:
+        lab.patch("Pod", pod.name, {"metadata": {"ownerReferences": [owner]}})
+
+
+@pytest.mark.parametrize("state", ["Succeeded", "Failed"])
+def test_a_list_that_lags_costs_no_pod_or_address(lab, node, cloud, state):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, releaseDelay="1h")
+    pod = add_pod(lab, "shop/web", node)
+    give_controller(lab, pod)
+    lab.stop_daemon(INSTANCE, unit, signal.SIGTERM)
+    lab.stop_daemon(node, "weftd", signal.SIGTERM)
+
+    def lagging(call):
+        if "/networkInterfaces?" not in call.path:
+            return None
+        reply = cloud.answer(call)
+        del reply[1]["value"][0]["properties"]["ipConfigurations"][1:]
+        return reply
+
+    cloud.hook, machine.state = lagging, state
+    if state == "Succeeded":
+        write_lease(lab, node, node, {"weft.io/missing": pod.address()})
+    writes = len(cloud.writes())
+    start(lab, **SMALL, resyncInterval="1s")
+    read_twice(cloud)
+    assert len(cloud.writes()) == writes and not is_deleted(lab, pod)
+    run_agent(lab, node, **FAST)
+    lab.agents.wait_until_ready(node)
+    lab.delete_pod(pod)
+
+
 @both_kinds
 def test_wiped_addresses_come_back_or_their_pods_are_recreated(lab, node, cloud):
     machine = cloud.machines[node]
     start_both(lab, node, releaseDelay="1h")
     kept, unlucky, bare = (add_pod(lab, f"shop/{name}", node) for name in ("a", "b", "c"))
-    # Any owner will do, but the garbage collector must find it.
-    config = {"metadata": {"generateName": "owner-"}}
-    made = lab.api.request("POST", "/api/v1/namespaces/shop/configmaps", config)["metadata"]
-    owner = {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}
-    owner |= {"name": made["name"], "uid": made["uid"]}
-    for pod in (kept, unlucky):
-        lab.patch("Pod", pod.name, {"metadata": {"ownerReferences": [owner]}})
+    give_controller(lab, kept, unlucky)
     with cloud.lock:
         cloud.reapply_model(node)
         cloud.network.taken = {unlucky.address(), bare.address()}
