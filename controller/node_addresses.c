@@ -53,6 +53,17 @@ static const char *address_of(const struct kube_pod *pod, char out[ADDR_TEXT_SIZ
 	return addr_format(out, &pod->ip[FAMILY_V4]);
 }
 
+/* A kubelet chooses its providerID, and must not give away another node's addresses by that. */
+static bool shares_machine(const struct node *node)
+{
+	for (const struct node *other = node->nodes->list; other; other = other->next) {
+		if (other != node &&
+		    strcasecmp(other->object->provider_id, node->object->provider_id) == 0)
+			return true;
+	}
+	return false;
+}
+
 void node_describe_usage(const struct node *node, struct nic_usage *usage)
 {
 	const struct kube_pod *pod = store_first_pod_on(node->nodes->options->store, node->name);
@@ -73,7 +84,8 @@ void node_describe_usage(const struct node *node, struct nic_usage *usage)
 	if (is_answered(node))
 		snprintf(usage->agreed.text, sizeof(usage->agreed.text), "%s",
 			 answer_of(node).addrs);
-	usage->may_release = node->release_ms && node->started_ms >= node->release_ms;
+	usage->may_release = node->release_ms && node->started_ms >= node->release_ms &&
+			     !shares_machine(node);
 }
 
 bool node_reports_missing(const struct node *node)

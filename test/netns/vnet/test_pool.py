@@ -6,7 +6,7 @@ import pytest
 
 from traffic import reaches, serve
 from weft_azure import PATIENCE, PROBLEM, add_pod, bind, note, reported, run_agent, start, stocked
-from weftlab import azure, wait_for
+from weftlab import azure, manifests, wait_for
 
 pytestmark = pytest.mark.lab(nodes=2, ipam="vnet", vnet_addresses=0, install=False)
 
@@ -178,6 +178,17 @@ def test_a_removal_that_may_land_late_is_not_withdrawn(lab, node, cloud):
     assert set(note(lab, node, REQUEST).split()) == agreed
     stocked(lab, node, 12)
     wait_for(lambda: offered(lab, node) == on_nic(machine) - agreed, "other addresses", PATIENCE)
+
+
+def test_a_node_cannot_give_away_the_addresses_of_another_nodes_machine(lab, node, cloud):
+    provider = f"azure://{cloud.machines[node].id}"
+    lab.apply(manifests.new("Node", "twin", spec={"providerID": provider}))
+    bind(lab, node, 4)
+    start(lab, **SMALL, resyncInterval="1s")
+    stocked(lab, "twin", 8)
+    reads = len(cloud.calls)
+    wait_for(lambda: len(cloud.calls) >= reads + 8, "the delay to pass", PATIENCE)
+    assert not note(lab, "twin", REQUEST)
 
 
 def test_a_role_that_cannot_list_addresses_still_adds_them(lab, node, cloud):
