@@ -239,7 +239,8 @@ static void answer_controller(struct vnet_addrs *source, const struct kube_node 
 
 		listed += prefix_family(&block) == FAMILY_V4;
 		if (addr_list_has(source->lease.requested.text, addr_text(&block.addr)) &&
-		    !pool_count_used(source->pool, &block))
+		    !pool_count_used(source->pool, &block) &&
+		    !host_has_addr(source->agent->host, &block.addr))
 			addr_list_add(&released, addr_text(&block.addr));
 	}
 	if (listed == 1 && strcmp(count, "0") != 0)

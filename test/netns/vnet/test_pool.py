@@ -191,6 +191,19 @@ def test_a_node_cannot_give_away_the_addresses_of_another_nodes_machine(lab, nod
     assert not note(lab, "twin", REQUEST)
 
 
+def test_an_address_that_the_host_has_is_not_given_back(lab, node, cloud):
+    machine = cloud.machines[node]
+    unit = start_both(lab, node, batchSize=8)
+    wait_for(lambda: len(offered(lab, node)) == 8, "the agent's pool", PATIENCE)
+    address = machine.assigned["eth0", "weft-8"]
+    lab.run(node, "ip", "address", "add", f"{address}/32", "dev", "eth0")
+    lab.defer(lambda: lab.run(node, "ip", "address", "del", f"{address}/32", "dev", "eth0"))
+    wait_for(lambda: address not in offered(lab, node), "the agent to notice", PATIENCE)
+    restart_with_a_surplus(lab, unit)
+    wait_for(lambda: len(on_nic(machine)) < 8, "the surplus to go", PATIENCE)
+    assert address in on_nic(machine)
+
+
 def test_a_role_that_cannot_list_addresses_still_adds_them(lab, node, cloud):
     cloud.may_list_addresses = False
     start(lab, **SMALL)
