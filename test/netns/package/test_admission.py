@@ -125,7 +125,7 @@ def test_a_claim_cannot_be_given_away(lab, agent):
         ({"name": "weft-vnet-node2"}, NOT_ITS_OWN),
         ({"ownerReferences": []}, "only owner"),
         ({"finalizers": ["example.com/keep"]}, "no finalizer"),
-        ({"labels": {"apiserver.kubernetes.io/identity": "kube-apiserver"}}, "only label"),
+        ({"labels": {"apiserver.kubernetes.io/identity": "kube-apiserver"}}, "API server"),
         ({"annotations": {"weft.io/range": "10.0.0.0/8"}}, "podCIDRs and blockSize"),
         ({"annotations": {"weft.io/range": "10.244.1.0/24"}}, "podCIDRs and blockSize"),
         ({"annotations": {"weft.io/block-size": "30"}}, "podCIDRs and blockSize"),
@@ -134,6 +134,13 @@ def test_a_claim_cannot_be_given_away(lab, agent):
 )
 def test_a_claim_that_no_agent_would_make_is_refused(lab, agent, metadata, cause):
     assert cause in refusal(lab, agent, "create", LEASES, own_claim(lab, metadata=metadata))
+
+
+def test_a_label_that_a_webhook_adds_does_not_stop_a_claim(lab, agent):
+    lease = own_claim(lab, metadata={"labels": {"example.com/team": "platform"}})
+    assert refusal(lab, agent, "create", LEASES, lease) == ""
+    lease["metadata"]["labels"].pop("weft.io/block")
+    assert "the label weft.io/block" in refusal(lab, agent, "create", LEASES, lease)
 
 
 def test_an_agent_may_answer_weft_azure_in_its_own_lease(lab, agent):

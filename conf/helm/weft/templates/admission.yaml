@@ -47,13 +47,14 @@ spec:
             lease.metadata.name == variables.vnetLease) &&
           lease.spec.?holderIdentity.orValue('') == variables.node)
     # Otherwise a claim could outlive its Node, or be hidden from the agents that it keeps waiting.
-    - message: a claim needs its Node as its only owner, weft.io/block as its only label, and no finalizer
+    - message: a claim needs its Node as its only owner, the label weft.io/block, no label of an API server, and no finalizer
       reason: Forbidden
       expression: |-
         object == null ||
         object.metadata.?ownerReferences.orValue([]).map(o, [o.apiVersion, o.kind, o.name]) ==
           [['v1', 'Node', variables.node]] &&
-        object.metadata.?labels.orValue({}) == {'weft.io/block': ''} &&
+        object.metadata.?labels[?'weft.io/block'].hasValue() &&
+        !object.metadata.labels.exists(key, key.startsWith('apiserver.kubernetes.io/')) &&
         !has(object.metadata.finalizers)
     # Otherwise a claim could name any addresses at all, and would stop other nodes from claiming.
     - message: a claim must have format 1, and the podCIDRs and blockSize that this policy lists
