@@ -27,10 +27,10 @@ struct node {
 
 	int64_t request_id; /* of this leader's newest request to release addresses, or 0 */
 	char *requested;
-	unsigned int set_aside; /* how many of those are still on the NIC */
-	uint64_t release_ms;	/* when the surplus has lasted long enough; 0 without one */
+	unsigned int set_aside;	  /* how many of those are still on the NIC */
+	uint64_t release_ms;	  /* when the surplus has lasted long enough; 0 without one */
 	uint64_t unsure_until_ms; /* a removal whose end was not seen may land until then */
-	char *refused;		/* lost addresses that Azure will not give back */
+	char *refused;		  /* lost addresses that Azure will not give back */
 	uint64_t lost_since_ms;
 	bool agent_wrote; /* its Lease has changed since the last sync started */
 

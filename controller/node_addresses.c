@@ -84,8 +84,8 @@ void node_describe_usage(const struct node *node, struct nic_usage *usage)
 	if (is_answered(node))
 		snprintf(usage->agreed.text, sizeof(usage->agreed.text), "%s",
 			 answer_of(node).addrs);
-	usage->may_release = node->release_ms && node->started_ms >= node->release_ms &&
-			     !shares_machine(node);
+	usage->may_release =
+		node->release_ms && node->started_ms >= node->release_ms && !shares_machine(node);
 }
 
 bool node_reports_missing(const struct node *node)
