@@ -263,6 +263,7 @@ def test_wiped_addresses_come_back_or_their_pods_are_recreated(lab, node, cloud)
     start_both(lab, node, releaseDelay="1h")
     kept, unlucky, bare = (add_pod(lab, f"shop/{name}", node) for name in ("a", "b", "c"))
     give_controller(lab, kept, unlucky)
+    stocked(lab, node, 4)
     with cloud.lock:
         cloud.reapply_model(node)
         cloud.network.taken = {unlucky.address(), bare.address()}
