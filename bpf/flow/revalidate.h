@@ -4,16 +4,21 @@
  */
 #pragma once
 
-#include "bpf/flow/route.h"
+#include "bpf/flow/snat.h"
 #include "bpf/flow/socket_failover.h"
 
 WEFT_INLINE bool snat_address_is_valid(const struct flow *flow, const struct tuple *out)
 {
+	const struct node_state *node = node_get();
 	const struct gateway_value *gateway;
+	struct ip_addr current;
 
 	if (addr_equal(&out->saddr, &flow->key.tuple.saddr) ||
 	    addr_equal(&out->saddr, &flow->key.tuple.daddr) ||
 	    route_find(&out->saddr).kind == ROUTE_LOCAL)
+		return true;
+	/* A link that goes down loses its IPv6 address, which remains the one for SNAT. */
+	if (node && snat_address(&current, flow, node) && addr_equal(&out->saddr, &current))
 		return true;
 	gateway = gateway_find(&flow->key.tuple.saddr);
 	return gateway && addr_equal(&out->saddr, &gateway->pod);

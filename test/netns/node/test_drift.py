@@ -10,7 +10,7 @@ from policy_tools import enforce
 from policy_tools import pods as selecting
 from service_helpers import expose
 from tables import PINS, dump
-from traffic import Stream, reaches, serve
+from traffic import OK, TIMEOUT, Stream, reaches, serve
 from weftlab import manifests, wait_for
 
 # So long that only a notification can explain a repair.
@@ -74,6 +74,24 @@ def test_the_node_survives_a_network_manager_that_resets_everything(lab, pods):
     wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
     assert lab.agent_pid("node1") == pid
     assert "no longer ready" not in lab.agent_log("node1")[logged:]
+
+
+def test_translated_connections_outlast_an_uplink_that_loses_its_address(lab, pods):
+    """A link that goes down loses its IPv6 address, and pods go on sending meanwhile."""
+    # Two pods use one source port, so one of them is given a port that it would not get again.
+    streams = [
+        Stream(lab, pod, lab.address("outside", family), PORT, source_port=41000)
+        for pod in (pods.a, pods.near)
+        for family in lab.families
+    ]
+    assert all(stream.exchange(30) for stream in streams)
+
+    with uplink_down(lab, "node1"):
+        wait_for(lambda: "none of the host's" in problems(lab, "node1"), "the loss to be seen")
+        assert [stream.exchange(0.1).outcome for stream in streams] == [TIMEOUT] * 4
+
+    assert [stream.exchange(30).outcome for stream in streams] == [OK] * 4
+    wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
 
 
 @pytest.mark.slow
