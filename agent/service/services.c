@@ -408,6 +408,10 @@ static int services_open(struct agent *agent)
 	error = follow_node(services);
 	while (!error && (endpoint = endpoint_next(agent->endpoints, endpoint)))
 		error = add_endpoint(services, endpoint, false);
+
+	/* The node has been forwarding all along, so load balancers' probes must not wait. */
+	if (!error && services->serving)
+		health_bind(&services->health);
 	return error;
 }
 

@@ -61,11 +61,11 @@ def test_with_any_pin_missing_and_no_api_server_the_running_programs_stay(lab, w
             lab.stop_agent(NODE)
             lab.run(NODE, "mv", f"{PINS}/{name}", AWAY)
             assert name in start_without_api_server(lab)
-            assert not migration(lab, NODE)[1], name
-            workload.advance()
             assert (
                 http_get(lab, "outside", lab.address(NODE), 10256, "/healthz", timeout=15)[0] == 200
             )
+            assert not migration(lab, NODE)[1], name
+            workload.advance()
             lab.stop_agent(NODE)
             lab.run(NODE, "mv", AWAY, f"{PINS}/{name}")
         lab.start_agent(NODE)
