@@ -42,7 +42,7 @@ def pods(lab):
     return made
 
 
-def flood(lab, host, address, port, protocol, count):
+def flood(lab, host, address, port, protocol, count, answered=False):
     """First packets of as many flows, none of which the sender follows up."""
     from scapy.utils import checksum
 
@@ -58,6 +58,10 @@ def flood(lab, host, address, port, protocol, count):
                 head, tail = struct.pack("!HHH", source, port, 20), bytes(12)
             check = checksum(pseudo + head + bytes(2) + tail) or 0xFFFF
             raw.sendto(head + struct.pack("!H", check) + tail, (address, 0))
+            # An answer that came after its flow was evicted would make the server a sender too.
+            if answered:
+                raw.settimeout(20)
+                raw.recv(1)
 
 
 def flooded(lab, node="node1"):
@@ -137,7 +141,7 @@ def test_an_answered_flood_makes_room_and_is_reported(make_lab, sender, port, pr
     target = lab.address("node1"), node_port(lab, "net/web", protocol)
 
     with evicting(lab):
-        flood(lab, sender, *target, protocol, 400)
+        flood(lab, sender, *target, protocol, 400, answered=True)
     assert probe(lab, client, web.address(), PORT, timeout=20)
     # A connection that was refused is finished, and losing one of those is no problem.
     assert (f"most recently from {lab.address(sender)}" in problems(lab, "node1")) == (port == PORT)

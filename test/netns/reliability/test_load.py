@@ -144,7 +144,10 @@ def test_syn_flood_spares_real_clients(cluster, families, backends, silent):
     real = {name: total(client.stop() for client in clients) for name, clients in running.items()}
     losses.explain([flooded, other, "outside"], flood=syns, **real)
     for clients in real.values():
-        assert min(clients["firstSyn"], clients["answered"]) >= 0.999 * clients["sent"]
+        # The short form's 400 clients are too few to tell one in a thousand from none.
+        slow = clients["sent"] // 1000 if FULL_LENGTH else 2
+        assert clients["firstSyn"] >= clients["sent"] - slow
+        assert clients["answered"] >= 0.999 * clients["sent"]
         assert clients["sent"] >= REAL_RATE * SECONDS // 4
     assert_offered(syns, SYN_RATE)
 
