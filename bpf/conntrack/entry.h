@@ -182,10 +182,10 @@ WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_ke
 }
 
 /*
- * Counts an eviction, and reserves the tuple of a handshake that the server may still hold. One
- * that has retransmitted its SYN-ACK is not using SYN cookies, and may hold it for a minute.
- * Otherwise the tuple is reserved until the first retransmission is due, which the host answers
- * with a reset.
+ * Counts an eviction, and reserves the tuple of a handshake that the server may still hold, until
+ * the host has answered its next SYN-ACK with a reset. A server that has retransmitted is not using
+ * SYN cookies, so its tuple stays reserved for one SYN-ACK more, in case that reset is lost. A
+ * longer reservation would let a flood reserve most source ports.
  */
 SUBPROG weft_count_eviction(const struct conn_key *key, const struct conn_key *reply_key,
 			    const struct conn_value *reply)
@@ -208,11 +208,9 @@ SUBPROG weft_count_eviction(const struct conn_key *key, const struct conn_key *r
 	counters->evictions[EVICTION_UNANSWERED]++;
 	if (reply->phase != PHASE_ANSWERED || !(reply->flags & CONN_NAT))
 		return 0;
-	if (reply->packets > 1)
-		reservation.expires_tick = tick_now() + TIME_WAIT_TICKS;
-	else
-		reservation.expires_tick =
-			(reply->reply.last_ns + half_open_ns(reply)) >> TICK_SHIFT;
+	reservation.expires_tick =
+		(reply->reply.last_ns + half_open_ns(reply) * (reply->packets > 1 ? 3 : 1)) >>
+		TICK_SHIFT;
 	reservation.origin = reservation_origin(key);
 	if (reservation.expires_tick > tick_now())
 		weft_reservation_write(reply_key, &reservation);
