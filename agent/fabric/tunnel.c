@@ -1,4 +1,6 @@
 /* The tunnel module: the overlay's VXLAN device, its programs, and the host's routes into it. */
+#include "agent/fabric/tunnel.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <string.h>
@@ -27,7 +29,10 @@ struct tunnel {
 	struct reconciler *reconciler;
 	struct listener routes_listener;
 	uint16_t port;
-	bool stale; /* another pass must follow the one under way */
+	unsigned int users;	/* a bit for each enum tunnel_user that needs the device */
+	unsigned int undecided; /* and for each that has not said */
+	bool inherited;		/* the device was there when the agent started */
+	bool stale;		/* another pass must follow the one under way */
 	char problem[512];
 
 	/* What has been set up, and so counts as a repair if it has to be done again. */
@@ -167,6 +172,8 @@ static int plan_routes(const struct tunnel *tunnel, struct tunnel_routes *out)
 	const struct host *host = tunnel->agent->host;
 	const struct ip_prefix *last = NULL;
 
+	if (tunnel->agent->ipam_mode != IPAM_OVERLAY)
+		return 0;
 	for (size_t i = 0; i < list->count; i++) {
 		const struct route_entry *entry = &list->entries[i];
 		const struct ip_addr *source = host_addr(host, prefix_family(&entry->prefix));
@@ -283,11 +290,39 @@ static bool write_next_route(struct tunnel *tunnel)
 	return false;
 }
 
+static bool is_wanted(const struct tunnel *tunnel)
+{
+	return tunnel->agent->ipam_mode == IPAM_OVERLAY || tunnel->users ||
+	       (tunnel->inherited && tunnel->undecided);
+}
+
+static int remove_device(struct tunnel *tunnel)
+{
+	struct node_state *node = datapath_node(tunnel->agent->datapath);
+	struct link_info link;
+	int err = link_find(tunnel->netlink, TUNNEL_DEVICE, &link);
+
+	node->tunnel_ifindex = 0;
+	node->tunnel_port = 0;
+	tunnel->ifindex = 0;
+	tunnel->in_pass = false;
+	if (!err)
+		err = link_delete(tunnel->netlink, link.ifindex);
+	if (err && err != -ENODEV)
+		return report_failure(tunnel, err, "remove");
+	tunnel->problem[0] = '\0';
+	agent_ready(tunnel->agent, "tunnel");
+	return RECONCILE_DONE;
+}
+
 static int step(void *context, uint64_t deadline_ns)
 {
 	struct tunnel *tunnel = context;
-	int err = tunnel->in_pass ? 0 : begin_pass(tunnel);
+	int err;
 
+	if (!is_wanted(tunnel))
+		return remove_device(tunnel);
+	err = tunnel->in_pass ? 0 : begin_pass(tunnel);
 	if (err)
 		return err;
 	while (write_next_route(tunnel))
@@ -335,21 +370,14 @@ static int verify(void *context, bool restart, uint64_t deadline_ns)
 	return RECONCILE_DONE;
 }
 
-/* The node may have been in overlay mode before. */
-static int remove_overlay(struct agent *agent)
+void tunnel_need(struct tunnel *tunnel, enum tunnel_user user, bool needed)
 {
-	AUTO(netlink_close) struct netlink *netlink = NULL;
-	struct node_state *node = datapath_node(agent->datapath);
-	struct link_info link;
-	int err = netlink_open(&netlink, NETLINK_ROUTE);
+	bool was_wanted = is_wanted(tunnel);
 
-	node->tunnel_ifindex = 0;
-	node->tunnel_port = 0;
-	if (!err)
-		err = link_find(netlink, TUNNEL_DEVICE, &link);
-	if (!err)
-		err = link_delete(netlink, link.ifindex);
-	return err && err != -ENODEV ? fail_errno(err, "cannot remove " TUNNEL_DEVICE) : 0;
+	tunnel->undecided &= ~(1u << user);
+	tunnel->users = (tunnel->users & ~(1u << user)) | (unsigned int)needed << user;
+	if (is_wanted(tunnel) != was_wanted)
+		mark(tunnel);
 }
 
 static int tunnel_open(struct agent *agent)
@@ -360,17 +388,21 @@ static int tunnel_open(struct agent *agent)
 	static const struct host_observer observer = { .link_gone = on_link_event,
 						       .link_disturbed = on_link_event,
 						       .routing_changed = on_routing_changed };
+	struct node_state *node = datapath_node(agent->datapath);
 	struct tunnel *tunnel;
 	int err;
-
-	if (agent->ipam_mode != IPAM_OVERLAY)
-		return remove_overlay(agent);
 
 	tunnel = agent->tunnel = calloc(1, sizeof(*tunnel));
 	if (!tunnel || reconciler_new(&tunnel->reconciler, agent, &ops, tunnel))
 		return -ENOMEM;
 	tunnel->agent = agent;
 	tunnel->port = (uint16_t)config_int(agent->config, "tunnel.port");
+	tunnel->undecided = (1u << TUNNEL_USER_COUNT) - 1;
+	tunnel->inherited = node->tunnel_ifindex;
+	if (agent->ipam_mode == IPAM_VNET)
+		node->flags |= NODE_VNET;
+	else
+		node->flags &= ~NODE_VNET;
 	err = netlink_open(&tunnel->netlink, NETLINK_ROUTE);
 	if (err)
 		return fail_errno(err, "cannot open netlink");
@@ -398,8 +430,8 @@ static void tunnel_status(struct agent *agent, struct status *status)
 {
 	const struct tunnel *tunnel = agent->tunnel;
 
-	cJSON_AddBoolToObject(status_fields(status), "enabled", tunnel != NULL);
-	if (!tunnel) {
+	cJSON_AddBoolToObject(status_fields(status), "enabled", is_wanted(tunnel));
+	if (!is_wanted(tunnel) && !tunnel->problem[0]) {
 		status_summary(status, "none");
 		return;
 	}

@@ -72,6 +72,11 @@ WEFT_INLINE struct node_state *node_get(void)
 	return bpf_map_lookup_elem(&weft_node, &zero);
 }
 
+WEFT_INLINE bool node_is_overlay(const struct node_state *node)
+{
+	return node->tunnel_ifindex && !(node->flags & NODE_VNET);
+}
+
 WEFT_INLINE struct counters *counters_get(void)
 {
 	__u32 zero = 0;

@@ -34,7 +34,7 @@ WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_
 
 WEFT_INLINE bool belongs_in_tunnel(enum route_kind kind, const struct node_state *node)
 {
-	return node->tunnel_ifindex && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
+	return node_is_overlay(node) && (kind == ROUTE_PODS || kind == ROUTE_UNASSIGNED);
 }
 
 /* Whether sources of this kind arrive only from a pod's link or the tunnel, never by an uplink. */

@@ -17,7 +17,7 @@ WEFT_INLINE bool destination_needs_tracking(const struct packet *pkt, const stru
 
 	/* Take it in order to drop it, or the host and the VNet would bounce it back and forth. */
 	if (kind == ROUTE_UNASSIGNED)
-		return !node->tunnel_ifindex;
+		return !node_is_overlay(node);
 	if (pkt->hook == HOOK_FROM_UPLINK)
 		return kind == ROUTE_GATEWAY;
 	return kind == ROUTE_SERVICES && !is_midstream(&pkt->head);
@@ -55,7 +55,7 @@ SUBPROG weft_uplink_needs_tracking(struct __sk_buff *skb)
 		       !socket_frontend_find(skb, key);
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
 		return true;
-	if ((!node->tunnel_ifindex || !is_midstream(&pkt->head)) &&
+	if ((!node_is_overlay(node) || !is_midstream(&pkt->head)) &&
 	    destination_needs_tracking(pkt, node))
 		return true;
 	/* Metadata endpoints stay blocked for a pod that kube-proxy has masqueraded. */

@@ -100,7 +100,7 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 	} else if (!weft_link_parse(skb)) {
 		return TC_ACT_UNSPEC;
 	}
-	if (pkt->head.key.proto == IPPROTO_UDP && node->tunnel_ifindex &&
+	if (pkt->head.key.proto == IPPROTO_UDP && node_is_overlay(node) &&
 	    pkt->head.key.tuple.dport == node->tunnel_port)
 		return TC_ACT_UNSPEC;
 	return pipeline(skb, pkt, node, HOOK_TO_UPLINK);

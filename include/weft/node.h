@@ -24,6 +24,7 @@ enum node_flag {
 	NODE_BLOCK_IMDS = 1 << 1,    /* no Service leads an outside client to IMDS */
 	NODE_REPORT_FLOWS = 1 << 2,
 	NODE_REPORT_DNS = 1 << 3,
+	NODE_VNET = 1 << 15, /* the network routes pods' addresses, even if there is a tunnel */
 };
 
 enum conn_timeout {
@@ -53,7 +54,7 @@ struct node_state {
 	__u64 host_netns_cookie; /* 0 without the socket hooks */
 	__u32 flags;		 /* enum node_flag */
 	__u32 sweep_ticks;	 /* with no sweep for this long, the dataplane sweeps by itself */
-	__u32 tunnel_ifindex;	 /* 0 without an overlay */
+	__u32 tunnel_ifindex;	 /* 0 without the VXLAN device */
 	__be16 tunnel_port;
 	__u16 pod_mtu;
 	__u16 node_port_min; /* source NAT stays out of this range */
