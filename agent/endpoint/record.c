@@ -54,7 +54,7 @@ bool endpoint_note_pod(struct endpoint *endpoint, const struct kube_pod *pod)
 	const struct kube_pod *last = endpoint->last_pod;
 
 	if (!pod || (last && last->meta.labels.items == pod->meta.labels.items &&
-		     last->ports == pod->ports))
+		     last->ports == pod->ports && last->service_account == pod->service_account))
 		return false;
 	endpoint->last_pod = kube_as_pod(kube_object_ref(&pod->meta));
 	if (last)
@@ -247,7 +247,8 @@ static bool write_pod(cJSON *json, const struct kube_pod *pod)
 	cJSON *ports = cJSON_AddArrayToObject(container, "ports");
 	bool ok = cJSON_AddItemToArray(containers, container) && labels && ports &&
 		  cJSON_AddStringToObject(metadata, "namespace", pod->meta.namespace) &&
-		  cJSON_AddStringToObject(metadata, "name", pod->meta.name);
+		  cJSON_AddStringToObject(metadata, "name", pod->meta.name) &&
+		  cJSON_AddStringToObject(spec, "serviceAccountName", pod->service_account);
 
 	for (size_t i = 0; ok && i < pod->meta.labels.count; i++)
 		ok = cJSON_AddStringToObject(labels, pod->meta.labels.items[i].key,

@@ -18,7 +18,8 @@ static bool pod_is_sandbox(const struct kube_pod *pod, const struct policy_sandb
 
 bool pods_look_alike(const struct kube_pod *a, const struct kube_pod *b)
 {
-	return a && b && a->meta.labels.items == b->meta.labels.items && a->ports == b->ports;
+	return a && b && a->meta.labels.items == b->meta.labels.items && a->ports == b->ports &&
+	       a->service_account == b->service_account;
 }
 
 bool member_refresh(const struct policies *policies, struct policy_member *member)

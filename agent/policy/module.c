@@ -112,9 +112,9 @@ static void check_object(const struct kube_object *object)
 	const struct kube_policy *policy = kube_as_policy(object);
 	const char *audit = labels_get(&object->annotations, AUDIT_ANNOTATION);
 
-	if (policy && !object->error[0]) {
-		check_rules(object, "ingress", &policy->ingress);
-		check_rules(object, "egress", &policy->egress);
+	for (size_t i = 0; policy && !object->error[0] && i < policy->spec_count; i++) {
+		check_rules(object, "ingress", &policy->specs[i].ingress);
+		check_rules(object, "egress", &policy->specs[i].egress);
 	}
 	if (!audit || strcmp(audit, "false") == 0 || self.settings.audit_all)
 		return;

@@ -94,7 +94,8 @@ static enum match match_ports(const struct connection *connection, const struct 
 	for (size_t i = 0; connection->port && i < rule->port_count; i++) {
 		const struct kube_rule_port *port = &rule->ports[i];
 
-		if (port->protocol && port->protocol != connection->protocol)
+		if ((port->protocol && port->protocol != connection->protocol) ||
+		    port_filters_queries(port))
 			continue;
 		if (port->name[0]
 			    ? pod_names_port(connection->to.owner.pod, port->name, connection)

@@ -28,6 +28,8 @@ static uint64_t digest_peer(uint64_t digest, const struct kube_peer *peer)
 {
 	digest = digest_number(digest_number(digest, peer->kind), peer->same_namespace);
 	digest = digest_selector(digest_selector(digest, &peer->namespaces), &peer->selector);
+	if (peer->accounts.count)
+		digest = digest_selector(digest, &peer->accounts);
 	digest = digest_number(digest_prefix(digest, &peer->cidr), peer->except_count);
 	for (size_t i = 0; i < peer->except_count; i++)
 		digest = digest_prefix(digest, &peer->except[i]);

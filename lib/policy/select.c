@@ -70,10 +70,19 @@ static bool namespace_matches(const struct selector *selector, const struct ip_o
 	return selector_matches(selector, &(struct labels){ &name, name.key ? 1 : 0 });
 }
 
-static bool pod_matches(const struct selector *selector, const struct ip_owner *owner)
+static bool pod_matches(const struct selector *pods, const struct selector *accounts,
+			const struct ip_owner *owner)
 {
-	return selector_matches(selector,
-				owner->pod ? &owner->pod->meta.labels : &(struct labels){});
+	const struct kube_pod *pod = owner->pod;
+
+	return selector_matches(pods, pod ? &pod->meta.labels : &(struct labels){}) &&
+	       selector_matches_account(accounts, pod ? pod->service_account : NULL);
+}
+
+bool pod_selector_matches(const struct pod_selector *selector, const struct ip_owner *owner)
+{
+	return namespace_matches(&selector->namespaces, owner) &&
+	       pod_matches(&selector->pods, &selector->accounts, owner);
 }
 
 bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
@@ -90,7 +99,7 @@ bool peer_selects(const struct kube_peer *peer, const char *home, const struct i
 	switch (peer->kind) {
 	case KUBE_PEER_PODS:
 		return peer_selects_namespace(peer, home, owner) &&
-		       pod_matches(&peer->selector, owner);
+		       pod_matches(&peer->selector, &peer->accounts, owner);
 	case KUBE_PEER_NODES:
 		return owner->node && selector_matches(&peer->selector, &owner->node->meta.labels);
 	default:
@@ -105,6 +114,15 @@ bool rule_is_unsupported(const struct kube_rule *rule)
 			return true;
 	}
 	return false;
+}
+
+bool port_filters_queries(const struct kube_rule_port *port)
+{
+	for (size_t i = 0; i < port->query_count; i++) {
+		if (!port->queries[i].text[strspn(port->queries[i].text, "*")])
+			return false;
+	}
+	return port->query_count;
 }
 
 bool settings_cover(const struct policy_settings *settings, const struct ip_prefix *prefix)
@@ -132,23 +150,35 @@ bool namespace_loses_imds(const struct policy_settings *settings, const char *na
 	return settings->block_imds;
 }
 
-static struct applied_policy apply(const struct kube_policy *policy, enum direction direction)
+static struct applied_policy apply(const struct kube_policy *policy, size_t index,
+				   enum direction direction)
 {
+	const struct kube_policy_spec *spec = &policy->specs[index];
+
 	if (direction == INGRESS)
-		return (struct applied_policy){ policy, policy->ingress, policy->isolates_ingress };
-	return (struct applied_policy){ policy, policy->egress, policy->isolates_egress };
+		return (struct applied_policy){ policy, spec->ingress, spec->isolates_ingress };
+	return (struct applied_policy){ policy, spec->egress, spec->isolates_egress };
+}
+
+static bool spec_applies(const struct kube_policy *policy, size_t index,
+			 const struct ip_owner *subject, enum direction direction)
+{
+	struct applied_policy applied = apply(policy, index, direction);
+
+	if (policy->meta.namespace[0] && policy->meta.namespace != subject->namespace)
+		return false;
+	return (applied.isolates || applied.rules.count) &&
+	       pod_selector_matches(&policy->specs[index].subject, subject);
 }
 
 bool policy_applies(const struct kube_policy *policy, const struct ip_owner *subject,
 		    enum direction direction)
 {
-	struct applied_policy applied = apply(policy, direction);
-
-	if (policy->meta.namespace[0] && policy->meta.namespace != subject->namespace)
-		return false;
-	return (applied.isolates || applied.rules.count) &&
-	       namespace_matches(&policy->namespaces, subject) &&
-	       pod_matches(&policy->pods, subject);
+	for (size_t i = 0; i < policy->spec_count; i++) {
+		if (spec_applies(policy, i, subject, direction))
+			return true;
+	}
+	return false;
 }
 
 /* Adds those that ask for a dry run, or those that do not. Returns whether any of them isolates. */
@@ -167,10 +197,12 @@ static bool add_policies(const struct store *store, const struct ip_owner *subje
 			bool is_dry_run =
 				policy->tier == KUBE_TIER_NAMESPACE && object_asks_audit(object);
 
-			if (is_dry_run != dry_runs || !policy_applies(policy, subject, direction))
-				continue;
-			must_push(out, apply(policy, direction));
-			isolated |= out->items[out->count - 1].isolates;
+			for (size_t i = 0; is_dry_run == dry_runs && i < policy->spec_count; i++) {
+				if (!spec_applies(policy, i, subject, direction))
+					continue;
+				must_push(out, apply(policy, i, direction));
+				isolated |= out->items[out->count - 1].isolates;
+			}
 		}
 	}
 	return isolated;

@@ -52,6 +52,9 @@ ARRAY(local_pods, struct local_pod);
 /* NULL if there is none, or if `pods` is NULL. */
 const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr);
 
+/* Whether it selects a pod. */
+bool pod_selector_matches(const struct pod_selector *selector, const struct ip_owner *owner);
+
 /* How a kind of peer is matched. Each enum kube_peer_kind has a row of these in select.c. */
 enum peer_trait {
 	PEER_SELECTS_PODS = 1 << 0,  /* peer_selects() tests pods */
@@ -69,6 +72,9 @@ bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
 
 /* Whether a rule has a peer that cannot be enforced, and so must fail closed. */
 bool rule_is_unsupported(const struct kube_rule *rule);
+
+/* Whether a port accepts only some DNS queries. Such a port matches no packet. */
+bool port_filters_queries(const struct kube_rule_port *port);
 
 enum enforcement {
 	ENFORCED,

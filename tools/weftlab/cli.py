@@ -111,6 +111,7 @@ def add_up_options(parser: argparse.ArgumentParser) -> None:
     option("--dual-stack", action="store_true", help="IPv6 as well as IPv4")
     option("--kube-proxy", choices=PROXY_MODES, help="run kube-proxy alongside Weft")
     option("--pod-cidrs", action="store_true", help="give Nodes their podCIDRs")
+    option("--cilium-crds", action="store_true", help="define the Cilium kinds that Weft reads")
     option("--no-install", dest="install", action="store_false", help="do not start Weft")
     option("--mtu", type=int, default=Options.mtu, help="of every NIC; default: %(default)s")
     add_settings(parser)

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import cgroups, control_plane, manifests, plan, programs
@@ -18,9 +19,12 @@ from .kube_proxy import KubeProxy
 from .manifests import Object
 from .options import PROXY_MODES, Options
 from .pods import Pods
+from .wait import wait_for
 
 if TYPE_CHECKING:
     from .kubelet import Kubelets
+
+CILIUM_CRDS = Path(__file__).resolve().parents[2] / "conf/helm/weft/cilium-crds"
 
 # As on an AKS node image.
 NODE_SYSCTLS = {
@@ -113,6 +117,8 @@ class Lab(Cluster):
             self.apply(manifests.new("Namespace", "default"))
         else:
             self.control.start()
+            if options.cilium_crds:
+                self.install_cilium_crds()
         nodes = [f"node{number + 1}" for number in range(options.nodes)]
         for node in nodes:
             self._create_node(node, {})
@@ -125,6 +131,13 @@ class Lab(Cluster):
                 self.kubelets.install()
             if options.dataplane != "none":
                 self.kubelets.start_dns()
+
+    def install_cilium_crds(self) -> None:
+        """Applies the chart's definitions, and returns once their kinds are served."""
+        for path in sorted(CILIUM_CRDS.glob("*.yaml")):
+            (definition,) = manifests.read(path.read_text())
+            self.api.apply([definition])
+            wait_for(functools.partial(self.api.answers, f"/apis/cilium.io/v2/{path.stem}"))
 
     def add_host(self, name: str, addresses: Sequence[str]) -> None:
         """A machine on the VNet that is not a node."""

@@ -15,6 +15,9 @@ API_VERSIONS = {
     **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Service", "ServiceAccount"), "v1"),
     **dict.fromkeys(("DaemonSet", "Deployment"), "apps/v1"),
     **dict.fromkeys(("ClusterRole", "ClusterRoleBinding"), "rbac.authorization.k8s.io/v1"),
+    **dict.fromkeys(
+        ("CiliumCIDRGroup", "CiliumClusterwideNetworkPolicy", "CiliumNetworkPolicy"), "cilium.io/v2"
+    ),
     "EndpointSlice": "discovery.k8s.io/v1",
     "Lease": "coordination.k8s.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",

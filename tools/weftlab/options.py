@@ -21,6 +21,7 @@ class Options:
     settings: dict[str, str] = field(default_factory=dict)
     kube_proxy: str | None = None
     pod_cidrs: bool = False
+    cilium_crds: bool = False
     install: bool = True
     # The reference plugins wait two seconds in each ADD for IPv6 duplicate address detection.
     pod_dad: bool = True

@@ -82,6 +82,10 @@ azure:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
 
+# Defines the Cilium kinds that Weft reads, for a cluster that never had Cilium. A definition that
+# exists is left alone, and none is ever removed.
+ciliumCRDs: false
+
 podMonitor:
   enabled: false
   # Azure's managed Prometheus reads azmonitoring.coreos.com/v1.

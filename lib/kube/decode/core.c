@@ -144,10 +144,13 @@ void decode_pod(struct decoder *d, struct kube_object *object)
 	const cJSON *spec = decode_mapping(d, d->root, "spec");
 	const cJSON *status = decode_mapping(d, d->root, "status");
 	const cJSON *ips = decode_array(d, status, "podIPs");
+	const char *account = decode_text(d, spec, "serviceAccountName");
 	struct kube_pod *pod = (struct kube_pod *)object;
 	const cJSON *ip;
 
 	pod->node = decode_string(d, spec, "nodeName");
+	account = *account ? account : decode_text(d, spec, "serviceAccount");
+	pod->service_account = decode_intern(d, *account ? account : "default");
 	pod->host_network = decode_bool(d, spec, "hostNetwork", false);
 	pod->phase = decode_enum(d, status, "phase",
 				 WORDS("Pending", "Running", "Succeeded", "Failed", "Unknown"));

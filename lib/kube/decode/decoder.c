@@ -68,6 +68,11 @@ const char *decode_intern(struct decoder *d, const char *text)
 	return (*text ? hold(d, intern(text)) : NULL) ?: intern("");
 }
 
+const void *decode_keep(struct decoder *d, const void *interned)
+{
+	return interned ? hold(d, intern_ref(interned)) : NULL;
+}
+
 static void release(struct decoder *d, size_t mark)
 {
 	while (d->held_count > mark)
@@ -318,6 +323,18 @@ bool decode_prefix_item(struct decoder *d, const cJSON *value, void *item)
 struct decode_list decode_list_start(const struct decoder *d, size_t item_size)
 {
 	return (struct decode_list){ .item_size = item_size, .mark = d->held_count };
+}
+
+void decode_list_push(struct decoder *d, struct decode_list *list, const void *item)
+{
+	void *slot = array_reserve(&list->items, list->count, 1, list->item_size);
+
+	if (!slot) {
+		d->out_of_memory = true;
+		return;
+	}
+	memcpy(slot, item, list->item_size);
+	list->count++;
 }
 
 void decode_list_add(struct decoder *d, struct decode_list *list, const cJSON *value,

@@ -29,6 +29,9 @@ void decode_fail(struct decoder *d, const cJSON *at, const char *format, ...) PR
 
 const char *decode_intern(struct decoder *d, const char *text);
 
+/* Holds one more reference to what is interned already. Accepts NULL. */
+const void *decode_keep(struct decoder *d, const void *interned);
+
 /* Interns an array, which takes over what was held since `mark`. NULL if it is empty. */
 const void *decode_seal(struct decoder *d, size_t mark, const void *items, size_t size);
 
@@ -84,6 +87,8 @@ struct decode_list {
 };
 
 struct decode_list decode_list_start(const struct decoder *d, size_t item_size);
+/* Copies an item, whose padding must be zero. */
+void decode_list_push(struct decoder *d, struct decode_list *list, const void *item);
 void decode_list_add(struct decoder *d, struct decode_list *list, const cJSON *value,
 		     decode_item_fn *read);
 void decode_list_add_each(struct decoder *d, struct decode_list *list, const cJSON *values,
@@ -101,6 +106,16 @@ struct labels decode_labels(struct decoder *d, const cJSON *mapping, const char 
 struct labels decode_namespace_labels(struct decoder *d, const cJSON *metadata);
 /* Keeps only the annotations that Weft reads. */
 struct labels decode_annotations(struct decoder *d, const cJSON *metadata);
+
+/* Faulty terms are left out, which selects more. */
+struct selector decode_selector(struct decoder *d, const cJSON *mapping, const char *key);
+struct selector decode_selector_of(struct decoder *d, const cJSON *value);
+/* Ends a list of struct selector_term. */
+struct selector decode_selector_end(struct decoder *d, struct decode_list *terms);
+
+/* Checks a DNS name or a pattern of them, and drops its capitals and its final dot. */
+bool decode_name_pattern(struct decoder *d, const cJSON *value, enum kube_name_dialect dialect,
+			 struct kube_name_pattern *out);
 
 /* One for each kind. `meta` has been read. */
 void decode_node(struct decoder *d, struct kube_object *object);

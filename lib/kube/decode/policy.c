@@ -11,85 +11,6 @@
 
 #define PRIORITY_MAX 1000
 
-/* ---- Selectors ---- */
-
-static int compare_strings(const void *a, const void *b)
-{
-	return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-static int compare_terms(const void *left, const void *right)
-{
-	const struct selector_term *a = left;
-	const struct selector_term *b = right;
-	int order = strcmp(a->key, b->key) ?: (int)a->op - (int)b->op;
-
-	for (unsigned int i = 0; !order && i < a->value_count && i < b->value_count; i++)
-		order = strcmp(a->values[i], b->values[i]);
-	return order ?: (int)a->value_count - (int)b->value_count;
-}
-
-static void end_values(struct decoder *d, struct decode_list *list, struct selector_term *term)
-{
-	size_t count;
-
-	decode_list_sort(list, compare_strings);
-	term->values = decode_list_end(d, list, &count);
-	term->value_count = count;
-}
-
-static bool read_match_label(struct decoder *d, const cJSON *value, void *item)
-{
-	struct decode_list list = decode_list_start(d, sizeof(const char *));
-	struct selector_term *term = item;
-	unsigned int faults = d->faults;
-
-	decode_list_add(d, &list, value, decode_string_item);
-	end_values(d, &list, term);
-	term->key = decode_intern(d, value->string);
-	term->op = SELECTOR_IN;
-	return d->faults == faults;
-}
-
-static bool read_expression(struct decoder *d, const cJSON *value, void *item)
-{
-	struct decode_list list = decode_list_start(d, sizeof(const char *));
-	struct selector_term *term = item;
-	unsigned int faults = d->faults;
-	bool takes_values;
-
-	decode_is_mapping(d, value);
-	decode_only(d, value, WORDS("key", "operator", "values"));
-	decode_list_add_each(d, &list, decode_array(d, value, "values"), decode_string_item);
-	end_values(d, &list, term);
-	term->key = decode_string(d, value, "key");
-	term->op =
-		decode_enum(d, value, "operator", WORDS("In", "NotIn", "Exists", "DoesNotExist"));
-
-	takes_values = term->op == SELECTOR_IN || term->op == SELECTOR_NOT_IN;
-	if (!*term->key || !*decode_text(d, value, "operator"))
-		decode_fail(d, value, "needs a key and an operator");
-	else if (takes_values != (term->value_count > 0))
-		decode_fail(d, value, "%s %s values", decode_text(d, value, "operator"),
-			    takes_values ? "needs" : "takes no");
-	return d->faults == faults;
-}
-
-/* Faulty terms are left out, which selects more. */
-static struct selector read_selector(struct decoder *d, const cJSON *mapping, const char *key)
-{
-	struct decode_list list = decode_list_start(d, sizeof(struct selector_term));
-	const cJSON *value = decode_mapping(d, mapping, key);
-	struct selector selector;
-
-	decode_only(d, value, WORDS("matchLabels", "matchExpressions"));
-	decode_list_add_each(d, &list, decode_mapping(d, value, "matchLabels"), read_match_label);
-	decode_list_add_each(d, &list, decode_array(d, value, "matchExpressions"), read_expression);
-	decode_list_sort(&list, compare_terms);
-	selector.terms = decode_list_end(d, &list, &selector.count);
-	return selector;
-}
-
 /* ---- Rules that fail closed ---- */
 
 static void set_only_peer(struct decoder *d, struct kube_rule *rule, decode_item_fn *read)
@@ -156,8 +77,8 @@ static bool read_peer(struct decoder *d, const cJSON *value, void *item)
 	} else {
 		peer->kind = KUBE_PEER_PODS;
 		peer->same_namespace = !namespaces;
-		peer->namespaces = read_selector(d, value, "namespaceSelector");
-		peer->selector = read_selector(d, value, "podSelector");
+		peer->namespaces = decode_selector(d, value, "namespaceSelector");
+		peer->selector = decode_selector(d, value, "podSelector");
 	}
 	return true;
 }
@@ -224,7 +145,7 @@ static struct kube_rules read_rules(struct decoder *d, const cJSON *spec, const 
 	return rules;
 }
 
-static void read_policy_types(struct decoder *d, const cJSON *spec, struct kube_policy *policy)
+static void read_policy_types(struct decoder *d, const cJSON *spec, struct kube_policy_spec *policy)
 {
 	const cJSON *types = decode_array(d, spec, "policyTypes");
 	const cJSON *egress = decode_array(d, spec, "egress");
@@ -242,25 +163,42 @@ static void read_policy_types(struct decoder *d, const cJSON *spec, struct kube_
 	}
 }
 
+static void read_only_spec(struct decoder *d, const cJSON *spec, decode_item_fn *read,
+			   struct kube_policy *policy)
+{
+	struct decode_list list = decode_list_start(d, sizeof(*policy->specs));
+
+	decode_list_add(d, &list, spec, read);
+	policy->specs = decode_list_end(d, &list, &policy->spec_count);
+}
+
+static bool read_spec(struct decoder *d, const cJSON *spec, void *item)
+{
+	struct kube_policy_spec *policy = item;
+
+	decode_only(d, spec, WORDS("podSelector", "policyTypes", "ingress", "egress"));
+	read_policy_types(d, spec, policy);
+	if (d->faults)
+		policy->isolates_ingress = policy->isolates_egress = true;
+	policy->subject.pods = decode_selector(d, spec, "podSelector");
+	if (d->faults)
+		return true;
+
+	if (policy->isolates_ingress)
+		policy->ingress = read_rules(d, spec, "ingress", read_ingress_rule);
+	if (policy->isolates_egress)
+		policy->egress = read_rules(d, spec, "egress", read_egress_rule);
+	return true;
+}
+
 void decode_policy(struct decoder *d, struct kube_object *object)
 {
 	const cJSON *spec = decode_mapping(d, d->root, "spec");
 	struct kube_policy *policy = (struct kube_policy *)object;
 
 	decode_only(d, d->root, WORDS("apiVersion", "kind", "metadata", "spec", "status"));
-	decode_only(d, spec, WORDS("podSelector", "policyTypes", "ingress", "egress"));
 	policy->tier = KUBE_TIER_NAMESPACE;
-	read_policy_types(d, spec, policy);
-	if (d->faults)
-		policy->isolates_ingress = policy->isolates_egress = true;
-	policy->pods = read_selector(d, spec, "podSelector");
-	if (d->faults)
-		return;
-
-	if (policy->isolates_ingress)
-		policy->ingress = read_rules(d, spec, "ingress", read_ingress_rule);
-	if (policy->isolates_egress)
-		policy->egress = read_rules(d, spec, "egress", read_egress_rule);
+	read_only_spec(d, spec, read_spec, policy);
 }
 
 /* ---- ClusterNetworkPolicy ---- */
@@ -291,9 +229,9 @@ static void read_pod_set(struct decoder *d, const cJSON *value, struct selector 
 	const cJSON *both = decode_mapping(d, value, "pods");
 
 	decode_only(d, both, WORDS("namespaceSelector", "podSelector"));
-	*namespaces = both ? read_selector(d, both, "namespaceSelector")
-			   : read_selector(d, value, "namespaces");
-	*pods = read_selector(d, both, "podSelector");
+	*namespaces = both ? decode_selector(d, both, "namespaceSelector")
+			   : decode_selector(d, value, "namespaces");
+	*pods = decode_selector(d, both, "podSelector");
 }
 
 static bool read_network(struct decoder *d, const cJSON *value, void *item)
@@ -304,17 +242,22 @@ static bool read_network(struct decoder *d, const cJSON *value, void *item)
 	return decode_prefix_item(d, value, &peer->cidr);
 }
 
+static bool read_domain_name(struct decoder *d, const cJSON *value, void *item)
+{
+	return decode_name_pattern(d, value, KUBE_NAMES_STANDARD, item);
+}
+
 static bool read_cluster_peer(struct decoder *d, const cJSON *value, void *item)
 {
 	struct kube_peer *peer = item;
 
 	if (is(value->child, "nodes")) {
 		peer->kind = KUBE_PEER_NODES;
-		peer->selector = read_selector(d, value, "nodes");
+		peer->selector = decode_selector(d, value, "nodes");
 	} else if (is(value->child, "domainNames")) {
 		peer->kind = KUBE_PEER_DOMAINS;
 		peer->domains = decode_items(d, value, "domainNames", sizeof(*peer->domains),
-					     decode_string_item, &peer->domain_count);
+					     read_domain_name, &peer->domain_count);
 	} else {
 		peer->kind = KUBE_PEER_PODS;
 		read_pod_set(d, value, &peer->namespaces, &peer->selector);
@@ -420,10 +363,23 @@ static bool read_cluster_egress_rule(struct decoder *d, const cJSON *value, void
 				 item);
 }
 
+static bool read_cluster_spec(struct decoder *d, const cJSON *spec, void *item)
+{
+	const cJSON *subject = decode_mapping(d, spec, "subject");
+	struct kube_policy_spec *policy = item;
+
+	read_union(d, subject, WORDS("namespaces", "pods"));
+	read_pod_set(d, subject, &policy->subject.namespaces, &policy->subject.pods);
+	d->deny_only = d->faults;
+
+	policy->ingress = read_rules(d, spec, "ingress", read_cluster_ingress_rule);
+	policy->egress = read_rules(d, spec, "egress", read_cluster_egress_rule);
+	return true;
+}
+
 void decode_cluster_policy(struct decoder *d, struct kube_object *object)
 {
 	const cJSON *spec = decode_mapping(d, d->root, "spec");
-	const cJSON *subject = decode_mapping(d, spec, "subject");
 	struct kube_policy *policy = (struct kube_policy *)object;
 
 	decode_require(d, d->root, "spec");
@@ -435,10 +391,5 @@ void decode_cluster_policy(struct decoder *d, struct kube_object *object)
 	if (decode_enum(d, spec, "tier", WORDS("Admin", "Baseline")))
 		policy->tier = KUBE_TIER_BASELINE;
 	policy->priority = decode_int(d, spec, "priority", 0, PRIORITY_MAX);
-	read_union(d, subject, WORDS("namespaces", "pods"));
-	read_pod_set(d, subject, &policy->namespaces, &policy->pods);
-	d->deny_only = d->faults;
-
-	policy->ingress = read_rules(d, spec, "ingress", read_cluster_ingress_rule);
-	policy->egress = read_rules(d, spec, "egress", read_cluster_egress_rule);
+	read_only_spec(d, spec, read_cluster_spec, policy);
 }

@@ -107,6 +107,7 @@ struct kube_pod {
 	size_t port_count;
 	const char *workload_kind; /* its controller: "Deployment" rather than its ReplicaSet */
 	const char *workload_name;
+	const char *service_account;
 	enum kube_phase phase;
 	bool host_network;
 };
@@ -196,15 +197,31 @@ struct kube_slice {
 	size_t endpoint_count;
 };
 
+/* What a star means in a pattern of DNS names. */
+enum kube_name_dialect {
+	/* Only a leading "*." occurs, for one or more whole labels. */
+	KUBE_NAMES_STANDARD,
+	/*
+	 * A star is any run of characters within one label. A leading "**." is one or more whole
+	 * labels, and a pattern of stars alone matches every name.
+	 */
+	KUBE_NAMES_CILIUM,
+};
+
+struct kube_name_pattern {
+	const char *text; /* of a-z, 0-9, "-", "_", "*" and inner dots; never empty */
+	enum kube_name_dialect dialect;
+};
+
 enum kube_peer_kind {
 	KUBE_PEER_PODS,
 	KUBE_PEER_NETWORK, /* an ipBlock, or one entry of `networks` */
 	KUBE_PEER_NODES,
+	KUBE_PEER_DOMAINS, /* the addresses that the subject has looked up under these names */
 	/*
-	 * These two occur only in a ClusterNetworkPolicy, and must fail closed: an Accept rule
-	 * with one matches nothing, and a Deny or Pass rule denies everything.
+	 * It must fail closed: an Accept rule with one matches nothing, and a Deny or Pass rule
+	 * denies everything.
 	 */
-	KUBE_PEER_DOMAINS,
 	KUBE_PEER_UNKNOWN,
 };
 
@@ -213,10 +230,11 @@ struct kube_peer {
 	bool same_namespace;	    /* PODS: the policy's own, in place of `namespaces` */
 	struct selector namespaces; /* PODS */
 	struct selector selector;   /* PODS: over pods. NODES: over nodes. */
+	struct selector accounts;   /* PODS: see struct pod_selector */
 	struct ip_prefix cidr;	    /* NETWORK; host bits are cleared */
 	const struct ip_prefix *except;
 	size_t except_count;
-	const char *const *domains;
+	const struct kube_name_pattern *domains;
 	size_t domain_count;
 };
 
@@ -225,6 +243,13 @@ struct kube_rule_port {
 	uint16_t first;	  /* inclusive; every port is 0 to 65535 */
 	uint16_t last;
 	uint8_t protocol; /* 0 for destinationNamedPort, which takes the pod's protocol */
+
+	/*
+	 * Cilium's rules.dns: the peer is a resolver, and on this port the rule accepts only
+	 * queries for these names. A port without any accepts everything.
+	 */
+	const struct kube_name_pattern *queries;
+	size_t query_count;
 };
 
 enum kube_action {
@@ -257,22 +282,25 @@ enum kube_tier {
 	KUBE_TIER_COUNT,
 };
 
-/* The one rule model, into which every policy language is decoded. */
-struct kube_policy {
-	struct kube_object meta;
-	enum kube_tier tier;
-	int32_t priority; /* within the tier; the lower goes first */
+/* A subject with its rules. */
+struct kube_policy_spec {
+	/* A policy that has a namespace applies only to pods of that one. */
+	struct pod_selector subject;
 
-	/* The subject. A policy that has a namespace applies only to pods of that one. */
-	struct selector namespaces;
-	struct selector pods;
-
-	/* Whether the subject's traffic is dropped unless a rule of the namespace tier accepts it.
-	 */
+	/* Whether the subject's traffic is dropped unless the namespace tier accepts it. */
 	bool isolates_ingress;
 	bool isolates_egress;
 	struct kube_rules ingress;
 	struct kube_rules egress;
+};
+
+/* The one rule model, into which every policy language is decoded. */
+struct kube_policy {
+	struct kube_object meta;
+	enum kube_tier tier;
+	int32_t priority;		      /* within the tier; the lower goes first */
+	const struct kube_policy_spec *specs; /* only Cilium's kinds have other than one */
+	size_t spec_count;
 };
 
 /* Only Leases with this label, in the agent's namespace, are watched. */

@@ -44,3 +44,10 @@ bool selector_matches(const struct selector *selector, const struct labels *labe
 	}
 	return true;
 }
+
+bool selector_matches_account(const struct selector *selector, const char *account)
+{
+	struct label label = { selector->count ? selector->terms[0].key : NULL, account };
+
+	return selector_matches(selector, &(struct labels){ &label, 1 });
+}

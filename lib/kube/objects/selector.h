@@ -38,7 +38,17 @@ struct selector {
 	size_t count;
 };
 
+/* A pod must match all three. */
+struct pod_selector {
+	struct selector namespaces;
+	struct selector pods;
+	struct selector accounts; /* its terms share one key, whose value is the service account */
+};
+
 /* NULL if absent. `key` need not be interned. */
 const char *labels_get(const struct labels *labels, const char *key);
 
 bool selector_matches(const struct selector *selector, const struct labels *labels);
+
+/* For the `accounts` of a pod_selector. `account` is interned, or NULL if there is no Pod. */
+bool selector_matches_account(const struct selector *selector, const char *account);

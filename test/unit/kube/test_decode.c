@@ -229,9 +229,9 @@ static void policy_types_default_as_in_the_api(void **state)
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
 		const struct kube_policy *policy = decode(KUBE_POLICY, cases[i].text);
 
-		assert_int_equal(policy->isolates_ingress, cases[i].ingress);
-		assert_int_equal(policy->isolates_egress, cases[i].egress);
-		assert_int_equal(policy->egress.count, cases[i].egress_rules);
+		assert_int_equal(policy->specs->isolates_ingress, cases[i].ingress);
+		assert_int_equal(policy->specs->isolates_egress, cases[i].egress);
+		assert_int_equal(policy->specs->egress.count, cases[i].egress_rules);
 	}
 }
 
@@ -244,9 +244,9 @@ static void equal_selectors_are_one_pointer(void **state)
 		KUBE_POLICY, META "spec: {podSelector: {matchExpressions: [{key: b, operator: In, "
 				  "values: [x]}, {key: a, operator: NotIn, values: [p, q]}]}}");
 
-	assert_ptr_equal(a->pods.terms, b->pods.terms);
+	assert_ptr_equal(a->specs->subject.pods.terms, b->specs->subject.pods.terms);
 	assert_true(kube_object_equal(&a->meta, &b->meta));
-	assert_selector(&a->pods, "a notin p q, b in x");
+	assert_selector(&a->specs->subject.pods, "a notin p q, b in x");
 }
 
 static void every_operator_treats_a_missing_label_rightly(void **state)
@@ -270,8 +270,9 @@ static void every_operator_treats_a_missing_label_rightly(void **state)
 			 cases[i][0]);
 		policy = decode(KUBE_POLICY, text);
 		for (size_t p = 0; p < ARRAY_SIZE(pods); p++)
-			assert_int_equal(selector_matches(&policy->pods, &pods[p]->labels),
-					 cases[i][1][p] == '1');
+			assert_int_equal(
+				selector_matches(&policy->specs->subject.pods, &pods[p]->labels),
+				cases[i][1][p] == '1');
 	}
 }
 
@@ -283,14 +284,14 @@ static void a_cluster_policy_keeps_its_peers_and_ports(void **state)
 		"     {domainNames: [a.b]}, {pods: {podSelector: {matchLabels: {a: b}}}}]\n"
 		"   protocols: [{udp: {destinationPort: {range: {start: 5, end: 9}}}}, {sctp: {}},\n"
 		"     {destinationNamedPort: web}]");
-	const struct kube_rule *rule = policy->egress.items;
+	const struct kube_rule *rule = policy->specs->egress.items;
 
 	assert_int_equal(policy->priority, 7);
 	assert_int_equal(rule->action, KUBE_PASS);
 	assert_int_equal(rule->peer_count, 5);
 	assert_string_equal(prefix_text(&rule->peers[1].cidr), "::/0");
 	assert_int_equal(rule->peers[2].kind, KUBE_PEER_NODES);
-	assert_string_equal(rule->peers[3].domains[0], "a.b");
+	assert_string_equal(rule->peers[3].domains[0].text, "a.b");
 	assert_selector(&rule->peers[4].selector, "a in b");
 	assert_true(rule->ports[0].protocol == IPPROTO_UDP && rule->ports[0].first == 5 &&
 		    rule->ports[0].last == 9);
@@ -305,7 +306,7 @@ static void an_unreadable_rule_allows_nobody_and_spares_the_others(void **state)
 		META "spec: {ingress: [{from: [{future: {}}]}, {ports: [{port: 80}]}]}");
 	const struct kube_object *pod =
 		decode(KUBE_POD, "metadata: {name: x, labels: {weft.io/unreadable-rule: ''}}");
-	const struct kube_rule *rules = policy->ingress.items;
+	const struct kube_rule *rules = policy->specs->ingress.items;
 
 	assert_non_null(strstr(policy->meta.error, "spec.ingress[0].from[0]"));
 	assert_int_equal(rules[0].peer_count, 1);
@@ -331,9 +332,9 @@ static void an_unreadable_cluster_rule_fails_closed(void **state)
 		snprintf(text, sizeof(text), CLUSTER_SPEC " ingress: [%s]", rules[i]);
 		policy = decode_from(DECODE_API, KUBE_CLUSTER_POLICY, text);
 		assert_string_not_equal(policy->meta.error, "");
-		assert_int_equal(policy->ingress.items[0].action, KUBE_DENY);
-		assert_int_equal(policy->ingress.items[0].peers[0].kind, KUBE_PEER_UNKNOWN);
-		assert_int_equal(policy->ingress.items[0].port_count, 0);
+		assert_int_equal(policy->specs->ingress.items[0].action, KUBE_DENY);
+		assert_int_equal(policy->specs->ingress.items[0].peers[0].kind, KUBE_PEER_UNKNOWN);
+		assert_int_equal(policy->specs->ingress.items[0].port_count, 0);
 	}
 }
 
@@ -347,10 +348,10 @@ static void an_unreadable_subject_accepts_nothing(void **state)
 		" ingress: [{action: Accept, from: [{namespaces: {}}]},"
 		" {action: Pass, from: [{namespaces: {}}]}]");
 
-	assert_selector(&policy->namespaces, "a in b");
-	assert_int_equal(policy->ingress.items[0].peers[0].kind, KUBE_PEER_UNKNOWN);
-	assert_int_equal(policy->ingress.items[1].action, KUBE_DENY);
-	assert_int_equal(policy->ingress.items[1].peers[0].kind, KUBE_PEER_PODS);
+	assert_selector(&policy->specs->subject.namespaces, "a in b");
+	assert_int_equal(policy->specs->ingress.items[0].peers[0].kind, KUBE_PEER_UNKNOWN);
+	assert_int_equal(policy->specs->ingress.items[1].action, KUBE_DENY);
+	assert_int_equal(policy->specs->ingress.items[1].peers[0].kind, KUBE_PEER_PODS);
 }
 
 static void a_fault_in_a_file_names_its_line_and_field(void **state)
