@@ -206,11 +206,28 @@ static bool is_over(int kind, const cJSON *json)
 	return false;
 }
 
+/* A flow names a pod by its first labels only, but a selector would match on any of them. */
+static struct flow_name *name_with_all_labels(const struct kube_pod *pod)
+{
+	const struct kube_object *meta = &pod->meta;
+	AUTO(free) const char **items = calloc(2 * meta->labels.count + 1, sizeof(*items));
+
+	if (!items)
+		return NULL;
+	for (size_t i = 0; i < meta->labels.count; i++) {
+		items[2 * i] = meta->labels.items[i].key;
+		items[2 * i + 1] = meta->labels.items[i].value;
+	}
+	return flow_name_new(&(struct name_spec){ NAME_POD, meta->namespace, meta->name,
+						  pod->workload_kind, pod->workload_name, items,
+						  2 * meta->labels.count });
+}
+
 /* `kind` is negative for a Pod, and otherwise `pod` was made from the object's template. */
 static bool add_object(struct workloads *workloads, int kind, const cJSON *json,
 		       const struct kube_pod *pod)
 {
-	AUTO(flow_name_unref) struct flow_name *name = flow_name_of_object(&pod->meta);
+	AUTO(flow_name_unref) struct flow_name *name = name_with_all_labels(pod);
 	struct workload *workload = name ? workload_of(workloads, name) : NULL;
 
 	if (workload && (kind == WORKLOAD_REPLICA_SET || kind == WORKLOAD_JOB))

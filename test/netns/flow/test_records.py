@@ -368,7 +368,7 @@ def test_a_hostile_name_stays_text(lab, shop):
     for source in (port, later):
         flow = wait_for_flow(lab, "node1", "--to-port", "8081", *from_port(source))
         assert flow["destination_names"] == [escaped]
-    for command in (("flows", "--all"), ("top",), ("policy", "suggest")):
+    for command in (("flows", "--all"), ("top",), ("policy", "suggest", "--guess-selectors")):
         text = lab.run("node1", "weft", *command).stdout
         assert re.fullmatch(r"[ -~\n]+", text), command
     assert escaped in lab.run("node1", "weft", "flows", "--fqdn", "*.evil.test").stdout

@@ -31,7 +31,7 @@ SEEN = {
 }
 
 
-def test_applied_suggestions_allow_exactly_what_was_seen(lab):
+def test_applied_suggestions_allow_exactly_what_was_seen(lab, tmp_path):
     pods = {name: lab.add_pod(name, node, labels) for name, (node, labels) in PODS.items()}
     for host in (*pods, "outside"):
         serve(lab, host, 80, 81)
@@ -58,7 +58,8 @@ def test_applied_suggestions_allow_exactly_what_was_seen(lab):
         reaches(lab, *target(*connection, family))
 
     lines = [line for node in lab.nodes for line in lab.flows(node, "--all")]
-    text = offline("policy", "suggest", lines=lines).stdout
+    (tmp_path / "pods.json").write_text(lab.kubectl("get", "pods", "-A", "-o", "json"))
+    text = offline("policy", "suggest", "--workloads", tmp_path, lines=lines).stdout
     lab.kubectl("apply", "--validate=strict", "-f", "-", input=text)
     assert len(list(yaml.safe_load_all(text))) == len(PODS)
     assert "Pod shop/web -> Pod data/db 80/TCP: POLICY_DENIED" in text
@@ -78,8 +79,11 @@ def test_applied_suggestions_allow_exactly_what_was_seen(lab):
     reaches(lab, successor, pods["shop/cart"].address(), 80)
 
 
+GUESS = ("policy", "suggest", "--guess-selectors")
+
+
 def suggest(lines, *options):
-    text = offline("policy", "suggest", *options, lines=lines).stdout
+    text = offline(*GUESS, *options, lines=lines).stdout
     return {item["metadata"]["name"]: item for item in yaml.safe_load_all(text)}
 
 
@@ -89,7 +93,7 @@ def test_only_pods_whose_node_reported_get_a_policy():
     lines = [remote, record(web, dns, ports=(40001, 53))]
     assert list(suggest(lines)) == ["web-observed"]
     assert list(suggest(lines, "-n", "kube-system")) == ["dns-observed"]
-    assert "no traffic" in offline("policy", "suggest", check=False).stderr
+    assert "no traffic" in offline(*GUESS, check=False).stderr
 
 
 def test_a_pod_that_one_node_could_not_name_is_still_selected_by_label():
@@ -130,13 +134,16 @@ def declare(kind, name, labels, selector=None, **metadata):
     return {"kind": kind, "metadata": {"name": name, "namespace": "shop", **metadata}, "spec": spec}
 
 
+DECLARED_DB = declare("Deployment", "db", {"app": "db"}, {"matchLabels": {"app": "db"}})
+
+
 @pytest.fixture
 def admitted(tmp_path):
     """Returns the selectors that the database's policy admits after one call, and the text."""
 
     def run(client, *objects):
-        (tmp_path / "all.json").write_text(json.dumps(objects))
-        options = ("--workloads", tmp_path) if objects else ()
+        (tmp_path / "all.json").write_text(json.dumps([DECLARED_DB, *objects]))
+        options = ("--workloads", tmp_path) if objects else ("--guess-selectors",)
         text = offline("policy", "suggest", *options, lines=[record(client, DB)]).stdout
         [db] = [item for item in yaml.safe_load_all(text) if item["metadata"]["name"][:2] == "db"]
         return [rule["from"][0]["podSelector"] for rule in db["spec"]["ingress"]], text
@@ -159,6 +166,35 @@ def test_a_workload_is_selected_by_its_own_selector(admitted):
     }
     client = pod_end("shop/web", **labels)
     assert admitted(client, declare("Deployment", "web", labels, own))[0] == [own]
+
+
+def test_no_selector_is_guessed_unless_asked(tmp_path):
+    lines = [record(pod_end("shop/web", app="web"), DB)]
+    done = offline("policy", "suggest", lines=lines, check=False)
+    assert (done.returncode, done.stdout) == (2, "") and "--workloads" in done.stderr
+
+    (tmp_path / "db.json").write_text(json.dumps(DECLARED_DB))
+    done = offline("policy", "suggest", "--workloads", tmp_path, lines=lines, check=False)
+    assert done.returncode == 1 and "Deployment shop/web was not read" in done.stderr
+    assert not list(yaml.safe_load_all(done.stdout))
+
+
+def test_the_clusters_dns_is_named_without_reading_kube_system(tmp_path):
+    dns = pod_end("kube-system/coredns", **{"k8s-app": "kube-dns", "version": "v20"})
+    (tmp_path / "db.json").write_text(json.dumps(DECLARED_DB))
+    text = offline("policy", "suggest", "--workloads", tmp_path, lines=[record(DB, dns)]).stdout
+    [rule] = yaml.safe_load(text)["spec"]["egress"]
+    assert rule["to"][0]["podSelector"] == {"matchLabels": {"k8s-app": "kube-dns"}}
+    assert "guessed" not in text
+
+
+def test_a_workload_with_very_many_labels_is_not_overlooked(admitted):
+    labels = {"tier": "web"}
+    crowded = {f"a{i}": "x" for i in range(64)} | labels
+    web = declare("Deployment", "web", labels, {"matchLabels": labels})
+    client = pod_end("shop/web", **labels)
+    [selector], _ = admitted(client, web, declare("Deployment", "idle", crowded))
+    assert selector["matchExpressions"] == [{"key": "a0", "operator": "DoesNotExist"}]
 
 
 def test_a_guess_has_no_label_of_a_release_and_says_that_it_is_one(admitted):
@@ -223,7 +259,7 @@ def test_probes_make_no_rule_and_no_policy():
         record(host, DB, traffic_direction="INGRESS"),
         record(DB, host, ports=(80, 40000), IP=back, trace_observation_point="TO_STACK"),
     ]
-    assert "no traffic" in offline("policy", "suggest", lines=lines, check=False).stderr
+    assert "no traffic" in offline(*GUESS, lines=lines, check=False).stderr
 
 
 def test_it_names_the_api_server_and_says_how_long_it_saw():
@@ -233,6 +269,6 @@ def test_it_names_the_api_server_and_says_how_long_it_saw():
         record(DB, {}, at=70, ports=(40001, 443), node_name="node2"),
         record(DB, {}, at=90, ports=(40002, 443)),
     ]
-    text = offline("policy", "suggest", lines=lines).stdout
+    text = offline(*GUESS, lines=lines).stdout
     assert text.count("- to:") == text.count("- to: # the API server") == 1
     assert "seen in 1m30s" in text and "records of node2 cover only the last 20s" in text

@@ -79,18 +79,15 @@ static void print_time_seen(const struct watch *watch)
 }
 
 static void print_header(const struct cli *cli, const struct watch *watch,
-			 const struct flow_input *input, const struct inventory *inventory)
+			 const struct flow_input *input)
 {
 	print_time_seen(watch);
 	if (!cli->cluster && !cli_flag(cli, "input-file"))
 		print_comment(
 			"Only one node was asked. kubectl weft policy suggest asks them all.");
-	if (!inventory->is_whole) {
+	if (cli->cluster && cli_flag(cli, "node") && !cli_flag(cli, "input-file"))
 		print_comment(
-			"Some workloads were not read, so a selector may match more than was seen.");
-		print_comment(
-			"kubectl weft reads those that you may list, and --workloads reads files.");
-	}
+			"Only the nodes of --node were asked. Other nodes' traffic is missing.");
 	if (input->lost)
 		print_comment("%" PRIu64 " events were lost, so some traffic may be missing.",
 			      input->lost);
@@ -114,8 +111,14 @@ static int suggest(struct cli *cli, struct watch *watch, struct inventory *inven
 	struct flow_input input = {
 		.default_range = "all", .on_record = on_record, .on_time = on_time, .context = watch
 	};
-	int result = inventory_read_files(inventory, cli);
+	int result;
 
+	/* This would otherwise come to light only after the whole of --for. */
+	if (!cli->cluster && !cli_flag(cli, "workloads") && !cli_flag(cli, "guess-selectors"))
+		return cli_usage_error(cli,
+				       "flows alone do not show whom a selector would admit: use "
+				       "kubectl weft, or give --workloads or --guess-selectors");
+	result = inventory_read_files(inventory, cli);
 	if (!result)
 		result = input_read(cli, &input);
 	if (result)
@@ -129,8 +132,8 @@ static int suggest(struct cli *cli, struct watch *watch, struct inventory *inven
 		return fail(-ENOMEM, "out of memory");
 	if (!saw_any_pod(cli, &watch->observations))
 		return fail(CLI_FAILED, "no traffic of any pod was seen");
-	print_header(cli, watch, &input, inventory);
-	return policies_print(cli, &watch->observations, &inventory->workloads);
+	print_header(cli, watch, &input);
+	return policies_print(cli, inventory);
 }
 
 static int suggest_run(struct cli *cli)
@@ -140,7 +143,7 @@ static int suggest_run(struct cli *cli)
 	int result = suggest(cli, &watch, &inventory);
 
 	observations_destroy(&watch.observations);
-	workloads_destroy(&inventory.workloads);
+	inventory_destroy(&inventory);
 	hash_clear(&watch.nodes, free);
 	return result;
 }
@@ -150,6 +153,8 @@ static const struct cli_option options[] = {
 	{ "namespace", 'n', "NS", "Write policies for this namespace; may be repeated" },
 	{ "workloads", 0, "PATH",
 	  "Read workloads from manifests, not the cluster; may be repeated" },
+	{ "guess-selectors", 0, NULL,
+	  "Select unread workloads by their pods' labels, which may match others" },
 	QUERY_RANGES(INPUT_OPTION){ "input-file", 0, "FILE",
 				    "Read exported flows, not an agent; - is standard input" },
 	{},

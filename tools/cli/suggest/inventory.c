@@ -5,7 +5,14 @@
 #include "lib/kube/decode/decode.h"
 #include "lib/kube/manifest/files.h"
 #include "tools/cli/cluster/objects.h"
-#include "tools/cli/suggest/policies.h"
+
+/* Isolating the system's pods can take a cluster down, so they must be asked for by name. */
+bool policies_are_wanted(const struct cli *cli, const char *namespace)
+{
+	if (cli_flag(cli, "namespace"))
+		return cli_has_value(cli, "namespace", namespace);
+	return strcmp(namespace, "kube-system") != 0;
+}
 
 static int add_slice(struct inventory *inventory, const cJSON *json, struct parse_error *error)
 {
@@ -43,7 +50,7 @@ int inventory_read_files(struct inventory *inventory, const struct cli *cli)
 			continue;
 		if (manifest_visit_path(cli->given[i].value, add_object, inventory, &error))
 			return fail(-EINVAL, "%s", error.message);
-		inventory->is_whole = true;
+		inventory->from_files = true;
 	}
 	return 0;
 }
@@ -102,15 +109,16 @@ static int read_cluster(struct inventory *inventory, const struct cli *cli)
 		err = object_reader_open(&reader, cli);
 	if (err)
 		return err;
-	inventory->is_whole = true;
 	for (size_t i = 0; namespaces && i < count; i++) {
 		err = read_namespace(&reader, namespaces[i]);
 		if (err && err != -EACCES)
 			return fail(err, "%s", reader.error.message);
 		if (err)
-			log_warn("selectors in %s may be guesses: %s", namespaces[i],
+			log_warn("cannot read the workloads of %s: %s", namespaces[i],
 				 reader.error.message);
-		inventory->is_whole &= !err;
+		else if (!array_push(inventory->listed.items, inventory->listed.count,
+				     namespaces[i]))
+			return fail(-ENOMEM, "out of memory");
 	}
 	/* Without these, the API server is still known by the flows through its Service. */
 	err = object_reader_list(&reader, KUBE_SLICE, "default");
@@ -122,6 +130,21 @@ int inventory_read_cluster(struct inventory *inventory, const struct cli *cli)
 {
 	int err = read_cluster(inventory, cli);
 
-	inventory->is_whole &= !err;
 	return cli_flag(cli, "input-file") ? 0 : err;
+}
+
+/* Files that lack a workload which had traffic are not the whole of its namespace. */
+bool inventory_covers(const struct inventory *inventory, const struct workload *workload)
+{
+	if (inventory->from_files)
+		return workload->declared;
+	return inventory->listed.count &&
+	       bsearch(&workload->namespace, inventory->listed.items, inventory->listed.count,
+		       sizeof(*inventory->listed.items), compare_strings);
+}
+
+void inventory_destroy(struct inventory *inventory)
+{
+	workloads_destroy(&inventory->workloads);
+	free(inventory->listed.items);
 }

@@ -7,11 +7,20 @@
 struct inventory {
 	struct observations *observations;
 	struct workloads workloads;
-	bool is_whole; /* all that was needed could be read */
+	bool from_files;
+	ARRAY(, const char *) listed; /* the namespaces that were read in full, sorted */
 };
+
+/* Whether the command line asks for this namespace's policies. */
+bool policies_are_wanted(const struct cli *cli, const char *namespace);
 
 /* Reads the files of --workloads. Logs its failure. */
 int inventory_read_files(struct inventory *inventory, const struct cli *cli);
 
 /* Lists the namespaces that the observations touch. What cannot be listed gets a warning. */
 int inventory_read_cluster(struct inventory *inventory, const struct cli *cli);
+
+/* Whether enough was read to tell which other workloads a selector for this one would match. */
+bool inventory_covers(const struct inventory *inventory, const struct workload *workload);
+
+void inventory_destroy(struct inventory *inventory);

@@ -16,6 +16,7 @@ struct choice {
 	const struct observed_peer *peer;
 	cJSON *selector; /* NULL if none can be written */
 	const struct workload *rival;
+	bool unread; /* the workloads of its namespace are not known */
 };
 
 struct writer {
@@ -23,14 +24,6 @@ struct writer {
 	const struct observations *observations;
 	ARRAY(, struct choice) choices; /* sorted */
 };
-
-/* Isolating the system's pods can take a cluster down, so they must be asked for by name. */
-bool policies_are_wanted(const struct cli *cli, const char *namespace)
-{
-	if (cli_flag(cli, "namespace"))
-		return cli_has_value(cli, "namespace", namespace);
-	return strcmp(namespace, "kube-system") != 0;
-}
 
 bool policy_is_wanted(const struct cli *cli, const struct observed_peer *peer)
 {
@@ -90,11 +83,15 @@ static int compare_choices(const void *left, const void *right)
 	return peer_compare(a->peer, b->peer);
 }
 
+static const struct choice *choice_of(const struct writer *writer, const struct observed_peer *peer)
+{
+	return bsearch(&(struct choice){ .peer = peer }, writer->choices.items,
+		       writer->choices.count, sizeof(struct choice), compare_choices);
+}
+
 static const cJSON *selector_of(const struct writer *writer, const struct observed_peer *peer)
 {
-	const struct choice *found =
-		bsearch(&(struct choice){ .peer = peer }, writer->choices.items,
-			writer->choices.count, sizeof(*found), compare_choices);
+	const struct choice *found = choice_of(writer, peer);
 
 	return found ? found->selector : NULL;
 }
@@ -110,7 +107,30 @@ static bool add_choice(struct writer *writer, const struct observed_peer *peer)
 	       array_push(writer->choices.items, writer->choices.count, { .peer = peer });
 }
 
-static int choose_selectors(struct writer *writer, const struct workloads *workloads)
+/*
+ * Flows do not show idle workloads, so a selector made from them alone might match one. The
+ * cluster's DNS is the exception: every distribution's kube-dns Service selects it by this label.
+ */
+static int choose_selector(const struct writer *writer, const struct inventory *inventory,
+			   struct choice *choice)
+{
+	const struct workload *workload = choice->peer->workload;
+	const char *app = flow_name_label(choice->peer->name, "k8s-app");
+	bool covered = inventory_covers(inventory, workload);
+
+	if (!covered && app && strcmp(app, "kube-dns") == 0 &&
+	    strcmp(workload->namespace, "kube-system") == 0) {
+		choice->selector = cJSON_Parse("{\"matchLabels\": {\"k8s-app\": \"kube-dns\"}}");
+		return choice->selector ? 0 : -ENOMEM;
+	}
+	choice->unread = !covered;
+	if (choice->unread && !cli_flag(writer->cli, "guess-selectors"))
+		return -ENOENT;
+	return workload_selector(&inventory->workloads, workload, &choice->selector,
+				 &choice->rival);
+}
+
+static int choose_selectors(struct writer *writer, const struct inventory *inventory)
 {
 	const struct observations *observations = writer->observations;
 
@@ -129,10 +149,7 @@ static int choose_selectors(struct writer *writer, const struct workloads *workl
 		return 0;
 	array_sort_unique(writer->choices.items, writer->choices.count, compare_choices);
 	for (size_t i = 0; i < writer->choices.count; i++) {
-		struct choice *choice = &writer->choices.items[i];
-
-		if (workload_selector(workloads, choice->peer->workload, &choice->selector,
-				      &choice->rival) == -ENOMEM)
+		if (choose_selector(writer, inventory, &writer->choices.items[i]) == -ENOMEM)
 			return -ENOMEM;
 	}
 	return 0;
@@ -231,7 +248,8 @@ static void print_selector(const struct writer *writer, const struct observed_pe
 	const cJSON *terms = json_get(selector_of(writer, peer), "matchExpressions");
 	const cJSON *item;
 
-	printf("podSelector:%s\n", peer->workload->declared ? "" : " # guessed from pods' labels");
+	printf("podSelector:%s\n",
+	       choice_of(writer, peer)->unread ? " # guessed from pods' labels" : "");
 	if (cJSON_GetArraySize(labels))
 		printf("%*smatchLabels:\n", indent + 2, "");
 	cJSON_ArrayForEach(item, labels) {
@@ -343,10 +361,35 @@ static void print_policy(const struct writer *writer, const struct observed_peer
 	print_rules(writer, subject, true);
 }
 
+/* Leaving such a workload out would cut off traffic that a user with more rights could allow. */
+static int refuse_unread(const struct writer *writer)
+{
+	char name[TEXT_SIZE];
+
+	for (size_t i = 0; i < writer->choices.count; i++) {
+		if (!writer->choices.items[i].unread)
+			continue;
+		if (cli_flag(writer->cli, "guess-selectors")) {
+			print_comment("Some workloads were not read, so a selector that is marked "
+				      "as guessed may match more than was seen.");
+			return 0;
+		}
+		return fail(
+			CLI_FAILED,
+			"%s was not read, so its selector might admit workloads that were not "
+			"seen. Use kubectl weft with the right to list its namespace's pods and "
+			"workloads, or give them with --workloads, or accept --guess-selectors",
+			describe_peer(name, writer->choices.items[i].peer));
+	}
+	return 0;
+}
+
 static int print_all(const struct writer *writer)
 {
 	size_t count = 0;
 
+	if (refuse_unread(writer))
+		return CLI_FAILED;
 	list_unselectable(writer);
 	if (list_links(writer,
 		       "These worked, but WILL BE DENIED, because no rule can name one end:",
@@ -362,11 +405,10 @@ static int print_all(const struct writer *writer)
 	return count ? CLI_OK : fail(CLI_FAILED, "no policy can be written");
 }
 
-int policies_print(const struct cli *cli, const struct observations *observations,
-		   const struct workloads *workloads)
+int policies_print(const struct cli *cli, const struct inventory *inventory)
 {
-	struct writer writer = { .cli = cli, .observations = observations };
-	int result = choose_selectors(&writer, workloads);
+	struct writer writer = { .cli = cli, .observations = inventory->observations };
+	int result = choose_selectors(&writer, inventory);
 
 	result = result ? fail(result, "out of memory") : print_all(&writer);
 	for (size_t i = 0; i < writer.choices.count; i++)

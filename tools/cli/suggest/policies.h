@@ -1,11 +1,7 @@
 /* Prints observed links as NetworkPolicy YAML, with comments on all that it leaves out. */
 #pragma once
 
-#include "lib/flow/aggregate/observations.h"
-#include "tools/cli/core/cli.h"
-
-/* Whether the command line asks for this namespace's policies. */
-bool policies_are_wanted(const struct cli *cli, const char *namespace);
+#include "tools/cli/suggest/inventory.h"
 
 /* Whether the peer is one of the workloads to write a policy for. */
 bool policy_is_wanted(const struct cli *cli, const struct observed_peer *peer);
@@ -14,5 +10,4 @@ bool policy_is_wanted(const struct cli *cli, const struct observed_peer *peer);
 void print_comment(const char *format, ...) PRINTF(1, 2);
 
 /* Returns the exit status, and logs its failures. */
-int policies_print(const struct cli *cli, const struct observations *observations,
-		   const struct workloads *workloads);
+int policies_print(const struct cli *cli, const struct inventory *inventory);
