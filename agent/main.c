@@ -13,8 +13,9 @@
 
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
 	host_module, links_module, routes_module, tunnel_module, uplinks_module, vnet_module,
-	ipam_module, policy_module, endpoints_module, gateways_module, services_module,
-	capture_module, flows_module, conflist_module, unenforced_module, readonly_module;
+	ipam_module, policy_module, endpoints_module, gateways_module, bandwidth_module,
+	services_module, capture_module, flows_module, conflist_module, unenforced_module,
+	readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -35,6 +36,7 @@ static const struct module *const modules[] = {
 	&policy_module,	    /* policy: network policy */
 	&endpoints_module,  /* endpoint: CNI requests, and the pods' interfaces */
 	&gateways_module,   /* endpoint: pods that route for other ranges */
+	&bandwidth_module,  /* endpoint: pods' bandwidth limits */
 	&services_module,   /* service: Services and hostPorts */
 	&capture_module,    /* flow: packet capture */
 	&flows_module,	    /* flow: flow records */

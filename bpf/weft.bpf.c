@@ -26,6 +26,7 @@
  * to the Service's address. From then on each packet costs one lookup on each node.
  */
 
+#include "bpf/hooks/bandwidth.h"
 #include "bpf/hooks/socket.h"
 #include "bpf/hooks/sweep.h"
 #include "bpf/hooks/tc.h"

@@ -43,6 +43,7 @@ struct agent {
 	struct policies *policies;
 	struct endpoints *endpoints;
 	struct gateways *gateways;
+	struct bandwidth *bandwidth;
 	struct services *services;
 	struct flows *flows;
 

@@ -57,7 +57,7 @@ int filters_attach(struct datapath *datapath, enum attach_point point, int ifind
 	return error;
 }
 
-static uint32_t program_id(int fd)
+uint32_t program_id(int fd)
 {
 	struct bpf_prog_info info = {};
 	uint32_t size = sizeof(info);

@@ -16,6 +16,7 @@ enum table {
 	TABLE_ENDPOINTS,
 	TABLE_ROUTES,
 	TABLE_GATEWAYS,
+	TABLE_SHAPERS,
 	TABLE_FRONTENDS,
 	TABLE_BACKENDS,
 	TABLE_SOURCES,
@@ -145,6 +146,11 @@ bool datapath_is_attached(struct datapath *datapath, enum attach_point point, in
 
 /* Removes Weft's filters from a link, and leaves other owners' alone. */
 int datapath_detach(int ifindex);
+
+/* The programs of bandwidth limits: on a limited pod's veth, and on each end of its queue. */
+int datapath_attach_shaper(struct datapath *datapath, int ifindex);
+int datapath_attach_queue(struct datapath *datapath, int ifindex);
+int datapath_detach_shaper(int ifindex);
 
 /* Attaches the host's Service hooks to a cgroup2 directory, for the caller's network namespace. */
 int datapath_attach_sockets(struct datapath *datapath, const char *cgroup_dir);

@@ -127,6 +127,7 @@ int filters_attach(struct datapath *datapath, enum attach_point point, int ifind
 int filters_detach(int ifindex, uint32_t handle);
 
 /* Whether the link has a filter with the handle FILTER_USUAL in either direction. */
+uint32_t program_id(int fd); /* 0 if it cannot be read */
 bool filters_exist(int ifindex);
 
 /* ---- migration/formats.c ---- */

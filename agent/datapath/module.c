@@ -38,6 +38,7 @@ static const struct config_key keys[] = {
 	TABLE_KEY("endpoints", "Addresses of local pods. 0 means 4,096."),
 	TABLE_KEY("routes", "Node addresses, pod blocks and ranges. 0 means 65,536."),
 	TABLE_KEY("gateways", "Ranges that local pods route for. 0 means 4,096."),
+	TABLE_KEY("shapers", "Bandwidth limits: one for each direction of a pod. 0 means 1,024."),
 	TABLE_KEY("frontends", "Service addresses and ports. 0 means 65,536."),
 	TABLE_KEY("backends", "Service backends, over all ports. 0 means 262,144."),
 	TABLE_KEY("sources", "Load balancer source ranges. 0 means 65,536."),

@@ -22,6 +22,7 @@ static const struct {
 	[TABLE_ENDPOINTS] = { "weft_endpoints", false },
 	[TABLE_ROUTES] = { "weft_routes", false },
 	[TABLE_GATEWAYS] = { "weft_gateways", false },
+	[TABLE_SHAPERS] = { "weft_shapers", false },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },

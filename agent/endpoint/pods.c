@@ -54,12 +54,6 @@ void pods_warn(const struct endpoints *endpoints, const struct kube_pod *pod)
 			endpoints->agent->cluster, &pod->meta, KUBE_WARNING, "InvalidAnnotation",
 			"%s is \"%.40s\", not \"true\" or \"false\", so Services are translated",
 			SERVICE_TRANSLATION_KEY, translation);
-	if (labels_get(annotations, "kubernetes.io/ingress-bandwidth") ||
-	    labels_get(annotations, "kubernetes.io/egress-bandwidth"))
-		cluster_event(endpoints->agent->cluster, &pod->meta, KUBE_WARNING,
-			      "BandwidthNotEnforced",
-			      "Weft does not enforce this pod's bandwidth limit, and the bandwidth "
-			      "plugin cannot shape the traffic that Weft redirects");
 }
 
 static bool has_sandbox(const struct endpoints *endpoints, const struct kube_pod *pod)

@@ -28,7 +28,7 @@ WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_
 	conn->via = VIA_POD;
 	conn->ifindex = pod->ifindex;
 	mac_copy(conn->mac, pod->mac);
-	if (pod->flags & ENDPOINT_CAPTURE)
+	if (pod->flags & (ENDPOINT_CAPTURE | ENDPOINT_SHAPED))
 		conn->flags |= CONN_CAPTURE;
 }
 

@@ -12,7 +12,7 @@ WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
 {
 	const struct endpoint_value *pod = endpoint_find(addr);
 
-	return pod && !(pod->flags & ENDPOINT_CAPTURE);
+	return pod && !(pod->flags & (ENDPOINT_CAPTURE | ENDPOINT_SHAPED));
 }
 
 /*

@@ -58,6 +58,18 @@ WEFT_INLINE __u32 wire_size(const struct __sk_buff *skb, const struct headers *h
 	return chunks_off + (skb->len - chunks_off) / skb->gso_segs - head->l3_off;
 }
 
+WEFT_INLINE bool fits_veth(const struct __sk_buff *skb, const struct node_state *node)
+{
+	return skb->gso_size || skb->len <= node->pod_mtu + ETH_HLEN;
+}
+
+WEFT_INLINE bool ingress_is_shaped(__u32 ifindex)
+{
+	__u32 key = shaper_key(ifindex, SHAPER_INGRESS);
+
+	return bpf_map_lookup_elem(&weft_shapers, &key);
+}
+
 WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 			       const struct node_state *node, const enum hook hook)
 {
@@ -77,10 +89,10 @@ WEFT_INLINE int forward_to_pod(struct __sk_buff *skb, const struct packet *pkt,
 	/*
 	 * bpf_redirect_peer() puts the packet straight into the pod, but works only at ingress.
 	 * During a capture the packet crosses the veth, where a packet socket sees it, unless it
-	 * exceeds the veth's MTU.
+	 * exceeds the veth's MTU. A bandwidth limit takes packets of any size from there.
 	 */
-	if (hook >= HOOK_TO_POD ||
-	    (conn->flags & CONN_CAPTURE && (skb->gso_size || skb->len <= node->pod_mtu + ETH_HLEN)))
+	if (hook >= HOOK_TO_POD || (conn->flags & CONN_CAPTURE &&
+				    (fits_veth(skb, node) || ingress_is_shaped(conn->ifindex))))
 		return redirect_handled(skb, node, conn->ifindex, 0);
 	bpf_redirect_peer(conn->ifindex, 0);
 	return OUTCOME_REDIRECTED;

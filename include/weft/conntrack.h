@@ -47,9 +47,9 @@ enum conn_via {
 enum conn_flag {
 	CONN_REPLY = 1 << 0,
 	CONN_SERVICE = 1 << 1,
-	CONN_FROM_NODE = 1 << 2, /* the host is the client, so ingress policy does not apply */
-	CONN_NAT = 1 << 3,	 /* the tuple changes */
-	CONN_CAPTURE = 1 << 4,
+	CONN_FROM_NODE = 1 << 2,    /* the host is the client, so ingress policy does not apply */
+	CONN_NAT = 1 << 3,	    /* the tuple changes */
+	CONN_CAPTURE = 1 << 4,	    /* the pod is reached through its veth: see ENDPOINT_CAPTURE */
 	CONN_KEEPS_SOURCE = 1 << 5, /* from format 1, which masqueraded only on uplinks */
 };
 

@@ -27,7 +27,8 @@
 	X(PORT_TRANSLATION_UNSUPPORTED, 264, "Fragmented SCTP whose port has to change")          \
 	X(PACKET_REWRITE_FAILED, 265, "the kernel refused to change the packet")                  \
 	X(SERVICE_NOT_FOUND, 280, "no Service has this address of the Service range")             \
-	X(MULTICAST_UNSUPPORTED, 281, "pods have no multicast or broadcast")
+	X(MULTICAST_UNSUPPORTED, 281, "pods have no multicast or broadcast")                      \
+	X(BANDWIDTH_EXCEEDED, 290, "the queue of the pod's bandwidth limit is full")
 
 enum drop {
 	DROP_NONE,

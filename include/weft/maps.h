@@ -11,8 +11,9 @@
 #include "weft/routes.h"
 #include "weft/services.h"
 
-/* This one needs <linux/bpf.h>, and the portable CLI has no use for it. */
+/* These need <linux/bpf.h>, and the portable CLI has no use for them. */
 #if defined(__linux__) || defined(__bpf__)
+#include "weft/bandwidth.h"
 #include "weft/eviction.h"
 #endif
 

@@ -9,6 +9,7 @@ enum endpoint_flag {
 	ENDPOINT_NO_SERVICES = 1 << 0, /* the pod does its own Service translation */
 	ENDPOINT_NO_IMDS = 1 << 1,
 	ENDPOINT_CAPTURE = 1 << 2, /* deliver through the host end, where a packet socket sees it */
+	ENDPOINT_SHAPED = 1 << 6,  /* the same, because its ingress bandwidth is limited there */
 };
 
 /* No policy applies in this direction. */

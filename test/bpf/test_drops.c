@@ -257,6 +257,33 @@ static void headers_that_mislead_are_dropped(void)
 	expect_drop(FROM_A, &frame, DROP_INVALID_PACKET_DROPPED);
 }
 
+/* Nothing takes packets out of this queue. */
+static void a_full_bandwidth_queue_drops_only_the_flow_that_fills_it(void)
+{
+	struct shaper_value shaper = { .config = { .entrance = 1, .limit = 2, .stall_ticks = 60 } };
+	uint32_t key = shaper_key(rig_ifindex[LINK_A], SHAPER_EGRESS);
+	uint64_t before = rig_counters().drop_packets[DROP_BANDWIDTH_EXCEEDED];
+	struct rig_run run = { .program = "weft_shape_out", .link = LINK_A };
+	struct frame frame;
+	int ahead = 0;
+
+	assert_int_equal(table_put(rig, TABLE_SHAPERS, &key, &shaper), 0);
+	frame_build(&frame, "udp a:5 > b:6", 64);
+	for (int i = 0; i < 3; i++, run.mark = 0)
+		assert_int_equal(rig_run(&run, &frame), i < 2 ? TC_ACT_REDIRECT : TC_ACT_SHOT);
+	assert_int_equal(rig_counters().drop_packets[DROP_BANDWIDTH_EXCEEDED], before + 1);
+
+	/* Other flows go ahead until their share is spent. One in 512 has the first's hash. */
+	for (int port = 1000; port < 1200; port++, run.mark = 0) {
+		char text[32];
+
+		snprintf(text, sizeof(text), "udp a:%d > b:6", port);
+		frame_build(&frame, text, 64);
+		ahead += rig_run(&run, &frame) == TC_ACT_REDIRECT;
+	}
+	assert_in_range(ahead, SHAPER_PRIORITY_MAX / 2, SHAPER_PRIORITY_MAX);
+}
+
 static void every_reason_has_been_provoked(void)
 {
 	struct counters counters = rig_counters();
@@ -269,6 +296,7 @@ static void every_reason_has_been_provoked(void)
 static const struct scenario scenarios[] = {
 	SCENARIO(other_ethernet_protocols_are_dropped),
 	SCENARIO(headers_that_mislead_are_dropped),
+	SCENARIO(a_full_bandwidth_queue_drops_only_the_flow_that_fills_it),
 	SCENARIO(every_reason_has_been_provoked),
 };
 

@@ -3,6 +3,7 @@
 #include "lib/base/addr.h"
 #include "lib/base/mac.h"
 #include "lib/base/text.h"
+#include "lib/kube/objects/bandwidth.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -11,7 +12,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct ip_prefix prefix, again;
 	uint8_t mac[MAC_SIZE];
 	enum family family;
-	uint64_t duration;
+	uint64_t duration, rate;
 	char escaped[64];
 	int64_t number;
 	uint32_t index;
@@ -28,6 +29,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		assert(number == strtoll(text, NULL, 10));
 	if (text_parse_duration(text, &duration) == 0)
 		text_format_duration(escaped, duration);
+	if (kube_bandwidth_parse(text, &rate) == 0)
+		assert(rate >= KUBE_BANDWIDTH_MIN && rate <= KUBE_BANDWIDTH_MAX);
 	proto_parse(text, &proto);
 	fuzz_check_printable(text_escape(escaped, sizeof(escaped), text));
 	free(text_url_encode(text));

@@ -17,6 +17,7 @@ from weftlab.lab import require_root
 from . import (
     api_load,
     api_scale,
+    bandwidth,
     dataplane,
     large_cluster,
     node_port,
@@ -37,6 +38,7 @@ TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
 }
 CONTROL: dict[str, Callable[[Session], Section]] = {
     "small-cluster": small_cluster.run,
+    "bandwidth": bandwidth.run,
     "api-scale": api_scale.run,
     "large-cluster": large_cluster.run,
     "policy-scale": policy_scale.run,

@@ -14,6 +14,7 @@
 #include "lib/linux/steering.h"
 #include "lib/linux/netlink.h"
 #include "lib/linux/node_record.h"
+#include "lib/linux/queue_pair.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 #include "tools/node/tc.h"
@@ -62,8 +63,9 @@ static int count_pod(const struct link_info *link, void *context)
 static int clean_link(const struct link_info *link, void *context)
 {
 	bool is_tunnel = !strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan");
-	int err = is_tunnel || is_pod_link(link) ? link_delete(context, link->ifindex)
-						 : tc_remove_filters(context, link->ifindex);
+	int err = is_tunnel || is_pod_link(link) || queue_pair_owner(link)
+			  ? link_delete(context, link->ifindex)
+			  : tc_remove_filters(context, link->ifindex);
 
 	return err && err != -ENODEV ? fail_errno(err, "cannot clean up %s", link->name) : 0;
 }

@@ -46,7 +46,7 @@ def running() -> Lab:
 
 
 def pod_add(args: argparse.Namespace) -> None:
-    pod = running().add_pod(args.pod, args.node, dict(args.label), args.port)
+    pod = running().add_pod(args.pod, args.node, dict(args.label), args.port, dict(args.annotation))
     print(*pod.addresses, sep="\n")
 
 
@@ -123,6 +123,7 @@ def add_pod_commands(parser: argparse.ArgumentParser) -> None:
     add.add_argument("pod", metavar="NS/NAME")
     add.add_argument("--node", required=True)
     add.add_argument("--label", type=pair, action="append", default=[], metavar="K=V")
+    add.add_argument("--annotation", type=pair, action="append", default=[], metavar="K=V")
     add.add_argument("--port", action="append", default=[], metavar="NAME=NUMBER/PROTOCOL")
     add.set_defaults(run=pod_add)
     delete = actions.add_parser("del", help="delete a pod")

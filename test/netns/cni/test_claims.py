@@ -149,11 +149,6 @@ def test_a_sandbox_has_the_labels_of_its_own_pod_only(lab):
         assert_error(Sandbox(lab, pod=pod, uid=deleted).call("ADD"), 11, "no Pod with UID", deleted)
 
 
-def test_a_pod_that_asks_for_a_bandwidth_limit_gets_an_event(lab):
-    lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "1M"})
-    assert "does not enforce" in wait_for_event(lab, "BandwidthNotEnforced", "limited")
-
-
 def test_a_full_node_claims_further_blocks_until_the_range_is_exhausted(lab):
     wait_for(lambda: not endpoints(lab), "earlier sandboxes to go")
     client = lab.add_pod("shop/client", "node2")

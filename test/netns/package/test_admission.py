@@ -80,8 +80,8 @@ def test_an_agent_keeps_its_earlier_claims_and_makes_new_ones(lab, agent):
     wait_for(lambda: "ownerReferences" in lab.api.request("GET", path)["metadata"], "adoption", 60)
     assert refusal(lab, agent, "delete", path) == ""
 
-    lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "1M"})
-    wait_for_event(lab, "BandwidthNotEnforced", "limited")
+    lab.add_pod("shop/limited", "node1", annotations={"kubernetes.io/egress-bandwidth": "fast"})
+    wait_for_event(lab, "InvalidBandwidth", "limited")
 
 
 def test_another_nodes_block_can_be_claimed_only_once_that_node_has_gone(lab, agent):
