@@ -21,6 +21,10 @@ $(BUILD)/san/libtested.a: $(call sanitized,$(TEST_HELPERS) $(TESTED_SOURCES))
 # It replaces functions of the agent, so only the test that wants it may see it.
 $(BUILD)/test/unit/service/test_proxy: $(call sanitized,$(TABLE_MODEL))
 
+# It follows the decoders' look-ups.
+$(BUILD)/test/unit/kube/test_fields: LIBS += $(foreach name,cJSON_GetObjectItemCaseSensitive \
+	json_get json_string json_number json_bool,-Xlinker --wrap=$(name))
+
 $(UNIT_TESTS) $(BPF_TESTS): $(BUILD)/%: $(BUILD)/san/%.o $(BUILD)/san/libtested.a
 	@mkdir -p $(@D)
 	$(CC) $(SANITIZE) $(filter %.o,$^) $(filter %.a,$^) -Wl,--as-needed $(LIBS) -lcmocka -o $@

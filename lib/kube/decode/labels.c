@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "lib/kube/decode/decoder.h"
+#include "lib/kube/objects/fields.h"
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 
@@ -21,19 +22,7 @@ static bool read_label(struct decoder *d, const cJSON *value, void *item)
 
 static bool read_annotation(struct decoder *d, const cJSON *value, void *item)
 {
-	static const char *const wanted[] = {
-		"kubernetes.io/ingress-bandwidth",
-		"kubernetes.io/egress-bandwidth",
-		"kubernetes.io/config.mirror",
-		"service.kubernetes.io/topology-mode",
-		"service.kubernetes.io/topology-aware-hints",
-	};
-	const char *key = value->string;
-	bool keep = strncmp(key, "weft.io/", strlen("weft.io/")) == 0 || strstr(key, ".weft.io/");
-
-	for (size_t i = 0; i < ARRAY_SIZE(wanted) && !keep; i++)
-		keep = strcmp(key, wanted[i]) == 0;
-	return keep && read_label(d, value, item);
+	return kube_annotation_is_read(value->string) && read_label(d, value, item);
 }
 
 static bool read_other_label(struct decoder *d, const cJSON *value, void *item)

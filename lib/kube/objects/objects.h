@@ -46,10 +46,7 @@ struct kube_object {
 	const char *name;
 	const char *uid; /* may be "" in a file */
 	struct labels labels;
-	/*
-	 * Only keys of weft.io and its subdomains, kubernetes.io/{in,e}gress-bandwidth,
-	 * kubernetes.io/config.mirror, and the two that turn topology hints on.
-	 */
+	/* Only those that fields.c lists. */
 	struct labels annotations;
 	/*
 	 * Why a policy could not be read in full, else "". It is then stored in a form that fails

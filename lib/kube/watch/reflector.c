@@ -11,6 +11,7 @@
 #include <sys/param.h>
 
 #include "lib/kube/decode/decode.h"
+#include "lib/kube/objects/fields.h"
 #include "lib/base/log.h"
 
 #define RETRY_AFTER_MAX_S 3600
@@ -130,9 +131,12 @@ static int take_event(void *context, const cJSON *event)
 static void begin_stream(struct reflector *reflector, bool is_list)
 {
 	splitter_clear(&reflector->splitter);
-	reflector->splitter = (struct splitter){ .is_list = is_list,
-						 .on_object = is_list ? take_object : take_event,
-						 .context = reflector };
+	reflector->splitter =
+		(struct splitter){ .is_list = is_list,
+				   .fields = is_list ? kube_fields(reflector->kind)
+						     : kube_event_fields(reflector->kind),
+				   .on_object = is_list ? take_object : take_event,
+				   .context = reflector };
 	reflector->status = 0;
 	reflector->retry_after_s = 0;
 }

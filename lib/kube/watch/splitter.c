@@ -6,11 +6,9 @@
 #include <string.h>
 
 #include "lib/base/array.h"
+#include "lib/base/json_fields.h"
 
 #define ITEMS_OPENING "\"items\":["
-
-/* Its first quote cannot be an escaped one, and so this is never part of a string. */
-#define MANAGED_FIELDS ",\"managedFields\":["
 
 static int append(struct splitter_text *text, const char *data, size_t size, size_t limit,
 		  struct parse_error *error)
@@ -51,21 +49,6 @@ static int feed_envelope(struct splitter *splitter, char c, struct parse_error *
 	return err;
 }
 
-/* Nothing reads managedFields, and they are often half of an object's values. */
-static void cut_managed_fields(struct splitter_text *text)
-{
-	char *start = memmem(text->data, text->size, MANAGED_FIELDS, strlen(MANAGED_FIELDS));
-	const char *end = text->data + text->size, *rest;
-	struct json_scanner scanner = { .depth = 1 };
-
-	if (!start)
-		return;
-	rest = start + strlen(MANAGED_FIELDS);
-	rest += json_scan(&scanner, rest, end - rest);
-	memmove(start, rest, end - rest);
-	text->size -= rest - start;
-}
-
 /* Returns how much it took, or a negative errno. */
 static ssize_t feed_object(struct splitter *splitter, const char *data, size_t size,
 			   struct parse_error *error)
@@ -78,8 +61,10 @@ static ssize_t feed_object(struct splitter *splitter, const char *data, size_t s
 	if (err || splitter->object_scanner.depth)
 		return err ?: (ssize_t)used;
 
-	cut_managed_fields(text);
-	err = json_parse(&object, text->data, text->size, error);
+	if (json_fields_filter(splitter->fields, text->data, &text->size))
+		err = parse_fail(error, -EINVAL, 0, "invalid JSON");
+	else
+		err = json_parse(&object, text->data, text->size, error);
 	clear_text(text);
 	if (!err)
 		err = splitter->on_object(splitter->context, object);

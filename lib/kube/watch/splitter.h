@@ -1,6 +1,6 @@
 /*
  * Cuts a list or a watch stream into its objects as it arrives, so that no tree is ever larger
- * than one object. An object's managedFields may be left out.
+ * than one object.
  */
 #pragma once
 
@@ -15,9 +15,10 @@ struct splitter_text {
 	size_t size;
 };
 
-/* Set the first three members, and zero the rest. */
+/* Set the first four members, and zero the rest. */
 struct splitter {
 	bool is_list;
+	const char *fields; /* to keep of each object, as in json_fields.h */
 	/* A negative errno ends the feed. */
 	int (*on_object)(void *context, const cJSON *object);
 	void *context;
