@@ -8,15 +8,21 @@
 #include "agent/cluster/pod_scope.h"
 #include "agent/core/agent.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 #include "lib/http/metrics.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
+
+/* In a small cluster this is enough for all pods, and so every flow is named from the first. */
+#define NAMES_PATIENCE_MS 1000
 
 struct cluster {
 	struct agent *agent;
 	struct folder *folder; /* exactly one of these two is set */
 	struct kube_session *session;
 	struct pod_scope scope;
+	struct event
+		*names_overdue; /* pending while readiness waits for pods that only name flows */
 };
 
 static const struct config_key keys[] = {
@@ -115,7 +121,16 @@ static void update_readiness(void *context)
 			return;
 		}
 	}
-	agent_ready(agent, "cluster");
+	if (cluster->names_overdue && evtimer_pending(cluster->names_overdue, NULL) &&
+	    store_awaits_pods(agent->store, POD_NEED_FLOWS))
+		agent_not_ready(agent, "cluster", "other nodes' pods have not been read yet");
+	else
+		agent_ready(agent, "cluster");
+}
+
+static void on_names_overdue(evutil_socket_t fd, short what, void *cluster)
+{
+	update_readiness(cluster);
 }
 
 static void on_policy(void *context, const struct kube_object *old, const struct kube_object *new)
@@ -156,6 +171,9 @@ static int open_api(struct cluster *cluster)
 			"cannot connect to the API server: %s; give --kubeconfig or --manifests",
 			error.message);
 	agent->has_early_work = true;
+	cluster->names_overdue = evtimer_new(agent->base, on_names_overdue, cluster);
+	if (!cluster->names_overdue)
+		return fail_errno(-ENOMEM, "cannot start the watches");
 	err = scope_start(&cluster->scope, &cluster->session->watches[KUBE_POD], agent->node_name,
 			  config_duration_ms(agent->config, "remotePodsLinger"));
 	return err ? fail_errno(err, "cannot start the watches") : 0;
@@ -165,8 +183,8 @@ static int cluster_open(struct agent *agent)
 {
 	const char *manifests = config_string(agent->config, "manifests");
 	struct cluster *cluster = calloc(1, sizeof(*cluster));
-	struct store_subscriber subscriber = { KUBE_POLICY_KINDS, on_policy, update_readiness,
-					       cluster };
+	struct store_subscriber subscriber = { KUBE_POLICY_KINDS | KUBE_BIT(KUBE_POD), on_policy,
+					       update_readiness, cluster };
 
 	agent->cluster = cluster;
 	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))
@@ -186,7 +204,10 @@ static int cluster_open(struct agent *agent)
 /* Subscribers are not told of objects that were there before them, so the store fills only now. */
 static void cluster_start(struct agent *agent)
 {
-	for (enum kube_kind kind = 0; agent->cluster->session && kind < KUBE_KIND_COUNT; kind++)
+	if (!agent->cluster->session)
+		return;
+	timer_arm(agent->cluster->names_overdue, NAMES_PATIENCE_MS);
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 		watch_resume(&agent->cluster->session->watches[kind]);
 }
 
@@ -195,6 +216,7 @@ static void cluster_close(struct agent *agent)
 	struct cluster *cluster = take(agent->cluster);
 
 	if (cluster) {
+		timer_free(cluster->names_overdue);
 		scope_stop(&cluster->scope);
 		kube_session_close(cluster->session);
 		folder_close(cluster->folder);
@@ -327,6 +349,8 @@ static const struct {
 	{ "weft_watch_events_total", METRIC_COUNTER, "Watch events, bookmarks included." },
 	{ "weft_watch_errors_total", METRIC_COUNTER, "Lists and watches that failed." },
 	{ "weft_watch_unreadable_total", METRIC_COUNTER, "Objects that could not be read." },
+	{ "weft_watch_received_bytes_total", METRIC_COUNTER,
+	  "Bytes of lists and watches, as they were sent." },
 };
 
 static void write_watch_sample(struct metrics *metrics, const struct watch *watch, size_t family)
@@ -340,6 +364,7 @@ static void write_watch_sample(struct metrics *metrics, const struct watch *watc
 		reflector->changes,
 		watch->errors,
 		reflector->unreadable,
+		watch->received_bytes,
 	};
 
 	metrics_sample(metrics, LABELS("resource", kube_kinds[reflector->kind].resource),

@@ -7,13 +7,14 @@
 #include <errno.h>
 #include <malloc.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
 
-/* A long list is out of date by its end, so the watch gets this long to catch up. */
+/* A long list is out of date by its end, so the watch gets up to this long to catch up. */
 #define CATCH_UP_MS 250
-#define POLL_MS 50
+#define POLL_MS 10
 #define LINGER_POLL_MS 1000
 #define DROP_SLICE 1000
 
@@ -66,14 +67,24 @@ static void narrow(struct pod_scope *scope)
 		timer_arm(scope->timer, 0);
 }
 
+static bool has_caught_up(const struct watch *watch)
+{
+	return watch_open_for_ms(watch) > MIN(watch->listed_ms - watch->list_began_ms, CATCH_UP_MS);
+}
+
 static void widen(struct pod_scope *scope)
 {
 	struct store *store = store_of(scope);
 	/* A starting agent lists at once, whatever its scope: rollouts spread the starts. */
-	bool starting = store_pod_needs(store) & 1u << POD_NEED_TAKEOVER;
+	bool starting = store_pod_needs(store) & (1u << POD_NEED_TAKEOVER | 1u << POD_NEED_FLOWS);
 	uint64_t now = monotonic_ms();
 
 	if (scope->state == POD_SCOPE_NODE && !store_synced(store, KUBE_BIT(KUBE_POD))) {
+		/* Names for flows can wait until the node has its own pods, and so can work. */
+		if (store_pod_needs(store) == 1u << POD_NEED_FLOWS) {
+			timer_arm(scope->timer, POLL_MS);
+			return;
+		}
 		watch_select_node(scope->watch, NULL);
 		enter(scope, POD_SCOPE_CLUSTER);
 	}
@@ -89,7 +100,7 @@ static void widen(struct pod_scope *scope)
 		watch_select_node(scope->watch, NULL);
 		enter(scope, POD_SCOPE_LISTING);
 	}
-	if (scope->state == POD_SCOPE_LISTING && watch_open_for_ms(scope->watch) >= CATCH_UP_MS) {
+	if (scope->state == POD_SCOPE_LISTING && has_caught_up(scope->watch)) {
 		log_info("watching the pods of every node");
 		enter(scope, POD_SCOPE_CLUSTER);
 	}

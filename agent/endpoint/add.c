@@ -272,6 +272,13 @@ static void advance(struct pending_add *add)
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 		return;
 	}
+	/* If another plugin's pods remain here, those of other nodes may hold our addresses. */
+	if (store_awaits_pods(agent->store, POD_NEED_FLOWS) &&
+	    pods_next_unmanaged(add->endpoints, NULL)) {
+		snprintf(add->why, WHY_SIZE, "the agent has not read other nodes' pods yet");
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+		return;
+	}
 	if (!datapath_is_live(agent->datapath)) {
 		snprintf(add->why, WHY_SIZE, "the agent has not taken over the node's traffic yet");
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);

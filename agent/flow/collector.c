@@ -114,7 +114,8 @@ bool collector_read(struct collector *collector)
 	uint64_t now_ns = read_clocks(collector);
 	int count;
 
-	if (now_ns - collector->opened_ns < SYNC_WAIT_NS && !store_synced(agent->store, kinds))
+	if (now_ns - collector->opened_ns < SYNC_WAIT_NS &&
+	    (!store_synced(agent->store, kinds) || store_awaits_pods(agent->store, POD_NEED_FLOWS)))
 		return false;
 	count = datapath_read_events(agent->datapath, BATCH_EVENTS, on_event, collector);
 	if (count < BATCH_EVENTS && now_ns > collector->watermark_ns)

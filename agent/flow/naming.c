@@ -197,7 +197,8 @@ static void hand_over_address(struct naming *naming, const struct ip_addr *addr,
 	const struct kube_pod *previous = store_other_pod_by_addr(store, addr, successor);
 
 	/* The first list's order says nothing about which pod came first. */
-	if (is_named(naming, previous) && store_synced(store, KUBE_BIT(KUBE_POD)))
+	if (is_named(naming, previous) && store_synced(store, KUBE_BIT(KUBE_POD)) &&
+	    !store_awaits_pods(store, POD_NEED_FLOWS))
 		add_pod(naming, addr, previous);
 	end_address(naming, addr);
 }

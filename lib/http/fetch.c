@@ -12,15 +12,18 @@
 #include <string.h>
 #include <sys/param.h>
 #include <utlist.h>
+#include <zlib.h>
 
 #include "lib/base/timer.h"
 
 #define PIECE_MAX (64 << 10)
+#define INFLATED_PIECE_MAX (32 << 10)
 #define QUEUE_MAX (256 << 10)
 #define CONNECT_TIMEOUT_S 10L
 #define IDLE_CONNECTION_S 30L
 #define KEEPALIVE_S 15L
 #define NAME_CACHE_S 2L
+#define GZIP_WINDOW (16 + MAX_WBITS)
 
 struct socket_watch {
 	struct event *event;
@@ -44,6 +47,9 @@ struct fetch {
 	struct curl_slist *headers;
 	struct curl_slist *connect_to;
 	struct evbuffer *queue;
+	uint64_t queued_ms;  /* when the queue was last empty */
+	z_stream *inflater;  /* of a streamed body that is gzipped */
+	bool inflater_holds; /* more output, even if the queue is empty */
 	struct event *deliver;
 	struct event *silence;
 	int status;
@@ -67,6 +73,9 @@ static void fetch_free(struct fetch *fetch)
 	curl_slist_free_all(fetch->connect_to);
 	if (fetch->queue)
 		evbuffer_free(fetch->queue);
+	if (fetch->inflater)
+		inflateEnd(fetch->inflater);
+	free(fetch->inflater);
 	timer_free(fetch->deliver);
 	timer_free(fetch->silence);
 	DL_DELETE(fetch->fetcher->fetches, fetch);
@@ -130,6 +139,17 @@ static void on_silence(evutil_socket_t fd, short what, void *context)
 	finish(fetch, -ETIMEDOUT, message);
 }
 
+/* libcurl would inflate all that has come in one go, and refuses a body of several gzip members. */
+static bool prepare_inflater(struct fetch *fetch)
+{
+	const char *encoding = is_streaming(fetch) ? fetch_header(fetch, "Content-Encoding") : NULL;
+
+	if (!encoding || strcasecmp(encoding, "gzip") != 0 || fetch->inflater)
+		return true;
+	fetch->inflater = calloc(1, sizeof(*fetch->inflater));
+	return fetch->inflater && inflateInit2(fetch->inflater, GZIP_WINDOW) == Z_OK;
+}
+
 static size_t on_header(char *data, size_t one, size_t size, void *context)
 {
 	struct fetch *fetch = context;
@@ -141,6 +161,8 @@ static size_t on_header(char *data, size_t one, size_t size, void *context)
 		fetch->status = status;
 		fetch->fetcher->refusals += status == 401;
 		timer_arm(fetch->deliver, 0);
+		if (!prepare_inflater(fetch))
+			return 0;
 	}
 	return size;
 }
@@ -160,7 +182,45 @@ static size_t on_body(char *data, size_t one, size_t size, void *context)
 		fetch->error = -EMSGSIZE;
 		return 0;
 	}
+	if (!queued)
+		fetch->queued_ms = monotonic_ms();
+	if (fetch->request.received)
+		*fetch->request.received += size;
 	return evbuffer_add(fetch->queue, data, size) ? 0 : size;
+}
+
+/* Delivers one piece of output, and leaves in `size` how much input that took. */
+static int inflate_piece(struct fetch *fetch, const char *data, size_t *size)
+{
+	z_stream *stream = fetch->inflater;
+	char piece[INFLATED_PIECE_MAX];
+	int result;
+
+	stream->next_in = (Bytef *)data;
+	stream->avail_in = *size;
+	stream->next_out = (Bytef *)piece;
+	stream->avail_out = sizeof(piece);
+	result = inflate(stream, Z_NO_FLUSH);
+	*size -= stream->avail_in;
+	fetch->inflater_holds = !stream->avail_out;
+	if (result == Z_STREAM_END)
+		result = inflateReset(stream);
+	if (result != Z_OK && result != Z_BUF_ERROR)
+		return -EBADMSG;
+	if (stream->avail_out == sizeof(piece))
+		return 0;
+	return fetch->request.on_data(fetch->request.context, piece,
+				      sizeof(piece) - stream->avail_out);
+}
+
+static bool has_undelivered(const struct fetch *fetch)
+{
+	return is_streaming(fetch) && (evbuffer_get_length(fetch->queue) || fetch->inflater_holds);
+}
+
+uint64_t fetch_backlog_ms(const struct fetch *fetch)
+{
+	return fetch && has_undelivered(fetch) ? monotonic_ms() - fetch->queued_ms : 0;
 }
 
 static void deliver_piece(struct fetch *fetch)
@@ -171,10 +231,16 @@ static void deliver_piece(struct fetch *fetch)
 
 	size = MIN(size ?: evbuffer_get_length(fetch->queue), PIECE_MAX);
 	data = (const char *)evbuffer_pullup(fetch->queue, size);
-	err = data ? fetch->request.on_data(fetch->request.context, data, size) : -ENOMEM;
+	if (size && !data)
+		err = -ENOMEM;
+	else if (fetch->inflater)
+		err = inflate_piece(fetch, data, &size);
+	else
+		err = fetch->request.on_data(fetch->request.context, data, size);
 	evbuffer_drain(fetch->queue, err < 0 ? SIZE_MAX : size);
 	if (err < 0) {
 		fetch->error = 0;
+		fetch->inflater_holds = false;
 		finish(fetch, err, strerror(-err));
 	} else if (fetch->paused && evbuffer_get_length(fetch->queue) < QUEUE_MAX / 2) {
 		fetch->paused = false;
@@ -216,7 +282,7 @@ static void on_deliver(evutil_socket_t fd, short what, void *context)
 		fetch->announced = true;
 		fetch->request.on_open(fetch->request.context);
 		timer_arm(fetch->deliver, 0);
-	} else if (is_streaming(fetch) && evbuffer_get_length(fetch->queue)) {
+	} else if (has_undelivered(fetch)) {
 		deliver_piece(fetch);
 	} else if (fetch->finished) {
 		deliver_result(fetch);
@@ -406,6 +472,8 @@ static int set_request(struct fetch *fetch, const struct fetch_request *request)
 		if (!list_add(&fetch->headers, *header))
 			return -ENOMEM;
 	}
+	if (request->gzip && !list_add(&fetch->headers, "Accept-Encoding: gzip"))
+		return -ENOMEM;
 	if (!list_add(&fetch->headers, "Expect:") || SET(HTTPHEADER, fetch->headers) ||
 	    SET(URL, request->url) || (request->body && SET(COPYPOSTFIELDS, request->body)) ||
 	    SET(CUSTOMREQUEST, request->method) || SET(PROXY, request->proxy) ||

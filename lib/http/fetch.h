@@ -46,6 +46,8 @@ struct fetch_request {
 	unsigned int timeout_ms; /* for the whole exchange; 0 for none */
 	unsigned int silence_ms; /* longest wait for the next byte; 0 for none */
 	bool upgrade; /* on a connection of its own, with what follows a 101 reply as the body */
+	bool gzip; /* lets the server compress the body; only with on_data, which gets it plain */
+	uint64_t *received; /* if set, counts the body's bytes as they were sent */
 
 	/* If set, called when the headers of a 2xx reply have come. */
 	void (*on_open)(void *context);
@@ -65,6 +67,9 @@ DEFINE_AUTO(struct fetcher *, fetcher_free)
 int fetch_start(struct fetcher *fetcher, const struct fetch_request *request, struct fetch **out);
 /* No callback follows. Accepts NULL, and may be called from any callback. */
 void fetch_cancel(struct fetch *fetch);
+
+/* For how long on_data has been behind what has arrived. Accepts NULL. */
+uint64_t fetch_backlog_ms(const struct fetch *fetch);
 
 /* A reply header's value, or NULL. For use inside the fetch's callbacks. */
 const char *fetch_header(struct fetch *fetch, const char *name);

@@ -199,7 +199,8 @@ bool name_check_step(struct name_check *check, cJSON **finding)
 		*finding = search_history(check, term);
 	} else if (check->stage == CHECK_SPELLING) {
 		*finding = search_spellings(check, term);
-	} else if (find_kind(term) && store_synced(check->store, find_kind(term)->kinds)) {
+	} else if (find_kind(term) && store_synced(check->store, find_kind(term)->kinds) &&
+		   !store_awaits_pods(check->store, POD_NEED_FLOWS)) {
 		check->stage = CHECK_STORE;
 		check->kinds = find_kind(term)->kinds;
 	} else {

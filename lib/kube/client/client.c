@@ -113,11 +113,9 @@ static int read_exec_credential(struct kube_client *client, struct request_auth 
 	return err;
 }
 
-static int read_credentials(struct kube_client *client, struct request_auth *auth,
-			    struct parse_error *error)
+static int read_credentials(struct kube_client *client, const struct kube_config *config,
+			    struct request_auth *auth, struct parse_error *error)
 {
-	const struct kube_config *config = &client->config;
-
 	/* As with kubectl, nothing secret is sent in the clear. */
 	if (strncmp(config->server, "https:", strlen("https:")) != 0)
 		return 0;
@@ -175,7 +173,7 @@ static int add_headers(const cJSON *user, const struct kube_request *request,
 static int send_request(struct kube_client *client, const struct kube_request *request,
 			const struct request_auth *auth, struct fetch **out)
 {
-	const struct kube_config *config = &client->config;
+	const struct kube_config *config = request->other_server ?: &client->config;
 	struct fetch_tls tls = { .ca = auth->secrets[SECRET_CA],
 				 .certificate = auth->secrets[SECRET_CERTIFICATE],
 				 .key = auth->secrets[SECRET_KEY],
@@ -189,6 +187,8 @@ static int send_request(struct kube_client *client, const struct kube_request *r
 				       .timeout_ms = request->timeout_ms,
 				       .silence_ms = request->silence_ms,
 				       .upgrade = request->upgrade,
+				       .gzip = request->gzip,
+				       .received = request->received,
 				       .on_open = request->on_open,
 				       .on_data = request->on_data,
 				       .on_done = request->on_done,
@@ -205,11 +205,12 @@ int kube_start(struct kube_client *client, const struct kube_request *request, s
 	       struct parse_error *error)
 {
 	AUTO(request_auth_clear) struct request_auth auth = {};
-	int err = read_credentials(client, &auth, error);
+	const struct kube_config *config = request->other_server ?: &client->config;
+	int err = read_credentials(client, config, &auth, error);
 
 	if (err)
 		return err;
-	err = add_headers(client->config.user, request, &auth);
+	err = add_headers(config->user, request, &auth);
 	if (!err)
 		err = send_request(client, request, &auth, out);
 	if (err == -EINVAL)

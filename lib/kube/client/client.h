@@ -5,6 +5,7 @@
 #include "lib/base/json.h"
 
 struct kube_client;
+struct kube_config;
 
 /* NULL or "" leaves a member unset. */
 struct kube_options {
@@ -20,16 +21,19 @@ struct kube_options {
 };
 
 struct kube_request {
-	const char *method;	  /* NULL means GET */
-	const char *path;	  /* from "/", with its query, already escaped */
-	const char *body;	  /* JSON text */
-	const char *content_type; /* NULL means application/json */
+	const char *method;			/* NULL means GET */
+	const char *path;			/* from "/", with its query, already escaped */
+	const char *body;			/* JSON text */
+	const char *content_type;		/* NULL means application/json */
+	const struct kube_config *other_server; /* with credentials of its own; usually NULL */
 
 	/* As in struct fetch_request. */
 	const char *const *headers;
 	unsigned int timeout_ms;
 	unsigned int silence_ms;
 	bool upgrade;
+	bool gzip;
+	uint64_t *received;
 	void (*on_open)(void *context);
 	int (*on_data)(void *context, const char *data, size_t size);
 	void (*on_done)(void *context, const struct fetch_result *result);

@@ -24,6 +24,16 @@ int kube_session_open(struct kube_session **out, const struct kube_session_optio
 						    .watches = session->watches };
 	err = kube_recorder_new(&session->recorder, &session->requests, options->component,
 				options->node_name);
+	if (!err && options->relay_token_file && *options->relay_token_file)
+		err = api_relay_new(
+			&session->relay,
+			&(struct api_relay_options){ .base = watch.base,
+						     .client = session->client,
+						     .namespace = watch.namespace,
+						     .token_file = options->relay_token_file,
+						     .node_name = options->node_name,
+						     .store = watch.store });
+	watch.relay = session->relay;
 	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
 		if (options->kinds & KUBE_BIT(kind))
 			err = watch_start(&session->watches[kind], kind, &watch);
@@ -41,6 +51,7 @@ void kube_session_close(struct kube_session *session)
 	kube_recorder_free(session->recorder);
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 		watch_stop(&session->watches[kind]);
+	api_relay_free(session->relay);
 	kube_client_close(session->client);
 	free(session);
 }

@@ -8,7 +8,8 @@
 
 struct kube_session {
 	struct kube_client *client;
-	const char *namespace; /* where the program keeps its Leases */
+	struct api_relay *relay; /* or NULL */
+	const char *namespace;	 /* where the program keeps its Leases */
 	struct watch watches[KUBE_KIND_COUNT];
 	struct kube_requests requests;
 	struct kube_recorder *recorder;
@@ -19,7 +20,8 @@ struct kube_session_options {
 	/* The session sets its client, and its namespace to the credentials' if that is NULL or "".
 	 */
 	struct watch_options watch;
-	unsigned int kinds; /* the KUBE_BIT()s to watch */
+	unsigned int kinds;	      /* the KUBE_BIT()s to watch */
+	const char *relay_token_file; /* NULL or "" unless the watches may go through a relay */
 
 	/* The source of Events. */
 	const char *component;

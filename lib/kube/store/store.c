@@ -163,6 +163,11 @@ bool store_has_all_pods(const struct store *store)
 	return !store->lacks_pods;
 }
 
+bool store_awaits_pods(const struct store *store, enum pod_need need)
+{
+	return store->lacks_pods && store->pod_needs & 1u << need;
+}
+
 void store_set_all_pods(struct store *store, bool all)
 {
 	if (all != store_has_all_pods(store))

@@ -57,6 +57,9 @@ enum pod_need {
 void store_need_all_pods(struct store *store, enum pod_need need, bool needed);
 bool store_has_all_pods(const struct store *store);
 
+/* Whether this need has been declared, and is not met yet. */
+bool store_awaits_pods(const struct store *store, enum pod_need need);
+
 /* A bit for each enum pod_need. */
 unsigned int store_pod_needs(const struct store *store);
 

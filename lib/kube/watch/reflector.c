@@ -46,7 +46,7 @@ static bool takes_whole_lists(const struct reflector *reflector)
 
 static int put_or_hold(struct reflector *reflector, const struct kube_object *object)
 {
-	if (reflector->splitter.is_list && (reflector->paused || takes_whole_lists(reflector)))
+	if (reflector->in_list && (reflector->paused || takes_whole_lists(reflector)))
 		return manifest_add(&reflector->held, object);
 	return store_put(reflector->store, object);
 }
@@ -61,7 +61,14 @@ static int release_held(struct reflector *reflector)
 	return err;
 }
 
-static int take_object(void *context, const cJSON *json)
+static int give_to_sink(struct reflector *reflector, enum reflector_change change, cJSON *json)
+{
+	int err = reflector->sink->on_object(reflector->sink->context, change, json);
+
+	return err ? parse_fail(&reflector->error, err, 0, "%s", strerror(-err)) : 0;
+}
+
+static int take_object(void *context, cJSON *json)
 {
 	AUTO(kube_object_unref) const struct kube_object *object = NULL;
 	struct reflector *reflector = context;
@@ -69,6 +76,9 @@ static int take_object(void *context, const cJSON *json)
 	struct parse_error error;
 	int err;
 
+	if (reflector->sink)
+		return give_to_sink(reflector,
+				    reflector->in_list ? REFLECTOR_LISTED : REFLECTOR_PUT, json);
 	if (stored)
 		store_set_fresh(reflector->store, stored, true);
 	if (is_ahead(reflector, stored, version_of(json)))
@@ -96,10 +106,36 @@ static int take_error(struct reflector *reflector, const cJSON *status)
 			  json_string(status, "message", "the watch failed"));
 }
 
-static int take_event(void *context, const cJSON *event)
+static int take_deletion(struct reflector *reflector, cJSON *json)
+{
+	const struct kube_object *stored = find_stored(reflector, json);
+
+	if (reflector->sink)
+		return give_to_sink(reflector, REFLECTOR_DELETED, json);
+	if (stored && !is_ahead(reflector, stored, version_of(json)))
+		store_remove(reflector->store, reflector->kind, stored->namespace, stored->name);
+	return 0;
+}
+
+static int take_listed_event(struct reflector *reflector, const char *type, cJSON *json)
+{
+	const cJSON *annotations = json_get(json, "metadata.annotations");
+
+	if (strcmp(type, "ADDED") == 0)
+		return take_object(reflector, json);
+	if (strcmp(type, "BOOKMARK") != 0)
+		return parse_fail(&reflector->error, -EINVAL, 0,
+				  "the server does not stream lists");
+	if (!cJSON_GetObjectItemCaseSensitive(annotations, "k8s.io/initial-events-end"))
+		return 0;
+	reflector->list_version = version_of(json);
+	return REFLECTOR_STREAM_ENDED;
+}
+
+static int take_event(void *context, cJSON *event)
 {
 	const char *type = json_string(event, "type", "");
-	const cJSON *json = json_get(event, "object");
+	cJSON *json = cJSON_GetObjectItemCaseSensitive(event, "object");
 	uint64_t version = version_of(json);
 	struct reflector *reflector = context;
 	int err = 0;
@@ -108,15 +144,13 @@ static int take_event(void *context, const cJSON *event)
 		return take_error(reflector, json);
 	if (!version)
 		return parse_fail(&reflector->error, -EINVAL, 0, "an event has no resourceVersion");
+	if (reflector->in_list)
+		return take_listed_event(reflector, type, json);
 
 	if (strcmp(type, "ADDED") == 0 || strcmp(type, "MODIFIED") == 0) {
 		err = take_object(reflector, json);
 	} else if (strcmp(type, "DELETED") == 0) {
-		const struct kube_object *stored = find_stored(reflector, json);
-
-		if (stored && !is_ahead(reflector, stored, version))
-			store_remove(reflector->store, reflector->kind, stored->namespace,
-				     stored->name);
+		err = take_deletion(reflector, json);
 	} else if (strcmp(type, "BOOKMARK") != 0) {
 		err = parse_fail(&reflector->error, -EINVAL, 0, "an event has type \"%.40s\"",
 				 type);
@@ -137,6 +171,7 @@ static void begin_stream(struct reflector *reflector, bool is_list)
 						     : kube_event_fields(reflector->kind),
 				   .on_object = is_list ? take_object : take_event,
 				   .context = reflector };
+	reflector->in_list = is_list;
 	reflector->status = 0;
 	reflector->retry_after_s = 0;
 }
@@ -144,8 +179,10 @@ static void begin_stream(struct reflector *reflector, bool is_list)
 void reflector_begin_list(struct reflector *reflector)
 {
 	manifest_clear(&reflector->held);
-	reflector->held_version = reflector->sweep_version = 0;
+	reflector->held_version = reflector->sweep_version = reflector->list_version = 0;
 	store_sweep_begin(reflector->store, reflector->kind);
+	if (reflector->sink)
+		reflector->sink->on_list_begin(reflector->sink->context);
 }
 
 void reflector_begin_page(struct reflector *reflector)
@@ -156,6 +193,12 @@ void reflector_begin_page(struct reflector *reflector)
 void reflector_begin_watch(struct reflector *reflector)
 {
 	begin_stream(reflector, false);
+}
+
+void reflector_begin_streamed_list(struct reflector *reflector)
+{
+	begin_stream(reflector, false);
+	reflector->in_list = true;
 }
 
 int reflector_feed(struct reflector *reflector, const char *data, size_t size)
@@ -192,7 +235,7 @@ static int commit_list(struct reflector *reflector, uint64_t version)
 	return 0;
 }
 
-int reflector_end_page(struct reflector *reflector, char **next_page)
+static int read_envelope(struct reflector *reflector, char **next_page)
 {
 	AUTO(cJSON_Delete) cJSON *list = NULL;
 	const char *token;
@@ -208,14 +251,27 @@ int reflector_end_page(struct reflector *reflector, char **next_page)
 	if (!version || strcmp(json_string(list, "kind", ""), kind) != 0)
 		return parse_fail(&reflector->error, -EINVAL, 0, "the reply is not a %s", kind);
 
+	/* If a list outlasts its version, later pages are newer. The watch must miss nothing. */
+	reflector->list_version = reflector->list_version ?: version;
 	token = json_string(list, "metadata.continue", "");
-	*next_page = *token ? strdup(token) : NULL;
-	if (*token)
-		return *next_page ? 0 : parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
+	if (*token && !(*next_page = strdup(token)))
+		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
+	return 0;
+}
 
+int reflector_end_page(struct reflector *reflector, char **next_page)
+{
+	int err;
+
+	*next_page = NULL;
+	err = reflector->splitter.is_list ? read_envelope(reflector, next_page) : 0;
+	if (err || *next_page)
+		return err;
+	if (!reflector->list_version)
+		return parse_fail(&reflector->error, -EINVAL, 0, "the list was cut short");
 	if (!reflector->paused)
-		return commit_list(reflector, version);
-	reflector->held_version = version;
+		return commit_list(reflector, reflector->list_version);
+	reflector->held_version = reflector->list_version;
 	return 0;
 }
 

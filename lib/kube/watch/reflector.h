@@ -4,20 +4,39 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "lib/kube/manifest/manifest.h"
 #include "lib/kube/store/store.h"
 #include "lib/kube/watch/splitter.h"
+
+enum reflector_change {
+	REFLECTOR_LISTED,
+	REFLECTOR_PUT,
+	REFLECTOR_DELETED,
+};
+
+/* Takes the objects undecoded, in place of the store, which then stays empty. */
+struct reflector_sink {
+	void (*on_list_begin)(void *context);
+	/* It may change `json`. A negative errno fails the request. */
+	int (*on_object)(void *context, enum reflector_change change, cJSON *json);
+	void *context;
+};
 
 /* Set the first two members, and zero the rest. */
 struct reflector {
 	struct store *store;
 	enum kube_kind kind;
+	const struct reflector_sink *sink; /* usually NULL */
 
 	uint64_t version; /* the store holds every change up to this one; 0 before a list */
 	uint64_t changes; /* events of watches, bookmarks included */
 	uint64_t unreadable;
 
 	struct splitter splitter;
+	bool in_list;
+	uint64_t list_version;	  /* of its first page, or of the end of a streamed list */
 	bool paused;		  /* a first list is decoded, but kept out of the store */
 	uint64_t held_version;	  /* of a list that ended while paused, else 0 */
 	struct manifest held;	  /* from such a list, or the policies of one that has not ended */
@@ -31,6 +50,13 @@ struct reflector {
 void reflector_begin_list(struct reflector *reflector);
 void reflector_begin_page(struct reflector *reflector);
 void reflector_begin_watch(struct reflector *reflector);
+
+/*
+ * In place of _begin_page(), for a list that comes as the first events of a watch. After the last
+ * of them _feed() returns REFLECTOR_STREAM_ENDED, and _end_page() may follow.
+ */
+void reflector_begin_streamed_list(struct reflector *reflector);
+#define REFLECTOR_STREAM_ENDED (-ECANCELED)
 
 /* The caller ends the batch of changes, with store_flush(). */
 int reflector_feed(struct reflector *reflector, const char *data, size_t size);

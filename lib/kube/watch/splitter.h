@@ -20,7 +20,7 @@ struct splitter {
 	bool is_list;
 	const char *fields; /* to keep of each object, as in json_fields.h */
 	/* A negative errno ends the feed. */
-	int (*on_object)(void *context, const cJSON *object);
+	int (*on_object)(void *context, cJSON *object);
 	void *context;
 
 	bool in_items;

@@ -5,22 +5,22 @@
 #include "lib/kube/watch/watch.h"
 
 #include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "lib/base/backoff.h"
 #include "lib/base/log.h"
-#include "lib/base/text.h"
 #include "lib/base/timer.h"
+#include "lib/kube/watch/query.h"
 
-#define PAGE_LIMIT "500"
+#define PAGE_SIZE_MAX 500
+#define PAGE_SIZE_DIVISOR 4
+/* A list that took less than this would have fitted into one reply. */
+#define QUICK_LIST_MS 20000
 #define BACKOFF_MIN_MS 200
 #define BACKOFF_MAX_MS 15000
 #define RETRY_AFTER_MAX_S 120
 #define ABSENT_POLL_MS 10000
-#define WATCH_SECONDS 600
 /* A watch that lasted this long, or brought an event, shows that the server is well. */
 #define HEALTHY_WATCH_MS 1000
 #define SPREAD_PODS_PER_S 2500
@@ -29,21 +29,12 @@
 #define BURST_GAP_MS 10
 #define BURST_BATCH_MS 100
 
-static char *path_of(const struct kube_kind_info *info, const char *api_version,
-		     const char *namespace, const char *name)
+static bool take_flag(bool *flag)
 {
-	AUTO(free) char *in = text_url_encode(info->namespaced && namespace ? namespace : "");
-	AUTO(free) char *item = text_url_encode(name ?: "");
+	bool was_set = *flag;
 
-	if (!in || !item)
-		return NULL;
-	return text_printf("/api%s/%s%s%s/%s%s%s", strchr(api_version, '/') ? "s" : "", api_version,
-			   *in ? "/namespaces/" : "", in, info->resource, *item ? "/" : "", item);
-}
-
-char *kube_path(enum kube_kind kind, const char *namespace, const char *name)
-{
-	return path_of(&kube_kinds[kind], kube_kinds[kind].api_version, namespace, name);
+	*flag = false;
+	return was_set;
 }
 
 static const char *resource(const struct watch *watch)
@@ -53,7 +44,8 @@ static const char *resource(const struct watch *watch)
 
 static void back_off(struct watch *watch, unsigned int retry_after_s)
 {
-	unsigned int delay_ms = backoff_double(&watch->backoff_ms, BACKOFF_MIN_MS, BACKOFF_MAX_MS);
+	unsigned int delay_ms = backoff_double(&watch->backoff_ms, BACKOFF_MIN_MS,
+					       watch->options.backoff_max_ms ?: BACKOFF_MAX_MS);
 
 	timer_arm(watch->timer,
 		  MIN(retry_after_s, RETRY_AFTER_MAX_S) * 1000 + backoff_jitter(delay_ms));
@@ -91,6 +83,7 @@ static void on_open(void *context)
 	watch->opened_ms = monotonic_ms();
 	if (!watch->listing)
 		note_current(watch);
+	watch->catching_up &= !watch->via_relay;
 }
 
 /*
@@ -133,23 +126,30 @@ static void set_absent(struct watch *watch, bool absent)
 	watch->absent = absent;
 }
 
-static void page_done(struct watch *watch)
+static int end_page(struct watch *watch)
 {
-	free(take(watch->next_page));
-	if (reflector_end_page(&watch->reflector, &watch->next_page)) {
-		failed(watch, &watch->reflector.error, 0);
-		return;
-	}
-	if (!watch->next_page) {
+	char *next_page;
+	int err = reflector_end_page(&watch->reflector, &next_page);
+
+	if (err)
+		return err;
+	free(watch->next_page);
+	watch->next_page = next_page;
+	if (!next_page) {
 		watch->lists++;
 		watch->misses = 0;
 		watch->listed_ms = monotonic_ms();
-		watch->listing = watch->needs_latest = false;
+		watch->listing = watch->needs_latest = watch->catching_up = false;
+		if (watch->listed_ms - watch->list_began_ms < QUICK_LIST_MS) {
+			watch->method = LIST_WHOLE;
+			watch->page_size = PAGE_SIZE_MAX;
+		}
 		set_absent(watch, false);
 		note_current(watch);
 	}
 	if (watch->listing || !watch->reflector.paused)
 		timer_arm(watch->timer, 0);
+	return 0;
 }
 
 static void on_version(void *context, const struct fetch_result *result)
@@ -174,6 +174,7 @@ static void on_version(void *context, const struct fetch_result *result)
  */
 static void not_served(struct watch *watch)
 {
+	const struct kube_kind_info *info = &kube_kinds[watch->reflector.kind];
 	struct kube_request request = { .path = "/version",
 					.silence_ms = watch->options.silence_ms,
 					.on_done = on_version,
@@ -182,6 +183,8 @@ static void not_served(struct watch *watch)
 
 	free(take(watch->next_page));
 	watch->other_version = !watch->other_version;
+	watch->misses += strcmp(info->api_version, info->other_api_version) == 0;
+	watch->detour = true;
 	if (++watch->misses % 2) {
 		timer_arm(watch->timer, 0);
 	} else if (watch->misses == 2) {
@@ -191,29 +194,69 @@ static void not_served(struct watch *watch)
 		set_absent(watch, true);
 		note_current(watch);
 		reflector_set_empty(&watch->reflector);
+		watch->detour = watch->needs_latest = false;
 		watch->backoff_ms = 0;
 		timer_arm(watch->timer, backoff_jitter(ABSENT_POLL_MS));
 	}
 }
 
+/*
+ * The version of the first page has been compacted away. The server offers to go on at its present
+ * one, which will not do for policies: one that is replaced meanwhile could be missed altogether.
+ */
+static char *outlast_version(struct watch *watch, const struct fetch_result *result)
+{
+	AUTO(cJSON_Delete) cJSON *status = NULL;
+	const char *token;
+
+	if (KUBE_BIT(watch->reflector.kind) & KUBE_POLICY_KINDS) {
+		watch->method = LIST_STREAMED;
+		return NULL;
+	}
+	json_parse(&status, result->body, result->body_size, NULL);
+	token = json_string(status, "metadata.continue", "");
+	return *token && strcmp(token, watch->next_page) != 0 ? strdup(token) : NULL;
+}
+
+/* Chooses how to ask next. Returns the page to go on from, or NULL to start again. */
+static char *adapt_list(struct watch *watch, const struct fetch_result *result)
+{
+	if (watch->method == LIST_STREAMED) {
+		watch->method = LIST_PAGES;
+		return NULL;
+	}
+	if (result->status == 410 && watch->next_page)
+		return outlast_version(watch, result);
+	/* 410: the version is too old. 504: it is too new, or the server's minute is over. */
+	if (watch->opened_ms || result->status == 504) {
+		if (query_is_paged(watch))
+			watch->page_size = MAX(watch->page_size / PAGE_SIZE_DIVISOR, 1);
+		watch->method = LIST_PAGES;
+	}
+	watch->needs_latest |= result->status == 410 || result->status == 504;
+	return result->status == 400 || watch->feed_error ? NULL : take(watch->next_page);
+}
+
 static void on_list_done(void *context, const struct fetch_result *result)
 {
 	struct watch *watch = context;
-	struct parse_error why = watch->reflector.error;
+	bool complete = !kube_errno(result) || watch->feed_error == REFLECTOR_STREAM_ENDED;
+	struct parse_error why;
+	char *page;
 
 	watch->fetch = NULL;
-	if (!kube_errno(result)) {
-		page_done(watch);
-	} else if (kube_errno(result) == -ENOENT &&
-		   kube_kinds[watch->reflector.kind].other_api_version) {
+	if (complete && end_page(watch) == 0)
+		return;
+	if (kube_errno(result) == -ENOENT && kube_kinds[watch->reflector.kind].other_api_version) {
 		not_served(watch);
-	} else {
-		/* 410: the version or the page is too old. 504: the version is too new. */
-		watch->needs_latest |= result->status == 410 || result->status == 504;
-		if (!watch->feed_error)
-			kube_describe(result, &why);
-		failed(watch, &why, result->retry_after_s);
+		return;
 	}
+	why = watch->reflector.error;
+	if (!complete && !watch->feed_error)
+		kube_describe(result, &why);
+	page = adapt_list(watch, result);
+	failed(watch, &why, result->retry_after_s);
+	watch->next_page = page;
 }
 
 unsigned int watch_spread_ms(size_t pods)
@@ -253,7 +296,7 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 		back_off(watch, 0);
 	} else if (status == 410 || status == 404) {
 		log_info("listing %s again, since the watch cannot be resumed", resource(watch));
-		watch->listing = true;
+		watch->listing = watch->searches_first = true;
 		/* Forget the back-off of an outage, unless lists keep expiring at once. */
 		if (monotonic_ms() - watch->listed_ms > BACKOFF_MAX_MS)
 			watch->backoff_ms = 0;
@@ -268,84 +311,136 @@ static void on_watch_done(void *context, const struct fetch_result *result)
 	}
 }
 
-/*
- * These kinds are never listed from a cache. Stale Leases could give two nodes the same addresses,
- * and stale policies or Namespaces would undo what the previous agent enforced.
- */
-#define NEVER_STALE (KUBE_BIT(KUBE_LEASE) | KUBE_POLICY_KINDS | KUBE_BIT(KUBE_NAMESPACE))
+/* ---- Through a relay. Whatever it cannot answer is asked of the API server. ---- */
 
-/*
- * The first list of any other kind may come from any server's cache, which is far cheaper for it.
- * Later ones must not be older than what the store holds.
- */
-static void write_query(const struct watch *watch, const char *page, FILE *out)
+static void take_detour(struct watch *watch)
 {
-	uint64_t version = watch->reflector.version;
-
-	if (!watch->listing)
-		fprintf(out,
-			"?watch=1&allowWatchBookmarks=true&resourceVersion=%" PRIu64
-			"&timeoutSeconds=%u",
-			version, backoff_jitter(WATCH_SECONDS));
-	else if (*page)
-		fprintf(out, "?limit=" PAGE_LIMIT "&continue=%s", page);
-	else if (watch->needs_latest || KUBE_BIT(watch->reflector.kind) & NEVER_STALE)
-		fputs("?limit=" PAGE_LIMIT, out);
-	else if (version)
-		fprintf(out, "?resourceVersion=%" PRIu64 "&resourceVersionMatch=NotOlderThan",
-			version);
-	else
-		fputs("?limit=" PAGE_LIMIT "&resourceVersion=0", out);
-	if (watch->reflector.kind == KUBE_LEASE)
-		fputs("&labelSelector=" KUBE_LEASE_LABEL, out);
+	watch->detour = true;
+	timer_arm(watch->timer, api_relay_spread_ms(watch->options.relay));
 }
 
-static char *make_path(const struct watch *watch)
+static void on_relay_refusal(struct watch *watch, const struct fetch_result *result)
 {
-	const struct kube_kind_info *info = &kube_kinds[watch->reflector.kind];
-	const char *version = watch->other_version ? info->other_api_version : info->api_version;
-	const char *namespace =
-		watch->reflector.kind == KUBE_LEASE ? watch->options.namespace : NULL;
-	AUTO(free) char *collection = path_of(info, version, namespace, NULL);
-	AUTO(free) char *page = text_url_encode(watch->next_page ?: "");
-	AUTO(free) char *node = text_url_encode(watch->node ?: "");
-	char *path = NULL;
-	size_t size;
-	FILE *out = page && node && collection ? open_memstream(&path, &size) : NULL;
+	if (result->status == 429) {
+		back_off(watch, MAX(result->retry_after_s, spread_s(watch)));
+	} else if (result->status == 410 && watch->catching_up) {
+		watch->listing = true;
+		back_off(watch, spread_s(watch));
+	} else {
+		watch->catching_up = result->status == 410;
+		if (result->status != 410 && result->status != 412 && result->status != 504)
+			api_relay_note_refusal(watch->options.relay, resource(watch), result);
+		take_detour(watch);
+	}
+}
 
-	if (!out)
-		return NULL;
-	fputs(collection, out);
-	write_query(watch, page, out);
-	if (*node)
-		fprintf(out, "&fieldSelector=spec.nodeName%%3D%s", node);
-	fclose(out);
-	return path;
+static void on_relay_done(void *context, const struct fetch_result *result)
+{
+	struct watch *watch = context;
+	struct parse_error why;
+
+	watch->fetch = NULL;
+	if (!result->error && result->status != 200 && result->status != 401 &&
+	    result->status != 503) {
+		on_relay_refusal(watch, result);
+		return;
+	}
+	if (!kube_errno(result) && (!watch->listing || watch->absent)) {
+		if (monotonic_ms() - watch->opened_ms >= HEALTHY_WATCH_MS)
+			watch->backoff_ms = 0;
+		back_off(watch, 0);
+		return;
+	}
+	if (!kube_errno(result) && end_page(watch) == 0)
+		return;
+	why = watch->reflector.error;
+	if (kube_errno(result) && !watch->feed_error)
+		kube_describe(result, &why);
+	watch->errors++;
+	watch->awaits_relay = true;
+	api_relay_failed(watch->options.relay, why.message);
+}
+
+/* While a kind is absent, the relay holds the request open in place of being polled. */
+static int on_absent_data(void *context, const char *data, size_t size)
+{
+	note_current(context);
+	return 0;
+}
+
+static void on_relay_change(void *context)
+{
+	struct watch *watch = context;
+	bool can_return = !watch->listing && api_relay_replica(watch->options.relay);
+
+	if (take_flag(&watch->awaits_relay))
+		timer_arm(watch->timer, 0);
+	else if (api_relay_has_moved(watch->options.relay) && (watch->via_relay || can_return))
+		watch_reconnect(watch);
+}
+
+/* Returns false if the request must wait for on_relay_change(). */
+static bool choose_server(struct watch *watch)
+{
+	struct api_relay *relay = watch->options.relay;
+
+	watch->via_relay = false;
+	if (take_flag(&watch->detour) || !relay || !query_suits_relay(watch))
+		return true;
+	if (take_flag(&watch->searches_first) && !api_relay_replica(relay))
+		api_relay_search(relay);
+	watch->via_relay = api_relay_replica(relay);
+	watch->awaits_relay = api_relay_is_awaited(relay);
+	return !watch->awaits_relay;
+}
+
+/* ---- Requests ---- */
+
+static void begin_reply(struct watch *watch)
+{
+	watch->opened_ms = 0;
+	watch->feed_error = 0;
+	watch->heard_before_ms = watch->heard_ms;
+	watch->changes_before = watch->reflector.changes;
+	if (watch->via_relay && watch->listing)
+		watch->method = LIST_WHOLE;
+	if (watch->listing && !watch->next_page) {
+		watch->list_began_ms = monotonic_ms();
+		reflector_begin_list(&watch->reflector);
+	}
+	if (!watch->listing)
+		reflector_begin_watch(&watch->reflector);
+	else if (watch->method == LIST_STREAMED)
+		reflector_begin_streamed_list(&watch->reflector);
+	else
+		reflector_begin_page(&watch->reflector);
 }
 
 static void send_request(struct watch *watch)
 {
-	AUTO(free) char *path = make_path(watch);
+	AUTO(free) char *path = NULL;
 	struct parse_error why = { .message = "out of memory" };
-	struct kube_request request = { .path = path,
-					.silence_ms = watch->options.silence_ms,
+	struct kube_request request = { .silence_ms = watch->options.silence_ms,
+					.gzip = true,
+					.received = &watch->received_bytes,
 					.on_open = on_open,
 					.on_data = on_data,
 					.on_done = watch->listing ? on_list_done : on_watch_done,
 					.context = watch };
 
-	watch->opened_ms = 0;
-	watch->feed_error = 0;
-	watch->heard_before_ms = watch->heard_ms;
-	watch->changes_before = watch->reflector.changes;
-	if (watch->listing && !watch->next_page)
-		reflector_begin_list(&watch->reflector);
-	if (watch->listing)
-		reflector_begin_page(&watch->reflector);
-	else
-		reflector_begin_watch(&watch->reflector);
-	if (!path || kube_start(watch->options.client, &request, &watch->fetch, &why))
-		failed(watch, &why, 0);
+	begin_reply(watch);
+	request.path = path = query_make(watch);
+	if (watch->via_relay) {
+		request.other_server = api_relay_replica(watch->options.relay);
+		request.silence_ms =
+			API_RELAY_SILENT_BEATS * api_relay_beat_ms(watch->reflector.kind);
+		request.on_data = watch->absent ? on_absent_data : on_data;
+		request.on_done = on_relay_done;
+	}
+	if (path && kube_start(watch->options.client, &request, &watch->fetch, &why) == 0)
+		return;
+	watch->detour = watch->via_relay;
+	failed(watch, &why, 0);
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *context)
@@ -354,7 +449,7 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 
 	if (!watch->listing && reflector_sweep(&watch->reflector))
 		timer_arm(watch->timer, 0);
-	else
+	else if (choose_server(watch))
 		send_request(watch);
 }
 
@@ -364,12 +459,17 @@ int watch_start(struct watch *watch, enum kube_kind kind, const struct watch_opt
 	watch->reflector.store = options->store;
 	watch->reflector.kind = kind;
 	watch->reflector.paused = options->paused;
+	watch->reflector.sink = options->sink;
+	watch->page_size = PAGE_SIZE_MAX;
 	watch->listing = true;
 	watch->heard_ms = monotonic_ms();
 	watch->timer = evtimer_new(options->base, on_timer, watch);
 	watch->burst_over = evtimer_new(options->base, on_burst_over, options->store);
 	if (!watch->timer || !watch->burst_over)
 		return -ENOMEM;
+	watch->relay_listener = (struct listener){ .changed = on_relay_change, .context = watch };
+	if (options->relay)
+		api_relay_listen(options->relay, &watch->relay_listener);
 	/* These are not read ahead: they are small, and a pod may be waiting for its policy. */
 	if (!options->paused || !(KUBE_BIT(kind) & NEVER_STALE))
 		timer_arm(watch->timer, 0);
@@ -382,21 +482,26 @@ void watch_resume(struct watch *watch)
 		fetch_cancel(take(watch->fetch));
 		watch->listing = true;
 		failed(watch, &watch->reflector.error, 0);
-	} else if (!watch->fetch && !evtimer_pending(watch->timer, NULL)) {
+	} else if (!watch->fetch && !watch->awaits_relay && !evtimer_pending(watch->timer, NULL)) {
 		timer_arm(watch->timer, 0);
 	}
 }
 
 /* If no request is under way, a wait is. It is not cut short: the server may have asked for it. */
+void watch_reconnect(struct watch *watch)
+{
+	if (!watch->fetch)
+		return;
+	fetch_cancel(take(watch->fetch));
+	timer_arm(watch->timer, 0);
+}
+
 void watch_select_node(struct watch *watch, const char *node)
 {
 	watch->node = node;
 	watch->listing |= !node;
 	free(take(watch->next_page));
-	if (!watch->fetch)
-		return;
-	fetch_cancel(take(watch->fetch));
-	timer_arm(watch->timer, 0);
+	watch_reconnect(watch);
 }
 
 static bool is_watched(const struct watch *watch, const struct kube_object *object)

@@ -308,7 +308,9 @@ def test_watches_resume_from_bookmarks_without_a_list(lab, proxy):
     )
     assert count(lab, "leases") == 1
     follows_a_change(lab)
-    assert [metric(lab, "weft_watch_lists_total", kind) for kind in KINDS] == [1] * len(KINDS)
+    # The node's own pods are listed before all of them are.
+    for kind in KINDS:
+        assert metric(lab, "weft_watch_lists_total", kind) == 1 + (kind == "pods")
 
 
 @pytest.mark.parametrize("fault", ["name", "authority"])

@@ -242,5 +242,5 @@ def test_flows_name_other_nodes_pods_only_if_that_is_asked_for(lab, shop):
 
     lab.restart_agent("node2", {"flows.nameRemotePods": True})
     assert cluster(lab, "node2")["remotePodsNeededBy"] == ["flows"]
-    assert lab.metrics("node2").value("weft_watch_lists_total", resource="pods") == 1
+    assert lab.metrics("node2").value("weft_watch_lists_total", resource="pods") == 2
     assert destination() == "web"
