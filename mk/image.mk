@@ -26,15 +26,17 @@ ARCHITECTURE = $(if $(filter aarch64%,$(shell $(CC) -dumpmachine 2>/dev/null || 
 sysroot = $(abspath $(BUILD)/$*/sysroot)
 
 $(BUILD)/%/sysroot: tools/setup tools/image/sysroot
-	tools/image/sysroot $* $@ $$(tools/setup libraries)
+	tools/image/sysroot $* $@ $$(tools/setup libraries) libcmocka-dev
 
 # The BPF programs are the same on both architectures, and are built with this machine's headers.
+cross_settings = BUILD=$(BUILD)/$* SYSROOT=$(sysroot) AR=$(TRIPLET_$*)-ar \
+	CC='$(TRIPLET_$*)-gcc --sysroot=$(sysroot)' \
+	CLANG="$(CLANG) -idirafter /usr/include/$$($(CC) -dumpmachine)"
+
 .PHONY: cross-amd64 cross-arm64
 cross-amd64 cross-arm64: cross-%: $(BUILD)/%/sysroot
 	tools/setup build image cross
-	$(MAKE) image BUILD=$(BUILD)/$* SYSROOT=$(sysroot) AR=$(TRIPLET_$*)-ar \
-		CC='$(TRIPLET_$*)-gcc --sysroot=$(sysroot)' \
-		CLANG="$(CLANG) -idirafter /usr/include/$$($(CC) -dumpmachine)"
+	$(MAKE) image $(cross_settings)
 
 lab-images: $(BUILD)/images/busybox.tar $(BUILD)/images/coredns.tar
 

@@ -81,7 +81,7 @@ soak: all
 KERNELS ?= 6.1 6.12
 KERNEL_SCENARIOS ?= overlay vnet
 KERNEL_TESTS ?= $(patsubst %.c,$(BUILD)/%,$(wildcard test/bpf/test_*.c))
-run_kernels = BUILD=$(BUILD) test/kernels/run $(addprefix --kernel ,$(KERNELS))
+run_kernels = BUILD=$(BUILD) test/kernels/run --arch $(ARCHITECTURE) $(addprefix --kernel ,$(KERNELS))
 
 $(BUILD)/flood: $(call objects,test/kernels/flood.c)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $^ -o $@
@@ -91,6 +91,13 @@ test-kernels: all $(BUILD)/flood $(KERNEL_TESTS)
 	$(run_kernels) $(addprefix --scenario ,$(KERNEL_SCENARIOS)) $(KERNEL_TESTS)
 test-kernels-bpf: $(KERNEL_TESTS)
 	$(run_kernels) $(KERNEL_TESTS)
+
+# The same for the architecture that this machine is not. ASan is too slow under that emulation.
+.PHONY: test-kernels-amd64 test-kernels-arm64
+test-kernels-amd64 test-kernels-arm64: test-kernels-%: $(BUILD)/%/sysroot
+	tools/setup build cross
+	$(MAKE) test-kernels $(cross_settings) \
+		SANITIZE='-O1 -fsanitize=undefined -fno-sanitize-recover=all -static-libubsan'
 
 # Other projects' suites, on the lab. UPSTREAM_FLAGS="-test.run Cyclonus" runs one.
 

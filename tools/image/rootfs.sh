@@ -17,6 +17,24 @@ rootfs_libraries() {
 	done < <(grep -oE '[[:space:]](/usr)?/lib[^ ]*' <<<"$listing")
 }
 
+# rootfs_foreign_libraries ROOT SYSROOT FILE: the same for another architecture, which ldd cannot
+# read. SYSROOT is a folder that tools/image/sysroot made.
+rootfs_foreign_libraries() {
+	local name library
+	while read -r name; do
+		[ ! -e "$1/lib/$name" ] || continue
+		library=$(find "$2"{,/usr}/lib/*-linux-gnu -maxdepth 1 -name "$name" -print -quit)
+		if [ -z "$library" ]; then
+			echo "$3 needs $name, which is not in $2" >&2
+			return 1
+		fi
+		install -D -m 755 "$library" "$1/lib/$name"
+		# The loader of amd64 is looked for there.
+		ln -sfn lib "$1/lib64"
+		rootfs_foreign_libraries "$1" "$2" "$library" || return
+	done < <(readelf --dynamic "$3" 2>/dev/null | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p')
+}
+
 # rootfs_program ROOT PROGRAM PATH: installs PROGRAM as ROOT/PATH, with its libraries.
 rootfs_program() {
 	rm -f "$1$3"
