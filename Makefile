@@ -44,9 +44,10 @@ $(BUILD)/weft: $(call objects,$(filter-out tools/cli/main.c,$(CLI_SOURCES))) $(L
 $(BUILD)/weftd $(BUILD)/weft:
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
 
-# The assembler embeds the service map's page, so the compiler's dependency files miss it.
-$(foreach kind,obj san portable,$(BUILD)/$(kind)/tools/cli/commands/map.o): \
-	$(wildcard tools/cli/commands/map/*)
+# The files that lib/base/embed.h puts into programs, and the objects under a folder that hold them.
+EMBEDDED_FILES := $(wildcard tools/cli/commands/map/*)
+embedders = $(1)/tools/cli/commands/map.o
+$(foreach kind,obj san portable,$(call embedders,$(BUILD)/$(kind))): $(EMBEDDED_FILES)
 
 clean:
 	rm -rf $(BUILD)

@@ -8,6 +8,7 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 
+#include "lib/base/system.h"
 #include "lib/base/array.h"
 #include "lib/base/text.h"
 
@@ -89,8 +90,7 @@ int file_write_all(int fd, const void *data, size_t size)
 
 int file_write_atomic(const char *path, const void *data, size_t size, mode_t mode)
 {
-	const char *slash = strrchr(path, '/');
-	int dir_length = slash ? (int)(slash - path) + 1 : 0;
+	int dir_length = (int)path_folder_length(path);
 	AUTO(close) int fd = -1;
 	char temporary[PATH_MAX];
 	int err;

@@ -14,6 +14,7 @@
 #include <utlist.h>
 #include <zlib.h>
 
+#include "lib/base/system.h"
 #include "lib/base/timer.h"
 
 #define PIECE_MAX (64 << 10)
@@ -38,6 +39,7 @@ struct fetcher {
 	struct socket_watch *sockets;
 	uint64_t no_reuse_until_ms; /* after a timeout, idle connections may be dead too */
 	unsigned int refusals;
+	char *roots; /* see set_system_roots() */
 };
 
 struct fetch {
@@ -409,6 +411,7 @@ void fetcher_free(struct fetcher *fetcher)
 	while (fetcher->sockets)
 		forget_socket(fetcher, fetcher->sockets);
 	timer_free(fetcher->timer);
+	free(fetcher->roots);
 	free(fetcher);
 }
 
@@ -420,7 +423,8 @@ unsigned int fetcher_refusals(const struct fetcher *fetcher)
 /* ---- Starting ---- */
 
 #define SET(option, value) (curl_easy_setopt(fetch->easy, CURLOPT_##option, value) != CURLE_OK)
-#define BLOB(text) (&(struct curl_blob){ (void *)(text), strlen(text), CURL_BLOB_COPY })
+/* Mbed TLS takes a key for PEM only if the final NUL is counted. */
+#define BLOB(text) (&(struct curl_blob){ (void *)(text), strlen(text) + 1, CURL_BLOB_COPY })
 
 static bool list_add(struct curl_slist **list, const char *text)
 {
@@ -451,6 +455,26 @@ static int set_server_name(struct fetch *fetch, const char *text, const char *na
 	    SET(CONNECT_TO, fetch->connect_to))
 		return -ENOMEM;
 	return 0;
+}
+
+/* The libcurl of the portable builds does not know where each system keeps its authorities. */
+static int set_system_roots(struct fetch *fetch)
+{
+	struct fetcher *fetcher = fetch->fetcher;
+	const char *chosen = getenv("SSL_CERT_FILE");
+	struct curl_blob blob = { .flags = CURL_BLOB_NOCOPY };
+	char *known = NULL;
+
+	if (curl_easy_getinfo(fetch->easy, CURLINFO_CAINFO, &known) || known)
+		return 0;
+	if (chosen && *chosen)
+		return SET(CAINFO, chosen) || SET(PROXY_CAINFO, chosen) ? -ENOTSUP : 0;
+	/* Without any, only a server whose authority the request names can be trusted. */
+	if (!fetcher->roots && system_read_roots(&fetcher->roots))
+		return 0;
+	blob.data = fetcher->roots;
+	blob.len = strlen(fetcher->roots);
+	return SET(CAINFO_BLOB, &blob) || SET(PROXY_CAINFO_BLOB, &blob) ? -ENOTSUP : 0;
 }
 
 static int set_tls(struct fetch *fetch, const char *url, const struct fetch_tls *tls)
@@ -521,6 +545,8 @@ int fetch_start(struct fetcher *fetcher, const struct fetch_request *request, st
 		return -ENOMEM;
 
 	err = set_transport(fetch);
+	if (!err)
+		err = set_system_roots(fetch);
 	if (!err)
 		err = set_request(fetch, request);
 	if (err)

@@ -67,7 +67,7 @@ static int bind_socket(const char *host, const char *text)
 	AUTO(free) char *joined = text_printf("%s%s", host, text);
 	struct sockaddr_storage address;
 	int size = sizeof(address);
-	AUTO(close) int fd = -1;
+	AUTO(evutil_closesocket) int fd = -1;
 
 	if (!joined || evutil_parse_sockaddr_port(joined, (struct sockaddr *)&address, &size))
 		return -EINVAL;

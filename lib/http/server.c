@@ -194,7 +194,7 @@ int http_server_open(struct http_server **out, struct event_base *base, int fd,
 		     const struct http_service *service, struct http_pool *pool, void *context)
 {
 	AUTO(http_server_close) struct http_server *server = calloc(1, sizeof(*server));
-	AUTO(close) int owned = fd;
+	AUTO(evutil_closesocket) int owned = fd;
 
 	if (!server)
 		return -ENOMEM;

@@ -14,6 +14,13 @@
 #include "lib/base/util.h"
 #include "lib/http/message.h"
 
+/* For AUTO(), since close() does not take a socket on Windows. */
+static inline void auto_evutil_closesocket(const int *fd)
+{
+	if (*fd >= 0)
+		evutil_closesocket(*fd);
+}
+
 struct http_server;
 
 enum http_state {

@@ -3,6 +3,7 @@
 #include "lib/base/addr.h"
 #include "lib/base/mac.h"
 #include "lib/base/text.h"
+#include "lib/base/timestamp.h"
 #include "lib/kube/objects/bandwidth.h"
 #include "test/fuzz/fuzz.h"
 
@@ -31,6 +32,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		text_format_duration(escaped, duration);
 	if (kube_bandwidth_parse(text, &rate) == 0)
 		assert(rate >= KUBE_BANDWIDTH_MIN && rate <= KUBE_BANDWIDTH_MAX);
+	if (timestamp_parse(text, &number, &index) == 0)
+		assert(index < 1000000000);
 	proto_parse(text, &proto);
 	fuzz_check_printable(text_escape(escaped, sizeof(escaped), text));
 	free(text_url_encode(text));

@@ -2,11 +2,10 @@
 
 #include <errno.h>
 #include <resolv.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "lib/base/addr.h"
-#include "lib/base/text.h"
+#include "lib/base/util.h"
 
 #define FLAG_RESPONSE 0x8000
 #define MASK_OPCODE 0x7800
@@ -14,16 +13,6 @@
 
 /* Limits how much text a small message can expand to through name compression. */
 #define ANSWER_TEXT_SIZE 4096
-
-static const struct {
-	uint16_t type;
-	const char *name;
-} types[] = {
-	{ 1, "A" },	 { 2, "NS" },	  { 5, "CNAME" },  { 6, "SOA" },     { 12, "PTR" },
-	{ 15, "MX" },	 { 16, "TXT" },	  { 28, "AAAA" },  { 33, "SRV" },    { 35, "NAPTR" },
-	{ 39, "DNAME" }, { 43, "DS" },	  { 46, "RRSIG" }, { 48, "DNSKEY" }, { 64, "SVCB" },
-	{ 65, "HTTPS" }, { 252, "AXFR" }, { 255, "ANY" },  { 257, "CAA" },
-};
 
 struct cursor {
 	const uint8_t *start, *at, *end;
@@ -35,63 +24,6 @@ struct answers {
 	char text[ANSWER_TEXT_SIZE];
 	size_t used;
 };
-
-static const char *type_name(uint16_t type)
-{
-	for (size_t i = 0; i < ARRAY_SIZE(types); i++)
-		if (types[i].type == type)
-			return types[i].name;
-	return NULL;
-}
-
-bool dns_type_is_known(uint16_t type)
-{
-	return type_name(type);
-}
-
-char *dns_type_format(char out[DNS_TYPE_TEXT_SIZE], uint16_t type)
-{
-	const char *name = type_name(type);
-
-	if (name)
-		memcpy(out, name, strlen(name) + 1);
-	else
-		snprintf(out, DNS_TYPE_TEXT_SIZE, "TYPE%u", type);
-	return out;
-}
-
-uint16_t dns_type_parse(const char *text)
-{
-	int64_t number;
-
-	for (size_t i = 0; i < ARRAY_SIZE(types); i++)
-		if (strcmp(types[i].name, text) == 0)
-			return types[i].type;
-	if (strncmp(text, "TYPE", 4) == 0 && text_parse_int(text + 4, 0, UINT16_MAX, &number) == 0)
-		return number;
-	return 0;
-}
-
-const char *dns_rcode_name(uint8_t rcode)
-{
-	static const char *const names[] = { "NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN",
-					     "NOTIMP",	"REFUSED", NULL };
-
-	return flow_word(names, rcode);
-}
-
-const char *dns_rcode_phrase(uint8_t rcode)
-{
-	static const char *const phrases[] = { "No Error",
-					       "Format Error",
-					       "Server Failure",
-					       "Non-Existent Domain",
-					       "Not Implemented",
-					       "Query Refused",
-					       NULL };
-
-	return flow_word(phrases, rcode);
-}
 
 static uint16_t get16(const uint8_t *at)
 {

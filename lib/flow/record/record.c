@@ -1,11 +1,12 @@
 /* The names of a record's values, and its times as text. */
 #include "lib/flow/record/flow.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "lib/base/timestamp.h"
 
 const char *const flow_events[] = { "START", "UPDATE", "END", "DROP", "DNS", NULL };
 const char *const flow_verdicts[] = { "FORWARDED", "DROPPED", "AUDIT", NULL };
@@ -59,27 +60,11 @@ char *flow_time_format(char out[FLOW_TIME_SIZE], uint64_t time_ns)
 
 int flow_time_parse(const char *text, uint64_t *out_ns)
 {
-	struct tm fields = {};
-	uint64_t fraction_ns = 0;
+	uint32_t fraction_ns;
 	int64_t seconds;
-	long offset_s;
 
-	text = strptime(text, "%Y-%m-%d", &fields);
-	if (text && *text) {
-		text = strptime(text, "T%H:%M:%S", &fields);
-		if (text && *text == '.') {
-			uint64_t scale = NS_PER_S;
-
-			for (text++; isdigit((unsigned char)*text); text++)
-				fraction_ns += (scale /= 10) * (*text - '0');
-		}
-		if (text)
-			text = strptime(text, "%z", &fields);
-	}
-	if (!text || *text)
+	if (timestamp_parse(text, &seconds, &fraction_ns))
 		return -EINVAL;
-	offset_s = fields.tm_gmtoff;
-	seconds = timegm(&fields) - offset_s;
 	if (seconds < 0 || seconds >= INT64_MAX / (int64_t)NS_PER_S)
 		return -EINVAL;
 	*out_ns = seconds * NS_PER_S + fraction_ns;

@@ -5,6 +5,7 @@
 #include <event2/event.h>
 #include <string.h>
 
+#include "lib/base/timestamp.h"
 #include "lib/base/text.h"
 #include "lib/kube/client/kubeconfig.h"
 
@@ -77,15 +78,9 @@ const char *kube_client_namespace(const struct kube_client *client)
 static bool has_expired(const cJSON *credential)
 {
 	const char *text = json_string(credential, "status.expirationTimestamp", "");
-	struct tm expiry = {};
-	const char *zone = strptime(text, "%Y-%m-%dT%H:%M:%S", &expiry);
-	long offset;
+	int64_t expiry;
 
-	if (!zone)
-		return false;
-	strptime(zone + strspn(zone, ".0123456789"), "%z", &expiry);
-	offset = expiry.tm_gmtoff;
-	return timegm(&expiry) - offset < time(NULL) + EXPIRY_MARGIN_S;
+	return timestamp_parse(text, &expiry, NULL) == 0 && expiry < time(NULL) + EXPIRY_MARGIN_S;
 }
 
 static int read_exec_credential(struct kube_client *client, struct request_auth *auth,

@@ -10,7 +10,7 @@ struct kube_config;
 /* NULL or "" leaves a member unset. */
 struct kube_options {
 	/*
-	 * A file, or several joined by ':'. Unset: $KUBECONFIG, or else ~/.kube/config; and
+	 * A file, or several joined as in PATH. Unset: $KUBECONFIG, or else ~/.kube/config; and
 	 * if that chooses no cluster, the pod's service account.
 	 */
 	const char *kubeconfig;

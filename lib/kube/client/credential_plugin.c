@@ -1,11 +1,10 @@
 /* Credential plugins, such as kubelogin: client.authentication.k8s.io's ExecCredential. */
 #include <errno.h>
-#include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
 #include <string.h>
-#include <sys/wait.h>
 
+#include "lib/base/array.h"
+#include "lib/base/process.h"
+#include "lib/base/text.h"
 #include "lib/kube/client/kubeconfig.h"
 
 #define OUTPUT_MAX (1 << 20)
@@ -25,78 +24,49 @@ static char *make_exec_info(const struct kube_config *config, const cJSON *exec,
 	return cJSON_PrintUnformatted(info);
 }
 
-/* Runs in the child. If the plugin cannot start, the exit status is 126 or 127, as in a shell. */
-static void exec_plugin(const struct kube_config *config, const cJSON *exec, bool interactive,
-			int output)
-{
-	const cJSON *arguments = json_get(exec, "args");
-	const cJSON *variables = json_get(exec, "env");
-	char **argv = calloc(cJSON_GetArraySize(arguments) + 2, sizeof(*argv));
-	char *info = make_exec_info(config, exec, interactive);
-	int input = interactive ? STDIN_FILENO : open("/dev/null", O_RDONLY | O_CLOEXEC);
-	const cJSON *item;
-	size_t count = 0;
+ARRAY(words, char *);
 
-	if (!argv || !info || input < 0 || dup2(input, STDIN_FILENO) < 0 ||
-	    dup2(output, STDOUT_FILENO) < 0)
-		_exit(126);
-	argv[count++] = config->exec_command;
-	cJSON_ArrayForEach(item, arguments)
-		argv[count++] = cJSON_IsString(item) ? item->valuestring : cJSON_Print(item);
-	cJSON_ArrayForEach(item, variables)
-		setenv(json_string(item, "name", ""), json_string(item, "value", ""), 1);
-	setenv("KUBERNETES_EXEC_INFO", info, 1);
-	signal(SIGPIPE, SIG_DFL);
-	execvp(config->exec_command, argv);
-	_exit(errno == ENOENT ? 127 : 126);
+static void auto_words_clear(struct words *words)
+{
+	for (size_t i = 0; i < words->count; i++)
+		free(words->items[i]);
+	free(words->items);
 }
 
-static int read_output(int fd, char *buffer, size_t *size)
+/* Takes the word, where NULL means that memory ran out. A NULL follows the last. */
+static bool words_add(struct words *words, char *word)
 {
-	uint64_t deadline = monotonic_ms() + DEADLINE_MS;
+	char **end = word ? array_reserve(&words->items, words->count, 2, sizeof(word)) : NULL;
 
-	for (uint64_t now; (now = monotonic_ms()) < deadline;) {
-		ssize_t count;
-
-		if (poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, deadline - now) < 0)
-			return -errno;
-		count = read(fd, buffer + *size, OUTPUT_MAX - *size);
-		if (count == 0)
-			return *size < OUTPUT_MAX ? 0 : -EMSGSIZE;
-		if (count < 0 && errno != EAGAIN)
-			return -errno;
-		*size += count > 0 ? count : 0;
+	if (!end) {
+		free(word);
+		return false;
 	}
-	return -ETIMEDOUT;
+	end[0] = word;
+	end[1] = NULL;
+	words->count++;
+	return true;
 }
 
-/* Returns its wait status, or a negative errno. */
-static int run(const struct kube_config *config, const cJSON *exec, bool interactive, char *buffer,
-	       size_t *size)
+static int run(const struct kube_config *config, const cJSON *exec, struct process *process)
 {
-	int status = 0;
-	int ends[2];
-	pid_t child;
-	int err;
+	AUTO(free) char *info = make_exec_info(config, exec, process->interactive);
+	AUTO(words_clear) struct words arguments = {};
+	AUTO(words_clear) struct words variables = {};
+	const cJSON *args = json_get(exec, "args"), *env = json_get(exec, "env"), *item;
+	bool whole = info && process->output && words_add(&arguments, strdup(config->exec_command));
 
-	if (pipe(ends))
-		return -errno;
-	fcntl(ends[0], F_SETFD, FD_CLOEXEC);
-	fcntl(ends[1], F_SETFD, FD_CLOEXEC);
-	fcntl(ends[0], F_SETFL, O_NONBLOCK);
-	child = fork();
-	if (child == 0)
-		exec_plugin(config, exec, interactive, ends[1]);
-	err = child < 0 ? -errno : 0;
-	close(ends[1]);
-	if (!err)
-		err = read_output(ends[0], buffer, size);
-	close(ends[0]);
-	if (child > 0 && err)
-		kill(child, SIGKILL);
-	if (child > 0)
-		waitpid(child, &status, 0);
-	return err ?: status;
+	cJSON_ArrayForEach(item, args)
+		whole &= words_add(&arguments, cJSON_IsString(item) ? strdup(item->valuestring)
+								    : cJSON_Print(item));
+	cJSON_ArrayForEach(item, env)
+		whole &= words_add(&variables, text_printf("%s=%s", json_string(item, "name", ""),
+							   json_string(item, "value", "")));
+	if (!whole || !words_add(&variables, text_printf("KUBERNETES_EXEC_INFO=%s", info)))
+		return -ENOMEM;
+	process->arguments = arguments.items;
+	process->variables = variables.items;
+	return process_run(process);
 }
 
 int kube_exec_run(const struct kube_config *config, cJSON **out, struct parse_error *error)
@@ -107,25 +77,28 @@ int kube_exec_run(const struct kube_config *config, cJSON **out, struct parse_er
 	AUTO(cJSON_Delete) cJSON *credential = NULL;
 	AUTO(free) char *output = malloc(OUTPUT_MAX);
 	const char *command = config->exec_command;
-	size_t size = 0;
-	int status;
+	struct process process = { .interactive = interactive,
+				   .timeout_ms = DEADLINE_MS,
+				   .output = output,
+				   .output_max = OUTPUT_MAX };
+	int err;
 
 	if (strcmp(mode, "Always") == 0 && !interactive)
 		return parse_fail(error, -ENOTTY, 0, "credential plugin %s needs a terminal",
 				  command);
-	status = output ? run(config, exec, interactive, output, &size) : -ENOMEM;
-	if (status < 0)
-		return parse_fail(error, status, 0, "credential plugin %s: %s", command,
-				  strerror(-status));
-	if (WIFEXITED(status) && WEXITSTATUS(status) == 127)
-		return parse_fail(error, -ENOENT, 0, "credential plugin %s was not found. %s",
-				  command, json_string(exec, "installHint", "Install it."));
-	if (status)
+	err = run(config, exec, &process);
+	if (err == -ENOENT)
+		return parse_fail(error, err, 0, "credential plugin %s was not found. %s", command,
+				  json_string(exec, "installHint", "Install it."));
+	if (err)
+		return parse_fail(error, err, 0, "credential plugin %s: %s", command,
+				  strerror(-err));
+	if (process.signal || process.exit_status)
 		return parse_fail(error, -EACCES, 0, "credential plugin %s failed with %s %d",
-				  command, WIFEXITED(status) ? "status" : "signal",
-				  WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status));
+				  command, process.signal ? "signal" : "status",
+				  process.signal ?: process.exit_status);
 
-	if (json_parse(&credential, output, size, NULL) ||
+	if (json_parse(&credential, output, process.output_size, NULL) ||
 	    (!*json_string(credential, "status.token", "") &&
 	     !*json_string(credential, "status.clientCertificateData", "")))
 		return parse_fail(error, -EINVAL, 0,

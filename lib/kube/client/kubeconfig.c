@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/base/system.h"
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
 #include "lib/base/text.h"
@@ -43,11 +44,9 @@ static int join(char **out, const char *first, int first_length, const char *sec
 /* A relative path starts at the folder of the file that holds it. */
 static int resolve(char **out, const char *file, const char *path)
 {
-	const char *slash = strrchr(file, '/');
-
-	if (!is_set(path) || *path == '/' || !slash)
+	if (!is_set(path) || path_is_absolute(path))
 		return copy(out, path);
-	return join(out, file, slash + 1 - file, path);
+	return join(out, file, path_folder_length(file), path);
 }
 
 static int decode_base64(char **out, const char *text)
@@ -221,7 +220,7 @@ static int read_user(struct kube_config *config, const struct section *user, boo
 		return err;
 	if (copy(&token->text, json_string(user->body, "token", "")) ||
 	    resolve(&token->path, user->file, json_string(user->body, "tokenFile", "")) ||
-	    resolve(&config->exec_command, strchr(command, '/') ? user->file : "", command))
+	    resolve(&config->exec_command, path_folder_length(command) ? user->file : "", command))
 		return -ENOMEM;
 	return keep_body(&config->user, user);
 }
@@ -289,7 +288,7 @@ static int load_files(struct kube_config *config, const char *paths,
 	if (!files || !list)
 		return -ENOMEM;
 	while (rest) {
-		int err = add_file(files, strsep(&rest, ":"), error);
+		int err = add_file(files, strsep(&rest, PATH_LIST_SEPARATOR), error);
 
 		if (err && err != -ENOENT)
 			return err;
@@ -326,7 +325,7 @@ static bool is_in_pod(const struct kube_options *options)
 static int load_any(struct kube_config *config, const struct kube_options *options,
 		    struct parse_error *error)
 {
-	AUTO(free) char *in_home = text_printf("%s/.kube/config", getenv("HOME") ?: "");
+	AUTO(free) char *in_home = system_home_file(".kube/config");
 	const char *paths = getenv("KUBECONFIG");
 	int err;
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "lib/kube/decode/decoder.h"
+#include "lib/base/timestamp.h"
 #include "lib/base/intern.h"
 
 #define NAME_MAX_LENGTH 253
@@ -32,10 +33,9 @@ uint64_t kube_parse_version(const char *text)
 
 static int64_t read_time(struct decoder *d, const cJSON *mapping, const char *key)
 {
-	struct tm time = {};
+	int64_t seconds;
 
-	return strptime(decode_text(d, mapping, key), "%Y-%m-%dT%H:%M:%S", &time) ? timegm(&time)
-										  : 0;
+	return timestamp_parse(decode_text(d, mapping, key), &seconds, NULL) ? 0 : seconds;
 }
 
 static const char *read_name(struct decoder *d, const cJSON *metadata, const char *key,

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "lib/base/array.h"
+#include "lib/base/system.h"
 #include "lib/base/text.h"
 
 #define DEPTH_MAX 32
@@ -18,18 +20,15 @@ struct walk {
 /* It stops just past the size limit, so that the parser reports the excess. */
 static int read_standard_input(char **text, size_t *size, struct parse_error *error)
 {
-	FILE *out = open_memstream(text, size);
-	char buffer[BUFSIZ];
-	size_t total = 0;
-	size_t count;
+	for (size_t count = 1; count && *size <= YAML_MAX_BYTES; *size += count) {
+		char *end = array_reserve(text, *size, BUFSIZ + 1, 1);
 
-	if (!out)
-		return parse_fail(error, -ENOMEM, 0, "out of memory");
-	while (total <= YAML_MAX_BYTES && (count = fread(buffer, 1, sizeof(buffer), stdin)) > 0)
-		total += fwrite(buffer, 1, count, out);
-	if (ferror(out) | fclose(out) | ferror(stdin))
-		return parse_fail(error, -EIO, 0, "cannot be read");
-	return 0;
+		if (!end)
+			return parse_fail(error, -ENOMEM, 0, "out of memory");
+		count = fread(end, 1, BUFSIZ, stdin);
+		end[count] = '\0';
+	}
+	return ferror(stdin) ? parse_fail(error, -EIO, 0, "cannot be read") : 0;
 }
 
 static int visit_file(const struct walk *walk, const char *path)
@@ -61,7 +60,7 @@ static int is_visible(const struct dirent *entry)
 
 static int visit_folder(const struct walk *walk, const char *path, unsigned int depth)
 {
-	const char *slash = path[strlen(path) - 1] == '/' ? "" : "/";
+	const char *slash = path_folder_length(path) == strlen(path) ? "" : "/";
 	AUTO(free) struct dirent **names = NULL;
 	int count, err = 0;
 

@@ -8,6 +8,7 @@
 #include "lib/http/metrics.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
+#include "lib/base/timestamp.h"
 #include "tools/cli/core/table.h"
 
 #include <cmocka.h>
@@ -85,6 +86,37 @@ static void durations_need_their_units(void **state)
 		assert_int_equal(text_parse_duration(refused[i], &ms), -EINVAL);
 }
 
+static void timestamps_mean_the_same_in_every_zone(void **state)
+{
+	static const char *const same[] = {
+		"2001-09-09T01:46:40Z",	  "2001-09-09T07:16:40+05:30", "2001-09-09T07:16:40+0530",
+		"2001-09-08T17:46:40-08", "2001-09-09T01:46:40.000Z",
+	};
+	static const char *const bad[] = {
+		"",
+		"2001-13-01",
+		"2001-09-09T",
+		"2001-09-09T01:46:40",
+		"2001-09-09T24:00:00Z",
+		"2001-09-09T01:46:40+05:",
+		"2001-09-09T01:46:40Z ",
+	};
+	uint32_t fraction_ns;
+	int64_t seconds;
+
+	for (size_t i = 0; i < ARRAY_SIZE(same); i++) {
+		assert_int_equal(timestamp_parse(same[i], &seconds, NULL), 0);
+		assert_int_equal(seconds, 1000000000);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(bad); i++)
+		assert_int_equal(timestamp_parse(bad[i], &seconds, NULL), -EINVAL);
+	assert_int_equal(timestamp_parse("1970-01-02", &seconds, NULL), 0);
+	assert_int_equal(seconds, 86400);
+	assert_int_equal(timestamp_parse("1970-01-01T00:00:00.1234567899Z", &seconds, &fraction_ns),
+			 0);
+	assert_int_equal(fraction_ns, 123456789);
+}
+
 static void escaped_text_cannot_steer_a_terminal(void **state)
 {
 	char out[64];
@@ -139,6 +171,7 @@ int main(void)
 		cmocka_unit_test(families_never_mix),
 		cmocka_unit_test(blocks_tile_their_range),
 		cmocka_unit_test(durations_need_their_units),
+		cmocka_unit_test(timestamps_mean_the_same_in_every_zone),
 		cmocka_unit_test(escaped_text_cannot_steer_a_terminal),
 		cmocka_unit_test(tables_align_whatever_their_cells_hold),
 		cmocka_unit_test(label_values_stay_inside_their_quotes),

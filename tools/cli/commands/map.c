@@ -2,13 +2,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "lib/base/embed.h"
 #include "lib/flow/aggregate/graph.h"
 #include "tools/cli/flow/input.h"
-
-/* The assembler embeds the files of map/ as strings. The Makefile lists them too. */
-#define EMBED(name, path)                                                                        \
-	__asm__(".pushsection .rodata\n" #name ":\n.incbin \"" path "\"\n.byte 0\n.popsection"); \
-	extern const char name[] __attribute__((visibility("hidden")))
 
 EMBED(map_page, "tools/cli/commands/map/page.html");
 EMBED(map_style, "tools/cli/commands/map/style.css");

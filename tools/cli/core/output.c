@@ -2,6 +2,7 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "lib/base/system.h"
 #include "tools/cli/core/cli.h"
 
 #define LINE_MAX_BYTES 4096
@@ -38,10 +39,8 @@ void cli_print_line(const char *format, ...)
 bool cli_use_colour(void)
 {
 	const char *no_colour = getenv("NO_COLOR");
-	const char *terminal = getenv("TERM");
 
-	return isatty(STDOUT_FILENO) && !(no_colour && *no_colour) && terminal &&
-	       strcmp(terminal, "dumb") != 0;
+	return system_terminal_has_colour() && !(no_colour && *no_colour);
 }
 
 char *bytes_format(char out[BYTES_TEXT_SIZE], double bytes)

@@ -3,9 +3,10 @@
  * --name VALUE, --name=VALUE, -n VALUE or -nVALUE. They are never abbreviated, so adding one cannot
  * break a script.
  */
-#include <libgen.h>
 #include <string.h>
+#include <strings.h>
 
+#include "lib/base/system.h"
 #include "lib/base/array.h"
 #include "tools/cli/core/help.h"
 
@@ -215,16 +216,24 @@ static int compare_commands(const void *a, const void *b)
 		      (*(const struct command *const *)b)->name);
 }
 
+/* On Windows the name ends in .exe, and may be in either case. */
+static bool is_kubectl_plugin(const char *path)
+{
+	return strncasecmp(path + path_folder_length(path), "kubectl-weft",
+			   strlen("kubectl-weft")) == 0;
+}
+
 int cli_main(int argc, char **argv, const struct command **commands)
 {
 	struct cli cli = {
 		.commands = commands,
-		.cluster = argc > 0 && strcmp(basename(argv[0]), "kubectl-weft") == 0,
+		.cluster = argc > 0 && is_kubectl_plugin(argv[0]),
 		.args = calloc((size_t)argc + 1, sizeof(*cli.args)),
 	};
 	size_t count = 0;
 	int status;
 
+	system_prepare_command();
 	while (commands[count])
 		count++;
 	array_sort(commands, count, compare_commands);
