@@ -10,7 +10,7 @@ scripts = $(shell awk 'FNR == 1 && /^\#!.*$(1)/ { print FILENAME } { nextfile }'
 
 LINT_C = $(filter %.c %.h,$(FILES))
 LINT_BPF = $(filter bpf/%.c %.bpf.c,$(FILES))
-LINT_HOST = $(filter-out $(LINT_BPF),$(filter %.c,$(FILES)))
+LINT_HOST = $(filter-out $(LINT_BPF) tools/portable/%,$(filter %.c,$(FILES)))
 LINT_SHELL = $(sort $(filter %.sh,$(FILES)) $(call scripts,sh$$))
 LINT_PYTHON = $(sort $(filter %.py,$(FILES)) $(call scripts,python))
 

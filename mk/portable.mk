@@ -2,6 +2,9 @@
 # without tools/node, lib/linux, libmnl and libbpf, and with __linux__ undefined.
 
 PORTABLE_SOURCES := $(filter-out lib/linux/%,$(LIB_SOURCES)) $(call sources,tools/cli)
+# Only the agent calls these, so the builds for other systems leave them out.
+NODE_ONLY_SOURCES := lib/azure/% lib/flow/record/dns.c lib/kube/manifest/list_folder.c \
+	lib/kube/session/% lib/kube/watch/watch.c
 PORTABLE_CFLAGS := $(BASE_CFLAGS) -U__linux__
 portable_objects = $(patsubst %.c,$(BUILD)/portable/%.o,$(filter $(1)/%,$(PORTABLE_SOURCES)))
 
@@ -17,4 +20,4 @@ $(BUILD)/portable/weft: $(call portable_objects,tools/cli) $(BUILD)/portable/lib
 lint: lint-portable
 lint-portable: $(BUILD)/portable/weft
 	@echo portable
-	@tools/portable.py $< $(CC) $(PORTABLE_CFLAGS) $(PORTABLE_SOURCES)
+	@tools/portable/lint.py $< $(CC) $(PORTABLE_CFLAGS) $(PORTABLE_SOURCES)

@@ -1,5 +1,5 @@
-# Tests a tag, and then publishes the image, its SBOMs and the chart. The repository needs the
-# variable REGISTRY (HOST[/PATH]) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
+# Tests a tag, and then publishes the image, its SBOMs, the chart and kubectl weft. The repository
+# needs the variable REGISTRY (HOST[/PATH]) and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
 name: release
 on:
   push:
@@ -47,8 +47,46 @@ jobs:
           name: ${{ matrix.runner }}
           path: build/images/weft.tar
 
+  cli:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends make ca-certificates
+      - uses: actions/checkout@v4
+      # tools/setup takes Zig from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: make -j"$(nproc)" dist-cli RELEASE_URL="$URL"
+        env:
+          URL: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: cli
+          path: build/dist
+
+  # The lab has no Mac and no real Windows, so each archive must at least start on its own system.
+  cli-starts:
+    needs: cli
+    strategy:
+      matrix:
+        include:
+          - {runner: macos-15, unpack: tar -xzf *-darwin-arm64.tar.gz}
+          - {runner: macos-15-intel, unpack: tar -xzf *-darwin-amd64.tar.gz}
+          - {runner: windows-2025, unpack: 7z x *-windows-amd64.zip}
+    runs-on: ${{ matrix.runner }}
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: cli
+      - run: ${{ matrix.unpack }}
+      - run: test "$(./kubectl-weft version)" = "weft ${GITHUB_REF_NAME#v}"
+
   publish:
-    needs: [test, image]
+    needs: [test, image, cli-starts]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -58,7 +96,12 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
+          pattern: ubuntu-*
           path: build/images
+      - uses: actions/download-artifact@v4
+        with:
+          name: cli
+          path: build/dist
       - run: sudo tools/setup push
       - name: Log in
         env:
@@ -68,6 +111,7 @@ jobs:
           skopeo login --username "$NAME" --password-stdin "${REGISTRY%%/*}" <<<"$PASSWORD"
           helm registry login --username "$NAME" --password-stdin "${REGISTRY%%/*}" <<<"$PASSWORD"
       - run: tools/image/push.py "$REGISTRY" build/images/*/weft.tar >build/digests.txt
-      - run: make dist && gh release create "$GITHUB_REF_NAME" build/weft-*.tar.gz build/digests.txt
+      - run: make dist
+      - run: gh release create "$GITHUB_REF_NAME" build/weft-*.tar.gz build/digests.txt build/dist/*
         env:
           GH_TOKEN: ${{ github.token }}

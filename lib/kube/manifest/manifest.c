@@ -206,20 +206,3 @@ bool manifest_is_named(const char *name)
 	       (!strcasecmp(suffix, ".yaml") || !strcasecmp(suffix, ".yml") ||
 		!strcasecmp(suffix, ".json"));
 }
-
-static int is_manifest(const struct dirent *entry)
-{
-	return entry->d_type != DT_DIR && manifest_is_named(entry->d_name);
-}
-
-static int compare_names(const struct dirent **a, const struct dirent **b)
-{
-	return strcmp((*a)->d_name, (*b)->d_name);
-}
-
-int manifest_list_folder(const char *path, struct dirent ***out)
-{
-	int count = scandir(path, out, is_manifest, compare_names);
-
-	return count < 0 ? -errno : count;
-}

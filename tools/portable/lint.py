@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""Looks for uses of Linux in a program: tools/portable.py PROGRAM COMPILER FLAG... SOURCE...
+"""Looks for uses of Linux in a program: tools/portable/lint.py PROGRAM COMPILER FLAG... SOURCE...
 
 It refuses a header of Linux that one of Weft's own files includes, and a call to a function that
 is named after a Linux system call and is not in POSIX. `make lint` runs it.
