@@ -14,35 +14,36 @@
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
 	host_module, links_module, routes_module, tunnel_module, uplinks_module, vnet_module,
 	ipam_module, policy_module, endpoints_module, gateways_module, bandwidth_module,
-	services_module, capture_module, flows_module, conflist_module, unenforced_module,
-	readonly_module;
+	egress_gateway_module, services_module, capture_module, flows_module, conflist_module,
+	unenforced_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
  * start with the folder that holds the module.
  */
 static const struct module *const modules[] = {
-	&cluster_module,    /* cluster: the store of Kubernetes objects */
-	&flow_needs_module, /* flow: asks for objects before the first list */
-	&datapath_module,   /* datapath: loads the BPF programs and maps */
-	&rollback_module,   /* datapath: keeps an older release from starting on newer maps */
-	&host_module,	    /* host: uplinks, addresses and MTU */
-	&links_module,	    /* host: the host's other interfaces */
-	&vnet_module,	    /* host: the NICs that IMDS lists, with ipam: vnet */
-	&routes_module,	    /* fabric: routes to other nodes */
-	&tunnel_module,	    /* fabric: the overlay's tunnel device */
-	&uplinks_module,    /* host: the uplinks' programs */
-	&ipam_module,	    /* ipam: pod addresses */
-	&policy_module,	    /* policy: network policy */
-	&endpoints_module,  /* endpoint: CNI requests, and the pods' interfaces */
-	&gateways_module,   /* endpoint: pods that route for other ranges */
-	&bandwidth_module,  /* endpoint: pods' bandwidth limits */
-	&services_module,   /* service: Services and hostPorts */
-	&capture_module,    /* flow: packet capture */
-	&flows_module,	    /* flow: flow records */
-	&conflist_module,   /* conflist: installs the CNI configuration */
-	&unenforced_module, /* cluster: other plugins' policies, which Weft ignores */
-	&readonly_module,   /* flow: the read-only socket */
+	&cluster_module,	/* cluster: the store of Kubernetes objects */
+	&flow_needs_module,	/* flow: asks for objects before the first list */
+	&datapath_module,	/* datapath: loads the BPF programs and maps */
+	&rollback_module,	/* datapath: keeps an older release from starting on newer maps */
+	&host_module,		/* host: uplinks, addresses and MTU */
+	&links_module,		/* host: the host's other interfaces */
+	&vnet_module,		/* host: the NICs that IMDS lists, with ipam: vnet */
+	&routes_module,		/* fabric: routes to other nodes */
+	&tunnel_module,		/* fabric: the overlay's tunnel device */
+	&uplinks_module,	/* host: the uplinks' programs */
+	&ipam_module,		/* ipam: pod addresses */
+	&policy_module,		/* policy: network policy */
+	&endpoints_module,	/* endpoint: CNI requests, and the pods' interfaces */
+	&gateways_module,	/* endpoint: pods that route for other ranges */
+	&bandwidth_module,	/* endpoint: pods' bandwidth limits */
+	&egress_gateway_module, /* egress: egress gateway policies */
+	&services_module,	/* service: Services and hostPorts */
+	&capture_module,	/* flow: packet capture */
+	&flows_module,		/* flow: flow records */
+	&conflist_module,	/* conflist: installs the CNI configuration */
+	&unenforced_module,	/* cluster: other plugins' policies, which Weft ignores */
+	&readonly_module,	/* flow: the read-only socket */
 	NULL,
 };
 

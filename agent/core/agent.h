@@ -44,6 +44,7 @@ struct agent {
 	struct endpoints *endpoints;
 	struct gateways *gateways;
 	struct bandwidth *bandwidth;
+	struct egress_view *egress;
 	struct services *services;
 	struct flows *flows;
 

@@ -22,6 +22,8 @@ static const struct {
 	[TABLE_ENDPOINTS] = { "weft_endpoints", false },
 	[TABLE_ROUTES] = { "weft_routes", false },
 	[TABLE_GATEWAYS] = { "weft_gateways", false },
+	[TABLE_EGRESS] = { "weft_egress", false },
+	[TABLE_EXITS] = { "weft_exits", false },
 	[TABLE_SHAPERS] = { "weft_shapers", false },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },

@@ -42,6 +42,10 @@ const struct endpoint *endpoint_by_ifindex(const struct endpoints *endpoints, ui
 const struct endpoint *endpoint_by_pod(const struct endpoints *endpoints, const char *pod_namespace,
 				       const char *pod_name);
 
+/* The store's Pod for this very sandbox, or NULL. */
+const struct kube_pod *pods_find(const struct endpoints *endpoints,
+				 const struct endpoint *endpoint);
+
 /* Oldest first: pass NULL to start; NULL comes after the last. */
 const struct endpoint *endpoint_next(const struct endpoints *endpoints,
 				     const struct endpoint *previous);

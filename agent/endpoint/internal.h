@@ -202,10 +202,6 @@ bool add_step(struct endpoints *endpoints, uint64_t deadline_ns);
 /* Whether the endpoint is a sandbox of this Pod, by name and UID. */
 bool pods_match(const struct endpoint *endpoint, const struct kube_pod *pod);
 
-/* The store's Pod for this very sandbox, or NULL. */
-const struct kube_pod *pods_find(const struct endpoints *endpoints,
-				 const struct endpoint *endpoint);
-
 /* The flags under POD_FLAGS that the Pod asks for. It may be NULL. */
 #define POD_FLAGS ENDPOINT_NO_SERVICES
 uint16_t pods_flags(const struct kube_pod *pod);

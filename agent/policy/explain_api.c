@@ -31,6 +31,7 @@ static void answer(const struct explainer *explainer, struct api_request *reques
 		.store = explainer->agent->store,
 		.settings = explainer->settings,
 		.local_pods = &local_pods,
+		.egress = explainer->agent->egress,
 		.from = api_query(request, "from") ?: "",
 		.to = api_query(request, "to") ?: "",
 		.port = api_query(request, "port") ?: "",

@@ -102,6 +102,8 @@ struct packet {
 	__u32 tick;
 	__u32 generation; /* read before any table, so that a change is never missed */
 	__be32 outer_source;
+	__u32 egress_id; /* the VNI, on the hop to or from an egress gateway; else 0 in the tunnel
+			  */
 	__u8 hook;
 	bool probe_neighbour;
 	bool header_added; /* on an uplink: it came without a link-layer header, and has one now */

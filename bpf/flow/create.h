@@ -13,10 +13,10 @@
 /* An insert into a full table is tried this often, with an eviction before each retry. */
 #define INSERT_TRIES 8
 
-/* A packet that is already on its way to a pod is never addressed to a Service. */
+/* A packet that is already on its way to a pod or a gateway is never addressed to a Service. */
 WEFT_INLINE bool may_be_frontend(const struct packet *pkt)
 {
-	if (pkt->hook == HOOK_TO_POD || pkt->hook == HOOK_TO_TUNNEL)
+	if (pkt->hook == HOOK_TO_POD || pkt->hook == HOOK_TO_TUNNEL || came_by_egress_hop(pkt))
 		return false;
 	return !flow_is_from_outside(&pkt->flow) || !endpoint_find(&pkt->head.key.tuple.daddr);
 }
@@ -89,7 +89,8 @@ SUBPROG weft_create_fill(struct __sk_buff *skb)
 	tuple_reverse(&reply->out, &pkt->head.key.tuple);
 	reply->generation = pkt->generation;
 	reply->seen_tick = pkt->tick;
-	reply->flags |= CONN_REPLY | (orig->flags & (CONN_SERVICE | CONN_FROM_NODE));
+	reply->flags |=
+		CONN_REPLY | (orig->flags & (CONN_SERVICE | CONN_FROM_NODE | CONN_EGRESS_GATEWAY));
 	reply->phase = orig->phase;
 	reply->owner = orig->owner;
 	reply->reply.last_ns = orig->orig.start_ns;
@@ -231,6 +232,9 @@ SUBPROG weft_conn_create(struct __sk_buff *skb)
 		return DROP_IMPOSSIBLE;
 	if (on_uplink(pkt) && !uplink_packet_is_ours(skb, pkt))
 		return OUTCOME_PASS;
+	why = may_be_egress_probe(pkt) ? weft_egress_probe(skb) : OUTCOME_ABSENT;
+	if (why != OUTCOME_ABSENT)
+		return why;
 	flow_from_packet(skb, pkt);
 	pkt->egress = 0;
 	pkt->ingress = 0;

@@ -124,6 +124,9 @@ WEFT_INLINE bool icmp_error_find_conn(struct packet *pkt, const struct node_stat
 	reverse = conn ? conn_find_reverse(&pkt->flow.reply_key, key, conn) : NULL;
 	if (!reverse || conn_is_expired(node, key->proto, conn, reverse, pkt->tick))
 		return false;
+	if (came_by_egress_hop(pkt) &&
+	    (!(conn->flags & CONN_EGRESS_GATEWAY) || conn->peer != pkt->outer_source))
+		return false;
 	/* A pod may send an error only from the address that the connection leads to. */
 	if (scope_is_pod(key->scope) && !addr_equal(&pkt->head.key.tuple.saddr, &key->tuple.saddr))
 		return false;

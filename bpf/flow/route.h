@@ -4,9 +4,7 @@
  */
 #pragma once
 
-#include "bpf/net/gateway.h"
-#include "bpf/net/next_hop.h"
-#include "bpf/policy/policy.h"
+#include "bpf/flow/egress_gateway.h"
 
 /* The caller then sets the key, and the original entry's tuple and flags. */
 WEFT_INLINE void flow_clear(struct flow *flow)
@@ -21,6 +19,10 @@ WEFT_INLINE void flow_from_packet(const struct __sk_buff *skb, struct packet *pk
 	pkt->flow.orig.out = pkt->head.key.tuple;
 	if (pkt->hook >= HOOK_TO_POD && !skb->ingress_ifindex)
 		pkt->flow.orig.flags = CONN_FROM_NODE;
+	if (came_by_egress_hop(pkt)) {
+		pkt->flow.orig.flags = CONN_EGRESS_GATEWAY;
+		pkt->flow.orig.peer = pkt->outer_source;
+	}
 }
 
 WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_value *pod)
@@ -49,9 +51,14 @@ WEFT_INLINE bool source_fits_uplink(const struct ip_addr *saddr, enum route_kind
 	return kind != ROUTE_LOCAL && !belongs_inside(kind, node) && !endpoint_find(saddr);
 }
 
-/* False if the packet came through the tunnel from a node that does not own its source address. */
+/*
+ * False if the packet came through the tunnel from a node that does not own its source address. One
+ * on the hop of an egress gateway is checked against its entry instead.
+ */
 WEFT_INLINE bool tunnel_source_fits(const struct packet *pkt)
 {
+	if (came_by_egress_hop(pkt))
+		return is_other_node(pkt->outer_source);
 	return pkt->head.key.scope != SCOPE_TUNNEL ||
 	       (pkt->outer_source &&
 		route_find(&pkt->head.key.tuple.saddr).tunnel == pkt->outer_source);
@@ -89,6 +96,10 @@ SUBPROG weft_flow_check_source(void)
 		flow->reply.via = VIA_TUNNEL;
 		route = route_find(saddr);
 		flow->reply.peer = route.tunnel;
+		/* No node is known to own a VNet address, so a gateway takes any node's word. */
+		if (flow->orig.flags & CONN_EGRESS_GATEWAY && !node_is_overlay(node) &&
+		    is_other_node(flow->orig.peer))
+			flow->reply.peer = flow->orig.peer;
 		flow->source_kind = route.kind;
 		return flow->reply.peer ? 0 : DROP_STALE_OR_UNROUTABLE_IP;
 	}
@@ -168,11 +179,16 @@ SUBPROG weft_flow_route(struct __sk_buff *skb)
 		return why;
 
 	pod = endpoint_find(&orig->out.daddr);
+	if (pod && flow->key.scope == SCOPE_TUNNEL && orig->flags & CONN_EGRESS_GATEWAY)
+		return DROP_TUNNEL_SOURCE_MISMATCH;
 	if (pod)
 		return route_to_pod(flow, pod);
 
 	route = route_find(&orig->out.daddr);
 	flow->route_kind = route.kind;
+	why = egress_route(skb, pkt, flow);
+	if (why != OUTCOME_PASS)
+		return why;
 	if (route.kind == ROUTE_GATEWAY)
 		return route_to_gateway(flow);
 	flow->via_host = takes_host_stack(flow, route);

@@ -67,14 +67,18 @@ SUBPROG weft_flow_snat(void)
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct flow *flow;
-	bool needed;
+	bool needed, by_gateway;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	flow = &pkt->flow;
 	needed = snat_is_needed(flow, node);
-	if (reaches_tunnel_port(flow, node, needed || flow->via_host))
+	by_gateway = flow->orig.flags & CONN_EGRESS_GATEWAY;
+	if (reaches_tunnel_port(flow, node, needed || by_gateway || flow->via_host))
 		return DROP_TUNNEL_PORT_BLOCKED;
+	/* Routing has given it its address. */
+	if (by_gateway)
+		return 0;
 	if (needed && !snat_address(&flow->orig.out.saddr, flow, node))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
 	if (!needed && flow->client.ifindex && flow->orig.via == VIA_UPLINK)

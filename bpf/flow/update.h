@@ -72,6 +72,8 @@ SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 	why = flow_revalidate(skb, pkt, must_check_backend(pkt, orig));
 	if (why)
 		return is_syn_or_init(&pkt->head) ? OUTCOME_ABSENT : why;
+	if (egress_route_changed(orig, &flow->orig))
+		return OUTCOME_ABSENT;
 
 	conn->peer = resolved->peer;
 	conn->flags = (conn->flags & ~CONN_CAPTURE) | (resolved->flags & CONN_CAPTURE);
@@ -242,6 +244,17 @@ SUBPROG weft_update_remove(void)
 	return OUTCOME_ABSENT;
 }
 
+WEFT_INLINE int update_check_tunnel(const struct packet *pkt, const struct conn_value *conn)
+{
+	if (pkt->head.key.scope != SCOPE_TUNNEL)
+		return 0;
+	if (pkt->egress_id || conn->flags & CONN_EGRESS_GATEWAY)
+		return weft_egress_check_hop(conn);
+	if (conn->generation == pkt->generation && conn_has_tunnel_peer(conn, pkt->outer_source))
+		return 0;
+	return tunnel_source_fits(pkt) ? 0 : DROP_TUNNEL_SOURCE_MISMATCH;
+}
+
 /* Fills pkt->conn. OUTCOME_ABSENT means that there is no connection, so one must be created. */
 SUBPROG weft_conn_update(struct __sk_buff *skb)
 {
@@ -260,10 +273,9 @@ SUBPROG weft_conn_update(struct __sk_buff *skb)
 	conn = bpf_map_lookup_elem(&weft_conns, &pkt->head.key);
 	if (!conn)
 		return OUTCOME_ABSENT;
-	if ((conn->generation != pkt->generation ||
-	     !conn_has_tunnel_peer(conn, pkt->outer_source)) &&
-	    !tunnel_source_fits(pkt))
-		return DROP_TUNNEL_SOURCE_MISMATCH;
+	why = update_check_tunnel(pkt, conn);
+	if (why)
+		return why == OUTCOME_ABSENT ? weft_update_remove() : why;
 	reverse = conn_find_reverse(&reverse_key, &pkt->head.key, conn);
 	if (!reverse && conn->flags & CONN_REPLY && conn_is_being_created(conn, pkt->tick))
 		return OUTCOME_ABSENT;

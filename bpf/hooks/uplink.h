@@ -37,6 +37,7 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 		return OUTCOME_PASS;
 	pkt->head.key.scope = SCOPE_TUNNEL;
 	pkt->hook = HOOK_FROM_TUNNEL;
+	pkt->egress_id = 0;
 
 	conn = fast_path_lookup(pkt, true);
 	if (conn && conn->via == VIA_POD && !(conn->flags & CONN_CAPTURE))

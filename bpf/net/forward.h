@@ -8,6 +8,7 @@
 #pragma once
 
 #include "bpf/base/report.h"
+#include "bpf/net/egress_hop.h"
 #include "bpf/net/loopback.h"
 #include "bpf/net/next_hop.h"
 #include "bpf/net/refragment.h"
@@ -201,9 +202,11 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 		eth->h_proto = bpf_htons(ETH_P_IP);
 		tunnel_write_header((void *)(eth + 1), node, &pkt->conn, size,
 				    pkt->head.traits & TRAIT_V6);
+		if (pkt->conn.flags & CONN_EGRESS_GATEWAY)
+			((struct tunnel_header *)(eth + 1))->vni = bpf_htonl(pkt->egress_id << 8);
 		return forward_to_uplink(skb, pkt, node, hook);
 	}
-	why = weft_tunnel_set_key(skb, pkt->conn.peer, !oversized);
+	why = weft_tunnel_set_key(skb, pkt->conn.peer, tunnel_vni(pkt), !oversized);
 	if (why)
 		return why;
 	return hook == HOOK_TO_TUNNEL ? OUTCOME_PASS
@@ -284,6 +287,8 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
 		return DROP_PACKET_REWRITE_FAILED;
 	why = rewrite(skb, pkt, routed);
+	if (!why && conn->flags & CONN_EGRESS_GATEWAY && conn->via == VIA_TUNNEL)
+		why = weft_egress_hop_prepare(skb);
 	if (why)
 		return why;
 

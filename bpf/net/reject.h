@@ -209,7 +209,9 @@ WEFT_INLINE int send_back(struct __sk_buff *skb, const struct packet *pkt,
 	mac_copy(eth->h_dest, sender_mac);
 	if (pkt->hook == HOOK_FROM_POD)
 		MAC_SET(eth->h_source, GATEWAY_MAC);
-	if (pkt->hook == HOOK_FROM_TUNNEL && weft_tunnel_set_key(skb, pkt->outer_source, false))
+	if (pkt->hook == HOOK_FROM_TUNNEL &&
+	    weft_tunnel_set_key(skb, pkt->outer_source,
+				pkt->egress_id ? EGRESS_ID_REPLY : TUNNEL_VNI, false))
 		return TC_ACT_SHOT;
 	redirect_handled(skb, node, skb->ifindex, pkt->hook >= HOOK_TO_POD ? BPF_F_INGRESS : 0);
 	return TC_ACT_REDIRECT;

@@ -118,11 +118,11 @@ WEFT_INLINE int tunnel_remove_header(struct __sk_buff *skb, struct headers *head
 }
 
 /* Prepares a frame for the kernel's device, which takes the destination from the tunnel key. */
-SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, int dont_fragment)
+SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, __u32 vni, int dont_fragment)
 {
 	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
 	struct bpf_tunnel_key key = {
-		.tunnel_id = TUNNEL_VNI,
+		.tunnel_id = vni,
 		.remote_ipv4 = bpf_ntohl(peer),
 		.tunnel_ttl = TUNNEL_TTL,
 	};
@@ -137,15 +137,21 @@ SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, int dont_fragmen
 }
 
 /*
- * The node that sent a frame which the kernel's device decapsulated, or 0. This is not inlined, to
- * keep the key out of the hook's stack frame, which counts toward the 512 bytes of every call
- * chain.
+ * The node that sent a frame which the kernel's device decapsulated, or 0. It also sets
+ * pkt->egress_id. This is not inlined, to keep the key out of the hook's stack frame, which counts
+ * toward the 512 bytes of every call chain.
  */
 SUBPROG weft_tunnel_key_source(struct __sk_buff *skb)
 {
+	struct packet *pkt = packet_state();
 	struct bpf_tunnel_key key = {};
 
-	if (bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0) || key.tunnel_id != TUNNEL_VNI)
+	if (!pkt)
 		return 0;
-	return bpf_htonl(key.remote_ipv4);
+	pkt->egress_id = 0;
+	if (bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0))
+		return 0;
+	if (key.tunnel_id >= EGRESS_ID_REPLY)
+		pkt->egress_id = key.tunnel_id;
+	return key.tunnel_id == TUNNEL_VNI || pkt->egress_id ? bpf_htonl(key.remote_ipv4) : 0;
 }

@@ -51,6 +51,7 @@ enum conn_flag {
 	CONN_NAT = 1 << 3,	    /* the tuple changes */
 	CONN_CAPTURE = 1 << 4,	    /* the pod is reached through its veth: see ENDPOINT_CAPTURE */
 	CONN_KEEPS_SOURCE = 1 << 5, /* from format 1, which masqueraded only on uplinks */
+	CONN_EGRESS_GATEWAY = 1 << 6,
 };
 
 /* TCP's state, simplified. It selects the timeout. */

@@ -28,7 +28,8 @@
 	X(PACKET_REWRITE_FAILED, 265, "the kernel refused to change the packet")                  \
 	X(SERVICE_NOT_FOUND, 280, "no Service has this address of the Service range")             \
 	X(MULTICAST_UNSUPPORTED, 281, "pods have no multicast or broadcast")                      \
-	X(BANDWIDTH_EXCEEDED, 290, "the queue of the pod's bandwidth limit is full")
+	X(BANDWIDTH_EXCEEDED, 290, "the queue of the pod's bandwidth limit is full")              \
+	X(NO_EGRESS_GATEWAY, 194, "no egress gateway can send this from its policy's address")
 
 enum drop {
 	DROP_NONE,

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "weft/conntrack.h"
+#include "weft/egress_gateway.h"
 #include "weft/node.h"
 #include "weft/policy.h"
 #include "weft/routes.h"

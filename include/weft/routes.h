@@ -10,6 +10,7 @@ enum endpoint_flag {
 	ENDPOINT_NO_IMDS = 1 << 1,
 	ENDPOINT_CAPTURE = 1 << 2, /* deliver through the host end, where a packet socket sees it */
 	ENDPOINT_SHAPED = 1 << 6,  /* the same, because its ingress bandwidth is limited there */
+	ENDPOINT_EGRESS_CLOSED = 1 << 7, /* weft_egress has no room for it, so it stays inside */
 };
 
 /* No policy applies in this direction. */

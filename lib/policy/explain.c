@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "lib/policy/egress_gateway.h"
 #include "lib/policy/explain_targets.h"
 #include "lib/base/addr.h"
 
@@ -315,6 +316,10 @@ static cJSON *follow(struct report *report, const struct target *to)
 	evaluate_end(report, &path, EGRESS);
 	follow_source_nat(report, &path);
 	evaluate_end(report, &path, INGRESS);
+	if (!path.reason && !to->end.owner.namespace)
+		path.reason = egress_explain(report->query->store, report->query->settings,
+					     report->query->egress, &from->owner, &to->end.addr,
+					     path.json);
 
 	cJSON_AddStringToObject(path.json, "verdict", verdict_name(path.reason, path.audited));
 	if (path.reason)

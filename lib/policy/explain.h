@@ -8,6 +8,7 @@ struct explain_query {
 	const struct store *store;
 	const struct policy_settings *settings;
 	const struct local_pods *local_pods; /* a running agent's; NULL for manifests alone */
+	const struct egress_view *egress;    /* the same */
 
 	const char *from; /* an address, or [KIND/]NAMESPACE/NAME of a pod or a workload */
 	const char *to;	  /* the same, or svc/NAMESPACE/NAME */

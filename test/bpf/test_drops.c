@@ -39,6 +39,17 @@ static void allow_fragments_in(void)
 	rig_rule(SET_IN, "b", RULE_PROTO_FRAGMENT, 0, ALLOW);
 }
 
+static void send_a_to_x_by_no_gateway(void)
+{
+	struct egress_key key = { EGRESS_SOURCE_BITS + ADDR_BITS,
+				  egress_source(rig_ifindex[LINK_A], frame_family),
+				  host_named("x") };
+	struct egress_choice choice = { .id = EGRESS_ID_MAX };
+
+	assert_int_equal(table_put(rig, TABLE_EGRESS, &key, &choice), 0);
+	datapath_commit(rig);
+}
+
 static void reject(void)
 {
 	datapath_node(rig)->flags |= NODE_REJECT_DENIED;
@@ -93,6 +104,13 @@ static void node_lacks_the_family(void)
 
 /* clang-format off */
 static const struct script scripts[] = {
+	SCRIPT("without its egress gateway, a flow does not leave by its own node",
+	       SEND_AS(FROM_A, "udp a:5000 > x:6", TO_WIRE, "udp n1:5000 > x:6"),
+	       THEN(send_a_to_x_by_no_gateway),
+	       DROP(FROM_A, "udp a:5000 > x:6", NO_EGRESS_GATEWAY),
+	       DROP(FROM_A, "tcp a:5000 > x:6 S", NO_EGRESS_GATEWAY),
+	       SEND_AS(FROM_A, "udp a:5000 > y:6", TO_WIRE, "udp n1:5000 > y:6"),
+	       THEN(isolate_a), DROP(FROM_A, "udp a:5001 > x:6", POLICY_DENIED)),
 	SCRIPT("a pod cannot forge its source",
 	       DROP(FROM_A, "udp b:5 > c:6", INVALID_SOURCE_IP),
 	       DROP(FROM_A, "udp n1:5 > x:6", INVALID_SOURCE_IP),

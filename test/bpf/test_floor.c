@@ -31,7 +31,8 @@ static const int tc_helpers[] = {
 	HELPER(redirect_peer),	    HELPER(redirect_neigh),	HELPER(fib_lookup),
 	HELPER(skc_lookup_tcp),	    HELPER(sk_lookup_udp),	HELPER(sk_release),
 	HELPER(sk_fullsock),	    HELPER(sk_storage_get),	HELPER(get_socket_cookie),
-	HELPER(skb_change_head),    HELPER(clone_redirect),
+	HELPER(skb_change_head),    HELPER(clone_redirect),	HELPER(get_hash_recalc),
+	HELPER(skb_change_type),
 };
 
 static const int socket_helpers[] = {

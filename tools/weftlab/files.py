@@ -26,7 +26,8 @@ FIRST_NODE_PORT = 30100
 
 
 def _is_namespaced(kind: str) -> bool:
-    return kind not in ("Namespace", "Node", "ServiceCIDR") and not kind.startswith("Cluster")
+    cluster_wide = ("CiliumEgressGatewayPolicy", "Namespace", "Node", "ServiceCIDR")
+    return kind not in cluster_wide and not kind.startswith("Cluster")
 
 
 def _full_name(kind: str, name: str) -> str:

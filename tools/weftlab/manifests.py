@@ -18,6 +18,7 @@ API_VERSIONS = {
     **dict.fromkeys(
         ("CiliumCIDRGroup", "CiliumClusterwideNetworkPolicy", "CiliumNetworkPolicy"), "cilium.io/v2"
     ),
+    "CiliumEgressGatewayPolicy": "cilium.io/v2",
     "EndpointSlice": "discovery.k8s.io/v1",
     "Lease": "coordination.k8s.io/v1",
     "NetworkPolicy": "networking.k8s.io/v1",

@@ -33,6 +33,9 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumegressgatewaypolicies]
+    verbs: [list, watch]
   # To warn that these are not enforced.
   - apiGroups: [cilium.io]
     resources: [ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]

@@ -5,6 +5,7 @@
 #include "lib/kube/decode/decoder.h"
 #include "lib/base/timestamp.h"
 #include "lib/base/intern.h"
+#include "lib/kube/objects/egress_policy.h"
 
 #define NAME_MAX_LENGTH 253
 
@@ -17,13 +18,19 @@ union any_object {
 	struct kube_policy policy;
 	struct kube_lease lease;
 	struct kube_service_cidr service_cidr;
+	struct kube_egress_policy egress_policy;
 };
 
 static void (*const decoders[KUBE_KIND_COUNT])(struct decoder *, struct kube_object *) = {
-	[KUBE_NODE] = decode_node,	 [KUBE_POD] = decode_pod,
-	[KUBE_SERVICE] = decode_service, [KUBE_SLICE] = decode_slice,
-	[KUBE_POLICY] = decode_policy,	 [KUBE_CLUSTER_POLICY] = decode_cluster_policy,
-	[KUBE_LEASE] = decode_lease,	 [KUBE_SERVICE_CIDR] = decode_service_cidr,
+	[KUBE_NODE] = decode_node,
+	[KUBE_POD] = decode_pod,
+	[KUBE_SERVICE] = decode_service,
+	[KUBE_SLICE] = decode_slice,
+	[KUBE_POLICY] = decode_policy,
+	[KUBE_CLUSTER_POLICY] = decode_cluster_policy,
+	[KUBE_LEASE] = decode_lease,
+	[KUBE_SERVICE_CIDR] = decode_service_cidr,
+	[KUBE_EGRESS_POLICY] = decode_egress_policy,
 };
 
 uint64_t kube_parse_version(const char *text)

@@ -124,5 +124,6 @@ void decode_lease(struct decoder *d, struct kube_object *object);
 void decode_service(struct decoder *d, struct kube_object *object);
 void decode_service_cidr(struct decoder *d, struct kube_object *object);
 void decode_slice(struct decoder *d, struct kube_object *object);
+void decode_egress_policy(struct decoder *d, struct kube_object *object);
 void decode_policy(struct decoder *d, struct kube_object *object);
 void decode_cluster_policy(struct decoder *d, struct kube_object *object);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "lib/base/intern.h"
+#include "lib/kube/objects/egress_policy.h"
 
 const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
 	[KUBE_NODE] = { "Node", "v1", "nodes", sizeof(struct kube_node), false, NULL },
@@ -23,6 +24,9 @@ const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
 	[KUBE_SERVICE_CIDR] = { "ServiceCIDR", "networking.k8s.io/v1", "servicecidrs",
 				sizeof(struct kube_service_cidr), false,
 				"networking.k8s.io/v1beta1" },
+	[KUBE_EGRESS_POLICY] = { "CiliumEgressGatewayPolicy", "cilium.io/v2",
+				 "ciliumegressgatewaypolicies", sizeof(struct kube_egress_policy),
+				 false, "cilium.io/v2" },
 };
 
 const struct kube_object *kube_object_ref(const struct kube_object *object)

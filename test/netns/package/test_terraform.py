@@ -155,7 +155,14 @@ def test_a_pod_subnet_pool_fits_the_module_without_a_cycle(tofu):
 
 @pytest.mark.parametrize(
     "example",
-    ["minimal", "existing-vnet", "private", "environments/staging", "environments/production"],
+    [
+        "minimal",
+        "existing-vnet",
+        "private",
+        "egress-gateway",
+        "environments/staging",
+        "environments/production",
+    ],
 )
 def test_an_example_is_valid(tofu, example):
     tofu.init(f"examples/{example}")

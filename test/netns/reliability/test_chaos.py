@@ -54,7 +54,7 @@ def assert_tables_are_those_of_a_fresh_agent(lab, settings):
 
 
 def test_nothing_is_lost_leaked_or_let_through(make_lab):
-    lab = make_lab(control="api", nodes=3, dual_stack=True, install=False)
+    lab = make_lab(control="api", nodes=3, dual_stack=True, install=False, cilium_crds=True)
     chaos = Chaos(lab, SEED)
     samples = []
     if FAULTS >= SOAK:

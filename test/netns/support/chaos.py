@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from egress_tools import apply_everywhere, egress_policy, gateway, leaves_from
 from overlay import PORT, uplink_down
 from sandboxes import Sandbox, ask, endpoints
 from service_helpers import node_port, service
@@ -42,7 +43,7 @@ class Chaos:
         self.settings = {"kubeconfig": str(kubeconfig), "flows.historyMiB": 1}
         for node in lab.nodes:
             lab.start_agent(node, self.settings)
-        self.streams = self.open_streams()
+        self.streams = self.open_streams() + self.open_egress_streams()
         self.stopping = threading.Event()
         self.vault = self.start_intruders()
 
@@ -71,6 +72,20 @@ class Chaos:
             ]:
                 reaches(lab, *target, protocol)
                 streams.append(Stream(lab, *target, protocol).start(0.1, PATIENCE))
+        return streams
+
+    def open_egress_streams(self):
+        """From a pod with bandwidth limits, by an egress gateway."""
+        lab, labels = self.lab, {"role": "billing"}
+        limits = {f"kubernetes.io/{side}-bandwidth": "10M" for side in ("ingress", "egress")}
+        apply_everywhere(lab, egress_policy("steady", labels, gateway("node2")))
+        pod = lab.add_pod("steady/billing", "node1", labels, annotations=limits)
+        self.egress_server = serve(lab, "outside", PORT + 1)
+        streams = []
+        for family, protocol in itertools.product(lab.families, ("tcp", "udp")):
+            target = pod, lab.address("outside", family), PORT + 1
+            leaves_from(lab, *target, lab.address("node2", family), protocol)
+            streams.append(Stream(lab, *target, protocol).start(0.1, PATIENCE))
         return streams
 
     def start_intruders(self):
@@ -107,6 +122,8 @@ class Chaos:
 
     def check_traffic(self):
         assert self.vault.seen == [], "a denied packet was delivered"
+        sources = {source for _, source, _ in self.egress_server.seen}
+        assert sources == set(self.lab.addresses("node2")), "a packet bypassed its gateway"
         for stream in self.streams:
             lost = [reply.outcome for reply in stream.replies if not reply]
             assert not lost, f"{stream.protocol} to {stream.peer}"

@@ -163,6 +163,20 @@ static void print_side(const cJSON *path, const char *direction)
 		print_tier(tier, direction);
 }
 
+static void print_egress_gateway(const cJSON *gateway)
+{
+	const char *policy = json_string(gateway, "policy", NULL);
+	const char *node = json_string(gateway, "node", NULL);
+	const char *source =
+		json_string(gateway, "address", json_string(gateway, "interface", "no address"));
+
+	if (policy && node)
+		cli_print_line("  route: by the egress gateway %s, from %s (%s)", node, source,
+			       policy);
+	else if (policy)
+		cli_print_line("  route: by an egress gateway, but none is available (%s)", policy);
+}
+
 static const char *describe_reason(const char *reason)
 {
 #define X(name, number, meaning)        \
@@ -209,6 +223,7 @@ static void print_report(const cJSON *reply)
 			       describe_end(destination, json_get(item, "destination")), number,
 			       json_string(reply, "protocol", ""));
 		print_side(item, "egress");
+		print_egress_gateway(json_get(item, "egressGateway"));
 		print_side(item, "ingress");
 		putchar('\n');
 		dropped += json_get(item, "reason") != NULL;

@@ -1,0 +1,7 @@
+terraform {
+  required_version = ">= 1.9"
+  required_providers {
+    azurerm = { source = "hashicorp/azurerm", version = "~> 4.74" }
+    helm    = { source = "hashicorp/helm", version = "~> 3.0" }
+  }
+}
