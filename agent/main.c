@@ -7,7 +7,9 @@
 
 #include "agent/core/agent.h"
 #include "agent/datapath/datapath.h"
+#include "lib/base/file.h"
 #include "lib/base/log.h"
+#include "weft/supervision.h"
 
 #define EXIT_USAGE 2
 
@@ -15,7 +17,7 @@ extern const struct module cluster_module, flow_needs_module, datapath_module, r
 	host_module, links_module, routes_module, tunnel_module, uplinks_module, vnet_module,
 	ipam_module, policy_module, endpoints_module, gateways_module, bandwidth_module,
 	egress_gateway_module, services_module, capture_module, flows_module, conflist_module,
-	unenforced_module, readonly_module;
+	unenforced_module, successor_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -43,6 +45,7 @@ static const struct module *const modules[] = {
 	&flows_module,		/* flow: flow records */
 	&conflist_module,	/* conflist: installs the CNI configuration */
 	&unenforced_module,	/* cluster: other plugins' policies, which Weft ignores */
+	&successor_module,	/* cluster: a newer agent that has failed on this node */
 	&readonly_module,	/* flow: the read-only socket */
 	NULL,
 };
@@ -59,6 +62,10 @@ static const char usage[] =
 	"      --kubeconfig FILE  Reach the API server with this kubeconfig\n"
 	"      --print-config     Print every key with its meaning and value, and exit\n"
 	"      --preflight        Load every BPF program, attach none, and exit\n"
+	"      --check            Test the settings, the API server, the programs and the\n"
+	"                         maps' migration beside the running agent, and exit\n"
+	"      --trial            Exit when ready, if the next step would change the\n"
+	"                         format of the maps\n"
 	"  -h, --help             Print this help\n"
 	"      --version          Print the version\n";
 
@@ -69,6 +76,8 @@ static const struct option long_options[] = {
 	{ "kubeconfig", required_argument, NULL, 'k' },
 	{ "print-config", no_argument, NULL, 'p' },
 	{ "preflight", no_argument, NULL, 't' },
+	{ "check", no_argument, NULL, 'C' },
+	{ "trial", no_argument, NULL, 'T' },
 	{ "help", no_argument, NULL, 'h' },
 	{ "version", no_argument, NULL, 'v' },
 	{},
@@ -78,6 +87,8 @@ struct options {
 	const char *config_path;
 	bool print_config;
 	bool preflight;
+	bool check;
+	bool trial;
 	bool help;
 	bool version;
 };
@@ -98,6 +109,8 @@ static bool parse_options(int argc, char **argv, struct options *options)
 			options->config_path = optarg;
 		options->print_config |= option == 'p';
 		options->preflight |= option == 't';
+		options->check |= option == 'C';
+		options->trial |= option == 'T';
 		options->help |= option == 'h';
 		options->version |= option == 'v';
 	}
@@ -121,7 +134,7 @@ static int load_settings(struct config *config, const char *path, int argc, char
 	return err;
 }
 
-static int serve(struct config *config)
+static int serve(struct config *config, const struct options *options)
 {
 	AUTO(agent_close) struct agent *agent = NULL;
 	bool json = strcmp(config_string(config, "log.format"), "json") == 0;
@@ -137,8 +150,16 @@ static int serve(struct config *config)
 		(void)setrlimit(RLIMIT_NOFILE, &files);
 	}
 
-	err = agent_open(&agent, config, modules);
-	return err ? err : agent_run(agent);
+	if (options->check) {
+		err = agent_check(config, modules);
+		return err == -EDOM ? EXIT_CHANGE_REFUSED : err ? EXIT_FAILURE : EXIT_SUCCESS;
+	}
+	if (agent_open(&agent, config, modules, options->trial))
+		return EXIT_FAILURE;
+	err = agent_run(agent);
+	if (err == -EINPROGRESS && agent->on_trial)
+		return EXIT_TRIAL_PASSED;
+	return err ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 /* For weft doctor --preflight, which reads the exit status and the cause on standard output. */
@@ -171,12 +192,21 @@ static int run(const struct options *options, int argc, char **argv)
 		config_print(config, stdout);
 		return EXIT_SUCCESS;
 	}
-	return serve(config) ? EXIT_FAILURE : EXIT_SUCCESS;
+	return serve(config, options);
+}
+
+static void leave_cause(void)
+{
+	const char *path = getenv(CAUSE_FILE_VARIABLE);
+
+	if (path)
+		(void)file_write_atomic(path, log_last_error(), strlen(log_last_error()), 0600);
 }
 
 int main(int argc, char **argv)
 {
 	struct options options = {};
+	int status;
 
 	if (!parse_options(argc, argv, &options)) {
 		fputs("Try weftd --help.\n", stderr);
@@ -187,5 +217,8 @@ int main(int argc, char **argv)
 		return EXIT_SUCCESS;
 	}
 
-	return options.preflight ? preflight() : run(&options, argc, argv);
+	status = options.preflight ? preflight() : run(&options, argc, argv);
+	if (status)
+		leave_cause();
+	return status;
 }

@@ -51,6 +51,7 @@ static const struct config_key keys[] = {
 	  .help = "How long the agent goes on watching other nodes' pods once nothing needs them." },
 	{ .name = "namespace",
 	  .type = CONFIG_STRING,
+	  .cluster_wide = true,
 	  .help = "Where the Leases of address blocks are kept. Without it: the credentials' "
 		  "namespace, else kube-system." },
 	{},
@@ -209,6 +210,16 @@ static void cluster_start(struct agent *agent)
 	timer_arm(agent->cluster->names_overdue, NAMES_PATIENCE_MS);
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 		watch_resume(&agent->cluster->session->watches[kind]);
+}
+
+/* Reading every kind shows that the address, the credentials and the role are right. */
+static int cluster_check(struct agent *agent)
+{
+	int err = cluster_open(agent);
+
+	if (!err)
+		cluster_start(agent);
+	return err;
 }
 
 static void cluster_close(struct agent *agent)
@@ -402,6 +413,7 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 const struct module cluster_module = {
 	.name = "cluster",
 	.keys = keys,
+	.check = cluster_check,
 	.open = cluster_open,
 	.start = cluster_start,
 	.close = cluster_close,

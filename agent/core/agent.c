@@ -3,27 +3,20 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 
 #include "agent/core/api.h"
 #include "agent/core/internal.h"
 #include "agent/core/reconciler.h"
-#include "lib/base/file.h"
 #include "lib/base/log.h"
 
-#define LOCK_NAME "weftd.lock"
-#define LOCK_WAIT_MS 3000
-
-static const struct config_key agent_keys[] = {
+const struct config_key agent_keys[] = {
 	{ "nodeName", CONFIG_STRING,
 	  .help = "The name of this node's Node object. Empty means $NODE_NAME, or else the host name." },
 	{ "ipam", CONFIG_ENUM, "overlay",
 	  "Where pods' addresses come from: blocks of podCIDRs, tunnelled between nodes, or the VNet.",
-	  .choices = CONFIG_CHOICES("overlay", "vnet") },
+	  .choices = CONFIG_CHOICES("overlay", "vnet"), .cluster_wide = true },
 	{ "podCIDRs", CONFIG_PREFIXES, "10.244.0.0/16",
 	  .help = "The cluster's pod ranges, which also say whether pods get IPv4, IPv6 or both. For the overlay, one for each family, and on AKS the same as --pod-cidr. With ipam: vnet, the node subnets." },
 	{ "runDir", CONFIG_STRING, RUN_DIR_DEFAULT,
@@ -74,47 +67,14 @@ static int find_node_name(struct agent *agent)
 	return agent->node_name ? 0 : fail_errno(-ENOMEM, "cannot start");
 }
 
-/* Two agents would fight over the tables. One that was just killed takes a moment to let go. */
-static int lock_run_dir(struct agent *agent)
-{
-	uint64_t deadline = monotonic_ms() + LOCK_WAIT_MS;
-	char path[PATH_MAX];
-	int err = file_make_dirs(agent->run_dir, 0700);
-
-	if (err || chmod(agent->run_dir, 0700))
-		return fail_errno(err ?: -errno, "cannot use %s as runDir", agent->run_dir);
-
-	snprintf(path, sizeof(path), "%s/" LOCK_NAME, agent->run_dir);
-	agent->core->lock_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-	if (agent->core->lock_fd < 0)
-		return fail_errno(-errno, "cannot open %s", path);
-
-	while (flock(agent->core->lock_fd, LOCK_EX | LOCK_NB)) {
-		if (errno != EWOULDBLOCK)
-			return fail_errno(-errno, "cannot lock %s", path);
-		if (monotonic_ms() > deadline)
-			return fail(-EBUSY, "another weftd is running: it holds %s", path);
-		usleep(20000);
-	}
-	return 0;
-}
-
 static int open_core(struct agent *agent)
 {
-	char path[PATH_MAX];
-	int err = find_node_name(agent);
+	int err = run_dir_open(agent);
 
-	if (!err)
-		err = loop_open(agent);
-	if (!err)
-		err = lock_run_dir(agent);
 	if (err)
 		return err;
-
 	log_info("weftd %s starting on node %s", WEFT_VERSION, agent->node_name);
-	snprintf(path, sizeof(path), "%s/" SOCKET_NAME, agent->run_dir);
-	err = api_open(&agent->api, agent->base, path);
-	return err ? err : report_open(agent);
+	return report_open(agent);
 }
 
 static int open_modules(struct agent *agent)
@@ -140,9 +100,10 @@ static int open_modules(struct agent *agent)
 static void on_repair_interval(void *agent)
 {
 	reconcilers_verify(agent);
+	run_dir_repair_files(agent);
 }
 
-int agent_open(struct agent **out, struct config *config, const struct module *const *modules)
+int agent_new(struct agent **out, struct config *config, const struct module *const *modules)
 {
 	AUTO(agent_close) struct agent *agent = calloc(1, sizeof(*agent));
 	int err;
@@ -157,6 +118,23 @@ int agent_open(struct agent **out, struct config *config, const struct module *c
 	agent->run_dir = config_string(config, "runDir");
 	agent->ipam_mode = config_enum(config, "ipam");
 
+	err = find_node_name(agent);
+	if (!err)
+		err = loop_open(agent);
+	if (!err)
+		*out = take(agent);
+	return err;
+}
+
+int agent_open(struct agent **out, struct config *config, const struct module *const *modules,
+	       bool on_trial)
+{
+	AUTO(agent_close) struct agent *agent = NULL;
+	int err = agent_new(&agent, config, modules);
+
+	if (err)
+		return err;
+	agent->on_trial = on_trial;
 	err = open_core(agent);
 	if (!err)
 		err = open_modules(agent);
@@ -184,12 +162,13 @@ void agent_close(struct agent *agent)
 		while (core->modules_opened) {
 			const struct module *module = core->modules[--core->modules_opened];
 
-			if (module->close)
+			if (module->close && (module->check || !core->checking))
 				module->close(agent);
 		}
 		reconcilers_free(agent);
 		loop_close(agent);
 		auto_close(&core->lock_fd);
+		cJSON_Delete(core->running_config);
 		free(core->node_name);
 		free(core);
 	}

@@ -51,6 +51,9 @@ struct agent {
 	/* Set by a module whose events may run before the others open: agent_run_in_thread(). */
 	bool has_early_work;
 
+	/* The agent stops when it is ready, instead of moving the maps to a new format. */
+	bool on_trial;
+
 	struct agent_core *core;
 };
 
@@ -58,6 +61,12 @@ struct agent {
 struct module {
 	const char *name;
 	const struct config_key *keys;
+
+	/*
+	 * For `weftd --check`, in place of open: finds what would make open fail, and logs it. It
+	 * changes nothing, since another agent is running. Only close is called afterwards.
+	 */
+	int (*check)(struct agent *agent);
 
 	/* Runs before the agent serves anyone. A failure, which it must log, stops the agent. */
 	int (*open)(struct agent *agent);
@@ -67,6 +76,12 @@ struct module {
 
 	/* Runs at the end of a turn in which agent_is_ready() has changed. */
 	void (*readiness_changed)(struct agent *agent);
+
+	/*
+	 * Writes again whichever of its files runDir lacks. It runs every repairInterval, and at
+	 * once if the folder has been emptied.
+	 */
+	void (*repair_files)(struct agent *agent);
 
 	/* Also called after its own open failed. Leaves the kernel's state alone. */
 	void (*close)(struct agent *agent);
@@ -106,6 +121,11 @@ void agent_ready(struct agent *agent, const char *condition);
 /* False until every module has opened. See also delays_readiness in reconciler.h. */
 bool agent_is_ready(const struct agent *agent);
 
+/* ---- For a module's check function ---- */
+
+/* Fails, and logs the advice, if the running agent has another value for the key. */
+int agent_require_unchanged(const struct agent *agent, const char *key, const char *advice);
+
 /* ---- The loop ---- */
 
 /* The agent owns the timer. */
@@ -126,7 +146,14 @@ void agent_stop(struct agent *agent, int error);
 int agent_config_new(struct config **out, const struct module *const *modules);
 
 /* Opens the modules in order. They close in reverse. The config must outlive the agent. */
-int agent_open(struct agent **out, struct config *config, const struct module *const *modules);
+int agent_open(struct agent **out, struct config *config, const struct module *const *modules,
+	       bool on_trial);
+
+/*
+ * Runs the modules' checks, and waits for the conditions that they declare. -EDOM means that the
+ * settings must not be rolled out while other agents run.
+ */
+int agent_check(struct config *config, const struct module *const *modules);
 
 /* Returns what agent_stop() was given. */
 int agent_run(struct agent *agent);

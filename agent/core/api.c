@@ -25,6 +25,8 @@ struct route {
 
 struct api {
 	struct sockaddr_un address;
+	struct event_base *base;
+	struct stat file; /* the socket's, as it was bound */
 	struct http_server *server;
 	struct http_pool pool;
 	struct route *routes;
@@ -209,27 +211,53 @@ static const struct http_service service = {
 	.on_free = on_free,
 };
 
-static int start_server(struct api *api, struct event_base *base, const char *path)
+static int start_server(struct api *api)
 {
 	AUTO(close) int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	const char *path = api->address.sun_path;
 
+	/* The file takes its mode from the socket, so other users never have access to it. */
+	if (fd < 0 || fchmod(fd, 0600) || (unlink(path) && errno != ENOENT) ||
+	    bind(fd, (const struct sockaddr *)&api->address, sizeof(api->address)) ||
+	    stat(path, &api->file))
+		return -errno;
+	api->pool.limit = API_OPEN_REQUESTS_MAX;
+	http_server_close(take(api->server));
+	return http_server_open(&api->server, api->base, take_fd(&fd), &service, &api->pool, api);
+}
+
+static int listen_at(struct api *api, struct event_base *base, const char *path)
+{
 	if (strlen(path) >= sizeof(api->address.sun_path))
 		return -ENAMETOOLONG;
 	api->address.sun_family = AF_UNIX;
 	memcpy(api->address.sun_path, path, strlen(path));
+	api->base = base;
+	return start_server(api);
+}
 
-	/* The file takes its mode from the socket, so other users never have access to it. */
-	if (fd < 0 || fchmod(fd, 0600) || (unlink(path) && errno != ENOENT) ||
-	    bind(fd, (const struct sockaddr *)&api->address, sizeof(api->address)))
-		return -errno;
-	api->pool.limit = API_OPEN_REQUESTS_MAX;
-	return http_server_open(&api->server, base, take_fd(&fd), &service, &api->pool, api);
+static bool is_reachable(const struct api *api)
+{
+	struct stat file;
+
+	return api->server && stat(api->address.sun_path, &file) == 0 &&
+	       file.st_dev == api->file.st_dev && file.st_ino == api->file.st_ino;
+}
+
+int api_repair(struct api *api)
+{
+	int err;
+
+	if (is_reachable(api))
+		return 0;
+	err = start_server(api);
+	return err ? err : 1;
 }
 
 int api_open(struct api **out, struct event_base *base, const char *socket_path)
 {
 	AUTO(api_close) struct api *api = calloc(1, sizeof(*api));
-	int err = api ? start_server(api, base, socket_path) : -ENOMEM;
+	int err = api ? listen_at(api, base, socket_path) : -ENOMEM;
 
 	if (err)
 		return fail_errno(err, "cannot listen on %s", socket_path);
@@ -241,10 +269,9 @@ void api_close(struct api *api)
 {
 	if (!api)
 		return;
-	if (api->server) {
-		http_server_close(api->server);
+	if (is_reachable(api))
 		unlink(api->address.sun_path);
-	}
+	http_server_close(api->server);
 	free(api->routes);
 	free(api);
 }

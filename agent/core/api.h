@@ -43,6 +43,9 @@ enum api_code {
 	API_FULL = 507,
 };
 
+/* Listens again, ending all requests, if the socket's file has gone. Returns 1 if it did. */
+int api_repair(struct api *api);
+
 /* These two log their failures. */
 int api_open(struct api **out, struct event_base *base, const char *socket_path);
 

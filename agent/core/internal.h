@@ -18,9 +18,15 @@ struct agent_core {
 	const struct module *const *modules; /* ends with NULL */
 	size_t modules_opened;		     /* counts one whose open failed */
 	bool opened;
-	int lock_fd;
 	uint64_t started_ms;
 	char *node_name;
+
+	/* check.c */
+	bool checking;
+	cJSON *running_config; /* NULL if no agent answered */
+
+	/* run_dir.c */
+	int lock_fd;
 
 	/* loop.c */
 	struct timer *timers;
@@ -43,8 +49,20 @@ struct agent_core {
 	int listener_error;
 };
 
+extern const struct config_key agent_keys[];
+
+/* An agent with a name and a loop, which has touched nothing on the node. */
+int agent_new(struct agent **out, struct config *config, const struct module *const *modules);
+
+/* Takes the folder's lock, listens on its socket, and from then on puts both back if they go. */
+int run_dir_open(struct agent *agent);
+void run_dir_repair_files(struct agent *agent);
+
 int loop_open(struct agent *agent);
 void loop_close(struct agent *agent);
+
+/* NULL if every condition is met. */
+const struct condition *first_unmet(const struct agent *agent);
 
 /* Tells the log and the modules if the agent's readiness has changed. */
 void readiness_announce(struct agent *agent);
@@ -58,4 +76,5 @@ void reconcilers_free(struct agent *agent);
 
 /* Serves status, settings, logs and metrics, on the socket and on metrics.address. */
 int report_open(struct agent *agent);
+int report_check(const struct agent *agent);
 void report_close(struct agent *agent);

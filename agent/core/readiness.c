@@ -33,7 +33,7 @@ void agent_ready(struct agent *agent, const char *condition)
 	set_condition(agent, condition, true);
 }
 
-static const struct condition *first_unmet(const struct agent *agent)
+const struct condition *first_unmet(const struct agent *agent)
 {
 	const struct condition *condition = agent->core->conditions;
 

@@ -220,10 +220,20 @@ static void listen_on_port(void *context)
 		return;
 
 	err = http_listener_open(&core->listener, agent->base, address, serve_port, agent);
-	if (err && err != -EINVAL && err != core->listener_error)
+	if (err && err != core->listener_error)
 		log_warn("cannot serve metrics and probes on %s, and will keep trying: %s", address,
 			 strerror(-err));
 	core->listener_error = err;
+}
+
+int report_check(const struct agent *agent)
+{
+	const char *address = config_string(agent->config, "metrics.address");
+
+	if (*address && http_listener_port(address) < 0)
+		return fail(-EINVAL, "metrics.address: expected ADDRESS:PORT or :PORT, not \"%s\"",
+			    address);
+	return 0;
 }
 
 int report_open(struct agent *agent)
@@ -237,12 +247,11 @@ int report_open(struct agent *agent)
 		{ "/v1/logs", get_logs },
 		{ "/v1/metrics", get_metrics },
 	};
-	int err = 0;
+	int err = report_check(agent);
 
+	if (err)
+		return err;
 	listen_on_port(agent);
-	if (agent->core->listener_error == -EINVAL)
-		return fail(-EINVAL, "metrics.address: expected ADDRESS:PORT or :PORT, not \"%s\"",
-			    config_string(agent->config, "metrics.address"));
 	if (agent->core->listener_error &&
 	    agent_every(agent, LISTEN_RETRY_MS, listen_on_port, agent))
 		return fail_errno(-ENOMEM, "cannot start");

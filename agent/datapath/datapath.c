@@ -50,10 +50,9 @@ static int open_usage(struct datapath *datapath)
 	return 0;
 }
 
-int datapath_open(struct datapath **out, const struct datapath_options *options)
+static int datapath_new(struct datapath **out, const struct datapath_options *options)
 {
 	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
-	int error;
 
 	if (datapath) {
 		memset(datapath->pipeline_fds, -1, sizeof(datapath->pipeline_fds));
@@ -61,7 +60,33 @@ int datapath_open(struct datapath **out, const struct datapath_options *options)
 	}
 	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
 		return fail_errno(-ENOMEM, "cannot open the dataplane");
+	*out = take(datapath);
+	return 0;
+}
+
+int datapath_rehearse(struct datapath **out, const struct datapath_options *options)
+{
+	AUTO(datapath_close) struct datapath *datapath = NULL;
+	int error = datapath_new(&datapath, options);
+
+	if (error)
+		return error;
+	datapath->rehearsal = true;
 	error = datapath_load(datapath, options);
+	if (!error)
+		error = inherit_entries(datapath, ROLE_BY_DATAPLANE);
+	if (!error)
+		*out = take(datapath);
+	return error;
+}
+
+int datapath_open(struct datapath **out, const struct datapath_options *options)
+{
+	AUTO(datapath_close) struct datapath *datapath = NULL;
+	int error = datapath_new(&datapath, options);
+
+	if (!error)
+		error = datapath_load(datapath, options);
 	if (!error)
 		error = open_node(datapath);
 	if (!error)
@@ -104,7 +129,7 @@ void datapath_close(struct datapath *datapath)
 
 struct node_state *datapath_node(struct datapath *datapath)
 {
-	return datapath->node;
+	return datapath->rehearsal ? &datapath->handover.node : datapath->node;
 }
 
 const struct conn_usage *datapath_usage(const struct datapath *datapath)

@@ -39,6 +39,14 @@ struct datapath_options {
 };
 
 int datapath_open(struct datapath **out, const struct datapath_options *options);
+
+/*
+ * Loads the programs over the pinned maps, and copies those that a handover would replace. It pins,
+ * attaches and writes nothing that the running programs use. The result is only for
+ * datapath_migration() and reading datapath_node().
+ */
+int datapath_rehearse(struct datapath **out, const struct datapath_options *options);
+
 void datapath_close(struct datapath *datapath);
 DEFINE_AUTO(struct datapath *, datapath_close)
 

@@ -48,6 +48,7 @@ struct datapath {
 	struct bpf_object *object;
 	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless two_threads */
 	char *pin_dir; /* NULL for a private dataplane */
+	bool rehearsal;
 	struct node_state *node;
 	struct node_state committed_node; /* as of the last commit */
 	bool uncommitted;

@@ -131,14 +131,38 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 	timer_arm(sweeper.timer, result > 0 ? SLICE_PAUSE_MS : interval_ms);
 }
 
+static struct datapath_options options_of(const struct config *config)
+{
+	struct datapath_options options = { .pin_dir = config_string(config, "pinDir"),
+					    .two_threads = true };
+
+	read_capacities(config, options.capacity);
+	return options;
+}
+
 static int load(void *context)
 {
 	struct agent *agent = context;
-	struct datapath_options options = { .pin_dir = config_string(agent->config, "pinDir"),
-					    .two_threads = true };
+	struct datapath_options options = options_of(agent->config);
 
-	read_capacities(agent->config, options.capacity);
 	return datapath_open(&agent->datapath, &options);
+}
+
+static bool format_changes(const struct agent *agent)
+{
+	return datapath_migration(agent->datapath).format < MAPS_VERSION;
+}
+
+static int datapath_module_check(struct agent *agent)
+{
+	struct datapath_options options = options_of(agent->config);
+	int error = datapath_rehearse(&agent->datapath, &options);
+
+	if (error || !format_changes(agent))
+		return error;
+	/* After its trial, the new pod turns Ready by probing the old agent. */
+	return agent_require_unchanged(agent, "metrics.address",
+				       "change it once this release runs on every node");
 }
 
 static void go_live(struct agent *agent)
@@ -147,6 +171,11 @@ static void go_live(struct agent *agent)
 
 	if (datapath_is_live(agent->datapath))
 		return;
+	if (agent->on_trial) {
+		log_info("the trial has passed: the new tables were filled");
+		agent_stop(agent, -EINPROGRESS);
+		return;
+	}
 	error = datapath_go_live(agent->datapath);
 	if (error) {
 		agent_stop(agent, error);
@@ -182,6 +211,7 @@ static int datapath_module_open(struct agent *agent)
 
 	if (error)
 		return error;
+	agent->on_trial &= format_changes(agent);
 	write_limits(agent->config, datapath_node(agent->datapath));
 	log_handover(agent->datapath);
 
@@ -268,6 +298,7 @@ static void datapath_module_metrics(struct agent *agent, struct metrics *metrics
 const struct module datapath_module = {
 	.name = "datapath",
 	.keys = keys,
+	.check = datapath_module_check,
 	.open = datapath_module_open,
 	.start = datapath_module_start,
 	.readiness_changed = datapath_module_readiness_changed,

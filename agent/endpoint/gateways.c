@@ -209,6 +209,23 @@ static void on_disturbed(int ifindex, void *context)
 		on_endpoint(endpoint, ENDPOINT_ADDED, gateways);
 }
 
+static int read_ranges(const struct agent *agent, struct gateway_ranges *ranges)
+{
+	struct parse_error error;
+	int err = gateway_ranges_parse(ranges, config_json(agent->config, "gateways"), &error);
+
+	return err ? fail(err, "gateways: %s", error.message) : 0;
+}
+
+static int gateways_check(struct agent *agent)
+{
+	struct gateway_ranges ranges = {};
+	int err = read_ranges(agent, &ranges);
+
+	gateway_ranges_clear(&ranges);
+	return err;
+}
+
 static int gateways_open(struct agent *agent)
 {
 	static const struct reconciler_ops ops = { "gateways", 0, step, verify,
@@ -217,16 +234,14 @@ static int gateways_open(struct agent *agent)
 						       .link_disturbed = on_disturbed };
 	struct gateways *gateways = agent->gateways = calloc(1, sizeof(*gateways));
 	struct store_subscriber subscriber = { KINDS, on_change, on_batch, gateways };
-	struct parse_error error;
 	int err;
 
 	if (!gateways)
 		return -ENOMEM;
 	gateways->agent = agent;
-	err = gateway_ranges_parse(&gateways->ranges, config_json(agent->config, "gateways"),
-				   &error);
+	err = read_ranges(agent, &gateways->ranges);
 	if (err)
-		return fail(err, "gateways: %s", error.message);
+		return err;
 	gateways->installed = table_count(agent->datapath, TABLE_GATEWAYS) > 0;
 	if (!gateways->ranges.count && !gateways->installed)
 		return 0;
@@ -314,6 +329,7 @@ static void gateways_status(struct agent *agent, struct status *status)
 const struct module gateways_module = {
 	.name = "gateways",
 	.keys = keys,
+	.check = gateways_check,
 	.open = gateways_open,
 	.close = gateways_close,
 	.status = gateways_status,

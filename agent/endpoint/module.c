@@ -218,6 +218,21 @@ static int endpoints_open(struct agent *agent)
 	return err ? fail_errno(err, "cannot track endpoints") : sandboxes_restore(endpoints);
 }
 
+/* A rebuilt sandbox gets its record from adopt_complete(). */
+static void repair_records(struct agent *agent)
+{
+	const char *dir = agent->endpoints->record_dir;
+	struct sandbox *sandbox;
+
+	DL_FOREACH(agent->endpoints->sandboxes, sandbox) {
+		const struct endpoint *endpoint = &sandbox->endpoint;
+
+		if (!endpoint->rebuilt && !record_exists(dir, endpoint->host_interface) &&
+		    !record_save(dir, endpoint, sandbox->state == SANDBOX_DISCONNECTED))
+			host_count_repair(agent->host, REPAIR_FILE, endpoint->host_interface);
+	}
+}
+
 /* The API has closed already, and so no ADD is pending. */
 static void endpoints_close(struct agent *agent)
 {
@@ -238,6 +253,7 @@ const struct module endpoints_module = {
 	.name = "endpoints",
 	.open = endpoints_open,
 	.readiness_changed = on_readiness,
+	.repair_files = repair_records,
 	.close = endpoints_close,
 	.status = report_status,
 	.metrics = report_metrics,

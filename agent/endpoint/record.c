@@ -322,6 +322,13 @@ int record_load(const char *dir, const char *host_interface, struct endpoint *ou
 	return 0;
 }
 
+bool record_exists(const char *dir, const char *host_interface)
+{
+	char path[PATH_MAX];
+
+	return !record_path(path, dir, host_interface) && !access(path, F_OK);
+}
+
 void record_delete(const char *dir, const char *host_interface)
 {
 	char path[PATH_MAX];

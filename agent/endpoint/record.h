@@ -29,4 +29,5 @@ bool endpoint_note_pod(struct endpoint *endpoint, const struct kube_pod *pod);
 int record_save(const char *dir, const struct endpoint *endpoint, bool disconnected);
 int record_load(const char *dir, const char *host_interface, struct endpoint *out,
 		bool *disconnected, struct parse_error *error);
+bool record_exists(const char *dir, const char *host_interface);
 void record_delete(const char *dir, const char *host_interface);

@@ -241,7 +241,7 @@ static void list_nodes(struct api_request *request, void *context)
 }
 
 /* Routing such a range into the tunnel would take the node off the network. */
-static int check_pod_ranges(const struct agent *agent)
+static int check_pod_ranges(struct agent *agent)
 {
 	const struct ip_prefix *ranges;
 	size_t count = config_prefixes(agent->config, "podCIDRs", &ranges);
@@ -344,6 +344,7 @@ static void routes_metrics(struct agent *agent, struct metrics *metrics)
 const struct module routes_module = {
 	.name = "nodes",
 	.keys = keys,
+	.check = check_pod_ranges,
 	.open = routes_open,
 	.close = routes_close,
 	.status = routes_status,

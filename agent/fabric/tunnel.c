@@ -50,7 +50,7 @@ struct tunnel {
 static const struct config_key keys[] = {
 	{ "tunnel.port", CONFIG_INT, "8472",
 	  "The overlay's UDP port, which must be the same on every node and open between them.",
-	  .min = 1, .max = UINT16_MAX },
+	  .min = 1, .max = UINT16_MAX, .cluster_wide = true },
 	{},
 };
 
@@ -439,11 +439,12 @@ static void tunnel_status(struct agent *agent, struct status *status)
 	status_summary(status, "VXLAN on UDP port %u, through " TUNNEL_DEVICE, tunnel->port);
 	cJSON_AddNumberToObject(status_fields(status), "port", tunnel->port);
 	if (tunnel->problem[0])
-		status_problem(status,
-			       "If another CNI's VXLAN device holds the port, delete it or change "
-			       "tunnel.port on every node. Otherwise check that the vxlan module "
-			       "loads, and that IPv6 is on if podCIDRs has an IPv6 range.",
-			       "%s", tunnel->problem);
+		status_problem(
+			status,
+			"If another CNI's VXLAN device holds the port, delete it: "
+			"`ip -d link show type vxlan` names it. Otherwise check that the "
+			"vxlan module loads, and that IPv6 is on if podCIDRs has an IPv6 range.",
+			"%s", tunnel->problem);
 }
 
 const struct module tunnel_module = {

@@ -133,7 +133,7 @@ static void on_room(evutil_socket_t fd, short what, void *exporter)
 	exporter_wake(exporter);
 }
 
-static int add_filters(struct exporter *exporter, const struct config *config)
+static int add_filters(struct filter *filter, const struct config *config)
 {
 	const char *const *terms;
 	size_t count = config_strings(config, "flows.export.filters", &terms);
@@ -146,12 +146,21 @@ static int add_filters(struct exporter *exporter, const struct config *config)
 		if (!name)
 			return fail_errno(-ENOMEM, "cannot export flows");
 		strsep(&value, "=");
-		if (filter_add(exporter->filter, name, value ? value : "", &error))
+		if (filter_add(filter, name, value ? value : "", &error))
 			return fail(-EINVAL, "flows.export.filters: %s", error.message);
 	}
-	if (filter_needs_node(exporter->filter))
+	if (filter_needs_node(filter))
 		return fail(-EINVAL, "flows.export.filters: node-label is only for weft flows");
 	return 0;
+}
+
+int exporter_check(struct agent *agent)
+{
+	AUTO(filter_free) struct filter *filter = filter_new();
+
+	if (!*config_string(agent->config, "flows.export.path"))
+		return 0;
+	return filter ? add_filters(filter, agent->config) : -ENOMEM;
 }
 
 int exporter_open(struct exporter **out, const struct collector *collector)
@@ -180,7 +189,7 @@ int exporter_open(struct exporter **out, const struct collector *collector)
 	if (!exporter->filter ||
 	    reconciler_new(&exporter->reconciler, collector->agent, &ops, exporter))
 		return fail_errno(-ENOMEM, "cannot export flows");
-	error = add_filters(exporter, config);
+	error = add_filters(exporter->filter, config);
 	if (error)
 		return error;
 

@@ -5,6 +5,9 @@
 
 struct exporter;
 
+/* Logs what is wrong with flows.export.filters. */
+int exporter_check(struct agent *agent);
+
 /* Reads the flows.export keys. Leaves *out NULL if there is no path. Logs its failures. */
 int exporter_open(struct exporter **out, const struct collector *collector);
 

@@ -211,6 +211,7 @@ const struct module flow_needs_module = {
 const struct module flows_module = {
 	.name = "flows",
 	.keys = keys,
+	.check = exporter_check,
 	.open = flows_open,
 	.close = flows_close,
 	.status = flows_status,

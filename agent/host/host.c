@@ -208,13 +208,11 @@ static void note_refusals(struct host *host, const struct snapshot *snapshot,
 	memcpy(host->refusals, snapshot->refusals, sizeof(host->refusals));
 }
 
-/* On failure the last snapshot stands. */
-static int refresh(struct host *host)
+/* On failure the last snapshot stands. Sets *changed otherwise. */
+static int take_snapshot(struct host *host, bool *changed)
 {
 	struct snapshot_hints hints = { .previous = &host->snapshot, .wanted = &host->wanted };
 	struct snapshot snapshot = {};
-	char text[160];
-	bool changed;
 
 	hints.name_count = config_strings(host->agent->config, "uplinks", &hints.names);
 	hints.ignored_count = config_strings(host->agent->config, "ignoredLinks", &hints.ignored);
@@ -224,10 +222,20 @@ static int refresh(struct host *host)
 	if (host->snapshot_error)
 		return host->snapshot_error;
 
-	changed = !snapshot_equal(&snapshot, &host->snapshot);
+	*changed = !snapshot_equal(&snapshot, &host->snapshot);
 	snapshot_clear(&host->snapshot);
 	host->snapshot = snapshot;
+	return 0;
+}
 
+static int refresh(struct host *host)
+{
+	char text[160];
+	bool changed;
+	int err = take_snapshot(host, &changed);
+
+	if (err)
+		return err;
 	if (!changed) {
 		if (publish(host))
 			host_count_repair(host, REPAIR_TABLE, "weft_node");
@@ -322,26 +330,57 @@ static void load_previous_uplinks(struct host *host)
 	}
 }
 
-static int first_snapshot(struct host *host)
+static int check_settings(const struct config *config)
+{
+	int64_t mtu = config_int(config, "mtu");
+	const char *const *names;
+
+	if (mtu && mtu < 576 + TUNNEL_OVERHEAD)
+		return fail(-ERANGE, "mtu: expected 0, or at least %d", 576 + TUNNEL_OVERHEAD);
+	if (config_strings(config, "uplinks", &names) > UPLINKS_MAX)
+		return fail(-E2BIG, "uplinks: at most %d interfaces can be named", UPLINKS_MAX);
+	return 0;
+}
+
+static int explain_snapshot(const struct host *host, int err)
 {
 	const char *const *names;
-	size_t name_count = config_strings(host->agent->config, "uplinks", &names);
-	struct snapshot before;
-	int err;
 
-	if (name_count > UPLINKS_MAX)
-		return fail(-E2BIG, "uplinks: at most %d interfaces can be named", UPLINKS_MAX);
-
-	load_previous_uplinks(host);
-	before = host->snapshot;
-	err = refresh(host);
+	config_strings(host->agent->config, "uplinks", &names);
 	if (host->refusals[0])
 		return fail(err, "uplinks: %s %s", names[0], host->refusals[0]);
 	if (err == -ENODEV)
 		return fail(err, "no interface has an address or a default route; "
 				 "name one in uplinks");
+	return err ? fail_errno(err, "cannot read the host's network") : 0;
+}
+
+static int host_check(struct agent *agent)
+{
+	struct host *host = agent->host = calloc(1, sizeof(*host));
+	int err = host ? check_settings(agent->config) : -ENOMEM;
+	bool changed;
+
 	if (err)
-		return fail_errno(err, "cannot read the host's network");
+		return err;
+	host->agent = agent;
+	load_previous_uplinks(host);
+	err = netlink_open(&host->netlink, NETLINK_ROUTE);
+	if (!err)
+		err = take_snapshot(host, &changed);
+	return explain_snapshot(host, err);
+}
+
+static int first_snapshot(struct host *host)
+{
+	struct snapshot before;
+	int err;
+
+	load_previous_uplinks(host);
+	before = host->snapshot;
+	err = explain_snapshot(host, refresh(host));
+	if (err)
+		return err;
 
 	for (size_t i = 0; i < before.uplink_count; i++)
 		host_release_uplink(host, before.uplinks[i].ifindex);
@@ -356,14 +395,11 @@ static int host_open(struct agent *agent)
 	struct host *host = agent->host = calloc(1, sizeof(*host));
 	struct store_subscriber subscriber = { KUBE_BIT(KUBE_NODE), NULL, on_nodes, host };
 	struct monitor_handler handler = { on_link_gone, on_batch_waiting, host };
-	int64_t mtu = config_int(agent->config, "mtu");
-	int err;
+	int err = host ? check_settings(agent->config) : -ENOMEM;
 
-	if (!host)
-		return -ENOMEM;
+	if (err)
+		return err;
 	host->agent = agent;
-	if (mtu && mtu < 576 + TUNNEL_OVERHEAD)
-		return fail(-ERANGE, "mtu: expected 0, or at least %d", 576 + TUNNEL_OVERHEAD);
 
 	/* Listening comes first, so that no change falls between it and the snapshot. */
 	err = reconciler_new(&host->reconciler, agent, &ops, host);
@@ -484,6 +520,7 @@ static void host_metrics(struct agent *agent, struct metrics *metrics)
 const struct module host_module = {
 	.name = "host",
 	.keys = keys,
+	.check = host_check,
 	.open = host_open,
 	.close = host_close,
 	.status = host_status,

@@ -88,7 +88,9 @@ static void save(struct poller *poller, cJSON *reply)
 	cJSON_DeleteItemFromObjectCaseSensitive(reply, "version");
 	if (cJSON_AddNumberToObject(reply, "version", SAVED_VERSION))
 		text = cJSON_PrintUnformatted(reply);
-	if (!text || (poller->saved && strcmp(text, poller->saved) == 0) ||
+	if (!text ||
+	    (poller->saved && strcmp(text, poller->saved) == 0 &&
+	     access(poller->path, F_OK) == 0) ||
 	    file_write_atomic(poller->path, text, strlen(text), 0600))
 		return;
 	free(poller->saved);

@@ -306,19 +306,34 @@ static int read_ranges(struct vnet *vnet, const struct config *config)
 }
 
 /* The node may have been in vnet mode before. */
-static int remove_vnet_routing(const struct pod_networks *networks)
+static int remove_vnet_routing(void)
 {
 	AUTO(netlink_close) struct netlink *netlink = NULL;
-	int err;
+	int err = netlink_open(&netlink, NETLINK_ROUTE);
 
-	if (networks->count)
-		return fail(-EINVAL, "vnet.podNetworks: pod subnets need ipam: vnet");
-	err = netlink_open(&netlink, NETLINK_ROUTE);
 	if (!err)
 		err = steering_remove(netlink);
 	if (err && err != -EOPNOTSUPP)
 		log_errno(err, "cannot look for the routing rules of vnet mode");
 	return 0;
+}
+
+static int read_networks(const struct agent *agent, struct pod_networks *networks)
+{
+	struct parse_error error;
+
+	if (pod_networks_parse(networks, config_json(agent->config, "vnet.podNetworks"), &error))
+		return fail(-EINVAL, "vnet.podNetworks: %s", error.message);
+	if (networks->count && agent->ipam_mode != IPAM_VNET)
+		return fail(-EINVAL, "vnet.podNetworks: pod subnets need ipam: vnet");
+	return 0;
+}
+
+static int vnet_check(struct agent *agent)
+{
+	struct pod_networks networks;
+
+	return read_networks(agent, &networks);
 }
 
 static int vnet_open(struct agent *agent)
@@ -329,14 +344,13 @@ static int vnet_open(struct agent *agent)
 						       .routing_changed = on_routing_changed };
 	struct poller_handler handler = { is_partial, mark, NULL };
 	struct pod_networks networks;
-	struct parse_error error;
+	int err = read_networks(agent, &networks);
 	struct vnet *vnet;
-	int err;
 
-	if (pod_networks_parse(&networks, config_json(agent->config, "vnet.podNetworks"), &error))
-		return fail(-EINVAL, "vnet.podNetworks: %s", error.message);
+	if (err)
+		return err;
 	if (agent->ipam_mode != IPAM_VNET)
-		return remove_vnet_routing(&networks);
+		return remove_vnet_routing();
 
 	handler.context = vnet = agent->vnet = calloc(1, sizeof(*vnet));
 	if (!vnet || reconciler_new(&vnet->reconciler, agent, &ops, vnet))
@@ -379,6 +393,7 @@ static void vnet_metrics(struct agent *agent, struct metrics *metrics)
 const struct module vnet_module = {
 	.name = "vnet",
 	.keys = keys,
+	.check = vnet_check,
 	.open = vnet_open,
 	.close = vnet_close,
 	.metrics = vnet_metrics,

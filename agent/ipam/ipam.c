@@ -310,6 +310,18 @@ static void ipam_metrics(struct agent *agent, struct metrics *metrics)
 		    v4.used, v6.used);
 }
 
+static int ipam_check(struct agent *agent)
+{
+	const struct ipam_source *source = sources[agent->ipam_mode];
+
+	return source->check ? source->check(agent->config) : 0;
+}
+
+static void ipam_repair_files(struct agent *agent)
+{
+	agent->ipam->unsaved |= access(agent->ipam->freed_path, F_OK) != 0;
+}
+
 static int ipam_open(struct agent *agent)
 {
 	struct ipam *ipam = calloc(1, sizeof(*ipam));
@@ -352,6 +364,7 @@ static const struct config_key keys[] = {
 	  .fallback = "24",
 	  .min = 16,
 	  .max = 30,
+	  .cluster_wide = true,
 	  .help = "The prefix length of the IPv4 blocks that nodes claim. It must be the same on "
 		  "every node, for the life of the cluster." },
 	{ .name = "blockSize.ipv6",
@@ -359,6 +372,7 @@ static const struct config_key keys[] = {
 	  .fallback = "120",
 	  .min = 64,
 	  .max = 126,
+	  .cluster_wide = true,
 	  .help = "The prefix length of the IPv6 blocks that nodes claim. It must be the same on "
 		  "every node, for the life of the cluster." },
 	{},
@@ -367,7 +381,9 @@ static const struct config_key keys[] = {
 const struct module ipam_module = {
 	.name = "ipam",
 	.keys = keys,
+	.check = ipam_check,
 	.open = ipam_open,
+	.repair_files = ipam_repair_files,
 	.close = ipam_close,
 	.status = ipam_status,
 	.metrics = ipam_metrics,

@@ -248,6 +248,13 @@ static int read_ranges(struct plan_input *input, const struct config *config)
 	return 0;
 }
 
+static int overlay_check(const struct config *config)
+{
+	struct plan_input input = {};
+
+	return read_ranges(&input, config);
+}
+
 static void overlay_close(void *source)
 {
 	struct overlay *overlay = source;
@@ -297,6 +304,7 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 }
 
 const struct ipam_source overlay_source = {
+	.check = overlay_check,
 	.open = overlay_open,
 	.close = overlay_close,
 	.want = overlay_want,

@@ -11,6 +11,9 @@
 typedef void supply_publish_fn(struct ipam *ipam, const struct supply *supply);
 
 struct ipam_source {
+	/* Optional. Logs what is wrong with the settings. */
+	int (*check)(const struct config *config);
+
 	/* Logs a failure. The source publishes from the loop, never from here. */
 	int (*open)(void **out, struct agent *agent, const struct pool *pool,
 		    supply_publish_fn *publish);

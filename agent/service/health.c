@@ -5,27 +5,21 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "lib/http/listener.h"
 #include "agent/cluster/cluster.h"
+#include "agent/endpoint/endpoint.h"
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
 #include "lib/base/intern.h"
 #include "lib/base/json.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
+#include "lib/linux/health_record.h"
 
 /* kube-proxy acts on a new Service within a second, and complains if its port is taken. */
 #define KUBE_PROXY_HEAD_START_MS 3000
 
 /* A port often stays taken for a moment, as when it passes from one Service to another. */
 #define REPORT_AFTER_MS 2000
-
-#define HTTP_UNAVAILABLE 503
-#define TIME_TEXT_SIZE 32
-
-#define SAVED_NAME "health.json"
-#define SAVED_VERSION 1
-#define SAVED_SIZE_MAX (16 << 20)
 
 int health_address_port(const char *address)
 {
@@ -51,24 +45,6 @@ int health_address_port(const char *address)
 	return (int)port;
 }
 
-static void reply_json(struct http_listener_reply *reply, bool healthy, const cJSON *body)
-{
-	AUTO(free) char *text = cJSON_PrintUnformatted(body);
-
-	reply->code = healthy ? HTTP_OK : HTTP_UNAVAILABLE;
-	reply->content_type = "application/json";
-	evbuffer_add_printf(reply->body, "%s\n", text ?: "{}");
-}
-
-static void add_time(cJSON *body, const char *name, time_t when)
-{
-	char text[TIME_TEXT_SIZE];
-	struct tm parts;
-
-	strftime(text, sizeof(text), "%FT%TZ", gmtime_r(&when, &parts));
-	cJSON_AddStringToObject(body, name, text);
-}
-
 static bool node_is_leaving(const struct health *health)
 {
 	const struct kube_node *node = store_node(health->agent->store, health->agent->node_name);
@@ -83,41 +59,16 @@ static uint32_t local_endpoints(const struct health_port *port)
 
 static void answer_node(const char *path, struct http_listener_reply *reply, void *context)
 {
-	struct health *health = context;
-	bool eligible = !node_is_leaving(health);
-	bool liveness = !strcmp(path, "/livez");
-	AUTO(cJSON_Delete) cJSON *body = NULL;
+	const struct health *health = context;
 
-	if (!liveness && strcmp(path, "/healthz")) {
-		reply->code = HTTP_NOTFOUND;
-		return;
-	}
-
-	body = cJSON_CreateObject();
-	add_time(body, "lastUpdated", health->updated);
-	add_time(body, "currentTime", time(NULL));
-	cJSON_AddBoolToObject(body, "healthy", true);
-	if (!liveness)
-		cJSON_AddBoolToObject(body, "nodeEligible", eligible);
-	reply_json(reply, liveness || eligible, body);
+	health_answer_node(path, node_is_leaving(health), health->updated, reply);
 }
 
 static void answer_service(const char *path, struct http_listener_reply *reply, void *context)
 {
 	const struct health_port *port = context;
-	uint32_t count = local_endpoints(port);
-	AUTO(cJSON_Delete) cJSON *body = cJSON_CreateObject();
-	cJSON *service = cJSON_AddObjectToObject(body, "service");
-	char weight[16];
 
-	cJSON_AddStringToObject(service, "namespace", port->namespace);
-	cJSON_AddStringToObject(service, "name", port->name);
-	cJSON_AddNumberToObject(body, "localEndpoints", count);
-	cJSON_AddBoolToObject(body, "serviceProxyHealthy", true);
-
-	snprintf(weight, sizeof(weight), "%u", count);
-	evhttp_add_header(reply->headers, "X-Load-Balancing-Endpoint-Weight", weight);
-	reply_json(reply, count, body);
+	health_answer_service(port->namespace, port->name, local_endpoints(port), reply);
 }
 
 static bool kube_proxy_is_running(const struct health *health)
@@ -185,44 +136,39 @@ void health_follow(struct health *health, const struct owner *owner, uint16_t ol
 
 static const char *saved_path(const struct health *health, char path[PATH_MAX])
 {
-	snprintf(path, PATH_MAX, "%s/" SAVED_NAME, health->agent->run_dir);
+	snprintf(path, PATH_MAX, "%s/" HEALTH_RECORD_NAME, health->agent->run_dir);
 	return path;
-}
-
-static void restore_port(struct health *health, const cJSON *item)
-{
-	double number = json_number(item, "port", 0);
-	double count = json_number(item, "localEndpoints", -1);
-	struct health_port *port;
-
-	if (number < 1 || number > UINT16_MAX || count < 0 || count > UINT32_MAX)
-		return;
-	port = port_new(health, json_string(item, "namespace", ""), json_string(item, "name", ""),
-			(uint16_t)number);
-	if (port)
-		port->restored_endpoints = (uint32_t)count;
 }
 
 void health_restore(struct health *health)
 {
-	AUTO(cJSON_Delete) cJSON *json = NULL;
-	AUTO(free) char *text = NULL;
+	AUTO(health_record_clear) struct health_record record = {};
 	char path[PATH_MAX];
-	const cJSON *item;
-	size_t size;
-	int error = file_read(saved_path(health, path), SAVED_SIZE_MAX, &text, &size);
+	int error = health_record_load(&record, saved_path(health, path));
 
-	if (error == -ENOENT)
-		return;
-	if (error || json_parse(&json, text, size, NULL) ||
-	    json_number(json, "version", 0) != SAVED_VERSION) {
+	if (error && error != -ENOENT)
 		log_warn("cannot read %s; health checks wait until the Services are read", path);
+	if (error)
 		return;
+	health->was_leaving = record.node_leaving;
+	for (size_t i = 0; i < record.services.count; i++) {
+		const struct service_health *service = &record.services.items[i];
+		struct health_port *port =
+			port_new(health, service->namespace, service->name, service->port);
+
+		if (port)
+			port->restored_endpoints = service->local_endpoints;
 	}
-	health->was_leaving = json_bool(json, "nodeLeaving", false);
-	cJSON_ArrayForEach(item, json_get(json, "ports"))
-		restore_port(health, item);
-	health->saved = take(text);
+}
+
+bool health_record_is_lost(struct health *health)
+{
+	char path[PATH_MAX];
+
+	if (!access(saved_path(health, path), F_OK))
+		return false;
+	free(take(health->saved));
+	return true;
 }
 
 void health_drop_restored(struct health *health)
@@ -235,12 +181,39 @@ void health_drop_restored(struct health *health)
 	health->was_leaving = false;
 }
 
+static int compare_ints(const void *a, const void *b)
+{
+	return ORDER(*(const int *)a, *(const int *)b);
+}
+
+/* By these `weft serve-health` can tell when a pod has gone while there was no agent. */
+static cJSON *local_links(const struct agent *agent, const struct health_port *port)
+{
+	AUTO(free) int *links = NULL;
+	size_t count = 0;
+
+	for (const struct kube_slice *slice =
+		     store_first_slice(agent->store, port->namespace, port->name);
+	     slice; slice = store_next_slice(slice)) {
+		for (size_t i = 0; i < slice->endpoint_count; i++) {
+			const struct endpoint *pod =
+				endpoint_by_addr(agent->endpoints, &slice->endpoints[i].addr);
+
+			if (pod && slice->endpoints[i].ready)
+				array_push(links, count, (int)pod->value.ifindex);
+		}
+	}
+	array_sort_unique(links, count, compare_ints);
+	return count ? cJSON_CreateIntArray(links, (int)count) : cJSON_CreateArray();
+}
+
 static char *saved_text(const struct health *health)
 {
 	AUTO(cJSON_Delete) cJSON *json = cJSON_CreateObject();
 	cJSON *ports;
 
-	cJSON_AddNumberToObject(json, "version", SAVED_VERSION);
+	cJSON_AddNumberToObject(json, "version", HEALTH_RECORD_VERSION);
+	cJSON_AddStringToObject(json, "address", health->listener ? health->address : "");
 	cJSON_AddBoolToObject(json, "nodeLeaving", node_is_leaving(health));
 	ports = cJSON_AddArrayToObject(json, "ports");
 	for (const struct health_port *port = ports ? health->ports : NULL; port;
@@ -251,6 +224,8 @@ static char *saved_text(const struct health *health)
 		cJSON_AddStringToObject(item, "name", port->name);
 		cJSON_AddNumberToObject(item, "port", port->number);
 		cJSON_AddNumberToObject(item, "localEndpoints", local_endpoints(port));
+		cJSON_AddBoolToObject(item, "listening", port->listener != NULL);
+		cJSON_AddItemToObject(item, "links", local_links(health->agent, port));
 		cJSON_AddItemToArray(ports, item);
 	}
 	return cJSON_PrintUnformatted(json);
@@ -281,8 +256,8 @@ int health_save(struct health *health)
 
 static void bind_node_port(struct health *health)
 {
-	int error = http_listener_open(&health->listener, health->agent->base, health->address,
-				       answer_node, health);
+	int error = http_listener_share(&health->listener, health->agent->base, health->address,
+					answer_node, health);
 
 	if (error == health->error)
 		return;
@@ -319,8 +294,8 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 		return;
 
 	snprintf(address, sizeof(address), ":%u", port->number);
-	port->error = http_listener_open(&port->listener, health->agent->base, address,
-					 answer_service, port);
+	port->error = http_listener_share(&port->listener, health->agent->base, address,
+					  answer_service, port);
 	if (!port->error) {
 		health->unbound_count--;
 		port->reported = false;
@@ -332,8 +307,9 @@ static void bind_service_port(struct health *health, struct health_port *port, u
 	}
 }
 
-void health_bind(struct health *health)
+bool health_bind(struct health *health)
 {
+	size_t unbound = health->unbound_count + !health->listener;
 	bool was_running = kube_proxy_is_running(health);
 	uint64_t now_ms = monotonic_ms();
 
@@ -347,6 +323,7 @@ void health_bind(struct health *health)
 		if (!p->listener)
 			bind_service_port(health, p, now_ms);
 	}
+	return health->unbound_count + !health->listener != unbound;
 }
 
 void health_status(const struct health *health, struct status *status)

@@ -1,7 +1,8 @@
 /*
  * The ports that load balancers probe, with kube-proxy's answers. A port that another process
  * holds is left to it, and taken over within HEALTH_RETRY_MS of becoming free. The answers are
- * kept in a file, so that the next agent can give them until it has read the Services itself.
+ * kept in a file, from which `weft serve-health` answers on the same ports, and the next agent
+ * until it has read the Services itself.
  */
 #pragma once
 
@@ -43,13 +44,19 @@ int health_address_port(const char *address);
 /* Follows a change of owner->health_port. */
 void health_follow(struct health *health, const struct owner *owner, uint16_t old_port);
 
-/* Listens on the ports that it does not hold yet. Call it only while the tables can serve. */
-void health_bind(struct health *health);
+/*
+ * Listens on the ports that it does not hold yet, and returns whether it gained any. Call it only
+ * while the tables can serve.
+ */
+bool health_bind(struct health *health);
 
 /* Restores an earlier agent's answers, until health_follow() or health_drop_restored() replaces
  * them. */
 void health_restore(struct health *health);
 void health_drop_restored(struct health *health);
+
+/* If the file is missing, this also has the next health_save() write it. */
+bool health_record_is_lost(struct health *health);
 
 /* Writes the answers down if they have changed. Logs. */
 int health_save(struct health *health);

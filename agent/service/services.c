@@ -6,7 +6,9 @@
 #include "agent/service/services.h"
 
 #include <errno.h>
+#include <linux/magic.h>
 #include <string.h>
+#include <sys/vfs.h>
 
 #include "agent/cluster/cluster.h"
 #include "agent/host/host.h"
@@ -123,9 +125,11 @@ static void on_retry(void *context)
 	mark(services);
 }
 
+/* After a trial the old agent resumes, and it may not be one that keeps the file up to date. */
 static void save_health(struct services *services)
 {
-	if (services->save_due && services->proxy && services->proxy->synced)
+	if (services->save_due && services->proxy && services->proxy->synced &&
+	    !services->agent->on_trial)
 		services->save_due = health_save(&services->health);
 }
 
@@ -134,8 +138,13 @@ static void on_health_timer(void *context)
 	struct services *services = context;
 
 	if (services->serving)
-		health_bind(&services->health);
+		services->save_due |= health_bind(&services->health);
 	save_health(services);
+}
+
+static void services_repair_files(struct agent *agent)
+{
+	agent->services->save_due |= health_record_is_lost(&agent->services->health);
 }
 
 static void on_problem(const struct owner *owner, void *context)
@@ -310,14 +319,18 @@ static void on_endpoint(const struct endpoint *endpoint, enum endpoint_change ch
 	}
 }
 
-static int set_node_port_range(struct agent *agent)
+static int read_settings(const struct config *config, struct node_state *node)
 {
-	const char *text = config_string(agent->config, "services.nodePortRange");
-	struct node_state *node = datapath_node(agent->datapath);
+	const char *address = config_string(config, "services.healthAddress");
+	const char *text = config_string(config, "services.nodePortRange");
 	AUTO(free) char *first = strdup(text);
 	char *dash = first ? strchr(first, '-') : NULL;
 	int64_t min, max;
 
+	if (health_address_port(address) < 0)
+		return fail(-EINVAL,
+			    "services.healthAddress \"%s\": expected ADDRESS:PORT or :PORT",
+			    address);
 	if (dash)
 		*dash = '\0';
 	if (!dash || text_parse_int(first, 1, UINT16_MAX, &min) ||
@@ -328,6 +341,16 @@ static int set_node_port_range(struct agent *agent)
 	node->node_port_min = (uint16_t)min;
 	node->node_port_max = (uint16_t)max;
 	return 0;
+}
+
+static int services_check(struct agent *agent)
+{
+	const char *dir = config_string(agent->config, "services.cgroupDir");
+	struct statfs info;
+
+	if (dir[0] && (statfs(dir, &info) || info.f_type != CGROUP2_SUPER_MAGIC))
+		return fail(-EINVAL, "services.cgroupDir: %s is not a cgroup2 folder", dir);
+	return read_settings(agent->config, &(struct node_state){});
 }
 
 static int subscribe(struct services *services)
@@ -378,11 +401,7 @@ static int services_open(struct agent *agent)
 		(struct health){ .agent = agent, .address = address, .updated = time(NULL) };
 	agent_not_ready(agent, CONDITION, "Services and EndpointSlices have not been read yet");
 
-	if (health_address_port(address) < 0)
-		return fail(-EINVAL,
-			    "services.healthAddress \"%s\": expected ADDRESS:PORT or :PORT",
-			    address);
-	error = set_node_port_range(agent);
+	error = read_settings(agent->config, datapath_node(agent->datapath));
 	if (!error)
 		error = attach_sockets(agent);
 	if (error)
@@ -433,7 +452,9 @@ static void services_close(struct agent *agent)
 const struct module services_module = {
 	.name = "services",
 	.keys = keys,
+	.check = services_check,
 	.open = services_open,
+	.repair_files = services_repair_files,
 	.close = services_close,
 	.status = services_status,
 	.metrics = services_metrics,

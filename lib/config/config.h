@@ -30,6 +30,9 @@ struct config_key {
 	const char *help;
 	int64_t min, max; /* of an int, or a duration in ms; both 0 for any that is not negative */
 	const char *const *choices; /* of an enum, ending with NULL */
+
+	/* Nodes lose traffic while they disagree on it, so `weftd --check` refuses a change. */
+	bool cluster_wide;
 };
 
 #define CONFIG_CHOICES(...) ((const char *const[]){ __VA_ARGS__, NULL })

@@ -10,7 +10,7 @@
 
 struct http_listener {
 	struct http_server *server;
-	void (*handle)(const char *path, struct http_listener_reply *reply, void *context);
+	http_listener_fn *handle;
 	void *context;
 };
 
@@ -61,18 +61,42 @@ static const struct http_service service = {
 	.on_head = respond,
 };
 
-/* Returns a bound socket. `host` is put before the text, to complete an address like ":80". */
-static int bind_socket(const char *host, const char *text)
+/* `host` is put before the text, to complete an address like ":80". Returns the size. */
+static int parse_address(const char *host, const char *text, struct sockaddr_storage *out)
 {
 	AUTO(free) char *joined = text_printf("%s%s", host, text);
+	int size = sizeof(*out);
+
+	if (!joined || evutil_parse_sockaddr_port(joined, (struct sockaddr *)out, &size))
+		return -EINVAL;
+	return size;
+}
+
+/* libevent would take an address with no port, and ignore text after a port. */
+int http_listener_port(const char *address)
+{
+	const char *colon = strchr(strstr(address, "]:") ?: address, ':');
+	struct sockaddr_storage parsed;
+	int64_t port;
+
+	if (!colon || text_parse_int(colon + 1, 1, UINT16_MAX, &port) ||
+	    parse_address(address[0] == ':' ? "[::]" : "", address, &parsed) < 0)
+		return -EINVAL;
+	return (int)port;
+}
+
+/* Returns a bound socket. */
+static int bind_socket(const char *host, const char *text, bool shared)
+{
 	struct sockaddr_storage address;
-	int size = sizeof(address);
+	int size = parse_address(host, text, &address);
 	AUTO(evutil_closesocket) int fd = -1;
 
-	if (!joined || evutil_parse_sockaddr_port(joined, (struct sockaddr *)&address, &size))
-		return -EINVAL;
+	if (size < 0)
+		return size;
 	fd = socket(address.ss_family, SOCK_STREAM, 0);
 	if (fd < 0 || evutil_make_listen_socket_reuseable(fd) ||
+	    (shared && evutil_make_listen_socket_reuseable_port(fd)) ||
 	    (address.ss_family == AF_INET6 &&
 	     setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int))) ||
 	    bind(fd, (struct sockaddr *)&address, size))
@@ -80,19 +104,8 @@ static int bind_socket(const char *host, const char *text)
 	return take_fd(&fd);
 }
 
-/* libevent would take an address with no port, and ignore text after a port. */
-static bool ends_in_port(const char *address)
-{
-	const char *colon = strchr(strstr(address, "]:") ?: address, ':');
-	int64_t port;
-
-	return colon && text_parse_int(colon + 1, 1, UINT16_MAX, &port) == 0;
-}
-
-int http_listener_open(struct http_listener **out, struct event_base *base, const char *address,
-		       void (*handle)(const char *path, struct http_listener_reply *reply,
-				      void *context),
-		       void *context)
+static int start_listener(struct http_listener **out, struct event_base *base, const char *address,
+			  bool shared, http_listener_fn *handle, void *context)
 {
 	AUTO(http_listener_close) struct http_listener *listener = calloc(1, sizeof(*listener));
 	bool any = address[0] == ':';
@@ -100,11 +113,11 @@ int http_listener_open(struct http_listener **out, struct event_base *base, cons
 
 	if (!listener)
 		return -ENOMEM;
-	if (!ends_in_port(address))
+	if (http_listener_port(address) < 0)
 		return -EINVAL;
-	fd = bind_socket(any ? "[::]" : "", address);
+	fd = bind_socket(any ? "[::]" : "", address, shared);
 	if (fd == -EAFNOSUPPORT && any)
-		fd = bind_socket("0.0.0.0", address);
+		fd = bind_socket("0.0.0.0", address, shared);
 	if (fd < 0)
 		return fd;
 
@@ -114,6 +127,18 @@ int http_listener_open(struct http_listener **out, struct event_base *base, cons
 	if (!err)
 		*out = take(listener);
 	return err;
+}
+
+int http_listener_open(struct http_listener **out, struct event_base *base, const char *address,
+		       http_listener_fn *handle, void *context)
+{
+	return start_listener(out, base, address, false, handle, context);
+}
+
+int http_listener_share(struct http_listener **out, struct event_base *base, const char *address,
+			http_listener_fn *handle, void *context)
+{
+	return start_listener(out, base, address, true, handle, context);
 }
 
 void http_listener_close(struct http_listener *listener)

@@ -16,6 +16,8 @@ struct http_listener_reply {
 	struct evkeyvalq *headers; /* for evhttp_add_header() */
 };
 
+typedef void http_listener_fn(const char *path, struct http_listener_reply *reply, void *context);
+
 /*
  * The address is "ADDRESS:PORT", "[ADDRESS]:PORT", or ":PORT" for every address of both families.
  * The handler sees GET and HEAD only, and the path without its query. Requests are small and must
@@ -24,8 +26,14 @@ struct http_listener_reply {
  * worth trying again.
  */
 int http_listener_open(struct http_listener **out, struct event_base *base, const char *address,
-		       void (*handle)(const char *path, struct http_listener_reply *reply,
-				      void *context),
-		       void *context);
+		       http_listener_fn *handle, void *context);
+
+/* The same, but the user's other processes that do this too each get some of the connections. */
+int http_listener_share(struct http_listener **out, struct event_base *base, const char *address,
+			http_listener_fn *handle, void *context);
+
+/* The port of such an address, or -EINVAL. */
+int http_listener_port(const char *address);
+
 void http_listener_close(struct http_listener *listener);
 DEFINE_AUTO(struct http_listener *, http_listener_close)

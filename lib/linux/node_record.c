@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "lib/base/file.h"
 #include "lib/base/json.h"
@@ -20,6 +21,14 @@ static const char *path_in(char out[PATH_MAX], const char *run_dir, const char *
 	if (snprintf(out, PATH_MAX, "%s/%s", run_dir, name) >= PATH_MAX)
 		out[0] = '\0';
 	return out;
+}
+
+bool file_is_at(int fd, const char *path)
+{
+	struct stat held, named;
+
+	return !fstat(fd, &held) && !stat(path, &named) && held.st_dev == named.st_dev &&
+	       held.st_ino == named.st_ino;
 }
 
 static double maps_format(const cJSON *record)
@@ -108,6 +117,22 @@ static int block_format_1_supervisors(const char *run_dir)
 	unlink(path_in(draft, run_dir, "." SUPERVISORS_LOCK_FORMAT_1 ".tmp"));
 	if (symlink(".", draft) || rename(draft, path))
 		return fail_errno(-errno, "cannot replace %s", path);
+	return 0;
+}
+
+int node_record_restore(const char *run_dir, const cJSON *record)
+{
+	char path[PATH_MAX];
+	struct stat lock;
+	int err = 0;
+
+	if (access(path_in(path, run_dir, RECORD_NAME), F_OK))
+		err = node_record_save(run_dir, record);
+	if (err || maps_format(record) == 1)
+		return err;
+	if (lstat(path_in(path, run_dir, SUPERVISORS_LOCK_FORMAT_1), &lock) ||
+	    !S_ISLNK(lock.st_mode))
+		return block_format_1_supervisors(run_dir);
 	return 0;
 }
 

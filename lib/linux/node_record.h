@@ -11,6 +11,7 @@
 #pragma once
 
 #include <cjson/cJSON.h>
+#include <stdbool.h>
 
 /*
  * Two names for the one file that supervisors lock. Releases of maps format 1 open the second,
@@ -19,9 +20,15 @@
 #define SUPERVISORS_LOCK "supervisors.lock"
 #define SUPERVISORS_LOCK_FORMAT_1 "supervisors-1.lock"
 
+/* Whether the path still names the open file, such as a lock. */
+bool file_is_at(int fd, const char *path);
+
 /* A node without one gets an empty record. -EPROTO if it, or the maps, are of a later release. */
 int node_record_load(const char *run_dir, cJSON **out);
 int node_record_save(const char *run_dir, const cJSON *record);
+
+/* Saves the record if the node has none, and keeps earlier releases off as the record says. */
+int node_record_restore(const char *run_dir, const cJSON *record);
 
 /* Keeps releases with an earlier format of maps off the node, until it reboots. */
 int node_record_require_format(const char *run_dir, unsigned int format);

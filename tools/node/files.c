@@ -72,6 +72,13 @@ int remove_matching(const char *folder, const char *pattern, const char *keep)
 	return err;
 }
 
+bool folder_is_removed(const char *path)
+{
+	struct stat info;
+
+	return stat(path, &info) == 0 && info.st_nlink == 0;
+}
+
 int sysctl_read(const char *name, long *out)
 {
 	int err = file_read_int(path_join("/proc/sys", name), out);

@@ -26,5 +26,8 @@ int remove_tree(const char *path);
 /* Removes the folder's entries that match a shell pattern, except `keep`, which may be NULL. */
 int remove_matching(const char *folder, const char *pattern, const char *keep);
 
+/* Whether the path is a mount of a folder that the host has removed, which stays empty. */
+bool folder_is_removed(const char *path);
+
 int sysctl_read(const char *name, long *out);
 int sysctl_write(const char *name, long value);

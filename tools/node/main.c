@@ -3,7 +3,8 @@
 #include "tools/node/doctor/doctor.h"
 
 extern const struct command capture_command, idle_command, prepare_command, probe_connect_command,
-	probe_serve_command, relay_command, supervise_command, uninstall_command;
+	probe_serve_command, relay_command, serve_health_command, started_command,
+	supervise_command, uninstall_command;
 
 int main(int argc, char **argv)
 {
@@ -17,6 +18,8 @@ int main(int argc, char **argv)
 		&probe_connect_command,
 		&probe_serve_command,
 		&relay_command,
+		&serve_health_command,
+		&started_command,
 		&supervise_command,
 		&uninstall_command,
 		NULL,

@@ -2,8 +2,6 @@
  * weft prepare-node: the steps that need more privilege than the agent has. Each is idempotent,
  * and is recorded before it is taken, so that `weft uninstall` can undo it.
  */
-#include <glob.h>
-#include <libgen.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,6 +13,7 @@
 #include "lib/linux/node_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
+#include "tools/node/plugin.h"
 #include "tools/node/program.h"
 
 #define BUNDLE_FILES_MAX 128
@@ -71,32 +70,13 @@ static int enable_sysctl(const char *root, cJSON *changes, const char *name,
 	return err ? err : sysctl_write(name, 1);
 }
 
-static int install_plugin_libraries(const char *source, const char *target)
-{
-	glob_t found = {};
-	int err = 0;
-
-	if (glob(path_join(source, NODE_PLUGIN_LIBS "/*"), 0, NULL, &found))
-		err = fail(-ENOENT, "%s has no %s", source, NODE_PLUGIN_LIBS);
-	for (size_t i = 0; !err && i < found.gl_pathc; i++) {
-		const char *name = strrchr(found.gl_pathv[i], '/') + 1;
-		const char *folder = dirname(path_join(target, found.gl_pathv[i] + strlen(source)));
-
-		err = install_file(found.gl_pathv[i], folder, name);
-	}
-	globfree(&found);
-	return err;
-}
-
-/* The libraries go first. Older ones stay, since a plugin that is starting may still need them. */
-static int install_plugin(const char *root, const char *folder)
+static int install_plugin(const struct cli *cli, const char *root)
 {
 	const char *target = path_join(root, NODE_PLUGIN_DIR);
-	const char *installed = path_join(folder, "../lib/weft");
-	const char *source = access(path_join(folder, NODE_PLUGIN), F_OK) ? installed : folder;
-	int err = install_plugin_libraries(source, target);
 
-	return err ? err : install_file(path_join(source, NODE_PLUGIN), target, NODE_PLUGIN);
+	if (cli_flag(cli, "keep-plugin") && !access(path_join(target, NODE_PLUGIN), X_OK))
+		return 0;
+	return plugin_install(target);
 }
 
 /*
@@ -216,7 +196,7 @@ static int prepare_run(struct cli *cli)
 	if (!err && cli_flag(cli, "ipv6"))
 		err = enable_sysctl(root, changes, "net/ipv6/conf/all/forwarding", NULL);
 	if (!err)
-		err = install_plugin(root, folder);
+		err = install_plugin(cli, root);
 	if (!err && !cli_flag(cli, "no-cli"))
 		err = install_cli(root, folder);
 	if (!err)
@@ -227,6 +207,7 @@ static int prepare_run(struct cli *cli)
 static const struct cli_option options[] = {
 	{ "root", 0, "DIR", "Where the node's /opt, /run and /sys/fs are mounted" },
 	{ "ipv6", 0, NULL, "Turn on IPv6 forwarding too" },
+	{ "keep-plugin", 0, NULL, "Leave an installed plugin for weft supervise to replace" },
 	{ "no-cli", 0, NULL, "Do not install " NODE_CLI_DIR "/weft" },
 	{},
 };

@@ -13,6 +13,15 @@ SERVER = f"https://{plan.CONTROL[0]}:{plan.API_PORT}"
 ETCD = "http://127.0.0.1:2379"
 NEW_KEY = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "365")
 
+# The chart's policy weft-rollout knows the controller by its account, and reads the leader's Lease.
+# The Lease is long, since a leader that fails to renew it exits.
+AS_IN_A_CLUSTER = (
+    "--use-service-account-credentials",
+    "--leader-elect",
+    "--leader-elect-lease-duration=2h",
+    "--leader-elect-renew-deadline=1h",
+)
+
 # Without kubelets, the node controllers would evict every pod and the workload ones are idle.
 CONTROLLERS_WITHOUT_KUBELETS = (
     "endpoints-controller",
@@ -138,6 +147,7 @@ class ControlPlane:
             *common,
             *("--controllers", controllers, "--root-ca-file", self.pki / "ca.crt"),
             *("--service-account-private-key-file", self.pki / "tokens.key"),
+            *(AS_IN_A_CLUSTER if self.kubelets else ()),
             *("--flex-volume-plugin-dir", self.home / "volume-plugins"),
         )
         if self.kubelets:

@@ -71,9 +71,6 @@ class Kubelets:
             mask.write_text(f"{value}\n")
             lab.run(node, "mount", "--bind", mask, f"/proc/sys/{name}")
 
-        addresses = lab.addresses(node)
-        subject = f"/O=system:nodes/CN=system:node:{node}"
-        kubeconfig = lab.control.issue(node, subject, *(f"IP:{a}" for a in addresses))
         pki = lab.control.pki
         config = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -96,6 +93,18 @@ class Kubelets:
             "clusterDNS": [plan.CLUSTER_DNS],
         }
         write_json(home / "kubelet.json", config)
+        self._run_kubelet(node)
+
+    def restart(self, node: str) -> None:
+        """The node's containers keep running."""
+        self.lab.stop_daemon(node, "kubelet")
+        self._run_kubelet(node)
+
+    def _run_kubelet(self, node: str) -> None:
+        lab, home = self.lab, self.lab.directory / node
+        addresses = lab.addresses(node)
+        subject = f"/O=system:nodes/CN=system:node:{node}"
+        kubeconfig = lab.control.issue(node, subject, *(f"IP:{a}" for a in addresses))
         lab.start_daemon(
             *(node, "kubelet", programs.find("kubelet"), "--config", home / "kubelet.json"),
             *("--kubeconfig", kubeconfig, "--node-ip", ",".join(addresses)),

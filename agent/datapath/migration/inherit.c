@@ -74,7 +74,7 @@ static int choose_size(struct datapath *datapath, struct bpf_map *map)
 
 int inherit_begin(struct datapath *datapath)
 {
-	int error = pins_recover(datapath);
+	int error = datapath->rehearsal ? 0 : pins_recover(datapath);
 	struct bpf_map *map;
 
 	datapath->handover.interrupted = error > 0;

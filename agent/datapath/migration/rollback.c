@@ -11,6 +11,7 @@
 static struct {
 	bool recorded;
 	int error;
+	cJSON *record; /* as it was then, should the file be lost */
 } guard;
 
 static void record_format(struct agent *agent)
@@ -19,6 +20,19 @@ static void record_format(struct agent *agent)
 		return;
 	guard.error = node_record_require_format(agent->run_dir, MAPS_VERSION);
 	guard.recorded = !guard.error;
+	if (guard.recorded && !guard.record)
+		(void)node_record_load(agent->run_dir, &guard.record);
+}
+
+static void rollback_repair_files(struct agent *agent)
+{
+	if (guard.record)
+		guard.error = node_record_restore(agent->run_dir, guard.record);
+}
+
+static void rollback_close(struct agent *agent)
+{
+	cJSON_Delete(take(guard.record));
 }
 
 static int rollback_open(struct agent *agent)
@@ -43,5 +57,7 @@ const struct module rollback_module = {
 	.start = record_format,
 	/* The datapath module comes first, so it has gone live by the time that this runs. */
 	.readiness_changed = record_format,
+	.repair_files = rollback_repair_files,
+	.close = rollback_close,
 	.status = rollback_status,
 };

@@ -100,8 +100,8 @@ spec:
     matchLabels:
       app.kubernetes.io/name: weft
       app.kubernetes.io/component: agent
-  # The old agent serves until the new pod runs: see `weft supervise`. For the same reason the pod
-  # declares no ports, since the scheduler would not put two such pods on a node.
+  # The old agent serves until the new one has passed its check: see `weft supervise`. For
+  # the same reason the pod declares no ports, since the scheduler would not put two on a node.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: "10%", maxUnavailable: 0}
@@ -124,7 +124,7 @@ spec:
       tolerations: [{"operator":"Exists"}]
       enableServiceLinks: false
       serviceAccountName: weft
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 20
       initContainers:
         - name: prepare-node
           image: "weft:0.1.0"
@@ -134,6 +134,7 @@ spec:
             - weft
             - prepare-node
             - --root=/host
+            - --keep-plugin
           resources:
             requests: {cpu: 10m, memory: 32Mi}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
@@ -146,15 +147,26 @@ spec:
           image: "weft:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          command: [weft, supervise, --, weftd]
+          command:
+            - weft
+            - supervise
+            - --pod=$(POD_NAMESPACE)/$(POD_NAME)
+            - --pod-dir=/var/lib/weft-pod
+            - --plugin-dir=/host/opt/cni/bin
+            - --
+            - weftd
           args: [--config=/etc/weft/config.json]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          # During an upgrade, two pods probe the port of whichever agent runs. So the new pod's
+          # other probes begin only once that agent is its own.
           startupProbe:
-            httpGet:
-              port: 9760
-              path: /livez
+            exec: {command: [weft, probe, started, /var/lib/weft-pod]}
             timeoutSeconds: 5
             periodSeconds: 2
             failureThreshold: 150
@@ -165,17 +177,14 @@ spec:
             timeoutSeconds: 5
             periodSeconds: 10
             failureThreshold: 6
-          # During an upgrade, two pods probe the port of whichever agent runs. The delay outlasts
-          # the old agent's stop. The threshold outlasts a failed takeover, since a DaemonSet
-          # deletes an old pod as soon as it is unready.
+          # The threshold outlasts a change of agents.
           readinessProbe:
             httpGet:
               port: 9760
               path: /readyz
             timeoutSeconds: 5
-            initialDelaySeconds: 7
             periodSeconds: 2
-            failureThreshold: 450
+            failureThreshold: 15
           resources: {"requests":{"cpu":"50m","memory":"192Mi"}}
           securityContext:
             runAsUser: 0
@@ -191,9 +200,30 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/weft, readOnly: true}
             - {name: run, mountPath: /run/weft}
+            - {name: pod, mountPath: /var/lib/weft-pod}
+            - {name: cni-bin, mountPath: /host/opt/cni/bin}
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
+        # Keeps load balancers' probes answered while the agent's container is down.
+        - name: health
+          image: "weft:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [weft, serve-health, --linger=15]
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+            limits: {memory: 64Mi}
+          # Only processes of one user can share a port.
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: run, mountPath: /run/weft, readOnly: true}
       volumes:
         - name: config
           downwardAPI:
@@ -201,6 +231,8 @@ spec:
               - path: config.json
                 fieldRef: {fieldPath: "metadata.annotations['weft.io/config']"}
         - {name: run, hostPath: {path: /run/weft, type: DirectoryOrCreate}}
+        - {name: pod, emptyDir: {}}
+        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
         - {name: cni-config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - {name: opt, hostPath: {path: /opt, type: DirectoryOrCreate}}
         - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
@@ -321,6 +353,95 @@ spec:
       expression: |-
         !has(object.spec.podCIDRs) || oldObject != null && has(oldObject.spec.podCIDRs)
 ---
+# Source: weft/templates/rollout-guard.yaml
+# A DaemonSet deletes an old pod as soon as it is unready, even if the new one has never worked.
+# A restart of the kubelet or of the node is enough for that. An old pod is Ready while either agent
+# on its node is, so a good rollout never needs to delete an unready one.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-rollout
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  failurePolicy: Ignore
+  # A policy has no clock, so it reads a Lease that is renewed every two seconds.
+  paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
+  matchConstraints:
+    objectSelector:
+      matchLabels:
+        app.kubernetes.io/name: weft
+        app.kubernetes.io/component: agent
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
+  matchConditions:
+    - name: controller
+      expression: |-
+        request.userInfo.username in
+          ['system:serviceaccount:kube-system:daemon-set-controller', 'system:kube-controller-manager']
+    - name: running
+      expression: has(oldObject.status.startTime) && oldObject.status.phase in ['Pending', 'Running']
+    - name: not-crashing
+      expression: |-
+        !oldObject.status.?containerStatuses.orValue([]).exists(container,
+          container.name == 'agent' && container.?state.?waiting.?reason.orValue('') == 'CrashLoopBackOff')
+  variables:
+    - name: readiness
+      expression: oldObject.status.conditions.filter(condition, condition.type == 'Ready')[0]
+    - name: changed
+      expression: timestamp(variables.readiness.lastTransitionTime)
+    - name: age
+      expression: timestamp(params.spec.renewTime) - variables.changed
+  validations:
+    # A refusal pauses the whole rollout, so a dead node may cause one only for a while.
+    - message: this agent has worked, and is kept for ten minutes in case it is ready again
+      reason: Forbidden
+      expression: |-
+        variables.readiness.status == 'True' || variables.age > duration('10m') ||
+        variables.changed <= timestamp(oldObject.status.startTime) + duration('2s')
+    # The controller may be acting on what it saw a moment ago. The lower bound is for a clock that
+    # has stopped: an API server no longer follows Leases once this policy has been deleted.
+    - message: this agent has only just become ready
+      reason: Forbidden
+      expression: |-
+        variables.readiness.status != 'True' ||
+        variables.age > duration('3s') || variables.age < duration('-4s')
+---
+# Source: weft/templates/rollout-guard.yaml
+# `weftd --check` refuses these changes too, but a node that joined meanwhile would have no agent to
+# compare with. A policy cannot parse JSON or YAML, so it searches the text.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-settings
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchLabels:
+        app.kubernetes.io/name: weft
+        app.kubernetes.io/component: agent
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], operations: [UPDATE]}
+  variables:
+    - name: texts
+      expression: |-
+        [oldObject, object].map(set, set.spec.template.metadata.annotations['weft.io/config']
+          .replace(' ', '').replace('"', '').replace("'", '').replace('\r', ''))
+    - name: ports
+      expression: |-
+        variables.texts.map(text, text.find('tunnel([.]|:[{][^}]*|:\n)port:[0-9]+').find('[0-9]+$'))
+          .map(port, port == '' ? '8472' : port)
+  validations:
+    - message: tunnel.port cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
+      expression: variables.ports[0] == variables.ports[1]
+    - message: ipam cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
+      expression: variables.texts[0].contains('ipam:vnet') == variables.texts[1].contains('ipam:vnet')
+---
 # Source: weft/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -350,3 +471,27 @@ metadata:
     app.kubernetes.io/name: weft
     app.kubernetes.io/component: agent
 spec: {policyName: weft-pod-cidrs, validationActions: [Deny]}
+
+---
+# Source: weft/templates/rollout-guard.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-rollout
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec:
+  policyName: weft-rollout
+  validationActions: [Deny]
+  paramRef: {namespace: kube-system, name: kube-controller-manager, parameterNotFoundAction: Allow}
+---
+# Source: weft/templates/rollout-guard.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-settings
+  labels:
+    app.kubernetes.io/name: weft
+    app.kubernetes.io/component: agent
+spec: {policyName: weft-settings, validationActions: [Deny]}

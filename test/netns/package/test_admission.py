@@ -179,3 +179,61 @@ def test_a_kubelet_cannot_choose_its_pod_cidrs(lab, agent):
     assert cause in refusal(lab, kubelet, "replace", path, node | cidrs)
     lab.patch("Node", "joining", cidrs)
     assert refusal(lab, kubelet, "replace", path, lab.get("Node", "joining")) == ""
+
+
+CONTROLLER = "--as=system:serviceaccount:kube-system:daemon-set-controller"
+
+
+def dry_run(lab, *argv):
+    """The API server's reason for refusing an administrator's command, or ""."""
+    command = (programs.find("kubectl"), "-n", "kube-system", *argv, "--dry-run=server")
+    return lab.run("control", *command, env=lab.control.client_environment(), check=False).stderr
+
+
+def test_the_daemonset_may_not_delete_an_agent_that_is_unready_for_a_moment(lab, agent):
+    def is_kept(ready, since, state=None, caller=(CONTROLLER,)):
+        condition = {"type": "Ready", "status": ready, "lastTransitionTime": f"2026-01-01T{since}Z"}
+        container = {"name": "agent", "image": "weft", "imageID": "", "ready": False}
+        status = {"phase": "Running", "startTime": "2026-01-01T11:55:00Z"}
+        status |= {"conditions": [condition], "containerStatuses": [container]}
+        container |= {"restartCount": 0, "state": state or {"running": {}}}
+        lab.apply({**pod, "status": status})
+        reason = dry_run(lab, "delete", "pod", "old", *caller)
+        assert not reason or "weft-rollout" in reason, reason
+        return bool(reason)
+
+    def set_clock(now):
+        spec = {"renewTime": f"2026-01-01T{now}.000000Z"}
+        lab.apply(manifests.new("Lease", "kube-system/kube-controller-manager", spec=spec))
+
+    containers = [{"name": "agent", "image": "weft"}]
+    pod = manifests.new("Pod", "kube-system/old", spec={"containers": containers})
+    pod["metadata"]["labels"] = render()["DaemonSet/weft"]["spec"]["selector"]["matchLabels"]
+    lab.apply(pod)
+    set_clock("12:00:00")
+    wait_for(lambda: is_kept("False", "11:59:00"), "a kubelet's restart to keep it")
+    assert is_kept("True", "12:00:01"), "the controller may not have seen this yet"
+    assert not is_kept("True", "11:59:00"), "a good rollout"
+    assert not is_kept("True", "13:00:00"), "a clock that has stopped"
+    assert not is_kept("False", "11:55:01"), "a new pod that has never been ready"
+    assert not is_kept("False", "11:59:00", {"waiting": {"reason": "CrashLoopBackOff"}})
+    assert not is_kept("False", "11:59:00", caller=()), "people may delete it"
+    set_clock("12:10:00")
+    wait_for(lambda: not is_kept("False", "11:59:00"), "a dead node to stop holding up a rollout")
+
+
+@pytest.mark.parametrize(
+    ("config", "refused"),
+    [
+        ('{"tunnel":{"port":4789}}', "tunnel.port"),
+        ('{"tunnel.port": "4789"}', "tunnel.port"),
+        ("tunnel:\r\n  port: 4789\r\n", "tunnel.port"),
+        ("ipam: 'vnet'", "ipam"),
+        ('{"ipam": "overlay", "tunnel": {"port": 8472}, "mtu": 1400}', None),
+    ],
+)
+def test_a_daemonset_that_would_split_the_cluster_is_refused(lab, agent, config, refused):
+    lab.apply(render()["DaemonSet/weft"])
+    patch = {"spec": {"template": {"metadata": {"annotations": {"weft.io/config": config}}}}}
+    reason = dry_run(lab, "patch", "daemonset", "weft", "--patch", json.dumps(patch))
+    assert f"{refused} cannot change" in reason if refused else not reason

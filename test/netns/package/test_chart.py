@@ -227,7 +227,7 @@ def test_the_image_is_small_and_holds_no_program_but_wefts():
     ("line", "expected"),
     [
         ("weft unin", ["uninstall"]),
-        ("weft probe ''", ["connect", "serve"]),
+        ("weft probe ''", ["connect", "serve", "started"]),
         ("weft probe connect --d", ["--denied"]),
         ("weft status --so", ["--socket"]),
         ("weft uninstall --root ''", []),

@@ -93,7 +93,8 @@ def test_a_damaged_record_does_not_keep_the_agent_from_starting(lab, tmp_path):
 def test_the_newest_supervisor_runs_and_the_old_one_resumes_if_it_fails(lab, tmp_path):
     log, failure = tmp_path / "log", tmp_path / "fail"
     log.touch()
-    script = f"""trap 'echo stop $0 >>{log}; exit' TERM; echo start $0 >>{log}
+    script = f"""[ "$1" != --check ] || exit 0
+        trap 'echo stop $0 >>{log}; exit' TERM; echo start $0 >>{log}
         until [ $0 = new -a -e {failure} ]; do sleep 0.05; done; exit 3"""
 
     def start(name, *options):

@@ -343,7 +343,7 @@ def test_a_bad_upgrade_shows_its_cause_and_the_old_agent_carries_on(lab, release
 
 
 def test_an_agent_that_never_gets_ready_does_not_cost_the_old_one_its_pod(lab, release):
-    """A DaemonSet deletes an old pod that turns unready, and both pods probe the same port."""
+    """The new pod must not turn Ready by probing the old agent while it waits."""
 
     def agents():
         return {pod["metadata"]["name"]: pod for pod in tools.pods(lab, AGENTS)}

@@ -5,8 +5,12 @@ import contextlib
 import http.client
 import json
 import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tables import PINS
+from traffic import http_get
 from weftlab import plan, programs, wait_for
 from workload import SETTINGS
 
@@ -33,6 +37,59 @@ def status(lab, node):
     with contextlib.suppress(OSError, http.client.HTTPException):
         return lab.agent_request(node, "GET", "/v1/status")[1]
     return None
+
+
+def agent_of(supervisor):
+    with open(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children") as children:
+        return children.read().split()
+
+
+def answers(lab, node, ports):
+    """The status of a load balancer's probe of each port, or the error's name."""
+
+    def answer(port):
+        try:
+            return http_get(lab, "outside", lab.address(node), port, "/healthz", timeout=30)[0]
+        except (OSError, http.client.HTTPException) as error:
+            return type(error).__name__
+
+    return {port: answer(port) for port in ports}
+
+
+def wait_until_shared(lab, node, expected):
+    """The agent and `weft serve-health` each take half of the probes, and both have the answers."""
+
+    def shared():
+        rows = [row.split() for row in lab.run(node, "ss", "-Hltn").stdout.splitlines()]
+        ports = collections.Counter(int(row[3].rpartition(":")[2]) for row in rows)
+        assert all(ports[port] == 2 for port in expected), ports
+        return all(answers(lab, node, expected) == expected for _ in range(20))
+
+    wait_for(shared, "both to answer", 60)
+
+
+@contextlib.contextmanager
+def probed_throughout(lab, node, expected, exits=2):
+    """Probes ten times a second. Each exit of a process may cut off the one probe that it has."""
+    done = threading.Event()
+
+    def watch():
+        rounds = []
+        while not rounds or not done.wait(0.1):
+            rounds.append((time.strftime("%T"), answers(lab, node, expected)))
+        return rounds
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(watch)
+        try:
+            yield
+        finally:
+            done.set()
+    seen = [(when, *pair) for when, each in job.result() for pair in each.items()]
+    wrong = [(when, port, answer) for when, port, answer in seen if answer != expected[port]]
+    print(f"{len(seen)} probes of {node}; wrong: {wrong}")
+    assert len(wrong) <= exits
+    assert {answer for *_, answer in wrong} <= {"ConnectionResetError", "RemoteDisconnected"}
 
 
 def migration(lab, node):

@@ -6,10 +6,9 @@ import pytest
 
 from releases import (
     CURRENT,
-    FORMAT,
     PREVIOUS,
+    agent_of,
     lab_on_previous_release,
-    migration,
     status,
     unreachable_api_server,
     wait_until_migrated,
@@ -28,11 +27,11 @@ def prepare(lab, build):
     return lab.run(NODE, build / "weft", "prepare-node", "--no-cli", check=False)
 
 
-def supervise(lab, build, settings=None):
+def supervise(lab, build, settings=None, *options):
     """What a pod's main container runs."""
     agent = lab.agents.command(NODE, settings, build)
     with open(lab.log_path(NODE, "weftd"), "a") as log:
-        child = lab.spawn(NODE, build / "weft", "supervise", "--", *agent, stderr=log)
+        child = lab.spawn(NODE, build / "weft", "supervise", *options, "--", *agent, stderr=log)
     lab.defer(lambda: stop(child))
     return child
 
@@ -40,11 +39,6 @@ def supervise(lab, build, settings=None):
 def stop(supervisor):
     supervisor.terminate()
     supervisor.wait(60)
-
-
-def agent_of(supervisor):
-    with open(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children") as children:
-        return children.read().split()
 
 
 def wait_until_serving(lab, supervisor):
@@ -65,22 +59,27 @@ def old_pod(make_lab):
         yield lab, supervisor
 
 
-def test_before_the_migration_commits_the_old_agent_resumes_and_a_rollback_works(old_pod):
+def pass_trial(lab, old):
+    """Starts this release beside the previous one, and waits until it has given the node back."""
+    assert prepare(lab, CURRENT).returncode == 0
+    new = supervise(lab, CURRENT)
+    wait_for(lambda: "the older agent resumes" in lab.agent_log(NODE), "the trial", 120)
+    wait_until_serving(lab, old)
+    assert "format" not in status(lab, NODE)["modules"]["datapath"] and not agent_of(new)
+    return new
+
+
+def test_while_the_old_pod_is_there_the_maps_keep_their_format_and_a_rollback_works(old_pod):
     lab, old = old_pod
     workload = Workload(lab)
     with workload.undisturbed():
-        assert prepare(lab, CURRENT).returncode == 0
-        new = supervise(lab, CURRENT, unreachable_api_server(lab))
-        wait_for(lambda: agent_of(new), "the new agent's turn", 60)
-        assert migration(lab, NODE) == (FORMAT - 1, False, False)
+        agent = agent_of(old)
+        unreachable = supervise(lab, CURRENT, unreachable_api_server(lab), "--ready-within=2")
+        assert unreachable.wait(60) == 1 and agent_of(old) == agent
+
+        new = pass_trial(lab, old)
         workload.advance()
         stop(new)
-        wait_until_serving(lab, old)
-
-        new = supervise(lab, CURRENT, unreachable_api_server(lab))
-        wait_for(lambda: agent_of(new), "the new agent's turn", 60)
-        assert migration(lab, NODE) == (FORMAT - 1, False, False)
-        stop(old)
         assert prepare(lab, PREVIOUS).returncode == 0
         wait_until_serving(lab, supervise(lab, PREVIOUS))
         late = lab.add_pod("shop/late", NODE, {"app": "client"})
@@ -90,11 +89,10 @@ def test_before_the_migration_commits_the_old_agent_resumes_and_a_rollback_works
 
 def test_after_the_migration_a_rollback_is_refused_until_the_node_is_cleared(old_pod):
     lab, old = old_pod
-    assert prepare(lab, CURRENT).returncode == 0
-    new = supervise(lab, CURRENT)
+    new = pass_trial(lab, old)
+    stop(old)
     wait_until_serving(lab, new)
     wait_until_migrated(lab, NODE)
-    stop(old)
     agent, plugin = agent_of(new), lab.path(NODE, "/opt/cni/bin/weft-cni").read_bytes()
 
     refused = prepare(lab, PREVIOUS)
@@ -109,8 +107,8 @@ def test_after_the_migration_a_rollback_is_refused_until_the_node_is_cleared(old
     # This release still replaces itself.
     assert prepare(lab, CURRENT).returncode == 0
     newer = supervise(lab, CURRENT)
+    wait_for(lambda: not agent_of(new), "the older one to stand by", 120)
     wait_until_serving(lab, newer)
-    assert not agent_of(new)
 
     stop(new)
     stop(newer)

@@ -56,7 +56,7 @@ static void test_only_the_first_readiness_waits_for_a_marked_reconciler(void **s
 	assert_int_equal(agent_config_new(&config, modules), 0);
 	assert_int_equal(config_set(config, "runDir", "run"), 0);
 	assert_int_equal(config_set(config, "metrics.address", ""), 0);
-	assert_int_equal(agent_open(&agent, config, modules), 0);
+	assert_int_equal(agent_open(&agent, config, modules, false), 0);
 	assert_int_equal(agent_run(agent), 0);
 	assert_int_equal(steps_when_ready, 3);
 }

@@ -203,11 +203,13 @@ static void report_peer(cJSON *findings, const struct prober *prober, const stru
 	struct ip_addr addr = addr_from_v4(peer->addr);
 
 	if (!peer->answered[PROBE_SMALL])
-		finding_failed(findings, "peers",
-			       "Check that the node is up and its agent has run, that both use the "
-			       "same tunnel.port, and that security groups allow it both ways.",
-			       "%s (%s) does not answer through the tunnel on UDP port %u",
-			       peer->name, addr_text(&addr), prober->port);
+		finding_failed(
+			findings, "peers",
+			"Check that the node is up and its agent has run, and that security "
+			"groups allow the port both ways. Open it rather than choose another, "
+			"which interrupts traffic: see docs/guides/upgrade.md.",
+			"%s (%s) does not answer through the tunnel on UDP port %u", peer->name,
+			addr_text(&addr), prober->port);
 	else
 		finding_failed(findings, "mtu",
 			       "Set the mtu key to what the network between nodes carries, then "

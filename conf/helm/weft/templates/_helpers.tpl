@@ -93,6 +93,31 @@ affinity: {{ toJson . }}
 {{ mergeOverwrite $config .Values.config | toJson }}
 {{- end }}
 
+{{/* Takes the agent's settings. Gives those that every node must share, with their defaults. */}}
+{{- define "weft.clusterWide" -}}
+ipam: {{ dig "ipam" "overlay" . | quote }}
+namespace: {{ dig "namespace" "" . | quote }}
+tunnel.port: {{ dig "tunnel" "port" 8472 . | quote }}
+blockSize.ipv4: {{ dig "blockSize" "ipv4" 24 . | quote }}
+blockSize.ipv6: {{ dig "blockSize" "ipv6" 120 . | quote }}
+{{- end }}
+
+{{/* `weftd --check` refuses the same on each node, for tools that cannot look at the cluster. */}}
+{{- define "weft.refuseChanges" -}}
+{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "weft" -}}
+{{- with dig "spec" "template" "metadata" "annotations" "weft.io/config" "{}" $running | fromYaml -}}
+{{- $config := include "weft.config" $ | fromJson -}}
+{{- $advice := "in a rollout: nodes that disagree on it cannot reach each other's pods. See \"Settings that every node must share\" in docs/guides/upgrade.md" -}}
+{{- $new := include "weft.clusterWide" $config | fromYaml -}}
+{{- range $key, $old := include "weft.clusterWide" . | fromYaml -}}
+{{- if ne $old (get $new $key) }}{{ fail (printf "config.%s cannot change from %q to %q %s" $key $old (get $new $key) $advice) }}{{ end -}}
+{{- end -}}
+{{- range ternary (dig "podCIDRs" list .) list (eq $new.ipam "overlay") -}}
+{{- if not (has . $config.podCIDRs) }}{{ fail (printf "podCIDRs cannot lose %s %s" . $advice) }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "weft.ipFamilyPolicy" -}}
 {{- $ranges := join "," .Values.podCIDRs -}}
 {{ ternary "PreferDualStack" "SingleStack" (and (contains ":" $ranges) (contains "." $ranges)) }}

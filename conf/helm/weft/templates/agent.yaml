@@ -7,6 +7,7 @@
 {{- if and $ipv6 (eq (dig "ipam" "overlay" .Values.config) "vnet") }}
 {{- fail "config.ipam=vnet takes no IPv6 prefix in podCIDRs: Azure gives a NIC only one IPv6 address, which is the node's" }}
 {{- end }}
+{{- include "weft.refuseChanges" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,8 +17,8 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "weft.selector" "agent" | nindent 6 }}
-  # The old agent serves until the new pod runs: see `weft supervise`. For the same reason the pod
-  # declares no ports, since the scheduler would not put two such pods on a node.
+  # The old agent serves until the new one has passed its check: see `weft supervise`. For
+  # the same reason the pod declares no ports, since the scheduler would not put two on a node.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: {{ toJson .Values.agent.maxSurge }}, maxUnavailable: 0}
@@ -35,7 +36,7 @@ spec:
     spec:
       {{- include "weft.nodePod" . | nindent 6 }}
       serviceAccountName: weft
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 20
       initContainers:
         - name: prepare-node
           {{- include "weft.image" . | nindent 10 }}
@@ -43,6 +44,7 @@ spec:
             - weft
             - prepare-node
             - --root=/host
+            - --keep-plugin
             {{- if $ipv6 }}
             - --ipv6
             {{- end }}
@@ -59,33 +61,44 @@ spec:
       containers:
         - name: agent
           {{- include "weft.image" . | nindent 10 }}
-          command: [weft, supervise, --, weftd]
+          command:
+            - weft
+            - supervise
+            - --pod=$(POD_NAMESPACE)/$(POD_NAME)
+            - --pod-dir=/var/lib/weft-pod
+            - --plugin-dir=/host/opt/cni/bin
+            - --
+            - weftd
           args: [--config=/etc/weft/config.json]
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             {{- with .Values.proxy.https }}
             - name: HTTPS_PROXY
               value: {{ include "weft.literal" . }}
             - name: NO_PROXY
               value: {{ concat (list "169.254.169.254" "168.63.129.16") $.Values.proxy.noProxy | join "," | include "weft.literal" }}
             {{- end }}
+          # During an upgrade, two pods probe the port of whichever agent runs. So the new pod's
+          # other probes begin only once that agent is its own.
           startupProbe:
-            {{- include "weft.probe" (list . "/livez") | nindent 12 }}
+            exec: {command: [weft, probe, started, /var/lib/weft-pod]}
+            timeoutSeconds: 5
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
             {{- include "weft.probe" (list . "/livez") | nindent 12 }}
             periodSeconds: 10
             failureThreshold: 6
-          # During an upgrade, two pods probe the port of whichever agent runs. The delay outlasts
-          # the old agent's stop. The threshold outlasts a failed takeover, since a DaemonSet
-          # deletes an old pod as soon as it is unready.
+          # The threshold outlasts a change of agents.
           readinessProbe:
             {{- include "weft.probe" (list . "/readyz") | nindent 12 }}
-            initialDelaySeconds: 7
             periodSeconds: 2
-            failureThreshold: 450
+            failureThreshold: 15
           resources: {{ toJson .Values.agent.resources }}
           securityContext:
             runAsUser: 0
@@ -101,12 +114,31 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/weft, readOnly: true}
             - {name: run, mountPath: /run/weft}
+            - {name: pod, mountPath: /var/lib/weft-pod}
+            - {name: cni-bin, mountPath: /host/opt/cni/bin}
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
             {{- if .Values.agent.mountLogs }}
             - {name: logs, mountPath: /var/log/weft}
             {{- end }}
+        # Keeps load balancers' probes answered while the agent's container is down.
+        - name: health
+          {{- include "weft.image" . | nindent 10 }}
+          command: [weft, serve-health, --linger=15]
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+            limits: {memory: 64Mi}
+          # Only processes of one user can share a port.
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: run, mountPath: /run/weft, readOnly: true}
       volumes:
         - name: config
           downwardAPI:
@@ -114,6 +146,8 @@ spec:
               - path: config.json
                 fieldRef: {fieldPath: "metadata.annotations['weft.io/config']"}
         - {name: run, hostPath: {path: /run/weft, type: DirectoryOrCreate}}
+        - {name: pod, emptyDir: {}}
+        - {name: cni-bin, hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}}
         - {name: cni-config, hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}}
         - {name: opt, hostPath: {path: /opt, type: DirectoryOrCreate}}
         - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}

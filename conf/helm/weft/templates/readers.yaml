@@ -49,7 +49,7 @@ spec:
         - name: reader
           {{- include "weft.image" . | nindent 10 }}
           {{- include "weft.unprivileged" . | nindent 10 }}
-          command: [weft, idle]
+          command: [weft, idle, --while-exists=/run/weft]
           resources:
             requests: {cpu: 1m, memory: 8Mi}
             limits: {memory: 64Mi}

@@ -1,0 +1,97 @@
+{{- if not .Values.uninstall }}
+# A DaemonSet deletes an old pod as soon as it is unready, even if the new one has never worked.
+# A restart of the kubelet or of the node is enough for that. An old pod is Ready while either agent
+# on its node is, so a good rollout never needs to delete an unready one.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-rollout
+  labels: {{- include "weft.selector" "agent" | nindent 4 }}
+spec:
+  failurePolicy: Ignore
+  # A policy has no clock, so it reads a Lease that is renewed every two seconds.
+  paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {{- include "weft.selector" "agent" | nindent 8 }}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
+  matchConditions:
+    - name: controller
+      expression: |-
+        request.userInfo.username in
+          ['system:serviceaccount:kube-system:daemon-set-controller', 'system:kube-controller-manager']
+    - name: running
+      expression: has(oldObject.status.startTime) && oldObject.status.phase in ['Pending', 'Running']
+    - name: not-crashing
+      expression: |-
+        !oldObject.status.?containerStatuses.orValue([]).exists(container,
+          container.name == 'agent' && container.?state.?waiting.?reason.orValue('') == 'CrashLoopBackOff')
+  variables:
+    - name: readiness
+      expression: oldObject.status.conditions.filter(condition, condition.type == 'Ready')[0]
+    - name: changed
+      expression: timestamp(variables.readiness.lastTransitionTime)
+    - name: age
+      expression: timestamp(params.spec.renewTime) - variables.changed
+  validations:
+    # A refusal pauses the whole rollout, so a dead node may cause one only for a while.
+    - message: this agent has worked, and is kept for ten minutes in case it is ready again
+      reason: Forbidden
+      expression: |-
+        variables.readiness.status == 'True' || variables.age > duration('10m') ||
+        variables.changed <= timestamp(oldObject.status.startTime) + duration('2s')
+    # The controller may be acting on what it saw a moment ago. The lower bound is for a clock that
+    # has stopped: an API server no longer follows Leases once this policy has been deleted.
+    - message: this agent has only just become ready
+      reason: Forbidden
+      expression: |-
+        variables.readiness.status != 'True' ||
+        variables.age > duration('3s') || variables.age < duration('-4s')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-rollout
+  labels: {{- include "weft.selector" "agent" | nindent 4 }}
+spec:
+  policyName: weft-rollout
+  validationActions: [Deny]
+  paramRef: {namespace: kube-system, name: kube-controller-manager, parameterNotFoundAction: Allow}
+---
+# `weftd --check` refuses these changes too, but a node that joined meanwhile would have no agent to
+# compare with. A policy cannot parse JSON or YAML, so it searches the text.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: weft-settings
+  labels: {{- include "weft.selector" "agent" | nindent 4 }}
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchLabels: {{- include "weft.selector" "agent" | nindent 8 }}
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [daemonsets], operations: [UPDATE]}
+  variables:
+    - name: texts
+      expression: |-
+        [oldObject, object].map(set, set.spec.template.metadata.annotations['weft.io/config']
+          .replace(' ', '').replace('"', '').replace("'", '').replace('\r', ''))
+    - name: ports
+      expression: |-
+        variables.texts.map(text, text.find('tunnel([.]|:[{][^}]*|:\n)port:[0-9]+').find('[0-9]+$'))
+          .map(port, port == '' ? '8472' : port)
+  validations:
+    - message: tunnel.port cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
+      expression: variables.ports[0] == variables.ports[1]
+    - message: ipam cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
+      expression: variables.texts[0].contains('ipam:vnet') == variables.texts[1].contains('ipam:vnet')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: weft-settings
+  labels: {{- include "weft.selector" "agent" | nindent 4 }}
+spec: {policyName: weft-settings, validationActions: [Deny]}
+{{- end }}
