@@ -318,6 +318,23 @@ static void report_scope(const struct cluster *cluster, cJSON *fields)
 	}
 }
 
+/* Tells a reader, who may not list the agents' pods, that a rollout has not finished here. */
+static size_t count_agent_pods(const struct agent *agent)
+{
+	const char *namespace = kube_client_namespace(agent->cluster->session->client);
+	size_t count = 0;
+
+	for (const struct kube_pod *pod = store_first_pod_on(agent->store, agent->node_name); pod;
+	     pod = store_next_pod_on(pod)) {
+		const char *name = labels_get(&pod->meta.labels, "app.kubernetes.io/name");
+		const char *part = labels_get(&pod->meta.labels, "app.kubernetes.io/component");
+
+		count += name && part && !strcmp(name, "weft") && !strcmp(part, "agent") &&
+			 !strcmp(pod->meta.namespace, namespace) && !pod->meta.deleting;
+	}
+	return count;
+}
+
 static void cluster_status(struct agent *agent, struct status *status)
 {
 	const struct cluster *cluster = agent->cluster;
@@ -343,6 +360,7 @@ static void cluster_status(struct agent *agent, struct status *status)
 		folder_each_fault(cluster->folder, report_file, status);
 		return;
 	}
+	cJSON_AddNumberToObject(fields, "agentPods", (double)count_agent_pods(agent));
 	report_watches(cluster, status);
 	report_policies(agent->store, KUBE_POLICY, status);
 	report_policies(agent->store, KUBE_CLUSTER_POLICY, status);

@@ -78,6 +78,22 @@ static void send_text(struct reader *reader, const char *key, const char *text)
 	send_line(reader, line);
 }
 
+/* Lets a follower that has reconnected tell whether it missed anything. */
+static void send_held_since(struct reader *reader, const struct flow *oldest)
+{
+	const struct collector *collector = reader->collector;
+	uint64_t started_ns = collector->opened_ns + collector->offset_ns;
+	uint64_t held_ns = collector->history.first && oldest ? oldest->time_ns : 0;
+	cJSON *line = cJSON_CreateObject();
+	char time[FLOW_TIME_SIZE];
+
+	cJSON_AddStringToObject(line, "started", flow_time_format(time, started_ns));
+	cJSON_AddStringToObject(
+		line, "held_since",
+		flow_time_format(time, held_ns > started_ns ? held_ns : started_ns));
+	send_line(reader, line);
+}
+
 static void begin_sending(struct reader *reader)
 {
 	const struct history *history = &reader->collector->history;
@@ -85,6 +101,8 @@ static void begin_sending(struct reader *reader)
 	char time[FLOW_TIME_SIZE], text[200];
 
 	reader->phase = READER_SENDING;
+	if (reader->query.follow && reader->query.since_ns)
+		send_held_since(reader, oldest);
 	if (reader->cursor < history->first)
 		reader->cursor = history->first;
 	if (reader->cursor == history->first && history->first && reader->query.since_ns &&

@@ -7,6 +7,7 @@
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
 #include "agent/host/host.h"
+#include "agent/policy/audit.h"
 #include "agent/policy/reconcile.h"
 #include "agent/policy/explain_api.h"
 #include "agent/host/vnet.h"
@@ -110,23 +111,14 @@ static void check_rules(const struct kube_object *object, const char *field,
 static void check_object(const struct kube_object *object)
 {
 	const struct kube_policy *policy = kube_as_policy(object);
-	const char *audit = labels_get(&object->annotations, AUDIT_ANNOTATION);
+	const char *ignored = audit_why_ignored(&self.settings, object);
 
 	for (size_t i = 0; policy && !object->error[0] && i < policy->spec_count; i++) {
 		check_rules(object, "ingress", &policy->specs[i].ingress);
 		check_rules(object, "egress", &policy->specs[i].egress);
 	}
-	if (!audit || strcmp(audit, "false") == 0 || self.settings.audit_all)
-		return;
-	if (policy && policy->tier != KUBE_TIER_NAMESPACE)
-		warn_about(object, "AuditIgnored",
-			   "enforced, since " AUDIT_ANNOTATION " does not apply to this kind");
-	else if (!object_asks_audit(object))
-		warn_about(object, "AuditIgnored",
-			   "enforced, since " AUDIT_ANNOTATION " must be \"true\" or \"false\"");
-	else if (!self.settings.audit_annotations)
-		warn_about(object, "AuditIgnored",
-			   "enforced, since " AUDIT_ANNOTATION " needs policy.auditAnnotations");
+	if (ignored)
+		warn_about(object, "AuditIgnored", ignored);
 }
 
 #define CHECKED_KINDS (KUBE_BIT(KUBE_NAMESPACE) | KUBE_POLICY_KINDS)
@@ -335,6 +327,7 @@ static void policy_status(struct agent *agent, struct status *status)
 	if (self.settings.audit_all)
 		status_problem(status, "Unset policy.auditAll once the emergency is over.",
 			       "only the Admin tier of network policy is enforced");
+	audit_report(agent->store, &self.settings, status);
 }
 
 static void policy_metrics(struct agent *agent, struct metrics *metrics)

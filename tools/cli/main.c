@@ -3,7 +3,8 @@
 
 int main(int argc, char **argv)
 {
-	const struct command *commands[] = { PORTABLE_COMMANDS, &doctor_command, NULL };
+	const struct command *commands[] = { PORTABLE_COMMANDS, &capture_command, &doctor_command,
+					     NULL };
 
 	return cli_main(argc, argv, commands);
 }

@@ -3,8 +3,9 @@
  * the host end of the pod's veth. This process reads them there, so a flood costs the agent
  * nothing.
  */
+#include "tools/node/capture.h"
+
 #include <arpa/inet.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <linux/if_ether.h>
 #include <linux/if_packet.h>
@@ -12,26 +13,13 @@
 #include <signal.h>
 #include <string.h>
 
-#include "tools/cli/core/cli.h"
+#include "tools/cli/commands/capture.h"
+#include "tools/node/relay.h"
 
-#define SNAP_LENGTH_MAX 262144
 #define SOCKET_BUFFER (32 << 20)
 #define RENEW_MS 1000
 #define PCAP_MAGIC_NANOSECONDS 0xa1b23c4d
 #define PCAP_ETHERNET 1
-
-struct pcap_header {
-	uint32_t magic;
-	uint16_t major, minor;
-	uint32_t unused[2];
-	uint32_t snap_length;
-	uint32_t link_type;
-};
-
-struct pcap_record {
-	uint32_t seconds, nanoseconds;
-	uint32_t captured, length;
-};
 
 struct capture {
 	struct cli *cli;
@@ -39,8 +27,9 @@ struct capture {
 	int socket;
 	FILE *out;
 	uint8_t *packet;
-	int64_t snap_length, limit, count;
-	uint64_t duration_ms;
+	struct capture_limits limits;
+	int64_t count;
+	uint64_t lost;
 	bool renewal_failed;
 };
 
@@ -76,17 +65,12 @@ static int open_output(struct capture *capture)
 	const struct pcap_header header = { .magic = PCAP_MAGIC_NANOSECONDS,
 					    .major = 2,
 					    .minor = 4,
-					    .snap_length = capture->snap_length,
+					    .snap_length = capture->limits.snap_length,
 					    .link_type = PCAP_ETHERNET };
-	const char *path = cli_value(capture->cli, "write") ?: "-";
-	AUTO(close)
-	int fd = strcmp(path, "-") == 0
-			 ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)
-			 : open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+	int error = capture_open_output(capture->cli, &capture->out);
 
-	if (fd < 0 || !(capture->out = fdopen(fd, "w")))
-		return fail_errno(-errno, "cannot write %s", path);
-	take_fd(&fd);
+	if (error)
+		return error;
 	fwrite(&header, sizeof(header), 1, capture->out);
 	return 0;
 }
@@ -99,7 +83,7 @@ static int copy_packet(struct capture *capture)
 		char bytes[CMSG_SPACE(sizeof(struct timespec))];
 	} control;
 	struct msghdr message = {
-		.msg_iov = &(struct iovec){ capture->packet, capture->snap_length },
+		.msg_iov = &(struct iovec){ capture->packet, capture->limits.snap_length },
 		.msg_iovlen = 1,
 		.msg_control = &control,
 		.msg_controllen = sizeof(control),
@@ -112,10 +96,10 @@ static int copy_packet(struct capture *capture)
 		return -errno;
 	if (CMSG_FIRSTHDR(&message))
 		memcpy(&time, CMSG_DATA(&control.align), sizeof(time));
-	record =
-		(struct pcap_record){ time.tv_sec, time.tv_nsec,
-				      length < capture->snap_length ? length : capture->snap_length,
-				      length };
+	record = (struct pcap_record){
+		time.tv_sec, time.tv_nsec,
+		length < capture->limits.snap_length ? length : capture->limits.snap_length, length
+	};
 	fwrite(&record, sizeof(record), 1, capture->out);
 	fwrite(capture->packet, record.captured, 1, capture->out);
 	capture->count++;
@@ -133,20 +117,35 @@ static void renew(struct capture *capture)
 	capture->renewal_failed = failed;
 }
 
+/* Losses are told as they happen, because an interrupted kubectl weft hears nothing of the end. */
+static void count_losses(struct capture *capture)
+{
+	struct tpacket_stats stats = {};
+	socklen_t size = sizeof(stats);
+
+	getsockopt(capture->socket, SOL_PACKET, PACKET_STATISTICS, &stats, &size);
+	capture->lost += stats.tp_drops;
+	if (stats.tp_drops)
+		log_warn(
+			"%u packets were lost, because they came faster than they could be written",
+			stats.tp_drops);
+}
+
 static int copy_packets(struct capture *capture)
 {
-	uint64_t renewed_ms = monotonic_ms(), end_ms = renewed_ms + capture->duration_ms;
+	uint64_t renewed_ms = monotonic_ms(), end_ms = renewed_ms + capture->limits.duration_ms;
 	struct pollfd readable = { .fd = capture->socket, .events = POLLIN };
 
-	for (int error; capture->count < capture->limit;) {
+	for (int error; capture->count < capture->limits.count;) {
 		uint64_t now_ms = monotonic_ms();
-		bool ending = interrupted || (capture->duration_ms && now_ms >= end_ms);
+		bool ending = interrupted || (capture->limits.duration_ms && now_ms >= end_ms);
 
 		if (now_ms - renewed_ms >= RENEW_MS) {
 			if (ending)
 				break;
 			renewed_ms = now_ms;
 			renew(capture);
+			count_losses(capture);
 		}
 		error = copy_packet(capture);
 		if (error == -ENETDOWN) {
@@ -173,8 +172,6 @@ static int run_capture(struct capture *capture)
 	const struct sigaction action = { .sa_handler = on_signal,
 					  .sa_flags = SA_RESTART | SA_RESETHAND };
 	AUTO(cJSON_Delete) cJSON *reply = NULL;
-	struct tpacket_stats stats = {};
-	socklen_t size = sizeof(stats);
 	int error = cli_call(capture->cli, "/v1/captures", capture->request, &reply);
 
 	if (!error)
@@ -189,33 +186,22 @@ static int run_capture(struct capture *capture)
 	log_info("capturing %s on %s", json_string(reply, "pod", "?"),
 		 json_string(reply, "interface", "?"));
 	error = copy_packets(capture);
-	getsockopt(capture->socket, SOL_PACKET, PACKET_STATISTICS, &stats, &size);
-	log_info("%" PRId64 " packets captured, %u lost", capture->count, stats.tp_drops);
+	count_losses(capture);
+	log_info("%" PRId64 " packets captured, %" PRIu64 " lost", capture->count, capture->lost);
 	return error;
 }
 
-static int capture_run(struct cli *cli)
+int capture_run(struct cli *cli)
 {
 	AUTO(cJSON_Delete) cJSON *request = cJSON_CreateObject();
 	AUTO(free) uint8_t *packet = malloc(SNAP_LENGTH_MAX);
-	const char *span = cli_value(cli, "for"), *path = cli_value(cli, "write") ?: "-";
-	struct capture capture = { .cli = cli,
-				   .request = request,
-				   .socket = -1,
-				   .packet = packet,
-				   .snap_length = SNAP_LENGTH_MAX,
-				   .limit = INT64_MAX };
+	struct capture capture = { .cli = cli, .request = request, .socket = -1, .packet = packet };
 	int result;
 
-	if (cli_int(cli, "count", 1, INT64_MAX, &capture.limit) ||
-	    cli_int(cli, "snap-length", ETH_HLEN, SNAP_LENGTH_MAX, &capture.snap_length))
+	if (capture_read_limits(cli, &capture.limits))
 		return CLI_USAGE;
-	if (span && (text_parse_duration(span, &capture.duration_ms) || !capture.duration_ms))
-		return cli_usage_error(cli, "--for: expected a duration such as 30s, not \"%s\"",
-				       span);
-	if (strcmp(path, "-") == 0 && isatty(STDOUT_FILENO))
-		return cli_usage_error(
-			cli, "pcap is binary: give --write FILE, or pipe it to tcpdump -r -");
+	if (cli_flag(cli, "end-with-input") && !end_with_input())
+		return fail(CLI_FAILED, "standard input has ended");
 	if (!packet || !cJSON_AddStringToObject(request, "pod", cli->args[0]))
 		return fail(-ENOMEM, "out of memory");
 	result = run_capture(&capture);
@@ -224,26 +210,3 @@ static int capture_run(struct cli *cli)
 	auto_close(&capture.socket);
 	return result;
 }
-
-static const struct cli_option options[] = {
-	{ "write", 'w', "FILE", "Write here, and not to standard output" },
-	{ "count", 'c', "N", "Stop after this many packets" },
-	{ "for", 0, "DURATION", "Stop after this long" },
-	{ "snap-length", 's', "BYTES", "Keep only the start of each packet" },
-	{},
-};
-
-static const char *const outputs[] = { "pcap", NULL };
-
-const struct command capture_command = {
-	.name = "capture",
-	.summary = "Write the packets of a pod on this node as pcap",
-	.usage = "NAMESPACE/POD",
-	.details = "Packets are as the pod sends and receives them.\n\n"
-		   "  weft capture shop/cart | tcpdump -nr - port 53",
-	.options = options,
-	.outputs = outputs,
-	.min_args = 1,
-	.max_args = 1,
-	.run = capture_run,
-};

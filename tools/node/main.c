@@ -1,17 +1,18 @@
 /* weft for Linux: the portable commands of tools/cli, and those that act on a node. */
 #include "tools/cli/commands/commands.h"
+#include "tools/node/capture.h"
 #include "tools/node/doctor/doctor.h"
 
-extern const struct command capture_command, idle_command, prepare_command, probe_connect_command,
+extern const struct command idle_command, prepare_command, probe_connect_command,
 	probe_serve_command, relay_command, serve_health_command, started_command,
 	supervise_command, uninstall_command;
 
 int main(int argc, char **argv)
 {
-	struct command doctor = doctor_command;
+	struct command capture = capture_command, doctor = doctor_command;
 	const struct command *commands[] = {
 		PORTABLE_COMMANDS,
-		&capture_command,
+		&capture,
 		&doctor,
 		&idle_command,
 		&prepare_command,
@@ -25,6 +26,7 @@ int main(int argc, char **argv)
 		NULL,
 	};
 
+	capture.run = capture_run;
 	doctor.run = doctor_run;
 	return cli_main(argc, argv, commands);
 }

@@ -1,4 +1,6 @@
 /* weft relay: what kubectl weft runs on a node to get the answer of its agent. */
+#include "tools/node/relay.h"
+
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
@@ -8,12 +10,7 @@
 #include "lib/base/file.h"
 #include "tools/cli/core/cli.h"
 
-/*
- * When the client of an exec goes away, the runtime only closes the command's input. This makes
- * SIGIO end the process then, even in the middle of a write that nobody will read. Returns false if
- * the input has already ended.
- */
-static bool end_with_input(void)
+bool end_with_input(void)
 {
 	struct pollfd input = { .fd = STDIN_FILENO, .events = POLLIN };
 	struct stat kind;

@@ -38,3 +38,11 @@ bool query_has_range(const struct query *query);
 
 /* Tests the times and the filter. */
 bool query_matches(const struct query *query, const struct flow *flow, const char *node);
+
+/* One choice of flows in two forms: to test records here, and to ask an agent. */
+struct selection {
+	struct query query;
+	char *path;	  /* "/v1/flows?last=20&pod=x" */
+	char *filters;	  /* "&pod=x", or NULL */
+	uint64_t span_ns; /* how long to follow, if that was given as a duration */
+};

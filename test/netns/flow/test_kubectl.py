@@ -1,79 +1,25 @@
 """kubectl weft, through a real API server, kubelets and containerd."""
 
+import io
 import json
-import os
 import signal
 import subprocess
+import tarfile
 
 import pytest
+from scapy.layers.inet import TCP
+from scapy.utils import rdpcap
 
-from packaging_tools import AGENTS, deploy, pods, sandbox
-from traffic import reaches, serve
-from weftlab import manifests, programs, wait_for
+from laptop import READERS, call, start_cluster
+from packaging_tools import AGENTS, pods
+from weftlab import manifests, wait_for
 
 pytestmark = pytest.mark.lab(control="kubelet", install=False)
-
-READERS = "app.kubernetes.io/component=reader"
-
-
-class Laptop:
-    def __init__(self, lab):
-        self.lab = lab
-        folder = lab.directory / "plugins"
-        folder.mkdir()
-        (folder / "kubectl-weft").symlink_to(programs.BUILD / "weft")
-        self.path = f"{folder}:{os.environ['PATH']}"
-
-        # As with kubelogin, the reader's credential comes from a program.
-        lab.control.issue("reader", "/CN=reader")
-        status = {
-            "clientCertificateData": (lab.control.pki / "reader.crt").read_text(),
-            "clientKeyData": (lab.control.pki / "reader.key").read_text(),
-        }
-        version = "client.authentication.k8s.io/v1beta1"
-        credential = {"apiVersion": version, "kind": "ExecCredential", "status": status}
-        (folder / "credential").write_text(json.dumps(credential))
-        login = {"apiVersion": version, "command": "cat", "args": [str(folder / "credential")]}
-        self.kubeconfigs = {
-            "admin": lab.control.kubeconfig,
-            "reader": lab.control.write_kubeconfig("login", {"exec": login}),
-            "stranger": lab.control.issue("stranger", "/CN=stranger"),
-        }
-
-    def argv(self, user, *argv):
-        variables = (f"PATH={self.path}", f"KUBECONFIG={self.kubeconfigs[user]}")
-        return ("env", f"HOME={self.lab.directory}", *variables, programs.find("kubectl"), *argv)
-
-    def kubectl(self, user, *argv, check=True):
-        return self.lab.run("control", *self.argv(user, *argv), check=check)
-
-    def flows(self, *argv):
-        lines = self.kubectl("reader", "weft", "flows", "-o", "json", *argv).stdout.splitlines()
-        return [json.loads(line)["flow"] for line in lines]
 
 
 @pytest.fixture(scope="module")
 def cluster(lab):
-    subjects = "readers.subjects[0].kind=User,readers.subjects[0].name=reader"
-    lab.kubelets.install("--set", f"readers.enabled=true,{subjects}")
-    web, client = deploy(lab, "web", "node2"), deploy(lab, "client", "node1")
-    serve(lab, sandbox(lab, web), 7, 8)
-    reaches(lab, sandbox(lab, client), web["status"]["podIP"], 8)
-
-    def readers_run():
-        phases = [pod["status"]["phase"] for pod in pods(lab, READERS, "weft-readers")]
-        return phases == ["Running"] * 2
-
-    wait_for(readers_run, "the readers' pods", 120)
-    return Laptop(lab), client, web
-
-
-def call(lab, client, web):
-    """Opens and closes a connection, and returns its source port."""
-    with lab.socket(sandbox(lab, client)) as connection:
-        connection.settimeout(30)
-        connection.connect((web["status"]["podIP"], 7))
-        return connection.getsockname()[1]
+    return start_cluster(lab)
 
 
 def test_flows_come_from_every_node_in_order_of_time(lab, cluster):
@@ -95,9 +41,13 @@ def test_flows_come_from_every_node_in_order_of_time(lab, cluster):
     assert typo.returncode == 2 and typo.stderr.count('no pod "cleint"') == 1
 
 
-def relays(lab):
+def processes(words):
     text = subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
-    return text.count(f"weft relay /v1/flows?follow=&not-node-name={lab.name}")
+    return text.count(words)
+
+
+def relays(lab):
+    return processes(f"weft relay /v1/flows?follow=&not-node-name={lab.name}")
 
 
 def test_following_leaves_no_process_behind(lab, cluster):
@@ -127,8 +77,83 @@ def test_status_and_explain(lab, cluster):
     assert verdict() == "FORWARDED"
     lab.apply(manifests.network_policy("default/nothing", podSelector={}))
     wait_for(lambda: verdict() == "DROPPED", "the policy to be known")
+    for user, client_name in (("reader", "default/nobody"), ("stranger", source)):
+        done = laptop.kubectl(user, *question, "--from", client_name, check=False)
+        assert (done.returncode, done.stdout) == (2, "") and done.stderr.count("weft: ") == 1
     endpoints = laptop.kubectl("admin", "weft", "endpoints", "--node", "node2").stdout
     assert web["status"]["podIP"] in endpoints
+
+
+def test_status_lists_every_problem_once(lab, cluster):
+    laptop, _, _ = cluster
+    for name, value in (("first", "true"), ("second", "yes")):
+        policy = manifests.network_policy(f"default/{name}", podSelector={}, ingress=[{}])
+        policy["metadata"]["annotations"] = {"weft.io/audit": value}
+        lab.apply(policy)
+
+    def counts():
+        return [len(node["problems"]) for node in laptop.status("reader").values()]
+
+    wait_for(lambda: counts() == [2, 2], "the annotations to be reported")
+    text = laptop.kubectl("reader", "weft", "status").stdout
+    assert "every node: policy: NetworkPolicy default/first: enforced, since" in text
+    assert "needs policy.auditAnnotations" in text and text.count("default/second") == 1
+    assert text.endswith("2 of 2 nodes are ready; problems on 2\n")
+    text = laptop.kubectl("reader", "weft", "status", "--node", "node2").stdout
+    assert text.count("  node2: policy: NetworkPolicy default/") == 2
+
+
+def test_a_capture_is_written_on_the_laptop(lab, cluster, tmp_path):
+    laptop, client, web = cluster
+    name, path = f"default/{web['metadata']['name']}", tmp_path / "web.pcap"
+    argv = laptop.argv("admin", "weft", "capture", name, "-w", path)
+    capture = lab.spawn("control", *argv, stderr=subprocess.PIPE, text=True)
+    assert f"capturing {name}" in capture.stderr.readline()
+    port = call(lab, client, web)
+
+    def flags():
+        packets = [packet[TCP] for packet in rdpcap(str(path)) if TCP in packet]
+        return [str(tcp.flags) for tcp in packets if port in (tcp.sport, tcp.dport)]
+
+    wait_for(lambda: flags()[:3] == ["S", "SA", "A"], "the handshake")
+    on_node = f"weft capture --end-with-input -- {name}"
+    assert processes(on_node) == 1
+    capture.send_signal(signal.SIGINT)
+    assert capture.wait(30) == 0 and path.stat().st_mode & 0o777 == 0o600
+    assert f"{len(rdpcap(str(path)))} packets captured" in capture.stderr.read()
+    wait_for(lambda: processes(on_node) == 0, "the capture to end on the node")
+
+    refused = (("admin", "default/nobody", "not found"), ("reader", name, "forbidden"))
+    for user, pod, cause in refused:
+        done = laptop.kubectl(user, "weft", "capture", pod, "-w", path, check=False)
+        assert done.returncode == 1 and cause in done.stderr and flags()
+    argv = laptop.argv("admin", "weft", "capture", name, "--for", "100ms")
+    piped = lab.spawn("control", *argv, stdout=subprocess.PIPE)
+    assert piped.stdout.buffer.read()[:4] == path.read_bytes()[:4] and piped.wait(30) == 0
+
+
+def members(content):
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        return {
+            item.name.removeprefix("weft-bundle/"): archive.extractfile(item).read()
+            for item in archive
+        }
+
+
+def test_doctor_and_its_bundle_cover_every_node(lab, cluster, tmp_path):
+    laptop, _, _ = cluster
+    text = laptop.kubectl("admin", "weft", "doctor").stdout
+    assert "node1: 0 of" in text and "node2: 0 of" in text
+    assert "ok       peers" in laptop.kubectl("admin", "weft", "doctor", "--node", "node2").stdout
+
+    path = tmp_path / "bundle.tar.gz"
+    laptop.kubectl("admin", "weft", "doctor", "--bundle", path)
+    files = members(path.read_bytes())
+    assert json.loads(files["doctor.json"])["healthy"] and b'"env"' not in files["pods.json"]
+    for node in lab.nodes:
+        assert json.loads(members(files[f"nodes/{node}.tar.gz"])["status.json"])["node"] == node
+    done = laptop.kubectl("reader", "weft", "doctor", "--bundle", tmp_path / "no", check=False)
+    assert done.returncode == 1 and "forbidden" in done.stderr and not (tmp_path / "no").exists()
 
 
 def test_a_reader_can_neither_change_a_node_nor_capture(lab, cluster):
@@ -155,7 +180,7 @@ def test_a_reader_can_neither_change_a_node_nor_capture(lab, cluster):
     assert done.returncode == 1 and "forbidden" in done.stderr and done.stdout == ""
 
 
-def test_a_node_that_does_not_answer_is_named(lab, cluster):
+def test_a_node_that_does_not_answer_is_named(lab, cluster, tmp_path):
     laptop, _, _ = cluster
     lab.stop_daemon("node2", "kubelet", signal.SIGKILL)
     done = laptop.kubectl("reader", "weft", "flows", check=False)
@@ -168,5 +193,15 @@ def test_a_node_that_does_not_answer_is_named(lab, cluster):
         ("node1", False),
         ("node2", True),
     ]
+    assert nodes[1]["state"] == "UNKNOWN"
+
+    path = tmp_path / "bundle.tar.gz"
+    done = laptop.kubectl("admin", "weft", "doctor", "--bundle", path, check=False)
+    assert done.returncode == 1 and "the archive lacks node2" in done.stderr
+    files = members(path.read_bytes())
+    assert "nodes/node1.tar.gz" in files and b"could not be checked" in files["doctor.json"]
+
+    question = ("--from", "10.0.0.1", "--to", "10.0.0.2", "--port", "7", "--node", "node2")
+    assert laptop.kubectl("reader", "weft", "explain", *question, check=False).returncode == 2
     done = laptop.kubectl("reader", "weft", "policy", "suggest", check=False)
     assert done.returncode == 1 and done.stdout == ""

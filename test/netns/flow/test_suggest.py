@@ -175,8 +175,9 @@ def test_no_selector_is_guessed_unless_asked(tmp_path):
 
     (tmp_path / "db.json").write_text(json.dumps(DECLARED_DB))
     done = offline("policy", "suggest", "--workloads", tmp_path, lines=lines, check=False)
-    assert done.returncode == 1 and "Deployment shop/web was not read" in done.stderr
-    assert not list(yaml.safe_load_all(done.stdout))
+    assert done.returncode == 1 and "Deployment shop/web: it was not read" in done.stdout
+    assert yaml.safe_load(done.stdout)["spec"]["ingress"] == []
+    assert "shop/web -> Deployment shop/db" in done.stdout.split("WILL BE DENIED")[1]
 
 
 def test_the_clusters_dns_is_named_without_reading_kube_system(tmp_path):

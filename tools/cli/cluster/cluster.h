@@ -1,7 +1,7 @@
-/* kubectl weft: commands that reach the agents through the API server, with the user's rights. */
+/* kubectl weft: commands that reach one agent through the API server, with the user's rights. */
 #pragma once
 
-#include "tools/cli/core/cli.h"
+#include "tools/cli/cluster/exec.h"
 
 /* Runs the same command line on the one node that --node names, and copies its output. */
 int cluster_forward(struct cli *cli);
@@ -9,11 +9,12 @@ int cluster_forward(struct cli *cli);
 /* The same through any node, but preferably that of a pod, NAMESPACE/NAME. Readers may use it. */
 int cluster_forward_near(struct cli *cli, const char *pod);
 
-/*
- * Asks every agent for a path under /v1/flows, and passes their lines to `receive` in order of
- * time. A node that does not answer is named on standard error, and sets *incomplete. It is an
- * error if none answers.
- */
-int cluster_flows(struct cli *cli, const char *path, bool follow,
-		  int (*receive)(const cJSON *line, void *context), void *context,
-		  bool *incomplete);
+/* Finds the node of a pod, NAMESPACE/NAME. It logs nothing, and `error` says what failed. */
+int cluster_find_pod(struct remote *remote, const char *pod, struct remote_node **out,
+		     struct parse_error *error);
+
+/* Adds the command line, without the options that say how to reach the node, and `omitted`. */
+void cluster_add_options(struct remote *remote, const char *omitted);
+
+/* Copies a node's messages to standard error, once no other pod of the node will be tried. */
+void cluster_copy_messages(struct remote_node *node);

@@ -2,7 +2,8 @@
 #include <string.h>
 
 #include "tools/cli/cluster/cluster.h"
-#include "tools/cli/cluster/exec.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789.-"
 
 static bool is_cluster_option(const struct cli_option *option)
 {
@@ -12,17 +13,17 @@ static bool is_cluster_option(const struct cli_option *option)
 	return false;
 }
 
-/* Repeats the command line, without the options that only say how to reach the node. */
-static void add_arguments(struct remote *remote, const struct cli *cli)
+void cluster_add_options(struct remote *remote, const char *omitted)
 {
-	remote_add_argument(remote, cli->command->name);
+	const struct cli *cli = remote->cli;
+
 	for (size_t i = 0; i < cli->given_count; i++) {
 		const struct cli_option *option = cli->given[i].option;
 		AUTO(free)
 		char *text = text_printf("--%s%s%s", option->name, option->value ? "=" : "",
 					 cli->given[i].value);
 
-		if (!is_cluster_option(option))
+		if (!is_cluster_option(option) && strcmp(option->name, omitted) != 0)
 			remote_add_argument(remote, text);
 	}
 	remote_add_argument(remote, "--");
@@ -30,58 +31,80 @@ static void add_arguments(struct remote *remote, const struct cli *cli)
 		remote_add_argument(remote, cli->args[i]);
 }
 
-/* NULL if the text names no pod, or the user may not see it. The caller frees it. */
-static char *node_of_pod(struct remote *remote, const char *pod)
+int cluster_find_pod(struct remote *remote, const char *pod, struct remote_node **out,
+		     struct parse_error *error)
 {
-	const char *slash = pod ? strchr(pod, '/') : NULL;
+	const char *slash = pod + strspn(pod, NAME_CHARACTERS), *name;
 	AUTO(cJSON_Delete) cJSON *object = NULL;
-	struct parse_error error;
+	struct remote_node *node;
 	char path[1024];
+	int err;
 
-	if (!slash || pod[strspn(pod, "abcdefghijklmnopqrstuvwxyz0123456789.-/")] ||
-	    strchr(slash + 1, '/'))
-		return NULL;
+	if (slash == pod || *slash != '/' || !slash[1] ||
+	    slash[1 + strspn(slash + 1, NAME_CHARACTERS)])
+		return parse_fail(error, -EINVAL, 0, "expected NAMESPACE/POD");
 	snprintf(path, sizeof(path), "/api/v1/namespaces/%.*s/pods/%s", (int)(slash - pod), pod,
 		 slash + 1);
-	if (kube_get(remote->client, path, &object, &error))
-		return NULL;
-	return strdup(json_string(object, "spec.nodeName", ""));
+	err = kube_get(remote->client, path, &object, error);
+	if (err)
+		return err;
+	name = json_string(object, "spec.nodeName", "");
+	if (!*name)
+		return parse_fail(error, -ENOENT, 0, "it is not on a node yet");
+	node = remote_find(remote, name);
+	if (!node)
+		return parse_fail(error, -ENOENT, 0, "it is on %s, where no agent was found", name);
+	*out = node;
+	return 0;
 }
 
 /* Returns the pod's node if it can be asked, and otherwise the first that can. */
-static size_t choose_node(struct remote *remote, const char *pod)
+static struct remote_node *choose_node(struct remote *remote, const char *pod)
 {
-	AUTO(free) char *home = node_of_pod(remote, pod);
-	size_t chosen = 0;
+	struct remote_node *home = NULL;
+	struct parse_error ignored;
 
-	for (size_t i = remote->count; i--;) {
-		if (!remote->nodes[i].exec_path)
-			continue;
-		if (home && strcmp(home, remote->nodes[i].name) == 0)
-			return i;
-		chosen = i;
-	}
-	return chosen;
+	if (pod && cluster_find_pod(remote, pod, &home, &ignored) == 0 && remote_can_ask(home))
+		return home;
+	for (size_t i = 0; i < remote->count; i++)
+		if (remote_can_ask(remote->nodes[i]))
+			return remote->nodes[i];
+	return remote->nodes[0];
+}
+
+static void copy_to(FILE *file, struct evbuffer *buffer)
+{
+	size_t size = evbuffer_get_length(buffer);
+
+	if (size)
+		fwrite(evbuffer_pullup(buffer, -1), 1, size, file);
+	evbuffer_drain(buffer, size);
+}
+
+void cluster_copy_messages(struct remote_node *node)
+{
+	if (node->has_output || node->done)
+		copy_to(stderr, node->err);
 }
 
 static int copy_output(struct remote_node *node, void *context)
 {
-	while (evbuffer_get_length(node->out))
-		if (evbuffer_write(node->out, STDOUT_FILENO) < 0)
-			return fail_errno(-errno, "cannot write the output");
-	while (evbuffer_get_length(node->err) && evbuffer_write(node->err, STDERR_FILENO) > 0)
-		;
+	copy_to(stdout, node->out);
+	if (fflush(stdout) || ferror(stdout))
+		return fail_errno(-(errno ?: EIO), "cannot write the output");
+	cluster_copy_messages(node);
 	return 0;
 }
 
-static int forward(struct cli *cli, struct remote *remote)
+static int forward(struct remote_node *node)
 {
-	struct remote_node *node = &remote->nodes[0];
+	struct remote *remote = node->remote;
 	int error;
 
-	add_arguments(remote, cli);
+	remote_add_argument(remote, remote->cli->command->name);
+	cluster_add_options(remote, "");
 	remote->on_progress = copy_output;
-	error = remote_exec(remote);
+	error = remote_exec_on(node);
 	if (error)
 		return error;
 	if (node->exit_status < 0)
@@ -102,7 +125,7 @@ int cluster_forward(struct cli *cli)
 		return error;
 	if (remote->count > 1)
 		return cli_usage_error(cli, "%s takes only one --node", cli->command->name);
-	return forward(cli, remote);
+	return forward(remote->nodes[0]);
 }
 
 int cluster_forward_near(struct cli *cli, const char *pod)
@@ -110,8 +133,5 @@ int cluster_forward_near(struct cli *cli, const char *pod)
 	AUTO(remote_close) struct remote *remote = NULL;
 	int error = remote_open(&remote, cli, true);
 
-	if (error)
-		return error;
-	remote_keep_only(remote, choose_node(remote, pod));
-	return forward(cli, remote);
+	return error ? error : forward(choose_node(remote, pod));
 }

@@ -13,5 +13,5 @@ extern const struct command completion_command, connections_command, endpoints_c
 		&flows_command, &ipam_command, &manual_command, &map_command, &nodes_command, \
 		&services_command, &status_command, &suggest_command, &top_command
 
-/* It has no `run`: kubectl weft can forward it from anywhere, but its checks are in tools/node. */
-extern const struct command doctor_command;
+/* These have no `run`: kubectl weft works anywhere, but their work is done by tools/node. */
+extern const struct command capture_command, doctor_command;

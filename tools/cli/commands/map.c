@@ -22,7 +22,7 @@ static cJSON *map_to_json(struct flow_graph *graph, const struct flow_input *inp
 	}
 	cJSON_AddNumberToObject(map, "seconds", graph_seconds(graph));
 	cJSON_AddNumberToObject(map, "lostEvents", (double)input->lost);
-	cJSON_AddBoolToObject(map, "incomplete", input->incomplete);
+	cJSON_AddBoolToObject(map, "incomplete", input->incomplete || input->gap_count);
 	return graph_to_json(graph, map) ? take(map) : NULL;
 }
 

@@ -88,6 +88,10 @@ static void print_header(const struct cli *cli, const struct watch *watch,
 	if (cli->cluster && cli_flag(cli, "node") && !cli_flag(cli, "input-file"))
 		print_comment(
 			"Only the nodes of --node were asked. Other nodes' traffic is missing.");
+	for (size_t i = 0; i < input->gap_count && i < INPUT_GAPS_MAX; i++)
+		print_comment("The %s.", input->gaps[i]);
+	if (input->gap_count > INPUT_GAPS_MAX)
+		print_comment("There were %zu more such gaps.", input->gap_count - INPUT_GAPS_MAX);
 	if (input->lost)
 		print_comment("%" PRIu64 " events were lost, so some traffic may be missing.",
 			      input->lost);
@@ -111,19 +115,16 @@ static int suggest(struct cli *cli, struct watch *watch, struct inventory *inven
 	struct flow_input input = {
 		.default_range = "all", .on_record = on_record, .on_time = on_time, .context = watch
 	};
-	int result;
+	int result = inventory_check_access(cli);
 
-	/* This would otherwise come to light only after the whole of --for. */
-	if (!cli->cluster && !cli_flag(cli, "workloads") && !cli_flag(cli, "guess-selectors"))
-		return cli_usage_error(cli,
-				       "flows alone do not show whom a selector would admit: use "
-				       "kubectl weft, or give --workloads or --guess-selectors");
-	result = inventory_read_files(inventory, cli);
+	if (!result)
+		result = inventory_read_files(inventory, cli);
 	if (!result)
 		result = input_read(cli, &input);
 	if (result)
 		return result;
-	if (input.incomplete)
+	/* A long watch is worth having with a gap, which the header then names. */
+	if (input.unheard || (input.incomplete && !watch->followed))
 		return fail(CLI_FAILED,
 			    "policies from part of the cluster would deny the rest's traffic");
 	if (cli->cluster && !cli_flag(cli, "workloads") && inventory_read_cluster(inventory, cli))
@@ -133,7 +134,8 @@ static int suggest(struct cli *cli, struct watch *watch, struct inventory *inven
 	if (!saw_any_pod(cli, &watch->observations))
 		return fail(CLI_FAILED, "no traffic of any pod was seen");
 	print_header(cli, watch, &input);
-	return policies_print(cli, inventory);
+	result = policies_print(cli, inventory);
+	return !result && input.incomplete ? CLI_FAILED : result;
 }
 
 static int suggest_run(struct cli *cli)

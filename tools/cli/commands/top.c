@@ -43,7 +43,6 @@ struct top {
 	struct flow_input input;
 	int64_t rows;
 	bool colour;
-	bool on_screen;
 	uint64_t drawn_ms;
 };
 
@@ -119,6 +118,8 @@ static int print_report(struct top *top, int64_t talkers, int64_t others)
 	       sum.count / seconds);
 	if (top->input.lost)
 		printf(", %" PRIu64 " events lost", top->input.lost);
+	if (top->input.gap_count)
+		printf(", gaps in nodes' records: %zu", top->input.gap_count);
 	puts(top->input.incomplete ? ", some nodes are missing" : "");
 	for (enum section section = 0; section < SECTIONS && !error; section++)
 		error = print_section(top, section, section == TALKERS ? talkers : others);
@@ -133,6 +134,7 @@ static int print_json(struct top *top)
 	DL_SORT(top->graph.edges, heavier_first);
 	cJSON_AddNumberToObject(report, "seconds", seconds);
 	cJSON_AddNumberToObject(report, "lostEvents", (double)top->input.lost);
+	cJSON_AddNumberToObject(report, "gaps", (double)top->input.gap_count);
 	for (enum section section = 0; section < SECTIONS; section++) {
 		cJSON *list = cJSON_AddArrayToObject(report, sections[section].key);
 		int64_t count = 0;
@@ -157,8 +159,8 @@ static int on_time(uint64_t time_ns, void *context)
 	top->drawn_ms = monotonic_ms();
 	ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
 	lines = (size.ws_row > SCREEN_OVERHEAD + 4 ? size.ws_row : 24) - SCREEN_OVERHEAD;
-	printf("%s\033[H\033[J", top->on_screen ? "" : SCREEN_ENTER);
-	top->on_screen = true;
+	printf("%s\033[H\033[J", top->input.on_screen ? "" : SCREEN_ENTER);
+	top->input.on_screen = true;
 	error = print_report(top, lines / 2, lines / 4);
 	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : error;
 }
@@ -197,13 +199,16 @@ static int top_run(struct cli *cli)
 		return result;
 	setvbuf(stdout, NULL, _IOFBF, 1 << 16);
 	result = input_read(cli, &top.input);
-	if (top.on_screen)
+	if (top.input.on_screen)
 		fputs(SCREEN_LEAVE, stdout);
 	fflush(stdout);
 
 	/* An error that was printed on the alternate screen has vanished with it. */
-	if (result < 0 && top.on_screen)
+	if (result < 0 && top.input.on_screen)
 		fprintf(stderr, "weft: %s\n", log_last_error());
+	for (size_t i = 0; top.input.on_screen && i < top.input.gap_count && i < INPUT_GAPS_MAX;
+	     i++)
+		log_warn("%s", top.input.gaps[i]);
 	if (!result)
 		result = cli->json ? print_json(&top) : print_report(&top, top.rows, top.rows);
 	graph_destroy(&top.graph);

@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "lib/base/array.h"
-#include "tools/cli/cluster/cluster.h"
+#include "tools/cli/cluster/stream.h"
 
 #define LINE_MAX_BYTES (1 << 20)
 #define NOTICES_MAX 16
 #define INPUT_DONE 1000 /* stops the reading, and is no error */
+#define RECONNECT_MS 200
+#define PROBE_TIMEOUT_MS 2000
 #define BOM "\xef\xbb\xbf"
 
 struct reader {
@@ -18,6 +20,15 @@ struct reader {
 	const struct query *query; /* the selection's */
 	bool ended;		   /* the agent sent the line that ends a complete answer */
 	int64_t delivered;
+
+	/* With kubectl weft, this follows the agents. */
+	struct flow_stream stream;
+
+	/* And otherwise these follow the one agent. */
+	struct flow_clock clock;
+	struct flow_cursor cursor;
+	int stop; /* why the reading of lines was stopped, as opposed to a broken connection */
+	bool answered, broken;
 
 	/* A file or several agents may give more than --last wants. This ring has the newest. */
 	char **tail;
@@ -232,6 +243,124 @@ static int deliver_tail(struct reader *reader)
 	return result;
 }
 
+static void note_gap(struct reader *reader, const char *node, const struct flow_gap *gap)
+{
+	char from[FLOW_TIME_SIZE], to[FLOW_TIME_SIZE], length[DURATION_TEXT_SIZE];
+	struct flow_input *input = reader->input;
+	char text[INPUT_GAP_TEXT_SIZE];
+
+	if (!gap->cause)
+		return;
+	snprintf(text, sizeof(text), "flows of %.80s may be missing from %.19sZ to %.19sZ (%s): %s",
+		 node, flow_time_format(from, gap->from_ns), flow_time_format(to, gap->to_ns),
+		 text_format_duration(length, (gap->to_ns - gap->from_ns) / NS_PER_MS), gap->cause);
+	if (input->gap_count < INPUT_GAPS_MAX)
+		memcpy(input->gaps[input->gap_count], text, sizeof(text));
+	input->gap_count++;
+	fflush(stdout);
+	if (!input->on_screen)
+		log_warn("%s", text);
+}
+
+static void on_stream_event(const struct stream_event *event, void *context)
+{
+	struct reader *reader = context;
+
+	reader->input->incomplete = reader->stream.missing;
+	reader->input->unheard = reader->stream.unheard;
+	note_gap(reader, event->node, &event->gap);
+	if (reader->input->on_screen)
+		return;
+	fflush(stdout);
+	if (event->change == STREAM_NO_ANSWER)
+		log_warn("%s did not answer: %s", event->node, event->reason);
+	else if (event->change == STREAM_BROKE)
+		log_warn("%s stopped answering%s: %s", event->node,
+			 reader->query->follow ? ", and will be asked again" : "", event->reason);
+	else if (event->change == STREAM_RESUMED)
+		log_info("%s is answering again", event->node);
+	else if (event->change == STREAM_JOINED)
+		log_info("%s has joined", event->node);
+	else if (event->change == STREAM_LEFT)
+		log_info("%s has left", event->node);
+}
+
+static int read_cluster(struct reader *reader)
+{
+	AUTO(remote_close) struct remote *remote = NULL;
+	int result = remote_open(&remote, reader->cli, true);
+
+	reader->stream = (struct flow_stream){ .selection = &reader->selection,
+					       .on_line = on_agent_line,
+					       .on_event = on_stream_event,
+					       .context = reader };
+	return result ? result : flow_stream_run(&reader->stream, remote);
+}
+
+static int on_local_line(const cJSON *line, void *context)
+{
+	struct reader *reader = context;
+	struct flow_gap gap;
+	bool is_news = flow_cursor_advance(&reader->cursor, &reader->clock, line, &gap);
+
+	if (reader->broken && !reader->input->on_screen)
+		log_info("the agent is answering again");
+	reader->answered = true;
+	reader->input->incomplete = reader->broken = false;
+	note_gap(reader, "this node", &gap);
+	reader->stop = is_news ? on_agent_line(line, reader) : 0;
+	return reader->stop;
+}
+
+/* Unlike a request for flows, this logs no failure. */
+static bool agent_answers(const struct cli *cli)
+{
+	AUTO(free) struct http_reply *reply = NULL;
+
+	return cli_try(cli, "/v1/status", NULL, PROBE_TIMEOUT_MS, &reply) == 0;
+}
+
+/* Returns false once the agent need not be waited for any longer. */
+static bool await_agent(struct reader *reader)
+{
+	uint64_t now_ns = flow_clock_now(&reader->clock), end_ns = flow_clock_end(&reader->clock);
+
+	if (!reader->broken && !reader->input->on_screen)
+		log_warn("the agent stopped answering, and will be asked again");
+	reader->input->incomplete = reader->broken = true;
+	if (now_ns < end_ns)
+		reader->stop = on_time(reader, now_ns);
+	usleep(RECONNECT_MS * 1000);
+	return !reader->stop && !interrupted && flow_clock_still_waits(&reader->clock);
+}
+
+static int read_agent(struct reader *reader)
+{
+	struct flow_gap gap;
+	int result;
+
+	flow_clock_init(&reader->clock, &reader->selection);
+	result = cli_stream_json(reader->cli, reader->selection.path, on_local_line, reader);
+	if (!reader->query->follow || !reader->answered)
+		return result || reader->ended
+			       ? result
+			       : fail(-ECONNRESET,
+				      "the agent stopped before the end of its answer");
+
+	while (!reader->ended && !reader->stop && !interrupted && await_agent(reader)) {
+		AUTO(free) char *path = flow_cursor_resume(&reader->cursor, &reader->clock);
+
+		if (!path)
+			return fail(-ENOMEM, "out of memory");
+		if (agent_answers(reader->cli))
+			cli_stream_json(reader->cli, path, on_local_line, reader);
+	}
+	gap = flow_cursor_last_gap(&reader->cursor, &reader->clock, "its agent did not answer");
+	if (reader->broken)
+		note_gap(reader, "this node", &gap);
+	return interrupted && !reader->stop ? -EINTR : reader->stop;
+}
+
 static void on_signal(int number)
 {
 	interrupted = true;
@@ -247,18 +376,10 @@ static int read_source(struct reader *reader)
 	sigaction(SIGTERM, &action, NULL);
 	reader->keeps_tail = reader->query->last >= 0 && !reader->query->follow &&
 			     (file || reader->cli->cluster);
-	if (file) {
+	if (file)
 		result = read_file(reader, file);
-	} else if (reader->cli->cluster) {
-		result = cluster_flows(reader->cli, reader->selection.path, reader->query->follow,
-				       on_agent_line, reader, &reader->input->incomplete);
-	} else {
-		result =
-			cli_stream_json(reader->cli, reader->selection.path, on_agent_line, reader);
-		if (!result && !reader->ended)
-			result =
-				fail(-ECONNRESET, "the agent stopped before the end of its answer");
-	}
+	else
+		result = reader->cli->cluster ? read_cluster(reader) : read_agent(reader);
 	if ((!result || result == INPUT_DONE) && report_unknown_names(reader))
 		return CLI_USAGE;
 	if (result == -EINTR)

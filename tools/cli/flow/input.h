@@ -1,6 +1,7 @@
 /*
  * Reads the flow records that a command's ranges and filters select: from this node's agent, from
  * every agent in the cluster, or from a file. Losses and notices are reported on standard error.
+ * A follower reconnects for as long as it runs.
  */
 #pragma once
 
@@ -13,6 +14,9 @@ struct input_record {
 	const cJSON *line; /* the JSON that it was read from */
 };
 
+#define INPUT_GAPS_MAX 20
+#define INPUT_GAP_TEXT_SIZE 256
+
 struct flow_input {
 	/* Query parameters for when the command line gives no range, such as "last=20". */
 	const char *default_range;
@@ -24,11 +28,15 @@ struct flow_input {
 	int (*on_time)(uint64_t time_ns, void *context);
 	void *context;
 
-	bool quiet; /* do not warn of lost events: the command shows them itself */
+	bool quiet;	/* do not warn of lost events: the command shows them itself */
+	bool on_screen; /* nor of nodes that come and go */
 
 	/* Set by input_read(). */
-	bool incomplete; /* some node did not answer */
+	bool incomplete; /* some node is not answering */
+	bool unheard;	 /* and is one of those from the start, and never has */
 	uint64_t lost;	 /* events */
+	size_t gap_count;
+	char gaps[INPUT_GAPS_MAX][INPUT_GAP_TEXT_SIZE]; /* a sentence for each of the first */
 };
 
 /* Returns 0, also when interrupted; CLI_USAGE; or a negative errno that has been logged. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+static const struct cli_option ranges[] = { QUERY_RANGES(INPUT_OPTION){} };
+
 static bool is_among(const struct cli_option *options, const char *name)
 {
 	for (; options->name; options++)
@@ -15,14 +17,24 @@ static int add_parameter(struct selection *selection, const struct cli *cli, con
 {
 	AUTO(free) char *encoded = text_url_encode(value);
 	AUTO(free) char *path = take(selection->path);
+	AUTO(free) char *filters = NULL;
 	struct parse_error error;
+	uint64_t span_ms;
 
 	if (query_set(&selection->query, name, value, &error))
 		return cli_usage_error(cli, "%s", error.message);
 	if (encoded)
 		selection->path = text_printf("%s%c%s=%s", path ?: "/v1/flows", path ? '&' : '?',
 					      name, encoded);
-	return selection->path ? 0 : fail(-ENOMEM, "out of memory");
+	if (!selection->path)
+		return fail(-ENOMEM, "out of memory");
+	if (strcmp(name, "for") == 0 && text_parse_duration(value, &span_ms) == 0)
+		selection->span_ns = span_ms * NS_PER_MS;
+	if (is_among(ranges, name))
+		return 0;
+	filters = selection->filters;
+	selection->filters = text_printf("%s&%s=%s", filters ?: "", name, encoded);
+	return selection->filters ? 0 : fail(-ENOMEM, "out of memory");
 }
 
 /* The range is written as in a URL: "since=30s&follow". */
@@ -43,7 +55,6 @@ static int add_range(struct selection *selection, const struct cli *cli, const c
 /* `--not --pod x` becomes the parameter not-pod=x. */
 static int add_options(struct selection *selection, const struct cli *cli)
 {
-	static const struct cli_option ranges[] = { QUERY_RANGES(INPUT_OPTION){} };
 	static const struct cli_option filters[] = { INPUT_FILTER_OPTIONS{} };
 	bool negated = false;
 	int result = 0;
@@ -91,4 +102,5 @@ void selection_destroy(struct selection *selection)
 {
 	query_destroy(&selection->query);
 	free(selection->path);
+	free(selection->filters);
 }

@@ -22,12 +22,6 @@
 		     "Read exported flows, not an agent; - is standard input") \
 	INPUT_FILTER_OPTIONS
 
-/* One choice of flows in two forms: to test records here, and to ask an agent. */
-struct selection {
-	struct query query;
-	char *path; /* "/v1/flows?last=20" */
-};
-
 /*
  * Reads the options into a zeroed selection, which must be destroyed whatever the result. Returns
  * 0, CLI_USAGE or a negative errno, and logs its failures.

@@ -68,6 +68,38 @@ static int read_namespace(struct object_reader *reader, const char *namespace)
 	return result;
 }
 
+static int skip_object(void *context, const struct manifest_document *object,
+		       struct parse_error *error)
+{
+	return 0;
+}
+
+int inventory_check_access(const struct cli *cli)
+{
+	AUTO(object_reader_close) struct object_reader reader = { .visit = skip_object };
+	int err;
+
+	if (cli_flag(cli, "workloads") || cli_flag(cli, "guess-selectors"))
+		return 0;
+	if (!cli->cluster)
+		return cli_usage_error(cli,
+				       "flows do not show whom a selector admits: " UNREAD_REMEDY);
+	if (!cli_flag(cli, "for") && !cli_flag(cli, "follow"))
+		return 0;
+	err = object_reader_open(&reader, cli);
+	if (err)
+		return err;
+	for (size_t i = 0; i < cli->given_count && !err; i++)
+		if (strcmp(cli->given[i].option->name, "namespace") == 0)
+			err = read_namespace(&reader, cli->given[i].value);
+	if (!cli_flag(cli, "namespace"))
+		err = object_reader_list_workloads(&reader, WORKLOAD_CRON_JOB, NULL);
+	if (err == -EACCES)
+		return fail(err, "%s. Name your namespaces with -n, and " UNREAD_REMEDY,
+			    reader.error.message);
+	return err ? fail(err, "%s", reader.error.message) : 0;
+}
+
 static int compare_strings(const void *left, const void *right)
 {
 	return strcmp(*(const char *const *)left, *(const char *const *)right);

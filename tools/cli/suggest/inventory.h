@@ -4,6 +4,9 @@
 #include "lib/flow/aggregate/observations.h"
 #include "tools/cli/core/cli.h"
 
+#define UNREAD_REMEDY \
+	"use kubectl weft with the right to list pods and workloads, or give --workloads or --guess-selectors"
+
 struct inventory {
 	struct observations *observations;
 	struct workloads workloads;
@@ -16,6 +19,9 @@ bool policies_are_wanted(const struct cli *cli, const char *namespace);
 
 /* Reads the files of --workloads. Logs its failure. */
 int inventory_read_files(struct inventory *inventory, const struct cli *cli);
+
+/* Fails, before a long watch and not after it, if no policy could come of it. Logs that. */
+int inventory_check_access(const struct cli *cli);
 
 /* Lists the namespaces that the observations touch. What cannot be listed gets a warning. */
 int inventory_read_cluster(struct inventory *inventory, const struct cli *cli);

@@ -213,14 +213,17 @@ static void list_unselectable(const struct writer *writer)
 		if (choice->selector)
 			continue;
 		if (!count++)
-			puts("#\n# These get no policy and are in no rule, because no selector can be written.\n"
-			     "# Give the pods of each a label of their own, and run this again:");
+			puts("#\n# These get no policy and are in no rule, because no selector can be written:");
 		describe_peer(name, choice->peer);
-		if (choice->rival)
-			print_comment("  %s: no lasting label tells it from %s", name,
+		if (choice->unread && !cli_flag(writer->cli, "guess-selectors"))
+			print_comment("  %s: it was not read, so its labels might admit others",
+				      name);
+		else if (choice->rival)
+			print_comment("  %s: no lasting label tells it from %s; give it one", name,
 				      describe_workload(rival, choice->rival));
 		else
-			print_comment("  %s: it has no label that outlasts a rollout", name);
+			print_comment("  %s: it has no label that outlasts a rollout; give it one",
+				      name);
 		log_warn("no selector can be written for %s", name);
 	}
 }
@@ -361,35 +364,23 @@ static void print_policy(const struct writer *writer, const struct observed_peer
 	print_rules(writer, subject, true);
 }
 
-/* Leaving such a workload out would cut off traffic that a user with more rights could allow. */
-static int refuse_unread(const struct writer *writer)
+static bool any_is_unread(const struct writer *writer)
 {
-	char name[TEXT_SIZE];
-
-	for (size_t i = 0; i < writer->choices.count; i++) {
-		if (!writer->choices.items[i].unread)
-			continue;
-		if (cli_flag(writer->cli, "guess-selectors")) {
-			print_comment("Some workloads were not read, so a selector that is marked "
-				      "as guessed may match more than was seen.");
-			return 0;
-		}
-		return fail(
-			CLI_FAILED,
-			"%s was not read, so its selector might admit workloads that were not "
-			"seen. Use kubectl weft with the right to list its namespace's pods and "
-			"workloads, or give them with --workloads, or accept --guess-selectors",
-			describe_peer(name, writer->choices.items[i].peer));
-	}
-	return 0;
+	for (size_t i = 0; i < writer->choices.count; i++)
+		if (writer->choices.items[i].unread)
+			return true;
+	return false;
 }
 
 static int print_all(const struct writer *writer)
 {
+	bool guesses = cli_flag(writer->cli, "guess-selectors");
 	size_t count = 0;
 
-	if (refuse_unread(writer))
-		return CLI_FAILED;
+	if (guesses && any_is_unread(writer))
+		print_comment(
+			"Some workloads were not read, so a selector that is marked as guessed "
+			"may match more than was seen.");
 	list_unselectable(writer);
 	if (list_links(writer,
 		       "These worked, but WILL BE DENIED, because no rule can name one end:",
@@ -402,6 +393,9 @@ static int print_all(const struct writer *writer)
 			count++;
 		}
 	}
+	if (!guesses && any_is_unread(writer))
+		return fail(CLI_FAILED,
+			    "workloads that were not read are left out: " UNREAD_REMEDY);
 	return count ? CLI_OK : fail(CLI_FAILED, "no policy can be written");
 }
 

@@ -2,26 +2,14 @@
  * The support archive. It holds only what is listed here: no credential, environment variable,
  * flow or packet, and no file but kernel settings.
  */
-#include <fcntl.h>
 #include <string.h>
-#include <tar.h>
-#include <zlib.h>
 
 #include "lib/base/addr.h"
 #include "lib/base/file.h"
 #include "lib/linux/netlink.h"
 #include "tools/node/doctor/doctor.h"
 
-#define BLOCK_SIZE 512
 #define CALL_TIMEOUT_MS 30000
-
-/* ustar's layout, as far as it is used. */
-struct tar_header {
-	char name[100], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8];
-	char type, link[100], magic[6], version[2];
-	char unused[247];
-};
-_Static_assert(sizeof(struct tar_header) == BLOCK_SIZE, "a header is one block");
 
 static const struct {
 	const char *name;
@@ -44,33 +32,7 @@ static const char *const kernel_files[] = {
 	"/proc/net/snmp",
 };
 
-static const char zeroes[2 * BLOCK_SIZE];
-
-/* zlib remembers a failure, and reports it when the archive is closed. */
-static void add_file(gzFile archive, const char *name, const char *data, size_t size)
-{
-	struct tar_header header = { .mode = "0000600",
-				     .uid = "0000000",
-				     .gid = "0000000",
-				     .type = REGTYPE,
-				     .magic = TMAGIC,
-				     .version = { '0', '0' } };
-	unsigned int sum = 0;
-
-	snprintf(header.name, sizeof(header.name), "weft-bundle/%s", name);
-	snprintf(header.size, sizeof(header.size), "%011o", (unsigned int)size);
-	snprintf(header.mtime, sizeof(header.mtime), "%011o", (unsigned int)time(NULL));
-	memset(header.checksum, ' ', sizeof(header.checksum));
-	for (size_t i = 0; i < sizeof(header); i++)
-		sum += ((const unsigned char *)&header)[i];
-	snprintf(header.checksum, sizeof(header.checksum), "%06o", sum & 0777777);
-
-	gzwrite(archive, &header, sizeof(header));
-	gzwrite(archive, data, (unsigned int)size);
-	gzwrite(archive, zeroes, (unsigned int)(-size % BLOCK_SIZE));
-}
-
-static void add_agent_files(gzFile archive, const struct cli *cli)
+static void add_agent_files(struct archive *archive, const struct cli *cli)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(agent_files); i++) {
 		AUTO(free) struct http_reply *reply = NULL;
@@ -80,10 +42,10 @@ static void add_agent_files(gzFile archive, const struct cli *cli)
 		if (err && !i)
 			return;
 		if (err)
-			add_file(archive, agent_files[i].name, strerror(-err),
-				 strlen(strerror(-err)));
+			archive_add(archive, agent_files[i].name, strerror(-err),
+				    strlen(strerror(-err)));
 		else
-			add_file(archive, agent_files[i].name, reply->body, reply->size);
+			archive_add(archive, agent_files[i].name, reply->body, reply->size);
 	}
 }
 
@@ -142,7 +104,7 @@ static void print_host(FILE *out)
 	}
 }
 
-static void add_host_file(gzFile archive)
+static void add_host_file(struct archive *archive)
 {
 	AUTO(free) char *text = NULL;
 	size_t size;
@@ -152,35 +114,18 @@ static void add_host_file(gzFile archive)
 		return;
 	print_host(out);
 	if (fclose(out) == 0)
-		add_file(archive, "host.txt", text, size);
+		archive_add(archive, "host.txt", text, size);
 }
 
-int bundle_write(const struct cli *cli, const char *path, const cJSON *report)
+int bundle_write(const struct cli *cli, const cJSON *report)
 {
-	AUTO(free) char *text = cJSON_Print(report);
-	bool to_stdout = strcmp(path, "-") == 0;
-	AUTO(close) int fd = -1;
-	gzFile archive;
+	struct archive archive;
+	int error = archive_open(&archive, cli);
 
-	if (to_stdout && isatty(STDOUT_FILENO))
-		return fail(-EINVAL, "the archive is binary: redirect standard output");
-	fd = to_stdout ? dup(STDOUT_FILENO)
-		       : open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	if (fd < 0)
-		return fail_errno(-errno, "cannot create %s", path);
-	archive = text ? gzdopen(fd, "wb") : NULL;
-	if (!archive)
-		return fail(-ENOMEM, "out of memory");
-	take_fd(&fd);
-
-	add_file(archive, "doctor.json", text, strlen(text));
-	add_host_file(archive);
-	add_agent_files(archive, cli);
-	gzwrite(archive, zeroes, sizeof(zeroes));
-	if (gzclose(archive) != Z_OK)
-		return fail_errno(-(errno ?: EIO), "cannot write %s", path);
-
-	if (!to_stdout)
-		cli_print_line("%s", path);
-	return 0;
+	if (error)
+		return error;
+	archive_add_json(&archive, "doctor.json", report);
+	add_host_file(&archive);
+	add_agent_files(&archive, cli);
+	return archive_close(&archive);
 }

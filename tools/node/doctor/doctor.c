@@ -75,46 +75,11 @@ static void check_node(struct cli *cli, cJSON *findings)
 	check_peers(findings, status, nodes);
 }
 
-static bool is_failure(const cJSON *finding)
-{
-	return strcmp(json_string(finding, "result", ""), "failed") == 0;
-}
-
-static void print_findings(const cJSON *findings, size_t failures)
-{
-	const cJSON *finding;
-
-	cJSON_ArrayForEach(finding, findings) {
-		cli_print_line("%-8s %-11s %s",
-			       is_failure(finding) ? "FAILED" : json_string(finding, "result", ""),
-			       json_string(finding, "name", ""),
-			       json_string(finding, "message", ""));
-		if (*json_string(finding, "remedy", ""))
-			cli_print_line("%-20s %s", "", json_string(finding, "remedy", ""));
-	}
-	if (failures)
-		printf("\n%zu of %d checks failed.\n", failures, cJSON_GetArraySize(findings));
-	else
-		puts("\nNo check failed.");
-}
-
-static const char *bundle_path(const struct cli *cli, char *out, size_t size)
-{
-	time_t now = time(NULL);
-
-	if (cli->arg_count)
-		return cli->args[0];
-	strftime(out, size, "weft-bundle-%Y%m%dT%H%M%SZ.tar.gz", gmtime_r(&now, &(struct tm){}));
-	return out;
-}
-
 int doctor_run(struct cli *cli)
 {
 	AUTO(cJSON_Delete) cJSON *report = cJSON_CreateObject();
 	cJSON *findings = cJSON_AddArrayToObject(report, "checks");
-	const cJSON *finding;
-	size_t failures = 0;
-	char name[64];
+	size_t failures;
 
 	if (cli->arg_count && !cli_flag(cli, "bundle"))
 		return cli_usage_error(cli, "unexpected argument \"%s\"", cli->args[0]);
@@ -127,14 +92,13 @@ int doctor_run(struct cli *cli)
 	else
 		check_node(cli, findings);
 
-	cJSON_ArrayForEach(finding, findings)
-		failures += is_failure(finding);
+	failures = findings_count_failures(findings);
 	cJSON_AddBoolToObject(report, "healthy", !failures);
 
 	if (cli_flag(cli, "bundle"))
-		return bundle_write(cli, bundle_path(cli, name, sizeof(name)), report);
+		return bundle_write(cli, report);
 	if (!cli->json)
-		print_findings(findings, failures);
+		findings_print_report(findings);
 	else if (cli_print_json(report))
 		return CLI_FAILED;
 	return failures ? CLI_FAILED : CLI_OK;
