@@ -14,10 +14,10 @@
 #define EXIT_USAGE 2
 
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
-	host_module, links_module, routes_module, tunnel_module, uplinks_module, vnet_module,
-	ipam_module, policy_module, endpoints_module, gateways_module, bandwidth_module,
-	egress_gateway_module, services_module, capture_module, flows_module, conflist_module,
-	unenforced_module, successor_module, readonly_module;
+	host_module, links_module, routes_module, tunnel_module, encryption_module, uplinks_module,
+	vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
+	bandwidth_module, egress_gateway_module, services_module, capture_module, flows_module,
+	conflist_module, unenforced_module, successor_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -33,6 +33,7 @@ static const struct module *const modules[] = {
 	&vnet_module,		/* host: the NICs that IMDS lists, with ipam: vnet */
 	&routes_module,		/* fabric: routes to other nodes */
 	&tunnel_module,		/* fabric: the overlay's tunnel device */
+	&encryption_module,	/* fabric: WireGuard between nodes */
 	&uplinks_module,	/* host: the uplinks' programs */
 	&ipam_module,		/* ipam: pod addresses */
 	&policy_module,		/* policy: network policy */

@@ -7,9 +7,9 @@ LAB_ENV := WEFT_BUILD=$(BUILD) PYTHONPATH=tools
 PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
 TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
-TEST_GROUPS := build lab kubernetes kube-proxy kubelet test
+TEST_GROUPS := build lab kubernetes kube-proxy kubelet test wireguard
 NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load flood traffic) image lab-images \
-	previous-release
+	previous-release wireguard-stand-in
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
 
 $(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
@@ -21,6 +21,11 @@ $(BUILD)/weft-traffic: $(call objects,$(call sources,test/load)) $(LIB_ARCHIVE)
 $(BUILD)/obj/tools/bench/flood.o: $(BUILD)/gen/flood.skel.h
 $(BUILD)/weft-flood: $(call objects,tools/bench/flood.c) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -lbpf -o $@
+
+.PHONY: wireguard-stand-in
+wireguard-stand-in: $(BUILD)/wireguard-stand-in.so
+$(BUILD)/wireguard-stand-in.so: tools/weftlab/wireguard_stand_in.c
+	$(CC) $(BASE_CFLAGS) $(CFLAGS) -fPIC -shared $< -lmnl -o $@
 
 .PHONY: demo test test-netns bench
 demo:

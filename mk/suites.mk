@@ -1,7 +1,7 @@
 # The suites that take too long for `make test`. Fuzzing is in mk/fuzz.mk.
 
 SUITES ?= test-slow test-vnet test-load test-compare soak test-kernels test-upstream fuzz
-MODES ?= overlay vnet
+MODES ?= overlay vnet encryption
 SEED ?= 1
 
 # Runs every suite, even after one has failed, and ends with a summary.
@@ -70,9 +70,9 @@ test-compare: all $(BUILD)/weft-traffic
 FAULTS ?= 200
 
 .PHONY: soak
-soak: all
+soak: all wireguard-stand-in
 	@tools/preflight
-	@tools/setup lab kubernetes test
+	@tools/setup lab kubernetes test wireguard
 	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_FAULTS=$(FAULTS) WEFT_SEED=$(SEED) \
 		$(PYTHON) -m pytest --capture=no --quiet test/netns/reliability/test_chaos.py
 

@@ -17,6 +17,9 @@ const struct config_key agent_keys[] = {
 	{ "ipam", CONFIG_ENUM, "overlay",
 	  "Where pods' addresses come from: blocks of podCIDRs, tunnelled between nodes, or the VNet.",
 	  .choices = CONFIG_CHOICES("overlay", "vnet"), .cluster_wide = true },
+	{ "encryption", CONFIG_ENUM, "off",
+	  "Encrypts pods' and Services' traffic between nodes. A running cluster needs wireguard.transition while this changes.",
+	  .choices = CONFIG_CHOICES("off", "wireguard") },
 	{ "podCIDRs", CONFIG_PREFIXES, "10.244.0.0/16",
 	  .help = "The cluster's pod ranges, which also say whether pods get IPv4, IPv6 or both. For the overlay, one for each family, and on AKS the same as --pod-cidr. With ipam: vnet, the node subnets." },
 	{ "runDir", CONFIG_STRING, RUN_DIR_DEFAULT,
@@ -117,6 +120,7 @@ int agent_new(struct agent **out, struct config *config, const struct module *co
 	agent->config = config;
 	agent->run_dir = config_string(config, "runDir");
 	agent->ipam_mode = config_enum(config, "ipam");
+	agent->encrypts = config_enum(config, "encryption");
 
 	err = find_node_name(agent);
 	if (!err)

@@ -28,6 +28,7 @@ struct agent {
 	const char *node_name;
 	const char *run_dir; /* exists, and only root can enter it */
 	enum ipam_mode ipam_mode;
+	bool encrypts; /* the encryption key is not off */
 
 	/* Each is set by its module's open. */
 	struct datapath *datapath;
@@ -36,6 +37,7 @@ struct agent {
 	struct host *host;
 	struct routes *routes;
 	struct tunnel *tunnel;
+	struct encryption *encryption;
 	struct uplinks *uplinks;
 	struct links *links;
 	struct vnet *vnet;

@@ -25,6 +25,7 @@ static const struct {
 	[TABLE_EGRESS] = { "weft_egress", false },
 	[TABLE_EXITS] = { "weft_exits", false },
 	[TABLE_SHAPERS] = { "weft_shapers", false },
+	[TABLE_ENCRYPTED] = { "weft_encrypted", false },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },

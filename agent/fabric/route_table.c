@@ -26,14 +26,15 @@ static int load_entry(const void *key, const void *value, void *context)
 	return array_push(list->entries, list->count, entry) ? 0 : -ENOMEM;
 }
 
-int route_table_load(struct route_table *table, struct datapath *datapath)
+int route_table_load(struct route_table *table, struct datapath *datapath, enum table which)
 {
-	int err = table_each(datapath, TABLE_ROUTES, load_entry, &table->wanted);
+	int err = table_each(datapath, which, load_entry, &table->wanted);
 
 	if (err)
 		return err;
 	route_list_sort(&table->wanted);
 	table->datapath = datapath;
+	table->which = which;
 	table->states = malloc(table->wanted.count + 1);
 	if (!table->states)
 		return -ENOMEM;
@@ -91,7 +92,7 @@ static bool put_next(struct route_table *table)
 
 		if (table->states[i] != ENTRY_UNWRITTEN)
 			continue;
-		err = table_put(table->datapath, TABLE_ROUTES, &entry->prefix, &entry->value);
+		err = table_put(table->datapath, table->which, &entry->prefix, &entry->value);
 		if (err)
 			table->error = err;
 		else
@@ -111,7 +112,7 @@ static bool delete_next(struct route_table *table)
 		return false;
 	prefix = &table->unwanted.items[table->unwanted.count - 1];
 	if (!route_list_find(&table->wanted, prefix))
-		err = table_delete(table->datapath, TABLE_ROUTES, prefix);
+		err = table_delete(table->datapath, table->which, prefix);
 	if (err) {
 		table->error = err;
 		return false;
@@ -181,7 +182,7 @@ int route_table_verify(struct route_table *table, bool restart, uint64_t deadlin
 		change_states(table, ENTRY_WRITTEN, ENTRY_UNVERIFIED);
 	}
 	do
-		more = table_scan(table->datapath, TABLE_ROUTES, &table->cursor, verify_entry,
+		more = table_scan(table->datapath, table->which, &table->cursor, verify_entry,
 				  &scan);
 	while (more > 0 && !deadline_passed(deadline_ns));
 

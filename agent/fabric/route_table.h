@@ -1,4 +1,4 @@
-/* Keeps weft_routes equal to a list of routes, a few milliseconds at a time. Nothing here logs. */
+/* Keeps a trie of routes equal to a list, a few milliseconds at a time. Nothing here logs. */
 #pragma once
 
 #include "agent/datapath/datapath.h"
@@ -7,6 +7,7 @@
 
 struct route_table {
 	struct datapath *datapath;
+	enum table which;
 	struct route_list wanted;
 	uint8_t *states;		    /* an enum entry_state for each wanted entry */
 	ARRAY(, struct ip_prefix) unwanted; /* still to be deleted */
@@ -19,7 +20,7 @@ struct route_table {
 };
 
 /* Starts with what an earlier agent left in the table as the wanted list. */
-int route_table_load(struct route_table *table, struct datapath *datapath);
+int route_table_load(struct route_table *table, struct datapath *datapath, enum table which);
 void route_table_clear(struct route_table *table);
 
 /* Takes over the list, even on failure. No pass may be under way. */

@@ -53,6 +53,11 @@ const struct route_list *routes_wanted(const struct routes *routes)
 	return &routes->table.wanted;
 }
 
+const struct gateway_ranges *routes_gateways(const struct routes *routes)
+{
+	return routes->gateways;
+}
+
 void routes_listen(struct routes *routes, struct listener *listener)
 {
 	listeners_add(&routes->listeners, listener);
@@ -273,7 +278,7 @@ static int routes_open(struct agent *agent)
 	routes->agent = agent;
 	agent_not_ready(agent, "nodes", "the Nodes and their blocks have not been read");
 
-	err = route_table_load(&routes->table, agent->datapath);
+	err = route_table_load(&routes->table, agent->datapath, TABLE_ROUTES);
 	if (err)
 		return fail_errno(err, "cannot read weft_routes");
 	if (reconciler_new(&routes->reconciler, agent, &ops, routes) ||

@@ -13,6 +13,9 @@ struct routes;
 /* The latest plan. The table may not hold all of it yet. */
 const struct route_list *routes_wanted(const struct routes *routes);
 
+/* The ranges that pods route for, or NULL. The plan leaves out those that it cannot honour. */
+const struct gateway_ranges *routes_gateways(const struct routes *routes);
+
 /* The listener hears of each new plan. */
 void routes_listen(struct routes *routes, struct listener *listener);
 

@@ -7,6 +7,7 @@ struct tunnel;
 
 enum tunnel_user {
 	TUNNEL_USER_EGRESS_GATEWAY,
+	TUNNEL_USER_ENCRYPTION,
 	TUNNEL_USER_COUNT,
 };
 

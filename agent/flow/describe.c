@@ -143,6 +143,7 @@ bool describe_event(struct naming *naming, const struct flow_event *event, size_
 		.handshake_us = event->handshake_us,
 		.event = event->type,
 		.reason = event->reason,
+		.flags = event->encrypted ? FLOW_ENCRYPTED : 0,
 		.via = event->via,
 		.proto = event->key.proto,
 		.tcp_flags = event->tcp_flags,

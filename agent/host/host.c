@@ -48,7 +48,7 @@ static const struct config_key keys[] = {
 	{ "ignoredLinks", CONFIG_STRINGS,
 	  .help = "Names or shell patterns of interfaces, other than uplinks, that get no programs. They serve no NodePorts or hostPorts, and pods' traffic leaves them unmasqueraded." },
 	{ "mtu", CONFIG_INT, "0",
-	  "The largest packet that the network between nodes carries, if that is less than the uplink's MTU. Overlay pods get 50 bytes less. 0 means the uplink's.",
+	  "The largest packet that the network between nodes carries, if that is less than the uplink's MTU. Overlay pods get 50 bytes less, and with encryption all pods at least 110. 0 means the uplink's.",
 	  .max = UINT16_MAX },
 	{},
 };
@@ -119,9 +119,11 @@ static unsigned int path_mtu(const struct host *host, const struct host_uplink *
 
 unsigned int host_pod_mtu(const struct host *host)
 {
-	unsigned int overhead = host->agent->ipam_mode == IPAM_OVERLAY ? TUNNEL_OVERHEAD : 0;
+	unsigned int mtu = path_mtu(host, &host->snapshot.uplinks[0]);
 
-	return path_mtu(host, &host->snapshot.uplinks[0]) - overhead;
+	if (host->agent->encrypts)
+		return wireguard_pod_mtu(mtu);
+	return host->agent->ipam_mode == IPAM_OVERLAY ? mtu - TUNNEL_OVERHEAD : mtu;
 }
 
 int host_observe(struct host *host, const struct host_observer *observer, void *context)

@@ -191,6 +191,8 @@ static const char *refusal(const struct link_info *link)
 	if (link->flags & IFF_LOOPBACK || !strcmp(link->kind, "dummy") ||
 	    !strcmp(link->kind, "vrf"))
 		return "leads to no other host";
+	if (strncmp(link->name, WIREGUARD_DEVICE_PREFIX, strlen(WIREGUARD_DEVICE_PREFIX)) == 0)
+		return "is one of Weft's own";
 	if (is_headerless(link))
 		return NULL;
 	if (link->type != ARPHRD_ETHER || memcmp(link->mac, none, MAC_SIZE) == 0)

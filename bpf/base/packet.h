@@ -112,6 +112,7 @@ struct packet {
 	bool out_of_order; /* this is a first fragment, and a later one has already arrived */
 	__u32 egress;	   /* policy decisions, for the report of a drop */
 	__u32 ingress;
+	struct route_value path; /* to the other node, if encryption is on */
 	struct headers quoted;
 	struct flow flow;
 	__u8 quote[QUOTE_MAX] __attribute__((aligned(8)));

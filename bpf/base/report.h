@@ -33,7 +33,7 @@ WEFT_INLINE void event_describe_conn(struct flow_event *event, enum event_type t
 	event->tcp_flags = 0;
 	event->icmp_type = 0;
 	event->icmp_code = 0;
-	event->pad = 0;
+	event->encrypted = orig->encrypted;
 	event->start_ns = orig->orig.start_ns;
 	event->key = *key;
 	event->out = orig->out;
@@ -60,6 +60,7 @@ WEFT_INLINE void event_describe_packet(struct flow_event *event, enum event_type
 	event->type = type;
 	event->flags = pkt->conn.flags & ~CONN_KEEPS_SOURCE;
 	event->via = pkt->conn.via;
+	event->encrypted = type != EVENT_DROP && pkt->conn.encrypted;
 	event->time_ns = bpf_ktime_get_ns();
 	event->start_ns = event->time_ns;
 	event->key = pkt->head.key;

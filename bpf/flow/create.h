@@ -59,10 +59,11 @@ WEFT_INLINE int flow_resolve(struct __sk_buff *skb, struct packet *pkt)
 /* Completes both entries with their clocks, counters, TCP state and owner. */
 SUBPROG weft_create_fill(struct __sk_buff *skb)
 {
+	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct conn_value *orig, *reply;
 
-	if (!pkt)
+	if (!pkt || !node)
 		return 0;
 	orig = &pkt->flow.orig;
 	reply = &pkt->flow.reply;
@@ -94,6 +95,8 @@ SUBPROG weft_create_fill(struct __sk_buff *skb)
 	reply->phase = orig->phase;
 	reply->owner = orig->owner;
 	reply->reply.last_ns = orig->orig.start_ns;
+	orig->encrypted |= was_decrypted(skb, node);
+	reply->encrypted = was_decrypted(skb, node);
 
 	/* Replies use the same uplink, outward or into the stack, to satisfy rp_filter. */
 	if (on_uplink(pkt) && !reply->ifindex)

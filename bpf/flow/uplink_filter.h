@@ -27,6 +27,7 @@ WEFT_INLINE bool destination_needs_tracking(const struct packet *pkt, const stru
  * An uplink mostly carries the host's own traffic, which has no entries. These flows are tracked:
  * - those to a pod, a frontend or the Service range
  * - those that the stack forwards from a pod
+ * - those that another node has encrypted, whose replies must be encrypted too
  * - those of a connected socket whose backend has been removed
  * - those of the host whose source port is in use by source NAT or a frontend
  * - those to the host from a client port that also reaches it through a Service
@@ -54,6 +55,8 @@ SUBPROG weft_uplink_needs_tracking(struct __sk_buff *skb)
 				     false) &&
 		       !socket_frontend_find(skb, key);
 	if (pkt->hook == HOOK_FROM_UPLINK && endpoint_find(&key->tuple.daddr))
+		return true;
+	if (was_decrypted(skb, node) && route_find(&key->tuple.saddr).kind == ROUTE_NODE)
 		return true;
 	if ((!node_is_overlay(node) || !is_midstream(&pkt->head)) &&
 	    destination_needs_tracking(pkt, node))

@@ -5,26 +5,31 @@
 #pragma once
 
 #include "bpf/flow/pipeline.h"
+#include "bpf/hooks/wireguard.h"
 #include "bpf/net/neighbour.h"
 
 WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
-	int why;
+	int why, action;
 
 	if (!pkt || !node)
 		return TC_ACT_SHOT;
 	if (was_handled(skb, node))
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_TUNNEL);
+	action = node->encryption ? weft_wireguard_before_tunnel(skb) : WIREGUARD_CONTINUE;
+	if (action != WIREGUARD_CONTINUE)
+		return action;
 	pkt->outer_source = weft_tunnel_key_source(skb);
 	why = packet_parse(skb, pkt, SCOPE_TUNNEL);
 	if (skb->mark == replayed_mark(node)) {
 		skb->mark = 0;
 		pkt->outer_source = route_find(&pkt->head.key.tuple.saddr).tunnel;
 	}
-	return why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
+	action = why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
+	return node->encryption ? weft_wireguard_after_ingress(skb, action) : action;
 }
 
 WEFT_INLINE int to_tunnel(struct __sk_buff *skb)

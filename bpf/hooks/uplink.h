@@ -7,6 +7,7 @@
 #include <linux/if_packet.h>
 
 #include "bpf/flow/pipeline.h"
+#include "bpf/hooks/wireguard.h"
 
 WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
 {
@@ -57,19 +58,10 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 	return forward_to_pod(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
-WEFT_INLINE int from_uplink(struct __sk_buff *skb)
+WEFT_INLINE int uplink_receive(struct __sk_buff *skb, struct packet *pkt,
+			       const struct node_state *node)
 {
-	const struct node_state *node = node_get();
-	struct packet *pkt = packet_state();
-
-	if (on_loopback(skb))
-		return loopback_receive(skb);
-	if (!pkt || !node || was_handled(skb, node) || skb->pkt_type != PACKET_HOST ||
-	    skb->vlan_present)
-		return TC_ACT_UNSPEC;
-	packet_begin(pkt, node, HOOK_FROM_UPLINK);
-	pkt->header_added = false;
-	if (is_ethernet_uplink(node, skb->ifindex)) {
+	if (is_ethernet_uplink(node, skb->ifindex) || on_wireguard(skb, node)) {
 		pkt->outer_source = tunnel_outer_source(node, CONTEXT_POINTER(skb, data),
 							CONTEXT_POINTER(skb, data_end));
 		if (pkt->outer_source)
@@ -82,11 +74,32 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	return pipeline(skb, pkt, node, HOOK_FROM_UPLINK);
 }
 
+WEFT_INLINE int from_uplink(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt = packet_state();
+	int action;
+
+	if (on_loopback(skb))
+		return loopback_receive(skb);
+	if (!pkt || !node || was_handled(skb, node) || skb->pkt_type != PACKET_HOST ||
+	    skb->vlan_present)
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_FROM_UPLINK);
+	pkt->header_added = false;
+	action = node->encryption ? weft_wireguard_before_ingress(skb) : WIREGUARD_CONTINUE;
+	if (action != WIREGUARD_CONTINUE)
+		return action;
+	action = uplink_receive(skb, pkt, node);
+	return node->encryption ? weft_wireguard_after_ingress(skb, action) : action;
+}
+
 /* Sees what the host's stack sends or forwards. Pods' redirected packets are already handled. */
 WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
 	struct packet *pkt;
+	int action;
 
 	if (!node || was_handled(skb, node) || loopback_ignores(skb, node))
 		return TC_ACT_UNSPEC;
@@ -95,14 +108,20 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_TO_UPLINK);
 	pkt->header_added = false;
+	action = node->encryption ? weft_wireguard_before_egress(skb) : WIREGUARD_CONTINUE;
+	if (action != WIREGUARD_CONTINUE)
+		return action;
 	if (is_ethernet_uplink(node, skb->ifindex) || on_loopback(skb)) {
 		if (packet_parse(skb, pkt, SCOPE_HOST))
-			return TC_ACT_UNSPEC;
+			return wireguard_untracked_egress(skb, node);
 	} else if (!weft_link_parse(skb)) {
 		return TC_ACT_UNSPEC;
 	}
 	if (pkt->head.key.proto == IPPROTO_UDP && node_is_overlay(node) &&
 	    pkt->head.key.tuple.dport == node->tunnel_port)
-		return TC_ACT_UNSPEC;
-	return pipeline(skb, pkt, node, HOOK_TO_UPLINK);
+		return wireguard_untracked_egress(skb, node);
+	action = pipeline(skb, pkt, node, HOOK_TO_UPLINK);
+	if (action == TC_ACT_UNSPEC && pkt->conn.via == VIA_STACK)
+		return wireguard_untracked_egress(skb, node);
+	return action;
 }

@@ -139,7 +139,8 @@ int weft_xdp(struct xdp_md *ctx)
 	__u32 size;
 	int shift;
 
-	if (!node || !counters)
+	/* Only tc can encrypt what would be sent here, and refuse what has come in clear. */
+	if (!node || !counters || node->encryption)
 		return XDP_PASS;
 	sender = tunnel_outer_source(node, data, end);
 	if (sender ? !parse_plain(&head, data, end, TUNNEL_OVERHEAD)

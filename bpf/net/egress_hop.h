@@ -2,15 +2,8 @@
 #pragma once
 
 #include "bpf/net/gateway.h"
+#include "bpf/net/mss.h"
 #include "bpf/net/parse.h"
-
-#define TCP_OPTION_MSS 2
-
-struct mss_option {
-	__u8 kind;
-	__u8 length;
-	__be16 mss;
-};
 
 /* All zeroes if the pod reaches the destination without a gateway. */
 WEFT_INLINE struct egress_choice egress_choice_find(__u32 pod_ifindex, const struct ip_addr *daddr)
@@ -43,30 +36,6 @@ WEFT_INLINE __u32 tunnel_vni(const struct packet *pkt)
 	return pkt->conn.flags & CONN_EGRESS_GATEWAY ? pkt->egress_id : TUNNEL_VNI;
 }
 
-/*
- * A pod with a VNet address announces an MSS that the tunnel cannot carry, and Azure's NAT passes
- * no ICMP error to the server. So the MSS is lowered here. Every known stack sends that option
- * first.
- */
-WEFT_INLINE void egress_clamp_mss(struct __sk_buff *skb, const struct packet *pkt)
-{
-	const struct headers *head = &pkt->head;
-	__u32 option_off = head->l4_off + sizeof(struct tcphdr);
-	__u16 largest = pkt->conn.mtu - (option_off - head->l3_off);
-	__be16 mss = bpf_htons(largest);
-	struct mss_option option;
-
-	if (!pkt->conn.mtu || head->payload_off < option_off + sizeof(option) ||
-	    bpf_skb_load_bytes(skb, option_off, &option, sizeof(option)) ||
-	    option.kind != TCP_OPTION_MSS || option.length != sizeof(option) ||
-	    bpf_ntohs(option.mss) <= largest)
-		return;
-	if (!bpf_skb_store_bytes(skb, option_off + offsetof(struct mss_option, mss), &mss,
-				 sizeof(mss), 0))
-		bpf_l4_csum_replace(skb, head->l4_off + offsetof(struct tcphdr, check), option.mss,
-				    mss, sizeof(mss));
-}
-
 /* Readies a packet that pkt->conn sends over the hop, and sets pkt->egress_id. A probe has its id.
  */
 SUBPROG weft_egress_hop_prepare(struct __sk_buff *skb)
@@ -76,8 +45,8 @@ SUBPROG weft_egress_hop_prepare(struct __sk_buff *skb)
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
-	if (pkt->head.key.proto == IPPROTO_TCP && pkt->head.tcp_flags & TCP_SYN)
-		egress_clamp_mss(skb, pkt);
+	/* A pod with a VNet address announces too much, and Azure's NAT passes on no ICMP error. */
+	clamp_mss(skb, pkt);
 	if (pkt->conn.flags & CONN_REPLY) {
 		pkt->egress_id = EGRESS_ID_REPLY;
 	} else if (!(pkt->conn.flags & CONN_FROM_NODE)) {

@@ -279,7 +279,7 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 
 	if (routed && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
-	if (oversized &&
+	if (oversized && !weft_wireguard_takes_oversized() &&
 	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_dns(pkt))
@@ -292,6 +292,11 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 	if (why)
 		return why;
 
+	if (node->encryption && (conn->via == VIA_TUNNEL || conn->via == VIA_UPLINK)) {
+		why = weft_wireguard_send(skb);
+		if (why != OUTCOME_ABSENT)
+			return why;
+	}
 	switch (conn->via) {
 	case VIA_POD:
 		return forward_to_pod(skb, pkt, node, hook);

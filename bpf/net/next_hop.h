@@ -6,6 +6,7 @@
 
 #include "bpf/base/maps.h"
 #include "bpf/base/packet.h"
+#include "bpf/net/wireguard.h"
 
 /* Any length will do but 0, with which the lookup fails for a large packet. */
 #define FIB_PROBE_LENGTH 64
@@ -101,6 +102,10 @@ SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 		return OUTCOME_PASS;
 	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)
 					    : uplink->mtu;
+	if (node->encryption && !weft_wireguard_choose(resolved)) {
+		conn->mtu = wireguard_pod_mtu(node->uplink[0].mtu);
+		conn->encrypted = true;
+	}
 	return 0;
 }
 

@@ -195,13 +195,32 @@ WEFT_INLINE bool reject_build(struct __sk_buff *skb, struct packet *pkt,
 	}
 }
 
-/* Sends the frame back where it came from, and returns tc's action. */
-WEFT_INLINE int send_back(struct __sk_buff *skb, const struct packet *pkt,
-			  const struct node_state *node)
+/* The answer to another node's packet quotes it, and so is encrypted as a reply would be. */
+WEFT_INLINE int send_back_encrypted(struct __sk_buff *skb, struct packet *pkt,
+				    const struct node_state *node)
 {
-	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
-	__u8 sender_mac[ETH_ALEN] __attribute__((aligned(2)));
+	pkt->conn.via = pkt->hook == HOOK_FROM_TUNNEL ? VIA_TUNNEL : VIA_UPLINK;
+	pkt->conn.peer = pkt->outer_source;
+	pkt->conn.flags = CONN_REPLY | (came_by_egress_hop(pkt) ? CONN_EGRESS_GATEWAY : 0);
+	pkt->egress_id = EGRESS_ID_REPLY;
+	pkt->head.tcp_flags = 0;
+	pkt->conn.encrypted = was_decrypted(skb, node);
+	return weft_wireguard_send(skb);
+}
 
+/* Sends the frame back where it came from, and returns tc's action. */
+WEFT_INLINE int send_back(struct __sk_buff *skb, struct packet *pkt, const struct node_state *node)
+{
+	__u8 sender_mac[ETH_ALEN] __attribute__((aligned(2)));
+	struct ethhdr *eth;
+
+	if (node->encryption && (pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_FROM_TUNNEL)) {
+		int outcome = send_back_encrypted(skb, pkt, node);
+
+		if (outcome != OUTCOME_ABSENT)
+			return outcome == OUTCOME_REDIRECTED ? TC_ACT_REDIRECT : TC_ACT_SHOT;
+	}
+	eth = frame_of(skb, ETH_HLEN);
 	if (!eth)
 		return TC_ACT_SHOT;
 	mac_copy(sender_mac, eth->h_source);

@@ -29,7 +29,9 @@
 	X(SERVICE_NOT_FOUND, 280, "no Service has this address of the Service range")             \
 	X(MULTICAST_UNSUPPORTED, 281, "pods have no multicast or broadcast")                      \
 	X(BANDWIDTH_EXCEEDED, 290, "the queue of the pod's bandwidth limit is full")              \
-	X(NO_EGRESS_GATEWAY, 194, "no egress gateway can send this from its policy's address")
+	X(NO_EGRESS_GATEWAY, 194, "no egress gateway can send this from its policy's address")    \
+	X(UNENCRYPTED_TRAFFIC, 195, "it had to come through WireGuard, and came in clear")        \
+	X(NO_ENCRYPTION_KEY, 310, "it must be encrypted, and no key is known for its destination")
 
 enum drop {
 	DROP_NONE,

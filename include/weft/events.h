@@ -38,8 +38,8 @@ struct flow_event {
 	__u8 tcp_flags;
 	__u8 icmp_type;
 	__u8 icmp_code;
-	__u8 pad;
-	__u64 time_ns; /* CLOCK_MONOTONIC; for EVENT_END, of the last packet */
+	__u8 encrypted; /* the connection began with a packet through WireGuard */
+	__u64 time_ns;	/* CLOCK_MONOTONIC; for EVENT_END, of the last packet */
 	__u64 start_ns;
 	struct conn_key key; /* as it arrived */
 	struct tuple out;    /* as it left */

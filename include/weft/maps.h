@@ -11,6 +11,7 @@
 #include "weft/policy.h"
 #include "weft/routes.h"
 #include "weft/services.h"
+#include "weft/wireguard.h"
 
 /* These need <linux/bpf.h>, and the portable CLI has no use for them. */
 #if defined(__linux__) || defined(__bpf__)

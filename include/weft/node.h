@@ -68,6 +68,9 @@ struct node_state {
 	__u32 handled_mark;
 	__u32 handover_handle; /* the tc handle of the new filters */
 	__u32 loopback_tcp;    /* set by the dataplane once TCP on loopback needs translation */
-	__u32 reserved[55];
+	__u32 wireguard_ifindex[2]; /* by slot; 0 for one that has no device */
+	__u16 wireguard_port;	    /* of slot 0, in host order */
+	__u16 encryption;	    /* enum encryption_mode */
+	__u32 reserved[52];
 };
 ASSERT_SIZE(node_state, 512);

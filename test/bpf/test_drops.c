@@ -102,6 +102,38 @@ static void node_lacks_the_family(void)
 	datapath_node(rig)->uplink[0].addr[frame_family] = (struct ip_addr){};
 }
 
+static void encrypted_path(const char *host, enum route_kind kind, uint8_t flags)
+{
+	struct route_value path = { host_v4("n2"), kind, flags, 0 };
+	struct ip_addr addr = host_named(host);
+	struct ip_prefix key = prefix_of_addr(&addr);
+
+	assert_int_equal(table_put(rig, TABLE_ENCRYPTED, &key, &path), 0);
+	datapath_advance(rig);
+}
+
+static void allow_cleartext_without_a_key(void)
+{
+	datapath_node(rig)->encryption = ENCRYPTION_OPTIONAL;
+	encrypted_path("n2", ROUTE_NODE, 0);
+	encrypted_path("10.224.0.12", ROUTE_NODE, 0);
+	encrypted_path("c", ROUTE_PODS, 0);
+	encrypted_path("y", ROUTE_UNASSIGNED, 0);
+	rig_service("lb", 81, IPPROTO_TCP, "n2:8080", PLAIN);
+	rig_service("lb", 82, IPPROTO_UDP, "c:8080", PLAIN);
+}
+
+static void require_encryption(void)
+{
+	allow_cleartext_without_a_key();
+	datapath_node(rig)->encryption = ENCRYPTION_REQUIRED;
+}
+
+static void learn_key(void)
+{
+	encrypted_path("10.224.0.12", ROUTE_NODE, PATH_ENCRYPTED);
+}
+
 /* clang-format off */
 static const struct script scripts[] = {
 	SCRIPT("without its egress gateway, a flow does not leave by its own node",
@@ -111,6 +143,41 @@ static const struct script scripts[] = {
 	       DROP(FROM_A, "tcp a:5000 > x:6 S", NO_EGRESS_GATEWAY),
 	       SEND_AS(FROM_A, "udp a:5000 > y:6", TO_WIRE, "udp n1:5000 > y:6"),
 	       THEN(isolate_a), DROP(FROM_A, "udp a:5001 > x:6", POLICY_DENIED)),
+	SCRIPT("without a key nothing of a pod's or a Service's goes to another node",
+	       THEN(require_encryption),
+	       DROP(FROM_A, "udp a:5 > c:6", NO_ENCRYPTION_KEY),
+	       DROP(FROM_A, "udp a:5 > n2:6", NO_ENCRYPTION_KEY),
+	       DROP(FROM_A, "udp a:5 > n3:6", NO_ENCRYPTION_KEY),
+	       DROP(HOST_TO_TUNNEL, "udp n1:5 > c:6", NO_ENCRYPTION_KEY),
+	       DROP(HOST_TO_WIRE, "udp n1:7 > c:6", NO_ENCRYPTION_KEY),
+	       DROP(FROM_WIRE, "tcp x:5 > lb:81 S", NO_ENCRYPTION_KEY),
+	       DROP(HOST_TO_WIRE, "refused n1 > n2 : udp n2:5 > n1:8472", NO_ENCRYPTION_KEY),
+	       SEND(HOST_TO_WIRE, "udp n1:5 > n2:6", UNTOUCHED),
+	       SEND(HOST_TO_WIRE, "udp n1:5 > y:6", UNTOUCHED),
+	       SEND_AS(FROM_A, "udp a:5 > x:6", TO_WIRE, "udp n1:? > x:6")),
+	SCRIPT("cleartext that should have been encrypted is refused",
+	       THEN(require_encryption),
+	       DROP(FROM_N2, "udp c:5 > a:6", UNENCRYPTED_TRAFFIC),
+	       DROP(FROM_DEVICE, "udp c:5 > a:6", UNENCRYPTED_TRAFFIC),
+	       DROP(FROM_WIRE, "udp c:5 > n1:6", UNENCRYPTED_TRAFFIC),
+	       DROP(FROM_WIRE, "udp c:5 > n1:6 later", UNENCRYPTED_TRAFFIC),
+	       DROP(FROM_WIRE, "udp n2:5 > a:6", UNENCRYPTED_TRAFFIC),
+	       DROP(FROM_WIRE, "udp y:5 > a:6", UNENCRYPTED_TRAFFIC),
+	       SEND(FROM_WIRE, "udp n2:5 > n1:6", UNTOUCHED),
+	       SEND(FROM_WIRE, "udp y:5 > n1:6", UNTOUCHED)),
+	SCRIPT("a connection from before encryption is refused too, and XDP leaves it to tc",
+	       THEN(allow_cleartext_without_a_key),
+	       SEND_AS(FROM_WIRE, "udp x:5 > lb:82", TO_N2, "udp n1:? > c:8080"),
+	       SEND(FROM_DEVICE, "udp c:8080 > n1:$", DROPPED),
+	       THEN(require_encryption),
+	       DROP(FROM_WIRE, "udp x:5 > lb:82", NO_ENCRYPTION_KEY),
+	       SEND(XDP_FROM_WIRE, "udp x:5 > lb:82", UNTOUCHED),
+	       SEND(XDP_FROM_N2, "udp c:8080 > n1:$", UNTOUCHED),
+	       DROP(FROM_N2, "udp c:8080 > n1:$", UNENCRYPTED_TRAFFIC)),
+	SCRIPT_V4("an old pod is told the MTU of the encrypted path",
+	       THEN(require_encryption), THEN(learn_key),
+	       ANSWER(FROM_A, "udp a:5 > c:6 size=1391", PACKET_TOO_BIG,
+		      "toobig c > a mtu=1390 : udp a:5 > c:6 size=1391")),
 	SCRIPT("a pod cannot forge its source",
 	       DROP(FROM_A, "udp b:5 > c:6", INVALID_SOURCE_IP),
 	       DROP(FROM_A, "udp n1:5 > x:6", INVALID_SOURCE_IP),

@@ -5,12 +5,14 @@
 #include "lib/base/text.h"
 #include "lib/base/timestamp.h"
 #include "lib/kube/objects/bandwidth.h"
+#include "lib/linux/wireguard.h"
 #include "test/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	AUTO(free) char *text = fuzz_text(data, size);
 	struct ip_prefix prefix, again;
+	struct wireguard_key key;
 	uint8_t mac[MAC_SIZE];
 	enum family family;
 	uint64_t duration, rate;
@@ -34,6 +36,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		assert(rate >= KUBE_BANDWIDTH_MIN && rate <= KUBE_BANDWIDTH_MAX);
 	if (timestamp_parse(text, &number, &index) == 0)
 		assert(index < 1000000000);
+	if (wireguard_key_parse(text, &key) == 0)
+		assert(strcmp(wireguard_key_text(&key), text) == 0);
 	proto_parse(text, &proto);
 	fuzz_check_printable(text_escape(escaped, sizeof(escaped), text));
 	free(text_url_encode(text));

@@ -19,6 +19,7 @@ from . import (
     api_scale,
     bandwidth,
     dataplane,
+    encryption,
     large_cluster,
     node_port,
     policy_scale,
@@ -37,6 +38,7 @@ TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
     "programs": dataplane.programs,
 }
 CONTROL: dict[str, Callable[[Session], Section]] = {
+    "encryption": encryption.run,
     "small-cluster": small_cluster.run,
     "bandwidth": bandwidth.run,
     "api-scale": api_scale.run,

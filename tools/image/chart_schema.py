@@ -34,7 +34,9 @@ def describe(takes: str) -> dict[str, Any]:
             "maximum": 0,
             "pattern": "^(0|([0-9.]+(ms|[smhd]))+)$",
         }
-    return {"enum": re.split(", | or ", takes)}
+    choices: list[str | bool] = [*re.split(", | or ", takes)]
+    # Helm reads a bare off as false, which the agent takes for the same.
+    return {"enum": [*choices, False] if "off" in choices else choices}
 
 
 def section() -> dict[str, Any]:

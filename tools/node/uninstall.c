@@ -18,7 +18,7 @@
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 #include "tools/node/tc.h"
-#include "weft/link.h"
+#include "weft/wireguard.h"
 
 #define CONFLIST "/etc/cni/net.d/05-weft.conflist"
 #define WAIT_MAX_S 3600
@@ -62,7 +62,8 @@ static int count_pod(const struct link_info *link, void *context)
 
 static int clean_link(const struct link_info *link, void *context)
 {
-	bool is_tunnel = !strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan");
+	bool is_tunnel = (!strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan")) ||
+			 !fnmatch(WIREGUARD_DEVICE_PREFIX "[01]", link->name, 0);
 	int err = is_tunnel || is_pod_link(link) || queue_pair_owner(link)
 			  ? link_delete(context, link->ifindex)
 			  : tc_remove_filters(context, link->ifindex);

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import cni, programs
+from . import cni, programs, wireguard
 from .cluster import Cluster
 from .errors import LabError
 from .hosts import Argument
@@ -52,7 +52,8 @@ class Agents:
             values["kubeconfig"] = str(self.cluster.control.kubeconfig)
         values = {**values, **options.settings, **(settings or {})}
         pairs = [f"{key}={_text(value)}" for key, value in values.items() if value is not None]
-        return [build / "weftd", *(word for pair in pairs for word in ("--set", pair))]
+        under = wireguard.wrapper(self.cluster, node, values.get("encryption") == "wireguard")
+        return [*under, build / "weftd", *(word for pair in pairs for word in ("--set", pair))]
 
     def start(
         self,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from . import plan, programs
+from . import plan, programs, wireguard
 from .errors import LabError
 from .hosts import Argument, write_json
 from .manifests import Object
@@ -149,6 +149,11 @@ class Kubelets:
 
     def install(self, *arguments: Argument) -> None:
         """Builds the image, and installs or upgrades the release with more Helm arguments."""
+        encrypts = self.lab.options.settings.get("encryption") == "wireguard"
+        if encrypts and not wireguard.is_in_kernel(self.lab, "control"):
+            raise LabError(
+                "this kernel has no WireGuard, and pods get no stand-in: use --control api"
+            )
         programs.make("image")
         self.load_image(IMAGES / "weft.tar", "lab.test/weft")
         values = self.lab.directory / "values.json"

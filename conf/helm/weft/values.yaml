@@ -21,6 +21,10 @@ apiServer: ""
 # With config.ipam set to vnet: every subnet that pods' addresses come from.
 podCIDRs: [10.244.0.0/16]
 
+# "wireguard" encrypts pods' traffic between nodes. To change it on a running cluster, follow
+# docs/guides/encryption.md.
+encryption: "off"
+
 # Any other setting of the agent, as in docs/reference/configuration.md: {policy: {reject: true}}.
 config: {}
 

@@ -225,6 +225,8 @@ int flow_from_json(struct flow *out, const cJSON *json)
 	    addr_parse(json_string(json, "IP.destination", "::"), &flow.tuple.daddr) < 0)
 		return -EINVAL;
 
+	if (json_bool(json, "IP.encrypted", false))
+		flow.flags |= FLOW_ENCRYPTED;
 	flow.verdict = get_word(json, "verdict", flow_verdicts, FLOW_FORWARDED);
 	flow.via = get_word(json, "trace_observation_point", flow_points, VIA_STACK);
 	if (json_bool(json, "is_reply", false))

@@ -120,6 +120,8 @@ static void add_network(cJSON *json, const struct flow *flow)
 		add_text(ip, "source_xlated", addr_text(&flow->other.saddr));
 	add_text(ip, "destination", addr_text(&flow->tuple.daddr));
 	add_text(ip, "ipVersion", family_name(addr_family(&flow->tuple.saddr)));
+	if (flow->flags & FLOW_ENCRYPTED)
+		add(ip, "encrypted", cJSON_CreateTrue());
 }
 
 static void add_transport(cJSON *json, const struct flow *flow)

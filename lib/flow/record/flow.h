@@ -27,6 +27,7 @@ enum flow_flag {
 	FLOW_INGRESS = 1 << 1,
 	FLOW_EGRESS_DENIED = 1 << 2, /* or would be, under audit */
 	FLOW_INGRESS_DENIED = 1 << 3,
+	FLOW_ENCRYPTED = 1 << 7,
 };
 
 enum flow_slot {

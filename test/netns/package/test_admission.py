@@ -111,6 +111,21 @@ def test_a_leader_lock_is_out_of_reach_even_if_it_names_the_node(lab, agent):
     assert NOT_ITS_OWN in refusal(lab, agent, "delete", path)
 
 
+def test_an_agent_publishes_and_withdraws_its_own_key_and_no_other(lab, agent):
+    lab.restart_agent("node1", {"kubeconfig": str(agent), "encryption": "wireguard"})
+    mine = lab.api.request("GET", f"{LEASES}/weft-key-node1")
+    spec = {"holderIdentity": "other"}
+    lab.apply(manifests.new("Lease", "kube-system/weft-key-other", spec=spec))
+    path = f"{LEASES}/weft-key-other"
+    change = {"metadata": {"annotations": mine["metadata"]["annotations"]}}
+    forged = manifests.merge(lab.api.request("GET", path), change)
+    assert NOT_ITS_OWN in refusal(lab, agent, "replace", path, forged)
+    assert NOT_ITS_OWN in refusal(lab, agent, "delete", path)
+
+    lab.restart_agent("node1", {"kubeconfig": str(agent)})
+    wait_for(lambda: not lab.find("Lease", "kube-system/weft-key-node1"), "the key to go")
+
+
 def test_a_claim_cannot_be_given_away(lab, agent):
     lease = manifests.merge(leases(lab, "node1")[0], {"spec": {"holderIdentity": "other"}})
     path = f"{LEASES}/{lease['metadata']['name']}"
@@ -123,6 +138,7 @@ def test_a_claim_cannot_be_given_away(lab, agent):
         ({"name": "kube-controller-manager"}, NOT_ITS_OWN),
         ({"name": "weft-v4-01"}, NOT_ITS_OWN),
         ({"name": "weft-vnet-node2"}, NOT_ITS_OWN),
+        ({"name": "weft-key-node2"}, NOT_ITS_OWN),
         ({"ownerReferences": []}, "only owner"),
         ({"finalizers": ["example.com/keep"]}, "no finalizer"),
         ({"labels": {"apiserver.kubernetes.io/identity": "kube-apiserver"}}, "API server"),

@@ -6,6 +6,8 @@ import shutil
 import time
 from pathlib import Path
 
+import pytest
+
 from chaos import Chaos
 from overlay import PORT, problems
 from service_helpers import listed, service
@@ -53,9 +55,10 @@ def assert_tables_are_those_of_a_fresh_agent(lab, settings):
         assert meaning(lab, node) == survived[node], node
 
 
-def test_nothing_is_lost_leaked_or_let_through(make_lab):
+@pytest.mark.parametrize("encryption", ["off", pytest.param("wireguard", marks=pytest.mark.slow)])
+def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     lab = make_lab(control="api", nodes=3, dual_stack=True, install=False, cilium_crds=True)
-    chaos = Chaos(lab, SEED)
+    chaos = Chaos(lab, SEED, encryption)
     samples = []
     if FAULTS >= SOAK:
         # The flow history takes its memory as it fills, which would look like growth.

@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from egress_tools import apply_everywhere, egress_policy, gateway, leaves_from
+from encrypted import Tap, devices, rotate, state
 from overlay import PORT, uplink_down
 from sandboxes import Sandbox, ask, endpoints
 from service_helpers import node_port, service
@@ -32,7 +33,7 @@ def selector(**labels):
 
 
 class Chaos:
-    def __init__(self, lab, seed):
+    def __init__(self, lab, seed, encryption="off"):
         self.lab, self.random = lab, random.Random(seed)
         self.numbers = itertools.count()
         self.pods, self.objects = [], {}
@@ -41,8 +42,10 @@ class Chaos:
         self.new_token()
         kubeconfig = lab.control.write_kubeconfig("chaos", {"tokenFile": str(self.token_file)})
         self.settings = {"kubeconfig": str(kubeconfig), "flows.historyMiB": 1}
+        self.settings["encryption"] = encryption
         for node in lab.nodes:
             lab.start_agent(node, self.settings)
+        self.tap = Tap(lab, "node1", "node2") if encryption == "wireguard" else None
         self.streams = self.open_streams() + self.open_egress_streams()
         self.stopping = threading.Event()
         self.vault = self.start_intruders()
@@ -124,6 +127,7 @@ class Chaos:
         assert self.vault.seen == [], "a denied packet was delivered"
         sources = {source for _, source, _ in self.egress_server.seen}
         assert sources == set(self.lab.addresses("node2")), "a packet bypassed its gateway"
+        assert not self.tap or self.tap.cleartext() == set()
         for stream in self.streams:
             lost = [reply.outcome for reply in stream.replies if not reply]
             assert not lost, f"{stream.protocol} to {stream.peer}"
@@ -343,6 +347,22 @@ class Chaos:
         self.lab.path(node, "/run/weft/filler").unlink()
         self.discard(box.add())
 
+    def rotate_key(self):
+        """The rotation is still under way when the next fault comes."""
+        node = self.random.choice(self.lab.nodes)
+        wait_for(lambda: not state(self.lab, node)["rotating"], "the last rotation", PATIENCE)
+        old = state(self.lab, node)["publicKey"]
+        rotate(self.lab, node)
+        self.churn()
+        wait_for(lambda: state(self.lab, node)["publicKey"] != old, "a new key", PATIENCE)
+
+    def delete_wireguard_device(self):
+        node = self.random.choice(self.lab.nodes)
+        with self.physically_cut():
+            device = self.random.choice(devices(self.lab, node))
+            self.lab.run(node, "ip", "link", "delete", device, check=False)
+            self.send_into_the_cut()
+
     def faults(self, count):
         """Every kind once in each round, in a seeded order."""
         kinds = [
@@ -358,6 +378,8 @@ class Chaos:
             self.reboot_node,
             self.fill_state_folder,
         ]
+        if self.tap:
+            kinds += [self.rotate_key, self.delete_wireguard_device]
         rounds = (self.random.sample(kinds, len(kinds)) for _ in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(rounds), count)
 

@@ -86,6 +86,7 @@ affinity: {{ toJson . }}
 {{/* With a managed identity, IMDS gives whoever asks a token that changes the nodes' VMs. */}}
 {{- define "weft.config" -}}
 {{- $config := dict "podCIDRs" .Values.podCIDRs -}}
+{{- if eq (toString .Values.encryption) "wireguard" }}{{ $_ := set $config "encryption" "wireguard" }}{{ end -}}
 {{- with .Values.apiServer }}{{ $_ := set $config "apiServer" . }}{{ end -}}
 {{- if and .Values.azure.enabled (eq .Values.azure.identity "managed") -}}
 {{- $_ := set $config "policy" (dict "blockIMDS" true "imdsExemptNamespaces" list) -}}

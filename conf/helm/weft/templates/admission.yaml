@@ -29,6 +29,8 @@ spec:
       expression: {{ quote $node }}
     - name: vnetLease
       expression: "'weft-vnet-' + variables.node"
+    - name: keyLease
+      expression: "'weft-key-' + variables.node"
     - name: range
       expression: cidr(object.metadata.annotations['weft.io/range'])
     - name: blockSize
@@ -39,12 +41,12 @@ spec:
     - message: the agent's token names no node, so it must be replaced by one that is bound to its pod
       reason: Forbidden
       expression: variables.node != ''
-    - message: an agent may write only its own node's claims on addresses
+    - message: an agent may write only its own node's claims on addresses, and its own key
       reason: Forbidden
       expression: |-
         [object, oldObject].all(lease, lease == null ||
           (lease.metadata.name.matches('^weft-v[46]-(0|[1-9][0-9]*)$') ||
-            lease.metadata.name == variables.vnetLease) &&
+            lease.metadata.name in [variables.vnetLease, variables.keyLease]) &&
           lease.spec.?holderIdentity.orValue('') == variables.node)
     # Otherwise a claim could outlive its Node, or be hidden from the agents that it keeps waiting.
     - message: a claim needs its Node as its only owner, the label weft.io/block, no label of an API server, and no finalizer
@@ -60,7 +62,7 @@ spec:
     - message: a claim must have format 1, and the podCIDRs and blockSize that this policy lists
       reason: Forbidden
       expression: |-
-        object == null || object.metadata.name == variables.vnetLease ||
+        object == null || object.metadata.name in [variables.vnetLease, variables.keyLease] ||
         ['version', 'range', 'block-size'].all(key, object.metadata.?annotations[?('weft.io/' + key)].hasValue()) &&
         object.metadata.annotations['weft.io/version'] == '1' &&
         variables.podCIDRs.exists(text, cidr(text).masked() == variables.range) &&

@@ -1,0 +1,79 @@
+/* The state of the encryption module, which its files share. module.c describes the whole. */
+#pragma once
+
+#include "agent/core/reconciler.h"
+#include "agent/fabric/encryption/plan.h"
+#include "agent/fabric/route_table.h"
+#include "lib/base/listener.h"
+
+struct encryption {
+	struct agent *agent;
+	struct reconciler *reconciler;
+	struct event *timer;
+	struct listener routes_listener;
+	struct device_context context;
+	struct device devices[WIREGUARD_SLOTS];
+	unsigned int current; /* the slot of the newer key */
+	bool required;	      /* cleartext is neither sent nor accepted */
+	bool synced;	      /* the store has been read */
+
+	/* A pass checks the devices if asked, plans, writes the peers, and then writes the table.
+	 */
+	bool must_check, must_plan, must_write_peers;
+	bool planned; /* the next two describe the cluster */
+	struct members members;
+	struct wireguard_peers peers;
+	struct route_table table;
+	char problem[DEVICE_ERROR_SIZE]; /* why the last pass failed */
+	unsigned int poll_ms;		 /* between looks at the handshakes, while any is awaited */
+
+	uint64_t unused_since_ms; /* since when the retiring devices have been unneeded, or 0 */
+	uint64_t received_bytes;  /* by the devices, after encryption was turned off */
+	uint64_t rotations;
+
+	/* The node's own Lease. */
+	bool published; /* the store has it as it should be, or has none as it should */
+	bool has_been_ready;
+	bool writing;
+	unsigned int backoff_ms;
+	uint64_t not_before_ms;
+	char publish_error[DEVICE_ERROR_SIZE];
+};
+
+static inline bool has_device(const struct encryption *encryption)
+{
+	return encryption->devices[0].created_s || encryption->devices[1].created_s;
+}
+
+/* ---- pass.c ---- */
+
+/* The reconciler's step, and two parts of it that a starting agent needs at once. */
+int pass_step(void *context, uint64_t deadline_ns);
+int pass_check_devices(struct encryption *encryption);
+int pass_plan_table(struct encryption *encryption);
+
+/* ---- publish.c ---- */
+
+/* Sets `published`, and starts to write or delete the Lease if that is false. */
+void publish_lease(struct encryption *encryption);
+
+/* ---- rotation.c. Times are Unix times. ---- */
+
+/* When the current key must be replaced, or INT64_MAX. */
+int64_t rotation_due_s(const struct encryption *encryption);
+
+/* Starts or finishes a rotation if it is time. Returns 1 if it did, 0, or a negative errno. */
+int rotation_advance(struct encryption *encryption, int64_t now_s);
+
+/* The nodes that the previous key is still kept for. */
+size_t rotation_awaited(const struct encryption *encryption, int64_t now_s);
+
+static inline bool rotation_is_under_way(const struct encryption *encryption)
+{
+	return encryption->devices[!encryption->current].created_s;
+}
+
+/* ---- report.c ---- */
+
+void encryption_status(struct agent *agent, struct status *status);
+void encryption_metrics(struct agent *agent, struct metrics *metrics);

@@ -1,0 +1,91 @@
+"""The guide's steps for turning encryption on and off in a running cluster, one node at a time."""
+
+import pytest
+
+from encrypted import (
+    ON,
+    POD_MTU,
+    TRANSITION,
+    Tap,
+    deploy,
+    devices,
+    paths,
+    state,
+    steady,
+    wait_until_complete,
+)
+from overlay import PORT, connected, mtu
+from traffic import reaches, serve, transfer
+from weftlab import plan, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def roll_out(lab, streams, settings):
+    for node in lab.nodes:
+        lab.restart_agent(node, settings)
+        for stream in streams:
+            stream.advance(1)
+
+
+def transfer_on_every_path(lab, pods, tap):
+    for host, address, port, protocol in paths(lab, pods):
+        if protocol == "tcp":
+            transfer(lab, host, address, port, 100_000)
+            tap.seen()
+
+
+@pytest.mark.parametrize("ipam", ["overlay", "vnet"])
+def test_on_and_off_again_loses_no_packet(make_lab, ipam):
+    lab = make_lab(control="api", ipam=ipam, dual_stack=True)
+    pods = deploy(lab)
+    plain_mtu = mtu(lab, pods.a)
+    with steady(lab, pods) as streams:
+        roll_out(lab, streams, TRANSITION)
+        for node in lab.nodes:
+            wait_for(lambda n=node: state(lab, n)["peers"]["encrypted"] == 1, "a handshake", 60)
+            assert not state(lab, node)["complete"]
+        roll_out(lab, streams, ON)
+        wait_until_complete(lab)
+
+        # Old pods keep their link's MTU and are told the path's, so nothing has to be fragmented.
+        tap = Tap(lab, "node1", "node2")
+        transfer_on_every_path(lab, pods, tap)
+        new = lab.add_pod("net/new", "node2")
+        serve(lab, new, PORT)
+        assert (mtu(lab, pods.a), mtu(lab, new)) == (plain_mtu, POD_MTU)
+        for address in new.addresses:
+            transfer(lab, pods.a, address, PORT, 100_000)
+        assert tap.seen() == {"wireguard"}
+        for address in new.addresses:
+            reaches(lab, pods.near, address, PORT, "udp", size=4000)
+        assert tap.cleartext() == set()
+
+        roll_out(lab, streams, TRANSITION)
+        roll_out(lab, streams, {"encryption": "off"})
+        wait_for(lambda: not any(devices(lab, node) for node in lab.nodes), "the devices to go", 60)
+    tap = Tap(lab, "node1")
+    transfer_on_every_path(lab, pods, tap)
+    assert "wireguard" not in tap.seen()
+    assert "weft-key" not in lab.kubectl("-n", "kube-system", "get", "leases")
+    assert mtu(lab, lab.add_pod("net/last", "node2")) == plain_mtu
+    assert ("weft0" in lab.run("node1", "ip", "link").stdout) == (ipam == "overlay")
+
+
+def test_pods_on_a_second_nic_are_encrypted_and_uninstall_removes_the_device(make_lab):
+    network = {"name": "apps", "subnet": plan.POD_SUBNET[0]}
+    settings = {**ON, "vnet.podNetworks": [network]}
+    lab = make_lab(control="files", ipam="vnet", settings=settings, install=False)
+    for node in lab.nodes:
+        lab.add_pod_nic(node)
+        lab.start_agent(node)
+    pods = deploy(lab)
+    taps = [Tap(lab, *lab.nodes, nic=nic) for nic in ("eth0", "eth1")]
+    for path in paths(lab, pods):
+        reaches(lab, *path)
+    connected(lab, pods.far, "node1")
+    assert [tap.seen() for tap in taps] == [{"wireguard"}, set()]
+
+    lab.stop_agent("node1")
+    lab.run("node1", "weft", "uninstall", "--disconnect-pods")
+    assert devices(lab, "node1") == []
