@@ -40,7 +40,8 @@ agent:
     requests: {cpu: 50m, memory: 192Mi}
   # Nodes that are upgraded at once.
   maxSurge: 10%
-  # How long a new agent must be ready before the old one is removed.
+  # How long a new agent must be ready before the old one is removed. A restarting kubelet
+  # takes any running pod for ready for a moment, so keep this at several seconds.
   minReadySeconds: 10
   nodeSelector: {kubernetes.io/os: linux}
   affinity: {}

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -169,16 +170,24 @@ def agent_pid(lab, node):
 def restart_kubelets(lab, old):
     """Each old pod is unready for a moment, and a node that had no new pod then gets one."""
 
-    def refused():
-        query = "/api/v1/namespaces/kube-system/events?fieldSelector=reason=FailedDelete"
-        return sum(event.get("count", 1) for event in lab.api.request("GET", query)["items"])
+    def transitions():
+        pods = (pod for pod in tools.pods(lab, AGENTS) if pod["metadata"]["name"] in old)
+        pairs = ((pod, each) for pod in pods for each in pod["status"]["conditions"])
+        return {
+            (pod["metadata"]["name"], condition["lastTransitionTime"])
+            for pod, condition in pairs
+            if condition["type"] == "Ready"
+        }
 
-    before = refused()
+    before = transitions()
     for node in lab.nodes:
         lab.kubelets.restart(node)
-    wait_for(lambda: refused() > before, "the DaemonSet to try to delete an old pod", 120)
+    wait_for(lambda: not transitions() & before, "each old pod's readiness to change", 120)
     wait_for(lambda: len(names(lab)) == 2 * len(lab.nodes), "a new pod on each node", 120)
     wait_for(lambda: ready_names(lab) == old, "the old pods to be ready again", 120)
+    # The policy stops refusing three seconds later.
+    time.sleep(6)
+    assert ready_names(lab) == old
 
 
 def test_failed_upgrades_leave_the_previous_release_running_and_can_be_rolled_back(previous):
@@ -188,7 +197,7 @@ def test_failed_upgrades_leave_the_previous_release_running_and_can_be_rolled_ba
         with pytest.raises(LabError, match=r"config\.tunnel\.port cannot change"):
             start_upgrade(lab, "--set", "config.tunnel.port=4789")
 
-        start_upgrade(lab, "--set", "config.uplinks={nic9}")
+        start_upgrade(lab, "--set", "config.uplinks={nic9},agent.minReadySeconds=10")
         wait_for_cause(lab, "failed its check, so the running one stays: uplinks: nic9")
         restart_kubelets(lab, old)
         assert [agent_pid(lab, node) for node in lab.nodes] == pids
