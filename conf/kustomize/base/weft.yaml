@@ -359,10 +359,13 @@ spec:
 # A DaemonSet deletes an old pod as soon as it is unready, even if the new one has never worked.
 # A restart of the kubelet or of the node is enough for that. An old pod is Ready while either agent
 # on its node is, so a good rollout never needs to delete an unready one.
+#
+# Helm keeps it in a rollback: once it is deleted, an API server stops following Leases for policies.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: weft-rollout
+  annotations: {helm.sh/resource-policy: keep}
   labels:
     app.kubernetes.io/name: weft
     app.kubernetes.io/component: agent
@@ -403,7 +406,7 @@ spec:
         variables.readiness.status == 'True' || variables.age > duration('10m') ||
         variables.changed <= timestamp(oldObject.status.startTime) + duration('2s')
     # The controller may be acting on what it saw a moment ago. The lower bound is for a clock that
-    # has stopped: an API server no longer follows Leases once this policy has been deleted.
+    # has stopped.
     - message: this agent has only just become ready
       reason: Forbidden
       expression: |-
@@ -480,6 +483,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: weft-rollout
+  annotations: {helm.sh/resource-policy: keep}
   labels:
     app.kubernetes.io/name: weft
     app.kubernetes.io/component: agent

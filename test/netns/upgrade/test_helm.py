@@ -204,7 +204,7 @@ def test_failed_upgrades_leave_the_previous_release_running_and_can_be_rolled_ba
         lab.kubelets.helm("rollback", "weft", "1")
         finish_rollout(lab)
 
-        # The rollback removed the policy, and it must work when it is made again.
+        # The policy must still work after a rollback to a chart that lacks it.
         start_upgrade(lab, "--set", "image.tag=typo,image.pullPolicy=Never")
         restart_kubelets(lab, old)
         lab.kubelets.helm("rollback", "weft", "1")
