@@ -347,7 +347,9 @@ static void cluster_status(struct agent *agent, struct status *status)
 		       store_count(agent->store, KUBE_NODE), store_count(agent->store, KUBE_POD),
 		       scopes[scope_of(cluster)].phrase, store_count(agent->store, KUBE_SERVICE),
 		       store_count(agent->store, KUBE_POLICY) +
-			       store_count(agent->store, KUBE_CLUSTER_POLICY),
+			       store_count(agent->store, KUBE_CLUSTER_POLICY) +
+			       store_count(agent->store, KUBE_CILIUM_POLICY) +
+			       store_count(agent->store, KUBE_CILIUM_CLUSTER_POLICY),
 		       source);
 	cJSON_AddStringToObject(fields, cluster->session ? "apiServer" : "manifests", source);
 	report_scope(cluster, fields);
@@ -364,6 +366,8 @@ static void cluster_status(struct agent *agent, struct status *status)
 	report_watches(cluster, status);
 	report_policies(agent->store, KUBE_POLICY, status);
 	report_policies(agent->store, KUBE_CLUSTER_POLICY, status);
+	report_policies(agent->store, KUBE_CILIUM_POLICY, status);
+	report_policies(agent->store, KUBE_CILIUM_CLUSTER_POLICY, status);
 }
 
 static const struct {

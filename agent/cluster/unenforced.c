@@ -18,9 +18,6 @@ struct unenforced_kind {
 };
 
 static struct unenforced_kind kinds[] = {
-	{ .name = "CiliumNetworkPolicy", .path = "cilium.io/v2/ciliumnetworkpolicies" },
-	{ .name = "CiliumClusterwideNetworkPolicy",
-	  .path = "cilium.io/v2/ciliumclusterwidenetworkpolicies" },
 	{ .name = "Calico NetworkPolicy", .path = "crd.projectcalico.org/v1/networkpolicies" },
 	{ .name = "Calico GlobalNetworkPolicy",
 	  .path = "crd.projectcalico.org/v1/globalnetworkpolicies" },
@@ -102,7 +99,7 @@ static void unenforced_status(struct agent *agent, struct status *status)
 		status_problem(status, REMEDY, "%s objects, such as %s, are not enforced",
 			       kinds[i].name, kinds[i].example);
 	}
-	status_summary(status, "%u kinds of Cilium or Calico policy found", found);
+	status_summary(status, "%u kinds of Calico policy found", found);
 }
 
 const struct module unenforced_module = {

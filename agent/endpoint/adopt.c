@@ -176,11 +176,13 @@ void adopt_complete(struct sandbox *sandbox)
 
 static bool policy_might_select(const struct store *store, const struct endpoint *endpoint)
 {
-	if (store_count(store, KUBE_CLUSTER_POLICY))
+	if (store_count(store, KUBE_CLUSTER_POLICY) ||
+	    store_count(store, KUBE_CILIUM_CLUSTER_POLICY))
 		return true;
 	if (!endpoint->pod_name[0])
-		return store_count(store, KUBE_POLICY);
-	return store_first_in(store, KUBE_POLICY, endpoint->pod_namespace);
+		return store_count(store, KUBE_POLICY) || store_count(store, KUBE_CILIUM_POLICY);
+	return store_first_in(store, KUBE_POLICY, endpoint->pod_namespace) ||
+	       store_first_in(store, KUBE_CILIUM_POLICY, endpoint->pod_namespace);
 }
 
 const char *adopt_obstacle(const struct sandbox *sandbox)

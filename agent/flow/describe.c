@@ -113,13 +113,15 @@ static bool describe_dns(struct naming *naming, const struct flow_event *event, 
 	return true;
 }
 
-/* Updates and ends carry no packet headers. An ICMP connection with an identifier is an echo. */
+/* Updates and ends carry no packet headers. An ICMP connection's ports tell its type. */
 static void infer_headers(struct flow *flow)
 {
 	if (flow->proto == IPPROTO_ICMP && flow->tuple.sport)
 		flow->icmp_type = ICMP_ECHO;
 	if (flow->proto == IPPROTO_ICMPV6 && flow->tuple.sport)
 		flow->icmp_type = ICMP6_ECHO_REQUEST;
+	if (flow->icmp_type && flow->tuple.sport && flow->tuple.dport)
+		flow->icmp_type = ntohs(flow->tuple.sport) - ICMP_TYPE_PORT;
 	if (flow->proto == IPPROTO_TCP && flow->event == EVENT_END && flow->reason == END_FIN)
 		flow->tcp_flags = TCP_FIN;
 	if (flow->proto == IPPROTO_TCP && flow->event == EVENT_END && flow->reason == END_RESET)

@@ -102,6 +102,36 @@ static void policy_changed(struct policies *policies, const struct kube_policy *
 	}
 }
 
+static void references_changed(struct policies *policies)
+{
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (member->has_references)
+			member_mark(policies, member);
+	}
+}
+
+static void mark_host_addrs(struct policies *policies)
+{
+	for (size_t i = 0; policies->started && i < policies->settings.host_addr_count; i++)
+		address_mark(policies, &policies->settings.host_addrs[i]);
+}
+
+void policies_set_host_addrs(struct policies *policies, const struct ip_addr *addrs, size_t count)
+{
+	struct policy_settings *settings = &policies->settings;
+	size_t size = count * sizeof(*addrs);
+
+	if (count == settings->host_addr_count &&
+	    (!count || memcmp(addrs, settings->host_addrs, size) == 0))
+		return;
+	mark_host_addrs(policies);
+	free((void *)settings->host_addrs);
+	settings->host_addrs = count ? memcpy(must(malloc(size)), addrs, size) : NULL;
+	settings->host_addr_count = count;
+	mark_host_addrs(policies);
+	policies_wake(policies);
+}
+
 void changes_note(void *context, const struct kube_object *old, const struct kube_object *new)
 {
 	struct policies *policies = context;
@@ -123,6 +153,12 @@ void changes_note(void *context, const struct kube_object *old, const struct kub
 		break;
 	case KUBE_NODE:
 		node_changed(policies, kube_as_node(old), kube_as_node(new));
+		break;
+	case KUBE_SERVICE:
+	case KUBE_SLICE:
+	case KUBE_CIDR_GROUP:
+		if (change_affects_references(policies->store, old, new))
+			references_changed(policies);
 		break;
 	default:
 		policy_changed(policies, kube_as_policy(old));

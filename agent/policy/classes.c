@@ -12,7 +12,7 @@ static void copy_old_block(const struct policies *policies, const struct install
 {
 	const struct match *inherited = matches_find(&class->matches, policies->inherited);
 
-	if (class == policies->any || class == policies->quarantine)
+	if (class == policies->any || class == policies->quarantine || class == policies->host)
 		rule_entries_of_class(&set->old_entries, class->id, out);
 	else if (inherited && inherited->value != CLASS_ANY)
 		rule_entries_of_class(&set->old_entries, inherited->value, out);

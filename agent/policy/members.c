@@ -174,9 +174,11 @@ static bool needs_plan(const struct policies *policies, const struct policy_memb
 
 static void member_plan(struct policies *policies, struct policy_member *member)
 {
+	member->has_references = false;
 	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
 		struct installed_set *set = member_wants(policies, member, direction);
 
+		member->has_references |= set && set->rules.has_references;
 		if (set_lacks_pods(policies, set)) {
 			member->plan.waiting = true;
 			set = member->set[direction];

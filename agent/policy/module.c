@@ -10,6 +10,8 @@
 #include "agent/policy/audit.h"
 #include "agent/policy/reconcile.h"
 #include "agent/policy/explain_api.h"
+#include "agent/policy/leftovers.h"
+#include "agent/policy/warnings.h"
 #include "agent/host/vnet.h"
 
 #define TICK_MS 1000
@@ -26,9 +28,6 @@
 /* Classes and selectors are freed a few ticks after the entries that needed them. */
 #define TRIM_TICKS 4
 
-/* Every agent reads every policy. Only this many, by node name, raise Events about one. */
-#define REPORTING_NODES 3
-
 static const struct config_key keys[] = {
 	{ .name = "policy.auditAnnotations",
 	  .type = CONFIG_BOOL,
@@ -38,6 +37,11 @@ static const struct config_key keys[] = {
 	  .type = CONFIG_BOOL,
 	  .fallback = "false",
 	  .help = "For emergencies: report what policy would drop, and drop only by the Admin tier." },
+	{ .name = "policy.cilium",
+	  .type = CONFIG_ENUM,
+	  .fallback = "auto",
+	  .choices = CONFIG_CHOICES("auto", "enforce", "audit"),
+	  .help = "Whether Cilium's policies are enforced or are dry runs. auto enforces them, unless the node was upgraded from a release that ignored them while the cluster had some." },
 	{ .name = "policy.reject",
 	  .type = CONFIG_BOOL,
 	  .fallback = "false",
@@ -67,66 +71,12 @@ static struct policy_module {
 	char problem[POLICY_ERROR_MAX]; /* the last that was logged */
 } self;
 
-static bool is_reporting_node(const struct agent *agent)
-{
-	size_t before = 0;
-
-	for (const struct kube_object *node = store_first(agent->store, KUBE_NODE);
-	     node && before < REPORTING_NODES; node = store_next(node))
-		before += strcmp(node->name, agent->node_name) < 0;
-	return before < REPORTING_NODES;
-}
-
-static void warn_about(const struct kube_object *object, const char *reason, const char *message)
-{
-	log_warn("%s %s%s%s: %s", kube_kinds[object->kind].name, object->namespace,
-		 object->namespace[0] ? "/" : "", object->name, message);
-	if (is_reporting_node(self.agent))
-		cluster_event(self.agent->cluster, object, KUBE_WARNING, reason, "%s", message);
-}
-
-static void check_rules(const struct kube_object *object, const char *field,
-			const struct kube_rules *rules)
-{
-	for (size_t i = 0; i < rules->count; i++) {
-		const struct kube_rule *rule = &rules->items[i];
-		const char *what = "a peer of an unknown kind";
-		char message[POLICY_ERROR_MAX];
-
-		if (!rule_is_unsupported(rule))
-			continue;
-		for (size_t j = 0; j < rule->peer_count; j++) {
-			if (rule->peers[j].kind == KUBE_PEER_DOMAINS)
-				what = "domainNames";
-		}
-		snprintf(
-			message, sizeof(message),
-			"%s[%zu] has %s, which Weft does not support: the rule fails closed, and %s",
-			field, i, what,
-			rule->action == KUBE_ACCEPT ? "accepts nothing" : "denies everything");
-		warn_about(object, "UnsupportedPeer", message);
-	}
-}
-
-static void check_object(const struct kube_object *object)
-{
-	const struct kube_policy *policy = kube_as_policy(object);
-	const char *ignored = audit_why_ignored(&self.settings, object);
-
-	for (size_t i = 0; policy && !object->error[0] && i < policy->spec_count; i++) {
-		check_rules(object, "ingress", &policy->specs[i].ingress);
-		check_rules(object, "egress", &policy->specs[i].egress);
-	}
-	if (ignored)
-		warn_about(object, "AuditIgnored", ignored);
-}
-
 #define CHECKED_KINDS (KUBE_BIT(KUBE_NAMESPACE) | KUBE_POLICY_KINDS)
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
 	if (self.ready && new)
-		check_object(new);
+		warnings_check(self.agent, &self.settings, new);
 }
 
 static void update_readiness(struct agent *agent)
@@ -142,7 +92,7 @@ static void update_readiness(struct agent *agent)
 			continue;
 		for (const struct kube_object *object = store_first(agent->store, kind); object;
 		     object = store_next(object))
-			check_object(object);
+			warnings_check(agent, &self.settings, object);
 	}
 }
 
@@ -224,6 +174,10 @@ static void tick(void *context)
 
 	report_problem(agent);
 	return_memory(agent);
+	if (self.settings.audit_cilium && self.ready && leftovers_end_audit(agent)) {
+		self.settings.audit_cilium = false;
+		policies_enforce_cilium(agent->policies);
+	}
 	policies_tick(agent->policies);
 }
 
@@ -240,6 +194,10 @@ static void read_settings(struct agent *agent, struct policy_settings *settings)
 
 	settings->audit_annotations = config_bool(config, "policy.auditAnnotations");
 	settings->audit_all = config_bool(config, "policy.auditAll");
+	settings->audit_cilium = leftovers_need_audit(agent);
+	settings->node_name = agent->node_name;
+	settings->host_addr_count = host_addrs(agent->host, &settings->host_addrs);
+	settings->shared_pod_ranges = agent->ipam_mode != IPAM_OVERLAY;
 	settings->block_imds = config_bool(config, "policy.blockIMDS");
 	settings->imds_exempt_count =
 		config_strings(config, "policy.imdsExemptNamespaces", &settings->imds_exempt);
@@ -253,8 +211,18 @@ static void read_settings(struct agent *agent, struct policy_settings *settings)
 			"policy.auditAll is set: only the Admin tier of network policy is enforced");
 }
 
+static void on_host_changed(void *context)
+{
+	const struct agent *agent = context;
+	const struct ip_addr *addrs;
+	size_t count = host_addrs(agent->host, &addrs);
+
+	policies_set_host_addrs(agent->policies, addrs, count);
+}
+
 static int policy_open(struct agent *agent)
 {
+	static const struct host_observer host_observer = { .changed = on_host_changed };
 	struct store_subscriber subscriber = { CHECKED_KINDS, on_change, .context = &self };
 	struct policy_tables tables = policy_tables_of(&self.kernel);
 	int error;
@@ -272,9 +240,11 @@ static int policy_open(struct agent *agent)
 	if (!error)
 		error = store_subscribe(agent->store, &subscriber);
 	if (!error)
+		error = host_observe(agent->host, &host_observer, agent);
+	if (!error)
 		error = agent_every(agent, TICK_MS, tick, agent);
 	if (!error)
-		error = explainer_open(&self.explainer, agent, &self.settings);
+		error = explainer_open(&self.explainer, agent, policies_settings(agent->policies));
 	if (error)
 		return fail_errno(error, "starting network policy");
 	reconciler_mark(self.reconciler);
@@ -309,6 +279,7 @@ static void policy_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(fields, "waitingPods", stats.waiting_members);
 	cJSON_AddNumberToObject(fields, "stalePeers", stats.stuck_peers);
 	cJSON_AddBoolToObject(fields, "auditAll", self.settings.audit_all);
+	warnings_status(agent->store, &self.settings, status);
 
 	if (stats.stale_members)
 		status_problem(status, "Raise the limit, or simplify the policies of these pods.",
@@ -350,6 +321,7 @@ static void policy_metrics(struct agent *agent, struct metrics *metrics)
 		      "Addresses and blocks whose class does not fit.", stats.stuck_peers);
 	metrics_gauge(metrics, "weft_policy_audit_all", "1 while policy.auditAll is set.",
 		      self.settings.audit_all);
+	warnings_metrics(agent->store, &self.settings, metrics);
 }
 
 const struct module policy_module = {

@@ -234,6 +234,7 @@ static bool peer_matches(struct policies *policies, const struct peer *peer, str
 	} else {
 		owner = peer->member ? member_owner(policies, peer->member)
 				     : owner_at(policies->store, &peer->prefix.addr);
+		owner.is_host = settings_host_has(&policies->settings, &peer->prefix.addr, &owner);
 		needed = classify_address(&policies->classifier, &peer->prefix.addr, &owner, out);
 	}
 	if (policies->inherited->active && is_new_to_inherited(policies, peer, &owner)) {

@@ -177,6 +177,16 @@ void failure_describe(const struct policies *policies, const struct failure *fai
 		 tables->capacity(tables->self, failure->table));
 }
 
+void policies_enforce_cilium(struct policies *policies)
+{
+	policies->settings.audit_cilium = false;
+}
+
+const struct policy_settings *policies_settings(const struct policies *policies)
+{
+	return &policies->settings;
+}
+
 size_t policy_decision_refs(const struct policies *policies, uint32_t decision,
 			    const struct policy_ref **refs)
 {
@@ -240,6 +250,8 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 
 	policies->store = store;
 	policies->settings = *settings;
+	policies->settings.host_addrs = NULL;
+	policies->settings.host_addr_count = 0;
 	policies->tables = *tables;
 	policies->waker = waker;
 	policies->rule_table.kernel = &policies->tables;
@@ -250,7 +262,10 @@ int policies_new(struct policies **out, struct store *store, const struct policy
 				  &(struct peer_selector_key){ .kind = SELECT_INHERITED });
 	policies->quarantine = class_new(policies, CLASS_QUARANTINE, &(struct matches){});
 	policies->any = class_new(policies, CLASS_ANY, &(struct matches){});
-	policies->quarantine->users = policies->any->users = 1;
+	policies->host = class_new(policies, CLASS_HOST, &(struct matches){});
+	policies->quarantine->users = policies->any->users = policies->host->users = 1;
+
+	policies_set_host_addrs(policies, settings->host_addrs, settings->host_addr_count);
 
 	error = store_subscribe(store, &subscriber);
 	if (error)
@@ -278,5 +293,6 @@ void policies_free(struct policies *policies)
 	classifier_clear(&policies->classifier);
 	decisions_clear(&policies->decisions);
 	rule_table_clear(&policies->rule_table);
+	free((void *)policies->settings.host_addrs);
 	free(policies);
 }

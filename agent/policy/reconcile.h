@@ -3,10 +3,12 @@
 
 #include "agent/datapath/policy_tables.h"
 #include "agent/policy/policy.h"
+#include "lib/policy/resolve.h"
 #include "lib/policy/select.h"
 
-#define POLICY_KINDS \
-	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | KUBE_POLICY_KINDS)
+#define POLICY_KINDS                                                                               \
+	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | KUBE_POLICY_KINDS | \
+	 RESOLVED_KINDS)
 
 /* How the reconciler asks for a step. */
 struct policy_waker {
@@ -26,6 +28,13 @@ DEFINE_AUTO(struct policies *, policies_free)
 int policies_step(struct policies *policies, uint64_t deadline_ns);
 int policies_verify(struct policies *policies, bool restart, uint64_t deadline_ns,
 		    unsigned int *repaired);
+
+/* Says which addresses the node holds, which are copied. The settings then point to the copy. */
+void policies_set_host_addrs(struct policies *policies, const struct ip_addr *addrs, size_t count);
+
+/* Clears audit_cilium, while the store has no such policy. */
+void policies_enforce_cilium(struct policies *policies);
+const struct policy_settings *policies_settings(const struct policies *policies);
 
 /* Call about once a second: has unused entries deleted, and what did not fit tried again. */
 void policies_tick(struct policies *policies);

@@ -98,6 +98,8 @@ static void scan_namespace(struct policies *policies)
 
 static void mark_nodes(struct policies *policies)
 {
+	for (size_t i = 0; i < policies->settings.host_addr_count; i++)
+		address_mark(policies, &policies->settings.host_addrs[i]);
 	for (const struct kube_object *object = store_first(policies->store, KUBE_NODE); object;
 	     object = store_next(object)) {
 		const struct kube_node *node = kube_as_node(object);

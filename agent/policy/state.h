@@ -115,6 +115,7 @@ struct policy_member {
 	struct failure failure;	       /* why its binding is out of date */
 	bool waiting;		       /* it keeps an old set until other nodes' pods are read */
 	bool dirty;		       /* it needs a new plan, once any present one is done */
+	bool has_references;	       /* its rules depend on objects of RESOLVED_KINDS */
 	bool settled;		       /* a plan has been carried out for its present labels */
 
 	bool has_plan;
@@ -185,7 +186,7 @@ struct policies {
 	struct selectors unscanned; /* references to selectors that are newly used or unused */
 	struct scan scan;
 
-	struct peer_class *classes, *any, *quarantine;
+	struct peer_class *classes, *any, *quarantine, *host;
 	struct hash_index classes_by_id, classes_by_matches;
 	struct peer_class *new_class; /* whose blocks are being written */
 	struct installed_set *new_class_next_set;

@@ -32,7 +32,8 @@ static bool has_owner(const struct policies *policies, const struct ip_addr *add
 	const struct peer *peer = address_find(policies, addr);
 	struct ip_owner owner = owner_at(policies->store, addr);
 
-	return (peer && peer->member) || owner.pod || owner.node;
+	return (peer && peer->member) || owner.pod || owner.node ||
+	       settings_host_has(&policies->settings, addr, &owner);
 }
 
 static int find_ownerless(const void *key, const void *value, void *policies)

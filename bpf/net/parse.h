@@ -196,6 +196,16 @@ WEFT_INLINE int parse_ipv6(struct __sk_buff *skb, struct headers *head, __u32 *e
 	return DROP_INVALID_PACKET_DROPPED;
 }
 
+/* The type that answers this one, or that it answers. Most have none, and stand for themselves. */
+WEFT_INLINE __u8 icmp_counterpart(__u8 type)
+{
+	/* Timestamp, information and address mask; and ICMPv6's node information. */
+	if ((__u8)(type - 13) < 6 || (__u8)(type - 139) < 2)
+		return ((type - 1) ^ 1) + 1;
+	/* The extended echoes. */
+	return type / 2 == 42 / 2 || type / 2 == 160 / 2 ? type ^ 1 : type;
+}
+
 WEFT_INLINE void parse_icmp(struct headers *head, const struct icmp_header *icmp)
 {
 	bool v6 = head->traits & TRAIT_V6;
@@ -213,6 +223,9 @@ WEFT_INLINE void parse_icmp(struct headers *head, const struct icmp_header *icmp
 		      : type == ICMP4_UNREACHABLE || type == ICMP4_TIME_EXCEEDED ||
 				   type == ICMP4_PARAMETER_PROBLEM) {
 		head->traits |= TRAIT_ICMP_ERROR;
+	} else {
+		head->key.tuple.sport = bpf_htons(ICMP_TYPE_PORT | type);
+		head->key.tuple.dport = bpf_htons(ICMP_TYPE_PORT | icmp_counterpart(type));
 	}
 }
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "bpf/base/maps.h"
-#include "bpf/base/packet.h"
+#include "bpf/net/parse.h"
 
 #define WIRESERVER_ADDR 0xa83f8110 /* 168.63.129.16 */
 #define WIRESERVER_PORT 80
@@ -49,6 +49,36 @@ WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)
 	return found ? *found : CLASS_ANY;
 }
 
+/* What the rules take as the flow's port: ICMP's type, or 0 if it has neither. */
+WEFT_INLINE __be16 policy_port(const struct flow *flow)
+{
+	const struct tuple *tuple = &flow->key.tuple;
+	bool v4 = flow->key.proto == IPPROTO_ICMP;
+
+	if (!v4 && flow->key.proto != IPPROTO_ICMPV6)
+		return proto_has_ports(flow->key.proto) ? flow->orig.out.dport : 0;
+	if (!tuple->dport)
+		return v4 ? bpf_htons(ICMP4_ECHO_REQUEST) : bpf_htons(ICMP6_ECHO_REQUEST);
+	if (!tuple->sport)
+		return v4 ? bpf_htons(ICMP4_ECHO_REPLY) : bpf_htons(ICMP6_ECHO_REPLY);
+	return tuple->sport & bpf_htons(ICMP_TYPE_PORT - 1);
+}
+
+/* A node reaches its own pods unless a rule denies that very node. Returns a DECISION(). */
+WEFT_INLINE __u32 policy_decide_for_host(__u32 set, __u8 proto, __be16 port)
+{
+	struct rule_key key = {
+		.bits = RULE_BITS_PORT, .set = set, .peer_class = CLASS_HOST, .proto = proto
+	};
+	const __u32 *decision;
+
+	if (set == RULE_SET_NONE)
+		return DECISION(VERDICT_ALLOW, 0);
+	__builtin_memcpy(key.port, &port, sizeof(port));
+	decision = bpf_map_lookup_elem(&weft_rules, &key);
+	return decision ? *decision : DECISION(VERDICT_ALLOW, 0);
+}
+
 /* Looks a peer and a port up in a pod's rule set, and returns a DECISION(). */
 WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 proto, __be16 port)
 {
@@ -57,8 +87,7 @@ WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 prot
 
 	if (set == RULE_SET_NONE)
 		return DECISION(VERDICT_ALLOW, 0);
-	if (proto_has_ports(proto))
-		__builtin_memcpy(key.port, &port, sizeof(port));
+	__builtin_memcpy(key.port, &port, sizeof(port));
 	key.peer_class = peer_class(peer);
 	decision = bpf_map_lookup_elem(&weft_rules, &key);
 	if (!decision && key.peer_class != CLASS_ANY) {
@@ -91,24 +120,29 @@ WEFT_INLINE int policy_enforce(__u32 *out, __u32 decision, bool hairpin)
 
 /*
  * Policy sees the backend behind a Service, and the client before any source NAT. An end that is
- * not a local pod has RULE_SET_NONE, which allows everything. A node may always reach its own pods.
+ * not a local pod has RULE_SET_NONE, which allows everything.
  */
 SUBPROG weft_flow_check_policy(void)
 {
 	struct packet *pkt = packet_state();
 	struct flow *flow;
 	__u32 decision;
+	__be16 port;
 	int why;
 
 	if (!pkt)
 		return DROP_IMPOSSIBLE;
 	flow = &pkt->flow;
+	port = policy_port(flow);
 	decision = policy_decide(flow->client.egress_set, &flow->orig.out.daddr, flow->key.proto,
-				 flow->orig.out.dport);
+				 port);
 	why = policy_enforce(&pkt->egress, decision, flow_is_hairpin(flow));
-	if (why || flow->orig.flags & CONN_FROM_NODE)
+	if (why)
 		return why;
-	decision = policy_decide(flow->server.ingress_set, &flow->key.tuple.saddr, flow->key.proto,
-				 flow->orig.out.dport);
+	if (flow->orig.flags & CONN_FROM_NODE)
+		decision = policy_decide_for_host(flow->server.ingress_set, flow->key.proto, port);
+	else
+		decision = policy_decide(flow->server.ingress_set, &flow->key.tuple.saddr,
+					 flow->key.proto, port);
 	return policy_enforce(&pkt->ingress, decision, flow_is_hairpin(flow));
 }

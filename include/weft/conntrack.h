@@ -21,7 +21,13 @@
 #define SCOPE_UPLINK 0xfffffe
 #define SCOPE_TUNNEL 0xfffffd
 
-/* An ICMP echo has its identifier as the requester's port, and 0 as the other. */
+/*
+ * An ICMP echo has its identifier as the requester's port, and 0 as the other. Any other ICMP
+ * message but an error has ICMP_TYPE_PORT plus its type as its source port, and the same for the
+ * type that answers it as its destination port. So one type never passes on another's entry.
+ */
+#define ICMP_TYPE_PORT 0x100
+
 struct tuple {
 	struct ip_addr saddr;
 	struct ip_addr daddr;
@@ -47,9 +53,9 @@ enum conn_via {
 enum conn_flag {
 	CONN_REPLY = 1 << 0,
 	CONN_SERVICE = 1 << 1,
-	CONN_FROM_NODE = 1 << 2,    /* the host is the client, so ingress policy does not apply */
-	CONN_NAT = 1 << 3,	    /* the tuple changes */
-	CONN_CAPTURE = 1 << 4,	    /* the pod is reached through its veth: see ENDPOINT_CAPTURE */
+	CONN_FROM_NODE = 1 << 2, /* the host is the client, which only a deny of the host stops */
+	CONN_NAT = 1 << 3,	 /* the tuple changes */
+	CONN_CAPTURE = 1 << 4,	 /* the pod is reached through its veth: see ENDPOINT_CAPTURE */
 	CONN_KEEPS_SOURCE = 1 << 5, /* from format 1, which masqueraded only on uplinks */
 	CONN_EGRESS_GATEWAY = 1 << 6,
 };

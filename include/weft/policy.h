@@ -8,10 +8,14 @@
  * A peer's class is its __u32 in weft_peers (a hash of struct ip_addr), else in weft_prefixes (a
  * trie of struct ip_prefix), else CLASS_ANY. The verdict is the longest match in the weft_rules
  * trie for (set, class, protocol, port), else for (set, CLASS_ANY, protocol, port), else
- * VERDICT_ISOLATED. Protocols without ports are looked up with port 0.
+ * VERDICT_ISOLATED. ICMP's port is its type, and other protocols without ports have port 0.
  */
 
 #define CLASS_ANY 0
+
+/* What a pod's own node sends it is looked up under this class alone, and passes if nothing
+ * matches. */
+#define CLASS_HOST 2
 
 /* The protocol that is looked up, with port 0, for a fragment that arrives before the first. */
 #define RULE_PROTO_FRAGMENT 44

@@ -209,18 +209,33 @@ static bool is_excepted(const struct ip_blocks *covering, const struct kube_peer
 	return false;
 }
 
+/* Whether the blocks include a range in which only pods have addresses. */
+static bool is_in_pod_range(const struct classifier *classifier, const struct ip_blocks *covering)
+{
+	for (size_t i = 0; !classifier->settings->shared_pod_ranges && i < covering->count; i++) {
+		if (covering->items[i].role == BLOCK_NETWORK &&
+		    covering->items[i].selector == classifier->unknown_pod)
+			return true;
+	}
+	return false;
+}
+
 /* Adds the matches by address, and sorts them all. Returns whether a block has this very prefix. */
 static bool match_blocks(const struct classifier *classifier, const struct ip_prefix *prefix,
-			 bool has_owner, struct matches *out)
+			 const struct ip_owner *owner, struct matches *out)
 {
+	bool has_owner = owner->namespace || owner->node;
 	struct ip_blocks covering = {};
-	bool is_block = false;
+	bool is_block = false, inside;
 
 	classifier_find_blocks(classifier, prefix, &covering);
+	inside = owner_is_inside(owner, &prefix->addr) || is_in_pod_range(classifier, &covering);
 	for (size_t i = 0; i < covering.count; i++) {
 		const struct ip_block *block = &covering.items[i];
 
 		is_block |= block->prefix.bits == prefix->bits;
+		if (inside && block->peer && block->peer->outside)
+			continue;
 		if (block->role == BLOCK_NETWORK && !is_excepted(&covering, block->peer) &&
 		    !(has_owner && block->selector == classifier->unknown_pod))
 			must_push(out, { .selector = block->selector });
@@ -248,7 +263,7 @@ static void match_labels(struct classifier *classifier, const struct ip_owner *o
 	struct pod_namespace *entry = hash_find(&classifier->namespaces_by_name, &owner->namespace,
 						sizeof(owner->namespace));
 
-	if (!entry || owner->node)
+	if (!entry || owner->node || owner->is_host)
 		entry = &classifier->any_namespace;
 	if (entry->version != classifier->version)
 		cache_selectors(classifier, entry);
@@ -260,19 +275,19 @@ bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
 		      const struct ip_owner *owner, struct matches *out)
 {
 	struct ip_prefix prefix = prefix_of_addr(addr);
-	bool has_owner = owner->namespace || owner->node;
+	bool has_owner = owner->namespace || owner->node || owner->is_host;
 	bool needs_entry;
 
 	if (has_owner)
 		match_labels(classifier, owner, out);
 	/* Without an entry, a known pod would get its pod range's class: that of unknown pods. */
 	needs_entry = out->count || (has_owner && classifier->unknown_pod->active);
-	match_blocks(classifier, &prefix, has_owner, out);
+	match_blocks(classifier, &prefix, owner, out);
 	return needs_entry;
 }
 
 bool classify_prefix(const struct classifier *classifier, const struct ip_prefix *prefix,
 		     struct matches *out)
 {
-	return match_blocks(classifier, prefix, false, out);
+	return match_blocks(classifier, prefix, &(struct ip_owner){}, out);
 }

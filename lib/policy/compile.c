@@ -3,9 +3,10 @@
  * are. A class gets entries only where it differs from CLASS_ANY, to which the dataplane falls
  * back.
  *
- * All traffic is numbered along one axis: the ports of TCP, then those of UDP and SCTP, and last
- * one point for every other protocol. Each rule that matches the class covers some ranges of the
- * axis. The axis is cut at their ends, each span gets a decision, and the spans become prefixes.
+ * All traffic is numbered along one axis: the ports of TCP, UDP and SCTP, the types of ICMP and
+ * ICMPv6, and last one point for every other protocol. Each rule that matches the class covers some
+ * ranges of the axis. The axis is cut at their ends, each span gets a decision, and the spans
+ * become prefixes.
  */
 #include "lib/policy/compile.h"
 
@@ -13,10 +14,14 @@
 #include <string.h>
 
 #define PORTS 65536U
-#define OTHER_PROTOCOLS (3 * PORTS)
+#define OTHER_PROTOCOLS (5 * PORTS)
 #define AXIS_END (OTHER_PROTOCOLS + 1)
 
-static const uint8_t protocols[] = { IPPROTO_TCP, IPPROTO_UDP, IPPROTO_SCTP };
+static const uint8_t protocols[] = { IPPROTO_TCP, IPPROTO_UDP, IPPROTO_SCTP, IPPROTO_ICMP,
+				     IPPROTO_ICMPV6 };
+
+/* The first so many of those have ports. */
+#define TRANSPORTS 3
 
 /* Whether a rule matches the class. */
 enum certainty {
@@ -36,7 +41,8 @@ struct clause {
 /* The first rule of each tier to match. */
 struct winners {
 	const struct set_rule *rule[KUBE_TIER_COUNT];
-	bool may_have_passed; /* an Admin Pass came first, and might match */
+	const struct set_rule *trial; /* of the namespace tier, if the dry runs were enforced */
+	bool may_have_passed;	      /* an Admin Pass came first, and might match */
 };
 
 /* A range that no clause divides. It ends where the next one starts. */
@@ -72,7 +78,7 @@ static void add_ports(struct compiler *compiler, struct clause clause, uint8_t p
 		      uint16_t first, uint16_t last)
 {
 	for (uint32_t i = 0; i < ARRAY_SIZE(protocols); i++) {
-		if (protocol && protocols[i] != protocol)
+		if (protocol ? protocols[i] != protocol : i >= TRANSPORTS)
 			continue;
 		clause.start = i * PORTS + first;
 		clause.end = i * PORTS + last + 1;
@@ -115,6 +121,8 @@ static void add_clauses(struct compiler *compiler, const struct set_rule *rule)
 {
 	struct clause clause = { rule, 0, AXIS_END, peer_certainty(compiler, rule->peers) };
 
+	if (compiler->class_id == CLASS_HOST)
+		clause.certainty = rule_denies_host(rule->rule) ? YES : NO;
 	if (clause.certainty == NO || (clause.certainty == MAYBE && rule->action == KUBE_ACCEPT))
 		return;
 	if (rule->all_traffic) {
@@ -167,11 +175,26 @@ static void cut_spans(struct compiler *compiler)
 	}
 }
 
+/* In the namespace tier, a deny beats an earlier accept. */
+static void offer_in_namespace_tier(const struct set_rule **winner, const struct set_rule *rule)
+{
+	if (!*winner || (rule->action == KUBE_DENY && (*winner)->action != KUBE_DENY))
+		*winner = rule;
+}
+
 /* A rule that might match counts only if that lets less through. */
 static void offer(struct winners *winners, const struct clause *clause)
 {
 	const struct set_rule *rule = clause->rule;
 
+	if (clause->certainty == MAYBE && rule->action == KUBE_ACCEPT)
+		return;
+	if (rule->tier == KUBE_TIER_NAMESPACE) {
+		offer_in_namespace_tier(&winners->trial, rule);
+		if (!rule->dry_run)
+			offer_in_namespace_tier(&winners->rule[rule->tier], rule);
+		return;
+	}
 	if (winners->rule[rule->tier])
 		return;
 	if (clause->certainty != MAYBE || rule->action == KUBE_DENY)
@@ -180,25 +203,34 @@ static void offer(struct winners *winners, const struct clause *clause)
 		winners->may_have_passed = true;
 }
 
+static bool passes(uint32_t decision)
+{
+	return DECISION_VERDICT(decision) <= VERDICT_AUDIT;
+}
+
+/* `rule` and `isolation` are those of the namespace tier. */
+static uint32_t enforce(const struct set_rule *rule, uint32_t isolation,
+			const struct set_rule *baseline)
+{
+	if (!rule && isolation)
+		return DECISION(VERDICT_ISOLATED, isolation);
+	rule = rule ?: baseline;
+	if (!rule || rule->action == KUBE_PASS)
+		return DECISION(VERDICT_ALLOW, 0);
+	return DECISION(rule->action == KUBE_DENY ? VERDICT_DENY : VERDICT_ALLOW, rule->decision);
+}
+
+/* A dry run never changes what is dropped. It reports what else it would drop. */
 static uint32_t decide_below_admin(const struct rule_set *set, const struct winners *winners)
 {
-	const struct set_rule *allowing = winners->rule[KUBE_TIER_NAMESPACE];
 	const struct set_rule *baseline = winners->rule[KUBE_TIER_BASELINE];
-	bool baseline_denies = baseline && baseline->action == KUBE_DENY;
+	uint32_t decision = enforce(winners->rule[KUBE_TIER_NAMESPACE], set->isolation, baseline);
 
-	if (set->enforcement == DRY_RUN && baseline_denies)
-		return DECISION(VERDICT_DENY, baseline->decision);
-	if (allowing)
-		return DECISION(VERDICT_ALLOW, allowing->decision);
-	if (set->isolation)
-		return DECISION(set->enforcement == ENFORCED ? VERDICT_ISOLATED : VERDICT_AUDIT,
-				set->isolation);
-	if (baseline_denies)
-		return DECISION(set->enforcement == AUDITED ? VERDICT_AUDIT : VERDICT_DENY,
-				baseline->decision);
-	if (baseline && baseline->action == KUBE_ACCEPT)
-		return DECISION(VERDICT_ALLOW, baseline->decision);
-	return DECISION(VERDICT_ALLOW, 0);
+	if (set->enforcement == ENFORCED || (set->enforcement == DRY_RUN && !passes(decision)))
+		return decision;
+	if (set->enforcement == DRY_RUN)
+		decision = enforce(winners->trial, set->trial_isolation, baseline);
+	return passes(decision) ? decision : DECISION(VERDICT_AUDIT, DECISION_RULE(decision));
 }
 
 static uint32_t decide(const struct rule_set *set, const struct winners *winners)
@@ -212,8 +244,21 @@ static uint32_t decide(const struct rule_set *set, const struct winners *winners
 	return decide_below_admin(set, winners);
 }
 
+/* Nothing isolates a pod from its own node, and without an entry the node is let in. */
+static uint32_t decide_for_host(const struct rule_set *set, const struct winners *winners)
+{
+	const struct set_rule *enforced = winners->rule[KUBE_TIER_NAMESPACE];
+
+	if (enforced && set->enforcement != AUDITED)
+		return DECISION(VERDICT_DENY, enforced->decision);
+	return winners->trial ? DECISION(VERDICT_AUDIT, winners->trial->decision)
+			      : DECISION(VERDICT_ALLOW, 0);
+}
+
 static void decide_spans(struct compiler *compiler)
 {
+	__auto_type judge = compiler->class_id == CLASS_HOST ? decide_for_host : decide;
+
 	for (size_t i = 0; i < compiler->clauses.count; i++) {
 		const struct clause *clause = &compiler->clauses.items[i];
 
@@ -227,8 +272,8 @@ static void decide_spans(struct compiler *compiler)
 	for (size_t i = 0; i < compiler->spans.count; i++) {
 		struct span *span = &compiler->spans.items[i];
 
-		span->decision = decide(compiler->set, &span->own);
-		span->any_decision = decide(compiler->set, &span->any);
+		span->decision = judge(compiler->set, &span->own);
+		span->any_decision = judge(compiler->set, &span->any);
 	}
 }
 
@@ -292,11 +337,6 @@ static void emit_protocol(struct compiler *compiler, uint32_t index, const uint3
 		emit(compiler, RULE_BITS_PROTO, protocols[index], 0, widest->decision);
 }
 
-static bool passes(uint32_t decision)
-{
-	return DECISION_VERDICT(decision) <= VERDICT_AUDIT;
-}
-
 /*
  * A fragment without ports passes if any port would. It is useless without the first fragment,
  * which is judged by its own.
@@ -334,7 +374,8 @@ void rule_set_compile(const struct rule_set *set, uint32_t class_id, const struc
 {
 	struct compiler compiler = { set, class_id, matches, class_id == CLASS_QUARANTINE,
 				     .out = out };
-	bool may_differ = class_id == CLASS_ANY || class_id == CLASS_QUARANTINE;
+	bool may_differ =
+		class_id == CLASS_ANY || class_id == CLASS_QUARANTINE || class_id == CLASS_HOST;
 
 	for (size_t i = 0; i < matches->count; i++) {
 		const struct peer_selector *selector = matches->items[i].selector;

@@ -9,7 +9,7 @@ struct policy_ref {
 	const char *kind;      /* such as "NetworkPolicy" */
 	const char *namespace; /* "" for a cluster-wide kind */
 	const char *name;
-	int rule; /* index in spec.ingress or spec.egress; POLICY_NO_RULE if it only isolates */
+	int rule; /* index in its list of rules; POLICY_NO_RULE if it only isolates */
 };
 
 /* All zeroes is an empty one. */

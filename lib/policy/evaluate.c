@@ -1,5 +1,8 @@
 #include "lib/policy/evaluate.h"
 
+#include <netinet/in.h>
+#include <string.h>
+
 #include "lib/base/addr.h"
 
 enum match {
@@ -10,7 +13,10 @@ enum match {
 
 struct question {
 	const struct connection *connection;
-	const struct flow_end *peer;
+	struct flow_end peer;
+	bool peer_is_inside;   /* it is a pod or a node */
+	bool only_host_denies; /* it is the pod's own node, on ingress */
+	bool with_dry_runs;
 	struct evaluation *evaluation;
 };
 
@@ -43,8 +49,10 @@ struct flow_end flow_end_at(const struct store *store, const struct policy_setti
 
 static bool block_holds(const struct question *question, const struct kube_peer *block)
 {
-	const struct ip_addr *addr = &question->peer->addr;
+	const struct ip_addr *addr = &question->peer.addr;
 
+	if (block->outside && question->peer_is_inside)
+		return false;
 	if (addr_is_unset(addr)) {
 		bool whole = prefix_length(&block->cidr) == 0 && !block->except_count;
 
@@ -61,7 +69,7 @@ static bool block_holds(const struct question *question, const struct kube_peer 
 static enum match match_peers(const struct question *question, const struct applied_policy *applied,
 			      const struct kube_rule *rule)
 {
-	const struct ip_owner *owner = &question->peer->owner;
+	const struct ip_owner *owner = &question->peer.owner;
 	enum match match = rule->peer_count ? MATCH_NO : MATCH_YES;
 
 	for (size_t i = 0; i < rule->peer_count; i++) {
@@ -90,11 +98,14 @@ static bool pod_names_port(const struct kube_pod *pod, const char *name,
 static enum match match_ports(const struct connection *connection, const struct kube_rule *rule)
 {
 	enum match match = rule->port_count ? MATCH_NO : MATCH_YES;
+	bool has_ports = connection->protocol == IPPROTO_TCP ||
+			 connection->protocol == IPPROTO_UDP ||
+			 connection->protocol == IPPROTO_SCTP;
 
-	for (size_t i = 0; connection->port && i < rule->port_count; i++) {
+	for (size_t i = 0; i < rule->port_count; i++) {
 		const struct kube_rule_port *port = &rule->ports[i];
 
-		if ((port->protocol && port->protocol != connection->protocol) ||
+		if ((port->protocol ? port->protocol != connection->protocol : !has_ports) ||
 		    port_filters_queries(port))
 			continue;
 		if (port->name[0]
@@ -112,6 +123,8 @@ static enum match match_rule(const struct question *question, const struct appli
 {
 	enum match ports, peers;
 
+	if (question->only_host_denies && !rule_denies_host(rule))
+		return MATCH_NO;
 	if (rule_is_unsupported(rule))
 		return rule->action == KUBE_ACCEPT ? MATCH_NO : MATCH_YES;
 	ports = match_ports(question->connection, rule);
@@ -121,18 +134,21 @@ static enum match match_rule(const struct question *question, const struct appli
 	return peers < ports ? peers : ports;
 }
 
-/* A rule that might match counts only if that lets less through. */
+/*
+ * A rule that might match counts only if that lets less through. In the namespace tier the walk
+ * goes on after an accept, since any deny beats it.
+ */
 static struct tier_result walk_tier(const struct question *question, enum kube_tier tier)
 {
 	const struct applied_policies *policies = &question->evaluation->policies;
-	struct tier_result result = { .outcome = OUTCOME_NOT_SELECTED };
+	struct tier_result result = { .outcome = OUTCOME_NOT_SELECTED }, accepted = {};
 
 	for (size_t i = 0; i < policies->count; i++) {
 		const struct applied_policy *applied = &policies->items[i];
 
-		if (applied->policy->tier != tier)
+		if (applied->policy->tier != tier || (applied->dry_run && !question->with_dry_runs))
 			continue;
-		if (applied->isolates)
+		if (applied->isolates && !question->only_host_denies)
 			result.outcome = OUTCOME_ISOLATED;
 		else if (result.outcome == OUTCOME_NOT_SELECTED)
 			result.outcome = OUTCOME_NO_MATCH;
@@ -149,11 +165,13 @@ static struct tier_result walk_tier(const struct question *question, enum kube_t
 				result = (struct tier_result){ OUTCOME_PASS, applied, j };
 			if (match == MATCH_YES && result.outcome == OUTCOME_PASS)
 				return result;
-			if (match == MATCH_YES)
-				return (struct tier_result){ OUTCOME_ACCEPT, applied, j };
+			if (match == MATCH_YES && !accepted.applied)
+				accepted = (struct tier_result){ OUTCOME_ACCEPT, applied, j };
+			if (accepted.applied && tier != KUBE_TIER_NAMESPACE)
+				return accepted;
 		}
 	}
-	return result;
+	return accepted.applied ? accepted : result;
 }
 
 /* Returns whether the tier decided the verdict. */
@@ -176,24 +194,54 @@ static bool consult(const struct question *question, enum kube_tier tier)
 	return true;
 }
 
+static void consult_below_admin(const struct question *question)
+{
+	struct evaluation *evaluation = question->evaluation;
+
+	evaluation->verdict = VERDICT_ALLOW;
+	evaluation->decider = KUBE_TIER_COUNT;
+	evaluation->tiers[KUBE_TIER_BASELINE] = (struct tier_result){};
+	if (!consult(question, KUBE_TIER_NAMESPACE))
+		consult(question, KUBE_TIER_BASELINE);
+}
+
+/* A pod that names no node is taken to be on the agent's. */
+static bool is_host_of(const struct policy_settings *settings, const struct flow_end *subject,
+		       const struct flow_end *peer)
+{
+	const char *node = subject->owner.pod ? subject->owner.pod->node : "";
+
+	if (node[0] && (!settings->node_name || strcmp(node, settings->node_name) != 0))
+		return peer->owner.node && peer->owner.node->meta.name == node;
+	return settings_host_has(settings, &peer->addr, &peer->owner);
+}
+
 void evaluate(const struct store *store, const struct policy_settings *settings,
 	      const struct connection *connection, enum direction direction, struct evaluation *out)
 {
 	const struct flow_end *subject = direction == EGRESS ? &connection->from : &connection->to;
-	const struct flow_end *peer = direction == EGRESS ? &connection->to : &connection->from;
-	struct question question = { connection, peer, out };
+	struct question question = { connection,
+				     direction == EGRESS ? connection->to : connection->from,
+				     .only_host_denies = connection->from_own_node,
+				     .evaluation = out };
+	struct ip_owner *peer = &question.peer.owner;
 
+	peer->is_host = connection->from_own_node || is_host_of(settings, subject, &question.peer);
+	question.peer_is_inside = owner_is_inside(peer, &question.peer.addr) ||
+				  (peer->unknown && !settings->shared_pod_ranges);
 	*out = (struct evaluation){ .verdict = VERDICT_ALLOW, .decider = KUBE_TIER_COUNT };
 	out->enforcement =
 		policies_select(store, settings, &subject->owner, direction, &out->policies);
 
 	if (consult(&question, KUBE_TIER_ADMIN))
 		return;
-	if (out->enforcement == DRY_RUN && consult(&question, KUBE_TIER_BASELINE) &&
-	    out->verdict == VERDICT_DENY)
-		return;
-	if (!consult(&question, KUBE_TIER_NAMESPACE))
-		consult(&question, KUBE_TIER_BASELINE);
+	consult_below_admin(&question);
+	if (out->enforcement == DRY_RUN) {
+		if (out->verdict != VERDICT_ALLOW)
+			return;
+		question.with_dry_runs = true;
+		consult_below_admin(&question);
+	}
 	if (out->enforcement != ENFORCED && out->verdict != VERDICT_ALLOW)
 		out->verdict = VERDICT_AUDIT;
 }

@@ -17,7 +17,8 @@ struct connection {
 	struct flow_end from, to;
 	enum family family;
 	uint8_t protocol;
-	uint16_t port; /* 0 for a protocol without ports */
+	uint16_t port;	    /* ICMP's type, and 0 for another protocol without ports */
+	bool from_own_node; /* on ingress: only a deny that names the host can stop it */
 };
 
 enum outcome {
@@ -45,7 +46,7 @@ struct evaluation {
 	bool lacked_address; /* a block was tried on a pod that has no address */
 };
 
-/* For a pod's end: `from` on egress, `to` on ingress. The caller frees out->policies.items. */
+/* For a pod's end: `from` on egress, `to` on ingress. The caller clears out->policies. */
 void evaluate(const struct store *store, const struct policy_settings *settings,
 	      const struct connection *connection, enum direction direction,
 	      struct evaluation *out);

@@ -15,6 +15,8 @@
 #define WIRESERVER_PLUGIN_PORT 32526
 #define IMDS 0xa9fea9fe /* 169.254.169.254 */
 #define HTTP_PORT 80
+#define ECHO_REQUEST_V4 8
+#define ECHO_REQUEST_V6 128
 
 #define TEXT_SIZE 640
 
@@ -126,14 +128,19 @@ static void add_policies(cJSON *list, const struct evaluation *evaluation, enum 
 		const struct kube_rule *rule = &result->applied->rules.items[result->rule];
 		cJSON *json = add_policy(list, result->applied);
 
-		cJSON_AddNumberToObject(json, "rule", result->rule);
+		cJSON_AddNumberToObject(json, "rule",
+					kube_rule_index(&result->applied->rules, result->rule));
+		if (rule->place)
+			cJSON_AddStringToObject(json, "rulePath", rule->place);
 		if (rule->name[0])
 			cJSON_AddStringToObject(json, "ruleName", rule->name);
 		return;
 	}
 	for (size_t i = 0; i < evaluation->policies.count; i++) {
-		if (evaluation->policies.items[i].policy->tier == tier)
-			add_policy(list, &evaluation->policies.items[i]);
+		const struct applied_policy *applied = &evaluation->policies.items[i];
+
+		if (applied->policy->tier == tier && (!i || applied->policy != applied[-1].policy))
+			add_policy(list, applied);
 	}
 }
 
@@ -149,6 +156,11 @@ static void note_caveats(struct report *report, const struct evaluation *evaluat
 		if (evaluation->enforcement == ENFORCED && object_asks_audit(object))
 			note(report, "%s asks for a dry run, but is judged as enforced.",
 			     object->name);
+		for (size_t j = 0; j < applied->policy->remark_count; j++) {
+			if (applied->policy->remarks[j].differs)
+				note(report, "%s differs from Cilium in %s.", object->name,
+				     applied->policy->remarks[j].text);
+		}
 		for (size_t j = 0; j < applied->rules.count; j++) {
 			if (rule_is_unsupported(&applied->rules.items[j]))
 				note(report,
@@ -169,17 +181,13 @@ static const char *verdict_name(bool dropped, bool audited)
 static const char *exemption(const struct report *report, const struct path *path,
 			     enum direction direction)
 {
-	const struct target *from = &report->scenario->from;
-	const struct target *subject = direction == EGRESS ? from : path->to;
+	const struct target *subject = direction == EGRESS ? &report->scenario->from : path->to;
 
 	if (!subject->end.owner.namespace)
 		return subject->host_pod ? "policy does not apply to a hostNetwork pod"
 					 : "not a pod";
 	if (path->to_itself && !report->scenario->service)
 		return "traffic to a pod's own address never leaves it";
-	if (!from->end.owner.namespace && target_node(from)[0] &&
-	    target_node(from) == target_node(path->to))
-		return "a node always reaches its own pods";
 	return NULL;
 }
 
@@ -195,6 +203,11 @@ static void evaluate_end(struct report *report, struct path *path, enum directio
 	if (!exempt)
 		evaluate(report->query->store, report->query->settings, &path->connection,
 			 direction, &evaluation);
+	if (!exempt && path->connection.from_own_node && evaluation.verdict == VERDICT_ALLOW) {
+		exempt = "a node always reaches its own pods";
+		applied_policies_clear(&evaluation.policies);
+		evaluation = (struct evaluation){ .decider = KUBE_TIER_COUNT };
+	}
 	if (path->to_itself && evaluation.verdict == VERDICT_ISOLATED) {
 		exempt = "isolation does not keep a pod from itself behind a Service";
 		evaluation.verdict = VERDICT_ALLOW;
@@ -223,7 +236,7 @@ static void evaluate_end(struct report *report, struct path *path, enum directio
 		cJSON_AddItemToArray(tiers, item);
 	}
 	note_caveats(report, &evaluation);
-	free(evaluation.policies.items);
+	applied_policies_clear(&evaluation.policies);
 }
 
 static bool addr_is(const struct ip_addr *addr, uint32_t v4)
@@ -307,6 +320,11 @@ static cJSON *follow(struct report *report, const struct target *to)
 		.to_itself = from->owner.pod && from->owner.pod == to->end.owner.pod,
 	};
 
+	if (!scenario->port)
+		path.connection.port =
+			scenario->family == FAMILY_V4 ? ECHO_REQUEST_V4 : ECHO_REQUEST_V6;
+	path.connection.from_own_node = !from->owner.namespace && target_node(&scenario->from)[0] &&
+					target_node(&scenario->from) == target_node(to);
 	add_target(report, path.json, "destination", to);
 	path.reason = admits_source(scenario)
 			      ? platform_block(report->query->settings, &path.connection)

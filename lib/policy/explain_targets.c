@@ -93,6 +93,9 @@ static int choose_family(const struct explain_query *query, const struct named *
 				      : "have no address family in common");
 }
 
+/* Where a hostNetwork pod runs, if the manifests do not say. */
+static const struct kube_node some_node = { .meta.name = "" };
+
 /* If the query named a pod, that pod is the target even if another claims its address. */
 static struct target make_target(const struct explain_query *query, const struct kube_pod *pod,
 				 const struct ip_addr *addr, uint16_t port)
@@ -102,7 +105,7 @@ static struct target make_target(const struct explain_query *query, const struct
 
 	if (pod && pod->host_network) {
 		target.host_pod = pod;
-		target.end.owner.node = store_node(query->store, pod->node);
+		target.end.owner.node = store_node(query->store, pod->node) ?: &some_node;
 		return target;
 	}
 	if (local) {

@@ -26,7 +26,8 @@ static uint64_t digest_prefix(uint64_t digest, const struct ip_prefix *prefix)
 
 static uint64_t digest_peer(uint64_t digest, const struct kube_peer *peer)
 {
-	digest = digest_number(digest_number(digest, peer->kind), peer->same_namespace);
+	digest = digest_number(digest_number(digest, peer->kind),
+			       peer->outside << 1 | peer->same_namespace);
 	digest = digest_selector(digest_selector(digest, &peer->namespaces), &peer->selector);
 	if (peer->accounts.count)
 		digest = digest_selector(digest, &peer->accounts);
@@ -51,6 +52,7 @@ static struct peer_selector *selector_new(const struct peer_selector_key *key)
 		selector->has_pods |= peer_traits(&key->peers[i]) & PEER_SELECTS_PODS;
 		selector->has_nodes |= peer_traits(&key->peers[i]) & PEER_SELECTS_NODES;
 		selector->has_networks |= peer_traits(&key->peers[i]) & PEER_HAS_CIDR;
+		selector->has_outside |= key->peers[i].outside;
 	}
 	return selector;
 }
@@ -82,7 +84,8 @@ static bool selects(const struct peer_selector *selector, const struct ip_owner 
 {
 	if (selector->key.kind == SELECT_UNKNOWN_POD)
 		return owner->unknown;
-	if (!(selector->has_pods && owner->namespace) && !(selector->has_nodes && owner->node))
+	if (!(selector->has_pods && owner->namespace) &&
+	    !(selector->has_nodes && (owner->node || owner->is_host)))
 		return false;
 	for (size_t i = 0; i < selector->key.peer_count; i++) {
 		if (peer_selects(&selector->key.peers[i], selector->key.name, owner))

@@ -36,6 +36,7 @@ struct peer_selector {
 	uint64_t digest;
 	uint32_t references;
 	bool has_pods, has_nodes, has_networks;
+	bool has_outside; /* some of its networks leave out pods and nodes */
 	bool restricts; /* a Deny or Pass rule has used it, so a missed match could widen access */
 
 	/* Set through classify.h. */

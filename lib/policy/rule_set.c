@@ -23,6 +23,7 @@ struct rule_set rule_set_select(const struct store *store, const struct policy_s
 	const struct kube_pod *pod = subject->pod;
 	struct rule_set set = { .direction = direction };
 
+	set.pods_look_outside = settings->shared_pod_ranges || !settings->pod_range_count;
 	set.enforcement = policies_select(store, settings, subject, direction, &set.policies);
 	for (size_t i = 0; direction == INGRESS && pod && i < pod->port_count; i++) {
 		if (pod->ports[i].name[0] && policies_name_port(&set.policies, pod->ports[i].name))
@@ -37,6 +38,7 @@ static bool applied_equal(const struct applied_policy *a, const struct applied_p
 	const struct kube_object *one = &a->policy->meta, *other = &b->policy->meta;
 
 	return a->rules.items == b->rules.items && a->isolates == b->isolates &&
+	       a->dry_run == b->dry_run && a->has_references == b->has_references &&
 	       a->policy->tier == b->policy->tier && one->kind == other->kind &&
 	       one->namespace == other->namespace && one->name == other->name;
 }
@@ -79,7 +81,7 @@ static struct peer_selector *add_rule_selectors(struct rule_set *set, struct has
 {
 	struct peer_selector_key key = { .peers = rule->peers, .peer_count = rule->peer_count };
 	struct peer_selector *peers = NULL;
-	bool selects_pods;
+	bool selects_pods, outside;
 
 	for (size_t i = 0; i < rule->peer_count; i++) {
 		if (rule->peers[i].same_namespace)
@@ -97,8 +99,10 @@ static struct peer_selector *add_rule_selectors(struct rule_set *set, struct has
 			selects_pods = true;
 		}
 	}
-	set->selects_pods |= selects_pods;
-	if (selects_pods && rule->action != KUBE_ACCEPT)
+	/* The selector of unknown pods gives every pod and node an entry, which the world lacks. */
+	outside = peers && peers->has_outside;
+	set->selects_pods |= selects_pods || (outside && set->pods_look_outside);
+	if (outside || (selects_pods && rule->action != KUBE_ACCEPT))
 		add_selector(set, selectors, rule,
 			     (struct peer_selector_key){ .kind = SELECT_UNKNOWN_POD });
 	return peers;
@@ -117,9 +121,9 @@ static void add_rules(struct rule_set *set, struct hash_index *selectors,
 {
 	for (size_t i = 0; i < applied->rules.count; i++) {
 		const struct kube_rule *rule = &applied->rules.items[i];
-		struct policy_ref ref = ref_to(applied, (int)i);
+		struct policy_ref ref = ref_to(applied, kube_rule_index(&applied->rules, i));
 		struct set_rule added = { rule, .tier = applied->policy->tier,
-					  .action = rule->action };
+					  .action = rule->action, .dry_run = applied->dry_run };
 
 		if (!rule_is_unsupported(rule)) {
 			added.all_traffic = rule->port_count == 0;
@@ -155,7 +159,9 @@ static uint64_t digest_rule(uint64_t digest, const struct set_rule *rule)
 {
 	digest = digest_number(digest, rule->peers ? rule->peers->digest : 0);
 	digest = digest_number(digest_number(digest, rule->tier), rule->action);
-	digest = digest_number(digest_number(digest, rule->all_traffic), rule->decision);
+	digest = digest_number(digest, rule->rule->binds_host << 2 | rule->dry_run << 1 |
+					       rule->all_traffic);
+	digest = digest_number(digest, rule->decision);
 	digest = digest_number(digest, rule->rule->port_count);
 	for (size_t i = 0; i < rule->rule->port_count; i++) {
 		const struct kube_rule_port *port = &rule->rule->ports[i];
@@ -170,7 +176,7 @@ static uint64_t digest_set(const struct rule_set *set)
 {
 	uint64_t digest = digest_number(DIGEST_START, set->direction << 8 | set->enforcement);
 
-	digest = digest_number(digest, set->isolation);
+	digest = digest_number(digest, (uint64_t)set->trial_isolation << 32 | set->isolation);
 	for (size_t i = 0; i < set->rules.count; i++)
 		digest = digest_rule(digest, &set->rules.items[i]);
 	for (size_t i = 0; i < set->own_ports.count; i++) {
@@ -182,21 +188,41 @@ static uint64_t digest_set(const struct rule_set *set)
 	return digest;
 }
 
-void rule_set_build(struct rule_set *set, struct hash_index *selectors, struct decisions *decisions)
+/* Names each policy that isolates the pod once. Returns 0 if there is none. */
+static uint32_t name_isolation(const struct rule_set *set, struct decisions *decisions,
+			       bool with_dry_runs)
 {
 	ARRAY(, struct policy_ref) isolating = {};
+	const struct kube_policy *last = NULL;
+	uint32_t decision = 0;
 
+	for (size_t i = 0; i < set->policies.count; i++) {
+		const struct applied_policy *applied = &set->policies.items[i];
+
+		if (!applied->isolates || (applied->dry_run && !with_dry_runs) ||
+		    applied->policy == last)
+			continue;
+		must_push(&isolating, ref_to(applied, POLICY_NO_RULE));
+		last = applied->policy;
+	}
+	if (isolating.count)
+		decision = decisions_get(decisions, isolating.items, isolating.count);
+	free(isolating.items);
+	return decision;
+}
+
+void rule_set_build(struct rule_set *set, struct hash_index *selectors, struct decisions *decisions)
+{
 	for (size_t i = 0; i < set->policies.count; i++) {
 		const struct applied_policy *applied = &set->policies.items[i];
 
 		kube_object_ref(&applied->policy->meta);
 		add_rules(set, selectors, decisions, applied);
-		if (applied->isolates)
-			must_push(&isolating, ref_to(applied, POLICY_NO_RULE));
+		set->has_references |= applied->has_references;
 	}
-	if (isolating.count)
-		set->isolation = decisions_get(decisions, isolating.items, isolating.count);
-	free(isolating.items);
+	set->isolation = name_isolation(set, decisions, false);
+	if (set->enforcement == DRY_RUN)
+		set->trial_isolation = name_isolation(set, decisions, true);
 	sort_selectors(set, selectors);
 	set->digest = digest_set(set);
 	set->built = true;
@@ -207,11 +233,12 @@ void rule_set_clear(struct rule_set *set, struct hash_index *selectors, struct d
 	for (size_t i = 0; i < set->rules.count; i++)
 		decisions_put(decisions, set->rules.items[i].decision);
 	decisions_put(decisions, set->isolation);
+	decisions_put(decisions, set->trial_isolation);
 	for (size_t i = 0; i < set->selectors.count; i++)
 		peer_selector_put(selectors, set->selectors.items[i]);
 	for (size_t i = 0; set->built && i < set->policies.count; i++)
 		kube_object_unref(&set->policies.items[i].policy->meta);
-	free(set->policies.items);
+	applied_policies_clear(&set->policies);
 	free(set->own_ports.items);
 	free(set->rules.items);
 	free(set->selectors.items);

@@ -9,6 +9,7 @@ struct set_rule {
 	struct peer_selector *peers; /* NULL for every peer */
 	enum kube_tier tier;
 	enum kube_action action;
+	bool dry_run;
 	bool all_traffic; /* whatever its ports are */
 	uint32_t decision;
 };
@@ -19,6 +20,7 @@ struct rule_set {
 	enum enforcement enforcement;
 	struct applied_policies policies;
 	ARRAY(, struct kube_pod_port) own_ports; /* the pod's ports that ingress rules name */
+	bool pods_look_outside; /* no range of addresses tells pods from the world */
 
 	/* What rule_set_build() derives from it. */
 	bool built;
@@ -27,7 +29,9 @@ struct rule_set {
 	bool selects_pods;
 	bool restricts;	    /* a Deny or Pass rule has a selector */
 	uint32_t isolation; /* the decision when no rule accepts; 0 if the pod is not isolated */
-	uint64_t digest;    /* of all that the compiler reads */
+	uint32_t trial_isolation; /* the same if the dry runs were enforced */
+	bool has_references;	  /* it depends on objects that lib/policy/resolve.h reads */
+	uint64_t digest;	  /* of all that the compiler reads */
 };
 
 /* Finds what applies to a pod. Until it is built, the set lasts only until the store changes. */

@@ -4,6 +4,7 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/intern.h"
+#include "lib/policy/resolve.h"
 
 #define NAME_LABEL "kubernetes.io/metadata.name"
 
@@ -12,9 +13,11 @@
  * peer_selects() below. A rule with a kind that has no traits fails closed.
  */
 static const unsigned int peer_kinds[KUBE_PEER_UNKNOWN + 1] = {
-	[KUBE_PEER_PODS] = PEER_SELECTS_PODS,
-	[KUBE_PEER_NETWORK] = PEER_HAS_CIDR,
-	[KUBE_PEER_NODES] = PEER_SELECTS_NODES,
+	[KUBE_PEER_PODS] = PEER_SELECTS_PODS,	       [KUBE_PEER_NETWORK] = PEER_HAS_CIDR,
+	[KUBE_PEER_NODES] = PEER_SELECTS_NODES,	       [KUBE_PEER_HOST] = PEER_SELECTS_NODES,
+	[KUBE_PEER_REMOTE_NODES] = PEER_SELECTS_NODES, [KUBE_PEER_NOBODY] = PEER_NEEDS_NOTHING,
+	[KUBE_PEER_API_SERVER] = PEER_NEEDS_NOTHING,   [KUBE_PEER_SERVICES] = PEER_NEEDS_NOTHING,
+	[KUBE_PEER_CIDR_GROUPS] = PEER_NEEDS_NOTHING,
 };
 
 unsigned int peer_traits(const struct kube_peer *peer)
@@ -43,6 +46,25 @@ struct ip_owner owner_at(const struct store *store, const struct ip_addr *addr)
 	}
 	owner.node = store_node_by_addr(store, addr);
 	return owner;
+}
+
+bool settings_host_has(const struct policy_settings *settings, const struct ip_addr *addr,
+		       const struct ip_owner *owner)
+{
+	if (owner->node && settings->node_name &&
+	    strcmp(owner->node->meta.name, settings->node_name) == 0)
+		return true;
+	for (size_t i = 0; !owner->namespace && !owner->node && i < settings->host_addr_count;
+	     i++) {
+		if (addr_equal(&settings->host_addrs[i], addr))
+			return true;
+	}
+	return false;
+}
+
+bool owner_is_inside(const struct ip_owner *owner, const struct ip_addr *addr)
+{
+	return owner->namespace || owner->node || (owner->is_host && !addr_is_link_local(addr));
 }
 
 const struct local_pod *local_pod_at(const struct local_pods *pods, const struct ip_addr *addr)
@@ -101,7 +123,11 @@ bool peer_selects(const struct kube_peer *peer, const char *home, const struct i
 		return peer_selects_namespace(peer, home, owner) &&
 		       pod_matches(&peer->selector, &peer->accounts, owner);
 	case KUBE_PEER_NODES:
-		return owner->node && selector_matches(&peer->selector, &owner->node->meta.labels);
+	case KUBE_PEER_REMOTE_NODES:
+		return owner->node && (peer->kind == KUBE_PEER_NODES || !owner->is_host) &&
+		       selector_matches(&peer->selector, &owner->node->meta.labels);
+	case KUBE_PEER_HOST:
+		return owner->is_host;
 	default:
 		return false;
 	}
@@ -123,6 +149,15 @@ bool port_filters_queries(const struct kube_rule_port *port)
 			return false;
 	}
 	return port->query_count;
+}
+
+bool rule_denies_host(const struct kube_rule *rule)
+{
+	bool has_host = !rule->peer_count;
+
+	for (size_t i = 0; i < rule->peer_count; i++)
+		has_host |= rule->peers[i].kind == KUBE_PEER_HOST;
+	return rule->binds_host && has_host;
 }
 
 bool settings_cover(const struct policy_settings *settings, const struct ip_prefix *prefix)
@@ -156,8 +191,10 @@ static struct applied_policy apply(const struct kube_policy *policy, size_t inde
 	const struct kube_policy_spec *spec = &policy->specs[index];
 
 	if (direction == INGRESS)
-		return (struct applied_policy){ policy, spec->ingress, spec->isolates_ingress };
-	return (struct applied_policy){ policy, spec->egress, spec->isolates_egress };
+		return (struct applied_policy){ policy, spec->ingress, spec->isolates_ingress,
+						.spec = index };
+	return (struct applied_policy){ policy, spec->egress, spec->isolates_egress,
+					.spec = index };
 }
 
 static bool spec_applies(const struct kube_policy *policy, size_t index,
@@ -181,12 +218,17 @@ bool policy_applies(const struct kube_policy *policy, const struct ip_owner *sub
 	return false;
 }
 
-/* Adds those that ask for a dry run, or those that do not. Returns whether any of them isolates. */
-static bool add_policies(const struct store *store, const struct ip_owner *subject,
-			 enum direction direction, bool dry_runs, struct applied_policies *out)
+static bool is_dry_run(const struct policy_settings *settings, const struct kube_policy *policy)
 {
-	bool isolated = false;
+	if (settings->audit_cilium && KUBE_BIT(policy->meta.kind) & KUBE_CILIUM_POLICY_KINDS)
+		return true;
+	return settings->audit_annotations && policy->tier == KUBE_TIER_NAMESPACE &&
+	       object_asks_audit(&policy->meta);
+}
 
+static void add_policies(const struct store *store, const struct ip_owner *subject,
+			 enum direction direction, struct applied_policies *out)
+{
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		if (!(KUBE_BIT(kind) & KUBE_POLICY_KINDS))
 			continue;
@@ -194,31 +236,62 @@ static bool add_policies(const struct store *store, const struct ip_owner *subje
 			     store_first_in(store, kind, subject->namespace);
 		     object; object = store_next_in(object)) {
 			const struct kube_policy *policy = kube_as_policy(object);
-			bool is_dry_run =
-				policy->tier == KUBE_TIER_NAMESPACE && object_asks_audit(object);
 
-			for (size_t i = 0; is_dry_run == dry_runs && i < policy->spec_count; i++) {
-				if (!spec_applies(policy, i, subject, direction))
-					continue;
-				must_push(out, apply(policy, i, direction));
-				isolated |= out->items[out->count - 1].isolates;
+			for (size_t i = 0; i < policy->spec_count; i++) {
+				if (spec_applies(policy, i, subject, direction))
+					must_push(out, apply(policy, i, direction));
 			}
 		}
 	}
-	return isolated;
+}
+
+static bool has_deny(const struct kube_rules *rules)
+{
+	for (size_t i = 0; i < rules->count; i++) {
+		if (rules->items[i].action == KUBE_DENY)
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Marks the dry runs, and returns whether there are any. On a pod that an enforced policy isolates,
+ * one that denies nothing would report nothing, so there it is left out.
+ */
+static bool mark_dry_runs(const struct policy_settings *settings, struct applied_policies *policies)
+{
+	bool isolated = false, any = false;
+	size_t kept = 0;
+
+	for (size_t i = 0; i < policies->count; i++) {
+		struct applied_policy *applied = &policies->items[i];
+
+		applied->dry_run = is_dry_run(settings, applied->policy);
+		isolated |= applied->isolates && !applied->dry_run;
+	}
+	for (size_t i = 0; i < policies->count; i++) {
+		const struct applied_policy *applied = &policies->items[i];
+
+		if (applied->dry_run && isolated && !has_deny(&applied->rules))
+			continue;
+		any |= applied->dry_run;
+		policies->items[kept++] = *applied;
+	}
+	policies->count = kept;
+	return any;
 }
 
 /* The API leaves ties open. Names break them, so that every node decides alike. */
 static int applied_compare(const void *left, const void *right)
 {
-	const struct kube_policy *a = ((const struct applied_policy *)left)->policy;
-	const struct kube_policy *b = ((const struct applied_policy *)right)->policy;
+	const struct applied_policy *one = left, *other = right;
+	const struct kube_policy *a = one->policy, *b = other->policy;
 
 	if (a->tier != b->tier)
 		return ORDER(a->tier, b->tier);
 	if (a->priority != b->priority)
 		return ORDER(a->priority, b->priority);
-	return strcmp(a->meta.name, b->meta.name) ?: ORDER(a->meta.kind, b->meta.kind);
+	return strcmp(a->meta.name, b->meta.name) ?: ORDER(a->meta.kind, b->meta.kind) ?: ORDER(one->spec, other->spec);
 }
 
 enum enforcement policies_select(const struct store *store, const struct policy_settings *settings,
@@ -226,22 +299,32 @@ enum enforcement policies_select(const struct store *store, const struct policy_
 				 struct applied_policies *out)
 {
 	const struct kube_namespace *namespace = subject->namespace_object;
-	bool isolated = add_policies(store, subject, direction, false, out);
 	enum enforcement enforcement = ENFORCED;
 
+	add_policies(store, subject, direction, out);
 	if (settings->audit_all ||
 	    (settings->audit_annotations && namespace && object_asks_audit(&namespace->meta)))
 		enforcement = AUDITED;
-
-	/*
-	 * On a pod that an enforced policy isolates, a dry run could only add to what is allowed.
-	 * It must change nothing, so there it is left out.
-	 */
-	if (enforcement == AUDITED || !settings->audit_annotations)
-		add_policies(store, subject, direction, true, out);
-	else if (!isolated && add_policies(store, subject, direction, true, out))
+	else if (mark_dry_runs(settings, out))
 		enforcement = DRY_RUN;
 
+	for (size_t i = 0; i < out->count; i++) {
+		struct applied_policy *applied = &out->items[i];
+
+		applied->has_references = rules_have_references(&applied->rules);
+		if (applied->has_references)
+			applied->rules = rules_resolve(store, &applied->rules);
+	}
 	array_sort(out->items, out->count, applied_compare);
 	return enforcement;
+}
+
+void applied_policies_clear(struct applied_policies *policies)
+{
+	for (size_t i = 0; i < policies->count; i++) {
+		if (policies->items[i].has_references)
+			intern_unref(policies->items[i].rules.items);
+	}
+	free(policies->items);
+	*policies = (struct applied_policies){};
 }

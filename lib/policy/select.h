@@ -16,11 +16,19 @@ enum direction {
 struct policy_settings {
 	bool audit_annotations;
 	bool audit_all;
+	bool audit_cilium; /* every policy of Cilium's kinds is a dry run */
 	bool block_imds;
 	const char *const *imds_exempt;
 	size_t imds_exempt_count;
 	const struct ip_prefix *pod_ranges;
 	size_t pod_range_count;
+	bool shared_pod_ranges; /* other machines have addresses in them too, as in a VNet */
+
+	/* The agent's own node, with every address that it holds. NULL and none outside an agent.
+	 */
+	const char *node_name;
+	const struct ip_addr *host_addrs;
+	size_t host_addr_count;
 };
 
 /* The pod or node that has an IP address; all zeroes for neither. The pointers are the store's. */
@@ -30,6 +38,7 @@ struct ip_owner {
 	const struct kube_namespace *namespace_object;
 	const struct kube_node *node;
 	bool unknown; /* a pod whose labels, or whose namespace's, have not arrived */
+	bool is_host; /* the node of the pod whose rules are being applied */
 };
 
 /* Never `unknown`: without a Namespace object, the namespace has only the label of its name. */
@@ -38,6 +47,13 @@ struct ip_owner owner_of_pod(const struct store *store, const char *namespace,
 
 /* The pod or node that the store has at an address, if any. */
 struct ip_owner owner_at(const struct store *store, const struct ip_addr *addr);
+
+/* Whether the agent's own node has the address. `owner` is what owner_at() gives for it. */
+bool settings_host_has(const struct policy_settings *settings, const struct ip_addr *addr,
+		       const struct ip_owner *owner);
+
+/* Whether it is a pod or a node. The host's link-local services count as the world too. */
+bool owner_is_inside(const struct ip_owner *owner, const struct ip_addr *addr);
 
 /* A sandbox on the agent's own node. It has its addresses whatever the Pods' statuses say. */
 struct local_pod {
@@ -60,6 +76,7 @@ enum peer_trait {
 	PEER_SELECTS_PODS = 1 << 0,  /* peer_selects() tests pods */
 	PEER_SELECTS_NODES = 1 << 1, /* peer_selects() tests nodes */
 	PEER_HAS_CIDR = 1 << 2, /* it matches the addresses in `cidr` that are not in `except` */
+	PEER_NEEDS_NOTHING = 1 << 3, /* it is enforced without any of those */
 };
 
 /* None, for a kind that cannot be enforced. */
@@ -76,21 +93,28 @@ bool rule_is_unsupported(const struct kube_rule *rule);
 /* Whether a port accepts only some DNS queries. Such a port matches no packet. */
 bool port_filters_queries(const struct kube_rule_port *port);
 
+/* Whether an ingress rule keeps even the pod's own node out, which only Cilium's denies do. */
+bool rule_denies_host(const struct kube_rule *rule);
+
 enum enforcement {
 	ENFORCED,
-	DRY_RUN, /* every policy that isolates the pod is a dry run; the Baseline tier still drops
-		  */
+	DRY_RUN, /* some policies are dry runs, and only the others drop */
 	AUDITED, /* only the Admin tier drops */
 };
 
 /* A policy, as it applies in one direction. */
 struct applied_policy {
 	const struct kube_policy *policy;
-	struct kube_rules rules;
+	struct kube_rules rules; /* with their references resolved */
 	bool isolates;
+	bool dry_run;
+	bool has_references; /* then it holds a reference to `rules` */
+	uint32_t spec;
 };
 
 ARRAY(applied_policies, struct applied_policy);
+
+void applied_policies_clear(struct applied_policies *policies);
 
 /* Whether a policy has a say about a pod's traffic in this direction. */
 bool policy_applies(const struct kube_policy *policy, const struct ip_owner *subject,

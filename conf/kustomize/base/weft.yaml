@@ -36,10 +36,10 @@ rules:
   - apiGroups: [cilium.io]
     resources: [ciliumegressgatewaypolicies]
     verbs: [list, watch]
-  # To warn that these are not enforced.
   - apiGroups: [cilium.io]
-    resources: [ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
-    verbs: [list]
+    resources: [ciliumcidrgroups, ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
+    verbs: [list, watch]
+  # To warn that these are not enforced.
   - apiGroups: [crd.projectcalico.org]
     resources: [globalnetworkpolicies, networkpolicies]
     verbs: [list]

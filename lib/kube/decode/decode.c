@@ -16,6 +16,7 @@ union any_object {
 	struct kube_service service;
 	struct kube_slice slice;
 	struct kube_policy policy;
+	struct kube_cidr_group cidr_group;
 	struct kube_lease lease;
 	struct kube_service_cidr service_cidr;
 	struct kube_egress_policy egress_policy;
@@ -28,6 +29,9 @@ static void (*const decoders[KUBE_KIND_COUNT])(struct decoder *, struct kube_obj
 	[KUBE_SLICE] = decode_slice,
 	[KUBE_POLICY] = decode_policy,
 	[KUBE_CLUSTER_POLICY] = decode_cluster_policy,
+	[KUBE_CILIUM_POLICY] = decode_cilium_policy,
+	[KUBE_CILIUM_CLUSTER_POLICY] = decode_cilium_policy,
+	[KUBE_CIDR_GROUP] = decode_cidr_group,
 	[KUBE_LEASE] = decode_lease,
 	[KUBE_SERVICE_CIDR] = decode_service_cidr,
 	[KUBE_EGRESS_POLICY] = decode_egress_policy,

@@ -154,7 +154,7 @@ void decode_only(struct decoder *d, const cJSON *mapping, const char *const *key
 {
 	const cJSON *member;
 
-	if (!d->from_file || d->faults || !cJSON_IsObject(mapping))
+	if ((d->from_file ? d->faults : !d->knows_every_key) || !cJSON_IsObject(mapping))
 		return;
 	cJSON_ArrayForEach(member, mapping) {
 		struct nearest nearest = { .word = member->string };

@@ -15,6 +15,7 @@
 struct decoder {
 	const cJSON *root;
 	bool from_file;
+	bool knows_every_key; /* so decode_only() applies to an object from the API server too */
 	bool out_of_memory;
 	bool deny_only; /* the policy's subject is unreadable, so its rules must not allow */
 	unsigned int faults;
@@ -126,4 +127,6 @@ void decode_service_cidr(struct decoder *d, struct kube_object *object);
 void decode_slice(struct decoder *d, struct kube_object *object);
 void decode_egress_policy(struct decoder *d, struct kube_object *object);
 void decode_policy(struct decoder *d, struct kube_object *object);
+void decode_cilium_policy(struct decoder *d, struct kube_object *object);
+void decode_cidr_group(struct decoder *d, struct kube_object *object);
 void decode_cluster_policy(struct decoder *d, struct kube_object *object);

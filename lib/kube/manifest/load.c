@@ -35,7 +35,7 @@ static int no_memory(struct parse_error *error)
 	return parse_fail(error, -ENOMEM, 0, "out of memory");
 }
 
-PRINTF(2, 3) static bool add_note(struct loader *loader, const char *format, ...)
+bool loader_note(struct loader *loader, const char *format, ...)
 {
 	char text[TEXT_SIZE];
 	va_list arguments;
@@ -132,8 +132,8 @@ static int add_template_pods(struct loader *loader, enum workload_kind kind, con
 		err = manifest_add_json(&loader->template_pods, KUBE_POD, pod, error);
 	}
 	if (count == WORKLOAD_PODS_MAX &&
-	    !add_note(loader, "Only the first %zu pods of %s were made.", count,
-		      json_string(json, "metadata.name", "")))
+	    !loader_note(loader, "Only the first %zu pods of %s were made.", count,
+			 json_string(json, "metadata.name", "")))
 		return no_memory(error);
 	return err;
 }
@@ -145,9 +145,9 @@ static bool remember(struct loader *loader, const struct manifest_document *docu
 	char key[TEXT_SIZE];
 
 	if (hash_find_string(&loader->documents, key_of(key, document)) &&
-	    !add_note(loader, "%s:%u: %s %s was defined before, and only the last one counts.",
-		      document->file, yaml_line(document->json), document->kind,
-		      json_string(document->json, "metadata.name", "")))
+	    !loader_note(loader, "%s:%u: %s %s was defined before, and only the last one counts.",
+			 document->file, yaml_line(document->json), document->kind,
+			 json_string(document->json, "metadata.name", "")))
 		return false;
 	if ((kind < 0 || kind == KUBE_POD || kind == KUBE_SERVICE) && cJSON_IsString(namespace) &&
 	    !put_entry(&loader->changed_namespaces, namespace->valuestring, NULL))
@@ -162,10 +162,11 @@ static int skip_document(struct loader *loader, const struct manifest_document *
 
 	if (err || !other_kind_is_policy(document))
 		return err;
-	if (!add_note(loader, "%s:%u: %s %s (%s) was left out, because Weft does not enforce it.",
-		      document->file, yaml_line(document->json), document->kind,
-		      json_string(document->json, "metadata.name", ""),
-		      *document->api_version ? document->api_version : "no apiVersion"))
+	if (!loader_note(loader,
+			 "%s:%u: %s %s (%s) was left out, because Weft does not enforce it.",
+			 document->file, yaml_line(document->json), document->kind,
+			 json_string(document->json, "metadata.name", ""),
+			 *document->api_version ? document->api_version : "no apiVersion"))
 		return no_memory(error);
 	return 0;
 }

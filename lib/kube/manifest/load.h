@@ -31,6 +31,9 @@ int loader_add_document(void *context, const struct manifest_document *document,
 int loader_add_live(void *context, const struct manifest_document *object,
 		    struct parse_error *error);
 
+/* Returns false if memory ran out. */
+bool loader_note(struct loader *loader, const char *format, ...) PRINTF(2, 3);
+
 /* Makes the store hold these objects and the Namespaces that they imply, synced and flushed. */
 int loader_fill(struct loader *loader, struct store *store, struct parse_error *error);
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lib/kube/decode/decode.h"
+#include "lib/kube/manifest/other_kinds.h"
 #include "lib/kube/manifest/workload.h"
 #include "lib/base/array.h"
 #include "lib/base/file.h"
@@ -90,6 +91,8 @@ static int add_if_used(void *manifest, const struct manifest_document *document,
 {
 	int kind = manifest_kind(document, error);
 
+	if (kind == -ENOENT && manifest_workload_kind(document) < 0)
+		return other_kind_check_spelling(document, error);
 	if (kind < 0)
 		return kind == -ENOENT ? 0 : kind;
 	return manifest_add_json(manifest, kind, document->json, error);

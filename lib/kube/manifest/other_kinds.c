@@ -10,6 +10,7 @@
 static const char *const similar_kinds[] = {
 	"AdminNetworkPolicy",
 	"BaselineAdminNetworkPolicy",
+	"CiliumLocalRedirectPolicy",
 	"DeploymentConfig",
 	"Endpoints",
 	"Role",

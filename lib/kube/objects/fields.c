@@ -23,7 +23,8 @@
 	"status(addresses,nodeInfo(bootID))"
 
 #define POD METADATA("ownerReferences(kind,name,controller),") \
-	"spec(nodeName,hostNetwork,containers(ports),initContainers(restartPolicy,ports))," \
+	"spec(nodeName,hostNetwork,serviceAccountName," \
+	"containers(ports),initContainers(restartPolicy,ports))," \
 	"status(phase,podIP,podIPs)"
 
 #define SERVICE METADATA("") \

@@ -21,6 +21,9 @@ enum kube_kind {
 	KUBE_SLICE,
 	KUBE_POLICY,
 	KUBE_CLUSTER_POLICY,
+	KUBE_CILIUM_POLICY,
+	KUBE_CILIUM_CLUSTER_POLICY,
+	KUBE_CIDR_GROUP,
 	KUBE_LEASE,
 	KUBE_SERVICE_CIDR,
 	KUBE_EGRESS_POLICY,
@@ -30,7 +33,10 @@ enum kube_kind {
 #define KUBE_BIT(kind) (1u << (kind))
 
 /* The kinds that are decoded into a struct kube_policy. */
-#define KUBE_POLICY_KINDS (KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY))
+#define KUBE_CILIUM_POLICY_KINDS \
+	(KUBE_BIT(KUBE_CILIUM_POLICY) | KUBE_BIT(KUBE_CILIUM_CLUSTER_POLICY))
+#define KUBE_POLICY_KINDS \
+	(KUBE_BIT(KUBE_POLICY) | KUBE_BIT(KUBE_CLUSTER_POLICY) | KUBE_CILIUM_POLICY_KINDS)
 
 /* The first member, `meta`, of every struct kube_KIND. */
 struct kube_object {
@@ -163,6 +169,12 @@ struct kube_service_cidr {
 	size_t cidr_count;
 };
 
+struct kube_cidr_group {
+	struct kube_object meta;
+	const struct ip_prefix *cidrs;
+	size_t cidr_count;
+};
+
 /* Ports without a number are left out. */
 struct kube_slice_port {
 	const char *name;
@@ -215,7 +227,16 @@ enum kube_peer_kind {
 	KUBE_PEER_PODS,
 	KUBE_PEER_NETWORK, /* an ipBlock, or one entry of `networks` */
 	KUBE_PEER_NODES,
-	KUBE_PEER_DOMAINS, /* the addresses that the subject has looked up under these names */
+	KUBE_PEER_DOMAINS,	/* the addresses that the subject has looked up under these names */
+	KUBE_PEER_HOST,		/* the subject's own node, at any of its addresses */
+	KUBE_PEER_REMOTE_NODES, /* as NODES, but never the subject's own */
+	KUBE_PEER_NOBODY,
+
+	/* These stand for other objects, and lib/policy/resolve.h replaces them. */
+	KUBE_PEER_API_SERVER,
+	KUBE_PEER_SERVICES,
+	KUBE_PEER_CIDR_GROUPS,
+
 	/*
 	 * It must fail closed: an Accept rule with one matches nothing, and a Deny or Pass rule
 	 * denies everything.
@@ -226,21 +247,24 @@ enum kube_peer_kind {
 struct kube_peer {
 	enum kube_peer_kind kind;
 	bool same_namespace;	    /* PODS: the policy's own, in place of `namespaces` */
+	bool outside;		    /* NETWORK: it matches no pod and no node */
 	struct selector namespaces; /* PODS */
-	struct selector selector;   /* PODS: over pods. NODES: over nodes. */
+	struct selector selector;   /* over the pods, nodes, Services or groups */
 	struct selector accounts;   /* PODS: see struct pod_selector */
 	struct ip_prefix cidr;	    /* NETWORK; host bits are cleared */
 	const struct ip_prefix *except;
 	size_t except_count;
 	const struct kube_name_pattern *domains;
 	size_t domain_count;
+	const char *namespace; /* of the Services; NULL for any */
+	const char *name;      /* of the Service or the group; NULL for any */
 };
 
 struct kube_rule_port {
 	const char *name; /* a named port, and then first and last are 0 */
 	uint16_t first;	  /* inclusive; every port is 0 to 65535 */
 	uint16_t last;
-	uint8_t protocol; /* 0 for destinationNamedPort, which takes the pod's protocol */
+	uint8_t protocol; /* 0 for TCP, UDP and SCTP alike. ICMP's ports are its types. */
 
 	/*
 	 * Cilium's rules.dns: the peer is a resolver, and on this port the rule accepts only
@@ -260,6 +284,10 @@ enum kube_action {
 struct kube_rule {
 	const char *name;	 /* ClusterNetworkPolicy only */
 	enum kube_action action; /* KUBE_ACCEPT in a NetworkPolicy */
+	bool binds_host;	 /* an ingress deny that applies even to the pod's own node */
+	/* Only Cilium's rules have these, since they do not match its items one for one. */
+	uint32_t index;	   /* of the item in its own list */
+	const char *place; /* such as "specs[1].egressDeny[0]"; NULL in other kinds */
 	const struct kube_peer *peers;
 	size_t peer_count;
 	const struct kube_rule_port *ports;
@@ -272,10 +300,15 @@ struct kube_rules {
 	size_t count;
 };
 
+static inline int kube_rule_index(const struct kube_rules *rules, size_t position)
+{
+	return (int)(rules->items[position].place ? rules->items[position].index : position);
+}
+
 /* In the order of evaluation. */
 enum kube_tier {
 	KUBE_TIER_ADMIN,
-	KUBE_TIER_NAMESPACE, /* that of NetworkPolicy */
+	KUBE_TIER_NAMESPACE, /* NetworkPolicy and Cilium's kinds; any deny beats any accept */
 	KUBE_TIER_BASELINE,
 	KUBE_TIER_COUNT,
 };
@@ -292,6 +325,12 @@ struct kube_policy_spec {
 	struct kube_rules egress;
 };
 
+/* Something that a user who comes from Cilium should know about a policy. */
+struct kube_remark {
+	const char *text;
+	bool differs; /* Weft does not enforce this part as Cilium does */
+};
+
 /* The one rule model, into which every policy language is decoded. */
 struct kube_policy {
 	struct kube_object meta;
@@ -299,6 +338,8 @@ struct kube_policy {
 	int32_t priority;		      /* within the tier; the lower goes first */
 	const struct kube_policy_spec *specs; /* only Cilium's kinds have other than one */
 	size_t spec_count;
+	const struct kube_remark *remarks;
+	size_t remark_count;
 };
 
 /* Only Leases with this label, in the agent's namespace, are watched. */
@@ -322,6 +363,7 @@ KUBE_DEFINE_CAST(namespace, KUBE_NAMESPACE)
 KUBE_DEFINE_CAST(pod, KUBE_POD)
 KUBE_DEFINE_CAST(service, KUBE_SERVICE)
 KUBE_DEFINE_CAST(slice, KUBE_SLICE)
+KUBE_DEFINE_CAST(cidr_group, KUBE_CIDR_GROUP)
 KUBE_DEFINE_CAST(lease, KUBE_LEASE)
 KUBE_DEFINE_CAST(service_cidr, KUBE_SERVICE_CIDR)
 

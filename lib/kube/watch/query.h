@@ -8,7 +8,9 @@
  * Leases could give two nodes the same addresses, and stale policies or Namespaces would undo what
  * the previous agent enforced.
  */
-#define NEVER_STALE (KUBE_BIT(KUBE_LEASE) | KUBE_POLICY_KINDS | KUBE_BIT(KUBE_NAMESPACE))
+#define NEVER_STALE                                                             \
+	(KUBE_BIT(KUBE_LEASE) | KUBE_POLICY_KINDS | KUBE_BIT(KUBE_CIDR_GROUP) | \
+	 KUBE_BIT(KUBE_NAMESPACE))
 
 /* False for a list of the latest state, which only the API server can vouch for. */
 bool query_suits_relay(const struct watch *watch);

@@ -153,7 +153,7 @@ def test_the_probe_fails_when_traffic_is_not_as_expected(lab, arguments, problem
 def test_other_plugins_policies_are_reported(make_lab):
     lab = make_lab(control="api", nodes=1, install=False)
     for group, version, plural, kind, scope in (
-        ("cilium.io", "v2", "ciliumnetworkpolicies", "CiliumNetworkPolicy", "Namespaced"),
+        ("crd.projectcalico.org", "v1", "networkpolicies", "NetworkPolicy", "Namespaced"),
         ("crd.projectcalico.org", "v1", "globalnetworkpolicies", "GlobalNetworkPolicy", "Cluster"),
     ):
         schema = {"openAPIV3Schema": {"type": "object"}}
@@ -170,7 +170,7 @@ def test_other_plugins_policies_are_reported(make_lab):
 
     def reported():
         status = lab.run("node1", "weft", "status", check=False).stdout
-        assert "CiliumNetworkPolicy objects, such as default/old, are not enforced" in status
+        assert "Calico NetworkPolicy objects, such as default/old, are not enforced" in status
         assert "Calico GlobalNetworkPolicy objects, such as old, are not enforced" in status
         return status.count("not enforced") == 2
 

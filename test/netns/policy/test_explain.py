@@ -233,7 +233,6 @@ def test_policies_in_subfolders_count(tmp_path):
         ("BaselineAdminNetworkPolicy", "policy.networking.k8s.io/v1alpha1"),
         ("NetworkPolicy", "projectcalico.org/v3"),
         ("GlobalNetworkPolicy", "crd.projectcalico.org/v1"),
-        ("CiliumNetworkPolicy", "cilium.io/v2"),
         ("NetworkPolicy", "networking.k8s.oi/v1"),
     ],
 )

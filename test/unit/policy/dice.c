@@ -89,7 +89,8 @@ void dice_pod(FILE *out, const char *namespace, const char *name, const char *v4
 	fprintf(out,
 		"{apiVersion: v1, kind: Pod, metadata: {namespace: %s, name: %s, labels: %s}, ",
 		namespace, name, labels());
-	fprintf(out, "spec: {containers: [{name: c, ports: [%s]}]}, ",
+	fprintf(out, "spec: {serviceAccountName: %s, ", PICK("default", "robot"));
+	fprintf(out, "containers: [{name: c, ports: [%s]}]}, ",
 		PICK("", "{name: web, containerPort: 80}", "{name: web, containerPort: 81}",
 		     "{name: web, containerPort: 80, protocol: UDP}",
 		     "{name: web, containerPort: 80}, {name: dns, containerPort: 53, protocol: UDP}"));
@@ -205,4 +206,125 @@ void dice_cluster_policy(FILE *out, unsigned int index)
 	list(out, "ingress", 0, 3, cluster_rule, false);
 	list(out, "egress", 0, 3, cluster_rule, true);
 	fputs("}}", out);
+}
+
+/* ---- Cilium's kinds ---- */
+
+static void endpoint_selector(FILE *out, bool egress)
+{
+	fputs(dice(2) ? selector()
+		      : PICK("{matchLabels: {'k8s:k': a, io.kubernetes.pod.namespace: red}}",
+			     "{matchLabels: {io.cilium.k8s.namespace.labels.k: a}}",
+			     "{matchLabels: {'any:io.cilium.k8s.policy.serviceaccount': robot}}",
+			     "{matchLabels: {'reserved:host': ''}}"),
+	      out);
+}
+
+static void entity(FILE *out, bool egress)
+{
+	fputs(PICK("all", "cluster", "host", "remote-node", "kube-apiserver", "world", "world",
+		   "world-ipv6", "none"),
+	      out);
+}
+
+static void cidr_set(FILE *out, bool egress)
+{
+	if (dice(2))
+		fprintf(out, "{cidr: %s}", cidr());
+	else
+		fputs(PICK("{cidr: 0.0.0.0/0, except: [192.0.2.0/24]}", "{cidrGroupRef: g}",
+			   "{cidrGroupSelector: {matchLabels: {k: a}}, except: [10.250.0.0/24]}"),
+		      out);
+}
+
+static void node_selector(FILE *out, bool egress)
+{
+	fputs(selector(), out);
+}
+
+static void service_reference(FILE *out, bool egress)
+{
+	fputs(PICK("{k8sService: {serviceName: s, namespace: red}}",
+		   "{k8sService: {serviceName: s}}",
+		   "{k8sServiceSelector: {selector: {matchLabels: {k: a}}}}"),
+	      out);
+}
+
+static void cilium_port(FILE *out, bool egress)
+{
+	fprintf(out, "{ports: [%s]}",
+		PICK("{port: '80'}", "{port: '81', protocol: TCP}", "{port: '0', protocol: UDP}",
+		     "{port: '53', endPort: 80}", "{port: web}"));
+}
+
+static void cilium_item(FILE *out, bool egress)
+{
+	static const struct {
+		const char *key;
+		void (*item)(FILE *out, bool egress);
+	} kinds[] = {
+		{ "Endpoints", endpoint_selector },
+		{ "Entities", entity },
+		{ "Entities", entity },
+		{ "CIDRSet", cidr_set },
+		{ "Nodes", node_selector },
+		{ "Services", service_reference },
+	};
+	unsigned int kind = dice(ARRAY_SIZE(kinds) - !egress);
+	char key[16];
+
+	snprintf(key, sizeof(key), "%s%s", egress ? "to" : "from", kinds[kind].key);
+	fputs("{", out);
+	list(out, key, 0, 3, kinds[kind].item, egress);
+	if (dice(5))
+		list(out, "toPorts", 0, 2, cilium_port, egress);
+	else
+		fprintf(out, "icmps: [{fields: [{type: %s}]}]", PICK("8", "EchoReply"));
+	fputs("}", out);
+}
+
+static void cilium_spec(FILE *out, bool egress)
+{
+	fprintf(out, "{endpointSelector: %s, ", selector());
+	fprintf(out, "enableDefaultDeny: {%s}, ",
+		PICK("", "", "ingress: false", "ingress: false, egress: false"));
+	list(out, "ingress", 0, 2, cilium_item, false);
+	list(out, "egress", 0, 2, cilium_item, true);
+	list(out, "ingressDeny", 0, dice(2), cilium_item, false);
+	list(out, "egressDeny", 0, dice(2), cilium_item, true);
+	fputs("}", out);
+}
+
+void dice_cilium_policy(FILE *out, const char *namespace, unsigned int index)
+{
+	fprintf(out, "{apiVersion: cilium.io/v2, kind: Cilium%sNetworkPolicy, ",
+		namespace ? "" : "Clusterwide");
+	fprintf(out, "metadata: {namespace: '%s', name: p%u, annotations: %s}, ", namespace ?: "",
+		index, audit());
+	list(out, "specs", 1, 2, cilium_spec, false);
+	fputs("}", out);
+}
+
+void dice_referenced_object(FILE *out)
+{
+	const char *namespace = dice_namespaces[dice(2)];
+	bool api_server = dice(2);
+
+	switch (dice(3)) {
+	case 0:
+		fprintf(out, "{kind: CiliumCIDRGroup, metadata: {name: g, labels: %s}, ", labels());
+		fprintf(out, "spec: {externalCIDRs: [%s]}}", cidr());
+		break;
+	case 1:
+		fprintf(out, "{kind: Service, metadata: {namespace: %s, name: s, labels: %s}, ",
+			namespace, labels());
+		fprintf(out, "spec: {selector: %s}}", dice(2) ? labels() : "{}");
+		break;
+	default:
+		fprintf(out,
+			"{kind: EndpointSlice, addressType: IPv4, metadata: {namespace: %s, name: s, "
+			"labels: {kubernetes.io/service-name: %s}}, endpoints: [{addresses: [%s]}]}",
+			api_server ? "default" : namespace, api_server ? "kubernetes" : "s",
+			PICK("192.0.2.1", "10.224.0.2", "10.250.0.9"));
+	}
 }

@@ -20,3 +20,9 @@ void dice_node(FILE *out, unsigned int index);
 void dice_pod(FILE *out, const char *namespace, const char *name, const char *v4, const char *v6);
 void dice_policy(FILE *out, const char *namespace, unsigned int index);
 void dice_cluster_policy(FILE *out, unsigned int index);
+
+/* It is cluster-wide if `namespace` is NULL. */
+void dice_cilium_policy(FILE *out, const char *namespace, unsigned int index);
+
+/* A Service, an EndpointSlice or a CIDR group that those policies may refer to. */
+void dice_referenced_object(FILE *out);

@@ -261,6 +261,10 @@ uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t
 
 	if (set == RULE_SET_NONE)
 		return DECISION(VERDICT_ALLOW, 0);
+	if (class == CLASS_HOST) {
+		entry = longest_rule(rig, set, class, protocol, port);
+		return entry ? entry->value : DECISION(VERDICT_ALLOW, 0);
+	}
 	entry = longest_rule(rig, set, class, protocol, port)
 			?: longest_rule(rig, set, CLASS_ANY, protocol, port);
 	return entry ? entry->value : DECISION(VERDICT_ISOLATED, 0);

@@ -21,11 +21,12 @@
 #define STEPS 60
 #define REMOTE_PODS 4
 
+/* The local pods come first, and the last two are addresses of the host that its Node lacks. */
 static const char *const peer_texts[] = {
-	"10.244.1.1",	   "10.244.1.2",      "10.244.1.3", "10.244.1.4",  "10.244.2.1",
-	"10.244.2.2",	   "10.244.2.3",      "10.244.2.4", "10.244.9.9",  "10.250.0.9",
-	"10.224.0.1",	   "10.224.0.2",      "192.0.2.1",  "2001:db8::1", "fd00:244:0:1::1",
-	"fd00:244:0:2::1", "fd00:244:0:2::4",
+	"10.244.1.1",	   "10.244.1.2",      "10.244.1.3",    "10.244.1.4",  "10.244.2.1",
+	"10.244.2.2",	   "10.244.2.3",      "10.244.2.4",    "10.244.9.9",  "10.250.0.9",
+	"10.224.0.1",	   "10.224.0.2",      "192.0.2.1",     "2001:db8::1", "fd00:244:0:1::1",
+	"fd00:244:0:2::1", "fd00:244:0:2::4", "169.254.20.10", "172.17.0.1",
 };
 
 static const struct {
@@ -34,6 +35,7 @@ static const struct {
 } traffic[] = {
 	{ IPPROTO_TCP, 53 }, { IPPROTO_TCP, 80 }, { IPPROTO_TCP, 81 },	{ IPPROTO_TCP, 65535 },
 	{ IPPROTO_UDP, 53 }, { IPPROTO_UDP, 80 }, { IPPROTO_SCTP, 80 }, { IPPROTO_ICMP, 0 },
+	{ IPPROTO_ICMP, 8 }, { IPPROTO_GRE, 0 },
 };
 
 #define PEERS ARRAY_SIZE(peer_texts)
@@ -112,7 +114,9 @@ static void check_names(const struct world *world, uint32_t decision,
 	if (!count)
 		return;
 	result = &evaluation->tiers[evaluation->decider];
-	assert_int_equal(refs[0].rule, result->applied ? (int)result->rule : POLICY_NO_RULE);
+	assert_int_equal(refs[0].rule,
+			 result->applied ? kube_rule_index(&result->applied->rules, result->rule)
+					 : POLICY_NO_RULE);
 	if (result->applied)
 		assert_string_equal(refs[0].name, result->applied->policy->meta.name);
 }
@@ -124,8 +128,10 @@ static struct evaluation evaluate_side(const struct rig *rig, size_t side,
 	enum direction direction = side % DIRECTION_COUNT;
 	struct connection connection = { direction == EGRESS ? *own : *other,
 					 direction == EGRESS ? *other : *own,
-					 addr_family(&other->addr), traffic[kind].protocol,
-					 traffic[kind].port };
+					 addr_family(&other->addr),
+					 traffic[kind].protocol,
+					 traffic[kind].port,
+					 .from_own_node = false };
 	struct evaluation evaluation;
 
 	evaluate(rig->store, &rig->settings, &connection, direction, &evaluation);
@@ -156,7 +162,7 @@ static void check_pair(struct world *world, size_t side, size_t peer, bool exact
 				 evaluation.verdict);
 		if (exact)
 			check_names(world, decision, &evaluation);
-		free(evaluation.policies.items);
+		applied_policies_clear(&evaluation.policies);
 		world->totals[verdict]++;
 		any_passes |= verdict <= VERDICT_AUDIT;
 	}
@@ -165,8 +171,34 @@ static void check_pair(struct world *world, size_t side, size_t peer, bool exact
 			    VERDICT_AUDIT);
 }
 
+static void check_own_node(const struct world *world, int slot)
+{
+	const struct rig *rig = world->rig;
+	bool stale;
+	struct connection connection = {
+		.to = end_of(world, &rig->pods[slot].sandbox.addr[FAMILY_V4], &stale),
+		.from_own_node = true,
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(traffic); i++) {
+		uint32_t decision = rig_decide(rig, rig_set(rig, slot, INGRESS), CLASS_HOST,
+					       traffic[i].protocol, traffic[i].port);
+		struct evaluation evaluation;
+
+		connection.protocol = traffic[i].protocol;
+		connection.port = traffic[i].port;
+		evaluate(rig->store, &rig->settings, &connection, INGRESS, &evaluation);
+		assert_int_equal(DECISION_VERDICT(decision), evaluation.verdict);
+		applied_policies_clear(&evaluation.policies);
+	}
+}
+
 static void check_tables(struct world *world, bool exact)
 {
+	for (int slot = 0; exact && slot < RIG_PODS; slot++) {
+		if (world->rig->pods[slot].member)
+			check_own_node(world, slot);
+	}
 	for (size_t side = 0; side < SIDES; side++) {
 		for (size_t peer = 0;
 		     world->rig->pods[side / DIRECTION_COUNT].member && peer < PEERS; peer++)
@@ -225,13 +257,19 @@ static void edit_policy(struct rig *rig)
 	unsigned int index = dice(DICE_POLICIES);
 	char name[] = { 'p', '0' + index, 0 };
 	bool cluster_wide = dice(2);
+	bool cilium = dice(2);
 	struct draft draft;
 
-	if (!dice(4)) {
-		rig_delete(rig, cluster_wide ? KUBE_CLUSTER_POLICY : KUBE_POLICY, namespace, name);
+	if (!dice(3)) {
+		rig_delete(rig, (cilium ? KUBE_CILIUM_POLICY : KUBE_POLICY) + cluster_wide,
+			   namespace, name);
 		return;
 	}
-	if (cluster_wide)
+	if (cilium && !dice(3))
+		dice_referenced_object(draft_open(&draft));
+	else if (cilium)
+		dice_cilium_policy(draft_open(&draft), cluster_wide ? NULL : namespace, index);
+	else if (cluster_wide)
 		dice_cluster_policy(draft_open(&draft), index);
 	else
 		dice_policy(draft_open(&draft), namespace, index);
@@ -310,13 +348,18 @@ static void world_start(struct world *world, unsigned int seed)
 	dice_seed(seed);
 	world->rig = rig_new();
 	world->rig->settings.audit_annotations = seed % 2;
+	world->rig->settings.audit_cilium = seed % 5 == 4;
+	world->rig->settings.shared_pod_ranges = seed % 3 == 0;
+	world->rig->settings.node_name = "node0";
+	world->rig->settings.host_addrs = &world->peers[PEERS - 2];
+	world->rig->settings.host_addr_count = 2;
 	world->rig->context = world;
 	world->rig->written = on_write;
 	world->seed = seed;
-	rig_stop(world->rig);
-	rig_start(world->rig);
 	for (size_t i = 0; i < PEERS; i++)
 		world->peers[i] = rig_addr(peer_texts[i]);
+	rig_stop(world->rig);
+	rig_start(world->rig);
 	for (int i = 0; i < DICE_NAMESPACES - 1; i++) {
 		dice_namespace(draft_open(&draft), dice_namespaces[i]);
 		draft_apply(&draft, world->rig);
@@ -429,7 +472,7 @@ static void accept_version(struct world *world)
 					evaluate_side(rig, side, &own, &other, i);
 
 				world->before.of[side][peer][i] |= 1 << evaluation.verdict;
-				free(evaluation.policies.items);
+				applied_policies_clear(&evaluation.policies);
 			}
 		}
 	}
@@ -553,7 +596,7 @@ static void widen(struct world *world, const struct kube_object *hidden[REMOTE_P
 
 static void delete_policies(struct world *world)
 {
-	for (enum kube_kind kind = KUBE_POLICY; kind <= KUBE_CLUSTER_POLICY; kind++) {
+	for (enum kube_kind kind = KUBE_POLICY; kind <= KUBE_CILIUM_CLUSTER_POLICY; kind++) {
 		for (const struct kube_object *policy;
 		     (policy = store_first(world->rig->store, kind));)
 			rig_delete(world->rig, kind, policy->namespace, policy->name);

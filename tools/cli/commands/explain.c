@@ -7,6 +7,7 @@
 #include "lib/kube/manifest/load.h"
 #include "lib/kube/manifest/workload.h"
 #include "lib/policy/explain.h"
+#include "tools/cli/cluster/agent_settings.h"
 #include "tools/cli/cluster/cluster.h"
 #include "tools/cli/cluster/objects.h"
 #include "weft/drop.h"
@@ -53,6 +54,7 @@ static int read_cluster(struct cli *cli, struct loader *loader)
 static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **reply)
 {
 	AUTO(loader_clear) struct loader loader = { .namespace = cli_value(cli, "namespace") };
+	AUTO(agent_settings_clear) struct agent_settings settings = {};
 	AUTO(store_free) struct store *store = NULL;
 	struct parse_error error;
 	int err = store_new(&store);
@@ -68,6 +70,11 @@ static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **r
 		return -EIO;
 	if (!err)
 		err = loader_fill(&loader, store, &error);
+	if (!err && cli_flag(cli, "live") && !agent_settings_read(&settings, store))
+		loader_note(
+			&loader,
+			"No pod of Weft's agent was found, so its default settings are assumed.");
+	query->settings = &settings.policy;
 	query->store = store;
 	query->notes = loader.notes;
 	if (!err)
@@ -104,15 +111,21 @@ static const char *describe_end(char out[TEXT_SIZE], const cJSON *end)
 static const char *describe_policy(char out[TEXT_SIZE], const cJSON *policy, const char *direction)
 {
 	const char *namespace = json_string(policy, "namespace", "");
+	const char *kind = json_string(policy, "kind", "");
 	const char *rule_name = json_string(policy, "ruleName", NULL);
 	int rule = (int)json_number(policy, "rule", -1);
-	char place[32] = "";
+	char place[80] = "";
 
-	if (rule >= 0)
+	if (json_get(policy, "rulePath"))
+		snprintf(place, sizeof(place), ", %s", json_string(policy, "rulePath", ""));
+	else if (rule >= 0)
 		snprintf(place, sizeof(place), ", %s[%d]", direction, rule);
-	snprintf(out, TEXT_SIZE, "%s%s%s%s%s%s%s", namespace, namespace[0] ? "/" : "",
-		 json_string(policy, "name", ""), place, rule_name ? " \"" : "", rule_name ?: "",
-		 rule_name ? "\"" : "");
+	/* The tier's name says the kind of every other policy. */
+	if (strncmp(kind, "Cilium", strlen("Cilium")) != 0)
+		kind = "";
+	snprintf(out, TEXT_SIZE, "%s%s%s%s%s%s%s%s%s", kind, kind[0] ? " " : "", namespace,
+		 namespace[0] ? "/" : "", json_string(policy, "name", ""), place,
+		 rule_name ? " \"" : "", rule_name ?: "", rule_name ? "\"" : "");
 	return out;
 }
 
@@ -242,7 +255,6 @@ static int answer_here(struct cli *cli)
 {
 	AUTO(cJSON_Delete) cJSON *reply = NULL;
 	struct explain_query query = {
-		.settings = &(struct policy_settings){},
 		.from = cli_value(cli, "from"),
 		.to = cli_value(cli, "to"),
 		.port = cli_value(cli, "port"),

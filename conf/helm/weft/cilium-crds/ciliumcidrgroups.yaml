@@ -21,4 +21,4 @@ spec:
               type: object
               required: [externalCIDRs]
               properties:
-                externalCIDRs: {type: array, items: {type: string}}
+                externalCIDRs: {type: array, items: {type: string, format: cidr}}

@@ -17,7 +17,12 @@ spec:
         openAPIV3Schema:
           type: object
           properties:
-            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
-            specs:
-              type: array
-              items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+            # Weft checks the rest, and reports what it cannot read.
+            spec: &rule
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                endpointSelector: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                nodeSelector: {type: object, x-kubernetes-preserve-unknown-fields: true}
+              oneOf: [{required: [endpointSelector]}, {required: [nodeSelector]}]
+            specs: {type: array, items: *rule}

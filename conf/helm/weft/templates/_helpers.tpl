@@ -83,6 +83,26 @@ affinity: {{ toJson . }}
 {{ include "weft.pullSecrets" . }}
 {{- end }}
 
+{{/*
+Release 0.1.0 ignored Cilium's policies, and its role could not read CIDR groups. An upgrade from it
+makes any such policies dry runs on every node. The role's annotation carries that on to later
+upgrades, until config.policy.cilium is set or the policies are gone.
+*/}}
+{{- define "weft.hasCiliumLeftovers" -}}
+{{- $role := lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" "weft" -}}
+{{- if and $role (eq (dig "policy" "cilium" "auto" .Values.config) "auto") -}}
+{{- if or (not (contains "ciliumcidrgroups" (toJson $role.rules))) (dig "metadata" "annotations" "weft.io/cilium-leftovers" "" $role) -}}
+{{- $found := false -}}
+{{- range list "CiliumNetworkPolicy" "CiliumClusterwideNetworkPolicy" -}}
+{{- if $.Capabilities.APIVersions.Has (print "cilium.io/v2/" .) -}}
+{{- if (lookup "cilium.io/v2" . "" "").items }}{{ $found = true }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- if $found }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* With a managed identity, IMDS gives whoever asks a token that changes the nodes' VMs. */}}
 {{- define "weft.config" -}}
 {{- $config := dict "podCIDRs" .Values.podCIDRs -}}
@@ -91,7 +111,11 @@ affinity: {{ toJson . }}
 {{- if and .Values.azure.enabled (eq .Values.azure.identity "managed") -}}
 {{- $_ := set $config "policy" (dict "blockIMDS" true "imdsExemptNamespaces" list) -}}
 {{- end -}}
-{{ mergeOverwrite $config .Values.config | toJson }}
+{{- $config = mergeOverwrite $config (deepCopy .Values.config) -}}
+{{- if include "weft.hasCiliumLeftovers" . -}}
+{{- $config = mergeOverwrite $config (dict "policy" (dict "cilium" "audit")) -}}
+{{- end -}}
+{{ toJson $config }}
 {{- end }}
 
 {{/* Takes the agent's settings. Gives those that every node must share, with their defaults. */}}

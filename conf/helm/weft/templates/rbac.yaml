@@ -11,6 +11,9 @@ kind: ClusterRole
 metadata:
   name: weft
   labels: {{- include "weft.selector" "agent" | nindent 4 }}
+  {{- if include "weft.hasCiliumLeftovers" . }}
+  annotations: {weft.io/cilium-leftovers: "true"}
+  {{- end }}
 rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods]
@@ -30,10 +33,10 @@ rules:
   - apiGroups: [cilium.io]
     resources: [ciliumegressgatewaypolicies]
     verbs: [list, watch]
-  # To warn that these are not enforced.
   - apiGroups: [cilium.io]
-    resources: [ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
-    verbs: [list]
+    resources: [ciliumcidrgroups, ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
+    verbs: [list, watch]
+  # To warn that these are not enforced.
   - apiGroups: [crd.projectcalico.org]
     resources: [globalnetworkpolicies, networkpolicies]
     verbs: [list]
