@@ -19,7 +19,7 @@ $(FUZZ_DIR)/obj/%.o: %.c | fuzz-setup
 $(call fuzzed,$(AGENT_SOURCES)): | $(SKELETONS)
 
 $(FUZZ_DIR)/libfuzzed.a: $(call fuzzed,test/fuzz/fuzz.c $(LIB_SOURCES) $(AGENT_SOURCES) \
-	$(CLI_SOURCES) $(call sources,plugin controller))
+	$(CLI_SOURCES) $(call sources,plugin controller api-relay))
 
 $(FUZZ_DIR)/fuzz_%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/libfuzzed.a
 	$(CLANG) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) \

@@ -7,7 +7,8 @@ IMAGE_TOOLS := $(filter-out %.py %/__pycache__,$(wildcard tools/image/*))
 .PHONY: image lab-images
 image: $(IMAGE)
 
-$(IMAGE): $(BUILD)/weftd $(BUILD)/weft $(BUILD)/weft-cni $(BUILD)/weft-azure $(IMAGE_TOOLS)
+$(IMAGE): $(BUILD)/weftd $(BUILD)/weft $(BUILD)/weft-cni $(BUILD)/weft-azure \
+	$(BUILD)/weft-api-relay $(IMAGE_TOOLS)
 	@command -v umoci >/dev/null && test -d /usr/share/ca-certificates/mozilla || tools/setup image
 	CC='$(CC)' SYSROOT='$(SYSROOT)' tools/image/root $(BUILD) $(IMAGE_ROOT)
 	tools/image/pack $(IMAGE_ROOT) $(VERSION) $@ --config.env PATH=/usr/bin \

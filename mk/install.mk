@@ -6,7 +6,8 @@ installed = $(DESTDIR)$(PREFIX)
 
 .PHONY: install dist push docs chart compile
 install: all
-	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd $(BUILD)/weft-azure
+	install -D -t "$(installed)/bin" $(BUILD)/weft $(BUILD)/weftd $(BUILD)/weft-azure \
+		$(BUILD)/weft-api-relay
 	ln -sf weft "$(installed)/bin/kubectl-weft"
 	install -D -t "$(installed)/lib/weft" $(BUILD)/weft-cni
 	install -D -m 644 -t "$(installed)/lib/weft/$(PLUGIN_LIB_DIR)" $(PLUGIN_LIB_COPIES)
@@ -46,4 +47,4 @@ chart: $(BUILD)/weftd
 	"$$(tools/setup path helm)" template weft conf/helm/weft --namespace kube-system --skip-tests \
 		--set image.repository=weft >conf/kustomize/base/weft.yaml
 
-compile: $(call objects,$(call sources,lib agent plugin controller tools/cli tools/node))
+compile: $(call objects,$(call sources,lib agent plugin controller api-relay tools/cli tools/node))

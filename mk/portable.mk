@@ -4,7 +4,7 @@
 PORTABLE_SOURCES := $(filter-out lib/linux/%,$(LIB_SOURCES)) $(call sources,tools/cli)
 # Only the agent calls these, so the builds for other systems leave them out.
 NODE_ONLY_SOURCES := lib/azure/% lib/flow/record/dns.c lib/kube/manifest/list_folder.c \
-	lib/kube/session/% lib/kube/watch/watch.c
+	lib/kube/session/% lib/kube/watch/%
 PORTABLE_CFLAGS := $(BASE_CFLAGS) -U__linux__
 portable_objects = $(patsubst %.c,$(BUILD)/portable/%.o,$(filter $(1)/%,$(PORTABLE_SOURCES)))
 

@@ -22,6 +22,7 @@ LAYERS = [
     " agent/endpoint agent/egress agent/service agent/flow agent/conflist agent",
     "plugin",
     "controller",
+    "api-relay",
     "tools/cli tools/node",
 ]
 

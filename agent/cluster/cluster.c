@@ -9,6 +9,7 @@
 #include "agent/core/agent.h"
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
+#include "lib/kube/client/kubeconfig.h"
 #include "lib/http/metrics.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
@@ -37,6 +38,10 @@ static const struct config_key keys[] = {
 	  .type = CONFIG_STRING,
 	  .help = "The API server, as a URL or HOST[:PORT], in place of the one that the "
 		  "credentials name." },
+	{ .name = "apiRelay.tokenFile",
+	  .type = CONFIG_STRING,
+	  .help = "A token whose audience is weft-api-relay. With one, lists and watches go through "
+		  "that relay." },
 	{ .name = "apiSilenceTimeout",
 	  .type = CONFIG_DURATION,
 	  .fallback = "90s",
@@ -160,6 +165,7 @@ static int open_api(struct cluster *cluster)
 			   .on_failure = update_readiness,
 			   .context = cluster },
 		.kinds = KUBE_ALL_KINDS,
+		.relay_token_file = config_string(agent->config, "apiRelay.tokenFile"),
 		.component = "weftd",
 		.node_name = agent->node_name,
 	};
@@ -272,6 +278,7 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 		cJSON_AddBoolToObject(fields, "synced",
 				      store_synced(cluster->agent->store, KUBE_BIT(kind)));
 		cJSON_AddBoolToObject(fields, "served", !watch->absent);
+		cJSON_AddBoolToObject(fields, "viaRelay", watch->via_relay);
 		cJSON_AddNumberToObject(fields, "ageSeconds", age_seconds(watch));
 		cJSON_AddStringToObject(fields, "error", watch->failure.message);
 		if (*watch->failure.message && (!failing++ || watch->heard_ms < worst->heard_ms))
@@ -285,6 +292,19 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 			"%u of %d watches are failing; %s, %.0f s old: %s", failing,
 			KUBE_KIND_COUNT, kube_kinds[worst->reflector.kind].resource,
 			age_seconds(worst), worst->failure.message);
+}
+
+static void report_relay(const struct api_relay *relay, struct status *status)
+{
+	const struct kube_config *replica = api_relay_replica(relay);
+
+	cJSON_AddStringToObject(status_fields(status), "relay", replica ? replica->server : "");
+	if (*api_relay_problem(relay))
+		status_problem(
+			status,
+			"Check the pods of weft-api-relay, and the node's route to their port. "
+			"The agent reads from the API server meanwhile.",
+			"no relay can be used: %s", api_relay_problem(relay));
 }
 
 static const struct {
@@ -364,6 +384,8 @@ static void cluster_status(struct agent *agent, struct status *status)
 	}
 	cJSON_AddNumberToObject(fields, "agentPods", (double)count_agent_pods(agent));
 	report_watches(cluster, status);
+	if (cluster->session->relay)
+		report_relay(cluster->session->relay, status);
 	report_policies(agent->store, KUBE_POLICY, status);
 	report_policies(agent->store, KUBE_CLUSTER_POLICY, status);
 	report_policies(agent->store, KUBE_CILIUM_POLICY, status);
@@ -384,6 +406,7 @@ static const struct {
 	{ "weft_watch_unreadable_total", METRIC_COUNTER, "Objects that could not be read." },
 	{ "weft_watch_received_bytes_total", METRIC_COUNTER,
 	  "Bytes of lists and watches, as they were sent." },
+	{ "weft_watch_via_relay", METRIC_GAUGE, "1 if the kind is read from a relay." },
 };
 
 static void write_watch_sample(struct metrics *metrics, const struct watch *watch, size_t family)
@@ -398,6 +421,7 @@ static void write_watch_sample(struct metrics *metrics, const struct watch *watc
 		watch->errors,
 		reflector->unreadable,
 		watch->received_bytes,
+		watch->via_relay,
 	};
 
 	metrics_sample(metrics, LABELS("resource", kube_kinds[reflector->kind].resource),

@@ -104,20 +104,26 @@ static int bind_socket(const char *host, const char *text, bool shared)
 	return take_fd(&fd);
 }
 
+int http_bind(const char *address, bool shared)
+{
+	bool any = address[0] == ':';
+	int fd;
+
+	if (http_listener_port(address) < 0)
+		return -EINVAL;
+	fd = bind_socket(any ? "[::]" : "", address, shared);
+	return fd == -EAFNOSUPPORT && any ? bind_socket("0.0.0.0", address, shared) : fd;
+}
+
 static int start_listener(struct http_listener **out, struct event_base *base, const char *address,
 			  bool shared, http_listener_fn *handle, void *context)
 {
 	AUTO(http_listener_close) struct http_listener *listener = calloc(1, sizeof(*listener));
-	bool any = address[0] == ':';
 	int fd, err;
 
 	if (!listener)
 		return -ENOMEM;
-	if (http_listener_port(address) < 0)
-		return -EINVAL;
-	fd = bind_socket(any ? "[::]" : "", address, shared);
-	if (fd == -EAFNOSUPPORT && any)
-		fd = bind_socket("0.0.0.0", address, shared);
+	fd = http_bind(address, shared);
 	if (fd < 0)
 		return fd;
 

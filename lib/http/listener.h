@@ -4,6 +4,7 @@
 #include <event2/buffer.h>
 #include <event2/event.h>
 #include <event2/http.h>
+#include <stdbool.h>
 
 #include "lib/base/util.h"
 
@@ -37,3 +38,6 @@ int http_listener_port(const char *address);
 
 void http_listener_close(struct http_listener *listener);
 DEFINE_AUTO(struct http_listener *, http_listener_close)
+
+/* For other servers: returns a socket that is bound to such an address, or a negative errno. */
+int http_bind(const char *address, bool shared);

@@ -24,6 +24,8 @@ static int parse_header(char *line, struct http_head *head)
 		return 400;
 	if (strcasecmp(name, "Transfer-Encoding") == 0)
 		return 411;
+	if (strcasecmp(name, "Authorization") == 0)
+		head->authorization = line + strspn(line, " \t");
 	if (strcasecmp(name, "Content-Length") != 0)
 		return 0;
 

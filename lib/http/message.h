@@ -1,4 +1,4 @@
-/* Parses the head of an HTTP/1.1 request. Of its headers, only the body's length is kept. */
+/* Parses the head of an HTTP/1.1 request. Of its headers, only two are kept. */
 #pragma once
 
 #include <stddef.h>
@@ -10,7 +10,8 @@ struct evbuffer;
 struct http_head {
 	const char *method;
 	const char *path;
-	char *query; /* still encoded; NULL if there is none */
+	char *query;		   /* still encoded; NULL if there is none */
+	const char *authorization; /* NULL if there is none */
 	uint64_t content_length;
 };
 

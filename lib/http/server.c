@@ -144,7 +144,9 @@ static void on_accept(struct evconnlistener *socket, evutil_socket_t fd, struct 
 	struct timeval lifetime = { .tv_sec = server->service->lifetime_s };
 	struct http_connection *connection = calloc(1, server->service->connection_size);
 
-	if (connection)
+	if (connection && server->service->new_stream)
+		connection->stream = server->service->new_stream(base, fd, server->context);
+	else if (connection)
 		connection->stream = bufferevent_socket_new(base, fd, BEV_OPT_CLOSE_ON_FREE);
 	if (!connection || !connection->stream) {
 		free(connection);
@@ -234,7 +236,8 @@ void http_server_close(struct http_server *server)
 		return;
 	DL_FOREACH_SAFE(server->pool->connections, connection, next) {
 		if (connection->server == server) {
-			flush(connection);
+			if (!server->service->new_stream)
+				flush(connection);
 			connection_free(connection);
 		}
 	}

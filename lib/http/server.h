@@ -58,6 +58,9 @@ struct http_service {
 	int backlog;
 	unsigned int lifetime_s; /* of a connection, whatever it is doing; 0 for no limit */
 
+	/* Makes a stream that owns the socket, such as one of TLS, in place of a plain one. */
+	struct bufferevent *(*new_stream)(struct event_base *base, int fd, void *context);
+
 	/*
 	 * `refusal` is 0, or the status code for a head that is malformed or too long. This must
 	 * end the connection unless on_body is set and head.content_length is acceptable.

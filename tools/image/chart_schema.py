@@ -11,7 +11,16 @@ from typing import Any
 SCHEMA = Path(__file__).resolve().parents[2] / "conf/helm/weft/values.schema.json"
 
 # The chart sets these itself, or mounts the node's folders where their defaults point.
-FIXED = {"apiServer", "cni.confDir", "kubeconfig", "manifests", "nodeName", "podCIDRs", "runDir"}
+FIXED = {
+    "apiRelay.tokenFile",
+    "apiServer",
+    "cni.confDir",
+    "kubeconfig",
+    "manifests",
+    "nodeName",
+    "podCIDRs",
+    "runDir",
+}
 
 TYPES: dict[str, dict[str, Any]] = {
     "true or false": {"type": "boolean"},

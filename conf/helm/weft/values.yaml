@@ -54,6 +54,22 @@ agent:
   # Mounts the node's /var/log/weft, for flow logs.
   mountLogs: false
 
+# weft-api-relay, which watches the API server on the agents' behalf. It pays from about 100 nodes.
+# See docs/reference/api-relay.md.
+apiRelay:
+  enabled: false
+  # Each needs a node of its own.
+  replicas: 2
+  port: 9762
+  metricsPort: 9763
+  # Agents believe the replicas, so keep them on nodes that you trust.
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  # How long a new replica must be ready before the next one is replaced.
+  minReadySeconds: 70
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+
 # Lets people who are not administrators read flows and status with `kubectl weft`.
 readers:
   enabled: false

@@ -104,7 +104,8 @@ def test_pages_shrink_until_they_arrive_and_go_on_after_their_version_expires(la
 def test_policies_are_never_pieced_together_from_two_versions(lab, proxy, token, streams):
     """The lab's etcd is too old for streamed lists, so the server that has them is played here."""
     lab.apply([manifests.network_policy(f"bulk/p{number}") for number in range(2)])
-    listed = lab.api.request("GET", "/apis/networking.k8s.io/v1/networkpolicies")
+    path = "/apis/networking.k8s.io/v1/networkpolicies"
+    listed = lab.api.request("GET", path)
     end = {**listed["metadata"], "annotations": {"k8s.io/initial-events-end": "true"}}
     events = [{"type": "ADDED", "object": item} for item in listed["items"]]
     events.append({"type": "BOOKMARK", "object": {"metadata": end}})
@@ -124,7 +125,8 @@ def test_policies_are_never_pieced_together_from_two_versions(lab, proxy, token,
     restart_behind(lab, proxy, token)
     assert cluster(lab)["objects"]["networkpolicies"] == 2
     assert len(streamed()) == 1
-    assert len(proxy.seen(lambda request: request.lists("networkpolicies"))) == 3 - streams
+    pages = proxy.seen(lambda request: request.path == path and "watch" not in request.query)
+    assert len(pages) == 3 - streams
 
 
 def test_a_node_works_before_the_pods_that_only_name_flows(lab, proxy, token):

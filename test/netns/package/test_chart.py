@@ -218,6 +218,7 @@ def test_the_image_is_small_and_holds_no_program_but_wefts():
     assert runnable == {
         "./usr/bin/weft",
         "./usr/bin/weftd",
+        "./usr/bin/weft-api-relay",
         "./usr/bin/weft-azure",
         "./usr/lib/weft/weft-cni",
     }

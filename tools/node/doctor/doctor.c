@@ -48,6 +48,22 @@ static void check_modules(cJSON *findings, const cJSON *status)
 				   json_string(module, "summary", "no problem"));
 }
 
+/* Below this size, the replicas cost more than the load that they would take off the server. */
+#define RELAY_PAYS_FROM_NODES 100
+
+static void check_api_load(cJSON *findings, const cJSON *status)
+{
+	const cJSON *cluster = json_get(status, "modules.cluster");
+	double nodes = json_number(cluster, "objects.nodes", 0);
+
+	if (nodes >= RELAY_PAYS_FROM_NODES && json_get(cluster, "apiServer") &&
+	    !json_get(cluster, "relay"))
+		finding_add(findings, "advice", "api-load",
+			    "Set the Helm value apiRelay.enabled, and the server sends each change "
+			    "to the relay's replicas only.",
+			    "the API server sends every change to each of %.0f agents", nodes);
+}
+
 static void check_node(struct cli *cli, cJSON *findings)
 {
 	AUTO(cJSON_Delete) cJSON *status = NULL;
@@ -71,6 +87,7 @@ static void check_node(struct cli *cli, cJSON *findings)
 	}
 	check_readiness(findings, status);
 	check_modules(findings, status);
+	check_api_load(findings, status);
 	check_firewall(findings, config);
 	check_peers(findings, status, nodes);
 }

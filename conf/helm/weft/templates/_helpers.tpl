@@ -111,6 +111,9 @@ upgrades, until config.policy.cilium is set or the policies are gone.
 {{- if and .Values.azure.enabled (eq .Values.azure.identity "managed") -}}
 {{- $_ := set $config "policy" (dict "blockIMDS" true "imdsExemptNamespaces" list) -}}
 {{- end -}}
+{{- if (.Values.apiRelay).enabled -}}
+{{- $_ := set $config "apiRelay" (dict "tokenFile" "/run/api-relay/token") -}}
+{{- end -}}
 {{- $config = mergeOverwrite $config (deepCopy .Values.config) -}}
 {{- if include "weft.hasCiliumLeftovers" . -}}
 {{- $config = mergeOverwrite $config (dict "policy" (dict "cilium" "audit")) -}}

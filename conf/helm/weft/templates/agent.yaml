@@ -119,6 +119,9 @@ spec:
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
+            {{- if (.Values.apiRelay).enabled }}
+            - {name: api-relay, mountPath: /run/api-relay, readOnly: true}
+            {{- end }}
             {{- if .Values.agent.mountLogs }}
             - {name: logs, mountPath: /var/log/weft}
             {{- end }}
@@ -153,6 +156,11 @@ spec:
         - {name: sys-fs, hostPath: {path: /sys/fs, type: Directory}}
         - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        {{- if (.Values.apiRelay).enabled }}
+        - name: api-relay
+          projected:
+            sources: [{serviceAccountToken: {path: token, audience: weft-api-relay}}]
+        {{- end }}
         {{- if .Values.agent.mountLogs }}
         - {name: logs, hostPath: {path: /var/log/weft, type: DirectoryOrCreate}}
         {{- end }}
