@@ -15,6 +15,9 @@ parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAK
 $(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
+$(BUILD)/weft-watchers: $(call objects,tools/bench/watchers.c) $(LIB_ARCHIVE)
+	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+
 $(BUILD)/weft-traffic: $(call objects,$(call sources,test/load)) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
@@ -44,7 +47,7 @@ test-netns: $(NETNS_NEEDS)
 bench:
 	@tools/preflight
 	@tools/setup build lab kubernetes kube-proxy
-	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
+	@+$(parallel_make) all $(BUILD)/weft-watchers $(BUILD)/weft-load $(BUILD)/weft-flood
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
 
 # The previous release, built from git history, which the upgrade tests start from. Its sources are

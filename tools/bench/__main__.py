@@ -1,6 +1,7 @@
 """Runs the benchmarks, and writes bench.json, bench.md and bench.svg in the build folder.
 
-Without a SECTION it runs all but api-load, whose figures do not depend on Weft's code.
+Without a SECTION it runs all but api-load, whose figures do not depend on Weft's code, and
+api-largest, which needs 8 GB of memory.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from weftlab.lab import require_root
 
 from . import (
     api_load,
+    api_relay,
     api_scale,
     bandwidth,
     dataplane,
@@ -45,8 +47,13 @@ CONTROL: dict[str, Callable[[Session], Section]] = {
     "large-cluster": large_cluster.run,
     "policy-scale": policy_scale.run,
     "api-load": api_load.run,
+    "api-relay": api_relay.run,
+    "api-largest": api_relay.run_largest,
 }
-ONLY_BY_NAME = ("api-load",)
+ONLY_BY_NAME = (
+    "api-load",
+    "api-largest",
+)
 
 
 def positive(text: str) -> int:
@@ -63,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
     option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
+    option("--api-nodes", type=positive, default=200, help="in api-relay; default: %(default)s")
     add_settings(parser)
     args = parser.parse_args()
     if unknown := set(args.sections) - set(names):
@@ -93,6 +101,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     require_root()
     session = Session(args.rounds, args.duration_ms, args.all_peers, dict(args.settings))
+    session.api_nodes = args.api_nodes
     machine = report.machine()
     sections: list[Section] = []
     failed: list[str] = []

@@ -28,6 +28,7 @@ class Session:
     duration_ms: int
     all_peers: bool
     settings: dict[str, str]
+    api_nodes: int = 200
     shuffler: random.Random = field(default_factory=lambda: random.Random(1))
 
     def lab(self, name: str, **options: Any) -> Lab:

@@ -104,7 +104,7 @@ class ControlPlane:
         self.start_api_server(*self.options.api_server_flags)
         self._start_controllers()
 
-    def start_api_server(self, *flags: str) -> None:
+    def start_api_server(self, *flags: str, timeout: float = 180) -> None:
         """Flags given once are kept for later starts."""
         kept = self.home / "kube-apiserver.flags"
         if flags or not kept.exists():
@@ -128,7 +128,9 @@ class ControlPlane:
             *([] if self.kubelets else ["--disable-admission-plugins=ServiceAccount"]),
             *kept.read_text().splitlines(),
         )
-        self.hosts.wait_for_daemon(HOST, "kube-apiserver", lambda: self.api.answers("/readyz"))
+        self.hosts.wait_for_daemon(
+            HOST, "kube-apiserver", lambda: self.api.answers("/readyz"), timeout
+        )
 
     def stop_api_server(self) -> None:
         self.hosts.stop_daemon(HOST, "kube-apiserver")
