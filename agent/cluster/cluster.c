@@ -10,6 +10,7 @@
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
 #include "lib/kube/client/kubeconfig.h"
+#include "lib/kube/decode/decode.h"
 #include "lib/http/metrics.h"
 
 #define NAMESPACE_DEFAULT "kube-system"
@@ -197,6 +198,7 @@ static int cluster_open(struct agent *agent)
 	if (!cluster || store_new(&agent->store) || store_subscribe(agent->store, &subscriber))
 		return fail_errno(-ENOMEM, "cannot make the store");
 	cluster->agent = agent;
+	kube_decode_for_node(agent->node_name);
 	update_readiness(cluster);
 
 	if (!*manifests)
@@ -239,6 +241,7 @@ static void cluster_close(struct agent *agent)
 		folder_close(cluster->folder);
 	}
 	free(cluster);
+	kube_decode_for_node(NULL);
 	store_free(take(agent->store));
 }
 

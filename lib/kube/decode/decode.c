@@ -63,6 +63,22 @@ static const char *read_name(struct decoder *d, const cJSON *metadata, const cha
 	return decode_intern(d, name);
 }
 
+static const char *own_node;
+
+void kube_decode_for_node(const char *node)
+{
+	own_node = node;
+}
+
+static const char *read_uid(struct decoder *d, const cJSON *metadata, enum kube_kind kind)
+{
+	const char *node = kind == KUBE_POD ? json_string(d->root, "spec.nodeName", "") : "";
+	const char *uid = decode_text(d, metadata, "uid");
+	bool is_remote = own_node && *node && strcmp(node, own_node) != 0;
+
+	return decode_intern(d, *uid && is_remote ? "remote" : uid);
+}
+
 static void read_metadata(struct decoder *d, struct kube_object *meta)
 {
 	const cJSON *metadata = decode_mapping(d, d->root, "metadata");
@@ -77,7 +93,7 @@ static void read_metadata(struct decoder *d, struct kube_object *meta)
 	meta->namespace = kube_kinds[meta->kind].namespaced
 				  ? read_name(d, metadata, "namespace", "default")
 				  : decode_intern(d, "");
-	meta->uid = decode_string(d, metadata, "uid");
+	meta->uid = read_uid(d, metadata, meta->kind);
 	if (!d->from_file)
 		meta->version = kube_parse_version(decode_text(d, metadata, "resourceVersion"));
 	meta->created_s = read_time(d, metadata, "creationTimestamp");
@@ -96,17 +112,11 @@ static void auto_decoder_release(struct decoder *d)
 
 static struct kube_object *make_object(struct decoder *d, const union any_object *draft)
 {
-	size_t size = kube_kinds[draft->meta.kind].size;
-	size_t held_size = d->held_count * sizeof(*d->held);
-	struct kube_object *object = d->out_of_memory ? NULL : malloc(size + held_size);
+	struct kube_object *object =
+		d->out_of_memory ? NULL : kube_object_new(&draft->meta, d->held, d->held_count);
 
-	if (!object)
-		return NULL;
-	memcpy(object, draft, size);
-	memcpy((char *)object + size, d->held, held_size);
-	object->references = 1;
-	object->held_count = d->held_count;
-	d->held_count = 0;
+	if (object)
+		d->held_count = 0;
 	return object;
 }
 

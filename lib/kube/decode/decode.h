@@ -14,5 +14,11 @@ enum decode_source {
 int kube_decode(const struct kube_object **out, enum kube_kind kind, const cJSON *json,
 		enum decode_source source, struct parse_error *error);
 
+/*
+ * For the whole process: pods of other nodes than this all get the UID "remote". An agent needs
+ * UIDs only to match its sandboxes, and they would be a sixth of its memory. The name must last.
+ */
+void kube_decode_for_node(const char *node);
+
 /* A resourceVersion as a number, or 0. */
 uint64_t kube_parse_version(const char *text);

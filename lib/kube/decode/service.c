@@ -225,8 +225,6 @@ static bool read_endpoint(struct decoder *d, const cJSON *value, void *item)
 {
 	const cJSON *addresses = decode_array(d, value, "addresses");
 	const cJSON *conditions = decode_mapping(d, value, "conditions");
-	const cJSON *target = decode_mapping(d, value, "targetRef");
-	bool is_pod = strcmp(decode_text(d, target, "kind"), "Pod") == 0;
 	struct kube_endpoint *endpoint = item;
 
 	if (!decode_is_mapping(d, value) || !decode_require(d, value, "addresses") || !addresses ||
@@ -239,8 +237,6 @@ static bool read_endpoint(struct decoder *d, const cJSON *value, void *item)
 		return false;
 	}
 	endpoint->node = decode_string(d, value, "nodeName");
-	endpoint->zone = decode_string(d, value, "zone");
-	endpoint->pod = decode_string(d, is_pod ? target : NULL, "name");
 	endpoint->zone_hints = read_hints(d, value, "forZones", &endpoint->zone_hint_count);
 	endpoint->node_hints = read_hints(d, value, "forNodes", &endpoint->node_hint_count);
 	endpoint->ready = decode_bool(d, conditions, "ready", true);

@@ -35,7 +35,7 @@
 
 #define SLICE METADATA("") \
 	"addressType,ports," \
-	"endpoints(addresses,conditions,targetRef(kind,name),nodeName,zone,hints)"
+	"endpoints(addresses,conditions,nodeName,hints)"
 
 /* The other kinds are small, and a policy must be seen whole for an unknown field to be noticed. */
 #define OTHER METADATA("ownerReferences(kind,name,uid),") "*"

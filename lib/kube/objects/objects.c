@@ -1,4 +1,4 @@
-/* The kinds, and the life of an object. Its interned references follow its struct in memory. */
+/* The kinds, and the life of an object. */
 #include "lib/kube/objects/objects.h"
 
 #include <string.h>
@@ -36,6 +36,53 @@ const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
 				 false, "cilium.io/v2" },
 };
 
+/*
+ * Nearly all of an object's references are members, so a bit for each word says which to release.
+ * The last bit says that others follow the struct, up to a NULL.
+ */
+#define HELD_WORDS 31
+#define HELD_MORE (1u << HELD_WORDS)
+
+static const void *word_at(const struct kube_object *object, size_t number)
+{
+	size_t offset = offsetof(struct kube_object, namespace) + number * sizeof(void *);
+	const void *word = NULL;
+
+	if (offset < kube_kinds[object->kind].size)
+		memcpy(&word, (const char *)object + offset, sizeof(word));
+	return word;
+}
+
+struct kube_object *kube_object_new(const struct kube_object *draft, const void **held,
+				    size_t held_count)
+{
+	size_t size = kube_kinds[draft->kind].size, others = held_count;
+	struct kube_object *object;
+	uint32_t mask = 0;
+
+	for (size_t number = 0; number < HELD_WORDS && others; number++) {
+		const void *word = word_at(draft, number);
+		size_t i = 0;
+
+		while (i < others && held[i] != word)
+			i++;
+		if (i == others)
+			continue;
+		held[i] = held[--others];
+		held[others] = word;
+		mask |= 1u << number;
+	}
+	object = calloc(1, size + (others + !!others) * sizeof(*held));
+	if (!object)
+		return NULL;
+	memcpy(object, draft, size);
+	if (others)
+		memcpy((char *)object + size, held, others * sizeof(*held));
+	object->references = 1;
+	object->held = mask | (others ? HELD_MORE : 0);
+	return object;
+}
+
 const struct kube_object *kube_object_ref(const struct kube_object *object)
 {
 	if (object)
@@ -45,13 +92,17 @@ const struct kube_object *kube_object_ref(const struct kube_object *object)
 
 void kube_object_unref(const struct kube_object *object)
 {
-	const void *const *held;
+	const void *const *others;
 
 	if (!object || --((struct kube_object *)object)->references)
 		return;
-	held = (const void *)((const char *)object + kube_kinds[object->kind].size);
-	for (uint32_t i = 0; i < object->held_count; i++)
-		intern_unref(held[i]);
+	for (size_t number = 0; number < HELD_WORDS; number++) {
+		if (object->held & 1u << number)
+			intern_unref(word_at(object, number));
+	}
+	others = (const void *)((const char *)object + kube_kinds[object->kind].size);
+	while (object->held & HELD_MORE && *others)
+		intern_unref(*others++);
 	free((void *)object);
 }
 

@@ -44,14 +44,14 @@ struct kube_object {
 	struct store_entry *entry;
 	uint64_t version; /* resourceVersion; 0 from a file */
 	uint32_t references;
-	uint32_t held_count;
+	uint32_t held; /* which members are references: see kube_object_new() */
 
-	enum kube_kind kind;
+	uint8_t kind;	       /* enum kube_kind */
 	bool deleting;	       /* has a deletionTimestamp */
-	int64_t created_s;     /* Unix time; 0 if unknown */
+	uint32_t created_s;    /* Unix time; 0 if unknown */
 	const char *namespace; /* "" for cluster-wide kinds */
 	const char *name;
-	const char *uid; /* may be "" in a file */
+	const char *uid; /* may be "" in a file; see also kube_decode_for_node() */
 	struct labels labels;
 	/* Only those that fields.c lists. */
 	struct labels annotations;
@@ -185,8 +185,6 @@ struct kube_slice_port {
 struct kube_endpoint {
 	struct ip_addr addr; /* the first of its addresses, as kube-proxy takes it */
 	const char *node;
-	const char *zone;
-	const char *pod; /* targetRef's name, if that is a Pod */
 	const char *const *zone_hints;
 	const char *const *node_hints;
 	uint16_t zone_hint_count;
@@ -389,6 +387,13 @@ struct kube_kind_info {
 };
 
 extern const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT];
+
+/*
+ * Copies a struct kube_KIND, and takes over these references to the interned values that it points
+ * to, unless it returns NULL for want of memory. It reorders them.
+ */
+struct kube_object *kube_object_new(const struct kube_object *draft, const void **held,
+				    size_t held_count);
 
 /* A reference keeps an object, and all that it points to, after the store has dropped it. */
 const struct kube_object *kube_object_ref(const struct kube_object *object);

@@ -3,13 +3,22 @@
 #include <errno.h>
 #include <string.h>
 
-/* There are several owners when a new object publishes an address before the old one has gone. */
-struct address {
+/* An address has several when a new object publishes it before the old one has gone. */
+struct owner {
 	struct hash_node node;
-	struct ip_addr addr;
-	size_t count;
-	const struct kube_object *owners[];
+	const struct ip_addr *addr; /* in the object */
+	const struct kube_object *object;
 };
+
+static uint32_t hash_addr(const struct ip_addr *addr)
+{
+	return hash_bytes(addr, sizeof(*addr));
+}
+
+static uint32_t hash_owner(const struct hash_node *node)
+{
+	return hash_addr(hash_entry(node, struct owner, node)->addr);
+}
 
 /* NULL after the last. Some may be unset. */
 static const struct ip_addr *address_at(const struct kube_object *object, size_t n)
@@ -28,22 +37,21 @@ static const struct ip_addr *address_at(const struct kube_object *object, size_t
 static int add_owner(struct hash_index *index, const struct ip_addr *addr,
 		     const struct kube_object *object)
 {
-	struct address *old = hash_find(index, addr, sizeof(*addr));
-	size_t count = old ? old->count : 0;
-	struct address *address = calloc(1, sizeof(*address) + (count + 1) * sizeof(object));
+	struct owner *owner = malloc(sizeof(*owner));
 
-	if (!address)
+	if (!owner)
 		return -ENOMEM;
-	if (old) {
-		memcpy(address->owners, old->owners, count * sizeof(object));
-		hash_remove(index, old);
-		free(old);
-	}
-	address->addr = *addr;
-	address->owners[count] = object;
-	address->count = count + 1;
-	hash_add(index, address, node, addr);
+	*owner = (struct owner){ .addr = addr, .object = object };
+	index->hash = hash_owner;
+	hash_index_add(index, &owner->node);
 	return 0;
+}
+
+/* Two versions of a Node may share one interned array of addresses. */
+static bool is_entry(const struct owner *owner, const struct ip_addr *addr,
+		     const struct kube_object *object)
+{
+	return owner->addr == addr && owner->object == object;
 }
 
 void address_index_remove(struct hash_index *index, const struct kube_object *object)
@@ -51,15 +59,13 @@ void address_index_remove(struct hash_index *index, const struct kube_object *ob
 	const struct ip_addr *addr;
 
 	for (size_t i = 0; (addr = address_at(object, i)); i++) {
-		struct address *address = hash_find(index, addr, sizeof(*addr));
+		struct hash_node *node = hash_index_chain(index, hash_addr(addr));
 
-		for (size_t h = address ? address->count : 0; h-- > 0;) {
-			if (address->owners[h] == object)
-				address->owners[h] = address->owners[--address->count];
-		}
-		if (address && !address->count) {
-			hash_remove(index, address);
-			free(address);
+		while (node && !is_entry(hash_entry(node, struct owner, node), addr, object))
+			node = node->next;
+		if (node) {
+			hash_index_remove(index, node);
+			free(hash_entry(node, struct owner, node));
 		}
 	}
 }
@@ -91,13 +97,15 @@ const struct kube_object *address_index_find(const struct hash_index *index,
 					     const struct ip_addr *addr,
 					     const struct kube_object *except)
 {
-	const struct address *address = hash_find(index, addr, sizeof(*addr));
 	const struct kube_object *best = NULL;
 
-	for (size_t i = 0; address && i < address->count; i++) {
-		if (address->owners[i] != except &&
-		    (!best || has_better_claim(address->owners[i], best)))
-			best = address->owners[i];
+	for (const struct hash_node *node = hash_index_chain(index, hash_addr(addr)); node;
+	     node = node->next) {
+		const struct owner *owner = hash_entry(node, struct owner, node);
+
+		if (owner->object != except && memcmp(owner->addr, addr, sizeof(*addr)) == 0 &&
+		    (!best || has_better_claim(owner->object, best)))
+			best = owner->object;
 	}
 	return best;
 }

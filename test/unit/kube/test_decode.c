@@ -163,7 +163,6 @@ static void an_endpoint_without_conditions_is_ready(void **state)
 	assert_string_equal(slice->service, "web");
 	assert_int_equal(slice->port_count, 1);
 	assert_addr(&slice->endpoints[0].addr, "10.0.0.1");
-	assert_string_equal(slice->endpoints[0].pod, "p");
 	assert_true(slice->endpoints[0].ready && slice->endpoints[0].serving);
 	assert_true(!slice->endpoints[1].ready && slice->endpoints[1].terminating);
 	assert_int_equal(slice->endpoints[1].zone_hint_count, 2);

@@ -29,8 +29,7 @@ static const char *const samples[KUBE_KIND_COUNT] = {
 		     "'status':{}",
 	[KUBE_SERVICE] = "'spec':{'type':'LoadBalancer','sessionAffinity':'ClientIP'},"
 			 "'status':{'loadBalancer':{}}",
-	[KUBE_SLICE] = "'addressType':'IPv4','endpoints':[{'addresses':['10.0.0.1'],"
-		       "'targetRef':{'kind':'Pod'}}]",
+	[KUBE_SLICE] = "'addressType':'IPv4','endpoints':[{'addresses':['10.0.0.1']}]",
 };
 
 static const cJSON *traced;
