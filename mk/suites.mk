@@ -68,12 +68,13 @@ test-compare: all $(BUILD)/weft-traffic
 # A long run of the chaos test. See docs/internals/testing.md.
 
 FAULTS ?= 200
+RELAY ?= 1
 
 .PHONY: soak
 soak: all wireguard-stand-in
 	@tools/preflight
 	@tools/setup lab kubernetes test wireguard
-	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_FAULTS=$(FAULTS) WEFT_SEED=$(SEED) \
+	$(LAB_ENV) WEFT_NO_BUILD=1 WEFT_FAULTS=$(FAULTS) WEFT_RELAY=$(RELAY) WEFT_SEED=$(SEED) \
 		$(PYTHON) -m pytest --capture=no --quiet test/netns/reliability/test_chaos.py
 
 # The dataplane on other kernels, under QEMU. See docs/internals/kernels.md.

@@ -127,7 +127,9 @@ static void on_sent(struct bufferevent *stream, void *context)
 
 static void on_closed(struct bufferevent *stream, short what, void *connection)
 {
-	connection_free(connection);
+	/* That is the end of a TLS handshake. */
+	if (what != BEV_EVENT_CONNECTED)
+		connection_free(connection);
 }
 
 static void on_deadline(evutil_socket_t fd, short what, void *connection)

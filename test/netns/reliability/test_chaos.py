@@ -1,4 +1,4 @@
-"""Faults of every kind under traffic. WEFT_SEED and WEFT_FAULTS choose the run: see `make soak`."""
+"""Faults of every kind under traffic. WEFT_SEED, _FAULTS and _RELAY choose the run: see `make soak`."""
 
 import os
 import re
@@ -16,7 +16,8 @@ from traffic import probe
 from weftlab import wait_for
 
 SEED = int(os.environ.get("WEFT_SEED", "1"))
-FAULTS = int(os.environ.get("WEFT_FAULTS", "11"))
+FAULTS = int(os.environ.get("WEFT_FAULTS", "14"))
+RELAY = os.environ.get("WEFT_RELAY", "1") == "1"
 
 # A run long enough to judge growth by.
 SOAK = 100
@@ -58,7 +59,7 @@ def assert_tables_are_those_of_a_fresh_agent(lab, settings):
 @pytest.mark.parametrize("encryption", ["off", pytest.param("wireguard", marks=pytest.mark.slow)])
 def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     lab = make_lab(control="api", nodes=3, dual_stack=True, install=False, cilium_crds=True)
-    chaos = Chaos(lab, SEED, encryption)
+    chaos = Chaos(lab, SEED, encryption, RELAY)
     samples = []
     if FAULTS >= SOAK:
         # The flow history takes its memory as it fills, which would look like growth.
@@ -75,6 +76,7 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     chaos.pause_streams()
     print(f"{sum(len(stream.replies) for stream in chaos.streams)} exchanges, none lost")
     chaos.check_addresses()
+    assert all("reading from the relay" in lab.agent_log(node) for node in lab.nodes) == RELAY
     if FAULTS >= SOAK:
         kib, descriptors = zip(*samples, strict=True)
         half = FAULTS // 2

@@ -1,13 +1,16 @@
 """Seeded faults and churn under steady traffic.
 
 node1 and node2 hold the pods of the steady traffic. node3 is the one that reboots. node2's agent is
-never killed, so that its memory and descriptors can be watched.
+never killed, so that its memory and descriptors can be watched. With the relay, node2 and node3 each
+run a replica, so those suffer the partitions and the reboots too.
 """
 
 import contextlib
 import itertools
 import json
+import os
 import random
+import signal
 import socket
 import threading
 import time
@@ -21,9 +24,11 @@ from service_helpers import node_port, service
 from traffic import TIMEOUT, Stream, blocked, reaches, serve
 from weftlab import manifests, plan, wait_for
 from weftlab.agents import exchange
+from weftlab.api_relay import ApiRelays
 from weftlab.cni import BIN
 
 MORTAL = ("node1", "node3")
+REPLICAS = ("node2", "node3")
 PORTS = [(80, PORT, "TCP"), (80, PORT, "UDP")]
 PATIENCE = 60
 
@@ -33,7 +38,7 @@ def selector(**labels):
 
 
 class Chaos:
-    def __init__(self, lab, seed, encryption="off"):
+    def __init__(self, lab, seed, encryption="off", relay=False):
         self.lab, self.random = lab, random.Random(seed)
         self.numbers = itertools.count()
         self.pods, self.objects = [], {}
@@ -43,8 +48,15 @@ class Chaos:
         kubeconfig = lab.control.write_kubeconfig("chaos", {"tokenFile": str(self.token_file)})
         self.settings = {"kubeconfig": str(kubeconfig), "flows.historyMiB": 1}
         self.settings["encryption"] = encryption
+        self.relays = ApiRelays(lab) if relay else None
+        if self.relays:
+            self.settings |= self.relays.agent_settings
+            for node in REPLICAS:
+                self.relays.start(node)
         for node in lab.nodes:
-            lab.start_agent(node, self.settings)
+            lab.start_agent(node, self.settings, wait=False)
+        for node in lab.nodes:
+            lab.agents.wait_until_ready(node)
         self.tap = Tap(lab, "node1", "node2") if encryption == "wireguard" else None
         self.streams = self.open_streams() + self.open_egress_streams()
         self.stopping = threading.Event()
@@ -310,7 +322,35 @@ class Chaos:
 
     def rotate_token(self):
         self.new_token()
+        if self.relays:
+            self.relays.write_token(self.relays.token_file)
         self.churn()
+
+    def kill_replicas(self, nodes):
+        """The churn goes on as they come back, so that agents move in the middle of changes."""
+        self.toggle_object()
+        time.sleep(self.random.random() * 0.01)
+        for node in nodes:
+            self.relays.stop(node)
+        self.toggle_object()
+        for node in nodes:
+            self.relays.start(node, wait=False)
+        self.churn()
+
+    def kill_replica(self):
+        self.kill_replicas([self.random.choice(REPLICAS)])
+
+    def kill_every_replica(self):
+        self.kill_replicas(REPLICAS)
+
+    def freeze_replica(self):
+        """It falls behind, and then catches up."""
+        pid = self.relays.pid(self.random.choice(REPLICAS))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            self.churn()
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def partition_node(self):
         node = self.random.choice(self.lab.nodes)
@@ -332,6 +372,8 @@ class Chaos:
             self.lab.pods.forget(pod)
         self.lab._unplug("node3")
         self.lab._create_node("node3", {})
+        if self.relays:
+            self.relays.start("node3", wait=False)
         self.lab.start_agent("node3", self.settings)
         self.add_pod("node3")
 
@@ -380,6 +422,8 @@ class Chaos:
         ]
         if self.tap:
             kinds += [self.rotate_key, self.delete_wireguard_device]
+        if self.relays:
+            kinds += [self.kill_replica, self.kill_every_replica, self.freeze_replica]
         rounds = (self.random.sample(kinds, len(kinds)) for _ in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(rounds), count)
 
