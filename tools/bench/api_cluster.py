@@ -59,7 +59,7 @@ class ApiCluster:
         self.releases: dict[int, int] = {}
         self.reports = 0
         lab.stop_daemon("control", "kube-controller-manager")
-        sample = production.pod("default", "sample", 0, 0)
+        sample = production.pod("default", "sample", 0, 0, owned=True)
         lab.api.create(sample)
         name = manifests.name_of(sample)
         lab.patch("Pod", name, {"status": production.pod_status(sample, "10.0.0.1", 0)})
@@ -69,7 +69,7 @@ class ApiCluster:
     def pod(self, app: int, replica: int, release: int) -> Object:
         """Its node and its age have no pattern, which would flatter the compression."""
         number = app * PODS_PER_SERVICE + replica
-        item = production.pod(fleet.namespace_of(app), f"app{app}", release, replica)
+        item = production.pod(fleet.namespace_of(app), f"app{app}", release, replica, owned=True)
         uid = production.uid(number, release)
         turn = number // self.nodes
         node = (number * 7919 + int(production.digest(turn)[:6], 16)) % self.nodes

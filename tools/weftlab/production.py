@@ -97,8 +97,11 @@ def _container(name: str, app: str, release: int, variables: int, token: str) ->
     }
 
 
-def pod(namespace: str, app: str, release: int, replica: int) -> Object:
-    """A Deployment's pod with a sidecar, before it is scheduled."""
+def pod(namespace: str, app: str, release: int, replica: int, owned: bool = False) -> Object:
+    """A Deployment's pod with a sidecar, before it is scheduled.
+
+    Its owner does not exist, so an owned one lasts only where no garbage collector runs.
+    """
     template = suffix(10, app, release)
     name = f"{app}-{template}-{suffix(5, app, release, replica)}"
     token = f"kube-api-access-{suffix(5, name)}"
@@ -124,7 +127,9 @@ def pod(namespace: str, app: str, release: int, replica: int) -> Object:
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{app}-{template}"}
     item["metadata"] |= {
         "annotations": {"checksum/config": digest(app, release), "prometheus.io/scrape": "true"},
-        "ownerReferences": [{**owner, "uid": uid(app, release), "controller": True}],
+        "ownerReferences": [{**owner, "uid": uid(app, release), "controller": True}]
+        if owned
+        else [],
     }
     return item
 
