@@ -103,7 +103,9 @@ def pod(namespace: str, app: str, release: int, replica: int, owned: bool = Fals
     Its owner does not exist, so an owned one lasts only where no garbage collector runs.
     """
     template = suffix(10, app, release)
-    name = f"{app}-{template}-{suffix(5, app, release, replica)}"
+    # The last letter keeps the names of up to 27 replicas apart.
+    last = NAME_LETTERS[(int(digest(app)[:4], 16) + replica) % len(NAME_LETTERS)]
+    name = f"{app}-{template}-{suffix(4, app, release, replica)}{last}"
     token = f"kube-api-access-{suffix(5, name)}"
     main = _container("main", app, release, 12, token)
     main["ports"] = [{"name": "http", "containerPort": 8080, "protocol": "TCP"}]

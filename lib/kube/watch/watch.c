@@ -191,12 +191,14 @@ static void not_served(struct watch *watch)
 		if (kube_start(watch->options.client, &request, &watch->fetch, &why))
 			failed(watch, &why, 0);
 	} else {
+		bool asks_relay = watch->options.relay && !watch->absent;
+
 		set_absent(watch, true);
 		note_current(watch);
 		reflector_set_empty(&watch->reflector);
 		watch->detour = watch->needs_latest = false;
 		watch->backoff_ms = 0;
-		timer_arm(watch->timer, backoff_jitter(ABSENT_POLL_MS));
+		timer_arm(watch->timer, asks_relay ? 0 : backoff_jitter(ABSENT_POLL_MS));
 	}
 }
 

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from api_proxy import PORT, ApiProxy, response
+from definitions import GROUP, definition
 from policy_tools import check
 from sandboxes import pod_object
 from tables import meaning
@@ -18,7 +19,6 @@ pytestmark = pytest.mark.lab(nodes=1)
 
 NODE = "node1"
 ACCOUNT = "/run/secrets/kubernetes.io/serviceaccount"
-GROUP = "policy.networking.k8s.io"
 KINDS = ("nodes", "namespaces", "pods", "services", "endpointslices", "networkpolicies", "leases")
 numbers = itertools.count()
 
@@ -378,24 +378,6 @@ def test_a_credential_plugin_runs_again_only_when_needed(lab, proxy, token, tmp_
     assert len(proxy.requests) == 2, "it looks for readers' pods, then for the agents'"
     assert {request.headers["Authorization"] for request in proxy.requests} == {f"Bearer {token}"}
     assert (tmp_path / "runs").read_text().count("run") == runs
-
-
-def definition(version):
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {
-            "name": f"clusternetworkpolicies.{GROUP}",
-            "annotations": {"api-approved.kubernetes.io": "unapproved, a test's own"},
-        },
-        "spec": {
-            "group": GROUP,
-            "scope": "Cluster",
-            "names": {"kind": "ClusterNetworkPolicy", "plural": "clusternetworkpolicies"},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        },
-    }
 
 
 @pytest.mark.parametrize("version", ["v1alpha2", pytest.param("v1beta1", marks=pytest.mark.slow)])

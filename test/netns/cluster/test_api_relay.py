@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from definitions import definition
 from packaging_tools import render
 from traffic import reaches, serve
 from weftlab import manifests, plan, production, programs, wait_for
@@ -201,13 +202,13 @@ def test_a_client_reads_no_more_than_its_own_rights_allow(lab, relays):
 
 def test_agents_and_nodes_cannot_list_a_replica_and_a_relay_cannot_use_an_agents_token(lab, relays):
     def can_write(user, *groups):
-        who = [f"--as={user}", *(f"--as-group={group}" for group in groups)]
-        patch = ["patch", "configmap", NAME, "-n", "kube-system", "-p", '{"data":{"x":"y"}}']
-        try:
-            return bool(lab.kubectl(*patch, "--dry-run=server", *who))
-        except Exception as error:
-            assert "Forbidden" in str(error)
-            return False
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        what = {"resource": "configmaps", "namespace": "kube-system", "name": NAME}
+        specs = (
+            {"user": user, "groups": groups, "resourceAttributes": {**what, "verb": verb}}
+            for verb in ("patch", "update", "create", "delete")
+        )
+        return any(lab.api.request("POST", path, {"spec": s})["status"]["allowed"] for s in specs)
 
     assert can_write(f"system:serviceaccount:kube-system:{NAME}")
     assert not can_write("system:serviceaccount:kube-system:weft")
@@ -318,8 +319,6 @@ def test_after_the_api_server_restarts_the_agent_lists_from_the_relay(lab, relay
 
 @pytest.mark.slow
 def test_a_kind_that_appears_is_noticed_through_the_relay(lab, relays):
-    from test_api import definition
-
     def watched():
         return cluster(lab)["watches"]["clusternetworkpolicies"]
 
