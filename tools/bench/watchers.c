@@ -17,7 +17,7 @@
 #include "lib/kube/session/session.h"
 
 #define COUNT_MAX 10000
-#define STARTING_MAX 10
+#define STARTING_MAX 20
 #define START_POLL_MS 20
 #define SAMPLED_EVERY 10
 
@@ -88,8 +88,8 @@ static void start_watcher(struct watcher *watcher)
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		struct watch *watch = &watcher->session->watches[kind];
 
-		/* Of the kinds that a server may lack, the lab's has only ServiceCIDRs. */
-		watch->absent = kube_kinds[kind].other_api_version && kind != KUBE_SERVICE_CIDR;
+		/* The benchmark's server has none of the kinds that a server may lack. */
+		watch->absent = kube_kinds[kind].other_api_version;
 		watch->listing = watch->absent;
 		watch->reflector.version = watch->absent ? 0 : self.version;
 	}
