@@ -59,7 +59,9 @@ def assert_tables_are_those_of_a_fresh_agent(lab, settings):
 @pytest.mark.parametrize("encryption", ["off", pytest.param("wireguard", marks=pytest.mark.slow)])
 def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     lab = make_lab(control="api", nodes=3, dual_stack=True, install=False, cilium_crds=True)
-    chaos = Chaos(lab, SEED, encryption, RELAY)
+    # The check for cleartext between nodes cannot tell the TLS of a relay from a leak.
+    relay = RELAY and encryption == "off"
+    chaos = Chaos(lab, SEED, encryption, relay)
     samples = []
     if FAULTS >= SOAK:
         # The flow history takes its memory as it fills, which would look like growth.
@@ -76,7 +78,7 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     chaos.pause_streams()
     print(f"{sum(len(stream.replies) for stream in chaos.streams)} exchanges, none lost")
     chaos.check_addresses()
-    assert all("reading from the relay" in lab.agent_log(node) for node in lab.nodes) == RELAY
+    assert all("reading from the relay" in lab.agent_log(node) for node in lab.nodes) == relay
     if FAULTS >= SOAK:
         kib, descriptors = zip(*samples, strict=True)
         half = FAULTS // 2
