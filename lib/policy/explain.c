@@ -334,7 +334,7 @@ static cJSON *follow(struct report *report, const struct target *to)
 	evaluate_end(report, &path, EGRESS);
 	follow_source_nat(report, &path);
 	evaluate_end(report, &path, INGRESS);
-	if (!path.reason && !to->end.owner.namespace)
+	if (!path.reason && !to->end.owner.pod)
 		path.reason = egress_explain(report->query->store, report->query->settings,
 					     report->query->egress, &from->owner, &to->end.addr,
 					     path.json);

@@ -1,4 +1,6 @@
 /* Lists and watch streams of every kind. The store must not depend on how they are cut. */
+#include <string.h>
+
 #include "lib/kube/watch/reflector.h"
 #include "lib/base/intern.h"
 #include "test/fuzz/fuzz.h"
@@ -32,12 +34,14 @@ static void compare(enum kube_kind kind, bool list, const char *data, size_t siz
 		assert(kube_object_equal(o, store_get(cut, kind, o->namespace, o->name)));
 }
 
-/* The first byte chooses the kind, and whether it is a list. */
+/* The input names its kind, so that seeds stay valid as kinds are added. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	if (size)
-		compare(data[0] % KUBE_KIND_COUNT, data[0] / KUBE_KIND_COUNT % 2,
-			(const char *)data + 1, size - 1);
+	bool list = memmem(data, size, "\"items\"", strlen("\"items\""));
+
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
+		if (memmem(data, size, kube_kinds[kind].name, strlen(kube_kinds[kind].name)))
+			compare(kind, list, (const char *)data, size);
 	assert(intern_count() == 0);
 	return 0;
 }

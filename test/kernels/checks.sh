@@ -158,6 +158,28 @@ check_policy() {
 	done
 }
 
+# The client's packets pass both of its queues and then a gateway.
+check_limits_and_egress_gateway() {
+	sed -i 's|labels:|annotations: {kubernetes.io/ingress-bandwidth: 1G, kubernetes.io/egress-bandwidth: 1G}, &|' \
+		/tmp/manifests/client.yaml
+	cat >/tmp/manifests/egress.yaml <<-END
+		{apiVersion: cilium.io/v2, kind: CiliumEgressGatewayPolicy, metadata: {name: client},
+		 spec: {selectors: [{podSelector: {matchLabels: {app: client}}}],
+		        destinationCIDRs: [${v4[outside]}/32, "${v6[outside]}/128"],
+		        egressGateway: {nodeSelector: {matchLabels: {name: node2}}}}}
+	END
+	for family in 4 6; do
+		check "IPv$family: an egress gateway" answers client TCP outside 8080 outside node2
+		check "IPv$family: its fragments" answers client UDP outside 8080 outside node2 4000
+		check "IPv$family: a limited pod's stream by it" echoes client outside
+	done
+	check "both token buckets carried the streams" on node1 sh -c \
+		'[ "$(tc -s qdisc | grep -A 1 "^qdisc tbf" | grep -cE "Sent [0-9]{6,} bytes")" = 2 ]'
+	rm /tmp/manifests/egress.yaml
+	sed -i 's|annotations: {[^}]*}, ||' /tmp/manifests/client.yaml
+	check "the queue goes with the limits" on node1 sh -c '! ip link | grep weftq'
+}
+
 check_policies() {
 	cat >/tmp/manifests/policy.yaml <<-END
 		{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: web},

@@ -73,6 +73,12 @@ def test_only_selected_pods_leave_from_the_gateway(lab, hosts, family, protocol)
     directly(lab, hosts.other, family=family)
 
 
+def test_the_gateways_flow_record_has_the_new_address(lab, hosts):
+    port = by(lab, hosts.pod, "node2").local_port
+    flow = wait_for_flow(lab, "node2", "--from-ip", hosts.pod.address(), "--from-port", port)
+    assert flow["IP"]["source_xlated"] == lab.address("node2")
+
+
 def test_streams_pings_fragments_and_errors_pass(lab, hosts, family):
     outside = lab.address("outside", family)
     transfer(lab, hosts.pod, outside, PORT, 1 << 20)
@@ -226,6 +232,19 @@ def test_one_entry_means_its_first_live_node(lab, hosts):
             with dropped(lab, "node1", "NO_EGRESS_GATEWAY"):
                 assert is_silent(lab, pod, lab.address("outside"), PORT)
     by(lab, pod, "node2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("field", ["interface", "egressIP"])
+def test_a_gateway_can_send_by_its_second_nic(lab, hosts, field):
+    address = plan.pod_nic_addresses("node3")[0]
+    lab.fabric.connect("node3", [address], "eth1")
+    lab.defer(lambda: lab.fabric.disconnect("node3", "eth1"))
+    lab.configure("node3", [f"route add default via {plan.GATEWAY[0]} dev eth1 onlink metric 999"])
+    named = {field: "eth1" if field == "interface" else address}
+    pod = new_pod(lab, "second", gateway("node3", **named), to=["0.0.0.0/0"])
+    leaves_from(lab, pod, lab.address("outside"), PORT, address)
+    transfer(lab, pod, lab.address("outside"), PORT, 1 << 20)
 
 
 @pytest.mark.slow
