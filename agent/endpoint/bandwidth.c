@@ -23,7 +23,11 @@
 
 /* The queue is this long, but never too short for TCP to recover from a loss without a timeout. */
 #define QUEUE_MS 15
-#define QUEUE_PACKETS_MIN 32
+#define INGRESS_PACKETS_MIN 32
+
+/* A pod's socket waits by itself once it has a few GSO packets queued, so these need not be lost.
+ */
+#define EGRESS_PACKETS_MIN 256
 
 /* The last packet to be admitted may have this many segments. */
 #define GSO_SEGMENTS_MAX 128
@@ -122,6 +126,7 @@ static int set_limit(const struct bandwidth *bandwidth, uint32_t ifindex,
 	uint64_t bytes_per_second = rate / 8;
 	uint64_t packets = bytes_per_second * QUEUE_MS / 1000 / host_pod_mtu(agent->host);
 	uint32_t burst = burst_bytes(agent->host, bytes_per_second);
+	uint32_t fewest = direction == SHAPER_EGRESS ? EGRESS_PACKETS_MIN : INGRESS_PACKETS_MIN;
 	uint32_t key = shaper_key(ifindex, direction);
 	struct shaper_value value = {};
 	int err;
@@ -136,7 +141,7 @@ static int set_limit(const struct bandwidth *bandwidth, uint32_t ifindex,
 		.bits_per_second = rate,
 		.entrance = pair->ifindex[direction],
 		.exit = pair->ifindex[!direction],
-		.limit = MAX(QUEUE_PACKETS_MIN, MIN(packets, SHAPER_QUEUE_MAX)),
+		.limit = MAX(fewest, MIN(packets, SHAPER_QUEUE_MAX)),
 		.stall_ticks = STALL_TICKS_MIN + burst / bytes_per_second,
 	};
 	if (err || memcmp(&held, &value.config, sizeof(held)) == 0)
