@@ -194,8 +194,10 @@ void probes_refresh(struct egress *egress)
 
 void probes_stop(struct egress *egress)
 {
-	AUTO(close) int fd = egress->probe_reader ? event_get_fd(egress->probe_reader) : -1;
+	int fd = egress->probe_reader ? event_get_fd(egress->probe_reader) : -1;
 
 	timer_free(take(egress->probe_reader));
 	timer_free(take(egress->probe_timer));
+	if (fd >= 0)
+		close(fd);
 }

@@ -125,8 +125,9 @@ void egress_ranges_compile(const struct store *store, const struct policy_settin
 			       false);
 		add_boundaries(&all, policy->excluded, policy->excluded_count, policy, true);
 	}
-	if (all.count)
-		add_boundaries(&all, settings->pod_ranges, settings->pod_range_count, NULL, true);
+	if (!all.items)
+		return;
+	add_boundaries(&all, settings->pod_ranges, settings->pod_range_count, NULL, true);
 	array_sort_unique(all.items, all.count, compare_boundaries);
 
 	for (size_t i = 0; i < all.count; i++) {

@@ -174,7 +174,7 @@ check_limits_and_egress_gateway() {
 		check "IPv$family: a limited pod's stream by it" echoes client outside
 	done
 	check "both token buckets carried the streams" on node1 sh -c \
-		'[ "$(tc -s qdisc | grep -A 1 "^qdisc tbf" | grep -cE "Sent [0-9]{6,} bytes")" = 2 ]'
+		'tc -s qdisc | grep -A 1 "^qdisc tbf" | grep -cE "Sent [0-9]{6,} bytes" | grep -x 2'
 	rm /tmp/manifests/egress.yaml
 	sed -i 's|annotations: {[^}]*}, ||' /tmp/manifests/client.yaml
 	check "the queue goes with the limits" on node1 sh -c '! ip link | grep weftq'

@@ -18,6 +18,7 @@ SETTLE_S, STREAM_S, REQUESTS_S = 1, 3, 1
 REQUEST_PAUSE_S = 0.02
 PATIENCE_S = 60
 CHUNK = 1 << 18
+TCP_CONGESTION = 13
 
 
 class Connection:
@@ -46,7 +47,7 @@ class Connection:
             end.settimeout(PATIENCE_S)
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # AKS's default, which fills a queue and so is the harder case.
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
+            end.setsockopt(socket.IPPROTO_TCP, TCP_CONGESTION, b"cubic")
         self.received = 0
 
     def close(self) -> None:
