@@ -16,8 +16,8 @@
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
 	host_module, links_module, routes_module, tunnel_module, encryption_module, uplinks_module,
 	vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
-	bandwidth_module, egress_gateway_module, services_module, capture_module, flows_module,
-	conflist_module, unenforced_module, successor_module, readonly_module;
+	bandwidth_module, egress_gateway_module, names_module, services_module, capture_module,
+	flows_module, conflist_module, unenforced_module, successor_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -41,6 +41,7 @@ static const struct module *const modules[] = {
 	&gateways_module,	/* endpoint: pods that route for other ranges */
 	&bandwidth_module,	/* endpoint: pods' bandwidth limits */
 	&egress_gateway_module, /* egress: egress gateway policies */
+	&names_module,		/* names: trusted resolvers, and what pods have learned */
 	&services_module,	/* service: Services and hostPorts */
 	&capture_module,	/* flow: packet capture */
 	&flows_module,		/* flow: flow records */

@@ -6,6 +6,7 @@
  *   base/       the maps, the state of the current packet, and reports to the agent
  *   net/        parsing, rewriting, VXLAN, and sending a packet on or rejecting it
  *   service/    Service frontends, the choice of a backend, and destination NAT
+ *   dns/        reading DNS messages, and the names that pods have learned
  *   policy/     network policy
  *   conntrack/  connection entries, TCP state, quotas, eviction and source ports
  *   flow/       the fast path, and the slow path that creates and updates connections

@@ -23,7 +23,7 @@ $(FUZZ_DIR)/libfuzzed.a: $(call fuzzed,test/fuzz/fuzz.c $(LIB_SOURCES) $(AGENT_S
 
 $(FUZZ_DIR)/fuzz_%: $(FUZZ_DIR)/obj/test/fuzz/fuzz_%.o $(FUZZ_DIR)/libfuzzed.a
 	$(CLANG) $(FUZZ_CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) $(filter %.a,$^) \
-		-Wl,--as-needed $(LIBS) -o $@
+		-Wl,--as-needed $(LIBS) -lresolv -o $@
 
 .PHONY: fuzzers check-fuzzers fuzz $(FUZZERS:%=fuzz-%)
 fuzzers: $(FUZZERS:%=$(FUZZ_DIR)/fuzz_%)

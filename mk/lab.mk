@@ -8,7 +8,7 @@ PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
 TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
 TEST_GROUPS := build lab kubernetes kube-proxy kubelet test wireguard
-NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load flood traffic) image lab-images \
+NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load lookups flood traffic) image lab-images \
 	previous-release wireguard-stand-in
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
 

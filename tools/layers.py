@@ -19,7 +19,7 @@ LAYERS = [
     " lib/flow",
     "bpf",
     "agent/core agent/cluster agent/datapath agent/host agent/ipam agent/fabric agent/policy"
-    " agent/endpoint agent/egress agent/service agent/flow agent/conflist agent",
+    " agent/endpoint agent/egress agent/names agent/service agent/flow agent/conflist agent",
     "plugin",
     "controller",
     "api-relay",

@@ -50,6 +50,19 @@ static int open_usage(struct datapath *datapath)
 	return 0;
 }
 
+static int open_name_settings(struct datapath *datapath)
+{
+	struct name_settings *settings = map_value(datapath, "weft_dns", sizeof(*settings));
+
+	if (!settings)
+		return -ENOMEM;
+	datapath->name_settings = settings;
+	while (!settings->salt)
+		if (getrandom(&settings->salt, sizeof(settings->salt), 0) < 0)
+			return fail_errno(-errno, "cannot draw a random number");
+	return 0;
+}
+
 static int datapath_new(struct datapath **out, const struct datapath_options *options)
 {
 	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
@@ -94,6 +107,8 @@ int datapath_open(struct datapath **out, const struct datapath_options *options)
 	if (!error)
 		error = open_usage(datapath);
 	if (!error)
+		error = open_name_settings(datapath);
+	if (!error)
 		error = events_open(datapath);
 	if (!error)
 		error = handover_prepare(datapath);
@@ -117,6 +132,8 @@ void datapath_close(struct datapath *datapath)
 	tables_close(datapath);
 	if (datapath->node)
 		munmap(datapath->node, sizeof(*datapath->node));
+	if (datapath->name_settings)
+		munmap(datapath->name_settings, sizeof(*datapath->name_settings));
 	if (datapath->usage)
 		munmap(datapath->usage, sizeof(*datapath->usage));
 	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)

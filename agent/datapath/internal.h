@@ -53,6 +53,7 @@ struct datapath {
 	struct node_state committed_node; /* as of the last commit */
 	bool uncommitted;
 	struct conn_usage *usage;
+	struct name_settings *name_settings;
 	struct table_state tables[TABLE_COUNT];
 	struct handover handover;
 	struct table_state old_conns; /* being drained, unless its fd is -1 */

@@ -1,5 +1,7 @@
 #include "agent/datapath/policy_tables.h"
 
+#include <string.h>
+
 static struct datapath *datapath_of(void *self)
 {
 	return ((struct policy_datapath *)self)->datapath;
@@ -8,6 +10,19 @@ static struct datapath *datapath_of(void *self)
 static int tables_put(void *self, enum table table, const void *key, uint32_t value)
 {
 	return table_put(datapath_of(self), table, key, &value);
+}
+
+static int tables_put_chunk(void *self, const struct chunk_key *key, const uint32_t *cells)
+{
+	return table_put(datapath_of(self), TABLE_PATTERNS, key, cells);
+}
+
+static bool tables_has_chunk(void *self, const struct chunk_key *key, const uint32_t *cells)
+{
+	struct pattern_chunk chunk;
+
+	return !table_get(datapath_of(self), TABLE_PATTERNS, key, &chunk) &&
+	       memcmp(&chunk, cells, sizeof(chunk)) == 0;
 }
 
 static int tables_remove(void *self, enum table table, const void *key)
@@ -47,6 +62,8 @@ struct policy_tables policy_tables_of(struct policy_datapath *kernel)
 		.put = tables_put,
 		.remove = tables_remove,
 		.scan = tables_scan,
+		.put_chunk = tables_put_chunk,
+		.has_chunk = tables_has_chunk,
 		.count = tables_count,
 		.capacity = tables_capacity,
 		.grace_begin = tables_grace_begin,

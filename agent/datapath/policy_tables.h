@@ -13,6 +13,9 @@ struct policy_tables {
 	int (*remove)(void *self, enum table table, const void *key);
 	int (*scan)(void *self, enum table table, struct table_cursor *cursor,
 		    table_visit_fn *visit, void *context);
+	/* The exception: a value of TABLE_PATTERNS is CHUNK_CELLS of them. */
+	int (*put_chunk)(void *self, const struct chunk_key *key, const uint32_t *cells);
+	bool (*has_chunk)(void *self, const struct chunk_key *key, const uint32_t *cells);
 	uint32_t (*count)(void *self, enum table table);
 	uint32_t (*capacity)(void *self, enum table table);
 	uint64_t (*grace_begin)(void *self);

@@ -35,6 +35,12 @@ static const struct {
 	[TABLE_PEERS] = { "weft_peers", false },
 	[TABLE_PREFIXES] = { "weft_prefixes", false },
 	[TABLE_RULES] = { "weft_rules", false },
+	[TABLE_PATTERNS] = { "weft_patterns", false },
+	[TABLE_RESOLVERS] = { "weft_resolvers", false },
+	[TABLE_GRANTS] = { "weft_grants", true },
+	[TABLE_NAMES] = { "weft_names", true },
+	[TABLE_STREAMS] = { "weft_streams", true },
+	[TABLE_QUERIES] = { "weft_queries", true },
 	[TABLE_CONNS] = { "weft_conns", true },
 };
 

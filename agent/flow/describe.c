@@ -77,6 +77,9 @@ static void describe_names(struct naming *naming, const struct flow_event *event
 		names[FLOW_SOURCE] = flow_name_ref(
 			naming_domain(naming, names[FLOW_DESTINATION], &real->saddr, when));
 
+	if (!names[FLOW_DESTINATION] && flow->flags & FLOW_EGRESS_DENIED)
+		names[FLOW_DESTINATION] = naming_learned(naming, &real->saddr, &real->daddr);
+
 	if (involves_service(event) && flow->flags & FLOW_REPLY)
 		names[FLOW_SERVICE] = flow_name_ref(
 			naming_service(naming, &other->saddr, other->sport, flow->proto, when));
@@ -156,6 +159,9 @@ bool describe_event(struct naming *naming, const struct flow_event *event, size_
 	if (event->type == EVENT_DNS)
 		return describe_dns(naming, event, size, out);
 
+	if (event->type == EVENT_DROP && size > sizeof(*event) &&
+	    describe_dns(naming, event, size, out))
+		return true;
 	if (flow_is_connection(out) && event->time_ns > event->start_ns)
 		out->duration_ns = event->time_ns - event->start_ns;
 	if (event->type == EVENT_UPDATE || event->type == EVENT_END)

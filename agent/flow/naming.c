@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "lib/kube/store/store.h"
+#include "agent/datapath/names.h"
 #include "agent/endpoint/endpoint.h"
 #include "lib/flow/history/timeline.h"
 #include "agent/host/host.h"
@@ -414,6 +415,18 @@ struct flow_name *naming_domain(struct naming *naming, const struct flow_name *c
 		return NULL;
 	return timeline_find(&naming->domains, &(struct timeline_key){ *addr, client->hash },
 			     time_ns);
+}
+
+struct flow_name *naming_learned(const struct naming *naming, const struct ip_addr *client,
+				 const struct ip_addr *addr)
+{
+	const struct endpoint *endpoint = endpoint_by_addr(naming->agent->endpoints, client);
+	struct learned_name learned;
+
+	if (!endpoint ||
+	    datapath_learned_name(naming->agent->datapath, endpoint->value.ifindex, addr, &learned))
+		return NULL;
+	return flow_name_new(&(struct name_spec){ .name = learned.name });
 }
 
 int naming_open(struct naming **out, struct agent *agent, bool remote_pods)

@@ -28,3 +28,10 @@ void naming_learn_dns(struct naming *naming, const struct flow_name *client,
 		      const struct dns_message *answer, uint64_t time_ns);
 struct flow_name *naming_domain(struct naming *naming, const struct flow_name *client,
 				const struct ip_addr *addr, uint64_t time_ns);
+
+/*
+ * The name that the dataplane has kept for a local pod, whose answer this agent may not have seen.
+ * It costs a system call. The caller takes the reference.
+ */
+struct flow_name *naming_learned(const struct naming *naming, const struct ip_addr *client,
+				 const struct ip_addr *addr);

@@ -13,7 +13,7 @@
 #include "lib/base/file.h"
 #include "lib/base/log.h"
 
-static const char *const paths[] = { "/v1/flows", "/v1/status", "/v1/explain" };
+static const char *const paths[] = { "/v1/flows", "/v1/status", "/v1/explain", "/v1/fqdn" };
 
 static struct api *readers_api;
 

@@ -32,6 +32,7 @@ int block_reserve(struct policies *policies, const struct installed_set *set,
 		copy_old_block(policies, set, class, &entries);
 	else
 		rule_set_compile(&set->rules, seen_as->id, &seen_as->matches, &entries);
+	set_names_compile(&set->rules, &set->names, seen_as->id, &seen_as->matches, &entries);
 	error = rule_table_reserve(&policies->rule_table, set->id, class->id, entries);
 	return error ? table_refused(policies, TABLE_RULES, error) : 0;
 }

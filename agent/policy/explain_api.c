@@ -7,6 +7,7 @@
 
 #include "agent/core/api.h"
 #include "agent/cluster/cluster.h"
+#include "agent/datapath/names.h"
 #include "agent/policy/reconcile.h"
 #include "lib/policy/explain.h"
 
@@ -24,6 +25,14 @@ struct question {
 	struct question *prev, *next;
 };
 
+static void list_learned(void *datapath, const struct ip_addr *pod, struct learned_names *out)
+{
+	struct endpoint_value endpoint;
+
+	if (!table_get(datapath, TABLE_ENDPOINTS, pod, &endpoint))
+		datapath_learned_names(datapath, endpoint.ifindex, out);
+}
+
 static void answer(const struct explainer *explainer, struct api_request *request)
 {
 	struct local_pods local_pods = policies_local_pods(explainer->agent->policies);
@@ -36,6 +45,8 @@ static void answer(const struct explainer *explainer, struct api_request *reques
 		.to = api_query(request, "to") ?: "",
 		.port = api_query(request, "port") ?: "",
 		.ipv6 = strcmp(api_query(request, "ipv6") ?: "", "true") == 0,
+		.list_learned = list_learned,
+		.context = explainer->agent->datapath,
 	};
 	struct parse_error problem;
 	cJSON *reply;

@@ -84,7 +84,8 @@ bool garbage_has_work(const struct policies *policies)
 {
 	const struct garbage *garbage = &policies->garbage;
 
-	if (policies->rule_table.released || garbage->table_refused)
+	if (policies->rule_table.released || garbage->table_refused || policies->automata_freed ||
+	    policies->automata_cursor.started)
 		return true;
 	return garbage->period ? grace_is_over(policies) : garbage->due || garbage->reclaim_cycles;
 }
@@ -119,7 +120,8 @@ int garbage_step(struct policies *policies, uint64_t deadline_ns)
 
 	if (garbage->period && grace_is_over(policies) && collect(policies, deadline_ns))
 		return RECONCILE_MORE;
-	if (rule_table_delete_released(&policies->rule_table, deadline_ns))
+	if (rule_table_delete_released(&policies->rule_table, deadline_ns) ||
+	    automata_sweep(policies, deadline_ns))
 		return RECONCILE_MORE;
 	/* Retiring a selector leaves more classes unused, so that comes first. */
 	if (!garbage->period && !policies->unscanned.count)

@@ -241,6 +241,9 @@ static int write_binding(struct policies *policies, struct policy_member *member
 
 	if (namespace_loses_imds(&policies->settings, sandbox->namespace))
 		binding.flags = ENDPOINT_NO_IMDS;
+	if (sets[EGRESS])
+		binding.flags |= sets[EGRESS]->inherited ? member->binding.flags & POLICY_NAME_FLAGS
+							 : sets[EGRESS]->names.flags;
 	if (!member->candidate_until && (binding.ingress_set != member->binding.ingress_set ||
 					 binding.egress_set != member->binding.egress_set ||
 					 binding.flags != member->binding.flags))

@@ -6,6 +6,7 @@
 #include "agent/core/agent.h"
 #include "lib/http/metrics.h"
 #include "agent/cluster/cluster.h"
+#include "agent/datapath/names.h"
 #include "agent/host/host.h"
 #include "agent/policy/audit.h"
 #include "agent/policy/reconcile.h"
@@ -193,6 +194,7 @@ static void read_settings(struct agent *agent, struct policy_settings *settings)
 	const struct config *config = agent->config;
 
 	settings->audit_annotations = config_bool(config, "policy.auditAnnotations");
+	settings->name_salt = datapath_name_settings(agent->datapath)->salt;
 	settings->audit_all = config_bool(config, "policy.auditAll");
 	settings->audit_cilium = leftovers_need_audit(agent);
 	settings->node_name = agent->node_name;

@@ -26,7 +26,8 @@ struct policy_binding {
 	uint16_t flags; /* within POLICY_ENDPOINT_FLAGS */
 };
 
-#define POLICY_ENDPOINT_FLAGS ENDPOINT_NO_IMDS
+#define POLICY_NAME_FLAGS (ENDPOINT_NAME_RULES | ENDPOINT_DNS_RULES | ENDPOINT_DNS_FILTER)
+#define POLICY_ENDPOINT_FLAGS (ENDPOINT_NO_IMDS | POLICY_NAME_FLAGS)
 
 /* Everything is copied. */
 struct policy_sandbox {

@@ -167,6 +167,11 @@ void failure_describe(const struct policies *policies, const struct failure *fai
 	const struct policy_tables *tables = &policies->tables;
 	const char *name = table_name(failure->table);
 
+	if (failure->error == -E2BIG && failure->table == TABLE_PATTERNS) {
+		snprintf(out, POLICY_ERROR_MAX,
+			 "the DNS name patterns of one pod's policies overlap in too many ways");
+		return;
+	}
 	if (failure->error != -ENOSPC) {
 		snprintf(out, POLICY_ERROR_MAX, "writing to the table of %s failed: %s", name,
 			 strerror(-failure->error));

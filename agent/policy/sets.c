@@ -46,6 +46,7 @@ struct installed_set *set_for(struct policies *policies, const struct ip_owner *
 	struct rule_set rules =
 		rule_set_select(policies->store, &policies->settings, subject, direction);
 	struct installed_set *set = rules.policies.count ? set_find(policies, &rules) : NULL;
+	struct set_names names;
 	uint64_t digest;
 
 	if (set || !rules.policies.count) {
@@ -53,11 +54,14 @@ struct installed_set *set_for(struct policies *policies, const struct ip_owner *
 		return set;
 	}
 	rule_set_build(&rules, selectors, &policies->decisions);
-	digest = rules.digest;
+	names = set_names_of(&rules, policies->settings.name_salt);
+	digest = names.flags ? digest_number(rules.digest, names.digest) : rules.digest;
 	while ((uint32_t)digest == RULE_SET_NONE || set_by_id(policies, (uint32_t)digest))
 		digest = digest_number(digest, 0);
 	set = set_new(policies, (uint32_t)digest);
 	set->rules = rules;
+	set->names = names;
+	automaton_get(policies, names.automaton);
 	return set;
 }
 
@@ -73,6 +77,11 @@ struct installed_set *set_inherit(struct policies *policies, uint32_t id)
 	for (size_t i = 0; i < set->old_entries.count; i++)
 		policies->inherited->restricts |=
 			set->old_entries.items[i].key.peer_class == CLASS_QUARANTINE;
+	for (size_t i = 0; i < set->old_entries.count; i++) {
+		if (set->old_entries.items[i].key.variant == VARIANT_AUTOMATON)
+			set->names.automaton = set->old_entries.items[i].decision;
+	}
+	automaton_get(policies, set->names.automaton);
 	return set;
 }
 
@@ -81,6 +90,7 @@ void set_free(struct policies *policies, struct installed_set *set)
 	for (size_t i = 0; set->state != SET_NEW && i < set->rules.selectors.count; i++)
 		selector_release(policies, set->rules.selectors.items[i]);
 	set_unpin(policies, set);
+	automaton_put(policies, set->names.automaton);
 	rule_table_release_set(&policies->rule_table, set->id);
 	if (policies->new_class_next_set == set)
 		policies->new_class_next_set = set->next;
@@ -149,8 +159,12 @@ static bool is_unfinished(const struct installed_set *set)
 static void set_advance(struct policies *policies, struct installed_set *set, uint64_t deadline_ns)
 {
 	struct peer_class *class = set->last_class ? set->last_class->next : policies->classes;
-	int result;
+	int result = automaton_write(policies, set, deadline_ns);
 
+	if (result < 0)
+		set_fail(set, policies->failure);
+	if (result)
+		return;
 	if (!class) {
 		set->last_class = NULL;
 		set->state++;

@@ -31,6 +31,7 @@
 #include "agent/policy/rule_table.h"
 #include "lib/policy/classify.h"
 #include "lib/policy/digest.h"
+#include "lib/policy/names/variants.h"
 
 struct failure {
 	int error;	  /* 0 if all is well */
@@ -59,6 +60,7 @@ enum set_state {
 struct installed_set {
 	struct installed_set *prev, *next;
 	struct rule_set rules;
+	struct set_names names;
 	uint32_t id;
 	uint32_t users;	  /* members that are bound to it, or are going to be */
 	uint32_t leavers; /* members that are bound to it, and may be about to change sets */
@@ -178,6 +180,10 @@ struct policies {
 	struct decisions decisions;
 	struct rule_table rule_table;
 
+	struct hash_index automata;
+	bool automata_freed; /* so weft_patterns may have chunks that nobody needs */
+	struct table_cursor automata_cursor;
+
 	struct policy_member *members, *next_to_plan;
 	struct installed_set *sets;
 	uint32_t leavers, pins; /* of all sets */
@@ -213,6 +219,20 @@ static inline int table_refused(struct policies *policies, enum table table, int
 }
 
 /* Each file below uses only those before it. */
+
+/* ---- automata.c ---- */
+
+/* Both accept the id 0. */
+void automaton_get(struct policies *policies, uint32_t id);
+void automaton_put(struct policies *policies, uint32_t id);
+
+/* Compiles and writes the set's automaton, if it has one and that has not been done. */
+int automaton_write(struct policies *policies, const struct installed_set *set,
+		    uint64_t deadline_ns);
+int automata_sweep(struct policies *policies, uint64_t deadline_ns);
+
+/* Returns whether it had to repair something, or a negative errno. */
+int automata_verify(const struct policies *policies);
 
 /* ---- classes.c ---- */
 

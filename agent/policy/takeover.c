@@ -129,7 +129,8 @@ static void adopt(struct policies *policies, struct policy_member *member, enum 
 	set->state = SET_COMPLETE;
 	/* Its entries are there already, unless the table itself is new. */
 	for (const struct peer_class *class = policies->classes; class; class = class->next) {
-		if (block_write(policies, set, class, NO_DEADLINE) == 0)
+		if (automaton_write(policies, set, NO_DEADLINE) == 0 &&
+		    block_write(policies, set, class, NO_DEADLINE) == 0)
 			continue;
 		log_warn("the rules of pod %s/%s could not be put back: it is isolated for now",
 			 member->sandbox.namespace, member->sandbox.name);
@@ -171,4 +172,5 @@ void takeover_end(struct policies *policies)
 			guard_release(policies, peer);
 	}
 	policies->taking_over = false;
+	policies->automata_freed = true;
 }

@@ -63,7 +63,11 @@ int policies_verify(struct policies *policies, bool restart, uint64_t deadline_n
 
 		if (result)
 			return result;
-		verification->repaired = policies->rule_table.repaired << TABLE_RULES;
+		result = automata_verify(policies);
+		if (result < 0)
+			return result;
+		verification->repaired =
+			policies->rule_table.repaired << TABLE_RULES | result << TABLE_PATTERNS;
 		verification->stage++;
 	}
 	while (verification->stage != VERIFY_MISSING || verification->next_peer) {

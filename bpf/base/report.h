@@ -70,7 +70,16 @@ WEFT_INLINE void event_describe_packet(struct flow_event *event, enum event_type
 	event_add_headers(event, &pkt->head);
 }
 
-WEFT_INLINE void report_drop(const struct __sk_buff *skb, struct packet *pkt, __u32 why)
+/* Sends pkt->event with the start of the packet's payload, which must not be empty. */
+WEFT_INLINE void report_with_payload(struct __sk_buff *skb, struct packet *pkt)
+{
+	__u64 size = verifier_bound(skb->len - pkt->head.payload_off, DNS_PAYLOAD_MAX);
+
+	if (!bpf_skb_load_bytes(skb, pkt->head.payload_off, pkt->event.payload, size))
+		report_send(&pkt->event, sizeof(pkt->event.flow) + size);
+}
+
+WEFT_INLINE void report_drop(struct __sk_buff *skb, struct packet *pkt, __u32 why)
 {
 	struct counters *counters = counters_get();
 	struct flow_event *event = &pkt->event.flow;
@@ -91,7 +100,10 @@ WEFT_INLINE void report_drop(const struct __sk_buff *skb, struct packet *pkt, __
 		event->egress = pkt->egress;
 		event->ingress = pkt->ingress;
 	}
-	report_send(event, sizeof(*event));
+	if (why == DROP_DNS_QUERY_DENIED)
+		report_with_payload(skb, pkt);
+	else
+		report_send(event, sizeof(*event));
 }
 
 WEFT_INLINE bool is_dns(const struct packet *pkt)
@@ -100,6 +112,8 @@ WEFT_INLINE bool is_dns(const struct packet *pkt)
 	const struct tuple *out = &pkt->conn.out;
 	const __be16 port = bpf_htons(DNS_PORT);
 
+	if (pkt->conn.flags & CONN_DNS_RULE)
+		return true;
 	if (pkt->conn.flags & CONN_REPLY)
 		return in->sport == port || out->sport == port;
 	return in->dport == port || out->dport == port;
@@ -111,7 +125,6 @@ SUBPROG weft_report_dns(struct __sk_buff *skb)
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	const struct headers *head;
-	__u64 size;
 
 	if (!pkt || !node || !(node->flags & NODE_REPORT_DNS))
 		return 0;
@@ -126,9 +139,6 @@ SUBPROG weft_report_dns(struct __sk_buff *skb)
 	}
 
 	event_describe_packet(&pkt->event.flow, EVENT_DNS, skb, pkt);
-	size = skb->len - head->payload_off;
-	size = verifier_bound(size, DNS_PAYLOAD_MAX);
-	if (!bpf_skb_load_bytes(skb, head->payload_off, pkt->event.payload, size))
-		report_send(&pkt->event, sizeof(pkt->event.flow) + size);
+	report_with_payload(skb, pkt);
 	return 0;
 }

@@ -46,7 +46,7 @@ WEFT_INLINE int flow_resolve(struct __sk_buff *skb, struct packet *pkt)
 		return why;
 	why = weft_flow_route(skb);
 	if (why)
-		return why;
+		return egress_explain_drop(why);
 	why = weft_flow_check_policy();
 	if (why)
 		return why;

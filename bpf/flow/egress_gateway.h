@@ -97,7 +97,7 @@ SUBPROG weft_egress_choose(void)
 
 /*
  * The step of weft_flow_route() for a destination that is no local pod. OUTCOME_PASS means that the
- * flow takes no gateway. A flow that network policy denies is dropped for that reason.
+ * flow takes no gateway.
  */
 WEFT_INLINE int egress_route(struct __sk_buff *skb, const struct packet *pkt, struct flow *flow)
 {
@@ -107,8 +107,6 @@ WEFT_INLINE int egress_route(struct __sk_buff *skb, const struct packet *pkt, st
 		why = weft_egress_choose();
 		if (why == OUTCOME_PASS)
 			flow->orig.flags &= ~CONN_EGRESS_GATEWAY;
-		else if (why)
-			why = weft_flow_check_policy() ?: why;
 	} else if (!(flow->orig.flags & CONN_EGRESS_GATEWAY)) {
 		why = OUTCOME_PASS;
 	} else if (!egress_may_reach(flow)) {
@@ -121,6 +119,15 @@ WEFT_INLINE int egress_route(struct __sk_buff *skb, const struct packet *pkt, st
 		return why;
 	why = weft_next_hop_resolve(skb, true);
 	return why == OUTCOME_PASS ? DROP_FIB_LOOKUP_FAILED : why;
+}
+
+/*
+ * Takes the drop of weft_flow_route(). A flow that network policy denies is dropped for that
+ * reason. This is no part of routing, because calls would then nest too deep.
+ */
+WEFT_INLINE int egress_explain_drop(int why)
+{
+	return why == DROP_NO_EGRESS_GATEWAY ? weft_flow_check_policy() ?: why : why;
 }
 
 /* Whether revalidation has given a connection another gateway or address, or taken it off one. */

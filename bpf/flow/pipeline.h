@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "bpf/dns/inspect.h"
 #include "bpf/flow/fragment.h"
 #include "bpf/flow/icmp_error.h"
 #include "bpf/flow/update.h"
@@ -137,7 +138,9 @@ SUBPROG weft_drop(struct __sk_buff *skb, int why)
 	report_drop(skb, pkt, why);
 	if (link_ensure_header(skb, pkt))
 		return TC_ACT_SHOT;
-	return reject_build(skb, pkt, node, why) ? send_back(skb, pkt, node) : TC_ACT_SHOT;
+	if (is_dns_drop(why) ? weft_dns_refuse(skb) : reject_build(skb, pkt, node, why))
+		return send_back(skb, pkt, node);
+	return TC_ACT_SHOT;
 }
 
 /* A packet that passes gets TC_ACT_UNSPEC, so that other software's filters still run. */
@@ -163,6 +166,8 @@ WEFT_INLINE int pipeline(struct __sk_buff *skb, struct packet *pkt, const struct
 		fast_path_apply(skb, pkt, conn);
 	else
 		why = slow_path(skb, pkt);
+	if (!why)
+		why = dns_inspect(skb, pkt, hook);
 	if (!why)
 		why = forward_packet(skb, pkt, node, hook);
 	return tc_action(skb, why);

@@ -53,7 +53,7 @@ WEFT_INLINE int flow_revalidate(struct __sk_buff *skb, struct packet *pkt, bool 
 		orig->ifindex = 0;
 	why = weft_flow_route(skb);
 	if (why)
-		return via == VIA_POD ? OUTCOME_ABSENT : why;
+		return via == VIA_POD ? OUTCOME_ABSENT : egress_explain_drop(why);
 	if (orig->via != via || (via == VIA_POD && orig->ifindex != ifindex))
 		return OUTCOME_ABSENT;
 	return weft_flow_check_policy();

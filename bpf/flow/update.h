@@ -42,7 +42,7 @@ WEFT_INLINE bool must_check_backend(const struct packet *pkt, const struct conn_
 SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 {
 	const struct node_state *node = node_get();
-	struct conn_value *conn, *reverse, *orig;
+	struct conn_value *conn, *reverse, *orig, *reply;
 	struct packet *pkt = packet_state();
 	const struct conn_value *resolved;
 	struct conn_key reverse_key;
@@ -62,13 +62,17 @@ SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 	if (conn->flags & CONN_REPLY) {
 		flow->key = reverse_key;
 		orig = reverse;
+		reply = conn;
 		resolved = &flow->reply;
 	} else {
 		flow->key = pkt->head.key;
 		orig = conn;
+		reply = reverse;
 		resolved = &flow->orig;
 	}
 	conn_copy_forwarding(&flow->orig, orig);
+	flow->orig.orig.start_ns = orig->orig.start_ns;
+	flow->reply.reply.name_pattern = reply->reply.name_pattern;
 	why = flow_revalidate(skb, pkt, must_check_backend(pkt, orig));
 	if (why)
 		return is_syn_or_init(&pkt->head) ? OUTCOME_ABSENT : why;
@@ -77,6 +81,8 @@ SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 
 	conn->peer = resolved->peer;
 	conn->flags = (conn->flags & ~CONN_CAPTURE) | (resolved->flags & CONN_CAPTURE);
+	conn->flags = (conn->flags & ~CONN_DNS_RULE) | (resolved->flags & CONN_DNS_RULE);
+	reply->reply.name_pattern = flow->reply.reply.name_pattern;
 	if (conn->via == VIA_POD)
 		mac_copy(conn->mac, resolved->mac);
 	conn->generation = pkt->generation;
@@ -86,7 +92,7 @@ SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 	orig->orig.egress = pkt->egress;
 	orig->orig.ingress = pkt->ingress;
 	if (verdict_changed)
-		update_report(node, pkt, &flow->key, orig, orig == conn ? reverse : conn);
+		update_report(node, pkt, &flow->key, orig, reply);
 	return 0;
 }
 

@@ -74,6 +74,8 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 			why = weft_gateway_icmp_error(skb);
 	}
 	if (!why)
+		why = dns_inspect(skb, pkt, HOOK_FROM_POD);
+	if (!why)
 		why = forward_packet(skb, pkt, node, HOOK_FROM_POD);
 	return tc_action(skb, why);
 }

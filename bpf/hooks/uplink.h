@@ -47,8 +47,9 @@ WEFT_INLINE int uplink_decapsulate(struct __sk_buff *skb, struct packet *pkt,
 		 pkt->conn.via != VIA_POD)
 		return OUTCOME_PASS;
 
-	if (is_dns(pkt))
-		weft_report_dns(skb);
+	why = dns_inspect(skb, pkt, HOOK_FROM_TUNNEL);
+	if (why)
+		return why;
 	why = tunnel_remove_header(skb, &pkt->head);
 	if (why)
 		return why;

@@ -282,8 +282,6 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 	if (oversized && !weft_wireguard_takes_oversized() &&
 	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
-	if (is_dns(pkt))
-		weft_report_dns(skb);
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
 		return DROP_PACKET_REWRITE_FAILED;
 	why = rewrite(skb, pkt, routed);

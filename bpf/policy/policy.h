@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "bpf/base/maps.h"
+#include "bpf/dns/connect.h"
 #include "bpf/net/parse.h"
 
 #define WIRESERVER_ADDR 0xa83f8110 /* 168.63.129.16 */
@@ -34,19 +34,6 @@ WEFT_INLINE int platform_check(const struct flow *flow, const struct node_state 
 	return platform_blocks(&flow->orig.out, flow->key.proto,
 			       flow->client.ifindex ? flow->client.flags & ENDPOINT_NO_IMDS
 						    : node->flags & NODE_BLOCK_IMDS);
-}
-
-/* Addresses that the policies of this node's pods treat alike share a class. */
-WEFT_INLINE __u32 peer_class(const struct ip_addr *peer)
-{
-	const __u32 *found = bpf_map_lookup_elem(&weft_peers, peer);
-	struct ip_prefix key;
-
-	if (found)
-		return *found;
-	key = (struct ip_prefix){ .bits = ADDR_BITS, .addr = *peer };
-	found = bpf_map_lookup_elem(&weft_prefixes, &key);
-	return found ? *found : CLASS_ANY;
 }
 
 /* What the rules take as the flow's port: ICMP's type, or 0 if it has neither. */
@@ -82,19 +69,12 @@ WEFT_INLINE __u32 policy_decide_for_host(__u32 set, __u8 proto, __be16 port)
 /* Looks a peer and a port up in a pod's rule set, and returns a DECISION(). */
 WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 proto, __be16 port)
 {
-	struct rule_key key = { .bits = RULE_BITS_PORT, .set = set, .proto = proto };
-	const __u32 *decision;
+	struct rule_key key;
 
 	if (set == RULE_SET_NONE)
 		return DECISION(VERDICT_ALLOW, 0);
-	__builtin_memcpy(key.port, &port, sizeof(port));
-	key.peer_class = peer_class(peer);
-	decision = bpf_map_lookup_elem(&weft_rules, &key);
-	if (!decision && key.peer_class != CLASS_ANY) {
-		key.peer_class = CLASS_ANY;
-		decision = bpf_map_lookup_elem(&weft_rules, &key);
-	}
-	return decision ? *decision : DECISION(VERDICT_ISOLATED, 0);
+	rule_key_fill(&key, set, peer, proto, port);
+	return rules_find(&key);
 }
 
 /* A pod that reaches itself through a Service. */
@@ -136,6 +116,7 @@ SUBPROG weft_flow_check_policy(void)
 	port = policy_port(flow);
 	decision = policy_decide(flow->client.egress_set, &flow->orig.out.daddr, flow->key.proto,
 				 port);
+	decision = flow_decide_names(flow, port, decision);
 	why = policy_enforce(&pkt->egress, decision, flow_is_hairpin(flow));
 	if (why)
 		return why;

@@ -58,6 +58,7 @@ enum conn_flag {
 	CONN_CAPTURE = 1 << 4,	 /* the pod is reached through its veth: see ENDPOINT_CAPTURE */
 	CONN_KEEPS_SOURCE = 1 << 5, /* from format 1, which masqueraded only on uplinks */
 	CONN_EGRESS_GATEWAY = 1 << 6,
+	CONN_DNS_RULE = 1 << 7, /* a rule about DNS queries applies, whatever the port is */
 };
 
 /* TCP's state, simplified. It selects the timeout. */
@@ -139,7 +140,8 @@ struct conn_value {
 		struct {
 			__u64 last_ns; /* exact for TCP that closed, otherwise within a tick */
 			__u32 handshake_us;
-			__u32 pad[3];
+			__u32 name_pattern; /* that allowed it; odd if the resolver was trusted */
+			__u32 pad[2];
 		} reply;
 	};
 };

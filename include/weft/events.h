@@ -63,8 +63,8 @@ struct socket_lb_event {
 #define DNS_PAYLOAD_MAX 1232
 
 /*
- * A pod's packet to or from port 53. The record ends with the payload, which over TCP starts with
- * DNS's length prefix.
+ * A pod's packet to or from port 53, or a query that was refused. The record ends with the payload,
+ * which over TCP starts with DNS's length prefix.
  */
 struct dns_event {
 	struct flow_event flow;

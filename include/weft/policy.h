@@ -20,19 +20,31 @@
 /* The protocol that is looked up, with port 0, for a fragment that arrives before the first. */
 #define RULE_PROTO_FRAGMENT 44
 
+/* A set with rules about DNS names has further entries, each for a part of its rules. */
+enum rule_variant {
+	VARIANT_WHOLE,		   /* all rules, of which those by name match nothing */
+	VARIANT_AUTOMATON,	   /* one entry, whose value is the id in weft_patterns */
+	VARIANT_UNFILTERED,	   /* without the rules that allow only some queries */
+	VARIANT_RESOLVERS,	   /* only the rules about queries, which name trusted resolvers */
+	VARIANT_CLUSTER_RESOLVERS, /* those of them that are cluster-wide */
+	VARIANT_OUTSIDE, /* allows every address outside the cluster, if a pattern needs to know */
+	VARIANT_FIRST_RULE, /* from here on: as if one rule's patterns had matched */
+};
+
 struct rule_key {
-	__u32 bits; /* 64 for every protocol, 72 for every port, 88 for one port */
+	__u32 bits; /* from RULE_BITS_CLASS, for every protocol, to RULE_BITS_PORT, for one port */
 	__u32 set;
 	__u32 peer_class;
+	__u32 variant; /* enum rule_variant */
 	__u8 proto;
 	__u8 port[2]; /* network order */
 	__u8 pad;
 };
-ASSERT_SIZE(rule_key, 16);
+ASSERT_SIZE(rule_key, 20);
 
-#define RULE_BITS_CLASS 64
-#define RULE_BITS_PROTO 72
-#define RULE_BITS_PORT 88
+#define RULE_BITS_CLASS 96
+#define RULE_BITS_PROTO 104
+#define RULE_BITS_PORT 120
 
 enum verdict {
 	VERDICT_ALLOW,

@@ -11,6 +11,9 @@ enum endpoint_flag {
 	ENDPOINT_CAPTURE = 1 << 2, /* deliver through the host end, where a packet socket sees it */
 	ENDPOINT_SHAPED = 1 << 6,  /* the same, because its ingress bandwidth is limited there */
 	ENDPOINT_EGRESS_CLOSED = 1 << 7, /* weft_egress has no room for it, so it stays inside */
+	ENDPOINT_NAME_RULES = 1 << 8,	 /* its egress set allows destinations by DNS name */
+	ENDPOINT_DNS_RULES = 1 << 9,	 /* it has rules about DNS queries */
+	ENDPOINT_DNS_FILTER = 1 << 10,	 /* some of which allow only certain names */
 };
 
 /* No policy applies in this direction. */

@@ -132,7 +132,7 @@ static void add_clauses(struct compiler *compiler, const struct set_rule *rule)
 	for (size_t i = 0; i < rule->rule->port_count; i++) {
 		const struct kube_rule_port *port = &rule->rule->ports[i];
 
-		if (port_filters_queries(port))
+		if (compiler->set->omits_filters && port_filters_queries(port))
 			continue;
 		if (port->name[0])
 			add_named_port(compiler, clause, port);

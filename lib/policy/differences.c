@@ -15,13 +15,15 @@ static void add(cJSON **list, const char *text)
 
 static const char *unsupported_part(const struct kube_rule *rule)
 {
-	for (size_t i = 0; i < rule->peer_count; i++) {
-		if (rule->peers[i].kind == KUBE_PEER_DOMAINS && !peer_traits(&rule->peers[i]))
-			return rule->place ? "toFQDNs" : "domainNames";
-	}
-	for (size_t i = 0; i < rule->port_count; i++) {
+	bool has_names = false;
+
+	for (size_t i = 0; i < rule->peer_count; i++)
+		has_names |= rule->peers[i].kind == KUBE_PEER_DOMAINS;
+	if (has_names && rule->action != KUBE_ACCEPT)
+		return "domainNames with another action than Accept";
+	for (size_t i = 0; has_names && i < rule->port_count; i++) {
 		if (port_filters_queries(&rule->ports[i]))
-			return "rules.dns";
+			return "rules.dns for resolvers that toFQDNs names";
 	}
 	return NULL;
 }

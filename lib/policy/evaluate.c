@@ -4,6 +4,9 @@
 #include <string.h>
 
 #include "lib/base/addr.h"
+#include "lib/policy/names/pattern.h"
+
+#define DNS_PORT 53
 
 enum match {
 	MATCH_NO,
@@ -66,6 +69,22 @@ static bool block_holds(const struct question *question, const struct kube_peer 
 	return prefix_contains(&block->cidr, addr);
 }
 
+static bool names_hold(const struct question *question, const struct applied_policy *applied,
+		       const struct kube_peer *peer)
+{
+	const struct learned_names *names = &question->connection->names;
+
+	if (names_are_outside(peer) && question->peer_is_inside)
+		return false;
+	for (size_t i = 0; i < names->count; i++) {
+		if (addr_equal(&names->items[i].addr, &question->peer.addr) &&
+		    (names->items[i].trusted || applied->policy->meta.namespace[0]) &&
+		    name_patterns_match(peer->domains, peer->domain_count, names->items[i].name))
+			return true;
+	}
+	return false;
+}
+
 static enum match match_peers(const struct question *question, const struct applied_policy *applied,
 			      const struct kube_rule *rule)
 {
@@ -76,6 +95,7 @@ static enum match match_peers(const struct question *question, const struct appl
 		const struct kube_peer *peer = &rule->peers[i];
 
 		if ((peer_traits(peer) & PEER_HAS_CIDR && block_holds(question, peer)) ||
+		    (peer_traits(peer) & PEER_HAS_NAMES && names_hold(question, applied, peer)) ||
 		    peer_selects(peer, applied->policy->meta.namespace, owner))
 			return MATCH_YES;
 		if (peer_traits(peer) & PEER_SELECTS_PODS && owner->unknown)
@@ -106,7 +126,8 @@ static enum match match_ports(const struct connection *connection, const struct 
 		const struct kube_rule_port *port = &rule->ports[i];
 
 		if ((port->protocol ? port->protocol != connection->protocol : !has_ports) ||
-		    port_filters_queries(port))
+		    (connection->query && port_filters_queries(port) &&
+		     !name_patterns_match(port->queries, port->query_count, connection->query)))
 			continue;
 		if (port->name[0]
 			    ? pod_names_port(connection->to.owner.pod, port->name, connection)
@@ -244,4 +265,26 @@ void evaluate(const struct store *store, const struct policy_settings *settings,
 	}
 	if (out->enforcement != ENFORCED && out->verdict != VERDICT_ALLOW)
 		out->verdict = VERDICT_AUDIT;
+}
+
+bool may_look_up(const struct store *store, const struct policy_settings *settings,
+		 const struct ip_owner *pod, const char *name)
+{
+	struct connection lookup = { .protocol = IPPROTO_UDP, .port = DNS_PORT, .query = name };
+	struct applied_policies policies = {};
+	bool isolated = false, accepted = false;
+	enum enforcement enforcement = policies_select(store, settings, pod, EGRESS, &policies);
+
+	/* Some resolver may have a port of that name. */
+	lookup.to.owner.unknown = true;
+	for (size_t i = 0; i < policies.count; i++) {
+		const struct kube_rules *rules = &policies.items[i].rules;
+
+		isolated |= policies.items[i].isolates;
+		for (size_t j = 0; j < rules->count; j++)
+			accepted |= rules->items[j].action == KUBE_ACCEPT &&
+				    match_ports(&lookup, &rules->items[j]) != MATCH_NO;
+	}
+	free(policies.items);
+	return accepted || !isolated || enforcement != ENFORCED;
 }

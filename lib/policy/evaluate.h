@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "lib/policy/names/learned.h"
 #include "lib/policy/select.h"
 #include "weft/maps.h"
 
@@ -17,8 +18,10 @@ struct connection {
 	struct flow_end from, to;
 	enum family family;
 	uint8_t protocol;
-	uint16_t port;	    /* ICMP's type, and 0 for another protocol without ports */
-	bool from_own_node; /* on ingress: only a deny that names the host can stop it */
+	uint16_t port;		    /* ICMP's type, and 0 for another protocol without ports */
+	bool from_own_node;	    /* on ingress: only a deny that names the host can stop it */
+	struct learned_names names; /* what the client has looked up */
+	const char *query; /* the name that it asks a resolver for; NULL to judge just the flow */
 };
 
 enum outcome {
@@ -50,6 +53,10 @@ struct evaluation {
 void evaluate(const struct store *store, const struct policy_settings *settings,
 	      const struct connection *connection, enum direction direction,
 	      struct evaluation *out);
+
+/* False if the pod is isolated, and no rule accepts a query for the name, to whichever resolver. */
+bool may_look_up(const struct store *store, const struct policy_settings *settings,
+		 const struct ip_owner *pod, const char *name);
 
 /* An address in a pod range that the store knows nothing about counts as an unknown pod. */
 struct flow_end flow_end_at(const struct store *store, const struct policy_settings *settings,

@@ -146,7 +146,7 @@ static void add_policies(cJSON *list, const struct evaluation *evaluation, enum 
 
 static void note_caveats(struct report *report, const struct evaluation *evaluation)
 {
-	if (evaluation->lacked_address)
+	if (evaluation->lacked_address && !report->scenario->name[0])
 		note(report,
 		     "A pod has no address here, so only a block of every address matches it.");
 	for (size_t i = 0; i < evaluation->policies.count; i++) {
@@ -309,13 +309,48 @@ static void follow_source_nat(struct report *report, struct path *path)
 	}
 }
 
+/* The name that was asked about, and those under which the source has looked the address up. */
+static void add_dns_names(struct report *report, const cJSON *destination, const struct target *to)
+{
+	const struct scenario *scenario = report->scenario;
+	cJSON *json = (cJSON *)destination, *list = NULL;
+
+	if (scenario->name[0])
+		cJSON_AddStringToObject(json, "name", scenario->name);
+	if (scenario->name[0] && addr_is_unset(&to->end.addr)) {
+		note(report,
+		     "This assumes that a trusted resolver gives the pod an address for %s outside the cluster, which only a block of every address matches.",
+		     scenario->name);
+		return;
+	}
+	for (size_t i = 0; i < scenario->names.count; i++) {
+		if (!addr_equal(&scenario->names.items[i].addr, &to->end.addr))
+			continue;
+		list = list ?: cJSON_AddArrayToObject(json, "learnedNames");
+		cJSON_AddItemToArray(list, cJSON_CreateString(scenario->names.items[i].name));
+	}
+}
+
+/* A name is of no use to a pod that cannot look it up. */
+static void note_lookup(struct report *report)
+{
+	const struct explain_query *query = report->query;
+	const struct scenario *scenario = report->scenario;
+
+	if (scenario->name[0] && scenario->from.end.owner.namespace &&
+	    !may_look_up(query->store, query->settings, &scenario->from.end.owner, scenario->name))
+		note(report, "No rule lets the pod ask a resolver for %s, so its lookup fails.",
+		     scenario->name);
+}
+
 static cJSON *follow(struct report *report, const struct target *to)
 {
 	const struct scenario *scenario = report->scenario;
 	const struct flow_end *from = &scenario->from.end;
 	struct path path = {
 		.to = to,
-		.connection = { *from, to->end, scenario->family, scenario->protocol, to->port },
+		.connection = { *from, to->end, scenario->family, scenario->protocol, to->port,
+				.names = scenario->names },
 		.json = cJSON_CreateObject(),
 		.to_itself = from->owner.pod && from->owner.pod == to->end.owner.pod,
 	};
@@ -326,6 +361,7 @@ static cJSON *follow(struct report *report, const struct target *to)
 	path.connection.from_own_node = !from->owner.namespace && target_node(&scenario->from)[0] &&
 					target_node(&scenario->from) == target_node(to);
 	add_target(report, path.json, "destination", to);
+	add_dns_names(report, json_get(path.json, "destination"), to);
 	path.reason = admits_source(scenario)
 			      ? platform_block(report->query->settings, &path.connection)
 			      : "DENIED_BY_LB_SRC_RANGE_CHECK";
@@ -354,6 +390,7 @@ static cJSON *write_report(struct report *report)
 
 	for (size_t i = 0; i < scenario->to.count; i++)
 		cJSON_AddItemToArray(paths, follow(report, &scenario->to.items[i]));
+	note_lookup(report);
 	if (!scenario->to.count)
 		report->reason = "SERVICE_BACKEND_NOT_FOUND";
 
@@ -408,6 +445,7 @@ int explain(const struct explain_query *query, cJSON **out, struct parse_error *
 			json = must(write_report(&report));
 		}
 		free(scenario.to.items);
+		free(scenario.names.items);
 		if (err)
 			return err;
 		if (!answer || (report.reason && !dropped)) {

@@ -7,6 +7,7 @@
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
 #include "lib/policy/explain_names.h"
+#include "lib/policy/names/pattern.h"
 #include "lib/service/backends.h"
 
 /* An address, a Service or one pod, before the family is chosen. */
@@ -282,6 +283,44 @@ static int add_backends(const struct explain_query *query, struct scenario *out,
 	return 0;
 }
 
+bool explain_is_dns_name(const char *text)
+{
+	return strchr(text, '.') && !strpbrk(text, "/:") && text[strspn(text, "0123456789.")];
+}
+
+/* The addresses that the source has for the name. Without any, one that stands for them all. */
+static void add_named_addresses(const struct explain_query *query, struct scenario *out)
+{
+	struct learned_name assumed = { .trusted = true };
+
+	for (size_t i = 0; i < out->names.count; i++) {
+		const struct learned_name *learned = &out->names.items[i];
+
+		if (strcmp(learned->name, out->name) == 0 &&
+		    addr_family(&learned->addr) == out->family)
+			must_push(&out->to, make_target(query, NULL, &learned->addr, out->port));
+	}
+	array_sort_unique(out->to.items, out->to.count, target_compare);
+	if (out->to.count)
+		return;
+	memcpy(assumed.name, out->name, sizeof(assumed.name));
+	must_push(&out->names, assumed);
+	must_push(&out->to, { .port = out->port });
+}
+
+static int lookup_destination(const struct explain_query *query, struct scenario *scenario,
+			      struct lookup *out, struct parse_error *error)
+{
+	if (!explain_is_dns_name(query->to))
+		return lookup_name(query->store, query->to, out, error);
+	out->text = query->to;
+	if (!name_normalize(scenario->name, query->to))
+		return parse_fail(error, -EINVAL, 0,
+				  "\"%s\": expected one DNS name, of letters, digits, - and _",
+				  query->to);
+	return 0;
+}
+
 int scenario_resolve(const struct explain_query *query, size_t source, struct scenario *out,
 		     struct parse_error *error)
 {
@@ -297,7 +336,7 @@ int scenario_resolve(const struct explain_query *query, size_t source, struct sc
 	err = lookup_name(query->store, query->from, &sources, error);
 	if (err)
 		return err;
-	err = lookup_name(query->store, query->to, &destinations, error);
+	err = lookup_destination(query, out, &destinations, error);
 	if (err)
 		return err;
 	if (sources.service)
@@ -313,6 +352,12 @@ int scenario_resolve(const struct explain_query *query, size_t source, struct sc
 		out->protocol = out->family == FAMILY_V4 ? IPPROTO_ICMP : IPPROTO_ICMPV6;
 	out->from = make_target(query, from.pod, &from.addr[out->family], 0);
 	out->source_count = sources.pods.count ?: 1;
+	if (query->list_learned)
+		query->list_learned(query->context, &out->from.end.addr, &out->names);
+	if (out->name[0]) {
+		add_named_addresses(query, out);
+		return 0;
+	}
 	out->service = to.service;
 	if (!to.service && !to.pod)
 		find_service_at(query->store, &to.addr[out->family], out);

@@ -22,6 +22,9 @@ struct scenario {
 	uint8_t protocol;
 	uint16_t port;
 
+	char name[NAME_TEXT_MAX + 1]; /* if the destination is a DNS name */
+	struct learned_names names;   /* the source's, or else that name without an address */
+
 	const struct kube_service *service;
 	const struct kube_node *entry_node; /* whose NodePort it is */
 	bool external;			    /* by any address but the ClusterIP */
@@ -29,8 +32,8 @@ struct scenario {
 };
 
 /*
- * Resolves the query for one of the source's pods, counted from 0. The caller frees out->to.items,
- * after a failure too.
+ * Resolves the query for one of the source's pods, counted from 0. The caller frees out->to.items
+ * and out->names.items, after a failure too.
  */
 int scenario_resolve(const struct explain_query *query, size_t source, struct scenario *out,
 		     struct parse_error *error);

@@ -1,5 +1,9 @@
 #include "lib/policy/rule_set.h"
 
+#include <string.h>
+
+#include "lib/base/addr.h"
+#include "lib/base/intern.h"
 #include "lib/policy/digest.h"
 
 static bool policies_name_port(const struct applied_policies *policies, const char *name)
@@ -108,6 +112,25 @@ static struct peer_selector *add_rule_selectors(struct rule_set *set, struct has
 	return peers;
 }
 
+/* The selector of every address outside the cluster, to which Cilium's names are confined. */
+static void add_outside_selector(struct rule_set *set, struct hash_index *selectors)
+{
+	struct kube_rule world = { .action = KUBE_ACCEPT, .peer_count = FAMILY_COUNT };
+	struct kube_peer peers[FAMILY_COUNT];
+
+	memset(peers, 0, sizeof(peers));
+	for (enum family family = 0; family < FAMILY_COUNT; family++) {
+		struct ip_addr any = addr_wildcard(family);
+
+		peers[family].kind = KUBE_PEER_NETWORK;
+		peers[family].outside = true;
+		peers[family].cidr = prefix_make(&any, 0);
+	}
+	world.peers = must(intern_block(peers, sizeof(peers), NULL, 0));
+	set->outside = add_rule_selectors(set, selectors, &world, NULL);
+	intern_unref(world.peers);
+}
+
 static struct policy_ref ref_to(const struct applied_policy *applied, int rule)
 {
 	const struct kube_object *object = &applied->policy->meta;
@@ -123,7 +146,8 @@ static void add_rules(struct rule_set *set, struct hash_index *selectors,
 		const struct kube_rule *rule = &applied->rules.items[i];
 		struct policy_ref ref = ref_to(applied, kube_rule_index(&applied->rules, i));
 		struct set_rule added = { rule, .tier = applied->policy->tier,
-					  .action = rule->action, .dry_run = applied->dry_run };
+					  .action = rule->action, .dry_run = applied->dry_run,
+					  .cluster_wide = !ref.namespace[0] };
 
 		if (!rule_is_unsupported(rule)) {
 			added.all_traffic = rule->port_count == 0;
@@ -134,6 +158,8 @@ static void add_rules(struct rule_set *set, struct hash_index *selectors,
 		} else {
 			continue;
 		}
+		if (rule->peer_count && names_are_outside(rule->peers) && !set->outside)
+			add_outside_selector(set, selectors);
 		added.decision = decisions_get(decisions, &ref, 1);
 		must_push(&set->rules, added);
 	}

@@ -10,7 +10,8 @@ struct set_rule {
 	enum kube_tier tier;
 	enum kube_action action;
 	bool dry_run;
-	bool all_traffic; /* whatever its ports are */
+	bool cluster_wide; /* its policy has no namespace */
+	bool all_traffic;  /* whatever its ports are */
 	uint32_t decision;
 };
 
@@ -26,7 +27,9 @@ struct rule_set {
 	bool built;
 	ARRAY(, struct set_rule) rules;
 	ARRAY(, struct peer_selector *) selectors;
+	struct peer_selector *outside; /* one of those, if a rule has Cilium's DNS names */
 	bool selects_pods;
+	bool omits_filters; /* only in a copy, for VARIANT_UNFILTERED */
 	bool restricts;	    /* a Deny or Pass rule has a selector */
 	uint32_t isolation; /* the decision when no rule accepts; 0 if the pod is not isolated */
 	uint32_t trial_isolation; /* the same if the dry runs were enforced */

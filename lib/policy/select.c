@@ -17,7 +17,7 @@ static const unsigned int peer_kinds[KUBE_PEER_UNKNOWN + 1] = {
 	[KUBE_PEER_NODES] = PEER_SELECTS_NODES,	       [KUBE_PEER_HOST] = PEER_SELECTS_NODES,
 	[KUBE_PEER_REMOTE_NODES] = PEER_SELECTS_NODES, [KUBE_PEER_NOBODY] = PEER_NEEDS_NOTHING,
 	[KUBE_PEER_API_SERVER] = PEER_NEEDS_NOTHING,   [KUBE_PEER_SERVICES] = PEER_NEEDS_NOTHING,
-	[KUBE_PEER_CIDR_GROUPS] = PEER_NEEDS_NOTHING,
+	[KUBE_PEER_CIDR_GROUPS] = PEER_NEEDS_NOTHING,  [KUBE_PEER_DOMAINS] = PEER_HAS_NAMES,
 };
 
 unsigned int peer_traits(const struct kube_peer *peer)
@@ -136,8 +136,16 @@ bool peer_selects(const struct kube_peer *peer, const char *home, const struct i
 bool rule_is_unsupported(const struct kube_rule *rule)
 {
 	for (size_t i = 0; i < rule->peer_count; i++) {
-		if (!peer_traits(&rule->peers[i]))
+		unsigned int traits = peer_traits(&rule->peers[i]);
+
+		/* A pod that never looks a name up would escape a rule that denies it. */
+		if (!traits || (traits & PEER_HAS_NAMES && rule->action != KUBE_ACCEPT))
 			return true;
+		/* The dataplane finds a rule about queries by the resolver's class. */
+		for (size_t j = 0; traits & PEER_HAS_NAMES && j < rule->port_count; j++) {
+			if (port_filters_queries(&rule->ports[j]))
+				return true;
+		}
 	}
 	return false;
 }

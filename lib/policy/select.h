@@ -29,6 +29,8 @@ struct policy_settings {
 	const char *node_name;
 	const struct ip_addr *host_addrs;
 	size_t host_addr_count;
+
+	uint64_t name_salt; /* as in struct name_settings */
 };
 
 /* The pod or node that has an IP address; all zeroes for neither. The pointers are the store's. */
@@ -77,6 +79,7 @@ enum peer_trait {
 	PEER_SELECTS_NODES = 1 << 1, /* peer_selects() tests nodes */
 	PEER_HAS_CIDR = 1 << 2, /* it matches the addresses in `cidr` that are not in `except` */
 	PEER_NEEDS_NOTHING = 1 << 3, /* it is enforced without any of those */
+	PEER_HAS_NAMES = 1 << 4,     /* it matches by DNS name, which no peer class tells */
 };
 
 /* None, for a kind that cannot be enforced. */
@@ -90,7 +93,13 @@ bool peer_selects_namespace(const struct kube_peer *peer, const char *home,
 /* Whether a rule has a peer that cannot be enforced, and so must fail closed. */
 bool rule_is_unsupported(const struct kube_rule *rule);
 
-/* Whether a port accepts only some DNS queries. Such a port matches no packet. */
+/* Whether it has DNS names that match no pod and no node. Such a peer is alone in its rule. */
+static inline bool names_are_outside(const struct kube_peer *peer)
+{
+	return peer->domain_count && peer->domains[0].dialect == KUBE_NAMES_CILIUM;
+}
+
+/* Whether a port accepts only some DNS queries. */
 bool port_filters_queries(const struct kube_rule_port *port);
 
 /* Whether an ingress rule keeps even the pod's own node out, which only Cilium's denies do. */

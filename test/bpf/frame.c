@@ -52,6 +52,8 @@ struct recipe {
 	struct tuple tuple;
 	char words[256]; /* with a space at each end */
 	const char *quoted;
+	const void *payload; /* or NULL for a pattern */
+	size_t payload_size;
 	bool v6;
 };
 
@@ -184,7 +186,8 @@ static void build_tcp(struct transport *l4, const struct recipe *recipe)
 
 	for (const char *letter = recipe->words; *letter; letter++)
 		flags |= (*letter == 'S' ? TCP_SYN : 0) | (*letter == 'A' ? TCP_ACK : 0) |
-			 (*letter == 'F' ? TCP_FIN : 0) | (*letter == 'R' ? TCP_RST : 0);
+			 (*letter == 'F' ? TCP_FIN : 0) | (*letter == 'R' ? TCP_RST : 0) |
+			 (*letter == 'P' ? 0x08 : 0) | (*letter == 'U' ? 0x20 : 0);
 	l4->proto = IPPROTO_TCP;
 	l4->size = 20;
 	l4->check_off = 16;
@@ -243,7 +246,12 @@ static void build_header(struct transport *l4, const struct recipe *recipe)
 	}
 }
 
-/* A fragment is one half of a datagram of 64 bytes. */
+static size_t cut_of(const struct recipe *recipe)
+{
+	return number_of(recipe, "cut=", 32);
+}
+
+/* Without a payload, a fragment is one half of a datagram of 64 bytes. */
 static void build_transport(struct transport *l4, const struct recipe *recipe)
 {
 	bool fragment = has_word(recipe, "first") || has_word(recipe, "later");
@@ -254,6 +262,10 @@ static void build_transport(struct transport *l4, const struct recipe *recipe)
 	size = fragment ? 64
 			: number_of(recipe, "size=", ip_size + l4->size) - ip_size +
 				  number_of(recipe, "data=", 0);
+	if (recipe->payload) {
+		memcpy(l4->bytes + l4->size, recipe->payload, recipe->payload_size);
+		size = l4->size += recipe->payload_size;
+	}
 	for (; l4->size < size; l4->size++)
 		l4->bytes[l4->size] = l4->size * 7;
 	if (l4->proto == IPPROTO_UDP)
@@ -267,9 +279,9 @@ static void build_transport(struct transport *l4, const struct recipe *recipe)
 		      !check && l4->proto == IPPROTO_UDP ? 0xffff : check);
 	}
 	if (fragment)
-		l4->size = 32;
+		l4->size = has_word(recipe, "first") ? cut_of(recipe) : size - cut_of(recipe);
 	if (has_word(recipe, "later"))
-		memcpy(l4->bytes, l4->bytes + 32, 32);
+		memmove(l4->bytes, l4->bytes + cut_of(recipe), l4->size);
 }
 
 static size_t build_ipv4(uint8_t *ip, const struct recipe *recipe, const struct transport *l4,
@@ -282,7 +294,7 @@ static size_t build_ipv4(uint8_t *ip, const struct recipe *recipe, const struct 
 	put16(ip + 6, has_word(recipe, "nodf") ? 0 : 0x4000);
 	if (has_word(recipe, "first") || has_word(recipe, "later")) {
 		put16(ip + 4, 7);
-		put16(ip + 6, has_word(recipe, "first") ? 0x2000 : 32 / 8);
+		put16(ip + 6, has_word(recipe, "first") ? 0x2000 : cut_of(recipe) / 8);
 	}
 	ip[8] = ttl;
 	ip[9] = l4->proto;
@@ -312,7 +324,7 @@ static size_t build_ipv6(uint8_t *ip, const struct recipe *recipe, const struct 
 	if (has_word(recipe, "first") || has_word(recipe, "later")) {
 		*next = IPPROTO_FRAGMENT;
 		next = ip + size;
-		put16(ip + size + 2, has_word(recipe, "first") ? 1 : 32);
+		put16(ip + size + 2, has_word(recipe, "first") ? 1 : cut_of(recipe));
 		put32(ip + size + 4, 7);
 		size += 8;
 	}
@@ -321,11 +333,12 @@ static size_t build_ipv6(uint8_t *ip, const struct recipe *recipe, const struct 
 	return size;
 }
 
-void frame_build(struct frame *frame, const char *description, uint8_t default_ttl)
+static void build(struct frame *frame, const char *description, uint8_t default_ttl,
+		  const void *payload, size_t payload_size)
 {
 	uint8_t *ip = frame->bytes + ETHERNET_SIZE;
 	struct transport l4 = {};
-	struct recipe recipe;
+	struct recipe recipe = { .payload = payload, .payload_size = payload_size };
 	uint8_t ttl;
 
 	recipe_read(&recipe, description);
@@ -339,6 +352,17 @@ void frame_build(struct frame *frame, const char *description, uint8_t default_t
 	frame->size = frame->l4_off + l4.size;
 	frame->quoted_check_off = l4.quoted_check_off ? frame->l4_off + l4.quoted_check_off : 0;
 	frame->tuple = recipe.tuple;
+}
+
+void frame_build(struct frame *frame, const char *description, uint8_t default_ttl)
+{
+	build(frame, description, default_ttl, NULL, 0);
+}
+
+void frame_build_with(struct frame *frame, const char *description, const void *payload,
+		      size_t size)
+{
+	build(frame, description, 64, payload, size);
 }
 
 void frame_wrap(struct frame *frame, const char *from, const char *to, uint16_t source_port)

@@ -1,7 +1,7 @@
 /*
  * Packets from short descriptions, in either family:
  *
- *	tcp a:40000 > svc:80 S		flags are S, A, F and R; also ts= and data=
+ *	tcp a:40000 > svc:80 S		flags are S, A, F, R, P, U; also ts= and data=
  *	udp a:5 > c:6 size=1500 nodf	also ttl=, seq=, ack=, nosum, first, later, options, routed
  *	ping a:7 > x			and pong, gre, sctp (an INIT, unless it has a tag=)
  *	toobig router > n1 mtu=1300 : tcp n1:5 > x:80 A		and refused, prohibited, expired
@@ -38,6 +38,10 @@ __be32 host_v4(const char *name);
 
 /* The MACs are left as zeroes. */
 void frame_build(struct frame *frame, const char *description, uint8_t default_ttl);
+
+/* The same with a payload. cut= says where its datagram is divided into fragments. */
+void frame_build_with(struct frame *frame, const char *description, const void *payload,
+		      size_t size);
 
 /* Wraps a frame in VXLAN, as the node named `from` would. */
 void frame_wrap(struct frame *frame, const char *from, const char *to, uint16_t source_port);

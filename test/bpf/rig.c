@@ -323,12 +323,17 @@ static int count_entry(const void *key, const void *value, void *context)
 	return 0;
 }
 
-uint32_t rig_conn_entries(void)
+uint32_t rig_table_entries(enum table table)
 {
 	uint32_t count = 0;
 
-	assert_int_equal(table_each(rig, TABLE_CONNS, count_entry, &count), 0);
+	assert_int_equal(table_each(rig, table, count_entry, &count), 0);
 	return count;
+}
+
+uint32_t rig_conn_entries(void)
+{
+	return rig_table_entries(TABLE_CONNS);
 }
 
 static int add_packets(const void *key, const void *value, void *context)

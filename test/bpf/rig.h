@@ -67,6 +67,7 @@ void rig_rule(uint32_t set, const char *peer, uint8_t proto, uint16_t port, uint
 
 /* Makes every connection this much older, or as fresh as can be for 0. */
 void rig_age(uint32_t ticks);
+uint32_t rig_table_entries(enum table table);
 uint32_t rig_conn_entries(void);
 uint64_t rig_conn_packets(void);
 void rig_sweep(void);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "agent/datapath/internal.h"
-#include "test/bpf/script.h"
+#include "test/bpf/names.h"
 
 #define SET_IN 1
 #define SET_OUT 2
@@ -369,6 +369,18 @@ static void a_full_bandwidth_queue_drops_only_the_flow_that_fills_it(void)
 	assert_in_range(ahead, SHAPER_PRIORITY_MAX / 2, SHAPER_PRIORITY_MAX);
 }
 
+static void queries_are_held_to_the_allowed_names(void)
+{
+	struct message query = query_for("example.org");
+
+	names_allow("example.com");
+	names_filter("example.com");
+	assert_int_equal(send_bytes(FROM_A, query.bytes, query.size, NULL, "udp a:5 > c:53"),
+			 DROP_DNS_QUERY_DENIED);
+	assert_int_equal(send_bytes(FROM_A, query.bytes, 5, NULL, "udp a:5 > c:53"),
+			 DROP_DNS_UNREADABLE);
+}
+
 static void every_reason_has_been_provoked(void)
 {
 	struct counters counters = rig_counters();
@@ -382,6 +394,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(other_ethernet_protocols_are_dropped),
 	SCENARIO(headers_that_mislead_are_dropped),
 	SCENARIO(a_full_bandwidth_queue_drops_only_the_flow_that_fills_it),
+	SCENARIO(queries_are_held_to_the_allowed_names),
 	SCENARIO(every_reason_has_been_provoked),
 };
 

@@ -23,6 +23,7 @@ from . import (
     dataplane,
     encryption,
     large_cluster,
+    names,
     node_port,
     policy_scale,
     report,
@@ -43,6 +44,7 @@ CONTROL: dict[str, Callable[[Session], Section]] = {
     "encryption": encryption.run,
     "small-cluster": small_cluster.run,
     "bandwidth": bandwidth.run,
+    "names": names.run,
     "api-scale": api_scale.run,
     "large-cluster": large_cluster.run,
     "policy-scale": policy_scale.run,
@@ -63,27 +65,27 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*TRAFFIC, *CONTROL]
+    sections = [*TRAFFIC, *CONTROL]
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     option = parser.add_argument
-    option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}")
+    option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}")
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
     option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
     option("--api-nodes", type=positive, default=200, help="in api-relay; default: %(default)s")
     add_settings(parser)
     args = parser.parse_args()
-    if unknown := set(args.sections) - set(names):
-        parser.error(f"no section {unknown.pop()}: expected some of {', '.join(names)}")
-    chosen = args.sections or set(names) - set(ONLY_BY_NAME)
-    args.sections = [name for name in names if name in chosen]
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"no section {unknown.pop()}: expected some of {', '.join(sections)}")
+    chosen = args.sections or set(sections) - set(ONLY_BY_NAME)
+    args.sections = [name for name in sections if name in chosen]
     return args
 
 
-def measure(session: Session, names: list[str], failed: list[str]) -> Iterator[Section]:
+def measure(session: Session, sections: list[str], failed: list[str]) -> Iterator[Section]:
     """A section that fails does not stop the others."""
     with Clusters(session) as clusters:
-        for name in names:
+        for name in sections:
             try:
                 if name in TRAFFIC:
                     yield TRAFFIC[name](session, clusters)

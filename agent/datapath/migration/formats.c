@@ -13,7 +13,8 @@ static const struct {
 	{ "weft_usage", ROLE_CONN_INDEX, 2 },	{ "weft_queues", ROLE_CONN_INDEX, 2 },
 	{ "weft_tickets", ROLE_CONN_INDEX, 2 }, { "weft_holds", ROLE_CONN_INDEX, 2 },
 	{ "weft_sweeper", ROLE_CONN_INDEX, 2 }, { "weft_scratch", ROLE_PRIVATE, 1 },
-	{ "weft_old_conns", ROLE_PRIVATE, 2 },
+	{ "weft_old_conns", ROLE_PRIVATE, 2 },	{ "weft_rules", ROLE_BY_AGENT, 2 },
+	{ "weft_dns_work", ROLE_PRIVATE, 2 },
 };
 
 enum map_role map_role(const struct bpf_map *map)

@@ -6,6 +6,7 @@
 
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
+#include "lib/policy/names/pattern.h"
 
 #define DNS_PORT 53
 
@@ -86,6 +87,20 @@ static struct observed_connection *connection_of(struct observations *observatio
 	return connection;
 }
 
+/* Both policy languages take a name of two or more labels that start and end with no - or _. */
+static bool is_domain(const struct flow_name *name)
+{
+	char text[NAME_TEXT_MAX + 1];
+
+	if (!name || name->kind != NAME_WORLD || !name_normalize(text, name->name))
+		return false;
+	for (const char *at = text; *at; at++) {
+		if (strchr("-_", *at) && (at == text || at[-1] == '.' || at[1] == '.' || !at[1]))
+			return false;
+	}
+	return strchr(text, '.');
+}
+
 static void update_connection(struct observed_connection *connection, const struct flow *flow,
 			      struct observed_peer *const ends[2])
 {
@@ -99,6 +114,8 @@ static void update_connection(struct observed_connection *connection, const stru
 			connection->ends[i] = ends[i];
 		connection->local[i] |= local[i];
 	}
+	if (!connection->domain && is_domain(flow->names[FLOW_DESTINATION]))
+		connection->domain = flow_name_ref(flow->names[FLOW_DESTINATION]);
 	connection->passed |= !dropped;
 	connection->answered |= flow->packets[1] > 0;
 	if (dropped)
@@ -230,6 +247,8 @@ static int add_links(struct observations *observations,
 		return 0;
 	if (link.proto == IPPROTO_TCP && is_api_server(observations, &link.to->addr, link.port))
 		link.to = NULL;
+	if (observations->by_name && connection->domain && !link.failure && !peer_is_pods(link.to))
+		link.domain = connection->domain->name;
 	if (!array_push(observations->links.items, observations->links.count, link))
 		return -ENOMEM;
 
@@ -242,6 +261,8 @@ static int add_links(struct observations *observations,
 
 static int compare_ends(const struct observed_link *a, const struct observed_link *b)
 {
+	if (a->domain || b->domain)
+		return peer_compare(a->from, b->from) ?: ORDER(!b->domain, !a->domain) ?: a->port - b->port ?: a->proto - b->proto ?: strcasecmp(a->domain, b->domain);
 	return peer_compare(a->from, b->from) ?:
 		       peer_compare(a->to, b->to) ?: a->port - b->port ?: a->proto - b->proto;
 }
@@ -284,8 +305,10 @@ void observations_destroy(struct observations *observations)
 {
 	hash_clear(&observations->by_tuple, NULL);
 	hash_clear(&observations->peers, peer_free);
-	for (size_t i = 0; i < observations->connections.count; i++)
+	for (size_t i = 0; i < observations->connections.count; i++) {
+		flow_name_unref(observations->connections.items[i]->domain);
 		free(observations->connections.items[i]);
+	}
 	free(observations->connections.items);
 	free(observations->api_server.items);
 	free(observations->links.items);

@@ -35,6 +35,7 @@ struct observed_connection {
 	bool passed, answered;
 	bool from_node; /* to a pod of that node, as a kubelet's probe is; policy never stops it */
 	bool is_dns;
+	struct flow_name *domain; /* under which the client looked the destination up */
 	const char *failure;
 	struct hash_node node;
 };
@@ -43,6 +44,7 @@ struct observed_connection {
 struct observed_link {
 	struct observed_peer *from, *to; /* `to` is NULL for the API server */
 	const char *failure; /* NULL if any of them worked, else a drop reason or "no answer" */
+	const char *domain;  /* with `by_name`: what a rule is to name in place of `to`; or NULL */
 	uint8_t proto;
 	uint16_t port;
 };
@@ -54,12 +56,14 @@ struct api_endpoint {
 
 /* All zeroes is an empty one. */
 struct observations {
+	bool by_name; /* links to the world go by the DNS names that their clients looked up */
 	struct hash_index peers;
 	ARRAY(, struct observed_connection *) connections;
 	struct hash_index by_tuple; /* the newest connection with each */
 	ARRAY(, struct api_endpoint) api_server;
 
-	/* Set by observations_make_links(), sorted by source, destination and port. */
+	/* Set by observations_make_links(), sorted by source, destination and port. Those with
+	 * a domain come last of their source's, by port. */
 	ARRAY(, struct observed_link) links;
 	size_t portless_count; /* connections of protocols that a NetworkPolicy cannot name */
 };

@@ -240,6 +240,8 @@ int flow_from_json(struct flow *out, const cJSON *json)
 	if (flow.verdict == FLOW_DROPPED) {
 		flow.event = EVENT_DROP;
 		flow.reason = get_word(json, "drop_reason_desc", flow_drops, DROP_NONE);
+		if (dns)
+			read_dns(&flow, dns);
 	} else if (dns) {
 		flow.event = EVENT_DNS;
 		read_dns(&flow, dns);

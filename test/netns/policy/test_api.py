@@ -49,7 +49,7 @@ def test_cluster_policies_work_once_their_definition_appears(lab):
 
     lab.apply(DEFINITION)
     rules = [
-        {"action": "Accept", "to": [{"domainNames": ["example.com"]}]},
+        {"action": "Deny", "to": [{"domainNames": ["example.com"]}]},
         {"action": "Deny", "to": [{"networks": ["0.0.0.0/0"]}, EVERY_POD]},
     ]
     policy = cluster_policy("names", egress=rules)

@@ -30,6 +30,7 @@ static const size_t key_sizes[TABLE_COUNT] = {
 	[TABLE_PEERS] = sizeof(struct ip_addr),
 	[TABLE_PREFIXES] = sizeof(struct ip_prefix),
 	[TABLE_RULES] = sizeof(struct rule_key),
+	[TABLE_PATTERNS] = sizeof(struct chunk_key),
 };
 
 static struct rig_entry *entry_find(const struct rig *rig, enum table table, const void *key)
@@ -77,6 +78,20 @@ static int tables_put(void *self, enum table table, const void *key, uint32_t va
 	}
 	entry->value = value;
 	return wrote(rig, table, key);
+}
+
+/* A hash stands for the chunk's cells. */
+static int tables_put_chunk(void *self, const struct chunk_key *key, const uint32_t *cells)
+{
+	return tables_put(self, TABLE_PATTERNS, key,
+			  hash_bytes(cells, sizeof(struct pattern_chunk)));
+}
+
+static bool tables_has_chunk(void *self, const struct chunk_key *key, const uint32_t *cells)
+{
+	const struct rig_entry *entry = entry_find(self, TABLE_PATTERNS, key);
+
+	return entry && entry->value == hash_bytes(cells, sizeof(struct pattern_chunk));
 }
 
 static void entry_free(struct rig *rig, enum table table, struct rig_entry *entry)
@@ -137,6 +152,8 @@ struct policy_tables rig_tables(struct rig *rig)
 		.put = tables_put,
 		.remove = tables_remove,
 		.scan = tables_scan,
+		.put_chunk = tables_put_chunk,
+		.has_chunk = tables_has_chunk,
 		.count = tables_count,
 		.capacity = tables_capacity,
 		.grace_begin = tables_grace_begin,
@@ -242,8 +259,8 @@ static const struct rig_entry *longest_rule(const struct rig *rig, uint32_t set,
 
 	for (uint32_t bits = RULE_BITS_PORT; !entry && bits >= RULE_BITS_PROTO; bits--) {
 		uint16_t masked = port & 0xffffU << (RULE_BITS_PORT - bits);
-		struct rule_key key = { bits, set, class, protocol, { masked >> 8, masked & 0xff },
-					0 };
+		struct rule_key key = { bits, set, class, .proto = protocol,
+					.port = { masked >> 8, masked & 0xff } };
 
 		entry = entry_find(rig, TABLE_RULES, &key);
 	}

@@ -24,7 +24,7 @@ enum explain_exit {
 static const struct cli_option options[] = {
 	{ "from", 0, "NAME|IP",
 	  "who opens the connection: a pod or a workload, as [KIND/]NS/NAME" },
-	{ "to", 0, "NAME|IP", "where to; also a Service, as svc/NS/NAME" },
+	{ "to", 0, "NAME|IP", "where to; also a Service, as svc/NS/NAME, or a DNS name" },
 	{ "port", 0, "N[/udp|/sctp]", "the destination port, TCP by default; or icmp" },
 	{ "namespace", 'n', "NS", "the namespace of names and manifests that have none" },
 	{ "ipv6", '6', NULL, "use IPv6 where both ends have both families" },
@@ -99,7 +99,7 @@ static const char *describe_end(char out[TEXT_SIZE], const cJSON *end)
 {
 	const char *pod = json_string(end, "pod", NULL), *node = json_string(end, "node", NULL);
 	const char *address = json_string(end, "address", NULL);
-	const char *name = pod ?: node;
+	const char *name = json_string(end, "name", pod ?: node);
 
 	if (name && address)
 		snprintf(out, TEXT_SIZE, "%s (%s)", name, address);
@@ -221,7 +221,7 @@ static void print_report(const cJSON *reply)
 {
 	const char *service = json_string(reply, "service", NULL);
 	char source[TEXT_SIZE], destination[TEXT_SIZE];
-	const cJSON *item;
+	const cJSON *item, *name;
 	int dropped = 0;
 
 	describe_end(source, json_get(reply, "source"));
@@ -235,6 +235,8 @@ static void print_report(const cJSON *reply)
 			       service ? " -> " : "",
 			       describe_end(destination, json_get(item, "destination")), number,
 			       json_string(reply, "protocol", ""));
+		cJSON_ArrayForEach(name, json_get(item, "destination.learnedNames"))
+			cli_print_line("  looked up as %s", cJSON_GetStringValue(name) ?: "");
 		print_side(item, "egress");
 		print_egress_gateway(json_get(item, "egressGateway"));
 		print_side(item, "ingress");
@@ -311,7 +313,9 @@ static void rewrite_options(struct cli *cli, const char *from, const char *to)
 static int explain_run(struct cli *cli)
 {
 	AUTO(free) char *from = qualify(cli_value(cli, "from") ?: "", cli_value(cli, "namespace"));
-	AUTO(free) char *to = qualify(cli_value(cli, "to") ?: "", cli_value(cli, "namespace"));
+	const char *given = cli_value(cli, "to") ?: "";
+	AUTO(free)
+	char *to = qualify(given, explain_is_dns_name(given) ? NULL : cli_value(cli, "namespace"));
 	int status;
 
 	if (!cli_flag(cli, "from") || !cli_flag(cli, "to") || !cli_flag(cli, "port"))
@@ -336,6 +340,7 @@ const struct command explain_command = {
 		"without --live, no cluster, agent or root is needed.\n"
 		"\n"
 		"  weft explain --from shop/web --to svc/shop/db --port 5432\n"
+		"  weft explain --from shop/web --to api.stripe.com --port 443\n"
 		"  weft explain -f deploy/ --from shop/web --to 10.0.0.10 --port 53/udp\n"
 		"  kubectl weft explain --live -f new.yaml -n shop --from web --to sts/db --port 80",
 	.options = options,

@@ -142,8 +142,13 @@ static int suggest_run(struct cli *cli)
 {
 	struct watch watch = {};
 	struct inventory inventory = { .observations = &watch.observations };
-	int result = suggest(cli, &watch, &inventory);
+	int result;
 
+	watch.observations.by_name = cli_flag(cli, "names");
+	if (cli_flag(cli, "names") && !cli_has_value(cli, "names", "cilium") &&
+	    !cli_has_value(cli, "names", "cluster"))
+		return cli_usage_error(cli, "--names takes cilium or cluster");
+	result = suggest(cli, &watch, &inventory);
 	observations_destroy(&watch.observations);
 	inventory_destroy(&inventory);
 	hash_clear(&watch.nodes, free);
@@ -157,6 +162,8 @@ static const struct cli_option options[] = {
 	  "Read workloads from manifests, not the cluster; may be repeated" },
 	{ "guess-selectors", 0, NULL,
 	  "Select unread workloads by their pods' labels, which may match others" },
+	{ "names", 0, "cilium|cluster",
+	  "Allow the world by DNS name, in a CiliumNetworkPolicy or a ClusterNetworkPolicy" },
 	QUERY_RANGES(INPUT_OPTION){ "input-file", 0, "FILE",
 				    "Read exported flows, not an agent; - is standard input" },
 	{},

@@ -5,6 +5,7 @@
 
 #include "lib/base/addr.h"
 #include "lib/flow/aggregate/workload_selector.h"
+#include "tools/cli/suggest/name_rules.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789-"
 #define POLICY_NAME_SIZE 200
@@ -175,7 +176,7 @@ static bool has_failed(const struct writer *writer, const struct observed_link *
 
 static bool is_cut_off(const struct writer *writer, const struct observed_link *link)
 {
-	return !link->failure &&
+	return !link->failure && !link->domain &&
 	       ((gets_policy(writer, link->from) && !can_name(writer, link->to)) ||
 		(gets_policy(writer, link->to) && !can_name(writer, link->from)));
 }
@@ -245,13 +246,13 @@ static void print_term(const cJSON *term, int indent)
 }
 
 static void print_selector(const struct writer *writer, const struct observed_peer *peer,
-			   int indent)
+			   const char *field, int indent)
 {
 	const cJSON *labels = json_get(selector_of(writer, peer), "matchLabels");
 	const cJSON *terms = json_get(selector_of(writer, peer), "matchExpressions");
 	const cJSON *item;
 
-	printf("podSelector:%s\n",
+	printf("%s:%s\n", field,
 	       choice_of(writer, peer)->unread ? " # guessed from pods' labels" : "");
 	if (cJSON_GetArraySize(labels))
 		printf("%*smatchLabels:\n", indent + 2, "");
@@ -294,7 +295,7 @@ static void print_peer(const struct writer *writer, const struct observed_peer *
 		print_quoted(peer->workload->namespace);
 		fputs("\n          ", stdout);
 	}
-	print_selector(writer, peer, 10);
+	print_selector(writer, peer, "podSelector", 10);
 }
 
 static void print_rules(const struct writer *writer, const struct observed_peer *subject,
@@ -308,7 +309,7 @@ static void print_rules(const struct writer *writer, const struct observed_peer 
 		const struct observed_link *link = &writer->observations->links.items[i];
 		const struct observed_peer *peer = egress ? link->to : link->from;
 
-		if ((egress ? link->from : link->to) != subject || link->failure ||
+		if ((egress ? link->from : link->to) != subject || link->failure || link->domain ||
 		    !can_name(writer, peer))
 			continue;
 		if (!previous || previous->from != link->from || previous->to != link->to) {
@@ -333,7 +334,8 @@ static void format_base_name(char out[POLICY_NAME_SIZE], const struct observed_p
 }
 
 /* Workloads of one name and different kinds get a number in their policies' names. */
-static void print_name(const struct writer *writer, const struct observed_peer *subject)
+static void print_name(const struct writer *writer, const struct observed_peer *subject,
+		       bool with_namespace)
 {
 	char name[POLICY_NAME_SIZE], other[POLICY_NAME_SIZE];
 	int duplicates = 0;
@@ -345,7 +347,11 @@ static void print_name(const struct writer *writer, const struct observed_peer *
 		format_base_name(other, at->peer);
 		duplicates += strcmp(name, other) == 0;
 	}
-	printf("  name: %s-observed", name + strspn(name, "-"));
+	fputs("  name: ", stdout);
+	if (with_namespace)
+		printf("%.*s.", (int)strspn(subject->workload->namespace, NAME_CHARACTERS),
+		       subject->workload->namespace);
+	printf("%s-observed", name + strspn(name, "-"));
 	if (duplicates)
 		printf("-%d", duplicates + 1);
 	putchar('\n');
@@ -354,14 +360,37 @@ static void print_name(const struct writer *writer, const struct observed_peer *
 static void print_policy(const struct writer *writer, const struct observed_peer *subject)
 {
 	puts("---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata:");
-	print_name(writer, subject);
+	print_name(writer, subject, false);
 	fputs("  namespace: ", stdout);
 	print_quoted(subject->workload->namespace);
 	fputs("\nspec:\n  ", stdout);
-	print_selector(writer, subject, 2);
+	print_selector(writer, subject, "podSelector", 2);
 	puts("  policyTypes: [Ingress, Egress]");
 	print_rules(writer, subject, false);
 	print_rules(writer, subject, true);
+}
+
+/* The standard's kind must be in the Admin tier, since only that outranks the pod's isolation. */
+static void print_name_policy(const struct writer *writer, const struct observed_peer *subject)
+{
+	bool cilium = cli_has_value(writer->cli, "names", "cilium");
+
+	if (!has_name_rules(writer->observations, subject))
+		return;
+	puts(cilium ? "---\napiVersion: cilium.io/v2\nkind: CiliumNetworkPolicy\nmetadata:"
+		    : "---\napiVersion: policy.networking.k8s.io/v1alpha2\n"
+		      "kind: ClusterNetworkPolicy\nmetadata:");
+	print_name(writer, subject, !cilium);
+	fputs(cilium ? "  namespace: "
+		     : "spec:\n  tier: Admin\n  priority: 1000\n  subject:\n    pods:\n"
+		       "      namespaceSelector:\n        matchLabels:\n"
+		       "          kubernetes.io/metadata.name: ",
+	      stdout);
+	print_quoted(subject->workload->namespace);
+	fputs(cilium ? "\nspec:\n  " : "\n      ", stdout);
+	print_selector(writer, subject, cilium ? "endpointSelector" : "podSelector",
+		       cilium ? 2 : 6);
+	print_name_rules(writer->observations, subject, cilium);
 }
 
 static bool any_is_unread(const struct writer *writer)
@@ -390,6 +419,7 @@ static int print_all(const struct writer *writer)
 	for (size_t i = 0; i < writer->choices.count; i++) {
 		if (gets_policy(writer, writer->choices.items[i].peer)) {
 			print_policy(writer, writer->choices.items[i].peer);
+			print_name_policy(writer, writer->choices.items[i].peer);
 			count++;
 		}
 	}
