@@ -12,7 +12,8 @@ NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load lookups flood traff
 	previous-release wireguard-stand-in
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
 
-$(BUILD)/weft-load: $(call objects,tools/bench/load.c) $(LIB_ARCHIVE)
+$(BUILD)/weft-load $(BUILD)/weft-lookups: $(BUILD)/weft-%: $(call objects,tools/bench/%.c) \
+	$(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
 $(BUILD)/weft-watchers: $(call objects,tools/bench/watchers.c) $(LIB_ARCHIVE)
@@ -46,8 +47,8 @@ test-netns: $(NETNS_NEEDS)
 
 bench:
 	@tools/preflight
-	@tools/setup build lab kubernetes kube-proxy
-	@+$(parallel_make) all $(BUILD)/weft-watchers $(BUILD)/weft-load $(BUILD)/weft-flood
+	@tools/setup build lab kubernetes kube-proxy coredns
+	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,watchers load lookups flood)
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
 
 # The previous release, built from git history, which the upgrade tests start from. Its sources are
