@@ -247,6 +247,13 @@ int device_prune_peers(struct device_context *context, struct device *device,
 	return result;
 }
 
+void device_retry_handshakes(struct device *device)
+{
+	for (size_t i = 0; i < device->state.peers.count; i++)
+		if (!device->state.peers.items[i].handshake_s)
+			device->state.peers.items[i].port = 0;
+}
+
 int device_remove(struct device_context *context, struct device *device)
 {
 	int err = device->ifindex ? link_delete(context->route, device->ifindex) : 0;

@@ -41,6 +41,9 @@ typedef int device_peers_fn(struct device_context *context, struct device *devic
 			    const struct wireguard_peers *wanted, uint64_t deadline_ns);
 device_peers_fn device_put_peers, device_prune_peers;
 
+/* WireGuard gives up on a peer after 90 seconds. This has device_put_peers() call it again. */
+void device_retry_handshakes(struct device *device);
+
 /* Deletes the device and forgets its key. */
 int device_remove(struct device_context *context, struct device *device);
 

@@ -20,6 +20,7 @@ struct encryption {
 	/* A pass checks the devices if asked, plans, writes the peers, and then writes the table.
 	 */
 	bool must_check, must_plan, must_write_peers;
+	bool must_retry_handshakes;
 	bool planned; /* the next two describe the cluster */
 	struct members members;
 	struct wireguard_peers peers;
@@ -39,6 +40,19 @@ struct encryption {
 	uint64_t not_before_ms;
 	char publish_error[DEVICE_ERROR_SIZE];
 };
+
+#define POLL_MAX_MS 5000
+
+/* Whether the devices have been watched for long enough that a handshake should have happened. */
+static inline bool handshakes_are_overdue(const struct encryption *encryption)
+{
+	return encryption->poll_ms == POLL_MAX_MS;
+}
+
+static inline bool member_is_silent(const struct member *member)
+{
+	return !member->fault && !member->knows_key && !member->old_handshake_s;
+}
 
 static inline bool has_device(const struct encryption *encryption)
 {

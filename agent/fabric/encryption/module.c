@@ -56,9 +56,11 @@ static void on_link_event(int ifindex, void *context)
 {
 	struct encryption *encryption = context;
 
-	if (!encryption->problem[0] && (ifindex == encryption->devices[0].ifindex ||
-					ifindex == encryption->devices[1].ifindex))
-		mark_devices(encryption);
+	if (encryption->problem[0] || (ifindex != encryption->devices[0].ifindex &&
+				       ifindex != encryption->devices[1].ifindex))
+		return;
+	encryption->must_check = true;
+	mark(encryption);
 }
 
 static int verify(void *context, bool restart, uint64_t deadline_ns)
@@ -70,8 +72,10 @@ static int verify(void *context, bool restart, uint64_t deadline_ns)
 	if (!encryption->agent->encrypts)
 		return RECONCILE_DONE;
 	result = route_table_verify(&encryption->table, restart, deadline_ns, &damaged);
-	if (result != RECONCILE_MORE)
+	if (result != RECONCILE_MORE) {
+		encryption->must_retry_handshakes = true;
 		mark_devices(encryption);
+	}
 	while (damaged--)
 		host_count_repair(encryption->agent->host, REPAIR_TABLE, "weft_encrypted");
 	return result;

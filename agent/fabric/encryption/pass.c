@@ -17,7 +17,6 @@
 #include "lib/base/timer.h"
 
 #define POLL_MIN_MS 100
-#define POLL_MAX_MS 5000
 #define IDLE_POLL_S 3600
 
 /* After encryption is turned off, the devices stay until nothing has arrived for this long. */
@@ -77,6 +76,9 @@ static int begin_pass(struct encryption *encryption)
 	encryption->must_check = false;
 	if (!encryption->synced)
 		return 0;
+	for (size_t slot = 0; encryption->must_retry_handshakes && slot < WIREGUARD_SLOTS; slot++)
+		device_retry_handshakes(&encryption->devices[slot]);
+	encryption->must_retry_handshakes = false;
 	members_clear(&encryption->members);
 	encryption->peers.count = 0;
 	err = plan_members(&inputs, &encryption->members, &encryption->peers);
@@ -110,7 +112,8 @@ static int write_peers(struct encryption *encryption, uint64_t deadline_ns)
 static bool awaits_handshakes(const struct encryption *encryption)
 {
 	for (size_t i = 0; i < encryption->members.count; i++)
-		if (!encryption->members.items[i].fault && !encryption->members.items[i].path)
+		if (member_is_silent(&encryption->members.items[i]) &&
+		    !(encryption->required && handshakes_are_overdue(encryption)))
 			return true;
 	return rotation_is_under_way(encryption);
 }

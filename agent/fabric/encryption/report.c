@@ -81,6 +81,14 @@ static void report_members(const struct encryption *encryption, struct status *s
 				       member->node->meta.name, member->fault,
 				       encryption->required ? "dropped" : "in clear");
 			shown++;
+		} else if (member_is_silent(member) && handshakes_are_overdue(encryption)) {
+			status_problem(
+				status,
+				"Check that it is up, and that security groups and firewalls "
+				"allow wireguard.port and the next port both ways.",
+				"node %s has not completed a WireGuard handshake",
+				member->node->meta.name);
+			shown++;
 		} else if (!addr_is_unset(&member->contested)) {
 			status_problem(
 				status, "Delete whichever Node no longer has the address.",

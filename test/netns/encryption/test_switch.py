@@ -14,7 +14,7 @@ from encrypted import (
     steady,
     wait_until_complete,
 )
-from overlay import PORT, connected, mtu
+from overlay import PORT, connected, mtu, problems
 from traffic import reaches, serve, transfer
 from weftlab import plan, wait_for
 
@@ -70,6 +70,21 @@ def test_on_and_off_again_loses_no_packet(make_lab, ipam):
     assert "weft-key" not in lab.kubectl("-n", "kube-system", "get", "leases")
     assert mtu(lab, lab.add_pod("net/last", "node2")) == plain_mtu
     assert ("weft0" in lab.run("node1", "ip", "link").stdout) == (ipam == "overlay")
+
+
+def test_a_transition_behind_a_closed_port_stays_in_clear_and_says_why(make_lab):
+    lab = make_lab(control="files", install=False, settings={**TRANSITION, "repairInterval": "2s"})
+    lab.configure("fabric", ["rule add priority 5 ipproto 17 dport 8473 blackhole"])
+    for node in lab.nodes:
+        lab.start_agent(node)
+    pods = deploy(lab)
+    wait_for(lambda: "node2 has not completed a WireGuard" in problems(lab, "node1"), "it", 60)
+    assert state(lab, "node1")["peers"]["cleartext"] == 1
+    connected(lab, pods.a, pods.far)
+
+    lab.configure("fabric", ["rule del priority 5"])
+    wait_for(lambda: state(lab, "node1")["peers"]["encrypted"] == 1, "a handshake", 60)
+    assert problems(lab, "node1") == ""
 
 
 def test_pods_on_a_second_nic_are_encrypted_and_uninstall_removes_the_device(make_lab):

@@ -67,7 +67,8 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
         # The flow history takes its memory as it fills, which would look like growth.
         for _ in range(10000):
             assert probe(lab, chaos.client, lab.address("node2"), PORT, "udp", timeout=60)
-    for number, fault in enumerate(chaos.faults(FAULTS), 1):
+    # Encryption adds two kinds of fault.
+    for number, fault in enumerate(chaos.faults(FAULTS + 2 * bool(chaos.tap)), 1):
         started = time.monotonic()
         print(f"seed {SEED}, fault {number}: {fault.__name__}", end="", flush=True)
         fault()
