@@ -149,7 +149,9 @@ void decode_pod(struct decoder *d, struct kube_object *object)
 	const cJSON *ip;
 
 	pod->node = decode_string(d, spec, "nodeName");
-	account = *account ? account : decode_text(d, spec, "serviceAccount");
+	/* The API server fills in the present name from the old one. */
+	if (!*account && d->from_file)
+		account = decode_text(d, spec, "serviceAccount");
 	pod->service_account = decode_intern(d, *account ? account : "default");
 	pod->host_network = decode_bool(d, spec, "hostNetwork", false);
 	pod->phase = decode_enum(d, status, "phase",

@@ -62,7 +62,7 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
     # The check for cleartext between nodes cannot tell the TLS of a relay from a leak.
     relay = RELAY and encryption == "off"
     chaos = Chaos(lab, SEED, encryption, relay)
-    samples = []
+    samples, relayed = [], 0
     if FAULTS >= SOAK:
         # The flow history takes its memory as it fills, which would look like growth.
         for _ in range(10000):
@@ -74,12 +74,14 @@ def test_nothing_is_lost_leaked_or_let_through(make_lab, encryption):
         fault()
         chaos.check_traffic()
         samples.append(usage(lab, "node2"))
+        relayed += lab.metrics("node2").value("weft_watch_via_relay", resource="pods")
         print(f", {time.monotonic() - started:.1f} s; node2's KiB and descriptors: {samples[-1]}")
 
     chaos.pause_streams()
     print(f"{sum(len(stream.replies) for stream in chaos.streams)} exchanges, none lost")
     chaos.check_addresses()
-    assert all("reading from the relay" in lab.agent_log(node) for node in lab.nodes) == relay
+    print(f"after {relayed:.0f} of the faults, node2 was reading Pods from the relay")
+    assert bool(relayed) == relay
     if FAULTS >= SOAK:
         kib, descriptors = zip(*samples, strict=True)
         half = FAULTS // 2

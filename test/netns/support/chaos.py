@@ -302,7 +302,7 @@ class Chaos:
         address, control = self.lab.address(node), plan.CONTROL[0]
         with self.fabric_drops(f"from {address} to {control}", f"from {control} to {address}"):
             self.churn(without=node)
-            time.sleep(self.random.random() * 3)
+            time.sleep(self.random.random())
 
     def new_token(self):
         name, old = f"chaos{next(self.numbers)}", self.account
