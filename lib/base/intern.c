@@ -4,31 +4,67 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "lib/base/hash_index.h"
 
-#define STRING UINT32_MAX
-
-struct value {
+/*
+ * A string follows its head directly, at an address that is not a multiple of 8. Most values are
+ * strings, and that is how they are told from blocks without a field that says so.
+ */
+struct head {
 	struct hash_node node;
-	uint32_t hash;
 	uint32_t references;
+	char text[];
+};
+
+struct block {
+	struct hash_node node;
+	uint32_t references;
+	uint32_t hash;
 	uint32_t size;
-	uint32_t held_count; /* of the references that follow the data, or STRING */
+	uint32_t held_count; /* of the references that follow the data */
 	char data[];
 };
 
-static uint32_t stored_hash(const struct hash_node *node)
+#define TEXT_OFFSET offsetof(struct head, text)
+
+_Static_assert(TEXT_OFFSET % 8 && offsetof(struct block, data) % 8 == 0,
+	       "strings and blocks differ in alignment");
+
+static uint32_t hash_text(const char *text)
 {
-	return hash_entry(node, struct value, node)->hash;
+	return hash_bytes(text, strlen(text));
 }
 
-static struct hash_index values = { .hash = stored_hash };
+static uint32_t hash_string(const struct hash_node *node)
+{
+	return hash_text(hash_entry(node, struct head, node)->text);
+}
+
+static uint32_t hash_block(const struct hash_node *node)
+{
+	return hash_entry(node, struct block, node)->hash;
+}
+
+static struct hash_index strings = { .hash = hash_string };
+static struct hash_index blocks = { .hash = hash_block };
 static const char empty[] = "";
 
-static struct value *value_of(const void *data)
+static bool is_string(const void *data)
 {
-	return (struct value *)((char *)data - offsetof(struct value, data));
+	return (uintptr_t)data % 8;
+}
+
+static struct block *block_of(const void *data)
+{
+	return hash_entry(data, struct block, data);
+}
+
+static uint32_t *references_of(const void *data)
+{
+	return is_string(data) ? &hash_entry(data, struct head, text)->references
+			       : &block_of(data)->references;
 }
 
 static size_t aligned(size_t size)
@@ -36,78 +72,77 @@ static size_t aligned(size_t size)
 	return (size + sizeof(void *) - 1) & ~(sizeof(void *) - 1);
 }
 
-static const void **held_by(struct value *value)
+static const void **held_by(struct block *block)
 {
-	return (const void **)(value->data + aligned(value->size));
+	return (const void **)(block->data + aligned(block->size));
 }
 
-/* A string, a plain block and a block with references are distinct even with equal bytes. */
-static bool same_kind(uint32_t a, uint32_t b)
+/* A plain block and a block with references are distinct even with equal bytes. */
+static struct block *find(const void *data, size_t size, uint32_t hash, uint32_t held_count)
 {
-	return (a == STRING) == (b == STRING) && !a == !b;
-}
+	for (struct hash_node *node = hash_index_chain(&blocks, hash); node; node = node->next) {
+		struct block *block = hash_entry(node, struct block, node);
 
-static struct value *find(const void *data, size_t size, uint32_t hash, uint32_t held_count)
-{
-	for (struct hash_node *node = hash_index_chain(&values, hash); node; node = node->next) {
-		struct value *value = hash_entry(node, struct value, node);
-
-		if (value->hash == hash && value->size == size &&
-		    same_kind(value->held_count, held_count) &&
-		    memcmp(value->data, data, size) == 0)
-			return value;
+		if (block->hash == hash && block->size == size &&
+		    !block->held_count == !held_count && memcmp(block->data, data, size) == 0)
+			return block;
 	}
 	return NULL;
 }
 
-static struct value *add(const void *data, size_t size, uint32_t hash, uint32_t held_count)
+static struct block *add(const void *data, size_t size, uint32_t hash, uint32_t held_count)
 {
-	size_t room = held_count == STRING ? size : aligned(size) + held_count * sizeof(void *);
-	struct value *value = size > UINT32_MAX ? NULL : malloc(sizeof(*value) + room);
+	size_t room = aligned(size) + held_count * sizeof(void *);
+	struct block *block = size > UINT32_MAX ? NULL : malloc(sizeof(*block) + room);
 
-	if (!value)
+	if (!block)
 		return NULL;
 
-	*value = (struct value){
+	*block = (struct block){
 		.hash = hash, .references = 1, .size = size, .held_count = held_count
 	};
-	memcpy(value->data, data, size);
-	hash_index_add(&values, &value->node);
-	return value;
-}
-
-const char *intern(const char *text)
-{
-	size_t size = strlen(text) + 1;
-	struct value *value;
-	uint32_t hash;
-
-	if (!*text)
-		return empty;
-	hash = hash_bytes(text, size);
-	value = find(text, size, hash, STRING);
-	if (value)
-		return intern_ref(value->data);
-	value = add(text, size, hash, STRING);
-	return value ? value->data : NULL;
+	memcpy(block->data, data, size);
+	hash_index_add(&blocks, &block->node);
+	return block;
 }
 
 const char *intern_find(const char *text)
 {
-	size_t size = strlen(text) + 1;
-	struct value *value;
-
 	if (!*text)
 		return empty;
-	value = find(text, size, hash_bytes(text, size), STRING);
-	return value ? value->data : NULL;
+	for (struct hash_node *node = hash_index_chain(&strings, hash_text(text)); node;
+	     node = node->next) {
+		const struct head *head = hash_entry(node, struct head, node);
+
+		if (strcmp(head->text, text) == 0)
+			return head->text;
+	}
+	return NULL;
+}
+
+const char *intern(const char *text)
+{
+	const char *known = intern_find(text);
+	struct head *head;
+	size_t size;
+
+	if (known)
+		return intern_ref(known);
+	size = strlen(text) + 1;
+	head = malloc(MAX(TEXT_OFFSET + size, sizeof(*head)));
+	if (!head)
+		return NULL;
+	head->references = 1;
+	memcpy(head->text, text, size);
+	hash_index_add(&strings, &head->node);
+	return head->text;
 }
 
 const void *intern_block(const void *data, size_t size, const void *const *held, size_t held_count)
 {
 	uint32_t hash = hash_bytes(data, size);
-	struct value *known = find(data, size, hash, held_count);
-	struct value *added = known ? NULL : add(data, size, hash, held_count);
+	struct block *known = find(data, size, hash, held_count);
+	struct block *added = known ? NULL : add(data, size, hash, held_count);
 
 	for (size_t i = 0; i < held_count; i++) {
 		if (added)
@@ -123,27 +158,31 @@ const void *intern_block(const void *data, size_t size, const void *const *held,
 const void *intern_ref(const void *data)
 {
 	if (data && data != empty)
-		value_of(data)->references++;
+		++*references_of(data);
 	return data;
 }
 
 void intern_unref(const void *data)
 {
-	struct value *value;
+	struct block *block;
 
-	if (!data || data == empty)
+	if (!data || data == empty || --*references_of(data))
 		return;
-	value = value_of(data);
-	if (--value->references)
-		return;
+	if (is_string(data)) {
+		struct head *head = hash_entry(data, struct head, text);
 
-	hash_index_remove(&values, &value->node);
-	for (uint32_t i = 0; value->held_count != STRING && i < value->held_count; i++)
-		intern_unref(held_by(value)[i]);
-	free(value);
+		hash_index_remove(&strings, &head->node);
+		free(head);
+		return;
+	}
+	block = block_of(data);
+	hash_index_remove(&blocks, &block->node);
+	for (uint32_t i = 0; i < block->held_count; i++)
+		intern_unref(held_by(block)[i]);
+	free(block);
 }
 
 size_t intern_count(void)
 {
-	return values.count;
+	return strings.count + blocks.count;
 }

@@ -80,6 +80,7 @@ static void read_pod_ports(struct decoder *d, const cJSON *spec, struct kube_pod
 	const cJSON *containers = decode_array(d, spec, "containers");
 	const cJSON *init_containers = decode_array(d, spec, "initContainers");
 	const cJSON *container;
+	size_t count;
 
 	cJSON_ArrayForEach(container, containers) {
 		if (decode_is_mapping(d, container))
@@ -91,7 +92,8 @@ static void read_pod_ports(struct decoder *d, const cJSON *spec, struct kube_pod
 			decode_list_add_each(d, &list, decode_array(d, container, "ports"),
 					     read_pod_port);
 	}
-	pod->ports = decode_list_end(d, &list, &pod->port_count);
+	pod->ports = decode_list_end(d, &list, &count);
+	pod->port_count = count;
 }
 
 static void read_pod_ip(struct decoder *d, const cJSON *value, struct kube_pod *pod)

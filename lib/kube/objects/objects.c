@@ -40,7 +40,7 @@ const struct kube_kind_info kube_kinds[KUBE_KIND_COUNT] = {
  * Nearly all of an object's references are members, so a bit for each word says which to release.
  * The last bit says that others follow the struct, up to a NULL.
  */
-#define HELD_WORDS 31
+#define HELD_WORDS 15
 #define HELD_MORE (1u << HELD_WORDS)
 
 static const void *word_at(const struct kube_object *object, size_t number)
@@ -109,8 +109,9 @@ void kube_object_unref(const struct kube_object *object)
 /* Padding is zero and every pointer is interned, so equal objects have equal bytes. */
 bool kube_object_equal(const struct kube_object *a, const struct kube_object *b)
 {
-	size_t start = offsetof(struct kube_object, kind);
+	size_t start = offsetof(struct kube_object, created_s);
 
-	return a->kind == b->kind && memcmp((const char *)a + start, (const char *)b + start,
-					    kube_kinds[a->kind].size - start) == 0;
+	return a->kind == b->kind && a->deleting == b->deleting &&
+	       memcmp((const char *)a + start, (const char *)b + start,
+		      kube_kinds[a->kind].size - start) == 0;
 }

@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "lib/kube/objects/selector.h"
+#include "lib/base/hash_index.h"
 #include "lib/base/util.h"
 #include "weft/addr.h"
 
@@ -41,13 +42,17 @@ enum kube_kind {
 /* The first member, `meta`, of every struct kube_KIND. */
 struct kube_object {
 	/* The store's bookkeeping, which takes no part in comparisons. */
-	struct store_entry *entry;
+	struct hash_node by_name, by_address;
+	struct kube_object *prev, *next;
+	struct kube_object *prev_of_owner, *next_of_owner;
 	uint64_t version; /* resourceVersion; 0 from a file */
 	uint32_t references;
-	uint32_t held; /* which members are references: see kube_object_new() */
+	uint32_t sweep;	    /* the last one in which it was fresh */
+	uint16_t held;	    /* which members are references: see kube_object_new() */
+	uint8_t origin : 2; /* enum store_origin */
 
+	bool deleting : 1;     /* has a deletionTimestamp */
 	uint8_t kind;	       /* enum kube_kind */
-	bool deleting;	       /* has a deletionTimestamp */
 	uint32_t created_s;    /* Unix time; 0 if unknown */
 	const char *namespace; /* "" for cluster-wide kinds */
 	const char *name;
@@ -103,16 +108,17 @@ struct kube_pod_port {
 	bool has_host_ip; /* hostIP was given, perhaps as 0.0.0.0 or :: */
 };
 
+/* There may be 150,000 of these. Pointers come first, where kube_object_new() looks for them. */
 struct kube_pod {
 	struct kube_object meta;
 	const char *node;
-	struct ip_addr ip[FAMILY_COUNT]; /* from its status; may be unset */
 	const struct kube_pod_port *ports;
-	size_t port_count;
 	const char *workload_kind; /* its controller: "Deployment" rather than its ReplicaSet */
 	const char *workload_name;
 	const char *service_account;
-	enum kube_phase phase;
+	struct ip_addr ip[FAMILY_COUNT]; /* from its status; may be unset */
+	uint32_t port_count;
+	uint8_t phase; /* enum kube_phase */
 	bool host_network;
 };
 

@@ -34,6 +34,26 @@ static const struct ip_addr *address_at(const struct kube_object *object, size_t
 	return service && n < FAMILY_COUNT ? &service->cluster_ip[n] : NULL;
 }
 
+/* The number of the first that is set, or of the one after the last. */
+static size_t first_set(const struct kube_object *object)
+{
+	size_t n = 0;
+
+	while (address_at(object, n) && addr_is_unset(address_at(object, n)))
+		n++;
+	return n;
+}
+
+static const struct ip_addr *first_address(const struct kube_object *object)
+{
+	return address_at(object, first_set(object));
+}
+
+static uint32_t hash_first(const struct hash_node *node)
+{
+	return hash_addr(first_address(hash_entry(node, struct kube_object, by_address)));
+}
+
 static int add_owner(struct hash_index *index, const struct ip_addr *addr,
 		     const struct kube_object *object)
 {
@@ -54,11 +74,11 @@ static bool is_entry(const struct owner *owner, const struct ip_addr *addr,
 	return owner->addr == addr && owner->object == object;
 }
 
-void address_index_remove(struct hash_index *index, const struct kube_object *object)
+static void remove_others(struct hash_index *index, const struct kube_object *object)
 {
 	const struct ip_addr *addr;
 
-	for (size_t i = 0; (addr = address_at(object, i)); i++) {
+	for (size_t i = first_set(object) + 1; (addr = address_at(object, i)); i++) {
 		struct hash_node *node = hash_index_chain(index, hash_addr(addr));
 
 		while (node && !is_entry(hash_entry(node, struct owner, node), addr, object))
@@ -70,16 +90,26 @@ void address_index_remove(struct hash_index *index, const struct kube_object *ob
 	}
 }
 
-int address_index_add(struct hash_index *index, const struct kube_object *object)
+void address_index_remove(struct address_index *index, struct kube_object *object)
+{
+	if (first_address(object))
+		hash_index_remove(&index->firsts, &object->by_address);
+	remove_others(&index->others, object);
+}
+
+int address_index_add(struct address_index *index, struct kube_object *object)
 {
 	const struct ip_addr *addr;
 
-	for (size_t i = 0; (addr = address_at(object, i)); i++) {
-		if (!addr_is_unset(addr) && add_owner(index, addr, object)) {
-			address_index_remove(index, object);
+	for (size_t i = first_set(object) + 1; (addr = address_at(object, i)); i++) {
+		if (!addr_is_unset(addr) && add_owner(&index->others, addr, object)) {
+			remove_others(&index->others, object);
 			return -ENOMEM;
 		}
 	}
+	index->firsts.hash = hash_first;
+	if (first_address(object))
+		hash_index_add(&index->firsts, &object->by_address);
 	return 0;
 }
 
@@ -93,19 +123,37 @@ static bool has_better_claim(const struct kube_object *a, const struct kube_obje
 	return (strcmp(a->namespace, b->namespace) ?: strcmp(a->name, b->name)) > 0;
 }
 
-const struct kube_object *address_index_find(const struct hash_index *index,
+struct search {
+	const struct ip_addr *addr;
+	const struct kube_object *except;
+	const struct kube_object *best;
+};
+
+static void consider(struct search *search, const struct kube_object *object,
+		     const struct ip_addr *addr)
+{
+	if (object != search->except && memcmp(addr, search->addr, sizeof(*addr)) == 0 &&
+	    (!search->best || has_better_claim(object, search->best)))
+		search->best = object;
+}
+
+const struct kube_object *address_index_find(const struct address_index *index,
 					     const struct ip_addr *addr,
 					     const struct kube_object *except)
 {
-	const struct kube_object *best = NULL;
+	struct search search = { .addr = addr, .except = except };
+	uint32_t hash = hash_addr(addr);
+	const struct hash_node *node;
 
-	for (const struct hash_node *node = hash_index_chain(index, hash_addr(addr)); node;
-	     node = node->next) {
+	for (node = hash_index_chain(&index->firsts, hash); node; node = node->next) {
+		const struct kube_object *object = hash_entry(node, struct kube_object, by_address);
+
+		consider(&search, object, first_address(object));
+	}
+	for (node = hash_index_chain(&index->others, hash); node; node = node->next) {
 		const struct owner *owner = hash_entry(node, struct owner, node);
 
-		if (owner->object != except && memcmp(owner->addr, addr, sizeof(*addr)) == 0 &&
-		    (!best || has_better_claim(owner->object, best)))
-			best = owner->object;
+		consider(&search, owner->object, owner->addr);
 	}
-	return best;
+	return search.best;
 }

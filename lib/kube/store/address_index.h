@@ -4,14 +4,20 @@
 #include "lib/base/hash_index.h"
 #include "lib/kube/objects/objects.h"
 
+struct address_index {
+	struct hash_index
+		firsts; /* of objects, by their first address, which is most pods' only one */
+	struct hash_index others;
+};
+
 /* Adds all of the object's addresses, or none and returns -ENOMEM. It takes no reference. */
-int address_index_add(struct hash_index *index, const struct kube_object *object);
-void address_index_remove(struct hash_index *index, const struct kube_object *object);
+int address_index_add(struct address_index *index, struct kube_object *object);
+void address_index_remove(struct address_index *index, struct kube_object *object);
 
 /*
  * If several have the address: one that is not being deleted, then the youngest. `except` is never
  * the answer, and may be NULL.
  */
-const struct kube_object *address_index_find(const struct hash_index *index,
+const struct kube_object *address_index_find(const struct address_index *index,
 					     const struct ip_addr *addr,
 					     const struct kube_object *except);

@@ -10,22 +10,23 @@ _Static_assert(offsetof(struct kube_object, name) ==
 struct group {
 	struct hash_node node;
 	struct name_key key;
-	struct store_entry *members;
+	struct kube_object *members;
+	struct kube_object *last; /* of a namespace's run */
 };
 
 static struct hash_key entry_key(const void *entry)
 {
-	const struct kube_object *object = ((const struct store_entry *)entry)->object;
+	const struct kube_object *object = entry;
 
 	return (struct hash_key){ &object->namespace, sizeof(struct name_key) };
 }
 
-struct store_entry *kind_index_find(const struct kind_index *index, struct name_key key)
+struct kube_object *kind_index_find(const struct kind_index *index, struct name_key key)
 {
 	return hash_find(&index->names, &key, sizeof(key));
 }
 
-struct store_entry *kind_index_group(const struct kind_index *index, enum grouping by,
+struct kube_object *kind_index_group(const struct kind_index *index, enum grouping by,
 				     struct name_key key)
 {
 	const struct group *group = hash_find(&index->groups[by], &key, sizeof(key));
@@ -71,58 +72,77 @@ static int make_groups(struct kind_index *index, const struct kube_object *objec
 	return 0;
 }
 
-/* Moves an entry from the indexes of its present object to the groups of `object`, which exist. */
-static void move_entry(struct kind_index *index, struct store_entry *entry,
-		       const struct kube_object *object)
+static void free_if_empty(struct kind_index *index, enum grouping by, struct group *group)
 {
-	for (enum grouping by = 0; by < GROUPING_COUNT; by++) {
-		struct group *from = group_of(index, entry->object, by);
-		struct group *to = group_of(index, object, by);
-
-		if (from == to)
-			continue;
-		if (from)
-			DL_DELETE2(from->members, entry, group[by].prev, group[by].next);
-		if (from && !from->members) {
-			hash_remove(&index->groups[by], from);
-			free(from);
-		}
-		if (to)
-			DL_PREPEND2(to->members, entry, group[by].prev, group[by].next);
-	}
-	if (entry->object) {
-		address_index_remove(&index->addresses, entry->object);
-		entry->object->entry = NULL;
-	}
+	if (group->members)
+		return;
+	hash_remove(&index->groups[by], group);
+	free(group);
 }
 
-int kind_index_put(struct kind_index *index, struct store_entry *entry, struct kube_object *object)
+/* Either object may be NULL. The group of the new one exists. */
+static void change_owner(struct kind_index *index, struct kube_object *old,
+			 struct kube_object *object)
 {
-	bool is_new = !entry;
+	struct group *from = group_of(index, old, BY_OWNER);
+	struct group *to = group_of(index, object, BY_OWNER);
 
-	if (is_new)
-		entry = calloc(1, sizeof(*entry));
-	if (!entry || make_groups(index, object) || address_index_add(&index->addresses, object)) {
-		if (is_new)
-			free(entry);
+	if (to && to == from)
+		DL_PREPEND_ELEM2(to->members, old, object, prev_of_owner, next_of_owner);
+	else if (to)
+		DL_PREPEND2(to->members, object, prev_of_owner, next_of_owner);
+	if (!from)
+		return;
+	DL_DELETE2(from->members, old, prev_of_owner, next_of_owner);
+	old->prev_of_owner = old->next_of_owner = NULL;
+	free_if_empty(index, BY_OWNER, from);
+}
+
+static void unlist(struct kind_index *index, struct kube_object *object)
+{
+	struct group *group = group_of(index, object, BY_NAMESPACE);
+	struct kube_object *next = object->next;
+
+	if (index->sweep_cursor == object)
+		index->sweep_cursor = next;
+	if (group->last == object)
+		group->last = object->prev;
+	if (group->members == object)
+		group->members = next && next->namespace == object->namespace ? next : NULL;
+	free_if_empty(index, BY_NAMESPACE, group);
+	DL_DELETE(index->objects, object);
+	object->prev = object->next = NULL;
+	address_index_remove(&index->addresses, object);
+	hash_remove(&index->names, object);
+}
+
+int kind_index_put(struct kind_index *index, struct kube_object *old, struct kube_object *object)
+{
+	struct kube_object *before;
+	struct group *group;
+
+	if (make_groups(index, object) || address_index_add(&index->addresses, object))
 		return -ENOMEM;
-	}
-	move_entry(index, entry, object);
-	entry->object = object;
-	object->entry = entry;
-	if (is_new) {
-		hash_add_by(&index->names, entry, node, entry_key);
-		DL_APPEND(index->entries, entry);
-	}
+	change_owner(index, old, object);
+	object->origin = old ? old->origin : 0;
+
+	group = group_of(index, object, BY_NAMESPACE);
+	before = old ?: group->last;
+	if (before)
+		DL_APPEND_ELEM(index->objects, before, object);
+	else
+		DL_APPEND(index->objects, object);
+	if (before == group->last)
+		group->last = object;
+	group->members = group->members ?: object;
+	if (old)
+		unlist(index, old);
+	hash_add_by(&index->names, object, by_name, entry_key);
 	return 0;
 }
 
-void kind_index_remove(struct kind_index *index, struct store_entry *entry)
+void kind_index_remove(struct kind_index *index, struct kube_object *object)
 {
-	if (index->sweep_cursor == entry)
-		index->sweep_cursor = entry->next;
-	move_entry(index, entry, NULL);
-	hash_remove(&index->names, entry);
-	DL_DELETE(index->entries, entry);
-	free(entry);
+	change_owner(index, object, NULL);
+	unlist(index, object);
 }

@@ -22,6 +22,12 @@ struct store {
 
 /* ---- Changes ---- */
 
+/* An object's bookkeeping is the store's to change. */
+static struct kube_object *writable(const struct kube_object *object)
+{
+	return (struct kube_object *)object;
+}
+
 static void notify(struct store *store, enum kube_kind kind, const struct kube_object *old,
 		   const struct kube_object *new)
 {
@@ -37,18 +43,17 @@ static void notify(struct store *store, enum kube_kind kind, const struct kube_o
 int store_put(struct store *store, const struct kube_object *object)
 {
 	struct kind_index *index = &store->kinds[object->kind];
-	struct store_entry *entry =
+	struct kube_object *old =
 		kind_index_find(index, (struct name_key){ object->namespace, object->name });
-	struct kube_object *old = entry ? entry->object : NULL;
 
 	if (old && kube_object_equal(old, object)) {
-		entry->sweep = index->sweep;
+		old->sweep = index->sweep;
 		old->version = object->version;
 		return 0;
 	}
-	if (kind_index_put(index, entry, (struct kube_object *)object))
+	if (kind_index_put(index, old, writable(object)))
 		return -ENOMEM;
-	kube_object_ref(object)->entry->sweep = index->sweep;
+	writable(kube_object_ref(object))->sweep = index->sweep;
 	notify(store, object->kind, old, object);
 	kube_object_unref(old);
 	return 0;
@@ -56,7 +61,7 @@ int store_put(struct store *store, const struct kube_object *object)
 
 static void remove_object(struct store *store, const struct kube_object *object)
 {
-	kind_index_remove(&store->kinds[object->kind], object->entry);
+	kind_index_remove(&store->kinds[object->kind], writable(object));
 	notify(store, object->kind, object, NULL);
 	kube_object_unref(object);
 }
@@ -77,22 +82,22 @@ void store_sweep_begin(struct store *store, enum kube_kind kind)
 
 void store_set_fresh(struct store *store, const struct kube_object *stored, bool fresh)
 {
-	stored->entry->sweep = store->kinds[stored->kind].sweep - !fresh;
+	writable(stored)->sweep = store->kinds[stored->kind].sweep - !fresh;
 }
 
 bool store_is_fresh(const struct store *store, const struct kube_object *stored)
 {
-	return stored->entry->sweep == store->kinds[stored->kind].sweep;
+	return stored->sweep == store->kinds[stored->kind].sweep;
 }
 
 void store_set_origin(const struct kube_object *stored, enum store_origin origin)
 {
-	stored->entry->origin = origin;
+	writable(stored)->origin = origin;
 }
 
 enum store_origin store_origin(const struct kube_object *stored)
 {
-	return stored->entry->origin;
+	return stored->origin;
 }
 
 bool store_sweep_some(struct store *store, enum kube_kind kind, uint64_t keep_above, size_t limit)
@@ -100,13 +105,13 @@ bool store_sweep_some(struct store *store, enum kube_kind kind, uint64_t keep_ab
 	struct kind_index *index = &store->kinds[kind];
 
 	if (!index->sweep_cursor)
-		index->sweep_cursor = index->entries;
+		index->sweep_cursor = index->objects;
 	for (; index->sweep_cursor && limit; limit--) {
-		const struct store_entry *entry = index->sweep_cursor;
+		const struct kube_object *object = index->sweep_cursor;
 
-		index->sweep_cursor = entry->next;
-		if (entry->sweep != index->sweep && entry->object->version <= keep_above)
-			remove_object(store, entry->object);
+		index->sweep_cursor = object->next;
+		if (object->sweep != index->sweep && object->version <= keep_above)
+			remove_object(store, object);
 	}
 	return index->sweep_cursor;
 }
@@ -237,9 +242,8 @@ const struct kube_object *store_get(const struct store *store, enum kube_kind ki
 {
 	struct name_key key = { intern_find(kube_kinds[kind].namespaced ? namespace : ""),
 				intern_find(name) };
-	const struct store_entry *entry = kind_index_find(&store->kinds[kind], key);
 
-	return entry ? entry->object : NULL;
+	return kind_index_find(&store->kinds[kind], key);
 }
 
 const struct kube_node *store_node(const struct store *store, const char *name)
@@ -289,31 +293,18 @@ const struct kube_service *store_service_by_addr(const struct store *store,
 
 const struct kube_object *store_first(const struct store *store, enum kube_kind kind)
 {
-	const struct store_entry *entry = store->kinds[kind].entries;
-
-	return entry ? entry->object : NULL;
+	return store->kinds[kind].objects;
 }
 
 const struct kube_object *store_next(const struct kube_object *object)
 {
-	const struct store_entry *next = object->entry ? object->entry->next : NULL;
-
-	return next ? next->object : NULL;
+	return object->next;
 }
 
 static const void *first_in_group(const struct store *store, enum kube_kind kind, enum grouping by,
 				  struct name_key key)
 {
-	const struct store_entry *first = kind_index_group(&store->kinds[kind], by, key);
-
-	return first ? first->object : NULL;
-}
-
-static const void *next_in_group(const struct kube_object *object, enum grouping by)
-{
-	const struct store_entry *next = object->entry ? object->entry->group[by].next : NULL;
-
-	return next ? next->object : NULL;
+	return kind_index_group(&store->kinds[kind], by, key);
 }
 
 const struct kube_object *store_first_in(const struct store *store, enum kube_kind kind,
@@ -326,7 +317,7 @@ const struct kube_object *store_first_in(const struct store *store, enum kube_ki
 
 const struct kube_object *store_next_in(const struct kube_object *object)
 {
-	return next_in_group(object, BY_NAMESPACE);
+	return object->next && object->next->namespace == object->namespace ? object->next : NULL;
 }
 
 const struct kube_slice *store_first_slice(const struct store *store, const char *namespace,
@@ -338,7 +329,7 @@ const struct kube_slice *store_first_slice(const struct store *store, const char
 
 const struct kube_slice *store_next_slice(const struct kube_slice *slice)
 {
-	return next_in_group(&slice->meta, BY_OWNER);
+	return kube_as_slice(slice->meta.next_of_owner);
 }
 
 const struct kube_pod *store_first_pod_on(const struct store *store, const char *node)
@@ -349,5 +340,5 @@ const struct kube_pod *store_first_pod_on(const struct store *store, const char 
 
 const struct kube_pod *store_next_pod_on(const struct kube_pod *pod)
 {
-	return next_in_group(&pod->meta, BY_OWNER);
+	return kube_as_pod(pod->meta.next_of_owner);
 }
