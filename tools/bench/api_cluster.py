@@ -5,9 +5,9 @@ import http.client
 import ipaddress
 import json
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
-from weftlab import Lab, LabError, manifests, production
+from weftlab import Lab, LabError, manifests, plan, production
 from weftlab.manifests import Object
 
 from . import fleet
@@ -22,6 +22,7 @@ ETCD_FOLDERS = {
     "NetworkPolicy": "networkpolicies",
     "Node": "minions",
     "Pod": "pods",
+    "RangeAllocation": "ranges",
     "Service": "services/specs",
 }
 
@@ -95,6 +96,16 @@ class ApiCluster:
             if app % 2 == 0:
                 yield fleet.policy(name, f"app{app}", f"app{app + 1}", 8080)
 
+    def _allocation(self) -> Object:
+        """Without it, the server repairs one Service after another, and may not start in time."""
+        base = ipaddress.ip_network(plan.SERVICE_RANGES[0])[1]
+        first = int(ipaddress.ip_address(fleet.cluster_ip(0))) - int(base)
+        services = self.nodes * PODS_PER_NODE // PODS_PER_SERVICE
+        bits = ((1 << services) - 1) << first | 1
+        data = base64.b64encode(bits.to_bytes((bits.bit_length() + 7) // 8, "big")).decode()
+        item = {"apiVersion": "v1", "kind": "RangeAllocation", "metadata": {"name": "serviceips"}}
+        return {**item, "range": plan.SERVICE_RANGES[0], "data": data}
+
     def fill(self, full_size: bool) -> None:
         def put(item: Object) -> Object:
             name = manifests.name_of(item)
@@ -107,7 +118,7 @@ class ApiCluster:
             }
 
         self.lab.control.stop_api_server()
-        operations = map(put, self._objects(full_size))
+        operations = map(put, chain([self._allocation()], self._objects(full_size)))
         etcd = http.client.HTTPConnection("localhost")
         etcd.auto_open = 0
         with self.lab.socket("control") as etcd.sock:

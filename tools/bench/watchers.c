@@ -120,18 +120,17 @@ static void start_more(evutil_socket_t fd, short what, void *context)
 
 static void report(evutil_socket_t fd, short what, void *context)
 {
-	uint64_t bytes = 0, connected = 0;
+	uint64_t bytes = 0;
 
 	if (read(fd, &(char){ 0 }, 1) != 1)
 		exit(EXIT_SUCCESS);
 	for (int64_t i = 0; i < self.started; i++) {
-		connected += is_connected(&self.watchers[i]);
 		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 			bytes += self.watchers[i].session->watches[kind].received_bytes;
 	}
-	printf("{\"connected\":%" PRIu64 ",\"bytes\":%" PRIu64 ",\"events\":%" PRIu64
+	printf("{\"connected\":%" PRId64 ",\"bytes\":%" PRIu64 ",\"events\":%" PRIu64
 	       ",\"arrivals\":[",
-	       connected, bytes, self.events);
+	       self.connected, bytes, self.events);
 	for (size_t i = 0; i < self.arrivals.count; i++)
 		printf("%s[%" PRIu64 ",%" PRIu64 "]", i ? "," : "", self.arrivals.items[i].version,
 		       self.arrivals.items[i].time_ns);
