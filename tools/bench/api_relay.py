@@ -12,6 +12,7 @@ from pathlib import Path
 
 from weftlab import Lab, LabError, programs, wait_for
 from weftlab.api_relay import NAME, ApiRelays
+from weftlab.hosts import Argument
 from weftlab.manifests import Object
 
 from . import fleet
@@ -32,7 +33,8 @@ class Watchers:
     """A process of simulated agents."""
 
     def __init__(self, lab: Lab, count: int, version: str, tokens: Path | None) -> None:
-        argv = [WATCHERS, lab.control.kubeconfig, str(count), version, *filter(None, [tokens])]
+        argv: list[Argument] = [WATCHERS, lab.control.kubeconfig, count, version]
+        argv += [tokens] if tokens else []
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process, self.count = lab.spawn("outside", *argv, **pipes), count
         wait_for(self._are_connected, f"{count} watchers to connect", 1800)
@@ -132,7 +134,8 @@ def _first_list(lab: Lab, settings: dict[str, str], pods: int) -> float:
 
 def _add_first_lists(section: Section, lab: Lab, relays: ApiRelays, pods: int) -> None:
     plain = len(lab.api.read("/api/v1/pods?resourceVersion=0"))
-    direct, relayed = (_first_list(lab, way, pods) for way in ({}, relays.agent_settings))
+    direct = _first_list(lab, {}, pods)
+    relayed = _first_list(lab, relays.agent_settings, pods)
     lab.stop_agent(NODE)
     section.add("First list, uncompressed, a pod", "bytes", [plain / pods])
     section.add("First list from the API server, a pod", "bytes", [direct / pods])

@@ -83,7 +83,7 @@ def run(session: Session) -> Section:
     for measure in results[SIZES[0]]:
         is_memory = measure == "Peak RSS"
         for nodes in SIZES:
-            limit = 200 if is_memory and nodes == SIZES[-1] else None
+            limit = 100 if is_memory and nodes == SIZES[-1] else None
             unit = "MiB" if is_memory else "ms"
             section.add(f"{measure}, {nodes:,} nodes", unit, results[nodes][measure], at_most=limit)
         small, large = section.figures[-2:]

@@ -84,8 +84,8 @@ static void free_if_empty(struct kind_index *index, enum grouping by, struct gro
 static void change_owner(struct kind_index *index, struct kube_object *old,
 			 struct kube_object *object)
 {
-	struct group *from = group_of(index, old, BY_OWNER);
-	struct group *to = group_of(index, object, BY_OWNER);
+	struct group *from = old ? group_of(index, old, BY_OWNER) : NULL;
+	struct group *to = object ? group_of(index, object, BY_OWNER) : NULL;
 
 	if (to && to == from)
 		DL_PREPEND_ELEM2(to->members, old, object, prev_of_owner, next_of_owner);
@@ -103,6 +103,7 @@ static void unlist(struct kind_index *index, struct kube_object *object)
 	struct group *group = group_of(index, object, BY_NAMESPACE);
 	struct kube_object *next = object->next;
 
+	DL_DELETE(index->objects, object);
 	if (index->sweep_cursor == object)
 		index->sweep_cursor = next;
 	if (group->last == object)
@@ -110,7 +111,6 @@ static void unlist(struct kind_index *index, struct kube_object *object)
 	if (group->members == object)
 		group->members = next && next->namespace == object->namespace ? next : NULL;
 	free_if_empty(index, BY_NAMESPACE, group);
-	DL_DELETE(index->objects, object);
 	object->prev = object->next = NULL;
 	address_index_remove(&index->addresses, object);
 	hash_remove(&index->names, object);

@@ -1,4 +1,4 @@
-"""Faults of every kind under traffic. WEFT_SEED, _FAULTS and _RELAY choose the run: see `make soak`."""
+"""Faults of every kind under traffic. `make soak` sets the variables that choose the run."""
 
 import os
 import re

@@ -1,8 +1,8 @@
 """Seeded faults and churn under steady traffic.
 
 node1 and node2 hold the pods of the steady traffic. node3 is the one that reboots. node2's agent is
-never killed, so that its memory and descriptors can be watched. With the relay, node2 and node3 each
-run a replica, so those suffer the partitions and the reboots too.
+never killed, so that its memory and descriptors can be watched. With the relay, node2 and node3
+each run a replica, so those suffer the partitions and the reboots too.
 """
 
 import contextlib
