@@ -265,13 +265,35 @@ static void source_ports_make_room_as_the_table_does(void)
 	assert_counts_are_right();
 }
 
+static int find_reply(const void *key, const void *value, void *found)
+{
+	if (((const struct conn_value *)value)->flags & CONN_REPLY)
+		*(struct conn_key *)found = *(const struct conn_key *)key;
+	return 0;
+}
+
+/* A reservation counts from the last SYN-ACK, so a slow machine must not let that grow old. */
+static void flood_until_the_only_flow_is_evicted(void)
+{
+	struct conn_value reply;
+	struct conn_key key = {};
+	unsigned int port = 0;
+
+	assert_int_equal(table_each(rig, TABLE_CONNS, find_reply, &key), 0);
+	while (table_get(rig, TABLE_CONNS, &key, &reply) == 0 && port++ < RIG_FLOWS) {
+		reply.reply.last_ns = clock_ns(CLOCK_MONOTONIC_COARSE);
+		assert_int_equal(table_put(rig, TABLE_CONNS, &key, &reply), 0);
+		send_formatted(FROM_A, "udp a:%u > c:6", port);
+	}
+	assert_in_range(port, RIG_FLOWS / 2, RIG_FLOWS);
+}
+
 static void assert_an_evicted_handshake_keeps_its_tuple(int syn_acks)
 {
 	assert_int_equal(leaves_from_port(FROM_A, "tcp a:40000 > x:80 S"), 40000);
 	for (int sent = 0; sent < syn_acks; sent++)
 		send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
-	for (unsigned int port = 1; port <= RIG_FLOWS; port++)
-		send_formatted(FROM_A, "udp a:%u > c:6", port);
+	flood_until_the_only_flow_is_evicted();
 	step_run(&(struct step)SEND(FROM_WIRE, "tcp x:80 > n1:40000 SA", UNTOUCHED));
 	assert_int_not_equal(leaves_from_port(FROM_B, "tcp b:40000 > x:80 S"), 40000);
 }
