@@ -59,8 +59,12 @@ ifeq ($(CLI_SYSTEM),windows)
 CLI_PROGRAM := $(CLI_PROGRAM).exe
 CLI_FILES := $(filter-out lib/base/process.c lib/base/system.c lib/http/unix_client.c,$(CLI_FILES)) \
 	$(wildcard tools/portable/windows/*.c)
-CLI_RESOURCES := tools/portable/windows/resources.rc
-$(CLI_PROGRAM): tools/portable/windows/manifest.xml
+
+# Zig could read the script too, but would first spend minutes building a compiler for it.
+CLI_RESOURCES := $(CLI_OUT)/resources.res
+$(CLI_RESOURCES): tools/portable/windows/resources.rc tools/portable/windows/manifest.xml
+	@mkdir -p $(@D)
+	llvm-rc-16 -no-preprocess -FO $@ $<
 
 # Without the intrinsics that windows.h would bring, a file compiles several times faster.
 CLI_CC += -D__X86INTRIN_H -D_WIN32_WINNT=0x0a00 -D_FILE_OFFSET_BITS=64
@@ -93,7 +97,7 @@ cli-libraries:
 		AR='$(ZIG) ar' SYSTEM=$(CLI_SYSTEM) SOURCES=$(VENDOR) OUT=$(CLI_OUT)
 
 $(CLI_PROGRAM): $(call cli_objects,tools) $(CLI_RESOURCES) $(CLI_OUT)/libweft.a $(CLI_OUT)/libraries.a
-	$(CLI_CC) -O2 -s $(filter-out %.xml,$^) $(CLI_LDFLAGS_$(CLI_SYSTEM)) -o $@
+	$(CLI_CC) -O2 -s $^ $(CLI_LDFLAGS_$(CLI_SYSTEM)) -o $@
 
 -include $(wildcard $(CLI_FILES:%.c=$(CLI_OUT)/%.d))
 endif

@@ -11,10 +11,12 @@ import ssl
 import stat
 import struct
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
 import yaml
+from scapy.all import PcapReader
 
 from packaging_tools import deploy, sandbox
 from traffic import reaches, serve
@@ -349,6 +351,15 @@ def test_following_prints_a_new_flow_at_once(lab, web, laptop):
 
 def test_a_command_for_one_node_prints_its_output(web, laptop):
     assert web["status"]["podIP"] in laptop.weft("endpoints", "--node", "node2").stdout
+
+
+def test_binary_files_arrive_whole(web, laptop):
+    pod = f"default/{web['metadata']['name']}"
+    laptop.weft("capture", pod, "--for", "100ms", "-w", "web.pcap")
+    assert PcapReader(str(laptop.work / "web.pcap")).linktype == 1
+    laptop.weft("doctor", "--bundle", "bundle.tar.gz")
+    with tarfile.open(laptop.work / "bundle.tar.gz") as bundle:
+        assert any("node2" in entry.name and entry.size for entry in bundle)
 
 
 PODS = """\
