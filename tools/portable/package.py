@@ -49,11 +49,13 @@ def mode(name: str) -> int:
 
 # Neither kind of archive records the time, so the same programs give the same checksums.
 def write_tar(path: Path, files: Files) -> None:
-    with gzip.GzipFile(path, "wb", mtime=0) as packed, tarfile.open(None, "w", packed) as archive:
+    plain = io.BytesIO()
+    with tarfile.open(fileobj=plain, mode="w") as archive:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(content), mode(name)
             archive.addfile(entry, io.BytesIO(content))
+    path.write_bytes(gzip.compress(plain.getvalue(), mtime=0))
 
 
 def write_zip(path: Path, files: Files) -> None:

@@ -94,7 +94,7 @@ class Laptop:
         return ["env", "-C", self.work, *self.start, *argv]
 
     def weft(self, *argv, env=None, **options):
-        env = {**self.env, **(env or {})}
+        env = {"SSL_CERT_FILE": "", **self.env, **(env or {})}
         return self.lab.run("control", *self.argv(*argv), env=env, timeout=180, **options)
 
     def path(self, *names):

@@ -38,7 +38,7 @@ char *strcasestr(const char *text, const char *part);
 char *strndup(const char *text, size_t limit);
 char *strsep(char **rest, const char *separators);
 
-/* There are no character classes, such as [[:digit:]]. */
+/* Only the star is special, since filters allow nothing else. */
 #define FNM_CASEFOLD 1
 #define FNM_NOMATCH 1
 int fnmatch(const char *pattern, const char *text, int flags);

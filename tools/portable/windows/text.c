@@ -1,6 +1,5 @@
 /* The string functions of posix.h. */
 #include <ctype.h>
-#include <stdbool.h>
 
 void *memmem(const void *data, size_t size, const void *part, size_t part_size)
 {
@@ -50,44 +49,6 @@ static int fold(char c, int flags)
 	return flags & FNM_CASEFOLD ? tolower((unsigned char)c) : (unsigned char)c;
 }
 
-/* Consumes one character of a pattern, and the backslash that may come before it. */
-static int read_literal(const char **pattern, int flags)
-{
-	if (**pattern == '\\' && (*pattern)[1])
-		++*pattern;
-	return fold(*(*pattern)++, flags);
-}
-
-/* Consumes one element that is not a star. A bracket that is never closed stands for itself. */
-static bool element_matches(const char **pattern, int c, int flags)
-{
-	const char *at = *pattern + 1;
-	bool negated, found = false;
-
-	if (**pattern == '?') {
-		*pattern = at;
-		return true;
-	}
-	if (**pattern != '[')
-		return read_literal(pattern, flags) == c;
-
-	negated = *at == '!' || *at == '^';
-	at += negated;
-	for (const char *first = at; *at && (*at != ']' || at == first);) {
-		int low = read_literal(&at, flags), high = low;
-
-		if (at[0] == '-' && at[1] && at[1] != ']') {
-			at++;
-			high = read_literal(&at, flags);
-		}
-		found |= low <= c && c <= high;
-	}
-	if (!*at)
-		return read_literal(pattern, flags) == c;
-	*pattern = at + 1;
-	return found != negated;
-}
-
 /* Only the latest star is ever tried again, so no pattern takes exponential time. */
 int fnmatch(const char *pattern, const char *text, int flags)
 {
@@ -97,7 +58,8 @@ int fnmatch(const char *pattern, const char *text, int flags)
 		if (*pattern == '*') {
 			after_star = ++pattern;
 			resume = text;
-		} else if (*pattern && element_matches(&pattern, fold(*text, flags), flags)) {
+		} else if (fold(*pattern, flags) == fold(*text, flags)) {
+			pattern++;
 			text++;
 		} else if (after_star) {
 			pattern = after_star;
