@@ -1,4 +1,4 @@
-/* The functions that compat.h declares. */
+/* The functions that compat.h declares, and one that Mbed TLS calls. */
 #ifndef __APPLE__
 #include <unistd.h>
 
@@ -15,5 +15,15 @@ uint32_t arc4random_uniform(uint32_t bound)
 
 	arc4random_buf(&value, sizeof(value));
 	return bound ? value % bound : 0;
+}
+#endif
+
+#ifdef __linux__
+/* Mbed TLS's source of entropy, which it asks for at most 128 bytes. */
+int mbedtls_hardware_poll(void *context, unsigned char *out, size_t size, size_t *written)
+{
+	arc4random_buf(out, size);
+	*written = size;
+	return 0;
 }
 #endif

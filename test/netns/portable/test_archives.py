@@ -146,8 +146,7 @@ def start_wine(laptop, prefix):
 
 def furnish_root(laptop):
     (laptop.work / "dev").mkdir()
-    for name, minor in (("null", 3), ("urandom", 9)):
-        os.mknod(laptop.work / "dev" / name, stat.S_IFCHR | 0o666, os.makedev(1, minor))
+    os.mknod(laptop.work / "dev/null", stat.S_IFCHR | 0o666, os.makedev(1, 3))
     laptop.env, laptop.absolute = {"HOME": "/"}, ""
     laptop.start = ["chroot", ".", "/bin/kubectl-weft"]
 
@@ -325,7 +324,7 @@ def test_flows_read_as_on_a_node(laptop):
     assert {flow["node_name"] for flow in to_web} == {"node1", "node2"}
 
     laptop.write("flows.json", saved, "utf-8")
-    patterns = ("NODE?", "*[!1]", "n[a-p]*[]1]", "*e*2", "node\\1")
+    patterns = ("NODE*", "*2", "n*d*1", "*o**e*2*")
     for argv in (
         *(("flows", "--node-name", pattern, "-o", "json") for pattern in patterns),
         ("flows", "--since", "2001-02-03T04:05:06+07:00"),

@@ -70,3 +70,9 @@
 #define MBEDTLS_ENTROPY_C
 #define MBEDTLS_PSA_CRYPTO_C
 #define MBEDTLS_PSA_KEY_STORE_DYNAMIC
+
+/* With musl it would read /dev/random, which may block or be absent. See compat.c. */
+#ifdef __linux__
+#define MBEDTLS_NO_PLATFORM_ENTROPY
+#define MBEDTLS_ENTROPY_HARDWARE_ALT
+#endif

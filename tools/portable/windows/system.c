@@ -85,7 +85,7 @@ int system_read_roots(char **out)
 
 		if (end && CryptBinaryToStringA(root->pbCertEncoded, root->cbCertEncoded, form, end,
 						&size))
-			used += size;
+			used += strlen(end);
 	}
 	CertCloseStore(store, 0);
 	if (!used)
