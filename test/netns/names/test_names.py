@@ -277,12 +277,13 @@ def test_a_deleted_pod_and_policy_leave_nothing(lab, client):
     wait_for(lambda: not entries(), "the tables to be empty")
 
 
-def test_suggested_name_rules_allow_what_was_seen(lab):
-    client = lab.add_pod("seen/client", "node1", {"app": "client"})
+@pytest.mark.parametrize("kind", ["cluster", "cilium"])
+def test_suggested_name_rules_allow_what_was_seen(lab, kind):
+    client = lab.add_pod(f"{kind}/client", "node1", {"app": "client"})
     look_up(lab, client, "api")
     reaches(lab, *at(client, "api"))
     wait_for_flow(lab, "node1", "--from-pod", client.name, "--to-fqdn", "api.example.com")
-    argv = "policy", "suggest", "-n", "seen", "--guess-selectors", "--names", "cluster"
+    argv = "policy", "suggest", "-n", kind, "--guess-selectors", "--names", kind
     text = lab.run("node1", "weft", *argv).stdout
     assert internet(1) not in text
     enforce(lab, *manifests.read(text))
@@ -338,7 +339,7 @@ def to_fqdns(*patterns):
     return {"toFQDNs": [{"matchPattern": pattern} for pattern in patterns]}
 
 
-@pytest.mark.parametrize("options", ["", "use-vc"])
+@pytest.mark.parametrize(("options", "family"), [("", 4), ("use-vc", 6)])
 def test_refused_queries_stall_no_search_and_never_leave(lab, libc, options, family):
     client = lab.add_pod("shop/client", "node1", {"app": "client"})
     rules = may_ask("kube-system", "*.example.com"), to_fqdns("a*.example.com")

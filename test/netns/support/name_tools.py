@@ -1,4 +1,4 @@
-"""What the tests of policy by DNS name share: resolvers, their zone, and the C libraries' clients."""
+"""What the tests of policy by DNS name share: resolvers, and the C libraries' clients."""
 
 import ipaddress
 import subprocess
@@ -19,18 +19,17 @@ GETADDRINFO = r"""
 
 int main(int argc, char **argv)
 {
-	struct addrinfo hints = { .ai_family = atoi(argv[2]), .ai_socktype = SOCK_STREAM }, *found;
-	int error = getaddrinfo(argv[1], NULL, &hints, &found);
-	char text[64];
+    struct addrinfo hints = { .ai_family = atoi(argv[2]), .ai_socktype = SOCK_STREAM }, *found;
+    int error = getaddrinfo(argv[1], NULL, &hints, &found);
+    char text[64];
 
-	if (error)
-		return error == EAI_NONAME ? 1 : 2;
-	for (; found; found = found->ai_next) {
-		getnameinfo(found->ai_addr, found->ai_addrlen, text, sizeof(text), NULL, 0,
-			    NI_NUMERICHOST);
-		puts(text);
-	}
-	return 0;
+    if (error)
+        return error == EAI_NONAME ? 1 : 2;
+    for (; found; found = found->ai_next) {
+        getnameinfo(found->ai_addr, found->ai_addrlen, text, sizeof(text), NULL, 0, NI_NUMERICHOST);
+        puts(text);
+    }
+    return 0;
 }
 """
 
