@@ -12,8 +12,9 @@ WEFT_INLINE int dns_inspect(struct __sk_buff *skb, const struct packet *pkt, con
 
 	if (!is_dns(pkt))
 		return 0;
+	/* The host's stack sends to a pod by its veth, so to_uplink() is spared the parser. */
 	if (pkt->conn.flags & CONN_REPLY)
-		why = pkt->conn.via == VIA_POD ? weft_dns_answer(skb) : 0;
+		why = hook != HOOK_TO_UPLINK && pkt->conn.via == VIA_POD ? weft_dns_answer(skb) : 0;
 	else if (hook == HOOK_FROM_POD)
 		why = weft_dns_query(skb);
 	if (!why)

@@ -138,9 +138,7 @@ SUBPROG weft_drop(struct __sk_buff *skb, int why)
 	report_drop(skb, pkt, why);
 	if (link_ensure_header(skb, pkt))
 		return TC_ACT_SHOT;
-	if (is_dns_drop(why) ? weft_dns_refuse(skb) : reject_build(skb, pkt, node, why))
-		return send_back(skb, pkt, node);
-	return TC_ACT_SHOT;
+	return reject_build(skb, pkt, node, why) ? send_back(skb, pkt, node) : TC_ACT_SHOT;
 }
 
 /* A packet that passes gets TC_ACT_UNSPEC, so that other software's filters still run. */

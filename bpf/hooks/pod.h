@@ -44,7 +44,7 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 	const struct node_state *node = node_get();
 	struct packet *pkt = packet_state();
 	struct conn_value *conn;
-	int why;
+	int why, action;
 
 	if (!pkt || !node)
 		return TC_ACT_SHOT;
@@ -77,7 +77,9 @@ WEFT_INLINE int from_pod(struct __sk_buff *skb)
 		why = dns_inspect(skb, pkt, HOOK_FROM_POD);
 	if (!why)
 		why = forward_packet(skb, pkt, node, HOOK_FROM_POD);
-	return tc_action(skb, why);
+	action = tc_action(skb, why);
+	/* This is not in weft_drop(), so that no other program has to verify it. */
+	return is_dns_drop(why) && weft_dns_refuse(skb) ? send_back(skb, pkt, node) : action;
 }
 
 /* Sees only what the host's stack sends or forwards. Redirects bypass this hook. */
