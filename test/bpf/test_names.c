@@ -328,7 +328,7 @@ static void the_longest_name_and_ten_thousand_patterns(void)
 	name[63] = name[127] = name[191] = '.';
 	for (int i = 0; i < 10000; i++)
 		size += sprintf(words + size, i % 2 ? "h%d.ex.com " : "*.z%d.ex.com ", i);
-	strcpy(words + size, name);
+	memcpy(words + size, name, sizeof(name));
 	names_allow(words);
 	look_up(name, "x");
 	look_up("h9999.ex.com", "y");

@@ -115,7 +115,7 @@ static int lookups(in_addr_t resolver, uint64_t duration_ms, pid_t server)
 	if (clock_getcpuclockid(server, &server_clock))
 		errx(1, "there is no process %d", server);
 	cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID) + clock_ns(server_clock);
-	for (; monotonic_ms() < end_ms; work++)
+	for (; !work || monotonic_ms() < end_ms; work++)
 		look_up(resolver, 1);
 	cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID) + clock_ns(server_clock) - cpu_ns;
 	printf("{\"work\": %lu, \"cpuNs\": %lu}\n", work, cpu_ns);
