@@ -129,7 +129,6 @@ void policies_set_host_addrs(struct policies *policies, const struct ip_addr *ad
 	settings->host_addrs = count ? memcpy(must(malloc(size)), addrs, size) : NULL;
 	settings->host_addr_count = count;
 	mark_host_addrs(policies);
-	policies_wake(policies);
 }
 
 void changes_note(void *context, const struct kube_object *old, const struct kube_object *new)

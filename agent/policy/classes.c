@@ -1,5 +1,6 @@
 /* Keeps the peer classes, and hands the block of each rule set and class to the rule table. */
 #include "agent/policy/state.h"
+#include "lib/policy/intersect.h"
 
 static struct peer_class *class_by_id(const struct policies *policies, uint32_t id)
 {
@@ -18,21 +19,50 @@ static void copy_old_block(const struct policies *policies, const struct install
 		rule_entries_of_class(&set->old_entries, inherited->value, out);
 }
 
-int block_reserve(struct policies *policies, const struct installed_set *set,
-		  const struct peer_class *class)
+static void compile_block(const struct policies *policies, const struct installed_set *set,
+			  const struct peer_class *class, struct rule_entries *out)
 {
 	const struct match *pin = set->pin ? matches_find(&class->matches, set->pin) : NULL;
 	const struct peer_class *seen_as = pin ? class_by_id(policies, pin->value) : class;
+
+	if (set->inherited)
+		copy_old_block(policies, set, class, out);
+	else
+		rule_set_compile(&set->rules, seen_as->id, &seen_as->matches, out);
+	set_names_compile(&set->rules, &set->names, seen_as->id, &seen_as->matches, out);
+}
+
+static void compile_bridge_block(const struct policies *policies, const struct installed_set *set,
+				 const struct peer_class *class, struct rule_entries *out)
+{
+	bool is_host = class == policies->host;
+	struct class_entries versions[2] = {};
+
+	for (int i = 0; i < 2; i++)
+		compile_block(policies, set->bridged[i], class, &versions[i].own);
+	if (!versions[0].own.count && !versions[1].own.count)
+		return;
+	for (int i = 0; i < 2 && !is_host; i++)
+		compile_block(policies, set->bridged[i], policies->any, &versions[i].fallback);
+	entries_intersect(versions, DECISION(is_host ? VERDICT_ALLOW : VERDICT_ISOLATED, 0), out);
+	for (int i = 0; i < 2; i++) {
+		free(versions[i].own.items);
+		free(versions[i].fallback.items);
+	}
+}
+
+int block_reserve(struct policies *policies, const struct installed_set *set,
+		  const struct peer_class *class)
+{
 	struct rule_entries entries = {};
 	int error;
 
 	if (rule_table_is_reserved(&policies->rule_table, set->id, class->id))
 		return 0;
-	if (set->inherited)
-		copy_old_block(policies, set, class, &entries);
+	if (set->bridged[0])
+		compile_bridge_block(policies, set, class, &entries);
 	else
-		rule_set_compile(&set->rules, seen_as->id, &seen_as->matches, &entries);
-	set_names_compile(&set->rules, &set->names, seen_as->id, &seen_as->matches, &entries);
+		compile_block(policies, set, class, &entries);
 	error = rule_table_reserve(&policies->rule_table, set->id, class->id, entries);
 	return error ? table_refused(policies, TABLE_RULES, error) : 0;
 }

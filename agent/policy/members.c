@@ -1,5 +1,5 @@
 /*
- * Plans which rule sets each local pod should have, and binds it to them once they are written.
+ * Plans which rule sets each local pod should have, and binds it to them when binding.c says so.
  *
  * A plan is carried out even if the policies change again meanwhile, and only then is the next one
  * made. So any number of edits costs one more update, and no stream of edits can starve a pod.
@@ -62,19 +62,6 @@ struct installed_set *member_wants(struct policies *policies, const struct polic
 	return set_for(policies, &owner, direction);
 }
 
-/* Replaces one of a member's references to a set. Either may be NULL. */
-static void assign(struct policies *policies, struct installed_set **slot,
-		   struct installed_set *set)
-{
-	if (set)
-		set->users++;
-	if (*slot) {
-		(*slot)->users--;
-		(*slot)->idle_epoch = policies->garbage.epoch;
-	}
-	*slot = set;
-}
-
 static void set_leaving(struct policies *policies, struct policy_member *member,
 			enum direction direction, bool leaving)
 {
@@ -102,10 +89,12 @@ static void update_leaving(struct policies *policies, struct policy_member *memb
 
 static void drop_plan(struct policies *policies, struct policy_member *member)
 {
-	assign(policies, &member->plan.set[INGRESS], NULL);
-	assign(policies, &member->plan.set[EGRESS], NULL);
+	set_assign(policies, &member->plan.set[INGRESS], NULL);
+	set_assign(policies, &member->plan.set[EGRESS], NULL);
+	set_assign(policies, &member->plan.bridge, NULL);
 	member->plan.failure = (struct failure){};
-	member->has_plan = member->plan.waiting = false;
+	member->has_plan = false;
+	member->plan.waiting = 0;
 	update_leaving(policies, member);
 }
 
@@ -120,6 +109,28 @@ void member_replan(struct policies *policies, struct policy_member *member)
 	member->dirty = true;
 	member->settled = false;
 	drop_plan(policies, member);
+}
+
+bool members_can_leave(const struct policies *policies, const struct installed_set *set)
+{
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
+		if (member->set[set->rules.direction] == set && !member->candidate_until &&
+		    !member->failure.error && !member->waiting &&
+		    !member_lost_labels(policies, member))
+			return true;
+	}
+	return false;
+}
+
+bool members_may_have_sets(const struct policies *policies, enum direction direction)
+{
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
+		if (member->set[direction] || member->plan.set[direction] || member->dirty)
+			return true;
+	}
+	return false;
 }
 
 void members_evict(struct policies *policies, const struct installed_set *set)
@@ -151,8 +162,10 @@ void member_free(struct policies *policies, struct policy_member *member)
 {
 	member->dirty = false;
 	drop_plan(policies, member);
-	assign(policies, &member->set[INGRESS], NULL);
-	assign(policies, &member->set[EGRESS], NULL);
+	set_assign(policies, &member->set[INGRESS], NULL);
+	set_assign(policies, &member->set[EGRESS], NULL);
+	set_assign(policies, &member->interim[INGRESS], NULL);
+	set_assign(policies, &member->interim[EGRESS], NULL);
 	if (policies->next_to_plan == member)
 		policies->next_to_plan = member->next;
 	DL_DELETE(policies->members, member);
@@ -180,14 +193,14 @@ static void member_plan(struct policies *policies, struct policy_member *member)
 
 		member->has_references |= set && set->rules.has_references;
 		if (set_lacks_pods(policies, set)) {
-			member->plan.waiting = true;
+			member->plan.waiting |= 1u << direction;
 			set = member->set[direction];
 		} else if (set) {
 			/* A stuck peer may have been harmless only while nothing denied it. */
 			policies->retry_due |= set->state == SET_NEW && set->rules.restricts;
 			set_start(policies, set);
 		}
-		assign(policies, &member->plan.set[direction], set);
+		set_assign(policies, &member->plan.set[direction], set);
 	}
 	member->has_plan = true;
 	member->dirty = false;
@@ -212,26 +225,9 @@ int members_plan(struct policies *policies, uint64_t deadline_ns)
 
 /* ---- Binding ---- */
 
-/* A direction whose new set has failed keeps its old one. */
-static bool plan_is_ready(struct policies *policies, struct policy_member *member)
+static int write_binding(struct policies *policies, struct policy_member *member,
+			 struct installed_set *const sets[DIRECTION_COUNT])
 {
-	bool ready = true;
-
-	for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
-		struct installed_set **planned = &member->plan.set[direction];
-
-		if (*planned && (*planned)->state == SET_FAILED) {
-			member->plan.failure = (*planned)->failure;
-			assign(policies, planned, member->set[direction]);
-		}
-		ready &= !*planned || (*planned)->state == SET_COMPLETE;
-	}
-	return ready;
-}
-
-static int write_binding(struct policies *policies, struct policy_member *member)
-{
-	struct installed_set *const *sets = member->plan.set;
 	const struct policy_sandbox *sandbox = &member->sandbox;
 	struct policy_binding binding = {
 		.ingress_set = sets[INGRESS] ? sets[INGRESS]->id : RULE_SET_NONE,
@@ -253,30 +249,30 @@ static int write_binding(struct policies *policies, struct policy_member *member
 	return error;
 }
 
-static void member_bind(struct policies *policies, struct policy_member *member)
+void member_bind_interim(struct policies *policies, struct policy_member *member,
+			 struct installed_set *ingress, struct installed_set *egress)
 {
-	int error = write_binding(policies, member);
+	struct installed_set *const sets[] = { [INGRESS] = ingress, [EGRESS] = egress };
+
+	if (write_binding(policies, member, sets))
+		return;
+	set_assign(policies, &member->interim[INGRESS], ingress);
+	set_assign(policies, &member->interim[EGRESS], egress);
+}
+
+void member_bind(struct policies *policies, struct policy_member *member)
+{
+	int error = write_binding(policies, member, member->plan.set);
 
 	for (int direction = 0; !error && direction < DIRECTION_COUNT; direction++) {
 		set_leaving(policies, member, direction, false);
-		assign(policies, &member->set[direction], member->plan.set[direction]);
+		set_assign(policies, &member->interim[direction], NULL);
+		set_assign(policies, &member->set[direction], member->plan.set[direction]);
 	}
 	member->failure = error ? (struct failure){ error, TABLE_ENDPOINTS } : member->plan.failure;
 	member->waiting = member->plan.waiting;
 	member->settled = true;
 	drop_plan(policies, member);
-}
-
-int members_bind(struct policies *policies, uint64_t deadline_ns)
-{
-	for (struct policy_member *member = policies->members; member; member = member->next) {
-		if (!member->has_plan || !plan_is_ready(policies, member))
-			continue;
-		member_bind(policies, member);
-		if (member->next && deadline_passed(deadline_ns))
-			return RECONCILE_MORE;
-	}
-	return RECONCILE_DONE;
 }
 
 bool members_are_settled(const struct policies *policies)

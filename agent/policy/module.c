@@ -220,6 +220,7 @@ static void on_host_changed(void *context)
 	size_t count = host_addrs(agent->host, &addrs);
 
 	policies_set_host_addrs(agent->policies, addrs, count);
+	reconciler_mark(self.reconciler);
 }
 
 static int policy_open(struct agent *agent)

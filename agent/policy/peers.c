@@ -7,7 +7,9 @@
  * relabelled. Whichever were written first, the old rules would meet the new labels or the reverse,
  * and might pass what both versions deny. So while pods are leaving a set, a peer that moves gets
  * one more match, a pin, which tells that set alone to go on treating it as of its previous class.
- * Every pod on a pinned set moves to a new one, and the pins go when the set does.
+ * Every pod on a pinned set moves to a new one, and the pins go when the set does. A local pod that
+ * is relabelled pins every set that would notice, so that binding.c can order the two ends of its
+ * connections.
  *
  * Full tables. A peer whose class does not fit is quarantined: every rule that denies applies, and
  * no other. If even its entry does not fit, packets find the entry of a shorter prefix. Where that
@@ -198,6 +200,17 @@ static bool is_new_to_inherited(const struct policies *policies, const struct pe
 		(owner->namespace && !settings_cover(&policies->settings, &peer->prefix)));
 }
 
+/* Whether the set may follow the peer's move only by binding its pods to a successor. */
+static bool must_pin(const struct policies *policies, const struct installed_set *set,
+		     const struct peer *peer)
+{
+	if (set->leavers)
+		return true;
+	return peer->member && peer->class != policies->quarantine &&
+	       members_can_leave(policies, set) &&
+	       members_may_have_sets(policies, !set->rules.direction);
+}
+
 /* Keeps the pins that the peer has, and adds those that its move calls for. */
 static void match_pins(struct policies *policies, const struct peer *peer, struct matches *out)
 {
@@ -210,8 +223,9 @@ static void match_pins(struct policies *policies, const struct peer *peer, struc
 
 		if (kept) {
 			pin = *kept;
-		} else if (set->leavers && !set->inherited &&
-			   rule_set_tells_apart(&set->rules, &present->matches, out)) {
+		} else if ((set->leavers || peer->member) && !set->inherited &&
+			   rule_set_tells_apart(&set->rules, &present->matches, out) &&
+			   must_pin(policies, set, peer)) {
 			if (!set->pin)
 				members_evict(policies, set);
 			pin = set_pin(policies, set, present);
@@ -245,7 +259,8 @@ static bool peer_matches(struct policies *policies, const struct peer *peer, str
 		match_old_class(policies, peer, out);
 	}
 	unpinned = out->count;
-	if ((policies->leavers || policies->pins) && !peer->changed_hands && !policies->taking_over)
+	if ((policies->leavers || policies->pins || peer->member) && !peer->changed_hands &&
+	    !policies->taking_over)
 		match_pins(policies, peer, out);
 	return needed || out->count > unpinned;
 }

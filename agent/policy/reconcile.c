@@ -217,7 +217,7 @@ void policies_stats(const struct policies *policies, struct policy_stats *out)
 		if (member->candidate_until)
 			continue;
 		out->members++;
-		out->waiting_members += member->waiting;
+		out->waiting_members += member->waiting != 0;
 		out->selected_members += member->set[INGRESS] || member->set[EGRESS];
 		if (!member->failure.error || out->stale_members++)
 			continue;
@@ -287,8 +287,9 @@ void policies_free(struct policies *policies)
 	while (policies->members)
 		member_free(policies, policies->members);
 	peers_clear(policies);
+	/* From the end, since a bridge comes after the sets that it refers to. */
 	while (policies->sets)
-		set_free(policies, policies->sets);
+		set_free(policies, policies->sets->prev);
 	while (policies->classes)
 		class_free(policies, policies->classes);
 	scan_end(policies);

@@ -21,6 +21,13 @@ struct installed_set *set_by_id(const struct policies *policies, uint32_t id)
 	return set;
 }
 
+static uint32_t unused_id(const struct policies *policies, uint64_t digest)
+{
+	while ((uint32_t)digest == RULE_SET_NONE || set_by_id(policies, (uint32_t)digest))
+		digest = digest_number(digest, 0);
+	return (uint32_t)digest;
+}
+
 static struct installed_set *set_new(struct policies *policies, uint32_t id)
 {
 	struct installed_set *set = must(calloc(1, sizeof(*set)));
@@ -56,9 +63,7 @@ struct installed_set *set_for(struct policies *policies, const struct ip_owner *
 	rule_set_build(&rules, selectors, &policies->decisions);
 	names = set_names_of(&rules, policies->settings.name_salt);
 	digest = names.flags ? digest_number(rules.digest, names.digest) : rules.digest;
-	while ((uint32_t)digest == RULE_SET_NONE || set_by_id(policies, (uint32_t)digest))
-		digest = digest_number(digest, 0);
-	set = set_new(policies, (uint32_t)digest);
+	set = set_new(policies, unused_id(policies, digest));
 	set->rules = rules;
 	set->names = names;
 	automaton_get(policies, names.automaton);
@@ -85,12 +90,43 @@ struct installed_set *set_inherit(struct policies *policies, uint32_t id)
 	return set;
 }
 
+void set_assign(struct policies *policies, struct installed_set **slot, struct installed_set *set)
+{
+	if (set)
+		set->users++;
+	if (*slot) {
+		(*slot)->users--;
+		(*slot)->idle_epoch = policies->garbage.epoch;
+	}
+	*slot = set;
+}
+
+struct installed_set *set_bridge(struct policies *policies, struct installed_set *from,
+				 struct installed_set *to)
+{
+	struct installed_set *set;
+
+	DL_FOREACH(policies->sets, set) {
+		if (set->users && set->bridged[0] == from && set->bridged[1] == to)
+			return set;
+	}
+	set = set_new(
+		policies,
+		unused_id(policies, digest_number(digest_number(DIGEST_START, from->id), to->id)));
+	set_assign(policies, &set->bridged[0], from);
+	set_assign(policies, &set->bridged[1], to);
+	set->state = SET_RESERVING;
+	return set;
+}
+
 void set_free(struct policies *policies, struct installed_set *set)
 {
 	for (size_t i = 0; set->state != SET_NEW && i < set->rules.selectors.count; i++)
 		selector_release(policies, set->rules.selectors.items[i]);
 	set_unpin(policies, set);
 	automaton_put(policies, set->names.automaton);
+	set_assign(policies, &set->bridged[0], NULL);
+	set_assign(policies, &set->bridged[1], NULL);
 	rule_table_release_set(&policies->rule_table, set->id);
 	if (policies->new_class_next_set == set)
 		policies->new_class_next_set = set->next;

@@ -14,12 +14,13 @@
  *	classify  Move each queued peer to its class, once that class has its	peers.c
  *		  blocks. Old sets ignore new selectors, so these change nothing.
  *	write	  Write the blocks of the new sets, which no packet reads yet.	sets.c
- *	bind	  Point members at the sets that are complete.			members.c
+ *	bind	  Point members at the sets that are complete.			binding.c
  *	collect	  Delete what is unused, once no packet can hold its id.	garbage.c
  *
- * Write and collect get one time slice in each round, so a large set delays only its own pods. If a
- * table is full, a pod stays on its old set, whose peers are still kept up to date. A pod also
- * stays there if its new set selects pods and the store does not yet have every node's pods.
+ * Write and collect get one time slice in each round, so a large set delays only its own pods and
+ * those that binding.c ties to them. If a table is full, a pod stays on its old set, whose peers
+ *are still kept up to date. A pod also stays there if its new set selects pods and the store does
+ *not yet have every node's pods.
  *
  * Functions that take a deadline return RECONCILE_MORE if it came first, and must be called again.
  */
@@ -76,6 +77,9 @@ struct installed_set {
 	struct peer_selector *pin;
 	ARRAY(, struct peer_class *) pinned_classes; /* it is a user of each */
 
+	/* A bridge has no rules. It is a user of two sets, and passes what both of them pass. */
+	struct installed_set *bridged[2];
+
 	/* A set of the previous agent whose rules are not known is only its entries. */
 	bool inherited;
 	struct rule_entries old_entries;
@@ -113,18 +117,20 @@ struct policy_member {
 	const struct kube_pod *pod;    /* its Pod as last seen, kept after the Pod is deleted */
 	struct policy_binding binding;
 	struct installed_set *set[DIRECTION_COUNT];
-	bool leaving[DIRECTION_COUNT]; /* it counts among that set's leavers */
-	struct failure failure;	       /* why its binding is out of date */
-	bool waiting;		       /* it keeps an old set until other nodes' pods are read */
-	bool dirty;		       /* it needs a new plan, once any present one is done */
-	bool has_references;	       /* its rules depend on objects of RESOLVED_KINDS */
-	bool settled;		       /* a plan has been carried out for its present labels */
+	struct installed_set *interim[DIRECTION_COUNT]; /* in its binding, on the way to the plan */
+	bool leaving[DIRECTION_COUNT];			/* it counts among that set's leavers */
+	struct failure failure;				/* why its binding is out of date */
+	unsigned int waiting; /* a bit for each direction that waits for other nodes' pods */
+	bool dirty;	      /* it needs a new plan, once any present one is done */
+	bool has_references;  /* its rules depend on objects of RESOLVED_KINDS */
+	bool settled;	      /* a plan has been carried out for its present labels */
 
 	bool has_plan;
 	struct {
 		struct installed_set *set[DIRECTION_COUNT];
 		struct failure failure;
-		bool waiting;
+		struct installed_set *bridge;
+		unsigned int waiting;
 	} plan;
 
 	/* A candidate has asked to join. It has no addresses, and is forgotten at this tick. */
@@ -175,6 +181,9 @@ struct policies {
 	uint64_t ticks;
 	uint64_t join_ns; /* spent on behalf of joining pods since the last step */
 	bool joining;	  /* the phases are running on their behalf */
+
+	bool binding;	   /* the bind phase was interrupted */
+	bool openers_wait; /* for one round, in which other members get their plans */
 
 	struct classifier classifier;
 	struct decisions decisions;
@@ -260,6 +269,11 @@ struct installed_set *set_for(struct policies *policies, const struct ip_owner *
 			      enum direction direction);
 struct installed_set *set_inherit(struct policies *policies, uint32_t id);
 struct installed_set *set_by_id(const struct policies *policies, uint32_t id);
+struct installed_set *set_bridge(struct policies *policies, struct installed_set *from,
+				 struct installed_set *to);
+
+/* Replaces a reference to a set. Either may be NULL. */
+void set_assign(struct policies *policies, struct installed_set **slot, struct installed_set *set);
 void set_free(struct policies *policies, struct installed_set *set);
 
 /* Frees those without users that are new or have failed. */
@@ -305,8 +319,20 @@ void member_replan(struct policies *policies, struct policy_member *member);
 void members_evict(struct policies *policies, const struct installed_set *set);
 
 int members_plan(struct policies *policies, uint64_t deadline_ns);
-int members_bind(struct policies *policies, uint64_t deadline_ns);
 bool members_are_settled(const struct policies *policies);
+
+/* Whether some running pod that is bound to the set could be given another. */
+bool members_can_leave(const struct policies *policies, const struct installed_set *set);
+bool members_may_have_sets(const struct policies *policies, enum direction direction);
+
+/* The first carries out the member's plan. The second is a step on the way. */
+void member_bind(struct policies *policies, struct policy_member *member);
+void member_bind_interim(struct policies *policies, struct policy_member *member,
+			 struct installed_set *ingress, struct installed_set *egress);
+
+/* ---- binding.c ---- */
+
+int members_bind(struct policies *policies, uint64_t deadline_ns);
 
 /* ---- peers.c ---- */
 

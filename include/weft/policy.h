@@ -13,8 +13,7 @@
 
 #define CLASS_ANY 0
 
-/* What a pod's own node sends it is looked up under this class alone, and passes if nothing
- * matches. */
+/* A pod's own node is looked up under this class alone, and passes if nothing matches. */
 #define CLASS_HOST 2
 
 /* The protocol that is looked up, with port 0, for a fragment that arrives before the first. */

@@ -48,15 +48,6 @@ int manifest_add_json(struct manifest *manifest, enum kube_kind kind, const cJSO
 	return 0;
 }
 
-/* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
-bool manifest_is_other_group(const char *api_version, const char *ours)
-{
-	size_t group_length = strcspn(api_version, "/");
-
-	return api_version[group_length] && memchr(api_version, '.', group_length) &&
-	       strncmp(api_version, ours, group_length + 1) != 0;
-}
-
 int manifest_kind(const struct manifest_document *document, struct parse_error *error)
 {
 	const char *name = document->kind, *api_version = document->api_version;

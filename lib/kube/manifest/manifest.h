@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 
+#include "lib/kube/manifest/document.h"
 #include "lib/kube/store/store.h"
 #include "lib/config/yaml.h"
 
@@ -10,14 +11,6 @@
 struct manifest {
 	const struct kube_object **objects;
 	size_t count;
-};
-
-/* One object of any kind: a document of its own, or an item of a list. */
-struct manifest_document {
-	cJSON *json;
-	const char *kind;
-	const char *api_version; /* may be "" */
-	const char *file;
 };
 
 typedef int manifest_visitor(void *context, const struct manifest_document *document,
@@ -31,8 +24,6 @@ int manifest_visit_text(const char *file, const char *text, size_t size, manifes
 int manifest_kind(const struct manifest_document *document, struct parse_error *error);
 /* Returns its enum workload_kind, or -1. */
 int manifest_workload_kind(const struct manifest_document *document);
-/* Whether an apiVersion belongs to an extension's group, and not to that of `ours`. */
-bool manifest_is_other_group(const char *api_version, const char *ours);
 
 /* Appends every object of a kind that the agent uses. On failure some may have been appended. */
 int manifest_parse(struct manifest *manifest, const char *text, size_t size,

@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "lib/base/text.h"
+#include "lib/config/yaml.h"
 #include "lib/kube/manifest/workload.h"
+#include "lib/kube/objects/objects.h"
 
 /* These exist, though each is spelt much like a kind that Weft reads. */
 static const char *const similar_kinds[] = {
@@ -16,6 +18,15 @@ static const char *const similar_kinds[] = {
 	"Role",
 	"Route",
 };
+
+/* Calico's NetworkPolicy and Knative's Service share only their names with ours. */
+bool manifest_is_other_group(const char *api_version, const char *ours)
+{
+	size_t group_length = strcspn(api_version, "/");
+
+	return api_version[group_length] && memchr(api_version, '.', group_length) &&
+	       strncmp(api_version, ours, group_length + 1) != 0;
+}
 
 static bool is_real(const char *kind)
 {

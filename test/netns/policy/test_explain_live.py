@@ -83,3 +83,16 @@ def test_a_namespace_in_a_file_keeps_the_labels_that_others_set(lab):
 def test_a_cron_job_can_be_asked_about_between_its_runs(lab):
     lab.kubectl("create", "-n", "shop", "cronjob", "backup", "--image=x", "--schedule=0 0 * * *")
     assert explain(lab, "backup", "db", files=[]).returncode == 1
+
+
+def test_the_agents_settings_apply(lab):
+    assert "default settings are assumed" in explain(lab, "web", "db", files=[]).stdout
+    labels = {"app.kubernetes.io/name": "weft", "app.kubernetes.io/component": "agent"}
+    spec = {"hostNetwork": True, "containers": [{"name": "agent", "image": "weft"}]}
+    agent = manifests.new("Pod", "kube-system/weft-a", labels, spec=spec)
+    config = {"policy": {"auditAll": True, "blockIMDS": True}}
+    agent["metadata"]["annotations"] = {"weft.io/config": json.dumps(config)}
+    lab.apply(agent)
+    other = admit({"podSelector": {"matchLabels": {"app": "other"}}})
+    assert "only because of a dry run" in explain(lab, "web", "db", files=[other]).stdout
+    assert "IMDS_BLOCKED" in explain(lab, "web", "169.254.169.254", files=[]).stdout

@@ -6,6 +6,7 @@ WEFT_SEEDS=N runs more seeds.
 import collections
 import contextlib
 import dataclasses
+import functools
 import ipaddress
 import json
 import os
@@ -20,7 +21,7 @@ from pathlib import Path
 import pytest
 
 import policy_oracle as oracle
-from policy_tools import PATIENT, alone, block, cluster_policy, explain, settle
+from policy_tools import PATIENT, alone, block, cilium_policy, cluster_policy, explain, settle
 from traffic import TYPES, serve
 from weftlab import manifests
 
@@ -131,9 +132,57 @@ class World:
 
         return self.some(rule, 0, 3)
 
+    def endpoint_selector(self):
+        choice = self.random.choice
+        source = choice(["", "k8s:", "any:"])
+        others = [
+            {f"{source}io.kubernetes.pod.namespace": choice(NAMESPACES)},
+            {f"{source}io.cilium.k8s.namespace.labels.k": choice("ab"), f"{source}t": "a"},
+            {f"reserved:{choice(['host', 'remote-node', 'world'])}": ""},
+        ]
+        return choice([self.selector(), {"matchLabels": choice(others)}])
+
+    def cilium_item(self, side):
+        choice = self.random.choice
+
+        def service():
+            namespace, _, name = choice(list(self.pods)).partition("/")
+            return {"k8sService": {"namespace": namespace, "serviceName": name}}
+
+        def port():
+            numbers = [{"port": str(choice([0, *PORTS]))}, {"port": "81", "endPort": 90}]
+            protocol = choice([{}, {"protocol": choice(["TCP", "UDP", "SCTP", "ANY"])}])
+            return choice([*numbers, {"port": "web"}]) | protocol
+
+        entities = ["all", "cluster", "host", "remote-node", "world", "world-ipv6", "none"]
+        peers = [
+            *[{f"{side}Endpoints": self.some(self.endpoint_selector, 0, 3)}] * 2,
+            *[{f"{side}Entities": self.some(lambda: choice(entities), 0, 3)}] * 2,
+            {f"{side}CIDR": [self.block()["ipBlock"]["cidr"]]},
+            {f"{side}CIDRSet": [self.block()["ipBlock"]]},
+            {f"{side}Nodes": [self.selector()]},
+            {"toServices": self.some(service, 1, 3)} if side == "to" else {},
+            {},
+        ]
+        return choice(peers) | choice([{}, {"toPorts": [{"ports": self.some(port, 1, 2)}]}])
+
+    def cilium_spec(self):
+        spec = {"endpointSelector": self.selector(), "enableDefaultDeny": {}}
+        for direction, side in (("ingress", "from"), ("egress", "to")):
+            item = functools.partial(self.cilium_item, side)
+            spec[direction] = self.some(item, 0, 3)
+            spec[f"{direction}Deny"] = self.some(item, 0, 1)
+            if self.random.random() < 0.5:
+                spec["enableDefaultDeny"][direction] = self.random.random() < 0.3
+        return spec
+
     def write_policy(self):
-        index = self.random.randrange(7)
-        if index < 4:
+        index = self.random.randrange(10)
+        if index >= 7:
+            name = f"{NAMESPACES[index % 2]}/z{index}" if index < 9 else "z"
+            policy = cilium_policy(name, **self.cilium_spec())
+            policy["specs"] = self.some(self.cilium_spec, 0, 1)
+        elif index < 4:
             types = self.random.choice([[], ["Ingress"], ["Egress"], ["Ingress", "Egress"]])
             spec = {"policyTypes": types, "ingress": self.rules("from"), "egress": self.rules("to")}
             policy = manifests.network_policy(

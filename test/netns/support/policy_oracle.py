@@ -6,6 +6,8 @@ Objects are the API's own dictionaries. A Host is a pod, a node, or neither.
 import dataclasses
 import ipaddress
 
+import cilium_oracle
+
 
 @dataclasses.dataclass
 class Host:
@@ -113,11 +115,17 @@ def tier(name, policies, direction, subject, other, traffic):
 
 
 def admits(policies, direction, subject, other, traffic):
-    question = policies, direction, subject, other, traffic
+    cilium = cilium_oracle.judge(policies, direction, subject, other, traffic)
+    standard = [policy for policy in policies if not policy["kind"].startswith("Cilium")]
+    question = standard, direction, subject, other, traffic
     namespaced = network_policies(*question)
+    if "allow" in cilium or "isolate" in cilium:
+        namespaced = bool(namespaced) or "allow" in cilium
     # The API leaves open whether isolation applies to a pod that calls itself by a Service.
     if namespaced is False and subject.pod is other.pod:
         namespaced = True
+    if "deny" in cilium:
+        namespaced = False
     verdicts = tier("Admin", *question), namespaced, tier("Baseline", *question), True
     return next(verdict for verdict in verdicts if verdict is not None)
 
@@ -129,5 +137,5 @@ def allows(policies, source, destination, protocol, port):
     if not destination.pod:
         return True
     if source.node and source.node["metadata"]["name"] == destination.pod["spec"]["nodeName"]:
-        return True
+        return "deny" not in cilium_oracle.judge(policies, "ingress", destination, source, traffic)
     return admits(policies, "ingress", destination, source, traffic)

@@ -6,7 +6,7 @@ import threading
 from urllib.parse import urlencode
 
 from traffic import TIMEOUT, probe, probe_all
-from weftlab import wait_for
+from weftlab import manifests, wait_for
 
 CLUSTER_API = "policy.networking.k8s.io/v1alpha2"
 EVERY_POD = {"namespaces": {}}
@@ -34,6 +34,12 @@ def cluster_policy(name, tier="Admin", priority=10, subject=EVERY_POD, **rules):
     }
 
 
+def cilium_policy(name, **spec):
+    """It is cluster-wide unless the name is NAMESPACE/NAME."""
+    kind = "CiliumNetworkPolicy" if "/" in name else "CiliumClusterwideNetworkPolicy"
+    return manifests.new(kind, name, spec={"endpointSelector": {}, **spec})
+
+
 def explain(lab, node, source, destination, port, family=4):
     query = {"from": source, "to": destination, "port": port, "ipv6": str(family == 6).lower()}
     status, body = lab.agent_request(node, "GET", f"/v1/explain?{urlencode(query)}")
@@ -50,7 +56,12 @@ def settle(lab):
 
     An explain request makes an agent read the folder, but it notices a deleted file only later.
     """
-    kinds = {"networkPolicies": "NetworkPolicy", "clusterNetworkPolicies": "ClusterNetworkPolicy"}
+    kinds = {
+        "networkPolicies": "NetworkPolicy",
+        "clusterNetworkPolicies": "ClusterNetworkPolicy",
+        "ciliumNetworkPolicies": "CiliumNetworkPolicy",
+        "ciliumClusterwideNetworkPolicies": "CiliumClusterwideNetworkPolicy",
+    }
     files = {key: len([*lab.manifest_folder.glob(f"lab_{kind}_*")]) for key, kind in kinds.items()}
 
     def settled(node):

@@ -337,6 +337,35 @@ static void an_unreadable_cluster_rule_fails_closed(void **state)
 	}
 }
 
+static void an_unknown_field_of_a_cilium_item_fails_closed(void **state)
+{
+	const struct kube_policy *policy = decode_from(
+		DECODE_API, KUBE_CILIUM_POLICY,
+		META "spec: {endpointSelector: {}, egressDeny: [{toEntities: [moon]}],\n"
+		     "  egress: [{toEntities: [all], toPort: []}, {toEntities: [all]},\n"
+		     "    {toPorts: [{ports: [{port: '80'}], rules: {grpc: [{}]}}]}]}");
+	const struct kube_rule *rules = policy->specs->egress.items;
+
+	assert_non_null(strstr(policy->meta.error, "spec.egress[0].toPort: unknown field"));
+	assert_true(policy->specs->isolates_egress);
+	assert_int_equal(policy->specs->egress.count, 4);
+	assert_int_equal(rules[0].peers[0].kind, KUBE_PEER_UNKNOWN);
+	assert_int_equal(rules[1].peer_count, 0);
+	assert_int_equal(rules[2].peers[0].kind, KUBE_PEER_UNKNOWN);
+	assert_int_equal(rules[3].peers[0].kind, KUBE_PEER_UNKNOWN);
+	assert_int_equal(rules[3].action, KUBE_DENY);
+}
+
+static void a_misspelt_kind_is_an_error(void **state)
+{
+	const char *text = "{apiVersion: networking.k8s.io/v1, kind: NetwrokPolicy}";
+	struct manifest manifest = {};
+	struct parse_error error;
+
+	assert_int_equal(manifest_parse(&manifest, text, strlen(text), &error), -EINVAL);
+	assert_non_null(strstr(error.message, "did you mean NetworkPolicy?"));
+}
+
 static void an_unreadable_subject_accepts_nothing(void **state)
 {
 	const struct kube_policy *policy = decode_from(
@@ -412,6 +441,8 @@ int main(void)
 		TEST(a_cluster_policy_keeps_its_peers_and_ports),
 		TEST(an_unreadable_rule_allows_nobody_and_spares_the_others),
 		TEST(an_unreadable_cluster_rule_fails_closed),
+		TEST(an_unknown_field_of_a_cilium_item_fails_closed),
+		TEST(a_misspelt_kind_is_an_error),
 		TEST(an_unreadable_subject_accepts_nothing),
 		TEST(a_fault_in_a_file_names_its_line_and_field),
 	};

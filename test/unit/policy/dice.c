@@ -305,6 +305,26 @@ void dice_cilium_policy(FILE *out, const char *namespace, unsigned int index)
 	fputs("}", out);
 }
 
+static void pod_item(FILE *out, bool egress)
+{
+	fprintf(out, "{%sEndpoints: [", egress ? "to" : "from");
+	endpoint_selector(out, egress);
+	fputs("], ", out);
+	list(out, "toPorts", 0, 1, cilium_port, egress);
+	fputs("}", out);
+}
+
+void dice_two_ended_policy(FILE *out)
+{
+	fputs("{kind: CiliumClusterwideNetworkPolicy, ", out);
+	fprintf(out, "metadata: {name: both, annotations: %s}, ", audit());
+	fprintf(out, "spec: {endpointSelector: %s, ", dice(3) ? "{}" : selector());
+	list(out, "ingress", 0, 3, pod_item, false);
+	list(out, "egress", 0, 3, pod_item, true);
+	list(out, "ingressDeny", 0, 1, pod_item, false);
+	fputs("}}", out);
+}
+
 void dice_referenced_object(FILE *out)
 {
 	const char *namespace = dice_namespaces[dice(2)];

@@ -24,5 +24,8 @@ void dice_cluster_policy(FILE *out, unsigned int index);
 /* It is cluster-wide if `namespace` is NULL. */
 void dice_cilium_policy(FILE *out, const char *namespace, unsigned int index);
 
+/* A cluster-wide policy whose ingress and egress both pass some pods and deny others. */
+void dice_two_ended_policy(FILE *out);
+
 /* A Service, an EndpointSlice or a CIDR group that those policies may refer to. */
 void dice_referenced_object(FILE *out);

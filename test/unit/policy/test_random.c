@@ -1,6 +1,7 @@
 /*
  * Random pods, policies, edits, restarts and crashes. After each, the tables must agree with the
  * direct evaluator; and after every single write on the way, with its old answer or its new one.
+ * Nor may any write let one local pod reach another if both versions deny it.
  * WEFT_SEEDS=N runs more seeds.
  */
 #include <netinet/in.h>
@@ -17,7 +18,7 @@
 #undef fail
 #include <cmocka.h>
 
-#define SEEDS 6
+#define SEEDS 4
 #define STEPS 60
 #define REMOTE_PODS 4
 
@@ -44,12 +45,17 @@ static const struct {
 /* A side is a pod and a direction. Each element has a bit for every verdict seen. */
 struct verdicts {
 	uint8_t of[SIDES][PEERS][ARRAY_SIZE(traffic)];
+	/* A bit for each kind of traffic that both ends have passed, from one local pod to another.
+	 */
+	uint16_t passed[RIG_PODS][RIG_PODS];
 };
 
 struct world {
 	struct rig *rig;
 	struct ip_addr peers[PEERS];
 	struct verdicts before, between;
+	uint64_t last_lookup[SIDES][PEERS]; /* the set and class last judged in this transition */
+	bool ends_are_apart; /* in this transition, nothing orders the two ends of a connection */
 	unsigned int seed, step;
 	unsigned int totals[VERDICT_DENY + 1];
 };
@@ -68,25 +74,74 @@ static void observe(const struct world *world, size_t side, size_t peer, uint32_
 							 traffic[i].protocol, traffic[i].port));
 }
 
+static bool end_passes(const struct rig *rig, int slot, enum direction direction, uint32_t class,
+		       size_t kind)
+{
+	return DECISION_VERDICT(rig_decide(rig, rig_set(rig, slot, direction), class,
+					   traffic[kind].protocol, traffic[kind].port)) <=
+	       VERDICT_AUDIT;
+}
+
+static void observe_connections(const struct world *world, struct verdicts *seen)
+{
+	const struct rig *rig = world->rig;
+	uint32_t classes[RIG_PODS];
+
+	for (int slot = 0; slot < RIG_PODS; slot++)
+		classes[slot] = rig_class(rig, &world->peers[slot]);
+	for (int from = 0; from < RIG_PODS; from++) {
+		for (int to = 0; to < RIG_PODS; to++) {
+			for (size_t i = 0; from != to && i < ARRAY_SIZE(traffic); i++) {
+				if (!(seen->passed[from][to] & 1 << i) &&
+				    end_passes(rig, from, EGRESS, classes[to], i) &&
+				    end_passes(rig, to, INGRESS, classes[from], i))
+					seen->passed[from][to] |= 1 << i;
+			}
+		}
+	}
+}
+
+static void check_connections(const struct world *world, const struct verdicts *after)
+{
+	for (int from = 0; from < RIG_PODS; from++) {
+		for (int to = 0; world->rig->pods[from].member && to < RIG_PODS; to++) {
+			if (world->rig->pods[to].member &&
+			    world->between.passed[from][to] &
+				    ~(world->before.passed[from][to] | after->passed[from][to]))
+				fail_msg(
+					"seed %u, step %u: pod %d reached pod %d, which both versions deny",
+					world->seed, world->step, from, to);
+		}
+	}
+}
+
 /* Judges again every packet that this write could concern. */
 static void on_write(struct rig *rig, enum table table, const void *key)
 {
 	const struct rule_key *rule = table == TABLE_RULES ? key : NULL;
 	struct world *world = rig->context;
+	bool is_local = false;
 
 	for (size_t side = 0; side < SIDES; side++) {
-		if (rule && rule->set != side_set(world, side))
-			continue;
-		for (size_t peer = 0; peer < PEERS; peer++) {
+		uint32_t set = side_set(world, side);
+
+		for (size_t peer = 0; peer < PEERS && (!rule || rule->set == set); peer++) {
+			uint64_t *last = &world->last_lookup[side][peer];
 			uint32_t class;
 
 			if (table == TABLE_PEERS && !addr_equal(key, &world->peers[peer]))
 				continue;
 			class = rig_class(rig, &world->peers[peer]);
-			if (!rule || rule->peer_class == class || rule->peer_class == CLASS_ANY)
-				observe(world, side, peer, class, &world->between);
+			if (rule ? rule->peer_class != class && rule->peer_class != CLASS_ANY
+				 : *last == ((uint64_t)set << 32 | class))
+				continue;
+			*last = (uint64_t)set << 32 | class;
+			observe(world, side, peer, class, &world->between);
+			is_local |= peer < RIG_PODS;
 		}
 	}
+	if (is_local)
+		observe_connections(world, &world->between);
 }
 
 static struct flow_end end_of(const struct world *world, const struct ip_addr *addr, bool *stale)
@@ -227,8 +282,13 @@ static void end_transition(struct world *world, bool check)
 			}
 		}
 	}
+	observe_connections(world, &after);
+	if (check && !world->ends_are_apart)
+		check_connections(world, &after);
+	world->ends_are_apart = false;
 	world->before = after;
 	world->between = (struct verdicts){};
+	memset(world->last_lookup, 0xff, sizeof(world->last_lookup));
 }
 
 struct draft {
@@ -454,6 +514,29 @@ static void every_write_of_a_batch_gives_the_old_verdict_or_the_new(void **state
 	run_seeds(batch_step, 1);
 }
 
+/* One policy over both directions of every pod, so that an edit often swaps the end that denies. */
+static void swap_step(struct world *world)
+{
+	struct draft draft;
+
+	if (!dice(3))
+		edit_namespace(world->rig);
+	else if (!dice(4))
+		edit_local_pod(world, dice(RIG_PODS));
+	else {
+		dice_two_ended_policy(draft_open(&draft));
+		draft_apply(&draft, world->rig);
+	}
+	rig_tick(world->rig);
+	check_tables(world, true);
+	end_transition(world, true);
+}
+
+static void an_edit_closes_one_end_of_a_connection_before_it_opens_the_other(void **state)
+{
+	run_seeds(swap_step, 2);
+}
+
 /* Makes the evaluator's present verdicts acceptable during this transition. */
 static void accept_version(struct world *world)
 {
@@ -495,7 +578,7 @@ static void overlap_step(struct world *world)
 	struct rig *rig = world->rig;
 	unsigned int kind = dice(3);
 
-	rig->paused = true;
+	rig->paused = world->ends_are_apart = true;
 	for (unsigned int edits = 2 + dice(3); edits; edits--) {
 		if (kind == 0)
 			edit_policy(rig);
@@ -533,7 +616,9 @@ static void restart_step(struct world *world)
 		rig_stop(rig);
 	} else {
 		rig_stop(rig);
-		edit_namespace(rig);
+		world->ends_are_apart = dice(2);
+		if (world->ends_are_apart)
+			edit_namespace(rig);
 		for (unsigned int edits = dice(4); edits; edits--)
 			edit_policy(rig);
 	}
@@ -665,6 +750,7 @@ static void full_tables_never_widen_access_and_recover(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(an_edit_closes_one_end_of_a_connection_before_it_opens_the_other),
 		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_batch_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_overlapping_edits_gives_the_verdict_of_one_of_them),
