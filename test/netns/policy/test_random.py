@@ -360,3 +360,120 @@ def test_packets_explain_and_the_oracle_agree(make_lab, ipam, seed):
         assert [probe for probe in probes if (probe in passed) != probe.allowed] == [], context
         totals.update(probe.allowed for probe in probes)
     assert totals[True] and totals[False]
+
+
+# ---- The same with rules by DNS name, and random lookups between the edits ----
+
+NAME_ROUNDS, LOOKUPS = 6, 16
+TRUSTED, UNTRUSTED = "169.254.10.10", "169.254.99.99"
+NAMES = ["a.com", "a.a.com", "ab.a.com", "b.a.a.com", "b.com", "a.b.com"]
+STANDARD = [*NAMES, "*.a.com", "*.a.a.com", "*.b.com", "A.com."]
+CILIUM = [*NAMES, "*", "*.com", "*.a.com", "**.a.com", "a*.a.com", "*.*.com", "*a*.b.com"]
+
+
+class NamedWorld(World):
+    def __init__(self, lab, seed):
+        self.learned = collections.defaultdict(lambda: collections.defaultdict(set))
+        super().__init__(lab, seed)
+        resolvers = TRUSTED, UNTRUSTED
+        for node in lab.nodes:
+            lab.configure(node, [f"address add {address}/32 dev lo" for address in resolvers])
+        accept = {"action": "Accept", "to": [{"networks": list(map(alone, resolvers))}]}
+        lab.apply(cluster_policy("dns", priority=0, egress=[accept]))
+
+    def start_pod(self, name):
+        self.learned.pop(name, None)
+        super().start_pod(name)
+
+    def cluster_rules(self, side):
+        rules = super().cluster_rules(side)
+        for _ in range(self.random.randint(0, 2) * (side == "to")):
+            peers = [{"domainNames": self.random.sample(STANDARD, 2)}]
+            peers += self.some(self.pod_set, 0, 1)
+            port = {"tcp": {"destinationPort": {"number": self.random.choice(PORTS)}}}
+            rule = {"action": "Accept", "to": peers}
+            rule |= self.random.choice([{}, {"protocols": [port]}])
+            rules.insert(self.random.randint(0, len(rules)), rule)
+        return rules
+
+    def cilium_spec(self):
+        spec = super().cilium_spec()
+        spec["egress"] += self.some(self.name_item, 0, 2)
+        return spec
+
+    def name_item(self):
+        patterns = [{"matchPattern": pattern} for pattern in self.random.sample(CILIUM, 2)]
+        ports = [{"ports": [{"port": str(self.random.choice(PORTS))}]}]
+        return {"toFQDNs": patterns} | self.random.choice([{}, {"toPorts": ports}])
+
+    def change_policies(self):
+        """The last policy isolates some pods, so that names have something to decide."""
+        self.edit()
+        self.write_policy()
+        name = f"{self.random.choice(NAMESPACES)}/names"
+        policy = cilium_policy(name, endpointSelector=self.selector(), egress=[self.name_item()])
+        self.policies[100 + NAMESPACES.index(name.partition("/")[0])] = policy
+        self.lab.apply(policy)
+
+    def look_up(self):
+        choice = self.random.choice
+        pod, name, family = self.pods[choice(list(self.pods))], choice(NAMES), choice([4, 6])
+        host = choice([*self.pods.values(), *self.lab.nodes, *["outside"] * 6])
+        address, resolver = self.lab.address(host, family), choice([TRUSTED] * 3 + [UNTRUSTED])
+        data = socket.inet_pton(socket.AF_INET if family == 4 else socket.AF_INET6, address)
+        kind = struct.pack("!HH", 1 if family == 4 else 28, 1)
+        labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
+        question = labels + b"\0" + kind
+        record = b"\xc0\x0c" + kind + struct.pack("!IH", 0, len(data)) + data
+        with (
+            self.lab.socket(pod.node, 4, socket.SOCK_DGRAM) as server,
+            self.lab.socket(pod, 4, socket.SOCK_DGRAM) as client,
+        ):
+            server.bind((resolver, 53))
+            server.settimeout(20)
+            client.settimeout(20)
+            client.sendto(struct.pack("!6H", 7, 0x100, 1, 0, 0, 0) + question, (resolver, 53))
+            answer = struct.pack("!6H", 7, 0x8180, 1, 1, 0, 0) + question + record
+            server.sendto(answer, server.recvfrom(512)[1])
+            assert client.recv(512) == answer
+        if resolver == TRUSTED:
+            self.learned[pod.name][address].add(name)
+
+    def hosts(self, family):
+        found = super().hosts(family)
+        return {
+            name: dataclasses.replace(found[name], learned=self.learned[name]) for name in found
+        }
+
+    def allowed_by_name(self, probe):
+        hosts = super().hosts(probe.family)
+        ends = hosts[probe.source], hosts[probe.target]
+        policies = list(self.policies.values())
+        return probe.allowed and not oracle.allows(
+            policies, *ends, probe.protocol, probe.port % 1000
+        )
+
+
+@pytest.mark.parametrize("seed", SEEDS[:-1] or SEEDS)
+@pytest.mark.parametrize("ipam", ["overlay", pytest.param("vnet", marks=pytest.mark.slow)])
+def test_packets_explain_and_the_oracle_agree_on_names(make_lab, ipam, seed):
+    lab = make_lab(control="files", ipam=ipam, dual_stack=True)
+    world, by_name = NamedWorld(lab, f"names {ipam} {seed}"), 0
+    for number in range(NAME_ROUNDS):
+        settle(lab)
+        for _ in range(LOOKUPS):
+            world.look_up()
+        world.change_policies()
+        settle(lab)
+        drawn = (probe for probe in world.probes() if probe.source in world.pods)
+        probes = list(dict.fromkeys(probe for _, probe in zip(range(PROBES), drawn, strict=False)))
+        context = f"round {number} of {json.dumps(list(world.policies.values()))}"
+
+        for probe in probes:
+            node, port = world.pods[probe.source].node, f"{probe.port}/{probe.protocol}"
+            answer = explain(lab, node, probe.source_name, probe.address, port)
+            assert (answer["verdict"] == "FORWARDED") == probe.allowed, (probe, answer, context)
+        passed = packets_that_pass(lab, probes, 1 + number * PROBES)
+        assert [probe for probe in probes if (probe in passed) != probe.allowed] == [], context
+        by_name += sum(map(world.allowed_by_name, (it for it in probes if it.target == "outside")))
+    assert by_name

@@ -5,6 +5,7 @@ not been compared with either.
 """
 
 import ipaddress
+import re
 
 NAMESPACE = "io.kubernetes.pod.namespace"
 NAMESPACE_LABELS = "io.cilium.k8s.namespace.labels."
@@ -87,6 +88,13 @@ def service_matches(entry, host):
     )
 
 
+def fqdn_matches(entry, host, labels):
+    pattern = entry["matchPattern"]
+    regex = re.escape(pattern).replace(r"\*\*\.", r"(?:[^.]+\.)+").replace(r"\*", "[^.]*")
+    matching = [name for name in host.names if pattern == "*" or re.fullmatch(regex, name)]
+    return "reserved:world" in labels and bool(matching)
+
+
 def peer_matches(item, host, labels, home):
     tests = {
         "Endpoints": lambda selector: endpoint_matches(selector, labels, home),
@@ -94,6 +102,7 @@ def peer_matches(item, host, labels, home):
         "CIDR": lambda cidr: cidr_matches({"cidr": cidr}, host, labels),
         "CIDRSet": lambda entry: cidr_matches(entry, host, labels),
         "Nodes": lambda selector: "reserved:remote-node" in labels and selects(selector, labels),
+        "FQDNs": lambda entry: fqdn_matches(entry, host, labels),
         "Services": lambda entry: service_matches(entry, host),
     }
     for key, values in item.items():

@@ -15,6 +15,8 @@ class Host:
     pod: dict | None = None
     namespace: dict | None = None
     node: dict | None = None
+    learned: dict | None = None  # of a source: the DNS names that it has for each address
+    names: tuple = ()  # of a destination: those of the source
 
 
 def selects(selector, item):
@@ -81,7 +83,16 @@ def network_policies(policies, direction, subject, other, traffic):
     return verdict
 
 
+def has_domain_name(host, pattern):
+    wanted = pattern.lower().removesuffix(".")
+    if wanted.startswith("*."):
+        return any(name.endswith(wanted[1:]) for name in host.names)
+    return wanted in host.names
+
+
 def cluster_peer_matches(peer, host):
+    if "domainNames" in peer:
+        return any(has_domain_name(host, pattern) for pattern in peer["domainNames"])
     if "networks" in peer:
         return within(host, peer["networks"])
     if "nodes" in peer:
@@ -131,6 +142,8 @@ def admits(policies, direction, subject, other, traffic):
 
 
 def allows(policies, source, destination, protocol, port):
+    names = tuple((source.learned or {}).get(destination.address, ()))
+    destination = dataclasses.replace(destination, names=names)
     traffic = destination, protocol, port
     if source.pod and not admits(policies, "egress", source, destination, traffic):
         return False
