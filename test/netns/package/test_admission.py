@@ -207,14 +207,14 @@ def dry_run(lab, *argv):
 
 
 def test_the_daemonset_may_not_delete_an_agent_that_is_unready_for_a_moment(lab, agent):
-    def is_kept(ready, since, state=None, caller=(CONTROLLER,)):
+    def is_kept(ready, since, state=None, caller=(CONTROLLER,), namespace="kube-system"):
         condition = {"type": "Ready", "status": ready, "lastTransitionTime": f"2026-01-01T{since}Z"}
         container = {"name": "agent", "image": "weft", "imageID": "", "ready": False}
         status = {"phase": "Running", "startTime": "2026-01-01T11:55:00Z"}
         status |= {"conditions": [condition], "containerStatuses": [container]}
         container |= {"restartCount": 0, "state": state or {"running": {}}}
-        lab.apply({**pod, "status": status})
-        reason = dry_run(lab, "delete", "pod", "old", *caller)
+        lab.apply(manifests.merge(pod, {"metadata": {"namespace": namespace}, "status": status}))
+        reason = dry_run(lab, "delete", "pod", "old", "-n", namespace, *caller)
         assert not reason or "weft-rollout" in reason, reason
         return bool(reason)
 
@@ -234,6 +234,11 @@ def test_the_daemonset_may_not_delete_an_agent_that_is_unready_for_a_moment(lab,
     assert not is_kept("False", "11:55:01"), "a new pod that has never been ready"
     assert not is_kept("False", "11:59:00", {"waiting": {"reason": "CrashLoopBackOff"}})
     assert not is_kept("False", "11:59:00", caller=()), "people may delete it"
+    assert not is_kept("False", "13:00:00"), "a clock that has stopped would keep it for ever"
+    lab.apply(manifests.new("Namespace", "shop"))
+    assert is_kept("False", "11:59:00") and not is_kept("False", "11:59:00", namespace="shop")
+    shared = ("--as=system:kube-controller-manager", "--as-group=system:masters")
+    assert not is_kept("False", "11:59:00", caller=shared), "it also collects garbage"
     set_clock("12:10:00")
     wait_for(lambda: not is_kept("False", "11:59:00"), "a dead node to stop holding up a rollout")
 
@@ -251,5 +256,11 @@ def test_the_daemonset_may_not_delete_an_agent_that_is_unready_for_a_moment(lab,
 def test_a_daemonset_that_would_split_the_cluster_is_refused(lab, agent, config, refused):
     lab.apply(render()["DaemonSet/weft"])
     patch = {"spec": {"template": {"metadata": {"annotations": {"weft.io/config": config}}}}}
-    reason = dry_run(lab, "patch", "daemonset", "weft", "--patch", json.dumps(patch))
-    assert f"{refused} cannot change" in reason if refused else not reason
+
+    def reason(ready):
+        path = "/apis/apps/v1/namespaces/kube-system/daemonsets/weft/status"
+        lab.api.request("PATCH", path, {"status": {"numberReady": ready}})
+        return dry_run(lab, "patch", "daemonset", "weft", "--patch", json.dumps(patch))
+
+    assert f"{refused} cannot change" in reason(1) if refused else not reason(1)
+    assert not reason(0), "an install that does not work may be mended"

@@ -1,12 +1,13 @@
 """What Helm makes of the chart on a real API server: reused values, and the kinds that it finds."""
 
+import json
 import shutil
 
 import pytest
 import yaml
 
 from packaging_tools import VERSION, gateway_api_crds
-from weftlab import LabError
+from weftlab import LabError, manifests
 from weftlab.kubelet import CHART
 
 pytestmark = pytest.mark.lab(control="api", nodes=0, dataplane="none")
@@ -85,6 +86,39 @@ def test_the_first_releases_values_are_reused_if_they_pin_no_image(lab, upgrade,
     upgrade(first_release(tmp_path / "old", ""))
     upgrade(CHART, "--reuse-values")
     assert image_of(lab, "daemonset/weft") == f"{REPOSITORY}:{VERSION}"
+
+
+def test_shared_settings_are_compared_with_the_ready_agents(lab, upgrade):
+    def set_ranges(*ranges):
+        upgrade(CHART, f"--set=image.repository=weft,podCIDRs={{{','.join(ranges)}}}")
+
+    def start_agent(name, ready):
+        found = lab.kubectl("-n", "kube-system", "get", "daemonset/weft", "-o", "json")
+        spec = {"containers": [{"name": "agent", "image": "weft"}]}
+        pod = manifests.new("Pod", f"kube-system/{name}", spec=spec)
+        pod["metadata"] |= json.loads(found)["spec"]["template"]["metadata"]
+        lab.apply({**pod, "status": {"conditions": [{"type": "Ready", "status": ready}]}})
+
+    with lab.scope():
+        set_ranges("10.224.0.0/16")
+        start_agent("broken", "False")
+        set_ranges("10.244.0.0/16")
+        start_agent("working", "True")
+        with pytest.raises(LabError, match=r"podCIDRs cannot lose 10\.244\.0\.0/16"):
+            set_ranges("10.224.0.0/16")
+        set_ranges("10.244.0.0/16", "fd00:bad::/64")
+        start_agent("stuck", "False")
+        set_ranges("10.244.0.0/16", "fd00:244::/64")
+
+
+def test_uninstalling_on_request_leaves_no_admission_policy(lab):
+    install = ("upgrade", "--install", "-n", "kube-system", "weft", CHART)
+    for wanted, left in (("false", 2), ("true", 0)):
+        lab.helm(*install, "--set", "image.repository=weft")
+        lab.helm(*install, "--reuse-values", "--set", f"uninstall={wanted}")
+        lab.helm("uninstall", "-n", "kube-system", "weft")
+        kinds = "validatingadmissionpolicies,validatingadmissionpolicybindings"
+        assert lab.kubectl("get", kinds, "-o", "name").count("/weft") == left
 
 
 @pytest.mark.slow

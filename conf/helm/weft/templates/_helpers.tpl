@@ -130,18 +130,44 @@ blockSize.ipv4: {{ dig "blockSize" "ipv4" 24 . | quote }}
 blockSize.ipv6: {{ dig "blockSize" "ipv6" 120 . | quote }}
 {{- end }}
 
-{{/* `weftd --check` refuses the same on each node, for tools that cannot look at the cluster. */}}
-{{- define "weft.refuseChanges" -}}
-{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "weft" -}}
-{{- with dig "spec" "template" "metadata" "annotations" "weft.io/config" "{}" $running | fromYaml -}}
-{{- $config := include "weft.config" $ | fromJson -}}
-{{- $advice := "in a rollout: nodes that disagree on it cannot reach each other's pods. See \"Settings that every node must share\" in docs/guides/upgrade.md" -}}
+{{/* Takes new settings, and a pod or its template. Says what they cannot share, if anything. */}}
+{{- define "weft.conflict" -}}
+{{- $config := index . 0 -}}
+{{- $conflict := "" -}}
+{{- with dig "metadata" "annotations" "weft.io/config" "{}" (index . 1) | fromYaml -}}
 {{- $new := include "weft.clusterWide" $config | fromYaml -}}
-{{- range $key, $old := include "weft.clusterWide" . | fromYaml -}}
-{{- if ne $old (get $new $key) }}{{ fail (printf "config.%s cannot change from %q to %q %s" $key $old (get $new $key) $advice) }}{{ end -}}
-{{- end -}}
 {{- range ternary (dig "podCIDRs" list .) list (eq $new.ipam "overlay") -}}
-{{- if not (has . $config.podCIDRs) }}{{ fail (printf "podCIDRs cannot lose %s %s" . $advice) }}{{ end -}}
+{{- if not (has . $config.podCIDRs) }}{{ $conflict = printf "podCIDRs cannot lose %s" . }}{{ end -}}
+{{- end -}}
+{{- range $key, $old := include "weft.clusterWide" . | fromYaml -}}
+{{- if ne $old (get $new $key) }}{{ $conflict = printf "config.%s cannot change from %q to %q" $key $old (get $new $key) }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{ $conflict }}
+{{- end }}
+
+{{/*
+`weftd --check` refuses the same on each node, for tools that cannot look at the cluster. The
+DaemonSet may hold the mistake that is being mended, so the Ready agents decide. They are listed
+only if need be, because a large cluster has many pods.
+*/}}
+{{- define "weft.refuseChanges" -}}
+{{- $config := include "weft.config" . | fromJson -}}
+{{- $set := lookup "apps/v1" "DaemonSet" .Release.Namespace "weft" -}}
+{{- if include "weft.conflict" (list $config (dig "spec" "template" dict $set)) -}}
+{{- $conflicts := list -}}
+{{- range $pod := (lookup "v1" "Pod" .Release.Namespace "").items -}}
+{{- $labels := dig "metadata" "labels" dict $pod -}}
+{{- if and (eq (get $labels "app.kubernetes.io/name") "weft") (eq (get $labels "app.kubernetes.io/component") "agent") -}}
+{{- range dig "status" "conditions" list $pod -}}
+{{- if and (eq .type "Ready") (eq .status "True") -}}
+{{- $conflicts = append $conflicts (include "weft.conflict" (list $config $pod)) | uniq -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- if and $conflicts (not (has "" $conflicts)) -}}
+{{- fail (print (first $conflicts) " in a rollout: nodes that disagree on it cannot reach each other's pods. See \"Settings that every node must share\" in docs/guides/upgrade.md") -}}
 {{- end -}}
 {{- end -}}
 {{- end }}
