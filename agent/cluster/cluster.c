@@ -225,6 +225,8 @@ static int cluster_check(struct agent *agent)
 {
 	int err = cluster_open(agent);
 
+	if (!err && agent->cluster->folder)
+		folder_leave_copies(agent->cluster->folder);
 	if (!err)
 		cluster_start(agent);
 	return err;
@@ -358,6 +360,16 @@ static size_t count_agent_pods(const struct agent *agent)
 	return count;
 }
 
+static size_t count_windows_nodes(const struct store *store)
+{
+	size_t count = 0;
+
+	for (const struct kube_object *node = store_first(store, KUBE_NODE); node;
+	     node = store_next(node))
+		count += !strcmp(labels_get(&node->labels, "kubernetes.io/os") ?: "", "windows");
+	return count;
+}
+
 static void cluster_status(struct agent *agent, struct status *status)
 {
 	const struct cluster *cluster = agent->cluster;
@@ -386,6 +398,7 @@ static void cluster_status(struct agent *agent, struct status *status)
 		return;
 	}
 	cJSON_AddNumberToObject(fields, "agentPods", (double)count_agent_pods(agent));
+	cJSON_AddNumberToObject(fields, "windowsNodes", (double)count_windows_nodes(agent->store));
 	report_watches(cluster, status);
 	if (cluster->session->relay)
 		report_relay(cluster->session->relay, status);

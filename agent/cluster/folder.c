@@ -55,6 +55,7 @@ struct folder {
 	struct store *store;
 	char *path;
 	char *copies; /* the folder that has the last good text of each file */
+	bool leaves_copies;
 	int notify_fd;
 	struct event *notify;
 	struct event *timer;
@@ -225,25 +226,33 @@ static void begin_reading(struct folder *folder, struct file *file, const char *
 		fail_reading(folder, err, &error);
 }
 
+static void keep_copy(const struct folder *folder, const char *path)
+{
+	const struct reading *reading = &folder->reading;
+	char copy[PATH_MAX];
+	int err = file_write_atomic(path_in(copy, folder->copies, reading->file->name),
+				    reading->text, reading->size, 0600);
+
+	if (err) {
+		log_warn("cannot keep a copy of %s in %s: %s", path, folder->copies,
+			 strerror(-err));
+		unlink(copy);
+	}
+}
+
 static void finish_reading(struct folder *folder)
 {
 	struct reading *reading = &folder->reading;
 	struct file *file = reading->file;
-	char path[PATH_MAX], copy[PATH_MAX];
-	int err;
+	char path[PATH_MAX];
 
 	path_in(path, folder->path, file->name);
 	set_content(folder, file, &reading->manifest);
 	if (file->fault)
 		log_info("%s is good again", path);
 	free(take(file->fault));
-	err = file_write_atomic(path_in(copy, folder->copies, file->name), reading->text,
-				reading->size, 0600);
-	if (err) {
-		log_warn("cannot keep a copy of %s in %s: %s", path, folder->copies,
-			 strerror(-err));
-		unlink(copy);
-	}
+	if (!folder->leaves_copies)
+		keep_copy(folder, path);
 	reading_clear(reading);
 }
 
@@ -306,7 +315,8 @@ static bool drop_missing(struct folder *folder, uint64_t deadline_ms)
 			folder->awaits_absent = true;
 			continue;
 		}
-		unlink(path_in(copy, folder->copies, file->name));
+		if (!folder->leaves_copies)
+			unlink(path_in(copy, folder->copies, file->name));
 		note_change(folder, &folder->removed, &file->manifest);
 		hash_remove(&folder->files, file);
 		file_free(file);
@@ -466,6 +476,11 @@ int folder_open(struct folder **out, struct event_base *base, struct store *stor
 	timer_arm(folder->timer, 0);
 	*out = take(folder);
 	return 0;
+}
+
+void folder_leave_copies(struct folder *folder)
+{
+	folder->leaves_copies = true;
 }
 
 void folder_close(struct folder *folder)

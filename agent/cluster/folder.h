@@ -12,6 +12,9 @@ struct folder;
 /* Good files are copied under `state_dir`. The first reading is made from the loop. Logs. */
 int folder_open(struct folder **out, struct event_base *base, struct store *store, const char *path,
 		const char *state_dir);
+
+/* From now on the copies are only read, because they are another process's. */
+void folder_leave_copies(struct folder *folder);
 void folder_close(struct folder *folder);
 DEFINE_AUTO(struct folder *, folder_close)
 

@@ -1,6 +1,9 @@
 """kubectl weft while agents, pods, nodes and the API server fail."""
 
+import contextlib
 import json
+import os
+import pty
 import signal
 
 import pytest
@@ -8,7 +11,8 @@ import yaml
 
 from laptop import READERS, call, start_cluster
 from packaging_tools import AGENTS, deploy, pods, sandbox
-from traffic import reaches
+from releases import agent_pid
+from traffic import reaches, serve
 from weftlab import manifests, wait_for
 
 pytestmark = [pytest.mark.lab(control="kubelet", install=False), pytest.mark.slow]
@@ -118,6 +122,9 @@ def test_followers_outlast_restarts_and_take_in_new_nodes(lab, cluster, tmp_path
 def test_a_node_without_an_agent_is_not_ready(lab, cluster):
     laptop, _, _ = cluster
     wait_until_well(laptop)
+    windows = manifests.new("Node", "akswin000000")
+    windows["metadata"]["labels"] = {"kubernetes.io/os": "windows"}
+    lab.apply(windows)
     lab.apply(manifests.new("Node", "odd"))
     assert states(laptop) == ["ready", "ready", "NO AGENT"]
 
@@ -140,6 +147,42 @@ def test_a_broken_reader_pod_hides_no_agent(lab, cluster):
     node = laptop.status("reader")["node2"]
     assert node["state"] == "UNKNOWN" and name in node["error"]
     lab.kubectl("-n", "weft-readers", "delete", "pod", name)
+
+
+def test_top_and_doctor_outlast_an_agents_restart(lab, cluster):
+    laptop, client, web = cluster
+    wait_until_well(laptop)
+    ours, theirs = pty.openpty()
+    lab.defer(lambda: os.close(ours))
+    argv = laptop.argv("reader", "weft", "top", "--node", "node2", "--port", "9")
+    top = lab.spawn("control", *argv, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    os.set_blocking(ours, False)
+    seen = bytearray()
+
+    def shows(text):
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                seen.extend(chunk)
+        return text in seen
+
+    wait_for(lambda: shows(b"Heaviest talkers"), "the first screen", 60)
+    os.kill(agent_pid(lab, "node2"), signal.SIGKILL)
+    wait_for(lambda: shows(b"gaps in nodes' records: 1"), "the gap", 120)
+    seen.clear()
+    serve(lab, sandbox(lab, web), 9)
+    reaches(lab, sandbox(lab, client), web["status"]["podIP"], 9)
+    wait_for(lambda: shows(b" 9/TCP"), "a flow from the new agent", 60)
+    top.send_signal(signal.SIGINT)
+    wait_for(lambda: shows(b"flows of node2 may be missing"), "the gap to be named")
+    assert top.wait(30) == 0
+
+    def passes():
+        done = laptop.kubectl("admin", "weft", "doctor", "--node", "node2", check=False)
+        return done.returncode == 0 and "has restarted" in done.stdout
+
+    wait_for(passes, "the doctor to mention the restart, and pass", 60)
+    lab.kubectl("-n", "kube-system", "delete", "pod", pod_on(lab, "node2", AGENTS))
 
 
 def test_a_new_agent_that_crashes_is_never_reported_as_ready(lab, cluster):

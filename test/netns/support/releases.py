@@ -5,6 +5,8 @@ import contextlib
 import http.client
 import json
 import re
+import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tables import PINS
 from traffic import http_get
 from weftlab import plan, programs, wait_for
+from weftlab.agents import SOCKET
 from workload import SETTINGS
 
 PREVIOUS, CURRENT = programs.PREVIOUS_RELEASE, programs.BUILD
@@ -130,3 +133,9 @@ def unreachable_api_server(lab):
     path = lab.directory / "unreachable.kubeconfig"
     path.write_text(json.dumps(config))
     return {"manifests": None, "kubeconfig": str(path)}
+
+
+def agent_pid(lab, node):
+    with socket.socket(socket.AF_UNIX) as stream:
+        stream.connect(str(lab.path(node, SOCKET)))
+        return struct.unpack("3i", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

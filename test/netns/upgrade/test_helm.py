@@ -5,8 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
-import struct
 import time
 from pathlib import Path
 
@@ -14,10 +12,16 @@ import pytest
 
 import packaging_tools as tools
 from packaging_tools import AGENTS
-from releases import PREVIOUS, probed_throughout, status, wait_until_migrated, wait_until_shared
+from releases import (
+    PREVIOUS,
+    agent_pid,
+    probed_throughout,
+    status,
+    wait_until_migrated,
+    wait_until_shared,
+)
 from traffic import Stream, reaches, serve
 from weftlab import manifests, programs, wait_for
-from weftlab.agents import SOCKET
 from weftlab.errors import LabError
 from weftlab.hosts import write_json
 from weftlab.kubelet import CHART, IMAGES
@@ -159,12 +163,6 @@ def wait_for_cause(lab, cause):
         return [end.strip().rpartition("\n")[2] for end in ends]
 
     wait_for(lambda: any(cause in line for line in last_lines()), f"a pod to say {cause}", 200)
-
-
-def agent_pid(lab, node):
-    with socket.socket(socket.AF_UNIX) as stream:
-        stream.connect(str(lab.path(node, SOCKET)))
-        return struct.unpack("3i", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
 
 
 def restart_kubelets(lab, old):

@@ -111,6 +111,17 @@ def test_a_failure_that_the_check_misses_stops_the_old_agent_only_once(lab, old,
     assert agent_of(old.process) == agent
 
 
+def test_a_check_leaves_the_running_agents_copies_of_manifests_alone(lab, old):
+    def copies():
+        folder = lab.path(NODE, "/run/weft/manifests.v1")
+        return {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+    old.wait_until_serving()
+    before = copies()
+    lab.run(NODE, *lab.agents.command(NODE, None), "--check", timeout=120)
+    assert before and copies() == before
+
+
 def test_what_is_removed_under_a_running_agent_is_put_back(lab, old):
     agent = old.wait_until_serving()
     lab.add_pod("shop/web", NODE)

@@ -6,7 +6,7 @@
 
 #define DESCRIBE_IT "kubectl describe pod shows its events and the end of its log."
 
-static void add_problem(cJSON *problems, const char *remedy, const char *prefix, const char *text)
+static cJSON *add_problem(cJSON *problems, const char *remedy, const char *prefix, const char *text)
 {
 	AUTO(free) char *message = text_printf("%s%s", prefix, text);
 	cJSON *problem = cJSON_CreateObject();
@@ -15,7 +15,8 @@ static void add_problem(cJSON *problems, const char *remedy, const char *prefix,
 	cJSON_AddStringToObject(problem, "message", message ?: text);
 	cJSON_AddStringToObject(problem, "remedy", remedy);
 	if (!cJSON_AddItemToArray(problems, problem))
-		cJSON_Delete(problem);
+		cJSON_Delete(take(problem));
+	return problem;
 }
 
 static bool is_lasting_agent(const struct remote_pod *pod)
@@ -46,7 +47,7 @@ static const char *check_upgrade(const struct remote_pod *pod, cJSON *problems)
 	char text[POD_TEXT_SIZE];
 	enum pod_state state = pod_state(pod->json, text);
 
-	if (state == POD_BROKEN || state == POD_CRASHING || state == POD_RESTARTED) {
+	if (state != POD_FINE && state != POD_UNREADY && state != POD_STARTING) {
 		add_problem(problems, "Correct the release, or undo it with helm rollback.",
 			    "the new agent's ", text);
 		return "UPGRADE FAILING";
@@ -81,7 +82,10 @@ static const char *check_agent(const struct remote_node *node, cJSON *problems)
 
 	/* The agent itself says whether it is ready, and sooner than its probe does. */
 	if (state != POD_FINE && state != POD_UNREADY)
-		add_problem(problems, DESCRIBE_IT, "the agent's ", text);
+		cJSON_AddBoolToObject(add_problem(problems, DESCRIBE_IT, "the agent's ", text),
+				      "past", state == POD_RESTARTED);
+	if (!states[state] && pod_sidecar_is_down(pod->json, text))
+		add_problem(problems, DESCRIBE_IT, "the ", text);
 	return states[state];
 }
 

@@ -70,10 +70,12 @@ static enum pod_state check_restarts(const cJSON *container, char *text)
 		return POD_FINE;
 	text_append(text, POD_TEXT_SIZE, " has restarted");
 	append_exit(text, container, end);
-	if (json_number(container, "restartCount", 0) > 1 && ran_s < RESTART_MEMORY_S &&
-	    up_s < SETTLED_S)
-		return POD_CRASHING;
-	return POD_RESTARTED;
+
+	/* Of a container that a reboot has swept away, the kubelet knows no times. */
+	if (json_number(container, "restartCount", 0) <= 1 || ran_s >= RESTART_MEMORY_S ||
+	    !*json_string(end, "startedAt", ""))
+		return POD_RESTARTED;
+	return up_s < SETTLED_S ? POD_CRASHING : POD_RESTARTED_AGAIN;
 }
 
 const cJSON *pod_main_status(const cJSON *pod)
@@ -84,6 +86,20 @@ const cJSON *pod_main_status(const cJSON *pod)
 		if (!strcmp(json_string(status, "name", ""), json_string(pod, "container", "")))
 			return status;
 	return NULL;
+}
+
+bool pod_sidecar_is_down(const cJSON *pod, char text[POD_TEXT_SIZE])
+{
+	const cJSON *container;
+
+	cJSON_ArrayForEach(container, json_get(pod, "status.containerStatuses")) {
+		snprintf(text, POD_TEXT_SIZE, "container %s of pod %s/%s",
+			 json_string(container, "name", ""), json_string(pod, "namespace", ""),
+			 json_string(pod, "name", ""));
+		if (container != pod_main_status(pod) && check_stopped(container, false, text))
+			return true;
+	}
+	return false;
 }
 
 enum pod_state pod_state(const cJSON *pod, char text[POD_TEXT_SIZE])

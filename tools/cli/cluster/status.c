@@ -182,9 +182,13 @@ static size_t count_unseen(const struct remote *remote, const cJSON *nodes)
 
 	if (remote->knows_nodes || cli_flag(remote->cli, "node"))
 		return 0;
-	cJSON_ArrayForEach(status, nodes)
-		if (json_number(status, "modules.nodes.count", 0) > known)
-			known = json_number(status, "modules.nodes.count", 0);
+	cJSON_ArrayForEach(status, nodes) {
+		double count = json_number(status, "modules.nodes.count", 0) -
+			       json_number(status, "modules.cluster.windowsNodes", 0);
+
+		if (count > known)
+			known = count;
+	}
 	return known > (double)remote->count && known < INT32_MAX ? (size_t)known - remote->count
 								  : 0;
 }

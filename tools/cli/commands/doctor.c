@@ -7,9 +7,6 @@
 /* The checks print nothing until they are all done. */
 #define DOCTOR_SILENCE_MS 120000
 
-/* What tar's header leaves for a node's name. */
-#define MEMBER_NAME_MAX 63
-
 static void add_arguments(struct remote *remote, const char *first, const char *second)
 {
 	remote_add_argument(remote, "doctor");
@@ -35,8 +32,9 @@ static cJSON *report_of(struct remote_node *node)
 			       "it could not be checked: %s", remote_failure(node));
 	health_check_pods(node, NULL, problems);
 	cJSON_ArrayForEach(item, problems)
-		finding_failed(findings, "pod", json_string(item, "remedy", ""), "%s",
-			       json_string(item, "message", ""));
+		finding_add(findings, json_bool(item, "past", false) ? "ok" : "failed", "pod",
+			    json_string(item, "remedy", ""), "%s",
+			    json_string(item, "message", ""));
 	cJSON_AddBoolToObject(report, "healthy", findings && !findings_count_failures(findings));
 	return report;
 }
@@ -103,11 +101,11 @@ static int run_checks(struct cli *cli, struct remote *remote)
 static int add_node_archive(struct remote_node *node, void *archive)
 {
 	size_t size = evbuffer_get_length(node->out);
-	char name[MEMBER_NAME_MAX + 32];
+	char name[ARCHIVE_NAME_SIZE];
 
 	if (!node->done)
 		return 0;
-	snprintf(name, sizeof(name), "nodes/%.*s.tar.gz", MEMBER_NAME_MAX, node->name);
+	archive_name_node(name, node->name);
 	if (node->exit_status == 0 && size)
 		archive_add(archive, name, evbuffer_pullup(node->out, -1), size);
 	else

@@ -5,6 +5,7 @@
 #include "tools/cli/doctor/report.h"
 
 #define BLOCK_SIZE 512
+#define NODE_NAME_KEPT 63
 
 struct tar_header {
 	char name[100], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8];
@@ -36,6 +37,18 @@ int archive_open(struct archive *archive, const struct cli *cli)
 		return fail(-ENOMEM, "out of memory");
 	take_fd(&fd);
 	return 0;
+}
+
+void archive_name_node(char name[ARCHIVE_NAME_SIZE], const char *node)
+{
+	size_t plain = strspn(node, "abcdefghijklmnopqrstuvwxyz0123456789.-");
+
+	if (!node[plain] && plain <= NODE_NAME_KEPT)
+		snprintf(name, ARCHIVE_NAME_SIZE, "nodes/%s.tar.gz", node);
+	else
+		snprintf(name, ARCHIVE_NAME_SIZE, "nodes/%.*s_%08x.tar.gz",
+			 (int)(plain < NODE_NAME_KEPT ? plain : NODE_NAME_KEPT), node,
+			 (unsigned int)crc32(0, (const Bytef *)node, (unsigned int)strlen(node)));
 }
 
 void archive_add(struct archive *archive, const char *name, const void *data, size_t size)

@@ -33,6 +33,12 @@ struct archive {
 /* Creates the file that the command line names, and never replaces one. Logs its failure. */
 int archive_open(struct archive *archive, const struct cli *cli);
 
+/* What tar's header leaves for a file's name. */
+#define ARCHIVE_NAME_SIZE 88
+
+/* Names a node's own archive. Whatever the node is called, that is one file in nodes/. */
+void archive_name_node(char name[ARCHIVE_NAME_SIZE], const char *node);
+
 /* A failure is remembered, and reported by archive_close(). */
 void archive_add(struct archive *archive, const char *name, const void *data, size_t size);
 void archive_add_json(struct archive *archive, const char *name, const cJSON *json);
