@@ -4,8 +4,8 @@
 #include "tools/node/doctor/doctor.h"
 
 extern const struct command idle_command, prepare_command, probe_connect_command,
-	probe_serve_command, relay_command, serve_health_command, started_command,
-	supervise_command, uninstall_command;
+	probe_serve_command, relay_command, keep_plugin_command, serve_health_command,
+	started_command, supervise_command, uninstall_command;
 
 int main(int argc, char **argv)
 {
@@ -20,6 +20,7 @@ int main(int argc, char **argv)
 		&probe_serve_command,
 		&relay_command,
 		&serve_health_command,
+		&keep_plugin_command,
 		&started_command,
 		&supervise_command,
 		&uninstall_command,

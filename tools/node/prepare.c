@@ -207,7 +207,7 @@ static int prepare_run(struct cli *cli)
 static const struct cli_option options[] = {
 	{ "root", 0, "DIR", "Where the node's /opt, /run and /sys/fs are mounted" },
 	{ "ipv6", 0, NULL, "Turn on IPv6 forwarding too" },
-	{ "keep-plugin", 0, NULL, "Leave an installed plugin for weft supervise to replace" },
+	{ "keep-plugin", 0, NULL, "Leave an installed plugin for weft keep-plugin to replace" },
 	{ "no-cli", 0, NULL, "Do not install " NODE_CLI_DIR "/weft" },
 	{},
 };

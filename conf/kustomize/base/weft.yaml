@@ -152,7 +152,6 @@ spec:
             - supervise
             - --pod=$(POD_NAMESPACE)/$(POD_NAME)
             - --pod-dir=/var/lib/weft-pod
-            - --plugin-dir=/host/opt/cni/bin
             - --
             - weftd
           args: [--config=/etc/weft/config.json]
@@ -201,7 +200,6 @@ spec:
             - {name: config, mountPath: /etc/weft, readOnly: true}
             - {name: run, mountPath: /run/weft}
             - {name: pod, mountPath: /var/lib/weft-pod}
-            - {name: cni-bin, mountPath: /host/opt/cni/bin}
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
@@ -224,6 +222,25 @@ spec:
             seLinuxOptions: {type: spc_t}
           volumeMounts:
             - {name: run, mountPath: /run/weft, readOnly: true}
+        # The node runs what is in this folder as root, so no container that listens may write it.
+        - name: plugin
+          image: "weft:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [weft, keep-plugin, /var/lib/weft-pod, /host/opt/cni/bin]
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+            limits: {memory: 64Mi}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+          volumeMounts:
+            - {name: pod, mountPath: /var/lib/weft-pod, readOnly: true}
+            - {name: cni-bin, mountPath: /host/opt/cni/bin}
       volumes:
         - name: config
           downwardAPI:

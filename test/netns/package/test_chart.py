@@ -113,6 +113,15 @@ def test_only_init_containers_are_privileged():
     assert added == {"agent": ["BPF", "NET_ADMIN", "NET_RAW", "PERFMON"]}
 
 
+def test_no_container_that_listens_can_write_the_nodes_programs():
+    writers = [
+        container["command"][1]
+        for container in agent_pod({})["spec"]["containers"]
+        if {"opt", "cni-bin"} & {mount["name"] for mount in container["volumeMounts"]}
+    ]
+    assert writers == ["keep-plugin"]
+
+
 def test_users_text_stays_text_and_imds_is_never_proxied():
     text = 'a"\n{{ .x }}: $(NODE_NAME)'
     pod = agent_pod(

@@ -19,17 +19,19 @@ pytestmark = pytest.mark.lab(control="files", nodes=1)
 
 
 class Pod:
-    """The agent's container, which can be started again as the kubelet would."""
+    """A pod, whose agent's container can be started again as the kubelet would."""
 
     def __init__(self, lab, folder, settings=None, under=()):
         self.lab, self.folder, self.settings, self.under = lab, folder, settings, under
         folder.mkdir()
+        keeper = lab.spawn(NODE, "weft", "keep-plugin", folder, "/opt/cni/bin")
+        lab.defer(lambda: keeper.terminate() or keeper.wait(60))
         self.start()
 
     def start(self):
-        options = (f"--pod-dir={self.folder}", "--plugin-dir=/opt/cni/bin")
+        options = (f"--pod=shop/{self.folder.name}", f"--pod-dir={self.folder}")
         agent = (*self.under, *self.lab.agents.command(NODE, self.settings))
-        command = ("weft", "supervise", f"--pod=shop/{self.folder.name}", *options, "--", *agent)
+        command = ("weft", "supervise", *options, "--", *agent)
         with open(self.folder / "log", "w") as log:
             process = self.lab.spawn(NODE, *command, stderr=log, stdout=subprocess.DEVNULL)
         self.process = process

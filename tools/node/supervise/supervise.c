@@ -12,7 +12,6 @@
  *
  * A supervisor whose agent could not read the node's maps exits before it locks anything.
  */
-#include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -25,17 +24,15 @@
 #include "lib/linux/node_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
-#include "tools/node/plugin.h"
+#include "tools/node/supervise/pod_lock.h"
 #include "tools/node/supervise/queue.h"
 #include "weft/supervision.h"
 
-#define STARTED_LOCK "started.lock"
 #define CAUSE_NAME "cause"
 #define POLL_RUNNING_MS 500
 #define POLL_WAITING_MS 50
 #define STATUS_TIMEOUT_MS 500
 #define STOP_GRACE_MS 5000
-#define PLUGIN_PERIOD_MS 2000
 #define READY_DEFAULT_S 180
 #define READY_MAX_S 86400
 
@@ -46,7 +43,7 @@ struct supervisor {
 	struct queue queue;
 	sigset_t signals;
 	bool ending;
-	int started_fd; /* locked from the first turn on */
+	int started_fd, serving_fd; /* -1 without a pod_dir */
 
 	pid_t child;	     /* 0 for none */
 	uint64_t kill_at_ms; /* 0 unless the child has been told to stop */
@@ -54,9 +51,6 @@ struct supervisor {
 	bool was_ready;
 	bool taking_over; /* from an older supervisor, which is still there */
 	char waits_for[FAILURE_TEXT_SIZE];
-
-	uint64_t plugin_stamp;
-	uint64_t plugin_due_ms;
 };
 
 /* ---- The child ---- */
@@ -276,14 +270,10 @@ static int outlast_older(struct supervisor *self)
 /* The plugin is replaced only now, so that a failed upgrade leaves the old agent its own. */
 static void look_after_node(struct supervisor *self)
 {
-	const char *folder = cli_value(self->cli, "plugin-dir");
-
 	if (self->taking_over && !queue_has_older(&self->queue))
 		forget_failure(self);
-	if (folder && monotonic_ms() >= self->plugin_due_ms) {
-		(void)plugin_keep_installed(folder, &self->plugin_stamp);
-		self->plugin_due_ms = monotonic_ms() + PLUGIN_PERIOD_MS;
-	}
+	if (self->serving_fd >= 0)
+		flock(self->serving_fd, LOCK_EX);
 }
 
 static int run_agent(struct supervisor *self)
@@ -302,6 +292,8 @@ static int run_agent(struct supervisor *self)
 		if (late || self->ending || self->kill_at_ms || queue_has_newer(&self->queue))
 			stop_child(self);
 	}
+	if (self->serving_fd >= 0)
+		flock(self->serving_fd, LOCK_UN);
 	queue_end_turn(&self->queue);
 	if (self->ending)
 		return status;
@@ -351,12 +343,14 @@ static bool maps_are_too_new(const char *run_dir)
 
 static int open_pod_dir(struct supervisor *self)
 {
-	const char *path = path_join(self->pod_dir, STARTED_LOCK);
-
-	self->started_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-	if (self->started_fd < 0 ||
-	    setenv(CAUSE_FILE_VARIABLE, path_join(self->pod_dir, CAUSE_NAME), 1))
-		return fail_errno(-errno, "cannot open %s", path);
+	self->started_fd = pod_lock_open(self->pod_dir, STARTED_LOCK);
+	if (self->started_fd < 0)
+		return self->started_fd;
+	self->serving_fd = pod_lock_open(self->pod_dir, SERVING_LOCK);
+	if (self->serving_fd < 0)
+		return self->serving_fd;
+	if (setenv(CAUSE_FILE_VARIABLE, path_join(self->pod_dir, CAUSE_NAME), 1))
+		return fail(-ENOMEM, "out of memory");
 	return 0;
 }
 
@@ -366,6 +360,7 @@ static int supervise_run(struct cli *cli)
 	struct supervisor self = { .cli = cli,
 				   .pod_dir = cli_value(cli, "pod-dir"),
 				   .started_fd = -1,
+				   .serving_fd = -1,
 				   .waits_for = "it does not answer" };
 	int64_t ready_s = READY_DEFAULT_S;
 	int err;
@@ -391,9 +386,7 @@ static int supervise_run(struct cli *cli)
 /* Both pods on a node probe the same port, so a new one must not begin before its agent does. */
 static int started_run(struct cli *cli)
 {
-	AUTO(close) int fd = open(path_join(cli->args[0], STARTED_LOCK), O_RDONLY | O_CLOEXEC);
-
-	if (fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) && errno == EWOULDBLOCK)
+	if (pod_lock_is_held(cli->args[0], STARTED_LOCK))
 		return CLI_OK;
 	return fail(CLI_FAILED, "this pod's agent has not had its turn yet");
 }
@@ -404,7 +397,6 @@ static const struct cli_option options[] = {
 	  "Then give way to an older agent if unready (default 180)" },
 	{ "pod", 0, "NAMESPACE/NAME", "This pod, for the older agent to name if it fails" },
 	{ "pod-dir", 0, "DIR", "A folder that lasts as long as the pod, to remember a failure" },
-	{ "plugin-dir", 0, "DIR", "Keep this release's CNI plugin there while its agent runs" },
 	{},
 };
 

@@ -70,6 +70,16 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{- define "weft.plainRoot" -}}
+securityContext:
+  runAsUser: 0
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+  seLinuxOptions: {type: spc_t}
+{{- end }}
+
 {{/* What lets a pod start on a NotReady node, with no pod network and no cluster DNS. */}}
 {{- define "weft.nodePod" -}}
 hostNetwork: true

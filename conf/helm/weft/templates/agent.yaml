@@ -66,7 +66,6 @@ spec:
             - supervise
             - --pod=$(POD_NAMESPACE)/$(POD_NAME)
             - --pod-dir=/var/lib/weft-pod
-            - --plugin-dir=/host/opt/cni/bin
             - --
             - weftd
           args: [--config=/etc/weft/config.json]
@@ -115,7 +114,6 @@ spec:
             - {name: config, mountPath: /etc/weft, readOnly: true}
             - {name: run, mountPath: /run/weft}
             - {name: pod, mountPath: /var/lib/weft-pod}
-            - {name: cni-bin, mountPath: /host/opt/cni/bin}
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
@@ -133,15 +131,20 @@ spec:
             requests: {cpu: 1m, memory: 8Mi}
             limits: {memory: 64Mi}
           # Only processes of one user can share a port.
-          securityContext:
-            runAsUser: 0
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
-            seLinuxOptions: {type: spc_t}
+          {{- include "weft.plainRoot" . | nindent 10 }}
           volumeMounts:
             - {name: run, mountPath: /run/weft, readOnly: true}
+        # The node runs what is in this folder as root, so no container that listens may write it.
+        - name: plugin
+          {{- include "weft.image" . | nindent 10 }}
+          command: [weft, keep-plugin, /var/lib/weft-pod, /host/opt/cni/bin]
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+            limits: {memory: 64Mi}
+          {{- include "weft.plainRoot" . | nindent 10 }}
+          volumeMounts:
+            - {name: pod, mountPath: /var/lib/weft-pod, readOnly: true}
+            - {name: cni-bin, mountPath: /host/opt/cni/bin}
       volumes:
         - name: config
           downwardAPI:
