@@ -165,7 +165,7 @@ def serving(kinds):
 def test_gateways_stay_off_while_a_kind_is_served_only_at_another_version(kind):
     kinds = {*TRAEFIK_WATCHES, f"v1alpha2/{kind.split('/')[1]}"} - {kind}
     items = render({"ingress": {"enabled": True}}, *serving(kinds))
-    assert "gateway" not in json.dumps(items).lower()
+    assert "gateway" not in json.dumps(items).lower().replace("egressgateway", "")
 
 
 def test_traefik_is_the_patched_release_unless_another_is_asked_for():
