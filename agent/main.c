@@ -17,13 +17,15 @@ extern const struct module cluster_module, flow_needs_module, datapath_module, r
 	host_module, links_module, routes_module, tunnel_module, encryption_module, uplinks_module,
 	vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
 	bandwidth_module, egress_gateway_module, names_module, services_module, capture_module,
-	flows_module, conflist_module, unenforced_module, successor_module, readonly_module;
+	flows_module, conflist_module, migration_module, switch_module, unenforced_module,
+	successor_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
  * start with the folder that holds the module.
  */
 static const struct module *const modules[] = {
+	&migration_module,	/* conflist: refuses settings that make a move unsafe */
 	&cluster_module,	/* cluster: the store of Kubernetes objects */
 	&flow_needs_module,	/* flow: asks for objects before the first list */
 	&datapath_module,	/* datapath: loads the BPF programs and maps */
@@ -45,6 +47,7 @@ static const struct module *const modules[] = {
 	&services_module,	/* service: Services and hostPorts */
 	&capture_module,	/* flow: packet capture */
 	&flows_module,		/* flow: flow records */
+	&switch_module,		/* conflist: a node's switch from another plugin */
 	&conflist_module,	/* conflist: installs the CNI configuration */
 	&unenforced_module,	/* cluster: other plugins' policies, which Weft ignores */
 	&successor_module,	/* cluster: a newer agent that has failed on this node */

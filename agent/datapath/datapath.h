@@ -161,6 +161,9 @@ enum attach_point {
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex);
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex);
 
+/* Whether a tcx program, or a filter of an earlier priority, runs before Weft's filters. */
+bool datapath_is_preceded(int ifindex);
+
 /* Removes Weft's filters from a link, and leaves other owners' alone. */
 int datapath_detach(int ifindex);
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "agent/fabric/migration.h"
 #include "agent/ipam/node_blocks.h"
 #include "lib/azure/imds.h"
 #include "lib/base/array.h"
@@ -96,9 +97,16 @@ static bool is_self(const struct route_inputs *inputs, const struct kube_node *n
 	return strcmp(node->meta.name, inputs->node_name) == 0;
 }
 
+static bool on_old_network(const struct route_inputs *inputs, const struct kube_node *node)
+{
+	return inputs->migrating && !is_self(inputs, node) && !node_has_switched(node);
+}
+
 static __be32 tunnel_of(const struct route_inputs *inputs, const struct kube_node *node)
 {
-	return inputs->overlay ? node->internal_ip[FAMILY_V4].word[3] : 0;
+	if (!inputs->overlay || on_old_network(inputs, node))
+		return 0;
+	return node->internal_ip[FAMILY_V4].word[3];
 }
 
 static bool covered_by(const struct ip_prefix *ranges, size_t count, const struct ip_prefix *prefix)
@@ -122,12 +130,15 @@ static void offer_node(struct route_planner *planner, const struct kube_node *no
 
 		if (!node->addresses[i].internal || addr_is_loopback(addr))
 			continue;
+		/* It has no end of Weft's tunnel, so pods reach it masqueraded. */
+		if (on_old_network(inputs, node))
+			value.kind = ROUTE_OUTSIDE;
 
 		/* A kubelet reports its own addresses, and must not take a pod's by doing so. */
 		if (inputs->overlay &&
 		    covered_by(inputs->pod_ranges, inputs->pod_range_count, &single))
 			refuse(planner, node, &single, "is an InternalIP in the pod range", "");
-		else if (value.tunnel || !inputs->overlay)
+		else if (value.tunnel || !inputs->overlay || value.kind == ROUTE_OUTSIDE)
 			offer(planner, single, value, RANK_NODE, node);
 	}
 }
@@ -151,14 +162,19 @@ static void offer_block(const struct kube_node *node, const struct ip_prefix *bl
 	struct route_planner *planner = context;
 	const struct route_inputs *inputs = &planner->inputs;
 	struct ip_prefix underlay = prefix_of_addr(&node->internal_ip[FAMILY_V4]);
-	struct route_value remote = { .tunnel = tunnel_of(inputs, node), .kind = ROUTE_PODS };
+	uint8_t flags = node_has_switched(node) ? ROUTE_SWITCHED : 0;
+	struct route_value remote = { tunnel_of(inputs, node), ROUTE_PODS, flags, 0 };
+
+	/* The pod range's own entry leads to the old network. */
+	if (on_old_network(inputs, node))
+		return;
 
 	/* The host would route such a block into the tunnel, and lose its own network. */
 	if (!covered_by(inputs->pod_ranges, inputs->pod_range_count, block) &&
 	    holds_local_address(inputs, block))
 		refuse(planner, node, block, "overlaps this host's own network", "");
 	else if (is_self(inputs, node))
-		offer(planner, *block, (struct route_value){ .kind = ROUTE_UNASSIGNED },
+		offer(planner, *block, (struct route_value){ 0, ROUTE_UNASSIGNED, flags, 0 },
 		      RANK_OWN_BLOCK, node);
 	else if (!remote.tunnel)
 		refuse(planner, node, block, "is unreachable: the Node has no IPv4 InternalIP", "");
@@ -296,10 +312,10 @@ static void offer_settings(struct route_planner *planner)
 {
 	const struct route_inputs *inputs = &planner->inputs;
 	size_t range_count = inputs->overlay ? inputs->pod_range_count : 0;
+	struct route_value rest = { .kind = inputs->migrating ? ROUTE_NATIVE : ROUTE_UNASSIGNED };
 
 	for (size_t i = 0; i < range_count; i++)
-		offer(planner, inputs->pod_ranges[i],
-		      (struct route_value){ .kind = ROUTE_UNASSIGNED }, RANK_RANGE, NULL);
+		offer(planner, inputs->pod_ranges[i], rest, RANK_RANGE, NULL);
 
 	/* One within a pod range, being more specific, would take pods out of the overlay. */
 	for (size_t i = 0; i < inputs->native_count; i++)

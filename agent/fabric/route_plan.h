@@ -22,6 +22,7 @@ struct route_inputs {
 	const struct route_list *previous; /* an earlier agent's routes, kept until then */
 	const char *node_name;
 	bool overlay;
+	bool migrating; /* another plugin has the nodes that have not switched: see migration.h */
 	const struct ip_addr *local;
 	size_t local_count;
 	const struct ip_prefix *pod_ranges;

@@ -6,6 +6,7 @@
 #include "agent/core/api.h"
 #include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
+#include "agent/fabric/migration.h"
 #include "agent/fabric/nodes_api.h"
 #include "agent/fabric/route_table.h"
 #include "agent/host/host.h"
@@ -100,6 +101,7 @@ static int begin_plan(struct routes *routes)
 		.previous = &routes->table.wanted,
 		.node_name = agent->node_name,
 		.overlay = agent->ipam_mode == IPAM_OVERLAY,
+		.migrating = config_bool(agent->config, "migration.enabled"),
 		.gateways = routes->gateways,
 		.refused = note_fault,
 		.context = &routes->new_faults,
@@ -203,7 +205,8 @@ static void mark(void *context)
 static bool same_routes(const struct kube_node *a, const struct kube_node *b)
 {
 	return a && b && a->addresses == b->addresses && a->pod_cidrs == b->pod_cidrs &&
-	       a->meta.deleting == b->meta.deleting && a->meta.created_s == b->meta.created_s;
+	       a->meta.deleting == b->meta.deleting && a->meta.created_s == b->meta.created_s &&
+	       node_has_switched(a) == node_has_switched(b);
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)

@@ -162,6 +162,33 @@ static bool same_path(const struct route_info *a, const struct route_info *b)
 	       addr_equal(&a->gateway, &b->gateway);
 }
 
+static int plan_route(const struct tunnel *tunnel, const struct ip_prefix *dst,
+		      struct tunnel_routes *out)
+{
+	const struct host *host = tunnel->agent->host;
+	const struct ip_addr *source = host_addr(host, prefix_family(dst));
+	struct tunnel_route wanted = { .route = { .dst = *dst, .ifindex = tunnel->ifindex } };
+	const struct tunnel_route *before = find_route(&tunnel->wanted, &wanted.route);
+
+	if (host_has_addr(host, source))
+		wanted.route.source = *source;
+	wanted.was_present = before && before->present && same_path(&before->route, &wanted.route);
+	return array_push(out->items, out->count, wanted) ? 0 : -ENOMEM;
+}
+
+/* Routes to a block's two halves win over another plugin's route to the whole, and leave it be. */
+static int plan_halves(const struct tunnel *tunnel, const struct ip_prefix *block,
+		       struct tunnel_routes *out)
+{
+	struct ip_prefix half;
+	int err = 0;
+
+	for (uint64_t i = 0; !err && i < 2; i++)
+		if (!prefix_subnet(block, prefix_length(block) + 1, i, &half))
+			err = plan_route(tunnel, &half, out);
+	return err;
+}
+
 /*
  * One route for each pod range, and for each block outside them. The source is the address that
  * other nodes accept from our end of the tunnel.
@@ -169,32 +196,26 @@ static bool same_path(const struct route_info *a, const struct route_info *b)
 static int plan_routes(const struct tunnel *tunnel, struct tunnel_routes *out)
 {
 	const struct route_list *list = routes_wanted(tunnel->agent->routes);
-	const struct host *host = tunnel->agent->host;
 	const struct ip_prefix *last = NULL;
+	int err = 0;
 
 	if (tunnel->agent->ipam_mode != IPAM_OVERLAY)
 		return 0;
-	for (size_t i = 0; i < list->count; i++) {
+	for (size_t i = 0; !err && i < list->count; i++) {
 		const struct route_entry *entry = &list->entries[i];
-		const struct ip_addr *source = host_addr(host, prefix_family(&entry->prefix));
-		struct tunnel_route wanted = { .route = { .dst = entry->prefix,
-							  .ifindex = tunnel->ifindex } };
-		const struct tunnel_route *before;
 
-		if ((entry->value.kind != ROUTE_PODS && entry->value.kind != ROUTE_UNASSIGNED) ||
-		    (last && prefix_covers(last, &entry->prefix)))
+		if (entry->value.kind != ROUTE_PODS && entry->value.kind != ROUTE_UNASSIGNED)
 			continue;
-		last = &entry->prefix;
-
-		if (host_has_addr(host, source))
-			wanted.route.source = *source;
-		before = find_route(&tunnel->wanted, &wanted.route);
-		wanted.was_present =
-			before && before->present && same_path(&before->route, &wanted.route);
-		if (!array_push(out->items, out->count, wanted))
-			return -ENOMEM;
+		if (entry->value.flags & ROUTE_SWITCHED) {
+			if (entry->value.kind == ROUTE_PODS)
+				err = plan_halves(tunnel, &entry->prefix, out);
+		} else if (!last || !prefix_covers(last, &entry->prefix)) {
+			last = &entry->prefix;
+			err = plan_route(tunnel, last, out);
+		}
 	}
-	return 0;
+	array_sort(out->items, out->count, compare_routes);
+	return err;
 }
 
 static int inspect_route(const struct route_info *route, void *context)

@@ -288,7 +288,8 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	overlay->input.is_host_addr = is_host_addr;
 	overlay->input.context = agent->host;
 	overlay->input.node_name = agent->node_name;
-	if (cluster_has_api(agent->cluster))
+	/* A block that this node chose for itself might be one of the old plugin's. */
+	if (cluster_has_api(agent->cluster) && !config_bool(agent->config, "migration.enabled"))
 		overlay->input.lease_namespace = cluster_session(agent->cluster)->namespace;
 	err = read_ranges(&overlay->input, agent->config);
 	if (err)

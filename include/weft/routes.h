@@ -45,6 +45,7 @@ enum route_flag {
 	ROUTE_NODE_PORTS = 1 << 0, /* this local or node address serves NodePorts */
 	ROUTE_VIA_HOST = 1 << 1, /* pods reach it through the host's stack, and so its netfilter */
 	ROUTE_BEHIND_POD = 1 << 2, /* a gateway's range, on any node; only the agent reads this */
+	ROUTE_SWITCHED = 1 << 3,   /* another plugin may route this block too; also for the agent */
 };
 
 struct route_value {

@@ -80,12 +80,16 @@ securityContext:
   seLinuxOptions: {type: spc_t}
 {{- end }}
 
-{{/* What lets a pod start on a NotReady node, with no pod network and no cluster DNS. */}}
+{{/*
+What lets a pod start on a NotReady node, with no pod network and no cluster DNS. Takes `Values`,
+and as `network` the label that its nodes must have during a move from another plugin.
+*/}}
 {{- define "weft.nodePod" -}}
 hostNetwork: true
 dnsPolicy: Default
 priorityClassName: {{ quote .Values.agent.priorityClassName }}
-nodeSelector: {{ toJson .Values.agent.nodeSelector }}
+{{- $label := ternary (dict "weft.io/network" .network) dict (and (dig "migration" "enabled" false .Values.config) (not .Values.uninstall)) }}
+nodeSelector: {{ merge $label .Values.agent.nodeSelector | toJson }}
 tolerations: {{ toJson .Values.agent.tolerations }}
 {{- with .Values.agent.affinity }}
 affinity: {{ toJson . }}

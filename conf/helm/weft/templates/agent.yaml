@@ -34,7 +34,7 @@ spec:
         {{- $_ := set $own "kubectl.kubernetes.io/default-container" "agent" }}
         {{- merge $own .Values.agent.podAnnotations | toYaml | nindent 8 }}
     spec:
-      {{- include "weft.nodePod" . | nindent 6 }}
+      {{- include "weft.nodePod" (dict "Values" .Values "network" "weft") | nindent 6 }}
       serviceAccountName: weft
       terminationGracePeriodSeconds: 20
       initContainers:

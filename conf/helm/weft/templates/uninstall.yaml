@@ -1,4 +1,4 @@
-{{- if .Values.uninstall }}
+{{- if or .Values.uninstall (dig "migration" "enabled" false .Values.config) }}
 {{- $mounts := list (dict "name" "opt" "mountPath" "/host/opt") (dict "name" "run" "mountPath" "/host/run") (dict "name" "cni" "mountPath" "/host/etc/cni") }}
 {{- $mounts = append $mounts (dict "name" "sys-fs" "mountPath" "/host/sys/fs" "mountPropagation" "Bidirectional") }}
 apiVersion: apps/v1
@@ -14,7 +14,7 @@ spec:
     metadata:
       labels: {{- include "weft.selector" "uninstall" | nindent 8 }}
     spec:
-      {{- include "weft.nodePod" . | nindent 6 }}
+      {{- include "weft.nodePod" (dict "Values" .Values "network" "previous") | nindent 6 }}
       automountServiceAccountToken: false
       # The work is done in an init container, so that Ready means that the node is clean.
       initContainers:
