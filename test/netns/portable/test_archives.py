@@ -312,12 +312,15 @@ def trusted(laptop, authority):
 
 
 def native(laptop, *argv, **options):
-    """What the build for nodes prints, in the same folder."""
-    argv = ("env", "-C", laptop.work, programs.BUILD / "weft", *argv)
+    """What the build for nodes prints as a plugin, in the same folder."""
+    plugin = laptop.work / "kubectl-weft-native"
+    if not plugin.exists():
+        plugin.symlink_to(programs.BUILD / "weft")
+    argv = ("env", "-C", laptop.work, plugin, *argv)
     return laptop.lab.run("control", *argv, **options)
 
 
-def test_flows_read_as_on_a_node(laptop):
+def test_flows_read_as_with_glibc(laptop):
     saved = laptop.weft("flows", "--last", "1000", "-o", "json").stdout
     flows = [json.loads(line)["flow"] for line in saved.splitlines()]
     to_web = [flow for flow in flows if flow["l4"].get("TCP", {}).get("destination_port") == 7]
