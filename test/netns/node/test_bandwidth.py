@@ -50,6 +50,11 @@ def queues(lab, node="node1"):
     return [link["ifname"] for link in lab.ip(node, "link show") if "weftq" in link["ifname"]]
 
 
+def buckets(lab):
+    qdiscs = json.loads(lab.run("node1", "tc", "-s", "-j", "qdisc").stdout)
+    return [qdisc for qdisc in qdiscs if qdisc["kind"] == "tbf"]
+
+
 def mbit_of(connection, upload, size=SIZE):
     """From the first byte to the last, so the bucket's burst counts too."""
     began = time.monotonic()
@@ -87,6 +92,7 @@ def test_a_request_does_not_wait_behind_a_stream(lab, pod, upload):
 
 def test_datagrams_past_the_limit_are_dropped_by_name_and_none_is_reordered(lab, pod):
     """They fill the VNet's MTU, which is more than the pod's veth carries."""
+    wait_for(lambda: not any(each["qlen"] for each in buckets(lab)), "earlier streams to drain")
     with (
         lab.socket(pod, 4, socket.SOCK_DGRAM) as inside,
         lab.socket("outside", 4, socket.SOCK_DGRAM) as outside,
@@ -146,12 +152,7 @@ def test_a_bad_value_leaves_the_limit_that_is_in_force(lab, pod):
 def test_a_damaged_queue_is_put_back(lab, pod, damage):
     queue = queues(lab)[0]
     lab.run("node1", *damage.format(queue=queue).split())
-
-    def buckets():
-        qdiscs = json.loads(lab.run("node1", "tc", "-j", "qdisc").stdout)
-        return [qdisc["kind"] for qdisc in qdiscs].count("tbf")
-
-    wait_for(lambda: buckets() == 2, "both token buckets")
+    wait_for(lambda: len(buckets(lab)) == 2, "both token buckets")
     assert_limited(lab, "net/near", pod)
     assert not problems(lab, "node1")
 
