@@ -9,7 +9,7 @@ from weftlab.programs import ROOT
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
-SOURCES = ["agent", "bpf", "controller", "include", "lib", "plugin", "tools"]
+SOURCES = ["agent", "api-relay", "bpf", "controller", "include", "lib", "plugin", "tools"]
 FOLDERS = [*SOURCES, "conf", "docs", "mk", "test", ".ci", ".github"]
 
 # A path that starts at the repository's root. One with a placeholder in capitals does not match.
