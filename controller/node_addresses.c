@@ -185,17 +185,21 @@ static bool give_up(struct node *node, const struct kube_pod *pod, const char *a
 	return recreated;
 }
 
-/* IMDS may lag and so may a Pod's status, so the agent and ARM must both say that it is gone. */
+/*
+ * IMDS may lag and so may a Pod's status, so the agent and ARM must both say that it is gone. They
+ * must also mean the same NIC, which they do not while their settings or the Node's labels differ.
+ */
 void node_handle_losses(struct node *node, const char *held, bool settled)
 {
 	const struct kube_pod *pod = store_first_pod_on(node->nodes->options->store, node->name);
 	const char *missing = vnet_lease_missing(lease_of(node));
+	bool same_nic = addr_list_has(held, vnet_lease_missing_from(lease_of(node)));
 	uint64_t now = monotonic_ms();
 	uint64_t since_ms = node->lost_since_ms ?: now;
 	char text[ADDR_TEXT_SIZE];
 
 	node->lost_since_ms = 0;
-	for (; pod; pod = store_next_pod_on(pod)) {
+	for (; pod && same_nic; pod = store_next_pod_on(pod)) {
 		const char *addr = address_of(pod, text);
 
 		if (pod->meta.deleting || !addr_list_has(missing, addr) ||

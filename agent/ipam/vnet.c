@@ -225,6 +225,7 @@ static void answer_controller(struct vnet_addrs *source, const struct kube_node 
 	const char *count = annotation_of(node, ADDRESS_COUNT_KEY);
 	struct addr_list released = {}, missing = {};
 	const struct ip_addr *addr = NULL;
+	char missing_from[ADDR_TEXT_SIZE] = "";
 	size_t listed = 0;
 
 	/* Until this agent is live, an older one that knows of no agreement may yet come back. */
@@ -245,7 +246,9 @@ static void answer_controller(struct vnet_addrs *source, const struct kube_node 
 	}
 	if (listed == 1 && strcmp(count, "0") != 0)
 		addr_list_add(&missing, MISSING_ALL);
-	vnet_lease_write(&source->lease, node, released.text, missing.text);
+	if (*missing.text && nic.uplink)
+		addr_format(missing_from, &nic.uplink->addr[FAMILY_V4]);
+	vnet_lease_write(&source->lease, node, released.text, missing.text, missing_from);
 }
 
 static int step(void *context, uint64_t deadline_ns)

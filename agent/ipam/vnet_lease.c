@@ -56,7 +56,7 @@ static void on_written(void *context, const struct kube_reply *reply)
 }
 
 void vnet_lease_write(struct vnet_lease *lease, const struct kube_node *node, const char *released,
-		      const char *missing)
+		      const char *missing, const char *missing_from)
 {
 	struct kube_session *session = cluster_session(lease->agent->cluster);
 	const struct kube_lease *stored = find_stored(lease->agent);
@@ -68,7 +68,8 @@ void vnet_lease_write(struct vnet_lease *lease, const struct kube_node *node, co
 
 	if (!session || lease->writing || monotonic_ms() < lease->not_before_ms ||
 	    (release_equal(answer, release_read(stored ? &stored->meta : NULL)) &&
-	     strcmp(missing, vnet_lease_missing(stored)) == 0))
+	     strcmp(missing, vnet_lease_missing(stored)) == 0 &&
+	     strcmp(missing_from, vnet_lease_missing_from(stored)) == 0))
 		return;
 
 	name = text_printf(VNET_LEASE_PREFIX "%s", node->meta.name);
@@ -78,6 +79,7 @@ void vnet_lease_write(struct vnet_lease *lease, const struct kube_node *node, co
 	path = kube_path(KUBE_LEASE, session->namespace, stored ? name : NULL);
 	lease->writing = body && release_write(annotations, answer) &&
 			 cJSON_AddStringToObject(annotations, MISSING_KEY, missing) &&
+			 cJSON_AddStringToObject(annotations, MISSING_FROM_KEY, missing_from) &&
 			 kube_requests_send(&session->requests, stored ? "PUT" : "POST", path, body,
 					    KUBE_LEASE, on_written, lease) == 0;
 }

@@ -22,4 +22,4 @@ void vnet_lease_read(struct vnet_lease *lease, const struct kube_node *node);
 
 /* Brings the Lease up to date. After a failure, a later call tries again. */
 void vnet_lease_write(struct vnet_lease *lease, const struct kube_node *node, const char *released,
-		      const char *missing);
+		      const char *missing, const char *missing_from);

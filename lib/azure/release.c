@@ -43,9 +43,19 @@ const struct kube_lease *vnet_lease_find(const struct store *store, const char *
 	return kube_as_lease(store_get(store, KUBE_LEASE, namespace, name));
 }
 
+static const char *annotation_of(const struct kube_lease *lease, const char *key)
+{
+	const char *value = lease ? labels_get(&lease->meta.annotations, key) : NULL;
+
+	return value ?: "";
+}
+
 const char *vnet_lease_missing(const struct kube_lease *lease)
 {
-	const char *missing = lease ? labels_get(&lease->meta.annotations, MISSING_KEY) : NULL;
+	return annotation_of(lease, MISSING_KEY);
+}
 
-	return missing ?: "";
+const char *vnet_lease_missing_from(const struct kube_lease *lease)
+{
+	return annotation_of(lease, MISSING_FROM_KEY);
 }

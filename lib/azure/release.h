@@ -20,6 +20,10 @@
 #define MISSING_KEY "weft.io/missing"
 #define MISSING_ALL "all"
 
+/* With those: the host's own address on the NIC that lacks them, by which ARM knows that NIC too.
+ */
+#define MISSING_FROM_KEY "weft.io/missing-from"
+
 /* The Node's name follows. */
 #define VNET_LEASE_PREFIX "weft-vnet-"
 
@@ -41,5 +45,6 @@ struct store;
 const struct kube_lease *vnet_lease_find(const struct store *store, const char *namespace,
 					 const char *node);
 
-/* "" for NULL. */
+/* Both give "" for NULL. */
 const char *vnet_lease_missing(const struct kube_lease *lease);
+const char *vnet_lease_missing_from(const struct kube_lease *lease);

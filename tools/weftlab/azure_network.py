@@ -28,7 +28,7 @@ class Machine:
         self.id = f"{GROUP}/providers/Microsoft.Compute/{kind}/{plan.node_number(node)}"
         self.version, self.state, self.paid_until = 1, "Succeeded", 0.0
         self.assigned: dict[tuple[str, str], str] = {}
-        self.own = cluster.address(node)
+        self.own = {"eth0": cluster.address(node), "eth1": plan.pod_nic_addresses(node)[0]}
         names = sorted(path.stem for path in (cluster.directory / node).glob("*.nic"))
         self.nics = {name: self._new_nic(name, cluster.families) for name in names}
 
@@ -57,7 +57,7 @@ class Machine:
         """A NIC as the network provider has it. The compute provider's has no addresses."""
         nic = copy.deepcopy(self.nics[name])
         for config in nic["ipConfigurations"]:
-            own = self.own if config["properties"].get("primary") else None
+            own = self.own[name] if config["properties"].get("primary") else None
             if address := self.assigned.get((name, config["name"]), own):
                 config["properties"]["privateIPAddress"] = address
         return nic

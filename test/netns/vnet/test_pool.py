@@ -1,12 +1,13 @@
 """What weft-azure and the agent do together: give addresses back, and recover lost ones."""
 
 import signal
+import types
 
 import pytest
 
 from traffic import reaches, serve
 from weft_azure import PATIENCE, PROBLEM, add_pod, bind, note, reported, run_agent, start, stocked
-from weftlab import azure, manifests, wait_for
+from weftlab import azure, manifests, plan, wait_for
 
 pytestmark = pytest.mark.lab(nodes=2, ipam="vnet", vnet_addresses=0, install=False)
 
@@ -55,6 +56,10 @@ def write_lease(lab, node, holder, annotations):
     metadata = {"name": f"weft-vnet-{node}", "labels": {LABEL: ""}, "annotations": annotations}
     lab.api.request("DELETE", f"{LEASES}?labelSelector={LABEL}")
     lab.api.request("POST", LEASES, {"metadata": metadata, "spec": {"holderIdentity": holder}})
+
+
+def report_missing(lab, node, address, nic):
+    write_lease(lab, node, node, {"weft.io/missing": address, "weft.io/missing-from": nic})
 
 
 def read_twice(cloud):
@@ -247,7 +252,7 @@ def test_a_list_that_lags_costs_no_pod_or_address(lab, node, cloud, state):
 
     cloud.hook, machine.state = lagging, state
     if state == "Succeeded":
-        write_lease(lab, node, node, {"weft.io/missing": pod.address()})
+        report_missing(lab, node, pod.address(), lab.address(node))
     writes = len(cloud.writes())
     start(lab, **SMALL, resyncInterval="1s")
     read_twice(cloud)
@@ -255,6 +260,23 @@ def test_a_list_that_lags_costs_no_pod_or_address(lab, node, cloud, state):
     run_agent(lab, node, **FAST)
     lab.agents.wait_until_ready(node)
     lab.delete_pod(pod)
+
+
+def test_an_address_that_is_missed_on_another_nic_costs_no_pod(lab, node, cloud):
+    pod = types.SimpleNamespace(name="shop/elsewhere")
+    address = plan.vnet_pod_addresses(node, 4, 1, "eth1")[0]
+    spec = {"nodeName": node, "containers": [{"name": "main", "image": "lab.test/pause:1"}]}
+    lab.apply(manifests.new("Pod", pod.name, spec=spec))
+    lab.patch("Pod", pod.name, {"status": {"podIP": address, "podIPs": [{"ip": address}]}})
+    give_controller(lab, pod)
+    report_missing(lab, node, address, plan.pick(plan.pod_nic_addresses(node), 4, node))
+    start(lab, **SMALL, resyncInterval="1s")
+    stocked(lab, node, 4)
+    read_twice(cloud)
+    assert not is_deleted(lab, pod)
+
+    report_missing(lab, node, address, lab.address(node))
+    wait_for(lambda: is_deleted(lab, pod), "the pod to be deleted", PATIENCE)
 
 
 @both_kinds
