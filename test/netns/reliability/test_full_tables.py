@@ -1,4 +1,4 @@
-"""The tables of endpoints, Services and host sockets, overfilled."""
+"""The tables of endpoints, Services, policy and host sockets, overfilled."""
 
 import contextlib
 import json
@@ -7,11 +7,12 @@ import socket
 import pytest
 
 from overlay import PORT, problems
+from policy_tools import EVERY_POD, check, cluster_policy, enforce, settle
 from sandboxes import Sandbox, output
 from service_helpers import expose, service, slices
 from tables import PINS, dump
 from traffic import Stream, probe, reaches, serve
-from weftlab import wait_for
+from weftlab import manifests, wait_for
 
 PORTS = [(80, PORT, "TCP"), (80, PORT, "UDP")]
 
@@ -70,6 +71,53 @@ def test_a_full_frontend_table_is_reported_and_recovers(make_lab):
     lab.delete(service("net/wide"))
     reaches(lab, client, lab.cluster_ip("net/late"), 80)
     wait_for(lambda: not problems(lab, "node1"), "the problem to clear")
+
+
+def overfill(lab, table, peer, server, fillers):
+    """Denies port 80 of a peer, which the server is not yet, and then adds more Nodes than fit."""
+    client = lab.add_pod("net/client", "node1")
+    serve(lab, server, 80, 81)
+    ports = [{"tcp": {"destinationPort": {"number": 80}}}]
+    rule = {"action": "Deny", "to": [peer], "protocols": ports}
+    enforce(lab, cluster_policy("guard", egress=[rule]))
+    guarded, other = ((client, lab.address(server), port) for port in (80, 81))
+    check(lab, allowed=[guarded])
+    lab.apply(fillers)
+    wait_for(lambda: f"tables.{table}" in problems(lab, "node1"), "a report")
+    return guarded, other
+
+
+def test_a_node_that_does_not_fit_escapes_no_deny(make_lab):
+    lab = make_lab(control="files", settings={"tables.peers": 8})
+    labels = {"denied": "yes"}
+    fillers = [manifests.new("Node", f"filler{number}") for number in range(9)]
+    for number, node in enumerate(fillers, 1):
+        node["metadata"]["labels"] = labels
+        node["status"] = {"addresses": [{"type": "InternalIP", "address": f"192.0.2.{number}"}]}
+    guarded, other = overfill(lab, "peers", {"nodes": {"matchLabels": labels}}, "node2", fillers)
+    lab.patch("Node", "node2", {"metadata": {"labels": labels}})
+    settle(lab)
+    check(lab, allowed=[other], denied=[guarded])
+
+    lab.patch("Node", "node2", {"metadata": {"labels": dict.fromkeys(labels)}})
+    lab.delete(fillers[0])
+    reaches(lab, *guarded)
+
+
+def test_a_pod_range_that_does_not_fit_escapes_no_deny(make_lab):
+    lab = make_lab(control="files", nodes=1, settings={"tables.prefixes": 8})
+    fillers = [
+        manifests.new("Node", f"filler{number}", spec={"podCIDRs": [f"192.0.2.{4 * number}/30"]})
+        for number in range(9)
+    ]
+    guarded, other = overfill(lab, "prefixes", EVERY_POD, "outside", fillers)
+    last = manifests.new("Node", "last", spec={"podCIDRs": [f"{lab.address('outside')}/30"]})
+    enforce(lab, last)
+    check(lab, allowed=[other], denied=[guarded])
+
+    for node in [*fillers, last]:
+        lab.delete(node)
+    reaches(lab, *guarded)
 
 
 @pytest.fixture(scope="module")
