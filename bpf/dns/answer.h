@@ -209,6 +209,7 @@ WEFT_INLINE bool stream_read_answers(struct __sk_buff *skb, struct dns_work *wor
 		work->input.off += seen;
 		work->messages = 0;
 		stream->answer_next = position + size;
+		stream->has_answers = true;
 		if (!weft_answer_read(skb, &stream->answers))
 			stream->is_open = false;
 		stream->answered += work->messages;
@@ -232,7 +233,7 @@ WEFT_INLINE int answer_segment(struct __sk_buff *skb, const struct packet *pkt,
 	head = &pkt->head;
 	seq = bpf_ntohl(head->tcp_seq) + !!(head->tcp_flags & TCP_SYN);
 	stream = stream_find(work);
-	if (stream && head->tcp_flags & TCP_SYN && !stream->is_open &&
+	if (stream && head->tcp_flags & TCP_SYN && !stream->is_open && !stream->has_answers &&
 	    (stream->off_track || bpf_ntohl(head->tcp_ack) == stream->query_next)) {
 		stream->answer_next = seq;
 		stream->is_open = true;

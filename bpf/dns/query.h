@@ -189,6 +189,46 @@ SUBPROG weft_query_segment_filter(struct __sk_buff *skb)
 	return why;
 }
 
+/*
+ * Whether the segment may belong to another connection than the stream's, which would let the pod
+ * choose where messages seem to start. The tuple may lead to another backend once it has a new
+ * entry, and a resolver that uses SYN cookies honours every handshake that it has answered.
+ */
+WEFT_INLINE bool leaves_stream(const struct packet *pkt, const struct dns_stream *stream)
+{
+	const struct headers *head = &pkt->head;
+
+	if (head->traits & TRAIT_FRAGMENT || head->tcp_flags & TCP_RST)
+		return true;
+	if (pkt->conn.phase == PHASE_OPENING)
+		return !is_syn(head) || stream->start != bpf_ntohl(head->tcp_seq) ||
+		       stream->is_open || stream->has_answers;
+	return head->tcp_flags & TCP_ACK && !stream->has_answers &&
+	       (!stream->is_open || bpf_ntohl(head->tcp_ack) != stream->answer_next);
+}
+
+/* Opens, renews or closes the stream of a pod's segment. */
+SUBPROG weft_segment_track(void)
+{
+	const struct packet *pkt = packet_state();
+	struct dns_work *work = dns_work();
+	const struct dns_stream *stream;
+	const struct headers *head;
+
+	if (!pkt || !work)
+		return 0;
+	head = &pkt->head;
+	stream = stream_find(work);
+	if (stream && !leaves_stream(pkt, stream)) {
+		if (work->input.off < work->input.end || head->tcp_flags & TCP_FIN)
+			weft_stream_keep(!(head->tcp_flags & TCP_FIN));
+		return 0;
+	}
+	if (is_syn(head) && pkt->conn.phase == PHASE_OPENING && !(head->traits & TRAIT_FRAGMENT))
+		return weft_stream_open(bpf_ntohl(head->tcp_seq));
+	return stream ? weft_stream_close() : 0;
+}
+
 WEFT_INLINE int query_segment(struct __sk_buff *skb, const struct packet *pkt,
 			      struct dns_work *work)
 {
@@ -196,23 +236,17 @@ WEFT_INLINE int query_segment(struct __sk_buff *skb, const struct packet *pkt,
 	struct dns_stream *stream;
 
 	head = &pkt->head;
-	if (head->traits & TRAIT_FRAGMENT)
-		return work->is_filtered ? DROP_DNS_UNREADABLE : 0;
 	if (!(pkt->conn.flags & CONN_DNS_RULE) &&
 	    !resolver_is_listed(&head->key.tuple.daddr, head->key.tuple.dport, pkt->conn.flags))
 		return 0;
-	stream = stream_find(work);
-	if (is_syn(head) && pkt->conn.phase == PHASE_OPENING &&
-	    (!stream || stream->start != bpf_ntohl(head->tcp_seq))) {
-		weft_stream_open(bpf_ntohl(head->tcp_seq));
-		stream = stream_find(work);
-	}
-	if (stream && (work->input.off < work->input.end || head->tcp_flags & (TCP_FIN | TCP_RST)))
-		weft_stream_keep(!(head->tcp_flags & (TCP_FIN | TCP_RST)));
+	weft_segment_track();
+	if (head->traits & TRAIT_FRAGMENT)
+		return work->is_filtered ? DROP_DNS_UNREADABLE : 0;
 	if (work->input.off == work->input.end)
 		return 0;
 	if (work->is_filtered)
 		return weft_query_segment_filter(skb);
+	stream = stream_find(work);
 	if (stream)
 		stream->off_track = true;
 	if (!(work->pod.flags & ENDPOINT_NAME_RULES) ||

@@ -23,9 +23,10 @@ struct dns_stream {
 	__u32 answer_next;
 	__u32 asked;
 	__u32 answered;
-	bool is_open;	/* the resolver's first position is known */
-	bool off_track; /* the resolver has been sent bytes that were not read, or the reverse */
-	__u16 segments; /* counts those of the pod that have data */
+	bool is_open;	  /* the resolver's first position is known */
+	bool off_track;	  /* the resolver has been sent bytes that were not read, or the reverse */
+	bool has_answers; /* the resolver has sent data */
+	__u8 segments;	  /* counts those of the pod that have data */
 	__u64 segment_hash[SEGMENTS_KEPT];
 	struct dns_reader queries;
 	struct dns_reader answers;

@@ -1,5 +1,6 @@
 /* DNS over TCP, and the filter on the names that a pod may ask for. */
 #include <linux/pkt_cls.h>
+#include <netinet/in.h>
 #include <string.h>
 
 #include "test/bpf/names.h"
@@ -88,6 +89,130 @@ static void a_records_data_is_never_taken_for_a_message(void)
 	assert_int_equal(resolver_sends(&stream, cut, stream.size), DROP_NONE);
 	assert_true(reaches("y"));
 	assert_false(reaches("x"));
+}
+
+/* One backend's sequence numbers say nothing of where another's messages start. */
+static void a_stream_is_not_taken_for_that_of_another_backend(void)
+{
+	struct message stream = {};
+
+	names_allow(API);
+	add_answer(&stream, API, "x");
+	connect_to_resolver();
+	rig_empty_map("weft_conns");
+	rig_service("svc", 53, IPPROTO_TCP, "d:53", (struct frontend_value){});
+	assert_int_equal(send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 S", port), 0);
+	assert_int_equal(
+		send_bytes(FROM_N2, stream.bytes, stream.size, NULL, "tcp d:53 > a:%d A", port), 0);
+	assert_false(reaches("x"));
+}
+
+static void a_stream_does_not_outlast_a_reset_or_a_fragment(void)
+{
+	const char *const endings[] = { "R", "A first cut=24" };
+	struct message stream = {};
+
+	names_allow(API);
+	add_answer(&stream, API, "x");
+	for (size_t i = 0; i < ARRAY_SIZE(endings); i++) {
+		connect_to_resolver();
+		assert_int_equal(send_bytes(FROM_A, stream.bytes, 16 * i, NULL,
+					    "tcp a:%d > svc:53 %s", port, endings[i]),
+				 DROP_NONE);
+		resolver_sends(&stream, 0, stream.size);
+		assert_false(reaches("x"));
+	}
+}
+
+/*
+ * With SYN cookies, a resolver honours both of two handshakes. The pod completes the first, before
+ * or after the answer to the second, which starts `shift` bytes later.
+ */
+static void complete_an_earlier_handshake(size_t shift, bool at_once)
+{
+	port++;
+	send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 S", port);
+	send_bytes(FROM_N2, "", 0, NULL, "tcp c:53 > a:%d S A", port);
+	send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 R", port);
+	send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 S seq=%zu", port, 1000 + shift);
+	if (at_once)
+		send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 A", port);
+	send_bytes(FROM_N2, "", 0, NULL, "tcp c:53 > a:%d S A seq=%zu ack=%zu", port, 1000 + shift,
+		   FIRST + shift);
+	if (!at_once)
+		send_bytes(FROM_A, "", 0, NULL, "tcp a:%d > svc:53 A", port);
+}
+
+static void a_second_handshake_does_not_move_the_start_of_answers(void)
+{
+	struct message forged = {}, answer = answer_for("evil.net"), stream = {};
+
+	names_allow(API);
+	add_answer(&forged, API, "x");
+	message_add(&answer, 16, 30, forged.bytes, forged.size);
+	stream_add(&stream, &answer);
+	for (int at_once = 0; at_once < 2; at_once++) {
+		complete_an_earlier_handshake(stream.size - forged.size, at_once);
+		resolver_sends(&stream, 0, stream.size);
+		assert_false(reaches("x"));
+	}
+}
+
+static void a_second_handshake_does_not_move_the_start_of_queries(void)
+{
+	struct message stream = {};
+
+	names_allow(API);
+	names_filter(API);
+	add_query(&stream, API);
+	for (int at_once = 0; at_once < 2; at_once++) {
+		complete_an_earlier_handshake(9, at_once);
+		assert_int_equal(send_bytes(FROM_A, stream.bytes, stream.size, NULL,
+					    "tcp a:%d > svc:53 A seq=1010 ack=1010", port),
+				 DROP_DNS_UNREADABLE);
+	}
+}
+
+/* The pod has not yet seen the first answer when it asks again. */
+static void a_query_may_cross_an_answer(void)
+{
+	struct message queries = {}, answers = {};
+	size_t asked, answered;
+
+	names_allow(API);
+	names_filter(API);
+	add_query(&queries, API);
+	add_answer(&answers, API, "x");
+	asked = queries.size;
+	answered = answers.size;
+	add_query(&queries, API);
+	add_answer(&answers, API, "y");
+	connect_to_resolver();
+	assert_int_equal(pod_sends(&queries, 0, asked), DROP_NONE);
+	assert_int_equal(resolver_sends(&answers, 0, answered), DROP_NONE);
+	assert_int_equal(pod_sends(&queries, asked, queries.size), DROP_NONE);
+	assert_int_equal(resolver_sends(&answers, answered, answers.size), DROP_NONE);
+	assert_true(reaches("x") && reaches("y"));
+}
+
+static void a_pod_without_rules_by_name_loses_nothing_that_is_unreadable(void)
+{
+	struct message junk = { 40, { 0xff, 0xff, 0xff, 0xff } };
+
+	names_allow("");
+	for (int lost = 0; lost < 2; lost++) {
+		connect_to_resolver();
+		if (lost)
+			rig_empty_map("weft_streams");
+		assert_int_equal(pod_sends(&junk, 20, 40), DROP_NONE);
+		assert_int_equal(resolver_sends(&junk, 20, 40), DROP_NONE);
+		assert_int_equal(resolver_sends(&junk, 0, 30), DROP_NONE);
+		assert_int_equal(send_bytes(FROM_A, junk.bytes, junk.size, NULL,
+					    "tcp a:%d > svc:53 U A ack=5", port),
+				 DROP_NONE);
+	}
+	assert_int_equal(send_bytes(FROM_A, junk.bytes, junk.size, NULL, "udp a:5 > svc:53"), 0);
+	assert_int_equal(send_bytes(FROM_N2, junk.bytes, junk.size, NULL, "udp c:53 > a:5"), 0);
 }
 
 static void a_client_whose_stream_was_lost_is_told_to_connect_again(void)
@@ -265,6 +390,12 @@ static void a_filter_applies_to_a_connection_that_is_already_open(void)
 static const struct scenario scenarios[] = {
 	SCENARIO(answers_may_be_cut_at_any_byte),
 	SCENARIO(a_records_data_is_never_taken_for_a_message),
+	SCENARIO(a_stream_is_not_taken_for_that_of_another_backend),
+	SCENARIO(a_stream_does_not_outlast_a_reset_or_a_fragment),
+	SCENARIO(a_second_handshake_does_not_move_the_start_of_answers),
+	SCENARIO(a_second_handshake_does_not_move_the_start_of_queries),
+	SCENARIO(a_query_may_cross_an_answer),
+	SCENARIO(a_pod_without_rules_by_name_loses_nothing_that_is_unreadable),
 	SCENARIO(a_client_whose_stream_was_lost_is_told_to_connect_again),
 	SCENARIO(a_stream_ends_with_its_connection),
 	SCENARIO(a_refused_query_is_answered_with_nxdomain),
