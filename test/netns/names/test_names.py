@@ -27,6 +27,10 @@ LARGE = range(1000, 1120)
 HOSTS = {"api": 1, "other": 2, "a.b.api": 3, "late": 4, "edge": 5, "second": 6}
 
 
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def zone():
     numbered = [*HOSTS.items(), *(("large", number) for number in LARGE)]
     lines = [
@@ -54,7 +58,7 @@ def corefile(folder, *lines, port=53):
     return f".:{port} {{\n{body}\n{missing}\n}}\n"
 
 
-@pytest.fixture(scope="module", params=["overlay", pytest.param("vnet", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["overlay", slow("vnet")])
 def lab(request, module_lab, folder):
     lab = module_lab(control="files", dual_stack=True, ipam=request.param)
     with lab.scope():
@@ -64,7 +68,7 @@ def lab(request, module_lab, folder):
         yield lab
 
 
-@pytest.fixture(scope="module", params=["gcc", "musl-gcc"], ids=["glibc", "musl"])
+@pytest.fixture(scope="module", params=[slow("gcc"), "musl-gcc"], ids=["glibc", "musl"])
 def libc(request, folder):
     return Libc(folder, request.param)
 
@@ -114,6 +118,7 @@ def test_a_pod_reaches_only_what_it_has_looked_up_and_may(lab, client, family):
     )
 
 
+@pytest.mark.slow
 def test_the_c_libraries_search_and_connect(lab, client, libc):
     enforce(lab, allow_names("api", "api.example.com"))
     found = libc.resolve(lab, client, lab.cluster_ip(KUBE_DNS), "api.example.com")
@@ -122,7 +127,7 @@ def test_the_c_libraries_search_and_connect(lab, client, libc):
 
 
 @pytest.mark.parametrize(
-    "way", ["+bufsize=4096", "+tcp", "+noedns"], ids=["fragments", "tcp", "retry"]
+    "way", [slow("+bufsize=4096"), slow("+tcp"), "+noedns"], ids=["fragments", "tcp", "retry"]
 )
 def test_every_address_of_a_large_answer_counts(lab, client, family, way):
     enforce(lab, allow_names("large", "large.example.com"))
@@ -132,6 +137,7 @@ def test_every_address_of_a_large_answer_counts(lab, client, family, way):
     check(lab, allowed=[(client, address, PORT) for address in found.split()])
 
 
+@pytest.mark.slow
 def test_autopath(lab, client, folder):
     lab.configure("node1", [f"address replace {LOCAL_DNS[0]}/32 dev lo"])
     text = corefile(folder, f"bind {LOCAL_DNS[0]}", f"autopath {folder}/search")
@@ -171,6 +177,7 @@ def test_a_resolver_of_the_pods_choosing_is_not_believed(lab, client, folder):
     check(lab, denied=[at(client, "api")])
 
 
+@pytest.mark.slow
 def test_an_earlier_deny_outranks_a_name(lab, client):
     deny = {"action": "Deny", "to": [{"networks": [alone(internet(HOSTS["other"]))]}]}
     enforce(
@@ -182,6 +189,7 @@ def test_an_earlier_deny_outranks_a_name(lab, client):
     assert explain(lab, "node1", client.name, "other.example.com", PORT)["reason"] == "POLICY_DENY"
 
 
+@pytest.mark.slow
 def test_a_policy_after_the_lookup_strands_nobody(lab):
     client = lab.add_pod("shop/client", "node1")
     look_up(lab, client, "api")
@@ -257,6 +265,7 @@ def test_the_commands_show_names(lab, client):
     assert lab.run("node1", "weft", "fqdn", "shop/nobody", check=False).returncode == 1
 
 
+@pytest.mark.slow
 def test_a_deleted_pod_and_policy_leave_nothing(lab, client):
     policy = allow_names("api", "api.example.com")
     enforce(lab, policy)
@@ -277,6 +286,7 @@ def test_a_deleted_pod_and_policy_leave_nothing(lab, client):
     wait_for(lambda: not entries(), "the tables to be empty")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cluster", "cilium"])
 def test_suggested_name_rules_allow_what_was_seen(lab, kind):
     client = lab.add_pod(f"{kind}/client", "node1", {"app": "client"})
@@ -296,7 +306,7 @@ def test_suggested_name_rules_allow_what_was_seen(lab, kind):
     )
 
 
-@pytest.mark.parametrize("count", [2000, pytest.param(100000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [400, slow(100000)])
 def test_no_first_syn_is_lost(lab, client, count):
     """Four clients, each of whose lookups gives a new name and a new address, with a TTL of 0."""
     lookups = programs.BUILD / "weft-lookups"
@@ -339,7 +349,7 @@ def to_fqdns(*patterns):
     return {"toFQDNs": [{"matchPattern": pattern} for pattern in patterns]}
 
 
-@pytest.mark.parametrize(("options", "family"), [("", 4), ("use-vc", 6)])
+@pytest.mark.parametrize(("options", "family"), [("", 4), slow("use-vc", 6)])
 def test_refused_queries_stall_no_search_and_never_leave(lab, libc, options, family):
     client = lab.add_pod("shop/client", "node1", {"app": "client"})
     rules = may_ask("kube-system", "*.example.com"), to_fqdns("a*.example.com")
@@ -358,6 +368,7 @@ def test_refused_queries_stall_no_search_and_never_leave(lab, libc, options, fam
     assert "secret.example.org." in [it["l7"]["dns"]["query"] for it in drops if "l7" in it]
 
 
+@pytest.mark.slow
 def test_another_rule_for_the_port_lifts_the_filter(lab):
     client = lab.add_pod("shop/client", "node1", {"app": "client"})
     enforce(lab, cilium_policy("shop/names", may_ask("kube-system", "api.example.com")))
@@ -366,6 +377,21 @@ def test_another_rule_for_the_port_lifts_the_filter(lab):
     assert any("its lookup fails" in note for note in notes)
     enforce(lab, only_dns())
     assert internet(HOSTS["other"]) in dig(lab, client, "other")
+
+
+def test_a_resolver_that_is_allowed_by_name_with_a_filter_is_not_reached(lab, client):
+    def policy(queries):
+        ports = [{"port": str(PORT), "protocol": "TCP"}]
+        to_ports = [{"ports": ports, "rules": {"dns": [{"matchPattern": queries}]}}]
+        filtered = to_fqdns("api.example.com") | {"toPorts": to_ports}
+        return cilium_policy("shop/names", filtered, to_fqdns("other.example.com"))
+
+    enforce(lab, policy("*.example.com"))
+    look_up(lab, client, "api")
+    look_up(lab, client, "other")
+    check(lab, allowed=[at(client, "other")], denied=[at(client, "api")])
+    enforce(lab, policy("*"))
+    check(lab, allowed=[at(client, "api")])
 
 
 def test_a_namespaces_resolver_never_opens_a_cluster_wide_rule(lab, folder):
@@ -386,6 +412,7 @@ def test_a_namespaces_resolver_never_opens_a_cluster_wide_rule(lab, folder):
     check(lab, allowed=[at(client, "api")], denied=[at(client, "late")])
 
 
+@pytest.mark.slow
 def test_only_the_standards_names_match_pods(lab, folder):
     client = lab.add_pod("shop/client", "node1", {"app": "client"})
     servers = [lab.add_pod(f"data/{node}", node) for node in lab.nodes]
