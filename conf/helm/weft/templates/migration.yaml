@@ -33,10 +33,10 @@ spec:
         (oldObject.metadata.?labels[?'weft.io/network'].orValue('') == 'weft')
   variables:
     - name: network
-      expression: object.metadata.?labels[?'weft.io/network'].orValue('')
+      expression: string(object.metadata.?labels[?'weft.io/network'].orValue(''))
   validations:
     - message: drain the node before it changes networks
-      expression: object.spec.?unschedulable.orValue(false)
+      expression: object.spec.?unschedulable.orValue(false) == true
     - message: set the Node's podCIDRs to the old plugin's blocks for it first
       expression: variables.network != 'weft' || has(object.spec.podCIDRs)
     - message: to switch back, set weft.io/network=previous, which also removes Weft from the node
