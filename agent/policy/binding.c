@@ -79,6 +79,19 @@ static bool plan_is_ready(struct policies *policies, struct policy_member *membe
 	return ready;
 }
 
+/*
+ * Once a member waits only for others, every opener waits with it. Those that went ahead would get
+ * new plans, and under a stream of edits the moment when all are ready might never come.
+ */
+static bool is_gathering(struct policies *policies, const struct census *census)
+{
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (is_entangled(census, member) && plan_is_ready(policies, member))
+			return true;
+	}
+	return false;
+}
+
 /* While a member waits for other nodes' pods, so does whatever might open its connections. */
 static void spread_waiting(struct policies *policies)
 {
@@ -152,7 +165,7 @@ static void bind_together(struct policies *policies, const struct census *census
 
 int members_bind(struct policies *policies, uint64_t deadline_ns)
 {
-	bool all_ready = true, any_left = false;
+	bool all_ready = true, any_left = false, openers_held;
 	struct policy_member *member;
 	struct census census;
 
@@ -165,11 +178,11 @@ int members_bind(struct policies *policies, uint64_t deadline_ns)
 	if (!policies->binding)
 		policies->openers_wait = census.has_unplanned && !policies->openers_wait;
 	policies->binding = true;
+	openers_held = policies->openers_wait || is_gathering(policies, &census);
 	DL_FOREACH(policies->members, member) {
 		bool ready = member->has_plan && plan_is_ready(policies, member);
 
-		if (!ready || (is_opener(member) &&
-			       (policies->openers_wait || is_entangled(&census, member)))) {
+		if (!ready || (is_opener(member) && openers_held)) {
 			all_ready &=
 				ready || !(changes(member, INGRESS) || changes(member, EGRESS));
 			any_left |= ready;

@@ -837,6 +837,47 @@ static void a_stream_of_edits_does_not_starve_a_pod(void **state)
 	}
 }
 
+static void put_wide_egress(struct rig *rig, const char *app, int first, int ports)
+{
+	AUTO(free) char *spec = NULL;
+	char metadata[32];
+	size_t size;
+	FILE *out = open_memstream(&spec, &size);
+
+	fprintf(out, "podSelector: {matchLabels: {app: %s}}, policyTypes: [Egress], ", app);
+	fputs("egress: [{ports: [", out);
+	for (int i = 0; i < ports; i++)
+		fprintf(out, "{port: %d}, ", first + 2 * i);
+	fputs("]}]", out);
+	fclose(out);
+	snprintf(metadata, sizeof(metadata), "name: %s", app);
+	put_policy(rig, metadata, spec);
+}
+
+/* The two streams are out of step, so at no moment are the sets of both written. */
+static void edits_of_egress_do_not_starve_an_ingress_that_opens(void **state)
+{
+	struct rig *rig = *state;
+
+	put_pod(rig, "a", "labels: {app: a}", "10.244.1.2");
+	put_pod(rig, "b", "labels: {app: b}", "10.244.1.3");
+	put_policy(rig, "name: web", "podSelector: {matchLabels: {app: web}}");
+	join(rig, 1, "a", NULL);
+	join(rig, 2, "b", NULL);
+	assert_in(rig, "192.0.2.1", 80, ISOLATED);
+
+	rig->paused = true;
+	for (int edit = 0; edit < 200 && rig_set(rig, 0, INGRESS) != RULE_SET_NONE; edit++) {
+		put_wide_egress(rig, "a", 1000 + edit, 11);
+		put_wide_egress(rig, "b", 2000 + edit, 17);
+		if (edit == 5)
+			rig_delete(rig, KUBE_POLICY, "shop", "web");
+		for (int step = 0; step < 10; step++)
+			rig_step(rig);
+	}
+	assert_in(rig, "192.0.2.1", 80, ALLOW);
+}
+
 static void old_entries_stay_until_packets_have_left_them(void **state)
 {
 	struct rig *rig = *state;
@@ -921,6 +962,7 @@ int main(void)
 		TEST(only_a_pod_that_needs_a_large_set_waits_for_it),
 		TEST(a_bulk_delete_costs_a_few_updates_and_not_one_each),
 		TEST(a_stream_of_edits_does_not_starve_a_pod),
+		TEST(edits_of_egress_do_not_starve_an_ingress_that_opens),
 		TEST(old_entries_stay_until_packets_have_left_them),
 		TEST(a_peer_may_appear_after_any_step_of_an_update),
 	};
