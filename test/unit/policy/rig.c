@@ -38,6 +38,17 @@ static struct rig_entry *entry_find(const struct rig *rig, enum table table, con
 	return hash_find(&rig->index[table], key, key_sizes[table]);
 }
 
+static size_t length_slot(uint32_t set, uint32_t class, uint8_t protocol)
+{
+	return (((uint64_t)set * 8191 + class) * 257 + protocol) % RIG_LENGTH_SLOTS;
+}
+
+static void note_length(struct rig *rig, const struct rule_key *key)
+{
+	rig->rule_lengths[length_slot(key->set, key->peer_class, key->proto)] |=
+		1U << (key->bits - RULE_BITS_CLASS);
+}
+
 static bool is_dead(struct rig *rig)
 {
 	return ++rig->writes >= rig->dies_at && rig->dies_at;
@@ -76,6 +87,8 @@ static int tables_put(void *self, enum table table, const void *key, uint32_t va
 		hash_add_sized(&rig->index[table], entry, node, key, key_sizes[table]);
 		DL_APPEND(rig->entries[table], entry);
 	}
+	if (table == TABLE_RULES)
+		note_length(rig, key);
 	entry->value = value;
 	return wrote(rig, table, key);
 }
@@ -252,23 +265,24 @@ uint32_t rig_set(const struct rig *rig, int slot, enum direction direction)
 	return direction == INGRESS ? binding->ingress_set : binding->egress_set;
 }
 
+/* Most of the random test's time is spent here, so lengths that no rule has are not looked up. */
 static const struct rig_entry *longest_rule(const struct rig *rig, uint32_t set, uint32_t class,
 					    uint8_t protocol, uint16_t port)
 {
+	uint32_t lengths = (rig->rule_lengths[length_slot(set, class, protocol)] & ~1U) |
+			   (rig->rule_lengths[length_slot(set, class, 0)] & 1U);
 	const struct rig_entry *entry = NULL;
 
-	for (uint32_t bits = RULE_BITS_PORT; !entry && bits >= RULE_BITS_PROTO; bits--) {
+	while (lengths && !entry) {
+		uint32_t longest = 31 - __builtin_clz(lengths), bits = RULE_BITS_CLASS + longest;
 		uint16_t masked = port & 0xffffU << (RULE_BITS_PORT - bits);
-		struct rule_key key = { bits, set, class, .proto = protocol,
+		struct rule_key key = { bits, set, class, .proto = longest ? protocol : 0,
 					.port = { masked >> 8, masked & 0xff } };
 
 		entry = entry_find(rig, TABLE_RULES, &key);
+		lengths ^= 1U << longest;
 	}
-	return entry
-		       ?: entry_find(rig, TABLE_RULES,
-				     &(struct rule_key){ .bits = RULE_BITS_CLASS,
-							 .set = set,
-							 .peer_class = class });
+	return entry;
 }
 
 uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t protocol,

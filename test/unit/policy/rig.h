@@ -8,6 +8,7 @@
 #include "agent/policy/reconcile.h"
 
 #define RIG_PODS 4
+#define RIG_LENGTH_SLOTS 16381
 
 struct rig_entry;
 
@@ -28,6 +29,8 @@ struct rig {
 
 	struct rig_entry *entries[TABLE_COUNT];
 	struct hash_index index[TABLE_COUNT];
+	/* By a hash of set, class and protocol: a bit for each length of rule ever written. */
+	uint32_t rule_lengths[RIG_LENGTH_SLOTS];
 	uint32_t capacity[TABLE_COUNT];
 	unsigned int writes, reads;
 	unsigned int dies_at; /* no write is taken from this one on; 0 for never */

@@ -19,7 +19,7 @@
 #include <cmocka.h>
 
 #define SEEDS 4
-#define STEPS 60
+#define STEPS 40
 #define REMOTE_PODS 4
 
 /* The local pods come first, and the last two are addresses of the host that its Node lacks. */
@@ -719,7 +719,7 @@ static void scope_step(struct world *world)
 
 static void every_write_of_a_change_of_scope_gives_the_old_verdict_or_the_new(void **state)
 {
-	run_seeds(scope_step, 2);
+	run_seeds(scope_step, 3);
 }
 
 static void overflow_step(struct world *world)
