@@ -15,6 +15,7 @@ struct walk {
 	manifest_visitor *visit;
 	void *context;
 	struct parse_error *error;
+	size_t files;
 };
 
 /* It stops just past the size limit, so that the parser reports the excess. */
@@ -31,7 +32,7 @@ static int read_standard_input(char **text, size_t *size, struct parse_error *er
 	return ferror(stdin) ? parse_fail(error, -EIO, 0, "cannot be read") : 0;
 }
 
-static int visit_file(const struct walk *walk, const char *path)
+static int visit_file(struct walk *walk, const char *path)
 {
 	bool piped = strcmp(path, "-") == 0;
 	const char *name = piped ? "standard input" : path;
@@ -40,6 +41,7 @@ static int visit_file(const struct walk *walk, const char *path)
 	int err = piped ? read_standard_input(&text, &size, walk->error)
 			: manifest_read_text(path, &text, &size, walk->error);
 
+	walk->files++;
 	if (!err)
 		err = manifest_visit_text(name, text, size, walk->visit, walk->context,
 					  walk->error);
@@ -58,7 +60,7 @@ static int is_visible(const struct dirent *entry)
 	return entry->d_name[0] != '.';
 }
 
-static int visit_folder(const struct walk *walk, const char *path, unsigned int depth)
+static int visit_folder(struct walk *walk, const char *path, unsigned int depth)
 {
 	const char *slash = path_folder_length(path) == strlen(path) ? "" : "/";
 	AUTO(free) struct dirent **names = NULL;
@@ -90,9 +92,14 @@ static int visit_folder(const struct walk *walk, const char *path, unsigned int 
 int manifest_visit_path(const char *path, manifest_visitor *visit, void *context,
 			struct parse_error *error)
 {
-	const struct walk walk = { visit, context, error };
+	struct walk walk = { visit, context, error, .files = 0 };
+	int err;
 
-	if (strcmp(path, "-") != 0 && is_folder(path))
-		return visit_folder(&walk, path, 0);
-	return visit_file(&walk, path);
+	if (strcmp(path, "-") == 0 || !is_folder(path))
+		return visit_file(&walk, path);
+	err = visit_folder(&walk, path, 0);
+	if (!err && !walk.files)
+		return parse_fail(error, -ENOENT, 0, "%s: no .yaml, .yml or .json file is in it",
+				  path);
+	return err;
 }

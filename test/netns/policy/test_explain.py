@@ -215,6 +215,14 @@ def in_shop(source, target, *documents, more=()):
     return run(source, target, "80", "-n", "shop", *more, manifests=manifests)
 
 
+def test_a_folder_without_manifests_gives_no_answer(tmp_path):
+    (tmp_path / "closed.yaml.tpl").write_text(policy())
+    question = ("--from", "192.0.2.2", "--to", "192.0.2.1", "--port", "80")
+    command = [WEFT, "explain", "-f", tmp_path, *question]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, "no .yaml, .yml or .json file" in done.stderr) == (2, True)
+
+
 def test_policies_in_subfolders_count(tmp_path):
     (tmp_path / "a/b").mkdir(parents=True)
     (tmp_path / "web.yaml").write_text(workload("Deployment", "web"))

@@ -60,6 +60,20 @@ def test_a_policy_in_a_file_replaces_the_clusters(lab):
     assert explain(lab, "web", "db", files=[other]).returncode == 1
 
 
+def test_a_manifest_without_a_namespace_is_in_that_of_the_context(lab, tmp_path):
+    current = lab.kubectl("config", "view", "--raw", "--minify", "--flatten", "-o", "json")
+    config = json.loads(current)
+    config["contexts"][0]["context"]["namespace"] = "shop"
+    (tmp_path / "config").write_text(json.dumps(config))
+    other = admit({"podSelector": {"matchLabels": {"app": "other"}}})
+    del other["metadata"]["namespace"]
+    question = ("--from", "shop/web", "--to", "shop/db", "--port", "80")
+    argv = ["weft", "explain", "--live", "-f", "-", *question]
+    env = {"KUBECONFIG": str(tmp_path / "config")}
+    done = lab.run("control", *argv, input=json.dumps(other), env=env, check=False)
+    assert (done.returncode, "not allowed, by shop/db" in done.stdout) == (1, True)
+
+
 def test_a_workload_in_a_file_replaces_its_pods(lab):
     template = {"metadata": {"labels": {"app": "renamed"}}}
     web = manifests.new("Deployment", "shop/web", spec={"template": template})

@@ -34,26 +34,24 @@ static const struct cli_option options[] = {
 };
 
 /* CronJobs are read too, because they have no pod to ask about between their runs. */
-static int read_cluster(struct cli *cli, struct loader *loader)
+static int read_cluster(struct object_reader *reader)
 {
-	AUTO(object_reader_close)
-	struct object_reader reader = { .visit = loader_add_live, .context = loader };
-	int err = object_reader_open(&reader, cli);
+	int err = 0;
 
-	if (err)
-		return err;
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT && !err; kind++) {
 		if (kind != KUBE_LEASE)
-			err = object_reader_list(&reader, kind, NULL);
+			err = object_reader_list(reader, kind, NULL);
 	}
 	if (!err)
-		err = object_reader_list_workloads(&reader, WORKLOAD_CRON_JOB, NULL);
-	return err ? fail(err, "%s", reader.error.message) : 0;
+		err = object_reader_list_workloads(reader, WORKLOAD_CRON_JOB, NULL);
+	return err ? fail(err, "%s", reader->error.message) : 0;
 }
 
-static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **reply)
+static int ask_manifests(struct cli *cli, struct explain_query query, cJSON **reply)
 {
 	AUTO(loader_clear) struct loader loader = { .namespace = cli_value(cli, "namespace") };
+	AUTO(object_reader_close)
+	struct object_reader reader = { .visit = loader_add_live, .context = &loader };
 	AUTO(agent_settings_clear) struct agent_settings settings = {};
 	AUTO(store_free) struct store *store = NULL;
 	struct parse_error error;
@@ -61,12 +59,17 @@ static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **r
 
 	if (err)
 		return fail_errno(err, "reading the manifests");
+	if (cli_flag(cli, "live") && object_reader_open(&reader, cli))
+		return -EIO;
+	/* That is where kubectl would apply them. */
+	if (reader.client && !loader.namespace)
+		loader.namespace = kube_client_namespace(reader.client);
 	for (size_t i = 0; i < cli->given_count && !err; i++) {
 		if (strcmp(cli->given[i].option->name, "filename") == 0)
 			err = manifest_visit_path(cli->given[i].value, loader_add_document, &loader,
 						  &error);
 	}
-	if (!err && cli_flag(cli, "live") && read_cluster(cli, &loader))
+	if (!err && cli_flag(cli, "live") && read_cluster(&reader))
 		return -EIO;
 	if (!err)
 		err = loader_fill(&loader, store, &error);
@@ -74,11 +77,11 @@ static int ask_manifests(struct cli *cli, struct explain_query *query, cJSON **r
 		loader_note(
 			&loader,
 			"No pod of Weft's agent was found, so its default settings are assumed.");
-	query->settings = &settings.policy;
-	query->store = store;
-	query->notes = loader.notes;
+	query.settings = &settings.policy;
+	query.store = store;
+	query.notes = loader.notes;
 	if (!err)
-		err = explain(query, reply, &error);
+		err = explain(&query, reply, &error);
 	return err ? fail(err, "%s", error.message) : 0;
 }
 
@@ -263,7 +266,7 @@ static int answer_here(struct cli *cli)
 		.ipv6 = cli_flag(cli, "ipv6"),
 	};
 
-	if (needs_no_agent(cli) ? ask_manifests(cli, &query, &reply)
+	if (needs_no_agent(cli) ? ask_manifests(cli, query, &reply)
 				: ask_agent(cli, &query, &reply))
 		return EXPLAIN_NO_ANSWER;
 
