@@ -95,10 +95,6 @@ static void note_sources(struct cilium_reader *r, unsigned int parts)
 		cilium_remark(
 			r, false,
 			"on AKS, the API server's calls come from the konnectivity-agent pods, and not from the entity kube-apiserver");
-	if (parts & (PART_WORLD_V4 | PART_WORLD_V6))
-		cilium_remark(
-			r, false,
-			"a client that another node forwards to a Service counts as remote-node, unless externalTrafficPolicy is Local");
 }
 
 static void add_parts(struct peer_list *peers, unsigned int parts)

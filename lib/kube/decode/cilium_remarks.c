@@ -25,30 +25,43 @@ void cilium_remark(struct cilium_reader *r, bool differs, const char *format, ..
 	r->remarks[r->remark_count++].differs = differs;
 }
 
-void cilium_check_selector(struct cilium_reader *r, const struct cilium_selector *selector)
+/* Pods may have these labels, but Cilium leaves them out of identities unless told otherwise. */
+static bool is_unseen(const char *key)
 {
-	/* Pods have these, but Cilium leaves them out of identities unless it is told otherwise. */
-	static const char *const unseen[] = {
+	static const char *const prefixes[] = {
+		"annotation",
 		"apps.kubernetes.io/pod-index",
 		"batch.kubernetes.io/controller-uid",
 		"batch.kubernetes.io/job-completion-index",
 		"controller-revision-hash",
 		"controller-uid",
+		"etcd_node",
+		"io.kubernetes",
+		"k8s.io",
+		"kubernetes.io",
 		"pod-template-generation",
 		"pod-template-hash",
 		"statefulset.kubernetes.io/pod-name",
-		"topology.kubernetes.io/region",
-		"topology.kubernetes.io/zone",
+		"topology.kubernetes.io",
 	};
 
+	for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++) {
+		if (strncmp(key, prefixes[i], strlen(prefixes[i])) == 0)
+			return true;
+	}
+	return strstr(key, "beta.kubernetes.io");
+}
+
+void cilium_check_selector(struct cilium_reader *r, const struct cilium_selector *selector)
+{
 	for (size_t i = 0; i < selector->pods.pods.count; i++) {
-		for (size_t j = 0; j < ARRAY_SIZE(unseen); j++) {
-			if (strcmp(selector->pods.pods.terms[i].key, unseen[j]) == 0)
-				cilium_remark(
-					r, true,
-					"Weft selects by the label %s, which Cilium ignores by default",
-					unseen[j]);
-		}
+		const char *key = selector->pods.pods.terms[i].key;
+
+		if (is_unseen(key))
+			cilium_remark(
+				r, true,
+				"Weft selects by the label %s, which Cilium ignores by default",
+				key);
 	}
 	if (selector->names_cluster)
 		cilium_remark(

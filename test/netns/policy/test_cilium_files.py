@@ -164,6 +164,19 @@ spec: {podSelector: {}, policyTypes: [Egress], egress: [{}]}
         (policy("ingress: [{fromRequires: [{}]}]"), "denies every pod"),
         (policy("ingress: [{}]", subject="nodeSelector: {}"), "no host firewall"),
         (policy(endpoints("pod-template-hash: x")), "Cilium ignores by default"),
+        (policy(endpoints("kubernetes.io/cluster-service: 'true'")), "Cilium ignores by default"),
+        (policy("ingress: [{fromEntities: [world]}]"), "not as world"),
+        (policy("ingress: [{fromCIDR: [0.0.0.0/0]}]"), "not as world"),
+        (policy("ingress: [{fromEntities: [cluster]}]"), "not as world"),
+        (
+            policy("ingress: [{fromEntities: [world]}, {fromNodes: [{matchLabels: {a: b}}]}]"),
+            "not as world",
+        ),
+        (policy(f"ingress: [{{fromEntities: [world]}}, {{{PORT}}}]"), "not as world"),
+        (
+            policy("ingress: [{fromEntities: [all]}], ingressDeny: [{fromEntities: [world]}]"),
+            "ingressDeny[0]: an outside",
+        ),
         (policy("egress: [{toEntities: [host], toCIDR: [10.0.0.0/8]}]"), "an item of its own"),
         (policy("egress: [{toEntities: [host], toPort: []}]"), 'did you mean "toPorts"'),
         ("{apiVersion: projectcalico.org/v3, kind: NetworkPolicy}", "does not enforce this kind"),
@@ -174,6 +187,19 @@ def test_check_says_why_a_policy_differs(text, why):
     report = json.loads(done.stdout)
     assert (done.returncode, report["same"], report["differing"]) == (1, 1, 1)
     assert why in report["policies"][0]["differences"][0]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "ingress: [{fromEntities: [world, cluster]}]",
+        f"ingress: [{{fromEntities: [world], {PORT}}}, {{fromEntities: [remote-node], {PORT}}}]",
+        "ingress: [{fromEntities: [host]}, {fromCIDR: [192.0.2.0/24]}, {fromEndpoints: [{}]}]",
+        endpoints("app.kubernetes.io/name: a"),
+    ],
+)
+def test_check_finds_no_difference_where_there_is_none(rules):
+    assert weft("policy", "check", "-", text=policy(rules)).returncode == 0
 
 
 def test_check_exits_0_if_all_are_the_same_and_2_without_an_answer():
