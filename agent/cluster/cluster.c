@@ -150,6 +150,13 @@ static void on_policy(void *context, const struct kube_object *old, const struct
 		      "Part of this policy cannot be read, and fails closed: %s", new->error);
 }
 
+static unsigned int watched_kinds(const struct agent *agent)
+{
+	if (config_bool(agent->config, "egressGateway.enabled"))
+		return KUBE_ALL_KINDS;
+	return KUBE_ALL_KINDS & ~KUBE_BIT(KUBE_EGRESS_POLICY);
+}
+
 static int open_api(struct cluster *cluster)
 {
 	struct agent *agent = cluster->agent;
@@ -165,7 +172,7 @@ static int open_api(struct cluster *cluster)
 			   .paused = true,
 			   .on_failure = update_readiness,
 			   .context = cluster },
-		.kinds = KUBE_ALL_KINDS,
+		.kinds = watched_kinds(agent),
 		.relay_token_file = config_string(agent->config, "apiRelay.tokenFile"),
 		.component = "weftd",
 		.node_name = agent->node_name,
@@ -178,6 +185,7 @@ static int open_api(struct cluster *cluster)
 			err,
 			"cannot connect to the API server: %s; give --kubeconfig or --manifests",
 			error.message);
+	store_mark_synced(agent->store, KUBE_ALL_KINDS & ~options.kinds);
 	agent->has_early_work = true;
 	cluster->names_overdue = evtimer_new(agent->base, on_names_overdue, cluster);
 	if (!cluster->names_overdue)
@@ -217,7 +225,8 @@ static void cluster_start(struct agent *agent)
 		return;
 	timer_arm(agent->cluster->names_overdue, NAMES_PATIENCE_MS);
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
-		watch_resume(&agent->cluster->session->watches[kind]);
+		if (watched_kinds(agent) & KUBE_BIT(kind))
+			watch_resume(&agent->cluster->session->watches[kind]);
 }
 
 /* Reading every kind shows that the address, the credentials and the role are right. */
@@ -278,8 +287,11 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		const struct watch *watch = &cluster->session->watches[kind];
-		cJSON *fields = cJSON_AddObjectToObject(all, kube_kinds[kind].resource);
+		cJSON *fields;
 
+		if (!(watched_kinds(cluster->agent) & KUBE_BIT(kind)))
+			continue;
+		fields = cJSON_AddObjectToObject(all, kube_kinds[kind].resource);
 		cJSON_AddBoolToObject(fields, "synced",
 				      store_synced(cluster->agent->store, KUBE_BIT(kind)));
 		cJSON_AddBoolToObject(fields, "served", !watch->absent);
@@ -295,7 +307,7 @@ static void report_watches(const struct cluster *cluster, struct status *status)
 			"Check the API server, the node's route to it, and the agent's "
 			"credentials and role. Traffic follows the last state that was read.",
 			"%u of %d watches are failing; %s, %.0f s old: %s", failing,
-			KUBE_KIND_COUNT, kube_kinds[worst->reflector.kind].resource,
+			cJSON_GetArraySize(all), kube_kinds[worst->reflector.kind].resource,
 			age_seconds(worst), worst->failure.message);
 }
 
@@ -468,7 +480,8 @@ static void cluster_metrics(struct agent *agent, struct metrics *metrics)
 		metrics_family(metrics, watch_families[i].name, watch_families[i].type,
 			       watch_families[i].help);
 		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
-			write_watch_sample(metrics, &cluster->session->watches[kind], i);
+			if (watched_kinds(agent) & KUBE_BIT(kind))
+				write_watch_sample(metrics, &cluster->session->watches[kind], i);
 	}
 }
 

@@ -128,6 +128,9 @@ bool agent_is_ready(const struct agent *agent);
 /* Fails, and logs the advice, if the running agent has another value for the key. */
 int agent_require_unchanged(const struct agent *agent, const char *key, const char *advice);
 
+/* In a check, the running agent's settings by their full names. NULL if no agent answered. */
+const cJSON *agent_running_settings(const struct agent *agent);
+
 /* ---- The loop ---- */
 
 /* The agent owns the timer. */

@@ -82,6 +82,11 @@ int agent_require_unchanged(const struct agent *agent, const char *key, const ch
 	return !old || is_kept(old, new) ? 0 : refuse_change(key, old, new, advice);
 }
 
+const cJSON *agent_running_settings(const struct agent *agent)
+{
+	return agent->core->running_config;
+}
+
 static int compare_keys(const struct agent *agent, const struct config_key *key)
 {
 	int err = 0;

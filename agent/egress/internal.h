@@ -52,6 +52,8 @@ struct egress {
 
 	ARRAY(, struct egress_plan) plans; /* by name */
 	bool synced;
+	bool held; /* the policies predate an upgrade, so view.disabled is set until they have gone
+		    */
 	bool plans_stale;
 	bool choices_stale; /* a gateway's health has changed */
 	int error;	    /* of the last write to weft_exits */

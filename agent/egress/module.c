@@ -9,6 +9,7 @@
 #include "agent/egress/internal.h"
 #include "agent/fabric/tunnel.h"
 #include "agent/host/host.h"
+#include "agent/policy/leftovers.h"
 #include "lib/base/log.h"
 #include "lib/http/metrics.h"
 
@@ -16,9 +17,11 @@
 	(KUBE_BIT(KUBE_EGRESS_POLICY) | KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | \
 	 KUBE_BIT(KUBE_POD))
 
+#define LEFTOVERS_MARKER "egress-leftovers"
+
 static const struct config_key keys[] = {
 	{ "egressGateway.enabled", CONFIG_BOOL, "true",
-	  .help = "Apply CiliumEgressGatewayPolicies. If false, the pods that they select leave by their own nodes." },
+	  .help = "Apply CiliumEgressGatewayPolicies. If false, the pods that they select leave by their own nodes. Unless this is set, an upgrade from a release that ignored them goes on ignoring them until the cluster has none." },
 	{},
 };
 
@@ -177,7 +180,13 @@ static void on_batch(void *context)
 {
 	struct egress *egress = context;
 
-	if (egress->synced || !store_synced(egress->agent->store, KINDS))
+	if (!store_synced(egress->agent->store, KINDS))
+		return;
+	if (egress->held && !store_count(egress->agent->store, KUBE_EGRESS_POLICY)) {
+		egress->held = egress->view.disabled = false;
+		leftovers_release(egress->agent, LEFTOVERS_MARKER);
+	}
+	if (egress->synced)
 		return;
 	egress->synced = true;
 	mark_plans(egress);
@@ -209,7 +218,12 @@ static int egress_open(struct agent *agent)
 	if (!egress)
 		return fail_errno(-ENOMEM, "cannot follow egress gateway policies");
 	egress->agent = agent;
-	egress->view.disabled = !config_bool(agent->config, "egressGateway.enabled");
+	if (config_is_set(agent->config, "egressGateway.enabled"))
+		leftovers_release(agent, LEFTOVERS_MARKER);
+	else
+		egress->held = leftovers_hold(agent, LEFTOVERS_MARKER);
+	egress->view.disabled =
+		egress->held || !config_bool(agent->config, "egressGateway.enabled");
 	egress->view.candidates = candidates_of;
 	agent->egress = &egress->view;
 	egress->observer = (struct endpoint_observer){ on_endpoint, egress, NULL };
@@ -304,6 +318,10 @@ static void egress_status(struct agent *agent, struct status *status)
 	}
 	for (size_t i = 0; i < egress->pods.count; i++)
 		closed += egress->pods.items[i].closed;
+	if (egress->held && egress->synced)
+		status_problem(status, "Delete them, or set egressGateway.enabled.",
+			       "%zu CiliumEgressGatewayPolicies are ignored, as before the upgrade",
+			       store_count(agent->store, KUBE_EGRESS_POLICY));
 	if (closed)
 		status_problem(
 			status, "Raise tables.egress.",

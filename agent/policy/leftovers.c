@@ -17,24 +17,20 @@ enum cilium_mode {
 	CILIUM_AUDIT,
 };
 
-/* An empty file, which tells the next agent of the upgrade. */
-static const char *marker_path(char out[PATH_MAX], const struct agent *agent)
+#define CILIUM_MARKER "cilium-leftovers"
+
+static const char *marker_path(char out[PATH_MAX], const struct agent *agent, const char *marker)
 {
-	snprintf(out, PATH_MAX, "%s/cilium-leftovers", agent->run_dir);
+	snprintf(out, PATH_MAX, "%s/%s", agent->run_dir, marker);
 	return out;
 }
 
-bool leftovers_need_audit(const struct agent *agent)
+bool leftovers_hold(const struct agent *agent, const char *marker)
 {
-	enum cilium_mode mode = config_enum(agent->config, "policy.cilium");
 	char path[PATH_MAX];
 	int err;
 
-	marker_path(path, agent);
-	if (mode == CILIUM_ENFORCE)
-		unlink(path);
-	if (mode != CILIUM_AUTO)
-		return mode == CILIUM_AUDIT;
+	marker_path(path, agent, marker);
 	if (datapath_migration(agent->datapath).format != 1)
 		return access(path, F_OK) == 0;
 	err = file_write_atomic(path, "", 0, 0600);
@@ -44,14 +40,28 @@ bool leftovers_need_audit(const struct agent *agent)
 	return true;
 }
 
-bool leftovers_end_audit(const struct agent *agent)
+void leftovers_release(const struct agent *agent, const char *marker)
 {
 	char path[PATH_MAX];
 
+	unlink(marker_path(path, agent, marker));
+}
+
+bool leftovers_need_audit(const struct agent *agent)
+{
+	enum cilium_mode mode = config_enum(agent->config, "policy.cilium");
+
+	if (mode == CILIUM_ENFORCE)
+		leftovers_release(agent, CILIUM_MARKER);
+	return mode == CILIUM_AUTO ? leftovers_hold(agent, CILIUM_MARKER) : mode == CILIUM_AUDIT;
+}
+
+bool leftovers_end_audit(const struct agent *agent)
+{
 	if (config_enum(agent->config, "policy.cilium") != CILIUM_AUTO ||
 	    store_count(agent->store, KUBE_CILIUM_POLICY) ||
 	    store_count(agent->store, KUBE_CILIUM_CLUSTER_POLICY))
 		return false;
-	unlink(marker_path(path, agent));
+	leftovers_release(agent, CILIUM_MARKER);
 	return true;
 }

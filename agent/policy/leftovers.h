@@ -12,3 +12,10 @@ bool leftovers_need_audit(const struct agent *agent);
 
 /* For a synced store. Returns true, and forgets the upgrade, once there is nothing to protect. */
 bool leftovers_end_audit(const struct agent *agent);
+
+/*
+ * Whether the node was upgraded from a release that ignored Cilium's kinds. An empty file named
+ * `marker` in runDir tells later agents so, until it is released.
+ */
+bool leftovers_hold(const struct agent *agent, const char *marker);
+void leftovers_release(const struct agent *agent, const char *marker);

@@ -244,6 +244,8 @@ SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 			      pkt->quoted.key.tuple.dport == node->tunnel_port;
 	why = weft_wireguard_choose(false);
 	if (why == OUTCOME_ABSENT)
+		why = weft_wireguard_check_unknown(skb);
+	if (why == OUTCOME_ABSENT)
 		return TC_ACT_UNSPEC;
 	size = wire_size(skb, &pkt->head);
 	if (!why && size > pkt->conn.mtu && forbids_fragments(&pkt->head, size))

@@ -6,8 +6,10 @@
  */
 #pragma once
 
+#include "bpf/base/report.h"
 #include "bpf/net/egress_hop.h"
 #include "bpf/net/tunnel.h"
+#include "bpf/service/socket_frontend.h"
 
 #define LOOPBACK_NETWORK 0x7f000000
 #define LOOPBACK_HOST_MASK 0x00ffffff
@@ -83,6 +85,31 @@ SUBPROG weft_wireguard_choose(int resolved)
 	    (pkt->path.kind == ROUTE_OUTSIDE || !is_cluster_traffic(conn)))
 		return OUTCOME_ABSENT;
 	return wireguard_path_verdict(pkt->path, node);
+}
+
+/*
+ * Judges a packet of the host that weft_wireguard_choose() would send in clear, in case it is for a
+ * pod that this node has not heard of. The API server and its resolver may be at such an address,
+ * and without them the node would never hear. TCP sends no data unless the other end answers, which
+ * a pod's node does not. Returns OUTCOME_ABSENT or a drop.
+ */
+SUBPROG weft_wireguard_check_unknown(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	const struct packet *pkt = packet_state();
+	const struct conn_key *key;
+
+	if (!pkt || !node)
+		return DROP_IMPOSSIBLE;
+	key = &pkt->head.key;
+	if (pkt->hook != HOOK_TO_UPLINK || pkt->path.kind != ROUTE_UNASSIGNED ||
+	    node->encryption != ENCRYPTION_REQUIRED || key->proto == IPPROTO_TCP ||
+	    key->proto == IPPROTO_ICMP || key->proto == IPPROTO_ICMPV6)
+		return OUTCOME_ABSENT;
+	if (key->proto != IPPROTO_UDP || key->tuple.dport != bpf_htons(DNS_PORT) ||
+	    pkt->conn.flags & CONN_SERVICE || socket_frontend_find(skb, key))
+		return DROP_NO_ENCRYPTION_KEY;
+	return OUTCOME_ABSENT;
 }
 
 /* The TTL says which slot the source belongs to. The UDP checksum would no longer be right. */
@@ -186,7 +213,7 @@ SUBPROG weft_wireguard_send(struct __sk_buff *skb)
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	if (why)
-		return why;
+		return why == OUTCOME_ABSENT ? weft_wireguard_check_unknown(skb) : why;
 	/* Hosts, and pods from before encryption, announce a segment size that does not fit. */
 	clamp_mss(skb, pkt);
 	vni = pkt->conn.via == VIA_TUNNEL ? tunnel_vni(pkt) : WIREGUARD_NATIVE_VNI;

@@ -56,8 +56,8 @@ WEFT_INLINE __be32 wireguard_slot_address(__be32 node, __u32 slot)
  *
  *	ROUTE_NODE        another node's own address
  *	ROUTE_PODS        a pod's address
- *	ROUTE_UNASSIGNED  in a VNet subnet that has pods, so perhaps that of a pod that is unknown
- *yet ROUTE_OUTSIDE     nothing of the cluster's, as is any address that is absent
+ *	ROUTE_UNASSIGNED  in a VNet subnet that has pods, so perhaps an unknown pod's
+ *	ROUTE_OUTSIDE     nothing of the cluster's, as is any address that is absent
  */
 enum wireguard_path_flag {
 	PATH_LOCAL_SLOT = 1 << 0,  /* send by this node's slot 1, and not 0 */

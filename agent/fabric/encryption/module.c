@@ -207,13 +207,30 @@ static int check_settings(const struct agent *agent)
 	return 0;
 }
 
+/* A release that has no such settings does not encrypt. */
+static int check_step(const struct agent *agent)
+{
+	const cJSON *old = agent_running_settings(agent);
+	const cJSON *mode = cJSON_GetObjectItemCaseSensitive(old, "encryption");
+	bool encrypted = strcmp(cJSON_GetStringValue(mode) ?: "off", "off") != 0;
+
+	if (!old || encrypted == agent->encrypts ||
+	    (encrypted ? cJSON_IsTrue(cJSON_GetObjectItemCaseSensitive(old, "wireguard.transition"))
+		       : config_bool(agent->config, "wireguard.transition")))
+		return 0;
+	return fail(-EDOM, "encryption cannot change in one rollout, which would cut connections. "
+			   "Go by way of wireguard.transition, as docs/guides/encryption.md says");
+}
+
 static int encryption_check(struct agent *agent)
 {
 	struct wireguard_socket socket = {};
 	int err = agent->encrypts ? wireguard_connect(&socket) : 0;
 
 	netlink_close(socket.netlink);
-	return err == -EOPNOTSUPP ? refuse_kernel() : check_settings(agent);
+	if (err == -EOPNOTSUPP)
+		return refuse_kernel();
+	return check_settings(agent) ?: check_step(agent);
 }
 
 static int encryption_open(struct agent *agent)

@@ -16,7 +16,7 @@ from encrypted import (
 )
 from overlay import PORT, connected, mtu, problems
 from traffic import reaches, serve, transfer
-from weftlab import plan, wait_for
+from weftlab import plan, wait_for, wireguard
 
 pytestmark = pytest.mark.slow
 
@@ -104,3 +104,20 @@ def test_pods_on_a_second_nic_are_encrypted_and_uninstall_removes_the_device(mak
     lab.stop_agent("node1")
     lab.run("node1", "weft", "uninstall", "--disconnect-pods")
     assert devices(lab, "node1") == []
+
+
+def test_a_new_agents_check_refuses_to_skip_the_transition(make_lab):
+    lab = make_lab(control="files", nodes=1)
+
+    def is_refused(settings):
+        command = (*wireguard.stand_in(), *lab.agents.command("node1", settings), "--check")
+        done = lab.run("node1", *command, check=False, timeout=120)
+        assert not done.returncode or "encryption cannot change" in done.stderr, done.stderr
+        return bool(done.returncode)
+
+    off = {"encryption": "off"}
+    assert is_refused(ON) and not is_refused(TRANSITION)
+    lab.restart_agent("node1", TRANSITION)
+    assert not is_refused(ON) and not is_refused(off)
+    lab.restart_agent("node1", ON)
+    assert is_refused({**TRANSITION, **off}) and not is_refused(TRANSITION)

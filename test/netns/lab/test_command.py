@@ -1,5 +1,6 @@
 """`tools/lab`, as a user runs it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -59,7 +60,10 @@ def test_a_lab_serves_and_down_leaves_nothing():
     lab("up", "--control", "files", "--dual-stack")
     assert "already up" in lab("up", status=1)
     options = ("--node", "node2", "--label", "app=web", "--port", "http=8080/TCP")
-    addresses = lab("pod", "add", "shop/web", *options).split()
+    limit = ("--annotation", "kubernetes.io/egress-bandwidth=10M")
+    addresses = lab("pod", "add", "shop/web", *options, *limit).split()
+    status = json.loads(lab("exec", "node2", "--", "weft", "status", "-o", "json"))
+    assert status["modules"]["bandwidth"]["pods"] == [{"pod": "shop/web", "egress": 10_000_000}]
     assert [":" in address for address in addresses] == [False, True]
     assert lab("addr", "shop/web").split() == addresses
     for address in addresses:

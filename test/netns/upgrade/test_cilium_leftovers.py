@@ -2,6 +2,8 @@
 
 import pytest
 
+from egress_tools import egress_policy, gateway
+from overlay import problems
 from policy_tools import check, cilium_policy, policy_status, settle
 from releases import CURRENT, lab_on_previous_release, wait_until_migrated
 from traffic import blocked, serve
@@ -27,3 +29,23 @@ def test_leftovers_are_dry_runs_until_they_are_gone(make_lab):
     wait_for(lambda: not policy_status(lab)["auditCilium"], "the dry run to end")
     lab.apply(leftover)
     blocked(lab, client, web.address(), 80)
+
+
+@pytest.mark.slow
+def test_egress_gateway_policies_are_ignored_until_they_are_gone(make_lab):
+    lab = lab_on_previous_release(make_lab, nodes=1)
+    pod, outside = lab.add_pod("shop/web", "node1"), lab.address("outside")
+    serve(lab, "outside", 80)
+    leftover = egress_policy("old", {}, gateway("long-gone"))
+    lab.apply(leftover)
+    lab.agents.install_plugin("node1", CURRENT)
+    for _ in range(2):
+        lab.restart_agent("node1")
+        wait_until_migrated(lab, "node1")
+        wait_for(lambda: "1 CiliumEgressGatewayPolicies are ignored" in problems(lab, "node1"))
+        check(lab, allowed=[(pod, outside, 80)])
+
+    lab.delete(leftover)
+    wait_for(lambda: "are ignored" not in problems(lab, "node1"), "the hold to end")
+    lab.apply(leftover)
+    blocked(lab, pod, outside, 80)

@@ -117,6 +117,16 @@ upgrades, until config.policy.cilium is set or the policies are gone.
 {{- end -}}
 {{- end }}
 
+{{/* Likewise for egress gateway policies, which stay ignored until egressGateway.enabled is set. */}}
+{{- define "weft.hasEgressLeftovers" -}}
+{{- $role := lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" "weft" -}}
+{{- if and $role (not (hasKey (dig "egressGateway" dict .Values.config) "enabled")) (.Capabilities.APIVersions.Has "cilium.io/v2/CiliumEgressGatewayPolicy") -}}
+{{- if or (not (contains "ciliumegressgatewaypolicies" (toJson $role.rules))) (dig "metadata" "annotations" "weft.io/egress-leftovers" "" $role) -}}
+{{- if (lookup "cilium.io/v2" "CiliumEgressGatewayPolicy" "" "").items }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* With a managed identity, IMDS gives whoever asks a token that changes the nodes' VMs. */}}
 {{- define "weft.config" -}}
 {{- $config := dict "podCIDRs" .Values.podCIDRs -}}
@@ -132,6 +142,9 @@ upgrades, until config.policy.cilium is set or the policies are gone.
 {{- if include "weft.hasCiliumLeftovers" . -}}
 {{- $config = mergeOverwrite $config (dict "policy" (dict "cilium" "audit")) -}}
 {{- end -}}
+{{- if include "weft.hasEgressLeftovers" . -}}
+{{- $_ := set $config "egressGateway" (dict "enabled" false) -}}
+{{- end -}}
 {{ toJson $config }}
 {{- end }}
 
@@ -144,6 +157,13 @@ blockSize.ipv4: {{ dig "blockSize" "ipv4" 24 . | quote }}
 blockSize.ipv6: {{ dig "blockSize" "ipv6" 120 . | quote }}
 {{- end }}
 
+{{/* Takes the agent's settings. A node in transition can reach both of the other kinds. */}}
+{{- define "weft.encryptionStage" -}}
+{{- if ne (dig "encryption" "off" . | toString) "wireguard" }}off
+{{- else if dig "wireguard" "transition" false . }}transition
+{{- else }}required{{ end -}}
+{{- end }}
+
 {{/* Takes new settings, and a pod or its template. Says what they cannot share, if anything. */}}
 {{- define "weft.conflict" -}}
 {{- $config := index . 0 -}}
@@ -152,6 +172,10 @@ blockSize.ipv6: {{ dig "blockSize" "ipv6" 120 . | quote }}
 {{- $new := include "weft.clusterWide" $config | fromYaml -}}
 {{- range ternary (dig "podCIDRs" list .) list (eq $new.ipam "overlay") -}}
 {{- if not (has . $config.podCIDRs) }}{{ $conflict = printf "podCIDRs cannot lose %s" . }}{{ end -}}
+{{- end -}}
+{{- $stages := list (include "weft.encryptionStage" .) (include "weft.encryptionStage" $config) -}}
+{{- if and (has "off" $stages) (has "required" $stages) -}}
+{{- $conflict = "without the step of config.wireguard.transition in docs/guides/encryption.md, encryption cannot change" -}}
 {{- end -}}
 {{- range $key, $old := include "weft.clusterWide" . | fromYaml -}}
 {{- if ne $old (get $new $key) }}{{ $conflict = printf "config.%s cannot change from %q to %q" $key $old (get $new $key) }}{{ end -}}

@@ -11,8 +11,11 @@ kind: ClusterRole
 metadata:
   name: weft
   labels: {{- include "weft.selector" "agent" | nindent 4 }}
-  {{- if include "weft.hasCiliumLeftovers" . }}
-  annotations: {weft.io/cilium-leftovers: "true"}
+  {{- $leftovers := dict }}
+  {{- with include "weft.hasCiliumLeftovers" . }}{{ $_ := set $leftovers "weft.io/cilium-leftovers" . }}{{ end }}
+  {{- with include "weft.hasEgressLeftovers" . }}{{ $_ := set $leftovers "weft.io/egress-leftovers" . }}{{ end }}
+  {{- with $leftovers }}
+  annotations: {{ toJson . }}
   {{- end }}
 rules:
   - apiGroups: [""]

@@ -99,7 +99,13 @@ spec:
       expression: |-
         variables.texts.map(text, text.find('tunnel([.]|:[{][^}]*|:\n)port:[0-9]+').find('[0-9]+$'))
           .map(port, port == '' ? '8472' : port)
+    - name: stages
+      expression: |-
+        variables.texts.map(text, !text.matches('(?m)^[^#\\n]*encryption:wireguard') ? 'off' :
+          text.matches('(?mi)^[^#\\n]*transition:(true|yes|on)') ? 'transition' : 'required')
   validations:
+    - message: encryption cannot change in one rollout. Go by way of wireguard.transition, as docs/guides/encryption.md says
+      expression: "!('off' in variables.stages && 'required' in variables.stages)"
     - message: tunnel.port cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
       expression: variables.ports[0] == variables.ports[1]
     - message: ipam cannot change in a rollout. See "Settings that every node must share" in docs/guides/upgrade.md
