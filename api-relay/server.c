@@ -14,20 +14,10 @@
 
 #define BEARER "Bearer "
 #define CONNECTIONS_MAX 100000
+#define STRANGERS_MAX 512 /* for each address */
 #define SPARE_DESCRIPTORS 512
 
-static struct bufferevent *start_tls(struct event_base *base, int fd, void *context)
-{
-	const struct server *server = context;
-	SSL *tls = SSL_new(server->identity->tls);
-
-	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
-	return tls ? bufferevent_openssl_socket_new(base, fd, tls, BUFFEREVENT_SSL_ACCEPTING,
-						    BEV_OPT_CLOSE_ON_FREE)
-		   : NULL;
-}
-
-static uint32_t hash_peer(const struct http_connection *connection)
+static uint32_t hash_peer(int fd)
 {
 	union {
 		struct sockaddr any;
@@ -35,10 +25,38 @@ static uint32_t hash_peer(const struct http_connection *connection)
 		struct sockaddr_in6 v6;
 	} peer = { .v6 = {} };
 
-	getpeername(bufferevent_getfd(connection->stream), &peer.any, &(socklen_t){ sizeof(peer) });
+	getpeername(fd, &peer.any, &(socklen_t){ sizeof(peer) });
 	if (peer.any.sa_family == AF_INET)
 		return hash_bytes(&peer.v4.sin_addr, sizeof(peer.v4.sin_addr));
 	return hash_bytes(&peer.v6.sin6_addr, sizeof(peer.v6.sin6_addr));
+}
+
+/* Any pod can reach the port, and must not be able to take all the connections or the memory. */
+static struct bufferevent *start_tls(struct event_base *base, int fd, void *context)
+{
+	struct server *server = context;
+	uint16_t *strangers = &server->strangers[hash_peer(fd) % ARRAY_SIZE(server->strangers)];
+	SSL *tls = *strangers < STRANGERS_MAX ? SSL_new(server->identity->tls) : NULL;
+	struct bufferevent *stream;
+
+	if (!tls)
+		return NULL;
+	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
+	stream = bufferevent_openssl_socket_new(base, fd, tls, BUFFEREVENT_SSL_ACCEPTING,
+						BEV_OPT_CLOSE_ON_FREE);
+	if (stream && SSL_set_app_data(tls, strangers))
+		++*strangers;
+	return stream;
+}
+
+static void forget_stranger(const struct http_connection *connection)
+{
+	SSL *tls = bufferevent_openssl_get_ssl(connection->stream);
+	uint16_t *strangers = SSL_get_app_data(tls);
+
+	if (strangers)
+		--*strangers;
+	SSL_set_app_data(tls, NULL);
 }
 
 static void serve(struct server *server, struct exchange *exchange)
@@ -47,6 +65,7 @@ static void serve(struct server *server, struct exchange *exchange)
 
 	/* The time limit was for strangers. */
 	evtimer_del(exchange->connection.deadline);
+	forget_stranger(&exchange->connection);
 	if (*server->problem.message)
 		reply_status(exchange, 503, server->problem.message);
 	else if (exchange->request.verb == REQUEST_PROBE)
@@ -99,7 +118,7 @@ static void on_request(struct http_connection *connection, const char *body, voi
 	struct exchange *exchange = (struct exchange *)connection;
 
 	exchange->waiter.retry = check_access;
-	exchange->waiter.peer = hash_peer(connection);
+	exchange->waiter.peer = hash_peer(bufferevent_getfd(connection->stream));
 	check_access(&exchange->waiter);
 }
 
@@ -116,6 +135,7 @@ static void on_free(struct http_connection *connection)
 	if (connection->state == HTTP_ENDED && !evbuffer_get_length(reply_output(exchange)))
 		SSL_shutdown(bufferevent_openssl_get_ssl(connection->stream));
 	ERR_clear_error();
+	forget_stranger(connection);
 	access_cancel(&exchange->waiter);
 	exchange_move(exchange, NULL);
 }

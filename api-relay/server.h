@@ -14,7 +14,8 @@ struct server {
 	struct parse_error problem; /* why every request is refused, or "" */
 	struct http_server *http;
 	struct http_pool pool;
-	uint64_t refusals; /* for want of a good token, or of rights */
+	uint64_t refusals;	  /* for want of a good token, or of rights */
+	uint16_t strangers[4096]; /* connections not yet admitted, by a hash of their address */
 };
 
 /* The address is as for http_listener_open(). */

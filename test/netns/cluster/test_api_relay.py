@@ -1,5 +1,6 @@
 """weft-api-relay with the chart's own roles, a real API server, and a real agent."""
 
+import contextlib
 import gzip
 import itertools
 import json
@@ -198,6 +199,28 @@ def test_a_client_reads_no_more_than_its_own_rights_allow(lab, relays):
     assert ask(lab, viewer, "/api/v1/secrets")[0] == 404
     for token in (None, "nonsense", relays.token("weft", audiences=())):
         assert ask(lab, token, services)[0] == 401
+
+
+def test_one_address_cannot_take_every_connection_without_a_token(lab, relays):
+    def open_idle():
+        idle = stack.enter_context(lab.socket("outside"))
+        idle.settimeout(5)
+        idle.connect((HOSTS[host], PORT))
+        return idle
+
+    host = replica_in_use(lab)
+    with contextlib.ExitStack() as stack:
+        for _ in range(512):
+            open_idle()
+        assert open_idle().recv(1) == b""
+        follows_a_change(lab)
+        assert replica_in_use(lab) == host
+
+    def is_let_in():
+        with contextlib.suppress(OSError), connect(lab, host):
+            return True
+
+    wait_for(is_let_in, "the closed connections to be forgotten")
 
 
 def test_agents_and_nodes_cannot_list_a_replica_and_a_relay_cannot_use_an_agents_token(lab, relays):
