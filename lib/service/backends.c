@@ -35,10 +35,11 @@ static int list_endpoints(struct backends *out, const struct backend_query *quer
 	return 0;
 }
 
-static bool has_name(const char *const *names, size_t count, const char *name)
+static bool has_hint(const struct kube_endpoint *endpoint, size_t first, size_t count,
+		     const char *name)
 {
-	for (size_t i = 0; i < count; i++) {
-		if (names[i] == name)
+	for (size_t i = first; i < first + count; i++) {
+		if (endpoint->hints[i] == name)
 			return true;
 	}
 	return false;
@@ -50,9 +51,9 @@ static unsigned int matching_hints(const struct kube_endpoint *endpoint,
 {
 	unsigned int hints = 0;
 
-	if (has_name(endpoint->node_hints, endpoint->node_hint_count, query->node))
+	if (has_hint(endpoint, endpoint->zone_hint_count, endpoint->node_hint_count, query->node))
 		hints |= HINT_NODE;
-	if (has_name(endpoint->zone_hints, endpoint->zone_hint_count, query->zone))
+	if (has_hint(endpoint, 0, endpoint->zone_hint_count, query->zone))
 		hints |= HINT_ZONE;
 	return hints;
 }

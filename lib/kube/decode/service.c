@@ -210,15 +210,19 @@ static bool read_hint(struct decoder *d, const cJSON *value, void *item)
 	       decode_string_item(d, decode_member(d, value, "name"), item);
 }
 
-static const char *const *read_hints(struct decoder *d, const cJSON *endpoint, const char *key,
-				     uint16_t *out_count)
+static void read_hints(struct decoder *d, const cJSON *hints, struct kube_endpoint *endpoint)
 {
-	size_t count;
-	const char *const *hints = decode_items(d, decode_mapping(d, endpoint, "hints"), key,
-						sizeof(*hints), read_hint, &count);
+	struct decode_list list = decode_list_start(d, sizeof(*endpoint->hints));
+	size_t zones, count;
 
-	*out_count = count < UINT16_MAX ? count : UINT16_MAX;
-	return hints;
+	decode_list_add_each(d, &list, decode_array(d, hints, "forZones"), read_hint);
+	zones = list.count;
+	decode_list_add_each(d, &list, decode_array(d, hints, "forNodes"), read_hint);
+	endpoint->hints = decode_list_end(d, &list, &count);
+	if (count && count <= UINT16_MAX) {
+		endpoint->zone_hint_count = zones;
+		endpoint->node_hint_count = count - zones;
+	}
 }
 
 static bool read_endpoint(struct decoder *d, const cJSON *value, void *item)
@@ -237,8 +241,7 @@ static bool read_endpoint(struct decoder *d, const cJSON *value, void *item)
 		return false;
 	}
 	endpoint->node = decode_string(d, value, "nodeName");
-	endpoint->zone_hints = read_hints(d, value, "forZones", &endpoint->zone_hint_count);
-	endpoint->node_hints = read_hints(d, value, "forNodes", &endpoint->node_hint_count);
+	read_hints(d, decode_mapping(d, value, "hints"), endpoint);
 	endpoint->ready = decode_bool(d, conditions, "ready", true);
 	endpoint->serving = decode_bool(d, conditions, "serving", true);
 	endpoint->terminating = decode_bool(d, conditions, "terminating", false);

@@ -191,8 +191,7 @@ struct kube_slice_port {
 struct kube_endpoint {
 	struct ip_addr addr; /* the first of its addresses, as kube-proxy takes it */
 	const char *node;
-	const char *const *zone_hints;
-	const char *const *node_hints;
+	const char *const *hints; /* the zones, and then the nodes */
 	uint16_t zone_hint_count;
 	uint16_t node_hint_count;
 	bool ready;   /* true if absent */

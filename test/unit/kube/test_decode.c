@@ -166,7 +166,7 @@ static void an_endpoint_without_conditions_is_ready(void **state)
 	assert_true(slice->endpoints[0].ready && slice->endpoints[0].serving);
 	assert_true(!slice->endpoints[1].ready && slice->endpoints[1].terminating);
 	assert_int_equal(slice->endpoints[1].zone_hint_count, 2);
-	assert_string_equal(slice->endpoints[1].zone_hints[1], "z2");
+	assert_string_equal(slice->endpoints[1].hints[1], "z2");
 }
 
 static void a_pod_has_its_sidecars_ports_and_its_workload(void **state)
