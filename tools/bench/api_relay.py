@@ -26,6 +26,7 @@ NODE = "node1"
 FEW, MANY = 10, 1000
 LARGEST = 5000
 ROLLOUTS = 5
+SETTLING_S = 180
 MB = 1e6
 
 
@@ -52,15 +53,16 @@ class Watchers:
         return report
 
     def settled(self) -> Object:
-        """A report from when nothing more arrives, with all arrivals since the last one."""
+        """A report from when all are connected and idle, with all arrivals since the last one."""
         report = self.report()
-        while True:
+        deadline = time.monotonic() + SETTLING_S
+        while time.monotonic() < deadline:
             time.sleep(0.5)
             later = self.report()
-            if later["events"] == report["events"]:
-                break
+            if later["events"] == report["events"] and later["connected"] == self.count:
+                return report
             report = {**later, "arrivals": report["arrivals"] + later["arrivals"]}
-        return report
+        raise LabError("the watchers did not settle")
 
 
 @dataclass
@@ -72,6 +74,7 @@ class Costs:
     relay_cpu_ms: list[float] = field(default_factory=list)
     agent_bytes: list[float] = field(default_factory=list)
     arrivals: list[list[int]] = field(default_factory=list)
+    repeats: int = 0
 
 
 def _sent_bytes(lab: Lab) -> int:
@@ -87,13 +90,17 @@ def _roll_out(cluster: ApiCluster, watchers: Watchers) -> Costs:
 
     costs = Costs()
     columns = (costs.server_bytes, costs.server_cpu_ms, costs.relay_cpu_ms, costs.agent_bytes)
-    for app in range(ROLLOUTS):
+    while len(costs.server_bytes) < ROLLOUTS:
         first = watchers.settled()
         before = totals(first)
-        cluster.roll_out(app)
+        cluster.roll_out(len(costs.server_bytes))
         last = watchers.settled()
         if last["events"] == first["events"] or (last["events"] - first["events"]) % watchers.count:
-            raise LabError("the watchers did not all get the same events")
+            # A stall sends some to the API server, which has events that the relay leaves out.
+            costs.repeats += 1
+            if costs.repeats > ROLLOUTS:
+                raise LabError("the watchers did not all get the same events")
+            continue
         for column, start, end in zip(columns, before, totals(last), strict=True):
             column.append((end - start) / fleet.PODS_PER_SERVICE)
         costs.arrivals += last["arrivals"]
@@ -189,10 +196,13 @@ def run(session: Session) -> Section:
         _add_rollouts(section, direct, few, many)
 
         reference = Watchers(lab, 1, cluster.version(), None)
-        delays = _delays_ms(_roll_out(cluster, watchers).arrivals, reference.settled()["arrivals"])
+        timed = _roll_out(cluster, watchers)
+        delays = _delays_ms(timed.arrivals, reference.settled()["arrivals"])
         slowest = statistics.quantiles(delays, n=100)[-1]
         section.add("Delay that the relay adds", "ms", delays)
         section.add("Delay that the relay adds, 99th percentile", "ms", [slowest], at_most=100)
+        repeats = sum(costs.repeats for costs in (direct, few, many, timed))
+        section.add("Rollouts repeated because watchers' events differed", "rollouts", [repeats])
         peak = memory_mib(relays.pid(RELAY_HOST), "VmHWM")
         section.add(f"Relay's peak RSS, {MANY:,} watchers", "MiB", [peak])
     return section

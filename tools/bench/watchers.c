@@ -95,16 +95,24 @@ static void start_watcher(struct watcher *watcher)
 	}
 }
 
+static bool uses_right_server(const struct watcher *watcher)
+{
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		if (watcher->session->watches[kind].via_relay != !!self.token_folder)
+			return false;
+	}
+	return true;
+}
+
 static bool is_connected(const struct watcher *watcher)
 {
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
 		const struct watch *watch = &watcher->session->watches[kind];
 
-		if (watch->via_relay != !!self.token_folder ||
-		    (!watch->absent && !watch_open_for_ms(watch)))
+		if (!watch->absent && !watch_open_for_ms(watch))
 			return false;
 	}
-	return true;
+	return uses_right_server(watcher);
 }
 
 /* A few at a time, or this one process would be too slow for its own time limits. */
@@ -120,17 +128,19 @@ static void start_more(evutil_socket_t fd, short what, void *context)
 
 static void report(evutil_socket_t fd, short what, void *context)
 {
+	int64_t connected = 0;
 	uint64_t bytes = 0;
 
 	if (read(fd, &(char){ 0 }, 1) != 1)
 		exit(EXIT_SUCCESS);
 	for (int64_t i = 0; i < self.started; i++) {
+		connected += i < self.connected && uses_right_server(&self.watchers[i]);
 		for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 			bytes += self.watchers[i].session->watches[kind].received_bytes;
 	}
 	printf("{\"connected\":%" PRId64 ",\"bytes\":%" PRIu64 ",\"events\":%" PRIu64
 	       ",\"arrivals\":[",
-	       self.connected, bytes, self.events);
+	       connected, bytes, self.events);
 	for (size_t i = 0; i < self.arrivals.count; i++)
 		printf("%s[%" PRIu64 ",%" PRIu64 "]", i ? "," : "", self.arrivals.items[i].version,
 		       self.arrivals.items[i].time_ns);
