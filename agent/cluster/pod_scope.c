@@ -14,6 +14,8 @@
 
 /* A long list is out of date by its end, so the watch gets up to this long to catch up. */
 #define CATCH_UP_MS 250
+/* A list that is quicker than this is not worth a second watch. */
+#define OWN_PODS_AFTER_MS 250
 #define POLL_MS 10
 #define LINGER_POLL_MS 1000
 #define DROP_SLICE 1000
@@ -28,6 +30,7 @@ static struct store *store_of(const struct pod_scope *scope)
 
 static void enter(struct pod_scope *scope, enum scope_state state)
 {
+	own_pods_stop(take(scope->own_pods));
 	scope->state = state;
 	scope->needed_ms = state == POD_SCOPE_NODE ? 0 : monotonic_ms();
 	store_set_all_pods(store_of(scope), state == POD_SCOPE_CLUSTER);
@@ -98,8 +101,13 @@ static void widen(struct pod_scope *scope)
 	}
 	if (scope->state == POD_SCOPE_WAITING && (starting || now >= scope->turn_ms)) {
 		watch_select_node(scope->watch, NULL);
+		scope->turn_ms = now;
 		enter(scope, POD_SCOPE_LISTING);
 	}
+	/* If this fails, the next poll tries again. */
+	if (scope->state == POD_SCOPE_LISTING && scope->watch->listing && !scope->own_pods &&
+	    now - scope->turn_ms >= OWN_PODS_AFTER_MS)
+		own_pods_start(&scope->own_pods, scope->watch, scope->node);
 	if (scope->state == POD_SCOPE_LISTING && has_caught_up(scope->watch)) {
 		log_info("watching the pods of every node");
 		enter(scope, POD_SCOPE_CLUSTER);
@@ -147,5 +155,6 @@ void scope_stop(struct pod_scope *scope)
 	if (!scope->timer)
 		return;
 	store_on_pod_needs(store_of(scope), NULL, NULL);
+	own_pods_stop(take(scope->own_pods));
 	event_free(take(scope->timer));
 }

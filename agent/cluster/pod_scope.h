@@ -1,7 +1,7 @@
 /* Whose pods the agent watches: every node's while the store has a need for them, else its own. */
 #pragma once
 
-#include "lib/kube/watch/watch.h"
+#include "agent/cluster/own_pods.h"
 
 enum scope_state {
 	POD_SCOPE_NODE,
@@ -17,8 +17,9 @@ struct pod_scope {
 
 	enum scope_state state;
 	uint64_t needed_ms; /* when a need or the state last changed; 0 if none has */
-	uint64_t turn_ms;   /* when POD_SCOPE_WAITING ends */
+	uint64_t turn_ms;   /* when POD_SCOPE_WAITING ends, or ended */
 	struct event *timer;
+	struct own_pods *own_pods; /* only in POD_SCOPE_LISTING */
 };
 
 /* `scope` starts as zeroes, and the watch of Pods has made no request yet. */

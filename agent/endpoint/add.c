@@ -11,6 +11,7 @@
 #include "agent/cluster/cluster.h"
 #include "agent/endpoint/internal.h"
 #include "agent/host/host.h"
+#include "agent/ipam/misplaced.h"
 #include "agent/policy/policy.h"
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
@@ -26,6 +27,8 @@
 #define UUID_LENGTH 36
 
 #define RECLAIM_PERIOD_MS 500
+
+#define MISPLACED_PERIOD_MS 1000
 
 struct pending_add {
 	struct endpoints *endpoints;
@@ -259,6 +262,23 @@ static bool policy_is_ready(struct pending_add *add)
 	return policy_may_join(add->endpoints->agent->policies, &sandbox, add->why) == 0;
 }
 
+/* Going through every backend is slow, so the answer lasts a while, unless a block is claimed. */
+static bool other_plugins_pods_remain(struct endpoints *endpoints)
+{
+	const struct store *store = endpoints->agent->store;
+	size_t leases = store_count(store, KUBE_LEASE);
+
+	if (pods_next_unmanaged(endpoints, NULL))
+		return true;
+	if (monotonic_ms() >= endpoints->misplaced.until_ms ||
+	    leases != endpoints->misplaced.leases) {
+		endpoints->misplaced.found = misplaced_backend_exists(store);
+		endpoints->misplaced.until_ms = monotonic_ms() + MISPLACED_PERIOD_MS;
+		endpoints->misplaced.leases = leases;
+	}
+	return endpoints->misplaced.found;
+}
+
 static void advance(struct pending_add *add)
 {
 	const struct agent *agent = add->endpoints->agent;
@@ -272,9 +292,9 @@ static void advance(struct pending_add *add)
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 		return;
 	}
-	/* If another plugin's pods remain here, those of other nodes may hold our addresses. */
+	/* If another plugin's pods remain, those of other nodes may hold our addresses. */
 	if (store_awaits_pods(agent->store, POD_NEED_FLOWS) &&
-	    pods_next_unmanaged(add->endpoints, NULL)) {
+	    other_plugins_pods_remain(add->endpoints)) {
 		snprintf(add->why, WHY_SIZE, "the agent has not read other nodes' pods yet");
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 		return;

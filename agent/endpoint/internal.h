@@ -75,6 +75,11 @@ struct endpoints {
 	bool pruned_any;	    /* during that verification */
 	struct listener ipam_listener;
 	uint64_t reclaimed_ms; /* when an ADD last looked for leaks */
+	struct {
+		bool found;
+		uint64_t until_ms;
+		size_t leases;
+	} misplaced; /* the last answer of misplaced_backend_exists() */
 	size_t unmanaged_reported;
 
 	uint64_t adds[ADD_RESULT_COUNT];

@@ -52,6 +52,10 @@ static char *make_position(const struct watch *watch)
 		return text_printf("watch=1&allowWatchBookmarks=true&sendInitialEvents=true"
 				   "&resourceVersionMatch=NotOlderThan&timeoutSeconds=%u",
 				   STREAMED_LIST_SECONDS);
+	if (watch->method == LIST_REPLAYED)
+		return text_printf("watch=1&allowWatchBookmarks=true&resourceVersion=0"
+				   "&timeoutSeconds=%u",
+				   STREAMED_LIST_SECONDS);
 	if (query_is_paged(watch))
 		return text_printf("limit=%u%s%s", watch->page_size, *page ? "&continue=" : "",
 				   page);

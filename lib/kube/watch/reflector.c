@@ -35,6 +35,28 @@ static bool is_ahead(const struct reflector *reflector, const struct kube_object
 	return stored && stored->version > version && stored->version > reflector->version;
 }
 
+static bool was_deleted(const struct reflector *reflector, const struct kube_object *object)
+{
+	for (size_t i = 0; i < reflector->deleted.count; i++) {
+		const struct kube_object *gone = reflector->deleted.objects[i];
+
+		if (gone->name == object->name && gone->namespace == object->namespace &&
+		    gone->version >= object->version)
+			return true;
+	}
+	return false;
+}
+
+/* Deletions are offered in the order of their versions. */
+static void set_version(struct reflector *reflector, uint64_t version)
+{
+	struct manifest *deleted = &reflector->deleted;
+
+	reflector->version = version;
+	if (deleted->count && deleted->objects[deleted->count - 1]->version <= version)
+		manifest_clear(deleted);
+}
+
 /*
  * A list of policies takes effect all at once. A mix of its objects with older ones could leave a
  * pod without a policy, although the cluster had one for it at all times.
@@ -89,7 +111,7 @@ static int take_object(void *context, cJSON *json)
 		log_warn("ignoring an object that cannot be read: %s", error.message);
 		return 0;
 	}
-	if (err || put_or_hold(reflector, object))
+	if (err || (!was_deleted(reflector, object) && put_or_hold(reflector, object)))
 		return parse_fail(&reflector->error, -ENOMEM, 0, "out of memory");
 	return 0;
 }
@@ -117,12 +139,28 @@ static int take_deletion(struct reflector *reflector, cJSON *json)
 	return 0;
 }
 
+/* The watch that follows starts before a change that ends the list, and so brings it again. */
+static int end_replay(struct reflector *reflector, bool is_bookmark, uint64_t version)
+{
+	uint64_t reached = is_bookmark ? version : version - 1;
+
+	if (reached >= reflector->replay_version) {
+		reflector->list_version = reached;
+		return REFLECTOR_STREAM_ENDED;
+	}
+	if (is_bookmark)
+		return 0;
+	return parse_fail(&reflector->error, -EINVAL, 0, "the server's cache is behind");
+}
+
 static int take_listed_event(struct reflector *reflector, const char *type, cJSON *json)
 {
 	const cJSON *annotations = json_get(json, "metadata.annotations");
 
 	if (strcmp(type, "ADDED") == 0)
 		return take_object(reflector, json);
+	if (reflector->replay_version)
+		return end_replay(reflector, strcmp(type, "BOOKMARK") == 0, version_of(json));
 	if (strcmp(type, "BOOKMARK") != 0)
 		return parse_fail(&reflector->error, -EINVAL, 0,
 				  "the server does not stream lists");
@@ -156,7 +194,7 @@ static int take_event(void *context, cJSON *event)
 				 type);
 	}
 	if (!err) {
-		reflector->version = version;
+		set_version(reflector, version);
 		reflector->changes++;
 	}
 	return err;
@@ -172,6 +210,7 @@ static void begin_stream(struct reflector *reflector, bool is_list)
 				   .on_object = is_list ? take_object : take_event,
 				   .context = reflector };
 	reflector->in_list = is_list;
+	reflector->replay_version = 0;
 	reflector->status = 0;
 	reflector->retry_after_s = 0;
 }
@@ -201,6 +240,12 @@ void reflector_begin_streamed_list(struct reflector *reflector)
 	reflector->in_list = true;
 }
 
+void reflector_begin_replayed_list(struct reflector *reflector, uint64_t version)
+{
+	reflector_begin_streamed_list(reflector);
+	reflector->replay_version = MAX(MAX(version, reflector->version), 1);
+}
+
 int reflector_feed(struct reflector *reflector, const char *data, size_t size)
 {
 	return splitter_feed(&reflector->splitter, data, size, &reflector->error);
@@ -208,7 +253,7 @@ int reflector_feed(struct reflector *reflector, const char *data, size_t size)
 
 static void end_list(struct reflector *reflector, uint64_t version)
 {
-	reflector->version = version;
+	set_version(reflector, version);
 	reflector->sweep_version = 0;
 	store_mark_synced(reflector->store, KUBE_BIT(reflector->kind));
 }
@@ -294,6 +339,14 @@ void reflector_set_empty(struct reflector *reflector)
 	store_flush(reflector->store);
 }
 
+/* A list that has ended knows better too, since its sweep may have passed the object's place. */
+static bool knows_better(const struct reflector *reflector, const struct kube_object *stored,
+			 const struct kube_object *object)
+{
+	return object->version <= MAX(reflector->version, reflector->sweep_version) ||
+	       (stored && stored->version >= object->version) || was_deleted(reflector, object);
+}
+
 int reflector_offer(struct reflector *reflector, const struct kube_object *object)
 {
 	struct store *store = reflector->store;
@@ -302,7 +355,7 @@ int reflector_offer(struct reflector *reflector, const struct kube_object *objec
 	bool listed = stored && store_is_fresh(store, stored);
 	int err;
 
-	if (object->version <= reflector->version || (stored && stored->version >= object->version))
+	if (knows_better(reflector, stored, object))
 		return 0;
 	err = store_put(store, object);
 	if (err)
@@ -314,8 +367,23 @@ int reflector_offer(struct reflector *reflector, const struct kube_object *objec
 	return 0;
 }
 
+int reflector_offer_deletion(struct reflector *reflector, const struct kube_object *object)
+{
+	struct store *store = reflector->store;
+
+	if (knows_better(reflector, store_get(store, object->kind, object->namespace, object->name),
+			 object))
+		return 0;
+	if (manifest_add(&reflector->deleted, object))
+		return -ENOMEM;
+	store_remove(store, object->kind, object->namespace, object->name);
+	store_flush(store);
+	return 0;
+}
+
 void reflector_clear(struct reflector *reflector)
 {
+	manifest_clear(&reflector->deleted);
 	manifest_clear(&reflector->held);
 	splitter_clear(&reflector->splitter);
 }

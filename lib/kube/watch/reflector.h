@@ -36,11 +36,13 @@ struct reflector {
 
 	struct splitter splitter;
 	bool in_list;
-	uint64_t list_version;	  /* of its first page, or of the end of a streamed list */
-	bool paused;		  /* a first list is decoded, but kept out of the store */
-	uint64_t held_version;	  /* of a list that ended while paused, else 0 */
-	struct manifest held;	  /* from such a list, or the policies of one that has not ended */
-	uint64_t sweep_version;	  /* of a list whose sweep is under way, else 0 */
+	uint64_t list_version;	 /* of its first page, or of the end of a streamed list */
+	bool paused;		 /* a first list is decoded, but kept out of the store */
+	uint64_t held_version;	 /* of a list that ended while paused, else 0 */
+	struct manifest held;	 /* from such a list, or the policies of one that has not ended */
+	uint64_t sweep_version;	 /* of a list whose sweep is under way, else 0 */
+	uint64_t replay_version; /* the least that a replayed list may have, else 0 */
+	struct manifest deleted; /* known to be gone, though lists and events may still have them */
 	struct parse_error error; /* why the last call failed */
 	int status;		  /* with -EPROTO: the code of a watch's ERROR event */
 	unsigned int retry_after_s;
@@ -57,6 +59,13 @@ void reflector_begin_watch(struct reflector *reflector);
  */
 void reflector_begin_streamed_list(struct reflector *reflector);
 #define REFLECTOR_STREAM_ENDED (-ECANCELED)
+
+/*
+ * The same for a watch from version 0, which every server begins with the objects in its cache.
+ * Nothing marks their end, so the list lasts until a bookmark, a change or a deletion. It fails
+ * if that shows it to be older than `version`.
+ */
+void reflector_begin_replayed_list(struct reflector *reflector, uint64_t version);
 
 /* The caller ends the batch of changes, with store_flush(). */
 int reflector_feed(struct reflector *reflector, const char *data, size_t size);
@@ -81,5 +90,8 @@ void reflector_set_empty(struct reflector *reflector);
 
 /* Takes an object from the reply to a request, unless the watch already knows better. */
 int reflector_offer(struct reflector *reflector, const struct kube_object *object);
+
+/* Likewise takes a deletion from another watch. `object` has the version of the deletion. */
+int reflector_offer_deletion(struct reflector *reflector, const struct kube_object *object);
 
 void reflector_clear(struct reflector *reflector);

@@ -213,6 +213,7 @@ static char *outlast_version(struct watch *watch, const struct fetch_result *res
 
 	if (KUBE_BIT(watch->reflector.kind) & KUBE_POLICY_KINDS) {
 		watch->method = LIST_STREAMED;
+		watch->outlasted_version = watch->reflector.list_version;
 		return NULL;
 	}
 	json_parse(&status, result->body, result->body_size, NULL);
@@ -223,8 +224,8 @@ static char *outlast_version(struct watch *watch, const struct fetch_result *res
 /* Chooses how to ask next. Returns the page to go on from, or NULL to start again. */
 static char *adapt_list(struct watch *watch, const struct fetch_result *result)
 {
-	if (watch->method == LIST_STREAMED) {
-		watch->method = LIST_PAGES;
+	if (watch->method == LIST_STREAMED || watch->method == LIST_REPLAYED) {
+		watch->method = watch->method == LIST_STREAMED ? LIST_REPLAYED : LIST_PAGES;
 		return NULL;
 	}
 	if (result->status == 410 && watch->next_page)
@@ -414,6 +415,8 @@ static void begin_reply(struct watch *watch)
 		reflector_begin_watch(&watch->reflector);
 	else if (watch->method == LIST_STREAMED)
 		reflector_begin_streamed_list(&watch->reflector);
+	else if (watch->method == LIST_REPLAYED)
+		reflector_begin_replayed_list(&watch->reflector, watch->outlasted_version);
 	else
 		reflector_begin_page(&watch->reflector);
 }

@@ -25,6 +25,7 @@ enum list_method {
 	LIST_WHOLE,    /* the cheapest for the server, which cuts any reply off after a minute */
 	LIST_PAGES,    /* ever smaller ones, while they are cut off */
 	LIST_STREAMED, /* has no time limit, but is not compressed, and not every server has it */
+	LIST_REPLAYED, /* likewise, on any server, but its end may be known only a minute later */
 };
 
 struct watch {
@@ -52,6 +53,7 @@ struct watch {
 	uint64_t list_began_ms;
 	uint64_t listed_ms;
 	enum list_method method;
+	uint64_t outlasted_version; /* of the last pages that took too long */
 	unsigned int page_size;
 	uint64_t logged_ms;
 	unsigned int misses; /* lists in a row that found no CRD */

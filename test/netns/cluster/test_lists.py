@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 
 import pytest
 
@@ -13,7 +14,7 @@ from sandboxes import pod_object
 from traffic import reaches, serve
 from weftlab import manifests, production, wait_for
 
-pytestmark = pytest.mark.lab(nodes=1)
+pytestmark = pytest.mark.lab(nodes=1, api_server_flags=["--feature-gates=WatchList=false"])
 
 NODE = "node1"
 PODS = 60
@@ -65,6 +66,10 @@ def lists_all_pods(request):
     return request.lists("pods") and "fieldSelector" not in request.query
 
 
+def watches_all_pods(request):
+    return request.watches("pods") and "fieldSelector" not in request.query
+
+
 def expired(**metadata):
     return response(410, json.dumps({"kind": "Status", "code": 410, "metadata": metadata}))
 
@@ -102,7 +107,7 @@ def test_pages_shrink_until_they_arrive_and_go_on_after_their_version_expires(la
 
 @pytest.mark.parametrize("streams", [True, False])
 def test_policies_are_never_pieced_together_from_two_versions(lab, proxy, token, streams):
-    """The lab's etcd is too old for streamed lists, so the server that has them is played here."""
+    """The lab's server has streamed lists turned off, so one that has them is played here."""
     lab.apply([manifests.network_policy(f"bulk/p{number}") for number in range(2)])
     path = "/apis/networking.k8s.io/v1/networkpolicies"
     listed = lab.api.request("GET", path)
@@ -110,13 +115,20 @@ def test_policies_are_never_pieced_together_from_two_versions(lab, proxy, token,
     events = [{"type": "ADDED", "object": item} for item in listed["items"]]
     events.append({"type": "BOOKMARK", "object": {"metadata": end}})
 
+    change = {"metadata": {"labels": {"ends": "the-replay"}}}
+
+    def is_replay(request):
+        return request.watches("networkpolicies") and request.query.get("resourceVersion") == "0"
+
     def streamed():
         return proxy.seen(lambda request: "sendInitialEvents" in request.query)
 
     def hook(request):
         if "sendInitialEvents" in request.query and streams:
             return response(200, "\n".join(map(json.dumps, events)))
-        if request.lists("networkpolicies") and not streamed():
+        if is_replay(request):
+            threading.Timer(1, lab.patch, ("NetworkPolicy", "bulk/p0", change)).start()
+        if request.lists("networkpolicies"):
             request.query["limit"] = "1"
             return "continue" in request.query and expired(**{"continue": "later"})
         return None
@@ -126,7 +138,44 @@ def test_policies_are_never_pieced_together_from_two_versions(lab, proxy, token,
     assert cluster(lab)["objects"]["networkpolicies"] == 2
     assert len(streamed()) == 1
     pages = proxy.seen(lambda request: request.path == path and "watch" not in request.query)
-    assert len(pages) == 3 - streams
+    assert len(pages) == 2
+    assert len(proxy.seen(is_replay)) == (not streams)
+
+
+def test_the_nodes_own_pods_are_followed_during_a_list_that_cannot_take_them_back(
+    lab, proxy, token
+):
+    listed, watched = threading.Event(), threading.Event()
+    lab.defer(listed.set)
+    lab.defer(watched.set)
+    for name in ("goes", "also-goes"):
+        lab.apply(pod_object(f"bulk/{name}", NODE))
+    before = lab.api.request("GET", "/api/v1/pods")
+
+    def hook(request):
+        if request.resource != "pods" or "fieldSelector" in request.query:
+            return None
+        if request.watches("pods"):
+            return watched.wait() and None
+        return listed.wait() and response(200, json.dumps(before))
+
+    def holds(count):
+        wait_for(lambda: cluster(lab)["objects"]["pods"] == count, f"{count} pods")
+
+    proxy.hook = hook
+    restart_behind(lab, proxy, token)
+    own = cluster(lab)["objects"]["pods"]
+    lab.apply(pod_object("bulk/comes", NODE))
+    holds(own + 1)
+    for name in ("goes", "also-goes"):
+        lab.api.request("DELETE", f"/api/v1/namespaces/bulk/pods/{name}?gracePeriodSeconds=0")
+    holds(own - 1)
+
+    listed.set()
+    wait_for(lambda: proxy.seen(watches_all_pods), "the watch that follows the list")
+    assert cluster(lab)["objects"]["pods"] == len(before["items"]) - 1
+    watched.set()
+    has_all_pods(lab, len(before["items"]) - 1)
 
 
 def test_a_node_works_before_the_pods_that_only_name_flows(lab, proxy, token):
@@ -170,6 +219,24 @@ def test_a_node_with_another_plugins_pods_hands_out_no_address_until_it_knows_al
             adding.result(timeout=1)
         released.set()
     assert adding.result().address()
+
+
+def test_an_empty_node_does_not_reuse_the_address_of_another_plugins_pod(lab, proxy, token):
+    released = threading.Event()
+    lab.defer(released.set)
+    proxy.hook = lambda request: lists_all_pods(request) and released.wait() and None
+    restart_behind(lab, proxy, token)
+    taken = str(ip_address(lab.add_pod("bulk/first", NODE).address()) + 1)
+    lab.apply([manifests.new("Node", "old"), pod_object("bulk/far", "old", address=taken)])
+    backend = {"addresses": [taken], "nodeName": "old"}
+    lab.apply(manifests.endpoint_slice("bulk/far", "bulk/far", [backend]))
+    restart_behind(lab, proxy, token)
+    with ThreadPoolExecutor() as pool:
+        adding = pool.submit(lab.add_pod, "bulk/second", NODE)
+        with pytest.raises(TimeoutError):
+            adding.result(timeout=1)
+        released.set()
+    assert adding.result().address() != taken
 
 
 @pytest.mark.slow
