@@ -21,6 +21,9 @@ struct encryption {
 	 */
 	bool must_check, must_plan, must_write_peers;
 	bool must_retry_handshakes;
+	bool must_plan_table;
+	size_t handshakes; /* the peers that had had one when the plan was made */
+	uint64_t plans;
 	bool planned; /* the next two describe the cluster */
 	struct members members;
 	struct wireguard_peers peers;

@@ -66,6 +66,31 @@ int pass_plan_table(struct encryption *encryption)
 	return err;
 }
 
+static size_t count_handshakes(const struct encryption *encryption)
+{
+	size_t count = 0;
+
+	for (size_t slot = 0; slot < WIREGUARD_SLOTS; slot++)
+		for (size_t i = 0; i < encryption->peers.count; i++) {
+			const struct wireguard_peer *held = device_peer(
+				&encryption->devices[slot], &encryption->peers.items[i].key);
+
+			count += held && held->handshake_s;
+		}
+	return count;
+}
+
+/*
+ * A plan covers every address of the cluster, so a look at the devices makes a new one only if it
+ * has found a first handshake. A rotation also needs the times of later ones.
+ */
+static bool plan_is_current(const struct encryption *encryption)
+{
+	return encryption->planned && !encryption->must_plan && !encryption->must_plan_table &&
+	       !rotation_is_under_way(encryption) &&
+	       count_handshakes(encryption) == encryption->handshakes;
+}
+
 static int begin_pass(struct encryption *encryption)
 {
 	struct plan_inputs inputs = inputs_of(encryption);
@@ -79,9 +104,15 @@ static int begin_pass(struct encryption *encryption)
 	for (size_t slot = 0; encryption->must_retry_handshakes && slot < WIREGUARD_SLOTS; slot++)
 		device_retry_handshakes(&encryption->devices[slot]);
 	encryption->must_retry_handshakes = false;
+	encryption->must_write_peers = plan_is_current(encryption);
+	if (encryption->must_write_peers)
+		return 0;
 	members_clear(&encryption->members);
 	encryption->peers.count = 0;
 	err = plan_members(&inputs, &encryption->members, &encryption->peers);
+	encryption->handshakes = count_handshakes(encryption);
+	encryption->plans++;
+	encryption->must_plan_table = true;
 	encryption->must_plan = err;
 	encryption->planned = encryption->must_write_peers = !err;
 	return err;
@@ -105,7 +136,10 @@ static int write_peers(struct encryption *encryption, uint64_t deadline_ns)
 	if (result)
 		return result;
 	encryption->must_write_peers = false;
-	return pass_plan_table(encryption);
+	if (encryption->must_plan_table)
+		result = pass_plan_table(encryption);
+	encryption->must_plan_table = result;
+	return result;
 }
 
 /* Only the devices can say that a handshake has happened, and they must be asked. */

@@ -128,6 +128,7 @@ void encryption_status(struct agent *agent, struct status *status)
 	cJSON_AddBoolToObject(fields, "rotating", rotation_is_under_way(encryption));
 	cJSON_AddStringToObject(fields, "publicKey", wireguard_key_text(&device->state.public_key));
 	cJSON_AddNumberToObject(fields, "port", encryption->context.port);
+	cJSON_AddNumberToObject(fields, "plans", (double)encryption->plans);
 	peers = cJSON_AddObjectToObject(fields, "peers");
 	for (enum peer_state state = 0; state < PEER_STATES; state++)
 		cJSON_AddNumberToObject(peers, state_names[state], (double)tally.peers[state]);

@@ -1,5 +1,7 @@
 """The guide's steps for turning encryption on and off in a running cluster, one node at a time."""
 
+import time
+
 import pytest
 
 from encrypted import (
@@ -81,6 +83,11 @@ def test_a_transition_behind_a_closed_port_stays_in_clear_and_says_why(make_lab)
     wait_for(lambda: "node2 has not completed a WireGuard" in problems(lab, "node1"), "it", 60)
     assert state(lab, "node1")["peers"]["cleartext"] == 1
     connected(lab, pods.a, pods.far)
+
+    # Neither polls nor repairs plan every address again while nothing changes.
+    plans = state(lab, "node1")["plans"]
+    time.sleep(6)
+    assert state(lab, "node1")["plans"] == plans
 
     lab.configure("fabric", ["rule del priority 5"])
     wait_for(lambda: state(lab, "node1")["peers"]["encrypted"] == 1, "a handshake", 60)
