@@ -7,11 +7,13 @@
 
 #include "agent/datapath/internal.h"
 #include "test/bpf/script.h"
+#include "weft/bandwidth.h"
 #include "weft/link.h"
 
 #define ROUNDS 600 /* for each path */
 #define DROP_WAIT_MS 10000
 #define SET_CLOSED 1
+#define QUEUE_PACKETS 10
 
 /* Pod a is isolated in both directions. */
 static const struct path {
@@ -258,6 +260,67 @@ static void the_sweep_ends_no_live_connection_whatever_it_is_given(void)
 	assert_int_equal(rig_conn_entries(), 2);
 }
 
+static const char *const shaper_programs[] = {
+	[SHAPER_INGRESS] = "weft_shape_in",
+	[SHAPER_EGRESS] = "weft_shape_out",
+	[SHAPER_DIRECTIONS] = "weft_shape_done",
+};
+
+/* Nothing leaves the queue meanwhile, so it fills. Returns how many packets it took. */
+static unsigned int fill_queue(enum shaper_direction direction)
+{
+	unsigned int queued = 0;
+
+	for (int round = 0; round < ROUNDS; round++) {
+		struct rig_run run = { .program = shaper_programs[direction], .link = LINK_A };
+		uint64_t before = drops();
+		struct frame frame, in;
+		int action;
+
+		frame_build(&in, "udp a:5 > x:6 size=60", 64);
+		mangle(&in, false);
+		frame = in;
+		action = rig_run(&run, &frame);
+		if (action != TC_ACT_REDIRECT) {
+			assert_int_equal(action, TC_ACT_SHOT);
+			assert_int_equal(drops(), before + 1);
+			continue;
+		}
+		assert_int_equal(frame.size, in.size);
+		assert_memory_equal(frame.bytes, in.bytes, in.size);
+		queued++;
+	}
+	return queued;
+}
+
+static void a_malformed_packet_takes_its_place_in_a_limited_pods_queue(void)
+{
+	const struct shaper_value empty = {
+		.config = { .entrance = rig_ifindex[LINK_B],
+			    .exit = rig_ifindex[LINK_FABRIC],
+			    .limit = QUEUE_PACKETS,
+			    .stall_ticks = INT32_MAX },
+	};
+
+	for (int direction = 0; direction < SHAPER_DIRECTIONS; direction++) {
+		struct rig_run release = { .program = shaper_programs[SHAPER_DIRECTIONS],
+					   .link = LINK_B };
+		uint32_t key = shaper_key(rig_ifindex[LINK_A], direction);
+		struct frame frame;
+
+		assert_int_equal(table_put(rig, TABLE_SHAPERS, &key, &empty), 0);
+		assert_in_range(fill_queue(direction), QUEUE_PACKETS,
+				QUEUE_PACKETS + SHAPER_PRIORITY_MAX);
+
+		frame_build(&frame, "udp a:5 > x:6 size=60", 64);
+		mangle(&frame, false);
+		assert_int_equal(rig_run(&release, &frame), TC_ACT_SHOT);
+		release.mark = key << 1;
+		assert_int_equal(rig_run(&release, &frame), TC_ACT_REDIRECT);
+		assert_int_equal(table_delete(rig, TABLE_SHAPERS, &key), 0);
+	}
+}
+
 /* The socket hooks are given addresses, and never a packet. */
 static void no_program_is_left_out(void)
 {
@@ -270,6 +333,8 @@ static void no_program_is_left_out(void)
 
 		for (size_t i = 0; i < ARRAY_SIZE(paths); i++)
 			covered |= !strcmp(name, entrance_program(paths[i].from));
+		for (size_t i = 0; i < ARRAY_SIZE(shaper_programs); i++)
+			covered |= !strcmp(name, shaper_programs[i]);
 		if (!covered && (type == BPF_PROG_TYPE_SCHED_CLS || type == BPF_PROG_TYPE_XDP))
 			fail_msg("no malformed packet goes through %s", name);
 	}
@@ -280,6 +345,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(the_hosts_malformed_packets_create_only_its_own_connections),
 	SCENARIO(xdp_sends_a_known_flow_only_to_its_backend),
 	SCENARIO(the_sweep_ends_no_live_connection_whatever_it_is_given),
+	SCENARIO(a_malformed_packet_takes_its_place_in_a_limited_pods_queue),
 	SCENARIO(no_program_is_left_out),
 };
 
