@@ -362,7 +362,7 @@ def test_the_service_range_is_followed_where_the_server_has_it(lab, proxy, pods,
     assert (reply.outcome == REFUSED) == served
 
 
-@pytest.mark.parametrize(("cause", "runs"), [("nothing", 1), ("expiry", 2), ("refusal", 2)])
+@pytest.mark.parametrize(("cause", "runs"), [("nothing", 1), ("expiry", 3), ("refusal", 2)])
 def test_a_credential_plugin_runs_again_only_when_needed(lab, proxy, token, tmp_path, cause, runs):
     expiry = "2001-01-01T00:00:00.5+02:00" if cause == "expiry" else "2999-01-01T00:00:00Z"
     credential = json.dumps({"status": {"token": token, "expirationTimestamp": expiry}})
@@ -375,7 +375,7 @@ def test_a_credential_plugin_runs_again_only_when_needed(lab, proxy, token, tmp_
         proxy.hook = lambda request: response(401) if len(proxy.requests) == 1 else None
     (tmp_path / "kubectl-weft").symlink_to(programs.BUILD / "weft")
     lab.run("outside", tmp_path / "kubectl-weft", "status", "--kubeconfig", path, check=False)
-    assert len(proxy.requests) == 2, "it looks for readers' pods, then for the agents'"
+    assert len(proxy.requests) == 3, "it lists readers' pods, the agents' pods and the nodes"
     assert {request.headers["Authorization"] for request in proxy.requests} == {f"Bearer {token}"}
     assert (tmp_path / "runs").read_text().count("run") == runs
 
