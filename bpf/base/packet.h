@@ -110,6 +110,7 @@ struct packet {
 
 	/* Only the slow path uses these. */
 	bool out_of_order; /* this is a first fragment, and a later one has already arrived */
+	__u8 tunnel_mark;  /* a buffer for tunnel_says_from_world(), to spare the stack */
 	__u32 egress;	   /* policy decisions, for the report of a drop */
 	__u32 ingress;
 	struct route_value path; /* to the other node, if encryption is on */

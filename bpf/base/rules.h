@@ -24,8 +24,8 @@ WEFT_INLINE void rule_key_fill(struct rule_key *key, __u32 set, const struct ip_
 	key->peer_class = peer_class(peer);
 }
 
-/* Returns a DECISION(). It may change the key's class. */
-WEFT_INLINE __u32 rules_find(struct rule_key *key)
+/* NULL if neither the key's class nor CLASS_ANY has an entry. It may change the key's class. */
+WEFT_INLINE const __u32 *rules_lookup(struct rule_key *key)
 {
 	const __u32 *decision = bpf_map_lookup_elem(&weft_rules, key);
 
@@ -33,5 +33,13 @@ WEFT_INLINE __u32 rules_find(struct rule_key *key)
 		key->peer_class = CLASS_ANY;
 		decision = bpf_map_lookup_elem(&weft_rules, key);
 	}
+	return decision;
+}
+
+/* Returns a DECISION(). It may change the key's class. */
+WEFT_INLINE __u32 rules_find(struct rule_key *key)
+{
+	const __u32 *decision = rules_lookup(key);
+
 	return decision ? *decision : DECISION(VERDICT_ISOLATED, 0);
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "bpf/flow/egress_gateway.h"
+#include "bpf/net/tunnel.h"
 
 /* The caller then sets the key, and the original entry's tuple and flags. */
 WEFT_INLINE void flow_clear(struct flow *flow)
@@ -19,6 +20,8 @@ WEFT_INLINE void flow_from_packet(const struct __sk_buff *skb, struct packet *pk
 	pkt->flow.orig.out = pkt->head.key.tuple;
 	if (pkt->hook >= HOOK_TO_POD && !skb->ingress_ifindex)
 		pkt->flow.orig.flags = CONN_FROM_NODE;
+	if (pkt->head.key.scope == SCOPE_TUNNEL)
+		pkt->flow.orig.from_world = tunnel_says_from_world(skb, pkt);
 	if (came_by_egress_hop(pkt)) {
 		pkt->flow.orig.flags = CONN_EGRESS_GATEWAY;
 		pkt->flow.orig.peer = pkt->outer_source;

@@ -81,6 +81,8 @@ SUBPROG weft_flow_snat(void)
 		return 0;
 	if (needed && !snat_address(&flow->orig.out.saddr, flow, node))
 		return DROP_NO_MAPPING_FOR_NAT_MASQUERADE;
+	if (needed && flow->orig.via == VIA_TUNNEL && !(flow->orig.flags & CONN_FROM_NODE))
+		flow->orig.from_world = route_find(&flow->key.tuple.saddr).kind == ROUTE_OUTSIDE;
 	if (!needed && flow->client.ifindex && flow->orig.via == VIA_UPLINK)
 		snat_to_gateway(flow);
 

@@ -206,7 +206,8 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 			((struct tunnel_header *)(eth + 1))->vni = bpf_htonl(pkt->egress_id << 8);
 		return forward_to_uplink(skb, pkt, node, hook);
 	}
-	why = weft_tunnel_set_key(skb, pkt->conn.peer, tunnel_vni(pkt), !oversized);
+	why = weft_tunnel_set_key(skb, pkt->conn.peer, tunnel_vni(pkt), !oversized,
+				  pkt->conn.from_world);
 	if (why)
 		return why;
 	return hook == HOOK_TO_TUNNEL ? OUTCOME_PASS

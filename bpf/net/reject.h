@@ -230,7 +230,7 @@ WEFT_INLINE int send_back(struct __sk_buff *skb, struct packet *pkt, const struc
 		MAC_SET(eth->h_source, GATEWAY_MAC);
 	if (pkt->hook == HOOK_FROM_TUNNEL &&
 	    weft_tunnel_set_key(skb, pkt->outer_source,
-				pkt->egress_id ? EGRESS_ID_REPLY : TUNNEL_VNI, false))
+				pkt->egress_id ? EGRESS_ID_REPLY : TUNNEL_VNI, false, false))
 		return TC_ACT_SHOT;
 	redirect_handled(skb, node, skb->ifindex, pkt->hook >= HOOK_TO_POD ? BPF_F_INGRESS : 0);
 	return TC_ACT_REDIRECT;

@@ -21,6 +21,12 @@
 		0xee, 0x77, 0x65, 0x66, 0x74, 0x02 \
 	}
 
+/*
+ * The inner source MAC ends in this byte instead if the packet is an outside client's, to which the
+ * node has given its own address. Release 0.1.0 ignores that MAC, but would refuse another VNI.
+ */
+#define TUNNEL_FROM_WORLD 0x03
+
 /* What follows the outer Ethernet header. */
 struct tunnel_header {
 	struct iphdr ip;
@@ -52,10 +58,21 @@ WEFT_INLINE __be32 tunnel_outer_source(const struct node_state *node, const void
 	return outer->ip.saddr;
 }
 
-WEFT_INLINE void tunnel_set_macs(struct ethhdr *eth)
+WEFT_INLINE void tunnel_set_macs(struct ethhdr *eth, bool from_world)
 {
 	MAC_SET(eth->h_dest, GATEWAY_MAC);
 	MAC_SET(eth->h_source, TUNNEL_SOURCE_MAC);
+	if (from_world)
+		eth->h_source[ETH_ALEN - 1] = TUNNEL_FROM_WORLD;
+}
+
+/* The inner Ethernet header precedes the IP header, whether or not the outer ones are gone. */
+WEFT_INLINE bool tunnel_says_from_world(const struct __sk_buff *skb, struct packet *pkt)
+{
+	__u32 offset = pkt->head.l3_off - ETH_HLEN + offsetof(struct ethhdr, h_proto) - 1;
+
+	return !bpf_skb_load_bytes(skb, offset, &pkt->tunnel_mark, 1) &&
+	       pkt->tunnel_mark == TUNNEL_FROM_WORLD;
 }
 
 /* `size` is that of the inner IP packet. The outer packet forbids fragmentation. */
@@ -84,7 +101,7 @@ WEFT_INLINE void tunnel_write_header(struct tunnel_header *outer, const struct n
 	outer->udp.check = 0;
 	outer->flags = bpf_htonl(VXLAN_HAS_VNI);
 	outer->vni = bpf_htonl(TUNNEL_VNI << 8);
-	tunnel_set_macs(&outer->inner);
+	tunnel_set_macs(&outer->inner, conn->from_world);
 	outer->inner.h_proto = bpf_htons(v6 ? ETH_P_IPV6 : ETH_P_IP);
 }
 
@@ -118,7 +135,8 @@ WEFT_INLINE int tunnel_remove_header(struct __sk_buff *skb, struct headers *head
 }
 
 /* Prepares a frame for the kernel's device, which takes the destination from the tunnel key. */
-SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, __u32 vni, int dont_fragment)
+SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, __u32 vni, int dont_fragment,
+			    int from_world)
 {
 	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
 	struct bpf_tunnel_key key = {
@@ -129,7 +147,7 @@ SUBPROG weft_tunnel_set_key(struct __sk_buff *skb, __be32 peer, __u32 vni, int d
 
 	if ((void *)(eth + 1) > CONTEXT_POINTER(skb, data_end))
 		return DROP_INVALID_PACKET_DROPPED;
-	tunnel_set_macs(eth);
+	tunnel_set_macs(eth, from_world);
 	if (bpf_skb_set_tunnel_key(skb, &key, TUNNEL_KEY_SIZE,
 				   BPF_F_ZERO_CSUM_TX | (dont_fragment ? BPF_F_DONT_FRAGMENT : 0)))
 		return DROP_PACKET_REWRITE_FAILED;

@@ -151,7 +151,8 @@ SUBPROG weft_wireguard_transmit(struct __sk_buff *skb)
  * The host's own packets also go this way, because it replaces their route. WireGuard would pad
  * them by that route's MTU, and so past the uplink's.
  */
-SUBPROG weft_wireguard_send_by_loopback(struct __sk_buff *skb, __be32 peer, __u32 vni)
+SUBPROG weft_wireguard_send_by_loopback(struct __sk_buff *skb, __be32 peer, __u32 vni,
+					int from_world)
 {
 	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
 	const struct node_state *node = node_get();
@@ -163,7 +164,7 @@ SUBPROG weft_wireguard_send_by_loopback(struct __sk_buff *skb, __be32 peer, __u3
 
 	if (!node || (void *)(eth + 1) > CONTEXT_POINTER(skb, data_end))
 		return DROP_INVALID_PACKET_DROPPED;
-	tunnel_set_macs(eth);
+	tunnel_set_macs(eth, from_world);
 	if (bpf_skb_set_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, BPF_F_ZERO_CSUM_TX))
 		return DROP_PACKET_REWRITE_FAILED;
 	skb->mark = node->handled_mark;
@@ -218,7 +219,8 @@ SUBPROG weft_wireguard_send(struct __sk_buff *skb)
 	clamp_mss(skb, pkt);
 	vni = pkt->conn.via == VIA_TUNNEL ? tunnel_vni(pkt) : WIREGUARD_NATIVE_VNI;
 	if ((pkt->hook != HOOK_FROM_POD && pkt->hook != HOOK_FROM_UPLINK) || !tunnel_make_room(skb))
-		return weft_wireguard_send_by_loopback(skb, pkt->path.tunnel, vni);
+		return weft_wireguard_send_by_loopback(skb, pkt->path.tunnel, vni,
+						       pkt->conn.from_world);
 
 	outer = CONTEXT_POINTER(skb, data) + ETH_HLEN;
 	if ((void *)(outer + 1) > CONTEXT_POINTER(skb, data_end))

@@ -77,6 +77,24 @@ WEFT_INLINE __u32 policy_decide(__u32 set, const struct ip_addr *peer, __u8 prot
 	return rules_find(&key);
 }
 
+/* The same for an outside client that has the address of the node that forwarded it. */
+WEFT_INLINE __u32 policy_decide_for_forwarded(__u32 set, const struct ip_addr *node, __u8 proto,
+					      __be16 port)
+{
+	const __u32 *decision;
+	struct rule_key key;
+
+	if (set == RULE_SET_NONE)
+		return DECISION(VERDICT_ALLOW, 0);
+	rule_key_fill(&key, set, node, proto, port);
+	key.variant = addr_is_v4(node) ? VARIANT_FORWARDED_V4 : VARIANT_FORWARDED_V6;
+	decision = rules_lookup(&key);
+	if (decision)
+		return *decision;
+	rule_key_fill(&key, set, node, proto, port);
+	return rules_find(&key);
+}
+
 /* A pod that reaches itself through a Service. */
 WEFT_INLINE bool flow_is_hairpin(const struct flow *flow)
 {
@@ -122,6 +140,9 @@ SUBPROG weft_flow_check_policy(void)
 		return why;
 	if (flow->orig.flags & CONN_FROM_NODE)
 		decision = policy_decide_for_host(flow->server.ingress_set, flow->key.proto, port);
+	else if (flow->orig.from_world)
+		decision = policy_decide_for_forwarded(
+			flow->server.ingress_set, &flow->key.tuple.saddr, flow->key.proto, port);
 	else
 		decision = policy_decide(flow->server.ingress_set, &flow->key.tuple.saddr,
 					 flow->key.proto, port);

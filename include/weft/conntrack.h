@@ -111,14 +111,15 @@ struct conn_value {
 	struct tuple out; /* the packet as it leaves; reversed, it is the other entry's key */
 	__u32 generation;
 	__u32 seen_tick;
-	__u8 flags;	    /* enum conn_flag */
-	__u8 via : 7;	    /* enum conn_via */
-	__u8 encrypted : 1; /* the first packet came or left by WireGuard */
-	__u8 phase;	    /* enum conn_phase, the same in both entries */
-	__u8 sent;	    /* enum conn_sent */
-	__u32 ifindex;	    /* of the pod's veth or the uplink that the packet goes to */
-	__be32 peer;	    /* the node that the packet is tunnelled to, or else came from */
-	__u8 mac[6];	    /* of the next hop; zero while unknown */
+	__u8 flags;	     /* enum conn_flag */
+	__u8 via : 6;	     /* enum conn_via */
+	__u8 from_world : 1; /* in the tunnel, a node's address stands for an outside client's */
+	__u8 encrypted : 1;  /* the first packet came or left by WireGuard */
+	__u8 phase;	     /* enum conn_phase, the same in both entries */
+	__u8 sent;	     /* enum conn_sent */
+	__u32 ifindex;	     /* of the pod's veth or the uplink that the packet goes to */
+	__be32 peer;	     /* the node that the packet is tunnelled to, or else came from */
+	__u8 mac[6];	     /* of the next hop; zero while unknown */
 	__u16 mtu;
 	__u64 packets;
 	__u64 bytes;	/* of Ethernet frames, without the tunnel's headers */

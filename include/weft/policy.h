@@ -19,7 +19,10 @@
 /* The protocol that is looked up, with port 0, for a fragment that arrives before the first. */
 #define RULE_PROTO_FRAGMENT 44
 
-/* A set with rules about DNS names has further entries, each for a part of its rules. */
+/*
+ * A set with rules about DNS names has further entries, each for a part of its rules. An ingress
+ * set may have them for outside clients that another node forwards. If not, VARIANT_WHOLE applies.
+ */
 enum rule_variant {
 	VARIANT_WHOLE,		   /* all rules, of which those by name match nothing */
 	VARIANT_AUTOMATON,	   /* one entry, whose value is the id in weft_patterns */
@@ -27,6 +30,8 @@ enum rule_variant {
 	VARIANT_RESOLVERS,	   /* only the rules about queries, which name trusted resolvers */
 	VARIANT_CLUSTER_RESOLVERS, /* those of them that are cluster-wide */
 	VARIANT_OUTSIDE, /* allows every address outside the cluster, if a pattern needs to know */
+	VARIANT_FORWARDED_V4, /* all rules, of which Cilium's take the peer for the world */
+	VARIANT_FORWARDED_V6,
 	VARIANT_FIRST_RULE, /* from here on: as if one rule's patterns had matched */
 };
 

@@ -13,6 +13,8 @@
 #include <netinet/in.h>
 #include <string.h>
 
+#include "lib/policy/forwarded.h"
+
 #define PORTS 65536U
 #define OTHER_PROTOCOLS (5 * PORTS)
 #define AXIS_END (OTHER_PROTOCOLS + 1)
@@ -57,6 +59,7 @@ struct compiler {
 	uint32_t class_id;
 	const struct matches *matches;
 	bool unknown_pod;
+	enum rule_variant variant;
 	ARRAY(, struct clause) clauses;
 	ARRAY(, struct span) spans;
 	struct rule_entries *out;
@@ -123,6 +126,13 @@ static void add_clauses(struct compiler *compiler, const struct set_rule *rule)
 
 	if (compiler->class_id == CLASS_HOST)
 		clause.certainty = rule_denies_host(rule->rule) ? YES : NO;
+	if (compiler->variant != VARIANT_WHOLE && rule->peers &&
+	    forwarded_is_world_to(rule->rule)) {
+		enum family family =
+			compiler->variant == VARIANT_FORWARDED_V4 ? FAMILY_V4 : FAMILY_V6;
+
+		clause.certainty = forwarded_matches(rule->rule, family) ? ALWAYS : NO;
+	}
 	if (clause.certainty == NO || (clause.certainty == MAYBE && rule->action == KUBE_ACCEPT))
 		return;
 	if (rule->all_traffic) {
@@ -282,6 +292,7 @@ static void emit(struct compiler *compiler, uint32_t bits, uint8_t protocol, uin
 {
 	struct rule_key key = {
 		.bits = bits,
+		.variant = compiler->variant,
 		.proto = protocol,
 		.port = { port >> 8, port & 0xff },
 	};
@@ -369,6 +380,18 @@ static void emit_entries(struct compiler *compiler)
 		emit(compiler, RULE_BITS_CLASS, 0, 0, other->decision);
 }
 
+static void compile_variant(struct compiler compiler, enum rule_variant variant)
+{
+	compiler.variant = variant;
+	for (size_t i = 0; i < compiler.set->rules.count; i++)
+		add_clauses(&compiler, &compiler.set->rules.items[i]);
+	cut_spans(&compiler);
+	decide_spans(&compiler);
+	emit_entries(&compiler);
+	free(compiler.clauses.items);
+	free(compiler.spans.items);
+}
+
 void rule_set_compile(const struct rule_set *set, uint32_t class_id, const struct matches *matches,
 		      struct rule_entries *out)
 {
@@ -388,13 +411,11 @@ void rule_set_compile(const struct rule_set *set, uint32_t class_id, const struc
 	if (!may_differ)
 		return;
 
-	for (size_t i = 0; i < set->rules.count; i++)
-		add_clauses(&compiler, &set->rules.items[i]);
-	cut_spans(&compiler);
-	decide_spans(&compiler);
-	emit_entries(&compiler);
-	free(compiler.clauses.items);
-	free(compiler.spans.items);
+	compile_variant(compiler, VARIANT_WHOLE);
+	if (set->tells_forwarded && class_id != CLASS_HOST) {
+		compile_variant(compiler, VARIANT_FORWARDED_V4);
+		compile_variant(compiler, VARIANT_FORWARDED_V6);
+	}
 }
 
 int rule_entry_compare(const void *left, const void *right)

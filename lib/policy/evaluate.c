@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "lib/base/addr.h"
+#include "lib/policy/forwarded.h"
 #include "lib/policy/names/pattern.h"
 
 #define DNS_PORT 53
@@ -91,6 +92,8 @@ static enum match match_peers(const struct question *question, const struct appl
 	const struct ip_owner *owner = &question->peer.owner;
 	enum match match = rule->peer_count ? MATCH_NO : MATCH_YES;
 
+	if (question->connection->forwarded && forwarded_is_world_to(rule))
+		return forwarded_matches(rule, question->connection->family) ? MATCH_YES : MATCH_NO;
 	for (size_t i = 0; i < rule->peer_count; i++) {
 		const struct kube_peer *peer = &rule->peers[i];
 

@@ -22,6 +22,7 @@ struct connection {
 	bool from_own_node;	    /* on ingress: only a deny that names the host can stop it */
 	struct learned_names names; /* what the client has looked up */
 	const char *query; /* the name that it asks a resolver for; NULL to judge just the flow */
+	bool forwarded; /* `from` is a node that tunnels for an outside client: see forwarded.h */
 };
 
 enum outcome {

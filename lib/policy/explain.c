@@ -289,11 +289,21 @@ static bool admits_source(const struct scenario *scenario)
 	return false;
 }
 
+static bool has_cilium_policies(const struct store *store)
+{
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		if (KUBE_BIT(kind) & KUBE_CILIUM_POLICY_KINDS && store_first(store, kind))
+			return true;
+	}
+	return false;
+}
+
 /* A node that forwards an outside client to another node's backend applies source NAT. */
 static void follow_source_nat(struct report *report, struct path *path)
 {
 	const struct scenario *scenario = report->scenario;
 	const struct kube_node *entry = scenario->entry_node;
+	bool tunnelled = !report->query->settings->shared_pod_ranges;
 
 	if (!scenario->external || scenario->service->external_local ||
 	    scenario->from.end.owner.namespace || target_node(&scenario->from)[0])
@@ -306,7 +316,13 @@ static void follow_source_nat(struct report *report, struct path *path)
 							   entry->internal_ip[scenario->family] };
 		note(report, "Backends on other nodes see the address of %s, not the client's.",
 		     entry->meta.name);
+		path->connection.forwarded = tunnelled;
+	} else {
+		return;
 	}
+	if (tunnelled && has_cilium_policies(report->query->store))
+		note(report,
+		     "To Cilium's policies a forwarded client is the world, at no particular address.");
 }
 
 /* The name that was asked about, and those under which the source has looked the address up. */

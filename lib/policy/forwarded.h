@@ -1,14 +1,13 @@
 /*
- * A node that forwards an outside client to a backend on another node gives it its own address, so
- * to Weft's policy the client is that node. Cilium's tunnel still labels it as the world.
+ * A node that forwards an outside client to a pod on another node gives it its own address. In the
+ * overlay, Cilium's rules still take such a client for the world. All others see the node.
  */
 #pragma once
 
 #include "lib/kube/objects/objects.h"
 
-/* The first ingress rule that therefore judges such a client otherwise than Cilium, or NULL. */
-const struct kube_rule *forwarded_differing_rule(const struct kube_policy_spec *spec);
+/* Whether the rule goes by forwarded_matches(), and not by the node's address and labels. */
+bool forwarded_is_world_to(const struct kube_rule *rule);
 
-/* False if the Service forwards no outside client, or cannot select a subject of that spec. */
-bool forwarded_may_reach(const struct kube_service *service, const struct kube_policy *policy,
-			 const struct kube_policy_spec *spec);
+/* Whether its peers cover all the world. The client's address is lost, so exceptions miss it. */
+bool forwarded_matches(const struct kube_rule *rule, enum family family);

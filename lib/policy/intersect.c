@@ -4,6 +4,30 @@
  */
 #include "lib/policy/intersect.h"
 
+static bool has_forwarded(const struct class_entries *version)
+{
+	for (size_t i = 0; i < version->fallback.count; i++) {
+		if (version->fallback.items[i].key.variant == VARIANT_FORWARDED_V4)
+			return true;
+	}
+	return false;
+}
+
+/* Spells out that a version treats forwarded clients as it treats their nodes. */
+static void add_forwarded(struct rule_entries *entries)
+{
+	for (size_t i = 0, count = entries->count; i < count; i++) {
+		struct rule_entry entry = entries->items[i];
+
+		if (entry.key.variant != VARIANT_WHOLE)
+			continue;
+		entry.key.variant = VARIANT_FORWARDED_V4;
+		must_push(entries, entry);
+		entry.key.variant = VARIANT_FORWARDED_V6;
+		must_push(entries, entry);
+	}
+}
+
 static void prepare(struct rule_entries *entries, struct rule_entries *keys)
 {
 	for (size_t i = 0; i < entries->count; i++) {
@@ -46,6 +70,10 @@ static uint32_t decision_of(const struct class_entries *version, struct rule_key
 void entries_intersect(struct class_entries versions[2], uint32_t missing, struct rule_entries *out)
 {
 	for (int i = 0; i < 2; i++) {
+		if (!has_forwarded(&versions[i]) && has_forwarded(&versions[!i])) {
+			add_forwarded(&versions[i].own);
+			add_forwarded(&versions[i].fallback);
+		}
 		prepare(&versions[i].own, out);
 		prepare(&versions[i].fallback, out);
 	}

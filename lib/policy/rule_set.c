@@ -5,6 +5,7 @@
 #include "lib/base/addr.h"
 #include "lib/base/intern.h"
 #include "lib/policy/digest.h"
+#include "lib/policy/forwarded.h"
 
 static bool policies_name_port(const struct applied_policies *policies, const char *name)
 {
@@ -28,6 +29,7 @@ struct rule_set rule_set_select(const struct store *store, const struct policy_s
 	struct rule_set set = { .direction = direction };
 
 	set.pods_look_outside = settings->shared_pod_ranges || !settings->pod_range_count;
+	set.has_tunnel_clients = direction == INGRESS && !settings->shared_pod_ranges;
 	set.enforcement = policies_select(store, settings, subject, direction, &set.policies);
 	for (size_t i = 0; direction == INGRESS && pod && i < pod->port_count; i++) {
 		if (pod->ports[i].name[0] && policies_name_port(&set.policies, pod->ports[i].name))
@@ -160,6 +162,8 @@ static void add_rules(struct rule_set *set, struct hash_index *selectors,
 		}
 		if (rule->peer_count && names_are_outside(rule->peers) && !set->outside)
 			add_outside_selector(set, selectors);
+		if (set->has_tunnel_clients && added.peers && forwarded_is_world_to(rule))
+			set->tells_forwarded |= added.peers->has_nodes || added.peers->has_networks;
 		added.decision = decisions_get(decisions, &ref, 1);
 		must_push(&set->rules, added);
 	}
@@ -200,7 +204,8 @@ static uint64_t digest_rule(uint64_t digest, const struct set_rule *rule)
 
 static uint64_t digest_set(const struct rule_set *set)
 {
-	uint64_t digest = digest_number(DIGEST_START, set->direction << 8 | set->enforcement);
+	uint64_t digest = digest_number(
+		DIGEST_START, set->tells_forwarded << 16 | set->direction << 8 | set->enforcement);
 
 	digest = digest_number(digest, (uint64_t)set->trial_isolation << 32 | set->isolation);
 	for (size_t i = 0; i < set->rules.count; i++)

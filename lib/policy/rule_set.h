@@ -21,7 +21,8 @@ struct rule_set {
 	enum enforcement enforcement;
 	struct applied_policies policies;
 	ARRAY(, struct kube_pod_port) own_ports; /* the pod's ports that ingress rules name */
-	bool pods_look_outside; /* no range of addresses tells pods from the world */
+	bool pods_look_outside;	 /* no range of addresses tells pods from the world */
+	bool has_tunnel_clients; /* it is for ingress in the overlay */
 
 	/* What rule_set_build() derives from it. */
 	bool built;
@@ -29,9 +30,10 @@ struct rule_set {
 	ARRAY(, struct peer_selector *) selectors;
 	struct peer_selector *outside; /* one of those, if a rule has Cilium's DNS names */
 	bool selects_pods;
-	bool omits_filters; /* only in a copy, for VARIANT_UNFILTERED */
-	bool restricts;	    /* a Deny or Pass rule has a selector */
-	uint32_t isolation; /* the decision when no rule accepts; 0 if the pod is not isolated */
+	bool tells_forwarded; /* a rule may tell a forwarded client from its node */
+	bool omits_filters;   /* only in a copy, for VARIANT_UNFILTERED */
+	bool restricts;	      /* a Deny or Pass rule has a selector */
+	uint32_t isolation;   /* the decision when no rule accepts; 0 if the pod is not isolated */
 	uint32_t trial_isolation; /* the same if the dry runs were enforced */
 	bool has_references;	  /* it depends on objects that lib/policy/resolve.h reads */
 	uint64_t digest;	  /* of all that the compiler reads */

@@ -352,6 +352,7 @@ static void build(struct frame *frame, const char *description, uint8_t default_
 	frame->size = frame->l4_off + l4.size;
 	frame->quoted_check_off = l4.quoted_check_off ? frame->l4_off + l4.quoted_check_off : 0;
 	frame->tuple = recipe.tuple;
+	frame->from_world = has_word(&recipe, "world");
 }
 
 void frame_build(struct frame *frame, const char *description, uint8_t default_ttl)
@@ -377,6 +378,7 @@ void frame_wrap(struct frame *frame, const char *from, const char *to, uint16_t 
 	memmove(frame->bytes + TUNNEL_OVERHEAD, frame->bytes, frame->size);
 	memset(frame->bytes, 0, TUNNEL_OVERHEAD);
 	memcpy(frame->bytes + TUNNEL_OVERHEAD, macs, sizeof(macs));
+	frame->bytes[TUNNEL_OVERHEAD + 11] |= frame->from_world;
 	put16(frame->bytes + 12, 0x0800);
 	build_ipv4(frame->bytes + ETHERNET_SIZE, &recipe, &l4, 64);
 	put16(udp, source_port);

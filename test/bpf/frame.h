@@ -7,6 +7,7 @@
  *	toobig router > n1 mtu=1300 : tcp n1:5 > x:80 A		and refused, prohibited, expired
  *
  * Unless told otherwise, both ends of a TCP connection start at 1000 and send no data.
+ * With the word "world", the tunnel marks the packet as an outside client's.
  * Hosts are named in frame.c. The port "$" is frame_port.
  */
 #pragma once
@@ -26,6 +27,7 @@ struct frame {
 	size_t l4_off;
 	size_t quoted_check_off; /* of an ICMP error that quotes TCP or UDP; otherwise 0 */
 	struct tuple tuple;
+	bool from_world;
 	uint8_t bytes[FRAME_MAX];
 };
 

@@ -173,6 +173,7 @@ static void address_expected(struct frame *expected, const struct step *step,
 		break;
 	case TO_DEVICE:
 		set_macs(expected, gateway_mac, tunnel_source_mac);
+		expected->bytes[11] |= expected->from_world;
 		break;
 	case TO_LOOPBACK:
 		set_macs(expected, (uint8_t[6]){}, entrance->source_mac);

@@ -29,6 +29,26 @@ static void allow_all_but_b(void)
 	rig_rule(SET_IN, "b", 0, 0, DECISION(VERDICT_DENY, 9));
 }
 
+static void allow_n2_in(void)
+{
+	rig_rule(SET_IN, "n2", 0, 0, ALLOW);
+}
+
+static void allow_the_world_port_81(void)
+{
+	struct rule_key key = { RULE_BITS_CLASS, SET_IN,
+				.variant = frame_family == FAMILY_V4 ? VARIANT_FORWARDED_V4
+								     : VARIANT_FORWARDED_V6 };
+	uint32_t isolated = DECISION(VERDICT_ISOLATED, 0), allow = ALLOW;
+
+	assert_int_equal(table_put(rig, TABLE_RULES, &key, &isolated), 0);
+	key.bits = RULE_BITS_PORT;
+	key.proto = IPPROTO_UDP;
+	key.port[1] = 81;
+	assert_int_equal(table_put(rig, TABLE_RULES, &key, &allow), 0);
+	datapath_commit(rig);
+}
+
 static void deny_a_itself(void)
 {
 	rig_rule(SET_IN, "a", 0, 0, DECISION(VERDICT_DENY, 9));
@@ -167,7 +187,7 @@ static const struct script scripts[] = {
 	       SEND(FROM_WIRE, "udp y:5 > n1:6", UNTOUCHED)),
 	SCRIPT("a connection from before encryption is refused too, and XDP leaves it to tc",
 	       THEN(allow_cleartext_without_a_key),
-	       SEND_AS(FROM_WIRE, "udp x:5 > lb:82", TO_N2, "udp n1:? > c:8080"),
+	       SEND_AS(FROM_WIRE, "udp x:5 > lb:82", TO_N2, "udp n1:? > c:8080 world"),
 	       SEND(FROM_DEVICE, "udp c:8080 > n1:$", DROPPED),
 	       THEN(require_encryption),
 	       DROP(FROM_WIRE, "udp x:5 > lb:82", NO_ENCRYPTION_KEY),
@@ -231,6 +251,21 @@ static const struct script scripts[] = {
 	       DROP(FROM_B, "udp b:5 > a:6 first", POLICY_DENIED),
 	       DROP(FROM_B, "udp b:5 > a:6 later", POLICY_DENIED),
 	       DROP(FROM_B, "udp b:5 > x:6 later", FIRST_LOGICAL_DATAGRAM_FRAGMENT_NOT_FOUND)),
+	SCRIPT("a forwarded client is its node until the rules tell them apart, and stays the world",
+	       THEN(isolate_a), THEN(allow_n2_in),
+	       SEND(FROM_N2, "udp n2:5 > a:80 world", TO_A),
+	       SEND(FROM_N2, "udp n2:6 > a:80", TO_A),
+	       THEN(allow_the_world_port_81),
+	       DROP(FROM_A, "udp a:80 > n2:5", POLICY_DENIED),
+	       DROP(FROM_DEVICE, "udp n2:5 > a:80 world", POLICY_DENIED),
+	       SEND(FROM_N2, "udp n2:6 > a:80", TO_A),
+	       SEND(FROM_N2, "udp n2:7 > a:81 world", TO_A),
+	       SEND(FROM_A, "udp a:81 > n2:7", TO_N2),
+	       SEND(FROM_N2, "udp n2:8 > a:80 world", UNTOUCHED),
+	       DROP(FROM_DEVICE, "udp n2:8 > a:80 world", POLICY_DENIED),
+	       DROP(FROM_DEVICE, "udp n2:9 > a:80 first world", POLICY_DENIED),
+	       SEND(FROM_DEVICE, "udp n2:10 > a:81 world", DROPPED),
+	       SEND(FROM_DEVICE, "udp n2:11 > a:80", DROPPED)),
 	SCRIPT("source routes are refused",
 	       DROP(FROM_A, "udp a:5 > b:6 routed", INVALID_PACKET_DROPPED),
 	       DROP(FORWARDED_TO_A, "udp x:5 > a:6 routed", INVALID_PACKET_DROPPED)),

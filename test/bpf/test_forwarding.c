@@ -79,7 +79,7 @@ static const struct script scripts[] = {
 	       SEND(FROM_WIRE, "refused x > n1 : udp n1:5 > x:6", UNTOUCHED),
 	       SEND(HOST_TO_WIRE, "refused n1 > x : udp x:5 > n1:6", UNTOUCHED)),
 	SCRIPT("what the stack forwards into the tunnel gets a source that this node owns",
-	       SEND_AS(FORWARDED_TO_TUNNEL, "tcp x:40000 > c:80 S", TO_DEVICE, "tcp n1:40000 > c:80 S"),
+	       SEND_AS(FORWARDED_TO_TUNNEL, "tcp x:40000 > c:80 S", TO_DEVICE, "tcp n1:40000 > c:80 S world"),
 	       DROP(FORWARDED_TO_TUNNEL, "tcp a:40000 > c:80 S", INVALID_SOURCE_IP),
 	       DROP(FORWARDED_TO_A, "tcp b:40000 > a:80 S", INVALID_SOURCE_IP)),
 	SCRIPT("a tunnelled packet from the wrong node is not delivered, even on a known flow",

@@ -217,7 +217,7 @@ static void xdp_sends_a_known_flow_only_to_its_backend(void)
 
 	rig_service("lb", 80, IPPROTO_UDP, "c:8080", (struct frontend_value){});
 	step_run(&(struct step)SEND_AS(FROM_WIRE, "udp x:40000 > lb:80", TO_N2,
-				       "udp n1:40000 > c:8080"));
+				       "udp n1:40000 > c:8080 world"));
 	for (int round = 0; round < ROUNDS; round++) {
 		struct frame frame, in;
 		int action;

@@ -119,29 +119,6 @@ def test_what_needs_a_proxy_allows_nothing_and_is_reported(lab):
     assert f"DIFFERS  CiliumNetworkPolicy l7/http\n         {said}" in done.stdout
 
 
-def test_check_names_the_service_that_forwards_the_world(lab):
-    def report(*services):
-        lab.apply(list(services))
-        argv = ROOT / "build/weft", "policy", "check", "-n", "edge"
-        return lab.run("control", *argv, env=lab.control.client_environment(), check=False).stdout
-
-    def service(name, app, **spec):
-        return manifests.service(name, {"app": app}, type="NodePort", **spec)
-
-    subject = {"matchLabels": {"app": "door"}}
-    world = cilium_policy(
-        "edge/in", endpointSelector=subject, ingress=[{"fromEntities": ["world"]}]
-    )
-    assert "SAME     CiliumNetworkPolicy edge/in" in report(
-        world,
-        manifests.service("edge/inner", {"app": "door"}),
-        service("edge/local", "door", externalTrafficPolicy="Local"),
-        service("edge/other", "other"),
-        service("elsewhere/door", "door"),
-    )
-    assert "Local on the Service edge/door." in report(service("edge/door", "door"))
-
-
 def test_policy_cilium_audit_drops_nothing(lab):
     client, web = lab.add_pod("dry/client", "node2"), lab.add_pod("dry/web", "node1")
     serve(lab, web, 80)

@@ -165,18 +165,6 @@ spec: {podSelector: {}, policyTypes: [Egress], egress: [{}]}
         (policy("ingress: [{}]", subject="nodeSelector: {}"), "no host firewall"),
         (policy(endpoints("pod-template-hash: x")), "Cilium ignores by default"),
         (policy(endpoints("kubernetes.io/cluster-service: 'true'")), "Cilium ignores by default"),
-        (policy("ingress: [{fromEntities: [world]}]"), "not as world"),
-        (policy("ingress: [{fromCIDR: [0.0.0.0/0]}]"), "not as world"),
-        (policy("ingress: [{fromEntities: [cluster]}]"), "not as world"),
-        (
-            policy("ingress: [{fromEntities: [world]}, {fromNodes: [{matchLabels: {a: b}}]}]"),
-            "not as world",
-        ),
-        (policy(f"ingress: [{{fromEntities: [world]}}, {{{PORT}}}]"), "not as world"),
-        (
-            policy("ingress: [{fromEntities: [all]}], ingressDeny: [{fromEntities: [world]}]"),
-            "ingressDeny[0]: an outside",
-        ),
         (policy("egress: [{toEntities: [host], toCIDR: [10.0.0.0/8]}]"), "an item of its own"),
         (policy("egress: [{toEntities: [host], toPort: []}]"), 'did you mean "toPorts"'),
         ("{apiVersion: projectcalico.org/v3, kind: NetworkPolicy}", "does not enforce this kind"),
@@ -192,14 +180,45 @@ def test_check_says_why_a_policy_differs(text, why):
 @pytest.mark.parametrize(
     "rules",
     [
-        "ingress: [{fromEntities: [world, cluster]}]",
-        f"ingress: [{{fromEntities: [world], {PORT}}}, {{fromEntities: [remote-node], {PORT}}}]",
+        "ingress: [{fromEntities: [world]}]",
         "ingress: [{fromEntities: [host]}, {fromCIDR: [192.0.2.0/24]}, {fromEndpoints: [{}]}]",
         endpoints("app.kubernetes.io/name: a"),
     ],
 )
 def test_check_finds_no_difference_where_there_is_none(rules):
     assert weft("policy", "check", "-", text=policy(rules)).returncode == 0
+
+
+DOOR = """
+kind: Service
+metadata: {name: door}
+spec: {type: NodePort, selector: {app: me}, ports: [{port: 80, nodePort: 30080}]}
+---
+"""
+BY_NODE_ADDRESS = """
+kind: NetworkPolicy
+metadata: {name: p}
+spec: {podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.2/32}}]}]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        (policy("ingress: [{fromEntities: [world]}]"), 0),
+        (policy("ingress: [{fromCIDR: [0.0.0.0/0]}]"), 0),
+        (policy("ingress: [{fromEntities: [world-ipv6]}]"), 1),
+        (policy("ingress: [{fromEntities: [cluster]}]"), 1),
+        (policy("ingress: [{fromCIDR: [192.0.2.0/24, 10.0.0.0/8]}]"), 1),
+        (policy("ingress: [{fromEntities: [all]}], ingressDeny: [{fromEntities: [world]}]"), 1),
+        (BY_NODE_ADDRESS, 0),
+    ],
+)
+def test_a_forwarded_client_is_the_world_to_ciliums_kinds_alone(text, status):
+    question = "--from", "192.0.2.1", "--to", "10.0.0.2", "--port", "30080"
+    done = weft("explain", "-f", "-", *question, text=CLUSTER + DOOR + text)
+    assert (done.returncode, done.stderr) == (status, ""), done.stdout
+    assert "see the address of n2" in done.stdout
 
 
 def test_check_exits_0_if_all_are_the_same_and_2_without_an_answer():

@@ -267,7 +267,7 @@ uint32_t rig_set(const struct rig *rig, int slot, enum direction direction)
 
 /* Most of the random test's time is spent here, so lengths that no rule has are not looked up. */
 static const struct rig_entry *longest_rule(const struct rig *rig, uint32_t set, uint32_t class,
-					    uint8_t protocol, uint16_t port)
+					    uint32_t variant, uint8_t protocol, uint16_t port)
 {
 	uint32_t lengths = (rig->rule_lengths[length_slot(set, class, protocol)] & ~1U) |
 			   (rig->rule_lengths[length_slot(set, class, 0)] & 1U);
@@ -276,7 +276,11 @@ static const struct rig_entry *longest_rule(const struct rig *rig, uint32_t set,
 	while (lengths && !entry) {
 		uint32_t longest = 31 - __builtin_clz(lengths), bits = RULE_BITS_CLASS + longest;
 		uint16_t masked = port & 0xffffU << (RULE_BITS_PORT - bits);
-		struct rule_key key = { bits, set, class, .proto = longest ? protocol : 0,
+		struct rule_key key = { bits,
+					set,
+					class,
+					variant,
+					.proto = longest ? protocol : 0,
 					.port = { masked >> 8, masked & 0xff } };
 
 		entry = entry_find(rig, TABLE_RULES, &key);
@@ -293,12 +297,23 @@ uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t
 	if (set == RULE_SET_NONE)
 		return DECISION(VERDICT_ALLOW, 0);
 	if (class == CLASS_HOST) {
-		entry = longest_rule(rig, set, class, protocol, port);
+		entry = longest_rule(rig, set, class, VARIANT_WHOLE, protocol, port);
 		return entry ? entry->value : DECISION(VERDICT_ALLOW, 0);
 	}
-	entry = longest_rule(rig, set, class, protocol, port)
-			?: longest_rule(rig, set, CLASS_ANY, protocol, port);
+	entry = longest_rule(rig, set, class, VARIANT_WHOLE, protocol, port)
+			?: longest_rule(rig, set, CLASS_ANY, VARIANT_WHOLE, protocol, port);
 	return entry ? entry->value : DECISION(VERDICT_ISOLATED, 0);
+}
+
+uint32_t rig_decide_forwarded(const struct rig *rig, uint32_t set, uint32_t class,
+			      enum family family, uint8_t protocol, uint16_t port)
+{
+	uint32_t variant = family == FAMILY_V4 ? VARIANT_FORWARDED_V4 : VARIANT_FORWARDED_V6;
+	const struct rig_entry *entry =
+		longest_rule(rig, set, class, variant, protocol, port)
+			?: longest_rule(rig, set, CLASS_ANY, variant, protocol, port);
+
+	return entry ? entry->value : rig_decide(rig, set, class, protocol, port);
 }
 
 static int rebind(void *owner, const struct policy_binding *binding)

@@ -80,6 +80,8 @@ uint32_t rig_class(const struct rig *rig, const struct ip_addr *peer);
 uint32_t rig_set(const struct rig *rig, int slot, enum direction direction);
 uint32_t rig_decide(const struct rig *rig, uint32_t set, uint32_t class, uint8_t protocol,
 		    uint16_t port);
+uint32_t rig_decide_forwarded(const struct rig *rig, uint32_t set, uint32_t class,
+			      enum family family, uint8_t protocol, uint16_t port);
 
 /* The tables as the reconciler sees them, for meddling. */
 struct policy_tables rig_tables(struct rig *rig);

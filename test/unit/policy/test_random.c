@@ -22,12 +22,16 @@
 #define STEPS 40
 #define REMOTE_PODS 4
 
-/* The local pods come first, and the last two are addresses of the host that its Node lacks. */
+/*
+ * The local pods come first. The list ends with two addresses of the host that its Node lacks, and
+ * then those under which other nodes forward outside clients.
+ */
 static const char *const peer_texts[] = {
 	"10.244.1.1",	   "10.244.1.2",      "10.244.1.3",    "10.244.1.4",  "10.244.2.1",
 	"10.244.2.2",	   "10.244.2.3",      "10.244.2.4",    "10.244.9.9",  "10.250.0.9",
 	"10.224.0.1",	   "10.224.0.2",      "192.0.2.1",     "2001:db8::1", "fd00:244:0:1::1",
-	"fd00:244:0:2::1", "fd00:244:0:2::4", "169.254.20.10", "172.17.0.1",
+	"fd00:244:0:2::1", "fd00:244:0:2::4", "169.254.20.10", "172.17.0.1",  "10.224.0.2",
+	"2001:db8::1",
 };
 
 static const struct {
@@ -40,6 +44,7 @@ static const struct {
 };
 
 #define PEERS ARRAY_SIZE(peer_texts)
+#define FIRST_FORWARDED (PEERS - 2)
 #define SIDES (RIG_PODS * DIRECTION_COUNT)
 
 /* A side is a pod and a direction. Each element has a bit for every verdict seen. */
@@ -65,13 +70,30 @@ static uint32_t side_set(const struct world *world, size_t side)
 	return rig_set(world->rig, side / DIRECTION_COUNT, side % DIRECTION_COUNT);
 }
 
+static bool is_forwarded(const struct world *world, size_t side, size_t peer)
+{
+	return peer >= FIRST_FORWARDED && side % DIRECTION_COUNT == INGRESS &&
+	       !world->rig->settings.shared_pod_ranges;
+}
+
+static uint32_t decide(const struct world *world, size_t side, size_t peer, uint32_t class,
+		       uint8_t protocol, uint16_t port)
+{
+	uint32_t set = side_set(world, side);
+
+	if (!is_forwarded(world, side, peer))
+		return rig_decide(world->rig, set, class, protocol, port);
+	return rig_decide_forwarded(world->rig, set, class, addr_family(&world->peers[peer]),
+				    protocol, port);
+}
+
 static void observe(const struct world *world, size_t side, size_t peer, uint32_t class,
 		    struct verdicts *seen)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(traffic); i++)
 		seen->of[side][peer][i] |=
-			1 << DECISION_VERDICT(rig_decide(world->rig, side_set(world, side), class,
-							 traffic[i].protocol, traffic[i].port));
+			1 << DECISION_VERDICT(decide(world, side, peer, class, traffic[i].protocol,
+						     traffic[i].port));
 }
 
 static bool end_passes(const struct rig *rig, int slot, enum direction direction, uint32_t class,
@@ -178,7 +200,7 @@ static void check_names(const struct world *world, uint32_t decision,
 
 static struct evaluation evaluate_side(const struct rig *rig, size_t side,
 				       const struct flow_end *own, const struct flow_end *other,
-				       size_t kind)
+				       size_t kind, bool forwarded)
 {
 	enum direction direction = side % DIRECTION_COUNT;
 	struct connection connection = { direction == EGRESS ? *own : *other,
@@ -186,7 +208,7 @@ static struct evaluation evaluate_side(const struct rig *rig, size_t side,
 					 addr_family(&other->addr),
 					 traffic[kind].protocol,
 					 traffic[kind].port,
-					 .from_own_node = false };
+					 .forwarded = forwarded };
 	struct evaluation evaluation;
 
 	evaluate(rig->store, &rig->settings, &connection, direction, &evaluation);
@@ -198,16 +220,17 @@ static void check_pair(struct world *world, size_t side, size_t peer, bool exact
 {
 	const struct rig *rig = world->rig;
 	const struct rig_pod *pod = &rig->pods[side / DIRECTION_COUNT];
-	uint32_t set = side_set(world, side), class = rig_class(rig, &world->peers[peer]);
+	uint32_t class = rig_class(rig, &world->peers[peer]);
 	bool stale, any_passes = false;
 	struct flow_end other = end_of(world, &world->peers[peer], &stale);
 	struct flow_end own = end_of(world, &pod->sandbox.addr[FAMILY_V4], &stale);
 
 	for (size_t i = 0; i < ARRAY_SIZE(traffic) && (exact || !stale); i++) {
 		uint32_t decision =
-			rig_decide(rig, set, class, traffic[i].protocol, traffic[i].port);
+			decide(world, side, peer, class, traffic[i].protocol, traffic[i].port);
 		enum verdict verdict = DECISION_VERDICT(decision);
-		struct evaluation evaluation = evaluate_side(rig, side, &own, &other, i);
+		struct evaluation evaluation =
+			evaluate_side(rig, side, &own, &other, i, is_forwarded(world, side, peer));
 
 		if (exact ? verdict != evaluation.verdict
 			  : verdict <= VERDICT_AUDIT && evaluation.verdict > VERDICT_AUDIT)
@@ -222,8 +245,8 @@ static void check_pair(struct world *world, size_t side, size_t peer, bool exact
 		any_passes |= verdict <= VERDICT_AUDIT;
 	}
 	if (any_passes)
-		assert_true(DECISION_VERDICT(rig_decide(rig, set, class, RULE_PROTO_FRAGMENT, 0)) <=
-			    VERDICT_AUDIT);
+		assert_true(DECISION_VERDICT(decide(world, side, peer, class, RULE_PROTO_FRAGMENT,
+						    0)) <= VERDICT_AUDIT);
 }
 
 static void check_own_node(const struct world *world, int slot)
@@ -552,7 +575,7 @@ static void accept_version(struct world *world)
 
 			for (size_t i = 0; i < ARRAY_SIZE(traffic); i++) {
 				struct evaluation evaluation =
-					evaluate_side(rig, side, &own, &other, i);
+					evaluate_side(rig, side, &own, &other, i, false);
 
 				world->before.of[side][peer][i] |= 1 << evaluation.verdict;
 				applied_policies_clear(&evaluation.policies);

@@ -6,7 +6,6 @@
 #include "lib/kube/manifest/files.h"
 #include "lib/kube/manifest/other_kinds.h"
 #include "lib/policy/differences.h"
-#include "lib/policy/forwarded.h"
 #include "lib/policy/must.h"
 #include "tools/cli/cluster/objects.h"
 
@@ -20,15 +19,10 @@ enum check_exit {
 #define BLOCK_NOTE \
 	"an ipBlock also matches the pods and nodes in its range, unlike Cilium's default"
 
-#define FORWARDED_TEXT \
-	"an outside client that another node forwards counts as that node, and not as world"
-
 struct check {
 	enum decode_source source;
 	cJSON *policies;
 	int differing;
-	struct manifest services;
-	bool knows_services; /* those are all of the cluster's */
 };
 
 static const struct cli_option options[] = {
@@ -54,41 +48,7 @@ static bool has_block(const struct kube_rules *rules)
 	return false;
 }
 
-static const struct kube_object *forwarding_service(const struct check *check,
-						    const struct kube_policy *policy,
-						    const struct kube_policy_spec *spec)
-{
-	for (size_t i = 0; i < check->services.count; i++) {
-		if (forwarded_may_reach(kube_as_service(check->services.objects[i]), policy, spec))
-			return check->services.objects[i];
-	}
-	return NULL;
-}
-
-/* Only a cluster can show that no Service forwards clients: a chart may add one to any manifests.
- */
-static void judge_forwarded(const struct check *check, const struct kube_policy *policy,
-			    const struct kube_policy_spec *spec, cJSON *differences)
-{
-	const struct kube_rule *rule = forwarded_differing_rule(spec);
-	const struct kube_object *service = rule ? forwarding_service(check, policy, spec) : NULL;
-	AUTO(free) char *text = NULL;
-
-	if (!rule || (check->knows_services && !service))
-		return;
-	if (service)
-		text = text_printf("%s: %s. Set externalTrafficPolicy: Local on the Service %s/%s.",
-				   rule->place ?: "ingress", FORWARDED_TEXT, service->namespace,
-				   service->name);
-	else
-		text = text_printf(
-			"%s: %s. That matters only behind a Service with externalTrafficPolicy: Cluster, and the cluster's Services were not read.",
-			rule->place ?: "ingress", FORWARDED_TEXT);
-	add_text(differences, must(text));
-}
-
-static void judge(const struct check *check, const struct kube_policy *policy, cJSON *differences,
-		  cJSON *notes)
+static void judge(const struct kube_policy *policy, cJSON *differences, cJSON *notes)
 {
 	AUTO(cJSON_Delete) cJSON *found = policy_differences(policy);
 	const cJSON *text;
@@ -97,8 +57,6 @@ static void judge(const struct check *check, const struct kube_policy *policy, c
 		add_text(differences, policy->meta.error);
 	cJSON_ArrayForEach(text, found)
 		add_text(differences, text->valuestring);
-	for (size_t i = 0; i < policy->spec_count; i++)
-		judge_forwarded(check, policy, &policy->specs[i], differences);
 	for (size_t i = 0; i < policy->remark_count; i++) {
 		if (!policy->remarks[i].differs)
 			add_text(notes, policy->remarks[i].text);
@@ -145,7 +103,7 @@ static int visit(void *context, const struct manifest_document *document, struct
 	else if (kind < 0 || kube_decode(&object, kind, document->json, check->source, &problem))
 		add_text(differences, problem.message);
 	else
-		judge(check, kube_as_policy(object), differences, notes);
+		judge(kube_as_policy(object), differences, notes);
 	cJSON_AddBoolToObject(json, "same", !differences->child);
 	cJSON_AddItemToArray(check->policies, json);
 	check->differing += differences->child != NULL;
@@ -169,27 +127,15 @@ static int check_files(const struct cli *cli, struct check *check)
 	return check->policies->child ? 0 : fail(-ENOENT, "the manifests hold no network policy");
 }
 
-static int keep_service(void *context, const struct manifest_document *document,
-			struct parse_error *error)
-{
-	AUTO(kube_object_unref) const struct kube_object *service = NULL;
-	struct check *check = context;
-	int err = kube_decode(&service, KUBE_SERVICE, document->json, DECODE_API, error);
-
-	return err ?: manifest_add(&check->services, service);
-}
-
 static int check_cluster(const struct cli *cli, struct check *check)
 {
 	AUTO(object_reader_close)
-	struct object_reader reader = { .visit = keep_service, .context = check };
+	struct object_reader reader = { .visit = visit, .context = check };
 	int err = object_reader_open(&reader, cli);
 
 	if (err)
 		return err;
 	check->source = DECODE_API;
-	check->knows_services = object_reader_list(&reader, KUBE_SERVICE, NULL) == 0;
-	reader.visit = visit;
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT && !err; kind++) {
 		const char *namespace =
 			kube_kinds[kind].namespaced ? cli_value(cli, "namespace") : NULL;
@@ -197,7 +143,6 @@ static int check_cluster(const struct cli *cli, struct check *check)
 		if (KUBE_BIT(kind) & KUBE_POLICY_KINDS)
 			err = object_reader_list(&reader, kind, namespace);
 	}
-	manifest_clear(&check->services);
 	return err ? fail(err, "%s", reader.error.message) : 0;
 }
 
