@@ -6,6 +6,7 @@ WEFT_SEEDS=N runs more seeds.
 import collections
 import contextlib
 import dataclasses
+import errno
 import functools
 import ipaddress
 import json
@@ -302,7 +303,11 @@ class Volley:
         init = struct.pack("!BBHIIHHI", 1, 0, 20, tag, 65535, 1, 1, tag)
         packet = struct.pack("!HHII", 20000 + tag, probe.port, 0, 0) + init
         with self.lab.socket(probe.source, probe.family, socket.SOCK_RAW, SCTP) as raw:
-            raw.sendto(packet, (probe.address, 0))
+            try:
+                raw.sendto(packet, (probe.address, 0))
+            except OSError as error:
+                # A raw IPv6 socket is told when a filter on its own host drops its packet.
+                assert error.errno == errno.ENOBUFS and not probe.allowed, probe
 
     def collect(self, timeout_ms):
         events = self.poll.poll(timeout_ms)
