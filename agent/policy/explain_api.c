@@ -126,7 +126,7 @@ static void handle(struct api_request *request, void *context)
 	struct store *store = explainer->agent->store;
 
 	cluster_refresh(explainer->agent->cluster);
-	if (!store_synced(store, POLICY_KINDS | KUBE_BIT(KUBE_SERVICE) | KUBE_BIT(KUBE_SLICE))) {
+	if (!store_synced(store, POLICY_KINDS)) {
 		api_reply_error(request, API_UNAVAILABLE, "the cluster has not been read yet");
 		return;
 	}

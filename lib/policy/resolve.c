@@ -225,7 +225,7 @@ bool change_affects_references(const struct store *store, const struct kube_obje
 {
 	const struct kube_service *before = kube_as_service(old), *after = kube_as_service(new);
 
-	if ((new ?: old)->kind == KUBE_SLICE)
+	if (kube_as_slice(old) || kube_as_slice(new))
 		return slice_is_read(store, kube_as_slice(old)) ||
 		       slice_is_read(store, kube_as_slice(new));
 	return !before || !after || old->labels.items != new->labels.items ||

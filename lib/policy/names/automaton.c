@@ -127,10 +127,11 @@ static void add_tokens(struct automaton_builder *builder, const struct name_glob
 struct automaton_builder *automaton_builder_new(const struct rule_patterns *patterns, uint64_t salt)
 {
 	struct automaton_builder *builder = must(calloc(1, sizeof(*builder)));
-	struct rule_patterns sorted = {};
+	struct rule_patterns sorted = { .count = patterns->count };
 
-	for (size_t i = 0; i < patterns->count; i++)
-		must_push(&sorted, patterns->items[i]);
+	sorted.items = must(calloc(sorted.count + 1, sizeof(*sorted.items)));
+	for (size_t i = 0; i < sorted.count; i++)
+		sorted.items[i] = patterns->items[i];
 	array_sort_unique(sorted.items, sorted.count, pattern_compare);
 	for (size_t i = 0; i < sorted.count; i++) {
 		const struct name_glob *glob = &sorted.items[i].glob;
