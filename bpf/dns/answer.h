@@ -118,7 +118,7 @@ SUBPROG weft_alias_byte(const struct dns_name *name, __u32 index)
 	byte = name->text[at & 0xff];
 	in_domain = at + settings->domain_size - name->size;
 	if (in_domain < settings->domain_size &&
-	    byte != settings->domain[in_domain % NAME_DOMAIN_MAX])
+	    byte != (__u8)settings->domain[in_domain % NAME_DOMAIN_MAX])
 		return false;
 	if (index + 1 >= work->input.alias_size)
 		return true;
