@@ -177,7 +177,7 @@ check_limits_and_egress_gateway() {
 		'tc -s qdisc | grep -A 1 "^qdisc tbf" | grep -cE "Sent [0-9]{6,} bytes" | grep -x 2'
 	rm /tmp/manifests/egress.yaml
 	sed -i 's|annotations: {[^}]*}, ||' /tmp/manifests/client.yaml
-	check "the queue goes with the limits" on node1 sh -c '! ip link | grep weftq'
+	check "the queue goes with the limits" on node1 sh -c '! ip link | grep ee:77:65:66:74:03'
 }
 
 check_policies() {

@@ -22,6 +22,7 @@ MBIT = 4
 BOTH = {INGRESS: f"{MBIT}M", EGRESS: f"{MBIT}M"}
 STREAM = 5201
 SIZE = 60000
+QUEUE_MAC = "ee:77:65:66:74:03"
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,8 @@ def annotate(lab, pod, key, value, bits):
 
 
 def queues(lab, node="node1"):
-    return [link["ifname"] for link in lab.ip(node, "link show") if "weftq" in link["ifname"]]
+    """Not by name: a pod's own veth is named by a hash, which may begin like a queue's name."""
+    return [link["ifname"] for link in lab.ip(node, "link show") if link["address"] == QUEUE_MAC]
 
 
 def buckets(lab):
