@@ -40,7 +40,8 @@ test:
 	@tools/setup $(TEST_GROUPS)
 	@echo building
 	@+$(parallel_make) $(NETNS_NEEDS) $(UNIT_TESTS) $(BPF_TESTS)
-	@$(MAKE) --no-print-directory test-unit test-bpf test-netns
+	@+$(parallel_make) --output-sync=target test-unit test-bpf
+	@$(MAKE) --no-print-directory test-netns
 
 test-netns: $(NETNS_NEEDS)
 	$(PYTEST) -m 'not slow'
