@@ -103,6 +103,12 @@ struct conn_owner {
 	__u16 server;
 };
 
+/* Signs of trouble in what one direction of a TCP connection has sent. */
+struct tcp_counts {
+	__u32 retransmits;  /* in segments, as on the wire */
+	__u32 zero_windows; /* how often it closed its receive window */
+};
+
 /*
  * The fields before `packets` are the forwarding part: all that is needed to translate a packet and
  * send it on. The union holds what is stored once for the connection, half in each entry.

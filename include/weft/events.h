@@ -20,6 +20,15 @@ enum event_end {
 	END_REPLACED, /* its backend, pod or address went away */
 };
 
+/* How a TCP connection failed. Only its EVENT_END says. */
+enum tcp_failure {
+	FAILURE_NONE,
+	FAILURE_REFUSED,    /* a reset answered the SYN */
+	FAILURE_UNANSWERED, /* nothing did */
+	FAILURE_CLIENT_RESET,
+	FAILURE_SERVER_RESET,
+};
+
 #define TCP_FIN 0x01
 #define TCP_SYN 0x02
 #define TCP_RST 0x04

@@ -212,6 +212,12 @@ static void read_connection(struct flow *flow, const cJSON *connection)
 	flow->packets[1] = get_count(connection, "reply_packets");
 	flow->bytes[1] = get_count(connection, "reply_bytes");
 	flow->handshake_us = get_count(connection, "handshake_rtt_us");
+	flow->tcp[0].retransmits = get_count(connection, "retransmits");
+	flow->tcp[0].zero_windows = get_count(connection, "zero_windows");
+	flow->tcp[1].retransmits = get_count(connection, "reply_retransmits");
+	flow->tcp[1].zero_windows = get_count(connection, "reply_zero_windows");
+	flow->failure = get_word(connection, "failure", flow_failures, FAILURE_NONE);
+	flow->nearest = get_word(connection, "nearest_to", flow_nearest_ends, 0);
 	flow->reason = get_word(connection, "end", flow_ends, END_IDLE);
 }
 

@@ -209,6 +209,22 @@ static void add_policies(cJSON *json, const char *key, const struct flow_name *p
 	}
 }
 
+static void add_health(cJSON *connection, const struct flow *flow)
+{
+	for (size_t reply = 0; reply < 2; reply++) {
+		const struct tcp_counts *counts = &flow->tcp[reply];
+
+		if (counts->retransmits)
+			add_count(connection, reply ? "reply_retransmits" : "retransmits",
+				  counts->retransmits);
+		if (counts->zero_windows)
+			add_count(connection, reply ? "reply_zero_windows" : "zero_windows",
+				  counts->zero_windows);
+	}
+	add_text(connection, "failure", flow_word(flow_failures, flow->failure));
+	add_text(connection, "nearest_to", flow_word(flow_nearest_ends, flow->nearest));
+}
+
 static void add_connection(cJSON *json, const struct flow *flow)
 {
 	cJSON *connection = add(json, "connection", cJSON_CreateObject());
@@ -221,6 +237,7 @@ static void add_connection(cJSON *json, const struct flow *flow)
 	add_count(connection, "reply_bytes", flow->bytes[1]);
 	if (flow->handshake_us)
 		add_count(connection, "handshake_rtt_us", flow->handshake_us);
+	add_health(connection, flow);
 	if (flow->event == EVENT_END)
 		add_text(connection, "end", flow_word(flow_ends, flow->reason));
 }

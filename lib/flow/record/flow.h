@@ -30,6 +30,12 @@ enum flow_flag {
 	FLOW_ENCRYPTED = 1 << 7,
 };
 
+/* The ends of a TCP connection to which no node on its path is nearer than the one that reports. */
+enum flow_nearest {
+	NEAREST_CLIENT = 1 << 0,
+	NEAREST_SERVER = 1 << 1,
+};
+
 enum flow_slot {
 	FLOW_SOURCE,
 	FLOW_DESTINATION,
@@ -53,6 +59,7 @@ struct flow {
 	/* The source as the receiver sees it, and the destination as the sender wrote it. */
 	struct tuple other;
 
+	struct tcp_counts tcp[2]; /* forward and reply, since the start */
 	uint32_t handshake_us;
 	uint32_t dns_ttl;
 	uint16_t dns_type;
@@ -66,6 +73,8 @@ struct flow {
 	uint8_t tcp_flags;
 	uint8_t icmp_type;
 	uint8_t icmp_code;
+	uint8_t failure; /* enum tcp_failure */
+	uint8_t nearest; /* enum flow_nearest */
 };
 
 /* Drops the record's references, and leaves it without names. */
@@ -84,6 +93,8 @@ static inline bool flow_is_connection(const struct flow *flow)
 extern const char *const flow_events[];
 extern const char *const flow_verdicts[];
 extern const char *const flow_ends[];
+extern const char *const flow_failures[];
+extern const char *const flow_nearest_ends[];
 extern const char *const flow_drops[];
 extern const char *const flow_points[];	   /* by enum conn_via */
 extern const char *const flow_tcp_flags[]; /* by bit */

@@ -11,6 +11,9 @@
 const char *const flow_events[] = { "START", "UPDATE", "END", "DROP", "DNS", NULL };
 const char *const flow_verdicts[] = { "FORWARDED", "DROPPED", "AUDIT", NULL };
 const char *const flow_ends[] = { "IDLE", "FIN", "RESET", "UNANSWERED", "REPLACED", NULL };
+const char *const flow_failures[] = { "",  "REFUSED", "UNANSWERED", "CLIENT_RESET", "SERVER_RESET",
+				      NULL };
+const char *const flow_nearest_ends[] = { "", "CLIENT", "SERVER", "BOTH", NULL };
 const char *const flow_points[] = { "TO_STACK", "TO_ENDPOINT", "TO_OVERLAY", "TO_NETWORK", NULL };
 const char *const flow_tcp_flags[] = {
 	"FIN", "SYN", "RST", "PSH", "ACK", "URG", "ECE", "CWR", NULL

@@ -73,7 +73,8 @@ static void append_counts(char *cell, const struct flow *flow)
 
 	if (flow->event == EVENT_END)
 		append(cell, "%s end (%s) after", proto_text(flow->proto),
-		       flow_word(flow_ends, flow->reason));
+		       flow->failure ? flow_word(flow_failures, flow->failure)
+				     : flow_word(flow_ends, flow->reason));
 	else
 		append(cell, "%s open for", proto_text(flow->proto));
 	append(cell, " %s, sent %s, received %s, packets %" PRIu64 "/%" PRIu64,
@@ -82,6 +83,12 @@ static void append_counts(char *cell, const struct flow *flow)
 	       flow->packets[1]);
 	if (flow->handshake_us)
 		append(cell, ", handshake %.2f ms", flow->handshake_us / 1000.0);
+	if (flow->tcp[0].retransmits || flow->tcp[1].retransmits)
+		append(cell, ", retransmits %u/%u", flow->tcp[0].retransmits,
+		       flow->tcp[1].retransmits);
+	if (flow->tcp[0].zero_windows || flow->tcp[1].zero_windows)
+		append(cell, ", zero windows %u/%u", flow->tcp[0].zero_windows,
+		       flow->tcp[1].zero_windows);
 }
 
 static void describe(char *cell, const struct printer *printer, const struct flow *flow)
