@@ -33,7 +33,7 @@ WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_
 	conn->via = VIA_POD;
 	conn->ifindex = pod->ifindex;
 	mac_copy(conn->mac, pod->mac);
-	if (pod->flags & (ENDPOINT_CAPTURE | ENDPOINT_SHAPED))
+	if (pod->flags & ENDPOINT_THROUGH_VETH)
 		conn->flags |= CONN_CAPTURE;
 }
 

@@ -13,7 +13,7 @@ WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
 {
 	const struct endpoint_value *pod = endpoint_find(addr);
 
-	return pod && !(pod->flags & (ENDPOINT_CAPTURE | ENDPOINT_SHAPED));
+	return pod && !(pod->flags & ENDPOINT_THROUGH_VETH);
 }
 
 /*

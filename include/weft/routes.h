@@ -14,7 +14,10 @@ enum endpoint_flag {
 	ENDPOINT_NAME_RULES = 1 << 8,	 /* its egress set allows destinations by DNS name */
 	ENDPOINT_DNS_RULES = 1 << 9,	 /* it has rules about DNS queries */
 	ENDPOINT_DNS_FILTER = 1 << 10,	 /* some of which allow only certain names */
+	ENDPOINT_OBSERVED = 1 << 11, /* as ENDPOINT_CAPTURE, for the programs of bpf/tap.bpf.c */
 };
+
+#define ENDPOINT_THROUGH_VETH (ENDPOINT_CAPTURE | ENDPOINT_SHAPED | ENDPOINT_OBSERVED)
 
 /* No policy applies in this direction. */
 #define RULE_SET_NONE 0

@@ -300,7 +300,7 @@ int graph_add(struct flow_graph *graph, const struct flow *flow, const char *nod
 		error = add_one(graph, flow, EDGE_DROPPED);
 	if (flow->event == EVENT_DNS && flow->dns_rcode && !(flow->flags & FLOW_INGRESS))
 		error = add_one(graph, flow, EDGE_DNS_FAILURE);
-	if (!error && flow->event != EVENT_DNS && !reply)
+	if (!error && !flow_is_l7(flow) && !reply)
 		error = add_to_connection(graph, flow, node);
 	return error ? fail_errno(error, "cannot add up the flows") : 0;
 }

@@ -158,8 +158,8 @@ int observations_add(struct observations *observations, const struct flow *flow)
 	struct observed_connection *connection = NULL;
 	struct observed_peer *ends[2];
 
-	if (flow->event == EVENT_DNS || flow->flags & FLOW_REPLY ||
-	    addr_is_unset(&flow->tuple.saddr) || addr_is_unset(&flow->tuple.daddr))
+	if (flow_is_l7(flow) || flow->flags & FLOW_REPLY || addr_is_unset(&flow->tuple.saddr) ||
+	    addr_is_unset(&flow->tuple.daddr))
 		return 0;
 	ends[0] = peer_of(observations, flow->names[FLOW_SOURCE], &flow->tuple.saddr);
 	ends[1] = peer_of(observations, flow->names[FLOW_DESTINATION], &flow->tuple.daddr);

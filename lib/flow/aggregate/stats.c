@@ -29,11 +29,18 @@ enum label {
 	LABEL_RCODE,
 	LABEL_QTYPES,
 	LABEL_IPS,
+	LABEL_METHOD,
+	LABEL_HTTP_VERSION,
+	LABEL_STATUS,
+	LABEL_REPORTER,
+	LABEL_TLS_VERSION,
 };
 
-static const char *const label_names[] = { NULL,     "type",   "subtype",     "verdict", "protocol",
-					   "reason", "flag",   "family",      "port",	 "type",
-					   "rcode",  "qtypes", "ips_returned" };
+static const char *const label_names[] = { NULL,	   "type",   "subtype",	 "verdict",
+					   "protocol",	   "reason", "flag",	 "family",
+					   "port",	   "type",   "rcode",	 "qtypes",
+					   "ips_returned", "method", "protocol", "status",
+					   "reporter",	   "version" };
 
 enum family_id {
 	FLOWS,
@@ -44,6 +51,9 @@ enum family_id {
 	ICMP,
 	QUERIES,
 	RESPONSES,
+	HTTP_REQUESTS,
+	HTTP_DURATIONS,
+	TLS_HANDSHAKES,
 	FAMILIES
 };
 
@@ -85,13 +95,25 @@ static const struct {
 	  "DNS responses that this node's pods received.",
 	  true,
 	  { LABEL_RCODE, LABEL_QTYPES, LABEL_IPS } },
+	{ "hubble_http_requests_total",
+	  "HTTP requests that were answered, from or to pods that opted in.",
+	  true,
+	  { LABEL_METHOD, LABEL_HTTP_VERSION, LABEL_STATUS, LABEL_REPORTER } },
+	{ "hubble_http_request_duration_seconds",
+	  "Time from a request's headers to its response's.",
+	  true,
+	  { LABEL_METHOD, LABEL_REPORTER } },
+	{ "weft_tls_handshakes_total",
+	  "TLS handshakes from or to pods that opted in, by the version that the server chose.",
+	  true,
+	  { LABEL_TLS_VERSION, LABEL_REPORTER } },
 };
 
 /* Values of LABEL_PROTOCOL and LABEL_SUBTYPE beyond IP's and enum conn_via's. */
 enum {
-	PROTOCOL_DNS = 256,
-	SUBTYPE_DNS = VIA_UPLINK + 1,
-	SUBTYPE_NONE
+	PROTOCOL_DNS = 256, /* and then HTTP and TLS, as with events */
+	SUBTYPE_NONE = VIA_UPLINK + 1,
+	SUBTYPE_DNS /* likewise */
 };
 
 struct series_key {
@@ -105,6 +127,7 @@ struct series {
 	uint64_t count;
 	uint64_t used_ns;
 	struct flow_name *ends[2];
+	struct histogram *durations; /* only in HTTP_DURATIONS */
 };
 
 struct stats {
@@ -150,6 +173,7 @@ static void series_free(struct hash_node *node)
 
 	flow_name_unref(series->ends[0]);
 	flow_name_unref(series->ends[1]);
+	free(series->durations);
 	free(series);
 }
 
@@ -203,8 +227,8 @@ static struct series *find_or_add(struct family_series *all, const struct series
 	return series;
 }
 
-static void count(struct stats *stats, const struct flow *flow, enum family_id id,
-		  struct series_key *key)
+static struct series *count(struct stats *stats, const struct flow *flow, enum family_id id,
+			    struct series_key *key)
 {
 	struct series *series;
 
@@ -223,6 +247,7 @@ static void count(struct stats *stats, const struct flow *flow, enum family_id i
 		series->count++;
 		series->used_ns = flow->time_ns;
 	}
+	return series;
 }
 
 #define COUNT(id, ...) count(stats, flow, id, &(struct series_key){ .values = { __VA_ARGS__ } })
@@ -232,8 +257,6 @@ static void count_dns(struct stats *stats, const struct flow *flow)
 	const struct flow_name *message = flow->names[FLOW_MESSAGE];
 	uint32_t type = dns_type_is_known(flow->dns_type) ? (uint32_t)flow->dns_type : VALUE_OTHER;
 	uint32_t addresses = 0;
-
-	COUNT(FLOWS, EVENT_DNS, SUBTYPE_DNS, flow->verdict, PROTOCOL_DNS);
 
 	/* The server's node sees the same message, and a sum over nodes should count it once. */
 	if (flow->flags & FLOW_INGRESS)
@@ -248,13 +271,35 @@ static void count_dns(struct stats *stats, const struct flow *flow)
 	      type, addresses);
 }
 
+void stats_count_http(struct stats *stats, const struct flow *flow,
+		      const struct http_exchange *exchange)
+{
+	uint32_t reporter = !!(flow->flags & FLOW_INGRESS);
+	struct series *series = COUNT(HTTP_DURATIONS, exchange->known_method, reporter);
+
+	if (series && !series->durations)
+		series->durations = calloc(1, sizeof(*series->durations));
+	if (series && series->durations)
+		histogram_observe(series->durations, (double)exchange->latency_ns / NS_PER_S);
+	COUNT(HTTP_REQUESTS, exchange->known_method, exchange->minor_version, exchange->status,
+	      reporter);
+}
+
+void stats_count_tls(struct stats *stats, const struct flow *flow, uint16_t version)
+{
+	COUNT(TLS_HANDSHAKES, version, !!(flow->flags & FLOW_INGRESS));
+}
+
 void stats_count(struct stats *stats, const struct flow *flow)
 {
 	enum family family = addr_family(&flow->tuple.saddr);
 	bool dropped = flow->event == EVENT_DROP;
 
-	if (flow->event == EVENT_DNS) {
-		count_dns(stats, flow);
+	if (flow_is_l7(flow)) {
+		COUNT(FLOWS, EVENT_DNS, SUBTYPE_DNS + flow->event - EVENT_DNS, flow->verdict,
+		      PROTOCOL_DNS + flow->event - EVENT_DNS);
+		if (flow->event == EVENT_DNS)
+			count_dns(stats, flow);
 		return;
 	}
 	COUNT(FLOWS, dropped ? EVENT_DROP : EVENT_START, dropped ? SUBTYPE_NONE : flow->via,
@@ -319,9 +364,10 @@ static const char *icmp_type_text(uint32_t value)
 
 static const char *value_text(char text[VALUE_TEXT_SIZE], enum label label, uint32_t value)
 {
-	static const char *const subtypes[] = { "to-stack",   "to-endpoint", "to-overlay",
-						"to-network", "DNS",	     "",
-						NULL };
+	static const char *const subtypes[] = {
+		"to-stack", "to-endpoint", "to-overlay", "to-network", "",
+		"DNS",	    "HTTP",	   "TLS",	 NULL
+	};
 
 	if (value == VALUE_OTHER)
 		return "other";
@@ -333,9 +379,17 @@ static const char *value_text(char text[VALUE_TEXT_SIZE], enum label label, uint
 	case LABEL_VERDICT:
 		return flow_word(flow_verdicts, value);
 	case LABEL_PROTOCOL:
-		if (value == PROTOCOL_DNS || value == IPPROTO_ICMP)
-			return value == PROTOCOL_DNS ? "DNS" : "ICMPv4";
-		return proto_format(text, value);
+		if (value >= PROTOCOL_DNS)
+			return flow_word(flow_events, EVENT_DNS + value - PROTOCOL_DNS);
+		return value == IPPROTO_ICMP ? "ICMPv4" : proto_format(text, value);
+	case LABEL_METHOD:
+		return http_methods[value] ?: "other";
+	case LABEL_HTTP_VERSION:
+		return http_version_name(value);
+	case LABEL_REPORTER:
+		return value ? "server" : "client";
+	case LABEL_TLS_VERSION:
+		return value ? tls_version_name(value) : "none";
 	case LABEL_REASON:
 		return flow_word(flow_drops, value);
 	case LABEL_FLAG:
@@ -384,7 +438,10 @@ static void write_series(const struct stats *stats, enum family_id id, const str
 		}
 	}
 	*next = NULL;
-	metrics_sample(metrics, labels, (double)series->count);
+	if (id != HTTP_DURATIONS)
+		metrics_sample(metrics, labels, (double)series->count);
+	else if (series->durations)
+		metrics_histogram(metrics, labels, series->durations);
 }
 
 void stats_write(const struct stats *stats, struct metrics *metrics)
@@ -392,7 +449,9 @@ void stats_write(const struct stats *stats, struct metrics *metrics)
 	for (size_t id = 0; id < FAMILIES; id++) {
 		const struct hash_index *index = &stats->series[id].index;
 
-		metrics_family(metrics, families[id].name, METRIC_COUNTER, families[id].help);
+		metrics_family(metrics, families[id].name,
+			       id == HTTP_DURATIONS ? METRIC_HISTOGRAM : METRIC_COUNTER,
+			       families[id].help);
 		for (const struct hash_node *node = NULL; (node = hash_index_next(index, node));)
 			write_series(stats, id, series_of(node), metrics);
 	}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lib/http/metrics.h"
+#include "lib/flow/payload/messages.h"
 #include "lib/flow/record/flow.h"
 
 /*
@@ -28,5 +29,14 @@ void stats_free(struct stats *stats);
 DEFINE_AUTO(struct stats *, stats_free)
 
 void stats_count(struct stats *stats, const struct flow *flow);
+
+/*
+ * These count every response and handshake, of which only some become records. `connection` goes
+ * from the client to the server.
+ */
+void stats_count_http(struct stats *stats, const struct flow *connection,
+		      const struct http_exchange *exchange);
+void stats_count_tls(struct stats *stats, const struct flow *connection, uint16_t version);
+
 void stats_expire(struct stats *stats, uint64_t now_ns);
 void stats_write(const struct stats *stats, struct metrics *metrics);

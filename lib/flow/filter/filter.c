@@ -23,6 +23,7 @@ static void term_destroy(struct term *term)
 {
 	free(term->value);
 	free(term->scope);
+	free(term->regex);
 	label_query_free(term->labels);
 }
 

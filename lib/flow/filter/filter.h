@@ -23,19 +23,26 @@
 	X("fqdn", 0, "PATTERN", "DNS names and queries: *.example.com")                   \
 	X("identity", 0, "KIND", "world, host or remote-node")
 
-#define FILTERS_OF_FLOWS(X)                                                                  \
-	X("verdict", 0, "VERDICT", "FORWARDED, DROPPED or AUDIT")                            \
-	X("drop-reason-desc", 0, "REASON", "drops for this reason: POLICY_DENIED")           \
-	X("type", 't', "TYPE", "start, update, end, drop, dns, trace, l7 or policy-verdict") \
-	X("protocol", 0, "PROTOCOL", "tcp, udp, sctp, icmp, icmpv4, icmpv6 or dns")          \
-	X("tcp-flags", 0, "FLAGS", "all of these TCP flags: SYN,ACK")                        \
-	X("traffic-direction", 0, "DIRECTION", "ingress or egress")                          \
-	X("policy", 0, "[NS/]NAME", "allowed or denied by this policy")                      \
-	X("node-name", 0, "PATTERN", "seen on these nodes")                                  \
-	X("node-label", 0, "SELECTOR", "seen on nodes with these labels")                    \
-	X("snat-ip", 0, "ADDRESS|CIDR", "with the source translated to these addresses")     \
-	X("ip-version", 0, "4|6", "this address family")                                     \
-	X("ipv4", '4', NULL, "IPv4")                                                         \
+#define FILTERS_OF_FLOWS(X)                                                                    \
+	X("verdict", 0, "VERDICT", "FORWARDED, DROPPED or AUDIT")                              \
+	X("drop-reason-desc", 0, "REASON", "drops for this reason: POLICY_DENIED")             \
+	X("type", 't', "TYPE",                                                                 \
+	  "start, update, end, drop, dns, http, tls, trace, l7, policy-verdict")               \
+	X("protocol", 0, "PROTOCOL", "tcp, udp, sctp, icmp, icmpv4, icmpv6, dns, http or tls") \
+	X("http-status", 0, "CODE", "HTTP responses with this status: 404, or 5+ for 5xx")     \
+	X("http-method", 0, "METHOD", "HTTP with this method")                                 \
+	X("http-path", 0, "REGEX", "HTTP whose path matches")                                  \
+	X("http-url", 0, "REGEX", "HTTP whose URL matches")                                    \
+	X("http-header", 0, "NAME:VALUE", "refused, because headers are never recorded")       \
+	X("tls-server-name", 0, "PATTERN", "TLS handshakes for these names: *.example.com")    \
+	X("tcp-flags", 0, "FLAGS", "all of these TCP flags: SYN,ACK")                          \
+	X("traffic-direction", 0, "DIRECTION", "ingress or egress")                            \
+	X("policy", 0, "[NS/]NAME", "allowed or denied by this policy")                        \
+	X("node-name", 0, "PATTERN", "seen on these nodes")                                    \
+	X("node-label", 0, "SELECTOR", "seen on nodes with these labels")                      \
+	X("snat-ip", 0, "ADDRESS|CIDR", "with the source translated to these addresses")       \
+	X("ip-version", 0, "4|6", "this address family")                                       \
+	X("ipv4", '4', NULL, "IPv4")                                                           \
 	X("ipv6", '6', NULL, "IPv6")
 
 struct filter;

@@ -8,14 +8,16 @@
 #include <string.h>
 
 #include "lib/flow/filter/filter.h"
+#include "lib/flow/filter/regex.h"
 #include "lib/base/addr.h"
 #include "lib/base/text.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789.-"
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+#define REGEX_EXPECTED "a regular expression of at most 128 characters and classes"
 
 enum {
-	TYPE_TRACE = EVENT_DNS + 1,
+	TYPE_TRACE = EVENT_TLS + 1,
 	TYPE_L7,
 	TYPE_POLICY_VERDICT
 };
@@ -24,10 +26,10 @@ enum {
 	PROTOCOL_DNS
 };
 
-static const char *const types[] = { "start", "update",		"end", "drop", "dns", "trace",
-				     "l7",    "policy-verdict", NULL };
-static const char *const protocols[] = { "tcp",	   "udp",  "sctp", "icmpv4",
-					 "icmpv6", "icmp", "dns",  NULL };
+static const char *const types[] = { "start", "update", "end", "drop",		 "dns", "http",
+				     "tls",   "trace",	"l7",  "policy-verdict", NULL };
+static const char *const protocols[] = { "tcp",	 "udp", "sctp", "icmpv4", "icmpv6",
+					 "icmp", "dns", "http", "tls",	  NULL };
 static const char *const identities[] = { "world", "pod", "host", "remote-node", NULL };
 static const char *const directions[] = { "egress", "ingress", NULL };
 static const char *const versions[] = { "4", "6", "v4", "v6", NULL };
@@ -110,6 +112,32 @@ static int parse_tcp_flags(struct term *term)
 		term->number |= 1 << bit;
 	}
 	return 0;
+}
+
+static int parse_regex(struct term *term)
+{
+	return regex_parse(&term->regex, term->value);
+}
+
+/* Three digits, or one or two and a plus sign. */
+static int parse_status(struct term *term)
+{
+	const char *text = term->value;
+
+	term->number = (int)strspn(text, "0123456789");
+	if (*text < '1' || *text > '5' || term->number > 3)
+		return -EINVAL;
+	return strcmp(text + term->number, term->number == 3 ? "" : "+") == 0 ? 0 : -EINVAL;
+}
+
+static int parse_method(struct term *term)
+{
+	return made_of(term->value, NAME_CHARACTERS LETTERS "_") ? 0 : -EINVAL;
+}
+
+static int refuse(struct term *term)
+{
+	return -EINVAL;
 }
 
 /* ---- Tests of one end ---- */
@@ -199,7 +227,7 @@ static bool match_port(const struct term *term, const struct subject *subject)
 static bool match_fqdn(const struct term *term, const struct subject *subject)
 {
 	const struct flow_name *domain = end_of(subject, NAME_WORLD);
-	const struct flow_name *message = subject->flow->names[FLOW_MESSAGE];
+	const struct flow_name *message = flow_message(subject->flow, NAME_DNS);
 	char pattern[FILTER_VALUE_MAX + 2];
 
 	if (domain && fnmatch(term->value, domain->name, FNM_CASEFOLD) == 0)
@@ -236,7 +264,7 @@ static bool match_type(const struct term *term, const struct subject *subject)
 	if (term->number == TYPE_POLICY_VERDICT)
 		return (flow->event == EVENT_START || flow->event == EVENT_DROP) &&
 		       (flow->names[FLOW_EGRESS_POLICIES] || flow->names[FLOW_INGRESS_POLICIES]);
-	return flow->event == (term->number == TYPE_L7 ? EVENT_DNS : term->number);
+	return term->number == TYPE_L7 ? flow_is_l7(flow) : flow->event == term->number;
 }
 
 static bool match_protocol(const struct term *term, const struct subject *subject)
@@ -245,8 +273,8 @@ static bool match_protocol(const struct term *term, const struct subject *subjec
 					   IPPROTO_ICMPV6 };
 	const struct flow *flow = subject->flow;
 
-	if (term->number == PROTOCOL_DNS)
-		return flow->event == EVENT_DNS;
+	if (term->number >= PROTOCOL_DNS)
+		return flow->event == EVENT_DNS + term->number - PROTOCOL_DNS;
 	if (term->number == PROTOCOL_ICMP)
 		return flow->proto == IPPROTO_ICMP || flow->proto == IPPROTO_ICMPV6;
 	return flow->proto == numbers[term->number];
@@ -304,6 +332,48 @@ static bool match_version(const struct term *term, const struct subject *subject
 	return (int)addr_family(&subject->flow->tuple.saddr) == term->number % FAMILY_COUNT;
 }
 
+static bool match_status(const struct term *term, const struct subject *subject)
+{
+	char status[8];
+
+	if (subject->flow->event != EVENT_HTTP)
+		return false;
+	snprintf(status, sizeof(status), "%03u", subject->flow->http_status);
+	return strncmp(status, term->value, term->number) == 0;
+}
+
+static bool match_method(const struct term *term, const struct subject *subject)
+{
+	const struct flow_name *http = flow_message(subject->flow, NAME_HTTP);
+
+	return http && strcasecmp(http->items[MESSAGE_METHOD], term->value) == 0;
+}
+
+static bool match_path(const struct term *term, const struct subject *subject)
+{
+	const struct flow_name *http = flow_message(subject->flow, NAME_HTTP);
+	const char *host = http ? strstr(http->name, "://") : NULL;
+
+	if (!host)
+		return false;
+	host += strlen("://");
+	return regex_matches(term->regex, host + strcspn(host, "/"));
+}
+
+static bool match_url(const struct term *term, const struct subject *subject)
+{
+	const struct flow_name *http = flow_message(subject->flow, NAME_HTTP);
+
+	return http && regex_matches(term->regex, http->name);
+}
+
+static bool match_server_name(const struct term *term, const struct subject *subject)
+{
+	const struct flow_name *tls = flow_message(subject->flow, NAME_TLS);
+
+	return tls && *tls->name && fnmatch(term->value, tls->name, FNM_CASEFOLD) == 0;
+}
+
 const struct term_kind term_kinds[] = {
 	{ "pod", true, match_pod, parse_namespaced, "[NAMESPACE/]NAME in lower case", NULL },
 	{ "service", true, match_service, parse_namespaced, "[NAMESPACE/]NAME in lower case",
@@ -322,6 +392,15 @@ const struct term_kind term_kinds[] = {
 	{ "drop-reason-desc", false, match_reason, .words = flow_drops },
 	{ "type", false, match_type, .words = types },
 	{ "protocol", false, match_protocol, .words = protocols },
+	{ "http-status", false, match_status, parse_status, "a status such as 404, 40+ or 5+",
+	  NULL },
+	{ "http-method", false, match_method, parse_method, "a method such as GET", NULL },
+	{ "http-path", false, match_path, parse_regex, REGEX_EXPECTED, NULL },
+	{ "http-url", false, match_url, parse_regex, REGEX_EXPECTED, NULL },
+	{ "http-header", false, NULL, refuse, "another filter, since Weft records no headers",
+	  NULL },
+	{ "tls-server-name", false, match_server_name, parse_pattern,
+	  "a domain name, in which * matches anything", NULL },
 	{ "tcp-flags", false, match_tcp_flags, parse_tcp_flags, "TCP flags such as SYN,ACK", NULL },
 	{ "traffic-direction", false, match_direction, .words = directions },
 	{ "policy", false, match_policy, parse_namespaced, "[NAMESPACE/]NAME in lower case", NULL },

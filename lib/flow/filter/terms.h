@@ -19,6 +19,7 @@ struct term {
 	int number;
 	struct ip_prefix prefix;
 	struct label_query *labels;
+	struct regex *regex;
 };
 
 /* What a term is tested against. */

@@ -177,6 +177,18 @@ static void read_dns(struct flow *flow, const cJSON *dns)
 	flow->names[FLOW_MESSAGE] = flow_name_new(&spec);
 }
 
+static void read_http(struct flow *flow, const cJSON *l7)
+{
+	flow->event = EVENT_HTTP;
+	flow->http_status = get_count(l7, "http.code");
+	/* Hubble writes 64-bit numbers as strings. */
+	flow->duration_ns = get_count(l7, "latency_ns")
+				    ?: strtoull(json_string(l7, "latency_ns", ""), NULL, 10);
+	flow->names[FLOW_MESSAGE] = flow_name_of_http(json_string(l7, "http.protocol", ""),
+						      json_string(l7, "http.method", ""),
+						      json_string(l7, "http.url", ""));
+}
+
 static void read_transport(struct flow *flow, const cJSON *json)
 {
 	const cJSON *header = first_of(json, "l4");
@@ -251,6 +263,13 @@ int flow_from_json(struct flow *out, const cJSON *json)
 	} else if (dns) {
 		flow.event = EVENT_DNS;
 		read_dns(&flow, dns);
+	} else if (json_get(json, "l7.http")) {
+		read_http(&flow, json_get(json, "l7"));
+	} else if (json_get(json, "l7.tls")) {
+		flow.event = EVENT_TLS;
+		flow.names[FLOW_MESSAGE] =
+			flow_name_of_tls(json_string(json, "l7.tls.version", ""),
+					 json_string(json, "l7.tls.server_name", ""));
 	} else {
 		flow.event = get_word(json, "event", flow_events, EVENT_UPDATE);
 		if (!flow_is_connection(&flow))

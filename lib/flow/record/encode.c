@@ -172,14 +172,10 @@ static void add_translation(cJSON *json, const struct flow *flow)
 	}
 }
 
-static void add_dns(cJSON *json, const struct flow *flow)
+static void add_dns(cJSON *dns, const struct flow *flow)
 {
 	const struct flow_name *message = flow->names[FLOW_MESSAGE];
-	cJSON *l7 = add(json, "l7", cJSON_CreateObject());
-	cJSON *dns;
 
-	add_text(l7, "type", flow->flags & FLOW_REPLY ? "RESPONSE" : "REQUEST");
-	dns = add(l7, "dns", cJSON_CreateObject());
 	add_text(dns, "query", message->name);
 	push(dns, "qtypes", cJSON_CreateString(dns_type_text(flow->dns_type)));
 	if (flow->dns_rcode)
@@ -193,6 +189,37 @@ static void add_dns(cJSON *json, const struct flow *flow)
 		if (*data)
 			push(dns, strcmp(type, "CNAME") == 0 ? "cnames" : "ips",
 			     cJSON_CreateString(data));
+	}
+}
+
+static void add_http(cJSON *http, const struct flow *flow)
+{
+	const struct flow_name *message = flow->names[FLOW_MESSAGE];
+
+	if (flow->http_status)
+		add_count(http, "code", flow->http_status);
+	add_text(http, "method", message->items[MESSAGE_METHOD]);
+	add_text(http, "url", message->name);
+	add_text(http, "protocol", message->items[MESSAGE_VERSION]);
+}
+
+static void add_message(cJSON *json, const struct flow *flow)
+{
+	const struct flow_name *message = flow->names[FLOW_MESSAGE];
+	cJSON *l7 = add(json, "l7", cJSON_CreateObject());
+
+	add_text(l7, "type", flow->flags & FLOW_REPLY ? "RESPONSE" : "REQUEST");
+	if (message->kind == NAME_HTTP) {
+		if (flow->duration_ns)
+			add_count(l7, "latency_ns", flow->duration_ns);
+		add_http(add(l7, "http", cJSON_CreateObject()), flow);
+	} else if (message->kind == NAME_TLS) {
+		cJSON *tls = add(l7, "tls", cJSON_CreateObject());
+
+		add_text(tls, "server_name", message->name);
+		add_text(tls, "version", message->items[MESSAGE_VERSION]);
+	} else {
+		add_dns(add(l7, "dns", cJSON_CreateObject()), flow);
 	}
 }
 
@@ -261,10 +288,10 @@ static void add_event_type(cJSON *json, const struct flow *flow)
 		add_text(json, "drop_reason_desc", flow_drops[reason]);
 		return;
 	}
-	add_count(type, "type", flow->event == EVENT_DNS ? MONITOR_L7 : MONITOR_TRACE);
+	add_count(type, "type", flow_is_l7(flow) ? MONITOR_L7 : MONITOR_TRACE);
 	if (flow->via >= ARRAY_SIZE(trace_points))
 		return;
-	if (flow->event != EVENT_DNS && trace_points[flow->via])
+	if (!flow_is_l7(flow) && trace_points[flow->via])
 		add_count(type, "sub_type", trace_points[flow->via]);
 	add_text(json, "trace_observation_point", flow_points[flow->via]);
 }
@@ -333,13 +360,13 @@ cJSON *flow_to_json(const struct flow *flow, const struct flow_origin *origin, u
 	add_transport(json, flow);
 	add_translation(json, flow);
 	add_names(json, flow);
-	add_text(json, "Type", flow->event == EVENT_DNS ? "L7" : "L3_L4");
+	add_text(json, "Type", flow_is_l7(flow) ? "L7" : "L3_L4");
 	add_text(json, "node_name", origin->node);
 	add_event_type(json, flow);
 	add_text(json, "traffic_direction", flow->flags & FLOW_INGRESS ? "INGRESS" : "EGRESS");
 	add(json, "is_reply", cJSON_CreateBool(flow->flags & FLOW_REPLY));
 	if (flow->names[FLOW_MESSAGE])
-		add_dns(json, flow);
+		add_message(json, flow);
 	if (flow_is_connection(flow))
 		add_connection(json, flow);
 	add_text(json, "Summary", flow_summary(summary, flow));

@@ -1,7 +1,7 @@
 /*
- * A flow record: one event of a connection, a dropped packet or a DNS message, with the names that
- * its addresses had at the time. The agent makes records from the dataplane's events, and the CLI
- * reads them back from JSON.
+ * A flow record: one event of a connection, a dropped packet, or a DNS, HTTP or TLS message, with
+ * the names that its addresses had at the time. The agent makes records from the dataplane's
+ * events, and the CLI reads them back from JSON.
  */
 #pragma once
 
@@ -13,8 +13,10 @@
 #define NS_PER_MS 1000000ULL
 #define NS_PER_S 1000000000ULL
 
-/* Extends enum event_type. Such a record stands for packets[0] events that the kernel lost. */
-#define EVENT_LOST (EVENT_DNS + 1)
+/* These extend enum event_type. */
+#define EVENT_HTTP (EVENT_DNS + 1) /* a request, or with FLOW_REPLY a response */
+#define EVENT_TLS (EVENT_DNS + 2)  /* a handshake, from the client to the server */
+#define EVENT_LOST (EVENT_DNS + 3) /* stands for packets[0] events that the kernel lost */
 
 enum flow_verdict {
 	FLOW_FORWARDED,
@@ -49,8 +51,8 @@ enum flow_slot {
 struct flow {
 	uint64_t time_ns; /* Unix time */
 	uint64_t start_ns;
-	uint64_t duration_ns;
-	uint64_t packets[2]; /* forward and reply, since the start */
+	uint64_t duration_ns; /* of an HTTP response: since its request */
+	uint64_t packets[2];  /* forward and reply, since the start */
 	uint64_t bytes[2];
 	struct flow_name *names[FLOW_SLOTS]; /* each holds a reference, or is NULL */
 
@@ -62,7 +64,10 @@ struct flow {
 	struct tcp_counts tcp[2]; /* forward and reply, since the start */
 	uint32_t handshake_us;
 	uint32_t dns_ttl;
-	uint16_t dns_type;
+	union {
+		uint16_t dns_type;
+		uint16_t http_status;
+	};
 	uint8_t dns_rcode;
 	uint8_t event;	 /* enum event_type, or EVENT_LOST */
 	uint8_t verdict; /* enum flow_verdict */
@@ -86,6 +91,23 @@ bool flow_has_ports(const struct flow *flow);
 static inline bool flow_is_connection(const struct flow *flow)
 {
 	return flow->event <= EVENT_END;
+}
+
+/* Whether it was read from a connection's payload. That connection has records of its own. */
+static inline bool flow_is_payload(const struct flow *flow)
+{
+	return flow->event == EVENT_HTTP || flow->event == EVENT_TLS;
+}
+
+static inline bool flow_is_l7(const struct flow *flow)
+{
+	return flow->event == EVENT_DNS || flow_is_payload(flow);
+}
+
+/* The record's message if it is of this kind, or else NULL. */
+static inline const struct flow_name *flow_message(const struct flow *flow, enum name_kind kind)
+{
+	return flow_name_kind(flow->names[FLOW_MESSAGE]) == kind ? flow->names[FLOW_MESSAGE] : NULL;
 }
 
 /* ---- The names of values. Each list is indexed by the value, and ends with NULL. ---- */

@@ -22,6 +22,7 @@ static const char *const words[] = {
 	"source_service", "source_xlated", "start_time", "sub_type", "time",
 	"trace_observation_point", "traffic_direction", "translation", "ttl", "type", "uuid",
 	"verdict", "workloads",
+	"http", "latency_ns", "method", "protocol", "server_name", "tls", "url", "version",
 };
 /* clang-format on */
 

@@ -80,6 +80,20 @@ struct flow_name *flow_name_new(const struct name_spec *spec)
 	return name;
 }
 
+struct flow_name *flow_name_of_http(const char *version, const char *method, const char *url)
+{
+	const char *items[] = { [MESSAGE_VERSION] = version, [MESSAGE_METHOD] = method };
+
+	return flow_name_new(&(struct name_spec){
+		.kind = NAME_HTTP, .name = url, .items = items, .item_count = ARRAY_SIZE(items) });
+}
+
+struct flow_name *flow_name_of_tls(const char *version, const char *server_name)
+{
+	return flow_name_new(&(struct name_spec){
+		.kind = NAME_TLS, .name = server_name, .items = &version, .item_count = 1 });
+}
+
 size_t flow_name_label_items(const char **items, const struct kube_object *object)
 {
 	size_t count = 0;

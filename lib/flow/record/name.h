@@ -1,5 +1,5 @@
 /*
- * What a flow record says in text: who an end is, which policies decided, or a DNS message. Many
+ * What a flow record says in text: who an end is, which policies decided, or a message. Many
  * records share one such name, so it is immutable and has a reference count.
  */
 #pragma once
@@ -14,6 +14,13 @@ enum name_kind {
 	NAME_SERVICE,
 	NAME_POLICIES, /* items: kind, namespace, name and rule index of each in turn */
 	NAME_DNS,      /* `name` is the query; items: a type and its data for each answer */
+	NAME_HTTP,     /* `name` is the URL; items: enum message_item */
+	NAME_TLS,      /* `name` is the server name; items: MESSAGE_VERSION */
+};
+
+enum message_item {
+	MESSAGE_VERSION, /* "HTTP/1.1" or "TLSv1.3" */
+	MESSAGE_METHOD,
 };
 
 #define POLICY_ITEMS 4
@@ -53,6 +60,9 @@ struct name_spec {
 
 /* Returns NULL without memory, which every user takes as "no name". */
 struct flow_name *flow_name_new(const struct name_spec *spec);
+
+struct flow_name *flow_name_of_http(const char *version, const char *method, const char *url);
+struct flow_name *flow_name_of_tls(const char *version, const char *server_name);
 
 /* A name of kind NAME_POD for a pod, or for a node whose labels are to be tested. */
 struct flow_name *flow_name_of_object(const struct kube_object *object);

@@ -8,7 +8,7 @@
 
 #include "lib/base/timestamp.h"
 
-const char *const flow_events[] = { "START", "UPDATE", "END", "DROP", "DNS", NULL };
+const char *const flow_events[] = { "START", "UPDATE", "END", "DROP", "DNS", "HTTP", "TLS", NULL };
 const char *const flow_verdicts[] = { "FORWARDED", "DROPPED", "AUDIT", NULL };
 const char *const flow_ends[] = { "IDLE", "FIN", "RESET", "UNANSWERED", "REPLACED", NULL };
 const char *const flow_failures[] = { "",  "REFUSED", "UNANSWERED", "CLIENT_RESET", "SERVER_RESET",

@@ -1,4 +1,5 @@
 /* A record in one line for people: the Summary field of its JSON. */
+#include <inttypes.h>
 #include <netinet/in.h>
 #include <stdio.h>
 
@@ -23,12 +24,30 @@ static void summarize_dns(char *out, const struct flow *flow)
 			    *message->items[i] ? message->items[i] : message->items[i - 1]);
 }
 
+static void summarize_payload(char *out, const struct flow *flow)
+{
+	const struct flow_name *message = flow->names[FLOW_MESSAGE];
+	const char *version = message->items[MESSAGE_VERSION];
+
+	if (message->kind == NAME_TLS)
+		snprintf(out, FLOW_SUMMARY_SIZE, "%s handshake%s%s",
+			 *version ? version : "Unanswered TLS", *message->name ? " for " : "",
+			 message->name);
+	else if (flow->flags & FLOW_REPLY)
+		snprintf(out, FLOW_SUMMARY_SIZE, "%s %u %" PRIu64 "ms (%s %s)", version,
+			 flow->http_status, (uint64_t)(flow->duration_ns / NS_PER_MS),
+			 message->items[MESSAGE_METHOD], message->name);
+	else
+		snprintf(out, FLOW_SUMMARY_SIZE, "%s %s %s", version,
+			 message->items[MESSAGE_METHOD], message->name);
+}
+
 char *flow_summary(char out[FLOW_SUMMARY_SIZE], const struct flow *flow)
 {
 	const char *separator = " Flags: ";
 
 	if (flow->names[FLOW_MESSAGE]) {
-		summarize_dns(out, flow);
+		(flow_is_payload(flow) ? summarize_payload : summarize_dns)(out, flow);
 		return out;
 	}
 	if (flow->proto == IPPROTO_ICMP || flow->proto == IPPROTO_ICMPV6) {

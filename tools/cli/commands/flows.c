@@ -303,7 +303,7 @@ static const char *const outputs[] = { "text", "json", "compact", "jsonpb", NULL
 
 const struct command flows_command = {
 	.name = "flows",
-	.summary = "Show connections, drops and DNS messages",
+	.summary = "Show connections, drops, and DNS, HTTP and TLS messages",
 	.details = "With no range, the last 20 records are shown. A repeated filter means \"or\";\n"
 		   "different filters must all match.\n\n"
 		   "  weft flows --follow --verdict DROPPED\n"
