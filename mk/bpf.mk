@@ -1,6 +1,6 @@
 # BPF objects, and the skeletons that embed them in their loaders.
 
-SKELETONS := $(BUILD)/gen/weft.skel.h $(BUILD)/gen/flood.skel.h
+SKELETONS := $(BUILD)/gen/weft.skel.h $(BUILD)/gen/flood.skel.h $(BUILD)/gen/wire.skel.h
 BPF_CFLAGS := -target bpf -mcpu=v3 -std=gnu11 -O2 -g $(WARNINGS) -Iinclude -I. \
 	-idirafter /usr/include/$(shell $(CC) -dumpmachine) \
 	-fdebug-prefix-map=$(CURDIR)=.

@@ -12,8 +12,7 @@ NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load lookups flood traff
 	previous-release wireguard-stand-in
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
 
-$(BUILD)/weft-load $(BUILD)/weft-lookups: $(BUILD)/weft-%: $(call objects,tools/bench/%.c) \
-	$(LIB_ARCHIVE)
+$(BUILD)/weft-lookups: $(call objects,tools/bench/lookups.c) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
 $(BUILD)/weft-watchers: $(call objects,tools/bench/watchers.c) $(LIB_ARCHIVE)
@@ -23,7 +22,9 @@ $(BUILD)/weft-traffic: $(call objects,$(call sources,test/load)) $(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -o $@
 
 $(BUILD)/obj/tools/bench/flood.o: $(BUILD)/gen/flood.skel.h
-$(BUILD)/weft-flood: $(call objects,tools/bench/flood.c) $(LIB_ARCHIVE)
+$(BUILD)/obj/tools/bench/wire.o: $(BUILD)/gen/wire.skel.h
+$(addprefix $(BUILD)/weft-,load flood wire): $(BUILD)/weft-%: $(call objects,tools/bench/%.c) \
+	$(LIB_ARCHIVE)
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ -lbpf -o $@
 
 .PHONY: wireguard-stand-in
@@ -49,7 +50,7 @@ test-netns: $(NETNS_NEEDS)
 bench:
 	@tools/preflight
 	@tools/setup build lab kubernetes kube-proxy coredns
-	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,watchers load lookups flood)
+	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,watchers load lookups flood wire)
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
 
 # The previous release, built from git history, which the upgrade tests start from. Its sources are

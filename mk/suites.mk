@@ -21,7 +21,7 @@ test-all:
 test-slow:
 	@tools/preflight
 	@tools/setup $(TEST_GROUPS) deploy
-	@+$(parallel_make) all $(BUILD)/weft-load $(BUILD)/weft-flood
+	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,load flood wire)
 	$(PYTEST) -m slow
 
 # The Service, policy, flow and load suites once more, with pods that have VNet addresses.

@@ -36,6 +36,9 @@ from .session import Session, say
 # These share their clusters, which are gone before the others start.
 TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
     **{name: functools.partial(dataplane.compare, name) for name in dataplane.WORKLOADS},
+    **{f"{name}-apart": functools.partial(dataplane.apart, name) for name in dataplane.WORKLOADS},
+    "many-flows": dataplane.many_flows,
+    "latency": dataplane.latency,
     "many-services": dataplane.many_services,
     "node-port": node_port.run,
     "programs": dataplane.programs,

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import socket
+import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,12 +14,24 @@ from weftlab import Lab, LabError, manifests, plan, wait_for
 from weftlab.options import PROXY_MODES
 
 from . import fleet
-from .session import LOAD, Session, cpu_ns, on_one_core, say, start_server, wait_until_served
+from .session import (
+    LOAD,
+    Session,
+    cpu_ns,
+    on_one_core,
+    say,
+    softirq_threads,
+    start_server,
+    wait_until_served,
+)
+from .wire import Wire
 
 SERVER_PORT = 8080
 NODE_PORT = 30080
 IDLE_SERVICES = 20
 SWEEP_INTERVAL_S = 5
+
+Sample = dict[str, int]
 
 
 @dataclass
@@ -29,11 +43,43 @@ class Route:
     address: str
     port: int
     server_pid: int
+    wire: Wire | None = None
 
-    def run(self, workload: str, duration_ms: int) -> dict[str, int]:
-        argv = (LOAD, workload, self.address, self.port, duration_ms, self.server_pid)
-        result: dict[str, int] = json.loads(self.lab.run(self.client, *on_one_core(), *argv).stdout)
+    def _command(self, workload: str, duration_ms: int, apart: bool = False) -> list[str]:
+        """Also moves the server: to the client's core, or to another."""
+        *others, own = sorted(os.sched_getaffinity(0))
+        if apart and not others:
+            raise LabError("client and server cannot be apart on a machine with one core")
+        core = others[-1] if apart else own
+        os.sched_setaffinity(self.server_pid, {core})
+        pids = ",".join(map(str, (self.server_pid, *softirq_threads(frozenset((own, core))))))
+        wire = self.wire.map_id if self.wire else "-"
+        words = (LOAD, workload, self.address, self.port, duration_ms, pids, wire)
+        return [*on_one_core(), *map(str, words)]
+
+    def run(self, workload: str, duration_ms: int, apart: bool = False) -> Sample:
+        argv = self._command(workload, duration_ms, apart)
+        result: Sample = json.loads(self.lab.run(self.client, *argv).stdout)
         return result
+
+    @contextlib.contextmanager
+    def many_flows(self, duration_ms: int) -> Iterator[Callable[[], Sample]]:
+        """Opens the connections, and gives a function that takes a sample on them."""
+        argv = self._command("flows", duration_ms)
+        with self.lab.spawn(
+            self.client, *argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as it:
+
+            def sample() -> Sample:
+                assert it.stdin and it.stdout
+                print(file=it.stdin, flush=True)
+                if not (line := it.stdout.readline()):
+                    raise LabError(f"the flows of lab {self.lab.name} failed")
+                result: Sample = json.loads(line)
+                return result
+
+            sample()
+            yield sample
 
 
 @dataclass
@@ -129,6 +175,7 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
     else:
         lab.apply(list(fleet.idle_services("bench", services)))
         cluster = _pod_network(lab)
+    cluster.across.wire = Wire(lab)
     for route in (cluster.across, cluster.within):
         wait_until_served(lab, route.client, route.address, route.port)
     if dataplane != "none":
@@ -141,6 +188,8 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
         # The rules stay. Without their writers the machine is quieter, to the peer's advantage.
         for node in lab.nodes:
             lab.kube_proxy.stop(node)
+            if lab.options.ipam == "overlay":
+                lab.kube_proxy.stop_tracking_tunnel(node)
             # Attempts made before the rules existed left entries that would swallow later ones.
             lab.run(node, "conntrack", "--flush")
         lab.control.stop()

@@ -1,7 +1,9 @@
-"""Work per CPU-second of the dataplanes, with both ends of the traffic on one core."""
+"""Work per CPU-second of the dataplanes, and their latency."""
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -18,13 +20,13 @@ from .clusters import (
     WEFT_VNET,
     Cluster,
     Clusters,
+    Sample,
     Variant,
 )
 from .report import OF_HOST, OF_LOOPBACK
 from .results import Section, paired
 from .session import Session, bpf_objects, say
 
-Sample = dict[str, int]
 Trials = Mapping[str, tuple[Cluster, Callable[[], Sample]]]
 Rates = dict[str, list[float]]
 
@@ -36,10 +38,21 @@ WORKLOADS = {
 }
 ONE_NODE = ", one node"
 TARGETS = {
-    WEFT_OVERLAY.name: {"requests": 0.78, "connections": 0.70, "stream": 0.70},
-    WEFT_VNET.name: {"requests": 0.82, "connections": 0.74, "stream": 0.82},
+    WEFT_OVERLAY.name: {"requests": 0.86, "connections": 0.75},
+    WEFT_VNET.name: {"requests": 0.89, "connections": 0.78, "stream": 0.90},
     f"Weft{ONE_NODE}": {"requests": 0.88, "connections": 0.78, "stream": 0.78},
 }
+# As multiples of the best kube-proxy.
+VNET_TARGET = 1.25
+TUNNEL_TARGET = 1.7
+
+WEFT = [WEFT_OVERLAY, WEFT_VNET]
+EVERY = [HOST, *WEFT, *ROUTED_PEERS, *TUNNELLED_PEERS]
+RIVALS = (
+    (WEFT_VNET, ROUTED_PEERS, "plain routes"),
+    (WEFT_OVERLAY, TUNNELLED_PEERS, "kernel VXLAN"),
+    (WEFT_OVERLAY, ROUTED_PEERS, "plain routes"),
+)
 
 # By then the agents have swept away, and reported, every closed connection.
 SWEPT_S = 15
@@ -79,12 +92,19 @@ def best(rates: Rates, peers: list[Variant]) -> list[float]:
     return max((rates[peer.name] for peer in peers), key=statistics.median)
 
 
+def add_multiples(section: Section, rates: Rates, *targets: float | None) -> None:
+    """The targets are in the order of RIVALS."""
+    for (variant, peers, kind), target in itertools.zip_longest(RIVALS, targets):
+        ratios = paired(rates[variant.name], best(rates, peers))
+        label = f"{variant.name} / best kube-proxy, {kind}"
+        section.add(label, "times", ratios, target)
+
+
 def compare(workload: str, session: Session, clusters: Clusters) -> Section:
-    weft = [WEFT_OVERLAY, WEFT_VNET]
     title, unit, scale = WORKLOADS[workload]
-    running = clusters.get([HOST, *weft, *ROUTED_PEERS, *TUNNELLED_PEERS])
+    running = clusters.get(EVERY)
     routes = {name: (cluster, cluster.across) for name, cluster in running.items()}
-    local = {"loopback": HOST, f"Weft{ONE_NODE}": weft[0]}
+    local = {"loopback": HOST, f"Weft{ONE_NODE}": WEFT_OVERLAY}
     local |= {peer.dataplane + ONE_NODE: peer for peer in ROUTED_PEERS}
     routes |= {name: (running[it.name], running[it.name].within) for name, it in local.items()}
     say(f"measuring {title.lower()}")
@@ -103,11 +123,61 @@ def compare(workload: str, session: Session, clusters: Clusters) -> Section:
             section.add(
                 name, share, paired(samples, rates[base]), TARGETS.get(name, {}).get(workload)
             )
-    for variant in weft:
-        ratios = paired(rates[variant.name], best(rates, ROUTED_PEERS))
-        section.add(f"{variant.name} / best kube-proxy, plain routes", "times", ratios, 1.15)
-    ratios = paired(rates[WEFT_OVERLAY.name], best(rates, TUNNELLED_PEERS))
-    section.add(f"{WEFT_OVERLAY.name} / best kube-proxy, kernel VXLAN", "times", ratios, 1.4)
+    add_multiples(section, rates, VNET_TARGET, TUNNEL_TARGET if workload == "stream" else None)
+    return section
+
+
+def _summary(key: str, title: str, rates: Rates, workload: str) -> Section:
+    _, unit, scale = WORKLOADS[workload]
+    section = Section(key, title)
+    section.add(HOST.name, unit, [rate / scale for rate in rates[HOST.name]])
+    for variant in WEFT:
+        shares = paired(rates[variant.name], rates[HOST.name])
+        section.add(f"{variant.name} / host network", "times", shares)
+    add_multiples(section, rates)
+    return section
+
+
+def apart(workload: str, session: Session, clusters: Clusters) -> Section:
+    title = f"{WORKLOADS[workload][0]}, with client and server on separate cores"
+    trials = {
+        name: (it, functools.partial(it.across.run, workload, session.duration_ms, apart=True))
+        for name, it in clusters.get(EVERY).items()
+    }
+    say(f"measuring {title.lower()}")
+    rates = work_rates(session, trials, SWEPT_S if workload == "connections" else 1)
+    return _summary(f"{workload}-apart", title, rates, workload)
+
+
+def many_flows(session: Session, clusters: Clusters) -> Section:
+    running = clusters.get(EVERY)
+    say("measuring many flows")
+    with contextlib.ExitStack() as stack:
+        trials = {
+            name: (it, stack.enter_context(it.across.many_flows(session.duration_ms)))
+            for name, it in running.items()
+        }
+        rates = work_rates(session, trials)
+    return _summary("many-flows", "Requests on 1,000 connections at once", rates, "requests")
+
+
+def latency(session: Session, clusters: Clusters) -> Section:
+    trials = {
+        name: functools.partial(it.across.run, "requests", session.duration_ms, apart=True)
+        for name, it in clusters.get(EVERY).items()
+    }
+    say("measuring latency")
+    times = {
+        name: [sample["p99Ns"] / 1000 for sample in samples]
+        for name, samples in session.shuffled_rounds(trials).items()
+    }
+    section = Section("latency", "The 99th percentile of a request's time, on separate cores")
+    for name, samples in times.items():
+        section.add(name, "µs", samples)
+    for variant, peers, kind in RIVALS:
+        theirs = min((times[peer.name] for peer in peers), key=statistics.median)
+        ratios = paired(times[variant.name], theirs)
+        section.add(f"{variant.name} / best kube-proxy, {kind}", "times", ratios)
     return section
 
 

@@ -5,16 +5,20 @@
  * A client's first byte tells the server what to do. A reply's first byte is the server's tag.
  */
 #include <arpa/inet.h>
+#include <bpf/bpf.h>
 #include <err.h>
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include "lib/base/text.h"
 #include "lib/base/util.h"
+#include "tools/bench/wire.h"
 
 #define MESSAGE_SIZE 64
 #define WRITE_SIZE (128 * 1024)
@@ -22,9 +26,13 @@
 #define STALL_US 10000000
 #define AWAIT_ATTEMPT_US 4000
 #define AWAIT_PAUSE_US 200
+#define FLOWS 1000
+#define STEPS_TIMED_MAX (1 << 16)
+#define PROCESSES_MAX 8
 
 enum request {
 	REQUEST_ECHO = 'E',
+	REQUEST_FLOWS = 'F',
 	REQUEST_ONCE = 'O',
 	REQUEST_SINK = 'S',
 };
@@ -83,11 +91,31 @@ static bool receive_message(int fd)
 	return recv(fd, buffer, MESSAGE_SIZE, MSG_WAITALL) == MESSAGE_SIZE;
 }
 
-static void answer(int fd, char tag)
+/* Accepts the client's other connections, and answers all in turn for as long as it keeps them. */
+static void answer_flows(int listener, int first, char tag)
+{
+	struct timeval forever = {};
+	int fds[FLOWS] = { first }, count = 1;
+
+	while (count < FLOWS && (fds[count] = accept(listener, NULL, NULL)) >= 0)
+		count++;
+	for (int i = 0; i < count; i++)
+		setsockopt(fds[i], SOL_SOCKET, SO_RCVTIMEO, &forever, sizeof(forever));
+	for (int i = 0; receive_message(fds[i]) && send_all(fds[i], tag, MESSAGE_SIZE);)
+		i = (i + 1) % count;
+	while (--count)
+		close(fds[count]);
+}
+
+static void answer(int listener, int fd, char tag)
 {
 	while (receive_message(fd)) {
 		char request = buffer[0];
 
+		if (request == REQUEST_FLOWS) {
+			answer_flows(listener, fd, tag);
+			return;
+		}
 		if (request == REQUEST_SINK) {
 			while (recv(fd, buffer, sizeof(buffer), 0) > 0)
 				;
@@ -112,7 +140,7 @@ static void serve(char **args)
 		AUTO(close) int fd = accept(listener, NULL, NULL);
 
 		if (fd >= 0)
-			answer(fd, args[1][0]);
+			answer(listener, fd, args[1][0]);
 	}
 }
 
@@ -129,7 +157,11 @@ static char call_once(const struct sockaddr_in *peer, long timeout_us)
 
 struct load {
 	struct sockaddr_in peer;
-	int fd;
+	int fds[FLOWS];
+	uint64_t duration_ns;
+	clockid_t clocks[PROCESSES_MAX]; /* of the other processes whose time counts */
+	size_t clock_count;
+	const volatile struct wire_time *wire;
 
 	/* Returns the units of work done, or 0 after a failure. */
 	uint64_t (*step)(const struct load *load);
@@ -137,7 +169,18 @@ struct load {
 
 static uint64_t step_request(const struct load *load)
 {
-	return send_all(load->fd, REQUEST_ECHO, MESSAGE_SIZE) && receive_message(load->fd);
+	return send_all(load->fds[0], REQUEST_ECHO, MESSAGE_SIZE) && receive_message(load->fds[0]);
+}
+
+static uint64_t step_flows(const struct load *load)
+{
+	for (size_t i = 0; i < FLOWS; i++)
+		if (!send_all(load->fds[i], REQUEST_ECHO, MESSAGE_SIZE))
+			return 0;
+	for (size_t i = 0; i < FLOWS; i++)
+		if (!receive_message(load->fds[i]))
+			return 0;
+	return FLOWS;
 }
 
 static uint64_t step_connection(const struct load *load)
@@ -147,49 +190,112 @@ static uint64_t step_connection(const struct load *load)
 
 static uint64_t step_stream(const struct load *load)
 {
-	return send_all(load->fd, REQUEST_SINK, WRITE_SIZE) ? WRITE_SIZE : 0;
+	return send_all(load->fds[0], REQUEST_SINK, WRITE_SIZE) ? WRITE_SIZE : 0;
 }
 
-static uint64_t run_for(const struct load *load, uint64_t duration_ns)
-{
-	uint64_t end = clock_ns(CLOCK_MONOTONIC) + duration_ns, work = 0;
+struct run {
+	uint64_t work;
+	size_t steps;
+	uint64_t step_ns[STEPS_TIMED_MAX];
+};
 
+static void run_for(const struct load *load, uint64_t duration_ns, struct run *run)
+{
+	uint64_t now = clock_ns(CLOCK_MONOTONIC), end = now + duration_ns;
+
+	run->work = run->steps = 0;
 	do {
-		uint64_t done = load->step(load);
+		uint64_t began = now - load->wire->ns, done = load->step(load);
 
 		if (!done)
-			err(1, "the load failed after %llu units", (unsigned long long)work);
-		work += done;
-	} while (clock_ns(CLOCK_MONOTONIC) < end);
-	return work;
+			err(1, "the load failed after %llu units", (unsigned long long)run->work);
+		run->work += done;
+		now = clock_ns(CLOCK_MONOTONIC);
+		if (run->steps < STEPS_TIMED_MAX)
+			run->step_ns[run->steps++] = now - load->wire->ns - began;
+	} while (now < end);
 }
 
-static uint64_t cpu_ns(pid_t server)
+static uint64_t cpu_ns(const struct load *load)
 {
-	clockid_t clock;
+	uint64_t total = clock_ns(CLOCK_PROCESS_CPUTIME_ID);
 
-	if (clock_getcpuclockid(server, &clock))
-		errx(1, "no process %d", server);
-	return clock_ns(CLOCK_PROCESS_CPUTIME_ID) + clock_ns(clock);
+	for (size_t i = 0; i < load->clock_count; i++)
+		total += clock_ns(load->clocks[i]);
+	return total - load->wire->ns;
 }
 
-static void measure(const struct load *load, const char *duration_ms, pid_t server)
+static int compare_times(const void *one, const void *other)
 {
-	uint64_t warm_up = run_for(load, WARM_UP_NS);
-	uint64_t before = cpu_ns(server);
-	uint64_t work = run_for(load, number(duration_ms, 3600000) * 1000000);
+	uint64_t a = *(const uint64_t *)one, b = *(const uint64_t *)other;
 
-	printf("{\"work\": %llu, \"warmUp\": %llu, \"cpuNs\": %llu}\n", (unsigned long long)work,
-	       (unsigned long long)warm_up, (unsigned long long)(cpu_ns(server) - before));
+	return (a > b) - (a < b);
+}
+
+static void measure(const struct load *load)
+{
+	static struct run run;
+	unsigned long long warm_up, spent_ns;
+
+	run_for(load, WARM_UP_NS, &run);
+	warm_up = run.work;
+	spent_ns = cpu_ns(load);
+	run_for(load, load->duration_ns, &run);
+	spent_ns = cpu_ns(load) - spent_ns;
+	qsort(run.step_ns, run.steps, sizeof(*run.step_ns), compare_times);
+	printf("{\"work\": %llu, \"warmUp\": %llu, \"cpuNs\": %llu, \"p99Ns\": %llu}\n",
+	       (unsigned long long)run.work, warm_up, spent_ns,
+	       (unsigned long long)run.step_ns[run.steps * 99 / 100]);
+	fflush(stdout);
+}
+
+static const struct wire_time *map_wire(const char *id)
+{
+	static const struct wire_time none;
+	AUTO(close) int fd = -1;
+	const void *time;
+
+	if (strcmp(id, "-") == 0)
+		return &none;
+	fd = bpf_map_get_fd_by_id(number(id, UINT32_MAX));
+	time = mmap(NULL, sizeof(none), PROT_READ, MAP_SHARED, fd, 0);
+	if (time == MAP_FAILED)
+		err(1, "map %s", id);
+	return time;
+}
+
+static void prepare(struct load *load, char **args, size_t connections)
+{
+	load->peer = endpoint(args[0], args[1]);
+	load->duration_ns = number(args[2], 3600000) * 1000000;
+	for (char *pid; load->clock_count < PROCESSES_MAX && (pid = strsep(&args[3], ","));)
+		if (clock_getcpuclockid(number(pid, INT32_MAX), &load->clocks[load->clock_count++]))
+			errx(1, "no process %s", pid);
+	load->wire = map_wire(args[4]);
+	for (size_t i = 0; i < connections; i++) {
+		load->fds[i] = dial(&load->peer, STALL_US);
+		if (load->fds[i] < 0 ||
+		    (!i && connections > 1 && !send_all(load->fds[0], REQUEST_FLOWS, MESSAGE_SIZE)))
+			err(1, "connect to %s:%s", args[0], args[1]);
+	}
 }
 
 static void run_client(char **args, uint64_t (*step)(const struct load *load))
 {
-	struct load load = { .peer = endpoint(args[0], args[1]), .fd = -1, .step = step };
+	struct load load = { .step = step };
 
-	if (step != step_connection && (load.fd = dial(&load.peer, STALL_US)) < 0)
-		err(1, "connect to %s:%s", args[0], args[1]);
-	measure(&load, args[2], number(args[3], INT32_MAX));
+	prepare(&load, args, step != step_connection);
+	measure(&load);
+}
+
+/* The connections last from one sample to the next, so that none pays for opening them. */
+static void flows(char **args)
+{
+	struct load load = { .step = step_flows };
+
+	prepare(&load, args, FLOWS);
+	while (getchar() == '\n')
+		measure(&load);
 }
 
 static void requests(char **args)
@@ -229,9 +335,10 @@ static const struct command {
 	const char *usage;
 } commands[] = {
 	{ "serve", 2, serve, "PORT TAG" },
-	{ "requests", 4, requests, "ADDRESS PORT MS SERVER_PID: 64 bytes each way, one at a time" },
-	{ "connections", 4, connections, "ADDRESS PORT MS SERVER_PID: connect, request, close" },
-	{ "stream", 4, stream, "ADDRESS PORT MS SERVER_PID: writes of 128 KiB" },
+	{ "requests", 5, requests, "LOAD: 64 bytes each way, one at a time" },
+	{ "connections", 5, connections, "LOAD: connect, request, close" },
+	{ "stream", 5, stream, "LOAD: writes of 128 KiB" },
+	{ "flows", 5, flows, "LOAD: requests on 1,000 connections; a sample for each empty line" },
 	{ "await", 4, await,
 	  "ADDRESS PORT TAG SECONDS: print the time at which TAG first answers" },
 };
@@ -246,5 +353,6 @@ int main(int argc, char **argv)
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
 		fprintf(stderr, "weft-load %s %s\n", commands[i].name, commands[i].usage);
+	fputs("LOAD is ADDRESS PORT MS PID[,PID]... WIRE_MAP|-\n", stderr);
 	return 2;
 }

@@ -18,9 +18,10 @@ from .clusters import (
     WEFT_OVERLAY,
     WEFT_VNET,
     Clusters,
+    Sample,
     Variant,
 )
-from .dataplane import Sample, best, work_rates
+from .dataplane import best, work_rates
 from .results import Section, paired
 from .session import Session, on_one_core, say
 
@@ -64,10 +65,7 @@ def _wired(lab: Lab) -> Iterator[None]:
     (lab.directory / "frames").write_bytes(b"".join(_frames(lab)))
     pair = "link add flood0 type veth peer name flood1"
     lab.configure(fabric.HOST, [pair, "link set flood0 up", "link set flood1 up"])
-    # A veth takes bare buffers only while it polls for them, as a NIC always does.
-    lab.run("node1", "ethtool", "-K", "eth0", "gro", "on")
     yield
-    lab.run("node1", "ethtool", "-K", "eth0", "gro", "off")
     lab.configure(fabric.HOST, ["link del flood0"])
 
 
@@ -80,6 +78,8 @@ def run(session: Session, clusters: Clusters) -> Section:
             lab = (cluster := running[variant.name]).lab
             if variant.xdp and "xdp" not in lab.ip("node1", "link show eth0")[0]:
                 raise LabError("Weft did not attach its XDP program")
+            assert cluster.across.wire
+            stack.enter_context(cluster.across.wire.detached())
             stack.enter_context(_wired(lab))
             name, sink = (SENDER, "relay") if variant is HOST else (variant.name, "tc")
             flood = functools.partial(
@@ -95,7 +95,7 @@ def run(session: Session, clusters: Clusters) -> Section:
     for variant, target in TARGETS.items():
         ours, theirs = rates[variant.name], best(rates, peers)
         label = f"{variant.name} / best kube-proxy"
-        section.add(f"{label}, with the sender", "times", paired(ours, theirs))
+        section.add(f"{label}, with the sender", "times", paired(ours, theirs), target)
         costs = ([1 / rate - sender_s for rate in each] for each in (theirs, ours))
-        section.add(f"{label}, without", "times", paired(*costs), target)
+        section.add(f"{label}, without", "times", paired(*costs))
     return section

@@ -52,6 +52,17 @@ def on_one_core() -> list[str]:
     return ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
 
 
+@functools.cache
+def softirq_threads(cores: frozenset[int]) -> list[int]:
+    """The threads to which these cores put off a long burst of packets."""
+    names = {f"ksoftirqd/{core}\n" for core in cores}
+    pids = []
+    for path in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError):
+            pids += [int(path.parent.name)] if path.read_text() in names else []
+    return pids
+
+
 def start_server(lab: Lab, host: object, port: int, tag: str = "a") -> int:
     return lab.spawn(host, *on_one_core(), LOAD, "serve", port, tag).pid
 

@@ -17,6 +17,7 @@ UNIT = "kube-proxy"
 HEALTH_PORT = 10256
 REFERENCE_PLUGINS = Path("/usr/lib/cni")
 TUNNEL = "vxlan0"
+TUNNEL_PORT = 8472
 TUNNEL_OVERHEAD = 50
 
 
@@ -97,7 +98,7 @@ class KubeProxy:
                 node,
                 [
                     f"link add {TUNNEL} address {_tunnel_mac(node)} mtu {mtu}"
-                    " type vxlan id 1 dev eth0 dstport 8472 nolearning",
+                    f" type vxlan id 1 dev eth0 dstport {TUNNEL_PORT} nolearning udpcsum",
                     f"link set {TUNNEL} up",
                     *(f"address add {block.partition('/')[0]} dev {TUNNEL}" for block in blocks),
                 ],
@@ -128,6 +129,17 @@ class KubeProxy:
             else:
                 rule = f"-t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE"
                 self.cluster.run(node, f"ip{six}tables", *rule.split(), env=self._environment(node))
+
+    def stop_tracking_tunnel(self, node: str) -> None:
+        """Spares the outer packets connection tracking, which a well-tuned overlay does."""
+        for hook in ("prerouting", "output"):
+            if self.options.proxy_mode == "nftables":
+                chain = f"type filter hook {hook} priority raw\nudp dport {TUNNEL_PORT} notrack"
+                script = f"table ip tunnel {{\nchain {hook} {{\n{chain}\n}}\n}}\n"
+                self.cluster.run(node, "nft", "-f", "-", input=script)
+            else:
+                rule = f"-t raw -A {hook.upper()} -p udp --dport {TUNNEL_PORT} -j NOTRACK"
+                self.cluster.run(node, "iptables", *rule.split(), env=self._environment(node))
 
     def join_tunnels(self) -> None:
         """Tells every node of every other. It may be repeated after nodes change."""

@@ -46,7 +46,8 @@ def test_a_short_run_measures_every_dataplane(tmp_path):
     for program in programs.BUILD.glob("weft*"):
         (tmp_path / program.name).symlink_to(program)
     env = {**os.environ, "WEFT_BUILD": str(tmp_path), "WEFT_NO_BUILD": "1", "WEFT_LAB": ""}
-    argv = [sys.executable, "-m", "bench", "--rounds", "2", "requests", "node-port"]
+    sections = ("requests", "stream-apart", "many-flows", "latency", "node-port")
+    argv = [sys.executable, "-m", "bench", "--rounds", "2", *sections]
     subprocess.run(argv, env=env, cwd=programs.ROOT / "tools", check=True)
     figures = json.loads((tmp_path / "bench.json").read_text())["figures"]
     names = {figure["name"] for figure in figures if len(figure["samples"]) == 2}
