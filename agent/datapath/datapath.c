@@ -122,6 +122,7 @@ void datapath_close(struct datapath *datapath)
 {
 	if (!datapath)
 		return;
+	reload_cancel(datapath);
 	for (size_t i = 0; i < datapath->link_count; i++)
 		close(datapath->link_fds[i]);
 	free(datapath->link_fds);

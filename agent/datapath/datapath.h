@@ -43,6 +43,7 @@ struct datapath_options {
 	const char *pin_dir; /* NULL loads a private dataplane that ends with the process */
 	uint32_t capacity[TABLE_COUNT]; /* 0 for the default */
 	bool two_threads;		/* for loading */
+	uint32_t omitted; /* enum feature: left out, unless the pinned maps show them in use */
 };
 
 int datapath_open(struct datapath **out, const struct datapath_options *options);
@@ -56,6 +57,14 @@ int datapath_rehearse(struct datapath **out, const struct datapath_options *opti
 
 void datapath_close(struct datapath *datapath);
 DEFINE_AUTO(struct datapath *, datapath_close)
+
+/*
+ * Has the tc programs include features that they were loaded without. A thread loads them again,
+ * and until then this returns -EINPROGRESS. The call that returns 0 has put them on every link.
+ */
+int datapath_include(struct datapath *datapath, uint32_t features);
+bool datapath_is_loading(const struct datapath *datapath);
+uint32_t datapath_omitted(const struct datapath *datapath);
 
 /*
  * ---- Handover ----
@@ -160,6 +169,9 @@ enum attach_point {
 
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex);
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex);
+
+/* Attaches to every link that has filters of Weft's. On standby it does nothing. */
+int datapath_reattach(struct datapath *datapath);
 
 /* Whether a tcx program, or a filter of an earlier priority, runs before Weft's filters. */
 bool datapath_is_preceded(int ifindex);

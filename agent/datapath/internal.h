@@ -16,6 +16,7 @@
 #define MAP_PREFIX "weft_"
 #define OLD_CONNS_PIN "weft_conns_old"
 
+struct loader;
 struct sweep;
 
 struct table_state {
@@ -49,6 +50,9 @@ struct datapath {
 	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless two_threads */
 	char *pin_dir; /* NULL for a private dataplane */
 	bool rehearsal;
+	uint32_t omitted;      /* enum feature */
+	struct loader *reload; /* while datapath_include() is under way */
+	bool must_reattach;
 	struct node_state *node;
 	struct node_state committed_node; /* as of the last commit */
 	bool uncommitted;
@@ -81,9 +85,8 @@ void datapath_advance(struct datapath *datapath);
 /* Opens the embedded object without loading it. */
 int object_open(struct bpf_object **out);
 
-/* Tells an opened object about the table that is to be drained, if there is one. */
-int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns,
-			 uint32_t format);
+/* Tells an opened object which features to leave out, and about a table that is to be drained. */
+int object_configure(struct bpf_object *object, const struct datapath *datapath, uint32_t omitted);
 
 /*
  * libbpf warns of things that callers expect, such as an existing qdisc, so its warnings are logged
@@ -101,6 +104,9 @@ extern const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]
 
 /* Loads the object, over the maps that are pinned if there are any. */
 int datapath_load(struct datapath *datapath, const struct datapath_options *options);
+
+/* Waits for the thread of datapath_include(), and discards its work. */
+void reload_cancel(struct datapath *datapath);
 
 /* ---- table.c ---- */
 

@@ -16,7 +16,10 @@
 struct loader {
 	struct datapath *datapath;
 	size_t direction;
+	uint32_t omitted;
 	struct bpf_object *copy;
+	pthread_t thread;
+	bool has_thread;
 	int error;
 };
 
@@ -34,12 +37,6 @@ static void pipelines_defer(struct datapath *datapath)
 						  false);
 }
 
-static int set_old_conns(struct bpf_object *object, const struct datapath *datapath)
-{
-	return object_set_old_conns(object, &datapath->old_conns,
-				    conns_format(&datapath->old_conns));
-}
-
 static int loader_open(struct loader *loader)
 {
 	struct bpf_program *program;
@@ -47,7 +44,7 @@ static int loader_open(struct loader *loader)
 	int error = object_open(&loader->copy);
 
 	if (!error)
-		error = set_old_conns(loader->copy, loader->datapath);
+		error = object_configure(loader->copy, loader->datapath, loader->omitted);
 	if (error)
 		return error;
 	bpf_object__for_each_program(program, loader->copy)
@@ -67,38 +64,144 @@ static void *loader_run(void *context)
 	struct loader *loader = context;
 
 	loader->error = bpf_object__load(loader->copy);
-	for (size_t point = 0; !loader->error && point < ATTACH_POINT_COUNT; point++) {
-		int *fd = &loader->datapath->pipeline_fds[point][loader->direction];
-
-		*fd = fcntl(bpf_program__fd(program_of(loader->copy, point, loader->direction)),
-			    F_DUPFD_CLOEXEC, 0);
-		if (*fd < 0)
-			loader->error = -errno;
-	}
 	return NULL;
+}
+
+static void loaders_close(struct loader loaders[PIPELINE_DIRECTIONS])
+{
+	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
+		if (loaders[i].has_thread)
+			pthread_join(loaders[i].thread, NULL);
+		bpf_object__close(loaders[i].copy);
+	}
+}
+
+/* A loader that gets no thread runs at once. loaders_finish() reports a failure. */
+static void loaders_start(struct loader loaders[PIPELINE_DIRECTIONS], struct datapath *datapath,
+			  uint32_t omitted)
+{
+	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
+		struct loader *loader = &loaders[i];
+
+		*loader = (struct loader){ datapath, .direction = i, .omitted = omitted };
+		loader->error = loader_open(loader);
+		if (loader->error)
+			continue;
+		loader->has_thread = thread_start(&loader->thread, loader_run, loader) == 0;
+		if (!loader->has_thread)
+			loader_run(loader);
+	}
+}
+
+static int keep_programs(const struct loader *loader)
+{
+	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++) {
+		int *held = &loader->datapath->pipeline_fds[point][loader->direction];
+		int fd = fcntl(bpf_program__fd(program_of(loader->copy, point, loader->direction)),
+			       F_DUPFD_CLOEXEC, 0);
+
+		if (fd < 0)
+			return -errno;
+		auto_close(held);
+		*held = fd;
+	}
+	return 0;
+}
+
+/* Closes the loaders, unless it returns -EINPROGRESS, which it does only if it may not wait. */
+static int loaders_finish(struct loader loaders[PIPELINE_DIRECTIONS], bool wait)
+{
+	int error = 0;
+
+	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
+		struct loader *loader = &loaders[i];
+
+		if (loader->has_thread && (wait ? pthread_join(loader->thread, NULL)
+						: pthread_tryjoin_np(loader->thread, NULL)))
+			return -EINPROGRESS;
+		loader->has_thread = false;
+		if (!error)
+			error = loader->error;
+	}
+	for (size_t i = 0; !error && i < PIPELINE_DIRECTIONS; i++)
+		error = keep_programs(&loaders[i]);
+	if (!error)
+		loaders->datapath->omitted = loaders->omitted;
+	loaders_close(loaders);
+	return error;
 }
 
 static int pipelines_load(struct datapath *datapath)
 {
-	struct loader in = { .datapath = datapath }, out = { .datapath = datapath, .direction = 1 };
-	int error = loader_open(&in);
-	pthread_t thread;
+	struct loader loaders[PIPELINE_DIRECTIONS];
 
-	if (!error)
-		error = loader_open(&out);
-	if (!error) {
-		bool has_thread = thread_start(&thread, loader_run, &out) == 0;
+	loaders_start(loaders, datapath, datapath->omitted);
+	return loaders_finish(loaders, true);
+}
 
-		loader_run(&in);
-		if (has_thread)
-			pthread_join(thread, NULL);
-		else
-			loader_run(&out);
-		error = in.error ?: out.error;
+/* ---- Features ---- */
+
+int datapath_include(struct datapath *datapath, uint32_t features)
+{
+	int error;
+
+	if (datapath->omitted & features && !datapath->reload) {
+		datapath->reload = calloc(PIPELINE_DIRECTIONS, sizeof(*datapath->reload));
+		if (!datapath->reload)
+			return -ENOMEM;
+		loaders_start(datapath->reload, datapath, datapath->omitted & ~features);
 	}
-	bpf_object__close(in.copy);
-	bpf_object__close(out.copy);
-	return error;
+	if (datapath->reload) {
+		error = loaders_finish(datapath->reload, false);
+		if (error != -EINPROGRESS)
+			free(take(datapath->reload));
+		if (error)
+			return error;
+		datapath->must_reattach = true;
+	}
+	error = datapath->must_reattach ? datapath_reattach(datapath) : 0;
+	datapath->must_reattach = error;
+	/* The thread may have been loading another caller's feature. */
+	return !error && datapath->omitted & features ? -EINPROGRESS : error;
+}
+
+bool datapath_is_loading(const struct datapath *datapath)
+{
+	return datapath->reload;
+}
+
+uint32_t datapath_omitted(const struct datapath *datapath)
+{
+	return datapath->omitted;
+}
+
+void reload_cancel(struct datapath *datapath)
+{
+	if (datapath->reload)
+		loaders_close(datapath->reload);
+	free(take(datapath->reload));
+}
+
+/* A pin that cannot be read may have entries. */
+static bool pin_has_entries(const struct datapath *datapath, enum table table)
+{
+	AUTO(pin_close) struct table_state pin;
+	struct table_cursor cursor;
+
+	if (pin_open(datapath, table_map_name(table), &pin))
+		return true;
+	return pin.fd >= 0 && pin.key_size <= sizeof(cursor.trie_key) &&
+	       bpf_map_get_next_key(pin.fd, NULL, cursor.trie_key) != -ENOENT;
+}
+
+/* The new programs must carry on what the running ones do, from their first packet. */
+static uint32_t features_in_use(const struct datapath *datapath)
+{
+	uint32_t features = datapath->handover.node.encryption ? FEATURE_ENCRYPTION : 0;
+
+	if (pin_has_entries(datapath, TABLE_EGRESS) || pin_has_entries(datapath, TABLE_EXITS))
+		features |= FEATURE_EGRESS_GATEWAY;
+	return features;
 }
 
 /* ---- The whole object ---- */
@@ -132,7 +235,10 @@ static int choose_maps(struct datapath *datapath, const struct datapath_options 
 		error = size_conn_index(datapath);
 	if (!error && datapath->pin_dir)
 		error = inherit_maps(datapath);
-	return error ? error : set_old_conns(datapath->object, datapath);
+	datapath->omitted = options->omitted;
+	if (!error && datapath->pin_dir)
+		datapath->omitted &= ~features_in_use(datapath);
+	return error ? error : object_configure(datapath->object, datapath, datapath->omitted);
 }
 
 int datapath_load(struct datapath *datapath, const struct datapath_options *options)

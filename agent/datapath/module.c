@@ -153,6 +153,7 @@ static int load(void *context)
 	struct agent *agent = context;
 	struct datapath_options options = options_of(agent->config);
 
+	options.omitted = FEATURE_EGRESS_GATEWAY | (agent->encrypts ? 0 : FEATURE_ENCRYPTION);
 	return datapath_open(&agent->datapath, &options);
 }
 
@@ -262,11 +263,22 @@ static void report_migration(const struct datapath *datapath, struct status *sta
 			migration.reason);
 }
 
+static void report_features(const struct datapath *datapath, struct status *status)
+{
+	static const char *const names[] = { "encryption", "egressGateway" }; /* as enum feature */
+	cJSON *list = cJSON_AddArrayToObject(status_fields(status), "loadedFeatures");
+
+	for (size_t i = 0; list && i < ARRAY_SIZE(names); i++)
+		if (!(datapath_omitted(datapath) & 1U << i))
+			cJSON_AddItemToArray(list, cJSON_CreateString(names[i]));
+}
+
 static void datapath_module_status(struct agent *agent, struct status *status)
 {
 	cJSON *tables = cJSON_AddObjectToObject(status_fields(status), "tables");
 
 	report_migration(agent->datapath, status);
+	report_features(agent->datapath, status);
 	pressure_status(&pressure, agent->datapath, status);
 	for (enum table table = 0; table < TABLE_COUNT; table++) {
 		cJSON *item = cJSON_AddObjectToObject(tables, table_name(table));

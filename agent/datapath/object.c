@@ -77,19 +77,20 @@ int object_program_fd(const struct datapath *datapath, const char *name)
 	return program ? bpf_program__fd(program) : -ENOENT;
 }
 
-int object_set_old_conns(struct bpf_object *object, const struct table_state *old_conns,
-			 uint32_t format)
+int object_configure(struct bpf_object *object, const struct datapath *datapath, uint32_t omitted)
 {
 	const struct bpf_map *constants = bpf_object__find_map_by_name(object, ".rodata");
+	const struct table_state *old_conns = &datapath->old_conns;
 	struct weft_bpf__rodata *values;
 	size_t size;
 
-	if (old_conns->fd < 0)
-		return 0;
 	values = constants ? (void *)bpf_map__initial_value((void *)constants, &size) : NULL;
 	if (!values)
 		return -ENOENT;
-	values->weft_old_format = format;
+	values->weft_omitted_features = omitted;
+	if (old_conns->fd < 0)
+		return 0;
+	values->weft_old_format = conns_format(old_conns);
 	return bpf_map__set_inner_map_fd(bpf_object__find_map_by_name(object, "weft_old_conns"),
 					 old_conns->fd);
 }

@@ -57,6 +57,8 @@ struct egress {
 	bool plans_stale;
 	bool choices_stale; /* a gateway's health has changed */
 	int error;	    /* of the last write to weft_exits */
+	int load_error;	    /* of the programs for gateways; -EINPROGRESS while they load */
+	struct event *load_timer;
 
 	ARRAY(, struct pod_rules) pods;
 	ARRAY(, uint32_t) marked; /* the ifindexes of pods to apply */

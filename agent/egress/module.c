@@ -11,12 +11,14 @@
 #include "agent/host/host.h"
 #include "agent/policy/leftovers.h"
 #include "lib/base/log.h"
+#include "lib/base/timer.h"
 #include "lib/http/metrics.h"
 
 #define KINDS                                                                            \
 	(KUBE_BIT(KUBE_EGRESS_POLICY) | KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | \
 	 KUBE_BIT(KUBE_POD))
 
+#define LOAD_POLL_MS 10
 #define LEFTOVERS_MARKER "egress-leftovers"
 
 static const struct config_key keys[] = {
@@ -69,6 +71,28 @@ static void mark_plans(void *context)
 	reconciler_mark(egress->reconciler);
 }
 
+static void on_load_timer(evutil_socket_t fd, short what, void *egress)
+{
+	mark_plans(egress);
+}
+
+/* The programs get the code for gateways with the first policy. ADDs wait until they have it. */
+static void load_programs(struct egress *egress)
+{
+	struct datapath *datapath = egress->agent->datapath;
+	bool needed =
+		!egress->view.disabled && store_count(egress->agent->store, KUBE_EGRESS_POLICY);
+	int err = needed || egress->load_error == -EINPROGRESS
+			  ? datapath_include(datapath, FEATURE_EGRESS_GATEWAY)
+			  : 0;
+
+	if (err == -EINPROGRESS)
+		timer_arm(egress->load_timer, LOAD_POLL_MS);
+	else if (err)
+		log_errno(err, "cannot load the programs for egress gateways");
+	egress->load_error = err;
+}
+
 /* With VNet addresses the tunnel's device exists only while there are policies. */
 static void update_gateways(struct egress *egress)
 {
@@ -93,6 +117,10 @@ static int step(void *context, uint64_t deadline_ns)
 
 	if (!egress->synced)
 		return RECONCILE_DONE;
+	if (egress->load_error)
+		load_programs(egress);
+	if (egress->load_error == -EINPROGRESS)
+		return RECONCILE_DONE;
 	if (egress->plans_stale || egress->choices_stale)
 		update_gateways(egress);
 	while (egress->marked.count) {
@@ -101,7 +129,7 @@ static int step(void *context, uint64_t deadline_ns)
 			return RECONCILE_MORE;
 	}
 	egress->checking = false;
-	return RECONCILE_DONE;
+	return egress->load_error;
 }
 
 static int verify(void *context, bool restart, uint64_t deadline_ns)
@@ -166,6 +194,8 @@ static void on_change(void *context, const struct kube_object *old, const struct
 
 	if (!egress->synced || (kind != KUBE_EGRESS_POLICY && is_idle(egress)))
 		return;
+	if (kind == KUBE_EGRESS_POLICY)
+		load_programs(egress);
 	if (kind == KUBE_EGRESS_POLICY ||
 	    (kind == KUBE_NODE && (node_matters(egress, old) || node_matters(egress, new))))
 		mark_plans(egress);
@@ -189,6 +219,7 @@ static void on_batch(void *context)
 	if (egress->synced)
 		return;
 	egress->synced = true;
+	load_programs(egress);
 	mark_plans(egress);
 }
 
@@ -218,6 +249,7 @@ static int egress_open(struct agent *agent)
 	if (!egress)
 		return fail_errno(-ENOMEM, "cannot follow egress gateway policies");
 	egress->agent = agent;
+	egress->load_timer = must(evtimer_new(agent->base, on_load_timer, egress));
 	if (config_is_set(agent->config, "egressGateway.enabled"))
 		leftovers_release(agent, LEFTOVERS_MARKER);
 	else
@@ -246,6 +278,7 @@ static void egress_close(struct agent *agent)
 		return;
 	endpoint_unsubscribe(agent->endpoints, &egress->observer);
 	store_unsubscribe(agent->store, egress);
+	timer_free(egress->load_timer);
 	probes_stop(egress);
 	plans_clear(egress);
 	for (size_t i = 0; i < egress->pods.count; i++)
@@ -322,7 +355,11 @@ static void egress_status(struct agent *agent, struct status *status)
 		status_problem(status, "Delete them, or set egressGateway.enabled.",
 			       "%zu CiliumEgressGatewayPolicies are ignored, as before the upgrade",
 			       store_count(agent->store, KUBE_EGRESS_POLICY));
-	if (closed)
+	if (egress->load_error && egress->load_error != -EINPROGRESS)
+		status_problem(status, "See the agent's log.",
+			       "cannot load the programs for egress gateways: %s",
+			       strerror(-egress->load_error));
+	else if (closed && !egress->load_error)
 		status_problem(
 			status, "Raise tables.egress.",
 			"%zu pods cannot reach the outside: their egress gateway ranges do not fit",

@@ -173,12 +173,14 @@ void rules_apply(struct egress *egress, uint32_t ifindex)
 
 	if (endpoint)
 		plan_rules(egress, endpoint, &wanted);
-	err = write_rules(egress, held, &wanted);
+	err = wanted.rules.count ? egress->load_error : 0;
+	if (!err)
+		err = write_rules(egress, held, &wanted);
 	set_closed(egress, endpoint, err);
 
 	/* A closed pod needs no entries, and the room may let the next attempt or pod succeed. */
 	if (err) {
-		if (!held->closed)
+		if (!held->closed && !egress->load_error)
 			log_errno(err, "%s/%s cannot reach the outside: cannot write weft_egress",
 				  endpoint->pod_namespace, endpoint->pod_name);
 		remove_others(egress->agent->datapath, held, &none);

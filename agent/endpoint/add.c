@@ -304,6 +304,11 @@ static void advance(struct pending_add *add)
 		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
 		return;
 	}
+	if (datapath_is_loading(agent->datapath)) {
+		snprintf(add->why, WHY_SIZE, "the agent is loading programs that the pod may need");
+		wait_or_refuse(add, PATIENCE_MS, ADD_TRY_AGAIN);
+		return;
+	}
 	if (pod_was_deleted(add)) {
 		snprintf(
 			add->why, WHY_SIZE,

@@ -77,6 +77,28 @@ WEFT_INLINE struct node_state *node_get(void)
 	return bpf_map_lookup_elem(&weft_node, &zero);
 }
 
+/* The loader sets this. The verifier then skips the code of these features, and removes it. */
+const volatile __u32 weft_omitted_features;
+
+WEFT_INLINE bool has_feature(enum feature feature)
+{
+	return !(weft_omitted_features & feature);
+}
+
+/*
+ * For a feature's SUBPROGs, which return at once without it. Before Linux 6.8 they are verified
+ * even if no call to them can be reached.
+ */
+WEFT_INLINE struct node_state *node_with(enum feature feature)
+{
+	return has_feature(feature) ? node_get() : NULL;
+}
+
+WEFT_INLINE bool node_encrypts(const struct node_state *node)
+{
+	return has_feature(FEATURE_ENCRYPTION) && node->encryption;
+}
+
 WEFT_INLINE bool node_is_overlay(const struct node_state *node)
 {
 	return node->tunnel_ifindex && !(node->flags & NODE_VNET);

@@ -46,7 +46,7 @@ WEFT_INLINE const struct ip_addr *egress_address(const struct egress_exit *exit,
 /* Makes pkt->flow leave this node from the policy's address. */
 SUBPROG weft_egress_take_exit(__u32 id)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
 	struct packet *pkt = packet_state();
 	const struct egress_exit *exit;
 	const struct ip_addr *addr;
@@ -69,7 +69,7 @@ SUBPROG weft_egress_take_exit(__u32 id)
  */
 SUBPROG weft_egress_choose(void)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
 	struct packet *pkt = packet_state();
 	struct egress_choice choice;
 	struct conn_value *orig;
@@ -103,6 +103,11 @@ WEFT_INLINE int egress_route(struct __sk_buff *skb, const struct packet *pkt, st
 {
 	int why;
 
+	/* The agent closes a pod that needs a gateway before the programs for it have loaded. */
+	if (!has_feature(FEATURE_EGRESS_GATEWAY))
+		return flow->client.flags & ENDPOINT_EGRESS_CLOSED && egress_may_reach(flow)
+			       ? DROP_NO_EGRESS_GATEWAY
+			       : OUTCOME_PASS;
 	if (flow->client.ifindex) {
 		why = weft_egress_choose();
 		if (why == OUTCOME_PASS)
@@ -127,12 +132,16 @@ WEFT_INLINE int egress_route(struct __sk_buff *skb, const struct packet *pkt, st
  */
 WEFT_INLINE int egress_explain_drop(int why)
 {
-	return why == DROP_NO_EGRESS_GATEWAY ? weft_flow_check_policy() ?: why : why;
+	return has_feature(FEATURE_EGRESS_GATEWAY) && why == DROP_NO_EGRESS_GATEWAY
+		       ? weft_flow_check_policy() ?: why
+		       : why;
 }
 
 /* Whether revalidation has given a connection another gateway or address, or taken it off one. */
 WEFT_INLINE bool egress_route_changed(const struct conn_value *held, const struct conn_value *now)
 {
+	if (!has_feature(FEATURE_EGRESS_GATEWAY))
+		return held->flags & CONN_EGRESS_GATEWAY;
 	if (!((held->flags | now->flags) & CONN_EGRESS_GATEWAY))
 		return false;
 	return (held->flags ^ now->flags) & CONN_EGRESS_GATEWAY || held->peer != now->peer ||
@@ -145,7 +154,7 @@ WEFT_INLINE bool egress_route_changed(const struct conn_value *held, const struc
  */
 SUBPROG weft_egress_check_hop(const struct conn_value *conn)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
 	const struct packet *pkt = packet_state();
 	const struct ip_addr *addr;
 
@@ -171,7 +180,8 @@ WEFT_INLINE bool may_be_egress_probe(const struct packet *pkt)
 {
 	const struct conn_key *key = &pkt->head.key;
 
-	return (pkt->hook == HOOK_TO_TUNNEL || came_by_egress_hop(pkt)) &&
+	return has_feature(FEATURE_EGRESS_GATEWAY) &&
+	       (pkt->hook == HOOK_TO_TUNNEL || came_by_egress_hop(pkt)) &&
 	       key->proto == IPPROTO_UDP &&
 	       (key->tuple.dport == bpf_htons(EGRESS_PROBE_PORT) ||
 		key->tuple.sport == bpf_htons(EGRESS_PROBE_PORT));
@@ -183,7 +193,7 @@ WEFT_INLINE bool may_be_egress_probe(const struct packet *pkt)
  */
 SUBPROG weft_egress_probe(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
 	struct packet *pkt = packet_state();
 	const struct ip_addr *here, *there;
 	const struct tuple *in;

@@ -100,7 +100,7 @@ SUBPROG weft_flow_check_source(void)
 		route = route_find(saddr);
 		flow->reply.peer = route.tunnel;
 		/* No node is known to own a VNet address, so a gateway takes any node's word. */
-		if (flow->orig.flags & CONN_EGRESS_GATEWAY && !node_is_overlay(node) &&
+		if (takes_egress_gateway(&flow->orig) && !node_is_overlay(node) &&
 		    is_other_node(flow->orig.peer))
 			flow->reply.peer = flow->orig.peer;
 		flow->source_kind = route.kind;
@@ -182,7 +182,7 @@ SUBPROG weft_flow_route(struct __sk_buff *skb)
 		return why;
 
 	pod = endpoint_find(&orig->out.daddr);
-	if (pod && flow->key.scope == SCOPE_TUNNEL && orig->flags & CONN_EGRESS_GATEWAY)
+	if (pod && flow->key.scope == SCOPE_TUNNEL && takes_egress_gateway(orig))
 		return DROP_TUNNEL_SOURCE_MISMATCH;
 	if (pod)
 		return route_to_pod(flow, pod);

@@ -73,7 +73,7 @@ SUBPROG weft_flow_snat(void)
 		return DROP_IMPOSSIBLE;
 	flow = &pkt->flow;
 	needed = snat_is_needed(flow, node);
-	by_gateway = flow->orig.flags & CONN_EGRESS_GATEWAY;
+	by_gateway = takes_egress_gateway(&flow->orig);
 	if (reaches_tunnel_port(flow, node, needed || by_gateway || flow->via_host))
 		return DROP_TUNNEL_PORT_BLOCKED;
 	/* Routing has given it its address. */

@@ -254,7 +254,7 @@ WEFT_INLINE int update_check_tunnel(const struct packet *pkt, const struct conn_
 {
 	if (pkt->head.key.scope != SCOPE_TUNNEL)
 		return 0;
-	if (pkt->egress_id || conn->flags & CONN_EGRESS_GATEWAY)
+	if (came_by_egress_hop(pkt) || takes_egress_gateway(conn))
 		return weft_egress_check_hop(conn);
 	if (conn->generation == pkt->generation && conn_has_tunnel_peer(conn, pkt->outer_source))
 		return 0;

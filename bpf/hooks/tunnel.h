@@ -19,7 +19,7 @@ WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 	if (was_handled(skb, node))
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_TUNNEL);
-	action = node->encryption ? weft_wireguard_before_tunnel(skb) : WIREGUARD_CONTINUE;
+	action = node_encrypts(node) ? weft_wireguard_before_tunnel(skb) : WIREGUARD_CONTINUE;
 	if (action != WIREGUARD_CONTINUE)
 		return action;
 	pkt->outer_source = weft_tunnel_key_source(skb);
@@ -29,7 +29,7 @@ WEFT_INLINE int from_tunnel(struct __sk_buff *skb)
 		pkt->outer_source = route_find(&pkt->head.key.tuple.saddr).tunnel;
 	}
 	action = why ? weft_drop(skb, why) : pipeline(skb, pkt, node, HOOK_FROM_TUNNEL);
-	return node->encryption ? weft_wireguard_after_ingress(skb, action) : action;
+	return node_encrypts(node) ? weft_wireguard_after_ingress(skb, action) : action;
 }
 
 WEFT_INLINE int to_tunnel(struct __sk_buff *skb)

@@ -88,11 +88,11 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_FROM_UPLINK);
 	pkt->header_added = false;
-	action = node->encryption ? weft_wireguard_before_ingress(skb) : WIREGUARD_CONTINUE;
+	action = node_encrypts(node) ? weft_wireguard_before_ingress(skb) : WIREGUARD_CONTINUE;
 	if (action != WIREGUARD_CONTINUE)
 		return action;
 	action = uplink_receive(skb, pkt, node);
-	return node->encryption ? weft_wireguard_after_ingress(skb, action) : action;
+	return node_encrypts(node) ? weft_wireguard_after_ingress(skb, action) : action;
 }
 
 /* Sees what the host's stack sends or forwards. Pods' redirected packets are already handled. */
@@ -109,7 +109,7 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 		return TC_ACT_UNSPEC;
 	packet_begin(pkt, node, HOOK_TO_UPLINK);
 	pkt->header_added = false;
-	action = node->encryption ? weft_wireguard_before_egress(skb) : WIREGUARD_CONTINUE;
+	action = node_encrypts(node) ? weft_wireguard_before_egress(skb) : WIREGUARD_CONTINUE;
 	if (action != WIREGUARD_CONTINUE)
 		return action;
 	if (is_ethernet_uplink(node, skb->ifindex) || on_loopback(skb)) {

@@ -49,7 +49,7 @@ WEFT_INLINE int wireguard_drop(struct __sk_buff *skb, struct packet *pkt, int wh
 /* With no source MAC, a new connection does not take it for the next hop of its replies. */
 SUBPROG weft_wireguard_to_uplink(struct __sk_buff *skb, __u32 ifindex)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct node_uplink *uplink = node ? uplink_slot(node, ifindex) : NULL;
 	struct ethhdr *eth = frame_of(skb, ETH_HLEN);
 
@@ -101,7 +101,7 @@ WEFT_INLINE bool should_have_been_encrypted(const struct tuple *tuple)
 /* Runs before from_uplink(). A malformed packet is judged by as much as could be read of it. */
 SUBPROG weft_wireguard_before_ingress(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	const struct node_uplink *link;
 
@@ -128,7 +128,7 @@ SUBPROG weft_wireguard_before_ingress(struct __sk_buff *skb)
 /* Runs after from_uplink() and from_tunnel(), so that neither a pod nor the host sees the mark. */
 SUBPROG weft_wireguard_after_ingress(struct __sk_buff *skb, int action)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 
 	if (!node || !was_decrypted(skb, node))
 		return action;
@@ -143,7 +143,8 @@ SUBPROG weft_wireguard_native_source(struct __sk_buff *skb)
 {
 	struct bpf_tunnel_key key = {};
 
-	if (bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0) ||
+	if (!has_feature(FEATURE_ENCRYPTION) ||
+	    bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0) ||
 	    key.tunnel_id != WIREGUARD_NATIVE_VNI)
 		return 0;
 	return bpf_htonl(key.remote_ipv4);
@@ -156,7 +157,7 @@ SUBPROG weft_wireguard_native_source(struct __sk_buff *skb)
  */
 SUBPROG weft_wireguard_before_tunnel(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	__be32 sender = weft_wireguard_native_source(skb);
 	bool decrypted;
@@ -188,7 +189,7 @@ SUBPROG weft_wireguard_before_tunnel(struct __sk_buff *skb)
  */
 SUBPROG weft_wireguard_before_egress(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	const struct udphdr *udp = plain_udp(skb);
 	const struct ethhdr *eth = frame_of(skb, ETH_HLEN + TUNNEL_OVERHEAD);
@@ -228,7 +229,7 @@ SUBPROG weft_wireguard_before_egress(struct __sk_buff *skb)
  */
 SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	__u32 size;
 	int why;
@@ -259,6 +260,6 @@ SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 
 WEFT_INLINE int wireguard_untracked_egress(struct __sk_buff *skb, const struct node_state *node)
 {
-	return node->encryption && !on_loopback(skb) ? weft_wireguard_untracked_egress(skb)
-						     : TC_ACT_UNSPEC;
+	return node_encrypts(node) && !on_loopback(skb) ? weft_wireguard_untracked_egress(skb)
+							: TC_ACT_UNSPEC;
 }

@@ -140,7 +140,7 @@ int weft_xdp(struct xdp_md *ctx)
 	int shift;
 
 	/* Only tc can encrypt what would be sent here, and refuse what has come in clear. */
-	if (!node || !counters || node->encryption)
+	if (!node || !counters || node_encrypts(node))
 		return XDP_PASS;
 	sender = tunnel_outer_source(node, data, end);
 	if (sender ? !parse_plain(&head, data, end, TUNNEL_OVERHEAD)

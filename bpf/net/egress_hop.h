@@ -25,15 +25,21 @@ WEFT_INLINE const struct egress_exit *egress_exit_find(__u32 id, __be32 gateway)
 	return bpf_map_lookup_elem(&weft_exits, &key);
 }
 
+WEFT_INLINE bool takes_egress_gateway(const struct conn_value *conn)
+{
+	return has_feature(FEATURE_EGRESS_GATEWAY) && conn->flags & CONN_EGRESS_GATEWAY;
+}
+
 WEFT_INLINE bool came_by_egress_hop(const struct packet *pkt)
 {
-	return pkt->head.key.scope == SCOPE_TUNNEL && pkt->egress_id;
+	return has_feature(FEATURE_EGRESS_GATEWAY) && pkt->head.key.scope == SCOPE_TUNNEL &&
+	       pkt->egress_id;
 }
 
 /* The VNI with which pkt->conn sends the packet. */
 WEFT_INLINE __u32 tunnel_vni(const struct packet *pkt)
 {
-	return pkt->conn.flags & CONN_EGRESS_GATEWAY ? pkt->egress_id : TUNNEL_VNI;
+	return takes_egress_gateway(&pkt->conn) ? pkt->egress_id : TUNNEL_VNI;
 }
 
 /* Readies a packet that pkt->conn sends over the hop, and sets pkt->egress_id. A probe has its id.
@@ -43,7 +49,7 @@ SUBPROG weft_egress_hop_prepare(struct __sk_buff *skb)
 	struct packet *pkt = packet_state();
 	const struct endpoint_value *pod;
 
-	if (!pkt)
+	if (!pkt || !has_feature(FEATURE_EGRESS_GATEWAY))
 		return DROP_IMPOSSIBLE;
 	/* A pod with a VNet address announces too much, and Azure's NAT passes on no ICMP error. */
 	clamp_mss(skb, pkt);

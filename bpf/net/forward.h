@@ -202,7 +202,7 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 		eth->h_proto = bpf_htons(ETH_P_IP);
 		tunnel_write_header((void *)(eth + 1), node, &pkt->conn, size,
 				    pkt->head.traits & TRAIT_V6);
-		if (pkt->conn.flags & CONN_EGRESS_GATEWAY)
+		if (takes_egress_gateway(&pkt->conn))
 			((struct tunnel_header *)(eth + 1))->vni = bpf_htonl(pkt->egress_id << 8);
 		return forward_to_uplink(skb, pkt, node, hook);
 	}
@@ -280,18 +280,18 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 
 	if (routed && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
-	if (oversized && !weft_wireguard_takes_oversized() &&
+	if (oversized && !(node_encrypts(node) && weft_wireguard_takes_oversized()) &&
 	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
 		return DROP_PACKET_REWRITE_FAILED;
 	why = rewrite(skb, pkt, routed);
-	if (!why && conn->flags & CONN_EGRESS_GATEWAY && conn->via == VIA_TUNNEL)
+	if (!why && takes_egress_gateway(conn) && conn->via == VIA_TUNNEL)
 		why = weft_egress_hop_prepare(skb);
 	if (why)
 		return why;
 
-	if (node->encryption && (conn->via == VIA_TUNNEL || conn->via == VIA_UPLINK)) {
+	if (node_encrypts(node) && (conn->via == VIA_TUNNEL || conn->via == VIA_UPLINK)) {
 		why = weft_wireguard_send(skb);
 		if (why != OUTCOME_ABSENT)
 			return why;

@@ -102,7 +102,7 @@ SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 		return OUTCOME_PASS;
 	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)
 					    : uplink->mtu;
-	if (node->encryption && !weft_wireguard_choose(resolved)) {
+	if (node_encrypts(node) && !weft_wireguard_choose(resolved)) {
 		conn->mtu = wireguard_pod_mtu(node->uplink[0].mtu);
 		conn->encrypted = true;
 	}

@@ -214,7 +214,8 @@ WEFT_INLINE int send_back(struct __sk_buff *skb, struct packet *pkt, const struc
 	__u8 sender_mac[ETH_ALEN] __attribute__((aligned(2)));
 	struct ethhdr *eth;
 
-	if (node->encryption && (pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_FROM_TUNNEL)) {
+	if (node_encrypts(node) &&
+	    (pkt->hook == HOOK_FROM_UPLINK || pkt->hook == HOOK_FROM_TUNNEL)) {
 		int outcome = send_back_encrypted(skb, pkt, node);
 
 		if (outcome != OUTCOME_ABSENT)

@@ -169,7 +169,7 @@ SUBPROG weft_tunnel_key_source(struct __sk_buff *skb)
 	pkt->egress_id = 0;
 	if (bpf_skb_get_tunnel_key(skb, &key, TUNNEL_KEY_SIZE, 0))
 		return 0;
-	if (key.tunnel_id >= EGRESS_ID_REPLY)
+	if (has_feature(FEATURE_EGRESS_GATEWAY) && key.tunnel_id >= EGRESS_ID_REPLY)
 		pkt->egress_id = key.tunnel_id;
 	return key.tunnel_id == TUNNEL_VNI || pkt->egress_id ? bpf_htonl(key.remote_ipv4) : 0;
 }

@@ -25,13 +25,13 @@ WEFT_INLINE __u32 decrypted_mark(const struct node_state *node)
 
 WEFT_INLINE bool was_decrypted(const struct __sk_buff *skb, const struct node_state *node)
 {
-	return node->encryption && skb->mark == decrypted_mark(node);
+	return node_encrypts(node) && skb->mark == decrypted_mark(node);
 }
 
 WEFT_INLINE bool on_wireguard(const struct __sk_buff *skb, const struct node_state *node)
 {
-	return skb->ifindex == node->wireguard_ifindex[0] ||
-	       skb->ifindex == node->wireguard_ifindex[1];
+	return has_feature(FEATURE_ENCRYPTION) && (skb->ifindex == node->wireguard_ifindex[0] ||
+						   skb->ifindex == node->wireguard_ifindex[1]);
 }
 
 WEFT_INLINE struct route_value wireguard_path_find(const struct ip_addr *addr)
@@ -67,7 +67,7 @@ WEFT_INLINE bool is_cluster_traffic(const struct conn_value *conn)
  */
 SUBPROG weft_wireguard_choose(int resolved)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	const struct conn_value *conn;
 	struct ip_addr peer;
@@ -95,7 +95,7 @@ SUBPROG weft_wireguard_choose(int resolved)
  */
 SUBPROG weft_wireguard_check_unknown(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
 	const struct conn_key *key;
 
@@ -128,7 +128,7 @@ WEFT_INLINE void wireguard_set_addresses(struct tunnel_header *outer, __be32 sad
 SUBPROG weft_wireguard_transmit(struct __sk_buff *skb)
 {
 	struct tunnel_header *outer = CONTEXT_POINTER(skb, data) + ETH_HLEN;
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
 	__u32 local, remote;
 
@@ -155,7 +155,7 @@ SUBPROG weft_wireguard_send_by_loopback(struct __sk_buff *skb, __be32 peer, __u3
 					int from_world)
 {
 	struct ethhdr *eth = CONTEXT_POINTER(skb, data);
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct bpf_tunnel_key key = {
 		.tunnel_id = vni,
 		.remote_ipv4 = LOOPBACK_NETWORK | (bpf_ntohl(peer) & LOOPBACK_HOST_MASK),
@@ -185,12 +185,11 @@ WEFT_INLINE __be32 wireguard_diverted_peer(const struct tunnel_header *outer)
  */
 SUBPROG weft_wireguard_takes_oversized(void)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
 	enum route_kind from, to;
 
-	if (!pkt || !node || !node->encryption ||
-	    pkt->conn.mtu != wireguard_pod_mtu(node->uplink[0].mtu))
+	if (!pkt || !node || pkt->conn.mtu != wireguard_pod_mtu(node->uplink[0].mtu))
 		return false;
 	from = route_find(&pkt->head.key.tuple.saddr).kind;
 	to = route_find(&pkt->head.key.tuple.daddr).kind;
@@ -204,7 +203,7 @@ SUBPROG weft_wireguard_takes_oversized(void)
  */
 SUBPROG weft_wireguard_send(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
 	__u32 size = skb->len - ETH_HLEN;
 	int why = weft_wireguard_choose(false);

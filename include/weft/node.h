@@ -6,6 +6,12 @@
 /* The dataplane's clock is CLOCK_MONOTONIC in units of 2^30 ns, a little over a second. */
 #define TICK_SHIFT 30
 
+/* Parts of the tc programs that are left out when they are loaded, unless the node uses them. */
+enum feature {
+	FEATURE_ENCRYPTION = 1 << 0,
+	FEATURE_EGRESS_GATEWAY = 1 << 1,
+};
+
 /* ---- weft_node: one value, which the agent maps into its memory ---- */
 
 #define UPLINKS_MAX 4

@@ -283,6 +283,43 @@ static void programs_are_named_and_verify_in_a_quarter_of_the_limit(void **state
 	}
 }
 
+/* How often the programs, as the verifier has left them, name a table's map. */
+static size_t uses_of(const struct datapath *datapath, enum table table)
+{
+	struct bpf_map_info map = {};
+	uint32_t size = sizeof(map);
+	struct bpf_program *program;
+	size_t uses = 0;
+
+	assert_int_equal(bpf_obj_get_info_by_fd(datapath->tables[table].fd, &map, &size), 0);
+	bpf_object__for_each_program(program, datapath->object) {
+		AUTO(free) struct bpf_insn *code = calloc(VERIFIER_LIMIT, sizeof(*code));
+		struct bpf_prog_info info = { .xlated_prog_len = VERIFIER_LIMIT * sizeof(*code),
+					      .xlated_prog_insns = (uintptr_t)code };
+
+		size = sizeof(info);
+		assert_int_equal(bpf_obj_get_info_by_fd(bpf_program__fd(program), &info, &size), 0);
+		for (size_t i = 0; i < info.xlated_prog_len / sizeof(*code); i++)
+			uses += code[i].code == (BPF_LD | BPF_IMM | BPF_DW) &&
+				code[i].src_reg == BPF_PSEUDO_MAP_FD && code[i].imm == (int)map.id;
+	}
+	return uses;
+}
+
+static void omitted_features_leave_no_use_of_their_tables(void **state)
+{
+	struct datapath_options options = { .omitted =
+						    FEATURE_ENCRYPTION | FEATURE_EGRESS_GATEWAY };
+	static const enum table tables[] = { TABLE_ENCRYPTED, TABLE_EGRESS, TABLE_EXITS };
+	AUTO(datapath_close) struct datapath *datapath = NULL;
+
+	assert_int_equal(datapath_open(&datapath, &options), 0);
+	for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
+		assert_int_not_equal(uses_of(rig, tables[i]), 0);
+		assert_int_equal(uses_of(datapath, tables[i]), 0);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -292,6 +329,7 @@ int main(void)
 		cmocka_unit_test(calls_stay_within_the_floors_depth_and_stack),
 		cmocka_unit_test(maps_are_old_enough_named_and_typed),
 		cmocka_unit_test(programs_are_named_and_verify_in_a_quarter_of_the_limit),
+		cmocka_unit_test(omitted_features_leave_no_use_of_their_tables),
 	};
 
 	return cmocka_run_group_tests_name("floor", tests, rig_open, rig_close);

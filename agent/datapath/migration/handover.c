@@ -73,6 +73,13 @@ static int take_usual_place(struct datapath *datapath, enum attach_point point, 
 	return error ? error : filters_detach(ifindex, FILTER_AHEAD_AGAIN);
 }
 
+int datapath_reattach(struct datapath *datapath)
+{
+	int result = datapath_is_live(datapath) ? each_link(datapath, datapath_attach) : 0;
+
+	return result < 0 ? result : 0;
+}
+
 static void set_stage(struct datapath *datapath, enum handover_stage stage)
 {
 	__atomic_store_n(&datapath->node->handover, stage, __ATOMIC_SEQ_CST);

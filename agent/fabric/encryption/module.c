@@ -137,6 +137,7 @@ static int turn_on(struct encryption *encryption)
 	struct agent *agent = encryption->agent;
 	struct node_state *node = datapath_node(agent->datapath);
 	int err = encryption->table.wanted.count ? 0 : pass_plan_table(encryption);
+	bool was_off = !node->encryption;
 
 	node->encryption = encryption->required ? ENCRYPTION_REQUIRED : ENCRYPTION_OPTIONAL;
 	datapath_invalidate(agent->datapath);
@@ -144,7 +145,10 @@ static int turn_on(struct encryption *encryption)
 		err = route_table_write(&encryption->table, NO_DEADLINE);
 	if (err)
 		return fail_errno(err, "cannot write weft_encrypted");
-	err = adopt_devices(encryption);
+	/* The running programs were then loaded without the code that refuses cleartext. */
+	err = was_off ? datapath_reattach(agent->datapath) : 0;
+	if (!err)
+		err = adopt_devices(encryption);
 	if (err)
 		return err;
 	if (!has_device(encryption))

@@ -63,6 +63,10 @@ def new_pod(lab, name, *gateways, **spec):
     return lab.add_pod(f"shop/{name}", "node1", {"app": name})
 
 
+def loaded_features(lab, node):
+    return lab.agent_request(node, "GET", "/v1/status")[1]["modules"]["datapath"]["loadedFeatures"]
+
+
 def explain(lab, pod, address):
     return lab.weft("node1", "explain", "--from", pod.name, "--to", address, "--port", PORT)
 
@@ -288,3 +292,32 @@ def test_a_pod_whose_ranges_do_not_fit_stays_inside(lab, hosts):
     by(lab, hosts.pod, "node2")
     lab.apply(egress_policy("many", {"app": "many"}, gateway("node2")))
     by(lab, pod, "node2")
+
+
+@pytest.mark.slow
+def test_the_first_policy_loads_the_code_for_gateways_and_a_restart_keeps_it(make_lab):
+    lab = make_lab(control="files")
+    outside, other = lab.address("outside"), lab.add_pod("shop/other", "node1")
+    server = serve(lab, "outside", PORT)
+    assert loaded_features(lab, "node1") == []
+    stream = Stream(lab, other, outside, PORT, "udp").start(0.01, timeout=30)
+    policy = egress_policy("first", SELECTED, gateway("node1"), to=[f"{outside}/32"])
+    policy["spec"]["egressGateway"]["egressIP"] = SPARE_ADDRESS
+    lab.fabric.deliver("node1", SPARE_ADDRESS)
+    lab.configure("node1", [f"address add {SPARE_ADDRESS}/32 dev eth0"])
+    lab.apply(policy)
+    pod = lab.add_pod("shop/billing", "node1", SELECTED)
+    assert probe(lab, pod, outside, PORT, "udp", timeout=20).source == SPARE_ADDRESS
+    assert all(stream.advance()) and all(stream.stop())
+
+    server.seen.clear()
+    stream = Stream(lab, pod, outside, PORT, "udp").start(0.01, timeout=30)
+    lab.restart_agent("node1")
+    assert all(stream.advance()) and all(stream.stop())
+    assert {source for _, source, _ in server.seen} == {SPARE_ADDRESS}
+    assert loaded_features(lab, "node1") == ["egressGateway"]
+
+    lab.delete(policy)
+    directly(lab, pod)
+    lab.restart_agent("node1")
+    assert loaded_features(lab, "node1") == []
