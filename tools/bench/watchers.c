@@ -3,7 +3,8 @@
  *
  * Many agents' sessions in one process, through the relay if there is a folder with a token for
  * each. They resume from VERSION instead of listing, and parse each event but keep nothing. Each
- * line on standard input is answered with a line of JSON about all of them.
+ * line on standard input is answered with a line of JSON about all of them. A lone watcher also
+ * says when each event came.
  */
 #include <inttypes.h>
 #include <signal.h>
@@ -19,7 +20,6 @@
 #define COUNT_MAX 10000
 #define STARTING_MAX 20
 #define START_POLL_MS 20
-#define SAMPLED_EVERY 10
 
 struct arrival {
 	uint64_t version;
@@ -57,7 +57,7 @@ static int on_object(void *context, enum reflector_change change, cJSON *json)
 	const char *version = json_string(json, "metadata.resourceVersion", "");
 
 	self.events++;
-	if (((struct watcher *)context - self.watchers) % SAMPLED_EVERY == 0)
+	if (self.count == 1)
 		array_push(self.arrivals.items, self.arrivals.count,
 			   { kube_parse_version(version), clock_ns(CLOCK_MONOTONIC) });
 	return 0;
