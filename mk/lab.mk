@@ -6,7 +6,8 @@ CORES := $(shell nproc)
 LAB_ENV := WEFT_BUILD=$(BUILD) PYTHONPATH=tools
 PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
-TEST_JOBS ?= $(if $(filter 1 2 3,$(CORES)),$(CORES),4)
+# Tests wait for about half of their time, so there is one more job than cores.
+TEST_JOBS ?= $(if $(filter 1,$(CORES)),2,$(if $(filter 2,$(CORES)),3,4))
 TEST_GROUPS := build lab kubernetes kube-proxy kubelet test wireguard
 NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load lookups flood traffic) image lab-images \
 	previous-release wireguard-stand-in
