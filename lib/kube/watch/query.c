@@ -1,11 +1,14 @@
 #include "lib/kube/watch/query.h"
 
 #include <inttypes.h>
+#include <string.h>
+#include <sys/param.h>
 
 #include "lib/base/backoff.h"
 #include "lib/base/text.h"
 #include "lib/kube/objects/fields.h"
 
+#define PAGE_SIZE_DIVISOR 4
 #define WATCH_SECONDS 600
 #define CATCH_UP_SECONDS 60
 #define STREAMED_LIST_SECONDS 86400
@@ -83,4 +86,41 @@ char *query_make(const struct watch *watch)
 			   *labels ? "&labelSelector=" : "", labels,
 			   *node ? "&fieldSelector=spec.nodeName%3D" : "", node,
 			   *fields ? "&fields=" : "", fields);
+}
+
+/*
+ * The version of the first page has been compacted away. The server offers to go on at its present
+ * one, which will not do for policies: one that is replaced meanwhile could be missed altogether.
+ */
+static char *outlast_version(struct watch *watch, const struct fetch_result *result)
+{
+	AUTO(cJSON_Delete) cJSON *status = NULL;
+	const char *token;
+
+	if (KUBE_BIT(watch->reflector.kind) & KUBE_POLICY_KINDS) {
+		watch->method = LIST_STREAMED;
+		watch->outlasted_version = watch->reflector.list_version;
+		return NULL;
+	}
+	json_parse(&status, result->body, result->body_size, NULL);
+	token = json_string(status, "metadata.continue", "");
+	return *token && strcmp(token, watch->next_page) != 0 ? strdup(token) : NULL;
+}
+
+char *query_adapt_list(struct watch *watch, const struct fetch_result *result)
+{
+	if (watch->method == LIST_STREAMED || watch->method == LIST_REPLAYED) {
+		watch->method = watch->method == LIST_STREAMED ? LIST_REPLAYED : LIST_PAGES;
+		return NULL;
+	}
+	if (result->status == 410 && watch->next_page)
+		return outlast_version(watch, result);
+	/* 410: the version is too old. 504: it is too new, or the server's minute is over. */
+	if (watch->opened_ms || result->status == 504) {
+		if (query_is_paged(watch))
+			watch->page_size = MAX(watch->page_size / PAGE_SIZE_DIVISOR, 1);
+		watch->method = LIST_PAGES;
+	}
+	watch->needs_latest |= result->status == 410 || result->status == 504;
+	return result->status == 400 || watch->feed_error ? NULL : take(watch->next_page);
 }

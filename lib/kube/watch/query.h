@@ -19,3 +19,7 @@ bool query_is_paged(const struct watch *watch);
 
 /* The path with its query, which the caller frees. NULL without memory. */
 char *query_make(const struct watch *watch);
+
+/* After a failed list, chooses how to ask next. Returns the page to go on from, or NULL for none.
+ */
+char *query_adapt_list(struct watch *watch, const struct fetch_result *result);

@@ -14,7 +14,6 @@
 #include "lib/kube/watch/query.h"
 
 #define PAGE_SIZE_MAX 500
-#define PAGE_SIZE_DIVISOR 4
 /* A list that took less than this would have fitted into one reply. */
 #define QUICK_LIST_MS 20000
 #define BACKOFF_MIN_MS 200
@@ -202,44 +201,6 @@ static void not_served(struct watch *watch)
 	}
 }
 
-/*
- * The version of the first page has been compacted away. The server offers to go on at its present
- * one, which will not do for policies: one that is replaced meanwhile could be missed altogether.
- */
-static char *outlast_version(struct watch *watch, const struct fetch_result *result)
-{
-	AUTO(cJSON_Delete) cJSON *status = NULL;
-	const char *token;
-
-	if (KUBE_BIT(watch->reflector.kind) & KUBE_POLICY_KINDS) {
-		watch->method = LIST_STREAMED;
-		watch->outlasted_version = watch->reflector.list_version;
-		return NULL;
-	}
-	json_parse(&status, result->body, result->body_size, NULL);
-	token = json_string(status, "metadata.continue", "");
-	return *token && strcmp(token, watch->next_page) != 0 ? strdup(token) : NULL;
-}
-
-/* Chooses how to ask next. Returns the page to go on from, or NULL to start again. */
-static char *adapt_list(struct watch *watch, const struct fetch_result *result)
-{
-	if (watch->method == LIST_STREAMED || watch->method == LIST_REPLAYED) {
-		watch->method = watch->method == LIST_STREAMED ? LIST_REPLAYED : LIST_PAGES;
-		return NULL;
-	}
-	if (result->status == 410 && watch->next_page)
-		return outlast_version(watch, result);
-	/* 410: the version is too old. 504: it is too new, or the server's minute is over. */
-	if (watch->opened_ms || result->status == 504) {
-		if (query_is_paged(watch))
-			watch->page_size = MAX(watch->page_size / PAGE_SIZE_DIVISOR, 1);
-		watch->method = LIST_PAGES;
-	}
-	watch->needs_latest |= result->status == 410 || result->status == 504;
-	return result->status == 400 || watch->feed_error ? NULL : take(watch->next_page);
-}
-
 static void on_list_done(void *context, const struct fetch_result *result)
 {
 	struct watch *watch = context;
@@ -257,7 +218,7 @@ static void on_list_done(void *context, const struct fetch_result *result)
 	why = watch->reflector.error;
 	if (!complete && !watch->feed_error)
 		kube_describe(result, &why);
-	page = adapt_list(watch, result);
+	page = query_adapt_list(watch, result);
 	failed(watch, &why, result->retry_after_s);
 	watch->next_page = page;
 }
