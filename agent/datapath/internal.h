@@ -36,6 +36,19 @@ struct table_state {
 	struct hash_index trie_keys[TRIE_KEY_SHARDS];
 };
 
+/*
+ * 0 for a table that this release cannot drain. The size tells the format even when weft_node,
+ * which records it, has been lost.
+ */
+static inline uint32_t conns_format(const struct table_state *conns)
+{
+	if (conns->key_size != sizeof(struct conn_key))
+		return 0;
+	if (conns->value_size == CONN_V1_SIZE)
+		return 1;
+	return conns->value_size == sizeof(struct conn_value) ? 2 : 0;
+}
+
 struct handover {
 	bool pending;
 	bool must_fill;
@@ -154,9 +167,6 @@ enum map_role map_role(const struct bpf_map *map);
 
 /* The oldest MAPS_VERSION whose map of this name can be used as it is. */
 uint32_t map_format(const struct bpf_map *map);
-
-/* 0 for a table that this release cannot drain. */
-uint32_t conns_format(const struct table_state *conns);
 
 void node_migrate(struct node_state *node);
 

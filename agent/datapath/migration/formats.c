@@ -37,16 +37,6 @@ uint32_t map_format(const struct bpf_map *map)
 	return 1;
 }
 
-/* The size tells the format even when weft_node, which records it, has been lost. */
-uint32_t conns_format(const struct table_state *conns)
-{
-	if (conns->key_size != sizeof(struct conn_key))
-		return 0;
-	if (conns->value_size == CONN_V1_SIZE)
-		return 1;
-	return conns->value_size == sizeof(struct conn_value) ? 2 : 0;
-}
-
 /* Format 1 had report_ticks one field later, and no timeout for unacknowledged data. */
 void node_migrate(struct node_state *node)
 {
