@@ -30,6 +30,7 @@ static bool describe_sandbox(cJSON *body, const struct call *call, const struct 
 static int read_network(struct call *call, const cJSON *reply, struct pod_network *network)
 {
 	double mtu = json_number(reply, "mtu", 0);
+	double gso_max_size = json_number(reply, "gsoMaxSize", 0);
 	const cJSON *item;
 	bool found = false;
 
@@ -44,6 +45,8 @@ static int read_network(struct call *call, const cJSON *reply, struct pod_networ
 	if (!found || mtu < 1 || mtu > UINT16_MAX)
 		return call_fail(call, CNI_FAILED, "the agent's reply lacks an address or the MTU");
 	network->mtu = (uint32_t)mtu;
+	if (gso_max_size >= mtu && gso_max_size <= UINT16_MAX)
+		network->gso_max_size = (uint32_t)gso_max_size;
 	return 0;
 }
 

@@ -243,7 +243,7 @@ static int settle(struct call *call, struct veth *veth, const struct pod_network
 int veth_configure(struct call *call, struct veth *veth, struct pod_network *network)
 {
 	int ifindex = veth->pod_link.ifindex;
-	int err = link_set_mtu(veth->pod, ifindex, network->mtu);
+	int err = link_set_sizes(veth->pod, ifindex, network->mtu, network->gso_max_size);
 
 	if (!err)
 		err = link_skip_link_local(veth->pod, ifindex);

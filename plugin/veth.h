@@ -26,6 +26,7 @@ struct veth {
 struct pod_network {
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
 	uint32_t mtu;
+	uint32_t gso_max_size; /* 0 for the kernel's default */
 
 	/* Set by veth_configure(). It is 0 unless the sandbox already has a default route. */
 	uint32_t metric[FAMILY_COUNT];

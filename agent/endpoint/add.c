@@ -79,6 +79,23 @@ static void refuse(struct pending_add *add, enum add_result result)
 	pending_free(add);
 }
 
+/*
+ * A pod's TCP sizes its packets by its own link, and the kernel cuts up in software any that are
+ * too large for the uplink. Azure's NICs take 62,780 bytes, a little less than a veth's 65,536.
+ */
+static uint32_t smallest_gso_size(struct endpoints *endpoints)
+{
+	const struct host_uplink *uplinks;
+	size_t count = host_uplinks(endpoints->agent->host, &uplinks);
+	uint32_t size = UINT32_MAX;
+	struct link_info link;
+
+	for (size_t i = 0; i < count; i++)
+		if (link_get(endpoints->netlink, uplinks[i].ifindex, &link) == 0)
+			size = MIN(size, link.gso_max_size);
+	return size;
+}
+
 static void succeed(struct pending_add *add, const struct sandbox *sandbox, uint32_t mtu)
 {
 	struct endpoints *endpoints = add->endpoints;
@@ -93,6 +110,7 @@ static void succeed(struct pending_add *add, const struct sandbox *sandbox, uint
 	histogram_observe(&endpoints->add_seconds,
 			  (double)(clock_ns(CLOCK_MONOTONIC) - add->started_ns) / 1e9);
 	cJSON_AddNumberToObject(reply, "mtu", mtu);
+	cJSON_AddNumberToObject(reply, "gsoMaxSize", smallest_gso_size(endpoints));
 	api_reply(add->request, API_OK, reply);
 	pending_free(add);
 }

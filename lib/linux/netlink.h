@@ -65,6 +65,7 @@ struct link_info {
 	unsigned int flags; /* IFF_* */
 	uint16_t type;	    /* ARPHRD_* */
 	uint32_t mtu;
+	uint32_t gso_max_size; /* the kernel itself segments a packet of this size or more */
 	uint8_t mac[MAC_SIZE];
 	char name[IF_NAMESIZE];
 	char kind[16];	 /* "veth", "vxlan"; empty for hardware */
@@ -86,7 +87,9 @@ int link_each(struct netlink *netlink, int (*callback)(const struct link_info *l
 struct nlmsghdr *link_begin(struct netlink *netlink, int ifindex);
 
 int link_set_up(struct netlink *netlink, int ifindex, bool up);
-int link_set_mtu(struct netlink *netlink, int ifindex, uint32_t mtu);
+
+/* A gso_max_size of 0 keeps the link's. */
+int link_set_sizes(struct netlink *netlink, int ifindex, uint32_t mtu, uint32_t gso_max_size);
 
 /* Call before the link is up: it gets no link-local address, and so sends no DAD or RS. */
 int link_skip_link_local(struct netlink *netlink, int ifindex);

@@ -25,6 +25,7 @@ int link_parse(const struct nlmsghdr *message, struct link_info *out)
 		.master = (int)attribute_u32(table[IFLA_MASTER]),
 		.peer = (int)attribute_u32(table[IFLA_LINK]),
 		.mtu = attribute_u32(table[IFLA_MTU]),
+		.gso_max_size = attribute_u32(table[IFLA_GSO_MAX_SIZE]),
 	};
 	attribute_mac(table[IFLA_ADDRESS], out->mac);
 	attribute_text(table[IFLA_IFNAME], out->name, sizeof(out->name));
@@ -89,9 +90,13 @@ int link_set_up(struct netlink *netlink, int ifindex, bool up)
 	return netlink_send(netlink, NULL, NULL);
 }
 
-int link_set_mtu(struct netlink *netlink, int ifindex, uint32_t mtu)
+int link_set_sizes(struct netlink *netlink, int ifindex, uint32_t mtu, uint32_t gso_max_size)
 {
-	mnl_attr_put_u32(link_begin(netlink, ifindex), IFLA_MTU, mtu);
+	struct nlmsghdr *message = link_begin(netlink, ifindex);
+
+	mnl_attr_put_u32(message, IFLA_MTU, mtu);
+	if (gso_max_size)
+		mnl_attr_put_u32(message, IFLA_GSO_MAX_SIZE, gso_max_size);
 	return netlink_send(netlink, NULL, NULL);
 }
 

@@ -52,6 +52,15 @@ def test_everyone_in_the_vnet_sees_own_addresses(lab, pods, family, protocol):
             assert (reply.backend, reply.source) == (str(target), lab.address(source, family))
 
 
+@pytest.mark.parametrize(("nic", "pod"), [(62780, 62780), (196608, 65536)])
+def test_a_pod_makes_no_batches_that_the_nic_would_refuse(lab, nic, pod):
+    lab.defer(lambda: lab.configure("node1", ["link set eth0 gso_max_size 65536"]))
+    lab.configure("node1", [f"link set eth0 gso_max_size {nic}"])
+    sender = lab.add_pod("shop/sender", "node1")
+    shown = lab.run(sender, "ip", "-details", "link", "show", "eth0").stdout
+    assert f"gso_max_size {pod} " in shown
+
+
 def test_packets_are_plain_and_have_the_full_mtu(lab, pods, family):
     client, web = pods
     layer, headers = (IP, 28) if family == 4 else (IPv6, 48)
