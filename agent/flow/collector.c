@@ -2,6 +2,8 @@
 #include "agent/flow/collector.h"
 
 #include <errno.h>
+#include <string.h>
+#include <sys/param.h>
 #include <sys/random.h>
 
 #include "agent/datapath/datapath.h"
@@ -26,11 +28,12 @@ struct socket_frontend {
 	struct frontend_key frontend;
 };
 
-/* Returns the event, or a copy in *scratch that reads as if the packets had been translated. */
+/* Returns the event, or a copy in *copy that reads as if the packets had been translated. */
 static const struct flow_event *restore_frontend(struct collector *collector,
 						 const struct flow_event *event, size_t size,
-						 struct flow_event *scratch)
+						 struct health_event *copy)
 {
+	struct flow_event *scratch = &copy->flow;
 	__be16 port = event->key.tuple.sport;
 	struct socket_frontend *slot;
 
@@ -43,7 +46,7 @@ static const struct flow_event *restore_frontend(struct collector *collector,
 		};
 	if (slot->start_ns != event->start_ns || slot->source_port != port)
 		return event;
-	*scratch = *event;
+	memcpy(copy, event, MIN(size, sizeof(*copy)));
 	scratch->flags |= CONN_SERVICE;
 	scratch->key.tuple.daddr = slot->frontend.addr;
 	scratch->key.tuple.dport = slot->frontend.port;
@@ -63,7 +66,7 @@ static void record(struct collector *collector, struct flow *flow)
 static void on_event(const struct flow_event *event, size_t size, void *context)
 {
 	struct collector *collector = context;
-	struct flow_event scratch;
+	struct health_event scratch;
 	struct flow flow;
 
 	if (size < sizeof(*event))

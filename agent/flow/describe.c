@@ -131,6 +131,61 @@ static void infer_headers(struct flow *flow)
 		flow->tcp_flags = TCP_RST;
 }
 
+/* Whether the connection is tracked nowhere nearer to its client, on this node or another. */
+static bool is_nearest_to_client(const struct flow_event *event, const struct flow *flow)
+{
+	if (event->key.scope < SCOPE_TUNNEL || event->flags & CONN_FROM_NODE)
+		return true;
+	return event->key.scope != SCOPE_TUNNEL &&
+	       flow_name_kind(flow->names[FLOW_SOURCE]) == NAME_WORLD;
+}
+
+/* Another node tracks a connection to its own address only if that came tunnelled or encrypted. */
+static bool is_nearest_to_server(const struct flow_event *event, const struct flow *flow)
+{
+	enum name_kind server = flow_name_kind(flow->names[FLOW_DESTINATION]);
+
+	if (event->via == VIA_STACK)
+		return server == NAME_HOST || event->key.scope == SCOPE_HOST;
+	if (event->via == VIA_UPLINK)
+		return server != NAME_POD && !(server == NAME_NODE && event->encrypted);
+	return event->via == VIA_POD;
+}
+
+/* After an upgrade from format 1, the ring may still hold events without health. */
+static const struct health_event *health_of(const struct flow_event *event, size_t size)
+{
+	if ((event->type != EVENT_UPDATE && event->type != EVENT_END) ||
+	    event->key.proto != IPPROTO_TCP || size < sizeof(struct health_event))
+		return NULL;
+	return (const struct health_event *)event;
+}
+
+static void describe_health(const struct health_event *health, struct flow *flow)
+{
+	flow->tcp[0] = health->total[0];
+	flow->tcp[1] = health->total[1];
+	flow->failure = health->failure;
+	flow->nearest = (is_nearest_to_client(&health->flow, flow) ? NEAREST_CLIENT : 0) |
+			(is_nearest_to_server(&health->flow, flow) ? NEAREST_SERVER : 0);
+}
+
+bool describe_keep_unreported(const struct flow_event *event, size_t size, struct flow *flow)
+{
+	const struct health_event *health = health_of(event, size);
+
+	if (!health)
+		return false;
+	flow->tcp[0] = health->unreported[0];
+	flow->tcp[1] = health->unreported[1];
+	if (health->connect_reported) {
+		flow->handshake_us = 0;
+		if (flow->failure == FAILURE_REFUSED || flow->failure == FAILURE_UNANSWERED)
+			flow->failure = FAILURE_NONE;
+	}
+	return true;
+}
+
 bool describe_event(struct naming *naming, const struct flow_event *event, size_t size,
 		    struct flow *out)
 {
@@ -167,5 +222,7 @@ bool describe_event(struct naming *naming, const struct flow_event *event, size_
 	if (event->type == EVENT_UPDATE || event->type == EVENT_END)
 		infer_headers(out);
 	describe_names(naming, event, out);
+	if (health_of(event, size))
+		describe_health(health_of(event, size), out);
 	return true;
 }

@@ -10,3 +10,9 @@
  */
 bool describe_event(struct naming *naming, const struct flow_event *event, size_t size,
 		    struct flow *out);
+
+/*
+ * Reduces the health in the event's record to what no earlier record of the connection had. False
+ * if the event says nothing of health.
+ */
+bool describe_keep_unreported(const struct flow_event *event, size_t size, struct flow *flow);

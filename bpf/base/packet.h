@@ -43,6 +43,7 @@ struct headers {
 	__u32 fragment_id;
 	__be32 tcp_seq;
 	__be32 tcp_ack;
+	__be16 tcp_window;
 	__u16 ip_size; /* as the IP header gives it */
 	__u16 l3_off;
 	__u16 l4_off;

@@ -7,10 +7,8 @@
  */
 #pragma once
 
-#include "bpf/base/report.h"
-#include "bpf/conntrack/queue.h"
+#include "bpf/conntrack/health.h"
 #include "bpf/conntrack/quota.h"
-#include "bpf/conntrack/tcp.h"
 
 /* An entry used this recently is in active use, or is still waiting for its reverse entry. */
 #define RECENT_TICKS 2
@@ -109,7 +107,8 @@ WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct hea
 	    has_syn_fin_or_rst(head))
 		return false;
 	if (head->key.proto == IPPROTO_TCP)
-		return conn->phase >= PHASE_OPEN && conn->phase <= PHASE_CLOSED;
+		return conn->phase >= PHASE_OPEN && conn->phase <= PHASE_CLOSED &&
+		       health_is_uneventful(conn, head);
 	return conn->phase != PHASE_OPENING || !(conn->flags & CONN_REPLY);
 }
 
@@ -159,7 +158,8 @@ WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_ke
 			     const struct conn_value *orig, const struct conn_value *reply,
 			     bool expired)
 {
-	struct flow_event *event = NULL;
+	struct health_event *event = NULL;
+	enum event_end end;
 
 	if (node->flags & NODE_REPORT_FLOWS) {
 		event = bpf_ringbuf_reserve(&weft_events, sizeof(*event), 0);
@@ -170,9 +170,11 @@ WEFT_INLINE bool conn_delete(const struct node_state *node, const struct conn_ke
 		return !(int)bpf_map_delete_elem(&weft_conns, key);
 
 	/* Fill the event first, because a deleted entry's memory is reused at once. */
-	event_describe_conn(event, EVENT_END, key, orig, reply);
-	event->reason = conn_end_reason(orig, reply, expired);
-	event->time_ns = reply->reply.last_ns;
+	end = conn_end_reason(orig, reply, expired);
+	event_describe_conn(&event->flow, EVENT_END, key, orig, reply);
+	event->flow.reason = end;
+	event->flow.time_ns = reply->reply.last_ns;
+	health_describe(event, orig, reply, health_failure(orig, reply, end));
 	if ((int)bpf_map_delete_elem(&weft_conns, key)) {
 		bpf_ringbuf_discard(event, BPF_RB_NO_WAKEUP);
 		return false;

@@ -79,7 +79,7 @@ SUBPROG weft_create_fill(struct __sk_buff *skb)
 		orig->phase = PHASE_CLOSED;
 		orig->awaited = AWAITED_AFTER_RST;
 	} else {
-		orig->sent = SENT_SEQ;
+		orig->sent = SENT_SEQ | (is_syn(&pkt->head) ? SENT_SYN : 0);
 	}
 	orig->next_seq = tcp_end(&pkt->head);
 	orig->ack = bpf_ntohl(pkt->head.tcp_ack);

@@ -10,19 +10,6 @@
 /* A datagram flow that is still in use this long after its start gets the longer timeout. */
 #define DATAGRAM_STREAM_NS (2 * NS_PER_SECOND)
 
-WEFT_INLINE void update_report(const struct node_state *node, struct packet *pkt,
-			       const struct conn_key *key, const struct conn_value *orig,
-			       const struct conn_value *reply)
-{
-	struct flow_event *event = &pkt->event.flow;
-
-	if (!(node->flags & NODE_REPORT_FLOWS))
-		return;
-	event_describe_conn(event, EVENT_UPDATE, key, orig, reply);
-	event->time_ns = bpf_ktime_get_ns();
-	report_send(event, sizeof(*event));
-}
-
 /*
  * A TCP connection keeps its backend after the Service drops it. UDP flows, and attempts to
  * connect, follow the Service, as they do when kube-proxy clears stale conntrack entries.
@@ -92,7 +79,7 @@ SUBPROG weft_update_revalidate(struct __sk_buff *skb)
 	orig->orig.egress = pkt->egress;
 	orig->orig.ingress = pkt->ingress;
 	if (verdict_changed)
-		update_report(node, pkt, &flow->key, orig, reply);
+		weft_report_update(&flow->key, orig, reply);
 	return 0;
 }
 
@@ -119,7 +106,7 @@ WEFT_INLINE bool report_is_due(const struct node_state *node, __u64 start_ns, __
  * which stops only a client that started a great many handshakes at once.
  */
 WEFT_INLINE int update_tcp(const struct packet *pkt, const struct conn_usage *usage,
-			   struct conn_value *conn, struct conn_value *reverse)
+			   struct conn_value *conn, struct conn_value *reverse, __u32 gso_size)
 {
 	const struct headers *head = &pkt->head;
 
@@ -130,10 +117,14 @@ WEFT_INLINE int update_tcp(const struct packet *pkt, const struct conn_usage *us
 			return DROP_CONNECTION_QUOTA_EXCEEDED;
 		conn->state |= STATE_CONNECTED;
 	}
-	if (head->tcp_flags & TCP_RST)
+	if (head->tcp_flags & TCP_RST) {
 		tcp_note_reset(head, conn, reverse);
-	else
+	} else {
+		bool recovering = health_note(pkt, conn, reverse, gso_size);
+
 		tcp_note(head, conn, reverse, pkt->tick);
+		conn->awaited |= recovering * AWAITED_RECOVERY;
+	}
 	conn->phase = tcp_phase(conn, reverse);
 	conn->state = (conn->state & STATE_CONNECTED) |
 		      (tcp_is_established(conn->phase) ? STATE_ESTABLISHED : 0);
@@ -150,7 +141,8 @@ WEFT_INLINE void update_datagram(const struct packet *pkt, const struct conn_usa
 }
 
 /* Updates the phase and state of both entries. The lock orders the two directions' CPUs. */
-SUBPROG weft_update_state(struct conn_value *conn, struct conn_value *reverse, __u64 age_ns)
+SUBPROG weft_update_state(struct conn_value *conn, struct conn_value *reverse, __u64 age_ns,
+			  __u32 gso_size)
 {
 	const struct conn_usage *usage = usage_get();
 	const struct packet *pkt = packet_state();
@@ -164,7 +156,7 @@ SUBPROG weft_update_state(struct conn_value *conn, struct conn_value *reverse, _
 	before = conn->state;
 	if (!(before & STATE_DYING)) {
 		if (pkt->head.key.proto == IPPROTO_TCP)
-			why = update_tcp(pkt, usage, conn, reverse);
+			why = update_tcp(pkt, usage, conn, reverse, gso_size);
 		else
 			update_datagram(pkt, usage, conn, age_ns);
 		reverse->phase = conn->phase;
@@ -196,24 +188,26 @@ SUBPROG weft_update_time_wait(struct __sk_buff *skb, const struct conn_key *repl
 }
 
 /* Updates the state and the clocks of both entries. `key` is the original entry's. */
-WEFT_INLINE int update_entries(const struct node_state *node, struct packet *pkt,
-			       const struct conn_key *key, struct conn_value *orig,
-			       struct conn_value *reply, const bool is_reply)
+WEFT_INLINE int update_entries(const struct __sk_buff *skb, const struct node_state *node,
+			       struct packet *pkt, const struct conn_key *key,
+			       struct conn_value *orig, struct conn_value *reply,
+			       const bool is_reply)
 {
 	__u32 last_tick = conn_last_tick(orig, reply);
 	__u64 now_ns = bpf_ktime_get_ns();
 	__u64 age_ns = now_ns - orig->orig.start_ns;
-	int why = is_reply ? weft_update_state(reply, orig, age_ns)
-			   : weft_update_state(orig, reply, age_ns);
+	int why = is_reply ? weft_update_state(reply, orig, age_ns, skb->gso_size)
+			   : weft_update_state(orig, reply, age_ns, skb->gso_size);
 
 	/* From the SYN to the handshake's last ACK is a whole round trip, on either node. */
-	if (!is_reply && orig->state & STATE_CONNECTED && !reply->reply.handshake_us)
+	if (!is_reply && orig->state & STATE_CONNECTED && reply->sent & SENT_SYN &&
+	    !reply->reply.handshake_us)
 		reply->reply.handshake_us = age_ns / 1000 ?: 1;
 	if (orig->orig.queue == QUEUE_ESTABLISHED && !(orig->state & STATE_ESTABLISHED))
 		weft_queue_push(key, orig);
 	reply->reply.last_ns = now_ns;
 	if (report_is_due(node, orig->orig.start_ns, last_tick, pkt->tick))
-		update_report(node, pkt, key, orig, reply);
+		weft_report_update(key, orig, reply);
 	return why;
 }
 
@@ -299,8 +293,8 @@ SUBPROG weft_conn_update(struct __sk_buff *skb)
 	update_next_hop(skb, pkt, conn, revalidated);
 	conn_add_packet(conn, frame_size(skb, &pkt->head));
 	if (conn->flags & CONN_REPLY)
-		return update_entries(node, pkt, &reverse_key, reverse, conn, true);
-	why = update_entries(node, pkt, &pkt->head.key, conn, reverse, false);
+		return update_entries(skb, node, pkt, &reverse_key, reverse, conn, true);
+	why = update_entries(skb, node, pkt, &pkt->head.key, conn, reverse, false);
 	if ((reverse->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
 	    (conn->sent & (SENT_FIN | SENT_RST)) == SENT_FIN &&
 	    conn_can_collide(&pkt->head.key, conn))

@@ -83,6 +83,23 @@ static int sweep_slice(void *map, const __u32 *key, struct sweeper *sweeper)
 	return 0;
 }
 
+WEFT_INLINE void sweep_report(const struct conn_key *key)
+{
+	struct conn_value *conn = bpf_map_lookup_elem(&weft_conns, key);
+	const struct node_state *node = node_get();
+	struct conn_value *reverse;
+	struct conn_key reverse_key;
+	__u32 now = tick_now();
+
+	reverse = conn ? conn_find_reverse(&reverse_key, key, conn) : NULL;
+	if (!reverse || !node || conn_is_recent(conn, now) || conn_is_recent(reverse, now))
+		return;
+	if (!(conn->flags & CONN_REPLY) && health_is_overdue(node, conn, reverse, now))
+		weft_report_update(key, conn, reverse);
+	else if (conn->flags & CONN_REPLY && health_is_overdue(node, reverse, conn, now))
+		weft_report_update(&reverse_key, reverse, conn);
+}
+
 /* Returns whether there is more to do. */
 SUBPROG weft_sweep_one(struct __sk_buff *skb, __u32 index)
 {
@@ -95,6 +112,8 @@ SUBPROG weft_sweep_one(struct __sk_buff *skb, __u32 index)
 		return false;
 	if (job == SWEEP_MIGRATE)
 		migrate_flow(&key);
+	else if (job == SWEEP_REPORT)
+		sweep_report(&key);
 	else
 		weft_conn_remove(&key,
 				 job == SWEEP_POD_GONE ? REMOVE_IF_POD_GONE : REMOVE_IF_EXPIRED);

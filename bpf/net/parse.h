@@ -86,6 +86,7 @@ WEFT_INLINE bool parse_plain_ports(struct headers *head, const void *l4, const v
 	head->tcp_flags = ((const __u8 *)l4)[TCP_FLAGS_OFFSET];
 	head->tcp_seq = tcp->seq;
 	head->tcp_ack = tcp->ack_seq;
+	head->tcp_window = tcp->window;
 	head->payload_off = l4_off + tcp->doff * 4;
 	return true;
 }
@@ -268,6 +269,7 @@ WEFT_INLINE int parse_transport(struct __sk_buff *skb, struct headers *head, boo
 	head->tcp_flags = l4.bytes[TCP_FLAGS_OFFSET];
 	head->tcp_seq = l4.tcp.seq;
 	head->tcp_ack = l4.tcp.ack_seq;
+	head->tcp_window = l4.tcp.window;
 	head->payload_off = head->l4_off + l4.tcp.doff * 4;
 	return 0;
 }

@@ -76,9 +76,10 @@ enum conn_sent {
 	SENT_FIN = 1 << 0,
 	SENT_RST = 1 << 1,
 	SENT_SYN = 1 << 2,
-	SENT_SEQ = 1 << 3,	  /* any segment, so next_seq and ack are valid */
-	SENT_FIN_FIRST = 1 << 4,  /* it closed first, so it will be in TIME_WAIT */
-	SENT_RETRANSMIT = 1 << 5, /* a retransmission, after both FINs */
+	SENT_SEQ = 1 << 3,	   /* any segment, so next_seq and ack are valid */
+	SENT_FIN_FIRST = 1 << 4,   /* it closed first, so it will be in TIME_WAIT */
+	SENT_RETRANSMIT = 1 << 5,  /* a retransmission, after both FINs */
+	SENT_ZERO_WINDOW = 1 << 6, /* in its latest segment */
 };
 
 /* What the tracker expects of a direction. While any is set, its packets take the slow path. */
@@ -87,6 +88,7 @@ enum conn_awaited {
 	AWAITED_FIN_ACK = 1 << 1,   /* it was sent an out-of-order FIN, and may acknowledge it */
 	AWAITED_SEQ = 1 << 2,	    /* migrated from format 1, which had no sequence numbers */
 	AWAITED_AFTER_RST = 1 << 3, /* a reset was seen, which further traffic would disprove */
+	AWAITED_RECOVERY = 1 << 4,  /* it is retransmitting, or its window is closed */
 };
 
 enum conn_state {
@@ -107,6 +109,13 @@ struct conn_owner {
 struct tcp_counts {
 	__u32 retransmits;  /* in segments, as on the wire */
 	__u32 zero_windows; /* how often it closed its receive window */
+};
+
+struct tcp_health {
+	__u32 lag;     /* how far next_seq is behind the highest that it has been */
+	__u32 skipped; /* how many sequence numbers below that have not been seen */
+	struct tcp_counts total;
+	struct tcp_counts unreported; /* the part of the total that no event has carried */
 };
 
 /*
@@ -148,11 +157,14 @@ struct conn_value {
 			__u64 last_ns; /* exact for TCP that closed, otherwise within a tick */
 			__u32 handshake_us;
 			__u32 name_pattern; /* that allowed it; odd if the resolver was trusted */
-			__u32 pad[2];
+			__u32 connect_reported; /* an event has had the handshake, or its failure */
+			__u32 pad;
 		} reply;
 	};
+	struct tcp_health health;
 };
-ASSERT_SIZE(conn_value, 128);
+/* The kernel gives an entry 256 bytes, with its key and header, for any value of up to 160. */
+ASSERT_SIZE(conn_value, 152);
 
 /* An entry of format 1 has the fields up to `bytes`, and then the union's first 16 bytes. */
 #define CONN_V1_SAME_SIZE 80
@@ -192,6 +204,15 @@ WEFT_INLINE enum conn_timeout conn_timeout(bool tcp, enum conn_phase phase)
 	if (phase <= PHASE_ANSWERED || phase == PHASE_LAST_ACK)
 		return TIMEOUT_TCP_OPENING;
 	return TIMEOUT_TCP_OPEN + phase - PHASE_OPEN;
+}
+
+/* Whether the entry of a TCP connection may know something of its health that the agent does not.
+ */
+WEFT_INLINE bool conn_has_unreported(const struct conn_value *conn)
+{
+	return conn->health.unreported.retransmits || conn->health.unreported.zero_windows ||
+	       (conn->flags & CONN_REPLY && !conn->reply.connect_reported &&
+		(conn->reply.handshake_us || conn->phase == PHASE_OPENING));
 }
 
 /* ---- weft_fragments and weft_fragments2: the ports of a datagram's first fragment ---- */

@@ -20,7 +20,7 @@ enum event_end {
 	END_REPLACED, /* its backend, pod or address went away */
 };
 
-/* How a TCP connection failed. Only its EVENT_END says. */
+/* How a TCP connection failed. */
 enum tcp_failure {
 	FAILURE_NONE,
 	FAILURE_REFUSED,    /* a reset answered the SYN */
@@ -68,6 +68,16 @@ struct socket_lb_event {
 	struct flow_event flow;
 	struct frontend_key frontend;
 };
+
+/* EVENT_UPDATE and EVENT_END. Each pair of counts is for the original and the reply direction. */
+struct health_event {
+	struct flow_event flow;
+	struct tcp_counts total[2];
+	struct tcp_counts unreported[2]; /* by earlier events */
+	__u32 failure;			 /* enum tcp_failure */
+	__u32 connect_reported;		 /* an earlier event had the handshake, or its failure */
+};
+ASSERT_SIZE(health_event, 184);
 
 #define DNS_PAYLOAD_MAX 1232
 

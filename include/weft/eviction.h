@@ -169,6 +169,7 @@ enum sweep_job {
 	SWEEP_POD_GONE, /* the keys are of entries that lead to a pod which has gone */
 	SWEEP_MIGRATE,	/* the keys are of the old table */
 	SWEEP_TRIM,	/* cb[1] is a queue; the result says whether it is still too long */
+	SWEEP_REPORT,	/* the keys are of entries for which conn_has_unreported() */
 	SWEEP_JOB_COUNT,
 };
 

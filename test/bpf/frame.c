@@ -200,7 +200,7 @@ static void build_tcp(struct transport *l4, const struct recipe *recipe)
 	}
 	l4->bytes[12] = l4->size / 4 << 4;
 	l4->bytes[13] = flags;
-	put16(l4->bytes + 14, flags & TCP_RST ? 0 : 512);
+	put16(l4->bytes + 14, number_of(recipe, "win=", flags & TCP_RST ? 0 : 512));
 }
 
 static void build_icmp(struct transport *l4, const struct recipe *recipe,

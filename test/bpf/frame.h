@@ -1,7 +1,7 @@
 /*
  * Packets from short descriptions, in either family:
  *
- *	tcp a:40000 > svc:80 S		flags are S, A, F, R, P, U; also ts= and data=
+ *	tcp a:40000 > svc:80 S		flags are S, A, F, R, P, U; also ts=, win= and data=
  *	udp a:5 > c:6 size=1500 nodf	also ttl=, seq=, ack=, nosum, first, later, options, routed
  *	ping a:7 > x			and pong, gre, sctp (an INIT, unless it has a tag=)
  *	toobig router > n1 mtu=1300 : tcp n1:5 > x:80 A		and refused, prohibited, expired

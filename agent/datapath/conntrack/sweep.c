@@ -13,7 +13,7 @@
 #define SLICE_OTHER_BATCHES 8
 #define SLICE_TRIM_RUNS 16
 
-/* Each ended connection is an event. The ring holds 6,898, and a slice may end 1,024. */
+/* Each ended connection is an event. The ring holds 5,461, and a slice may end 1,024. */
 #define UNREAD_ENDS_MAX 4096
 
 /* A reply entry goes with its forward entry. One that outstays it by this much has none. */
@@ -147,6 +147,14 @@ static bool may_have_expired(const struct node_state *node, const struct conn_ke
 	return idle > node->timeout_ticks[timeout] + (conn->flags & CONN_REPLY ? ORPHAN_TICKS : 0);
 }
 
+/* A closed connection is soon reported by its end. */
+static bool may_need_report(const struct node_state *node, const struct conn_key *key,
+			    const struct conn_value *conn)
+{
+	return node->flags & NODE_REPORT_FLOWS && node->report_ticks && key->proto == IPPROTO_TCP &&
+	       conn->phase != PHASE_CLOSED && conn_has_unreported(conn);
+}
+
 static int check_conn(const void *key, const void *value, void *context)
 {
 	const struct conn_value *conn = value;
@@ -163,6 +171,8 @@ static int check_conn(const void *key, const void *value, void *context)
 	if (pod_link && conn->generation != datapath->node->generation &&
 	    link_is_gone(sweep, pod_link))
 		return nominate(datapath, SWEEP_POD_GONE, key);
+	if (may_need_report(datapath->node, key, conn))
+		return nominate(datapath, SWEEP_REPORT, key);
 	return 0;
 }
 
@@ -194,6 +204,8 @@ static int conns_slice(struct datapath *datapath, struct sweep *sweep)
 	error = more < 0 ? more : 0;
 	if (!error && sweep->inputs[SWEEP_POD_GONE].count)
 		error = flush(datapath, SWEEP_POD_GONE);
+	if (!error && sweep->inputs[SWEEP_REPORT].count)
+		error = flush(datapath, SWEEP_REPORT);
 	if (!error)
 		error = flush(datapath, SWEEP_EXPIRED);
 	if (error || more)
