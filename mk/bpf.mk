@@ -1,9 +1,11 @@
 # BPF objects, and the skeletons that embed them in their loaders.
 
 SKELETONS := $(BUILD)/gen/weft.skel.h $(BUILD)/gen/flood.skel.h $(BUILD)/gen/wire.skel.h
+# When clang merges the common ends of branches, it may keep the address of a context's field in a
+# register, which the verifier refuses.
 BPF_CFLAGS := -target bpf -mcpu=v3 -std=gnu11 -O2 -g $(WARNINGS) -Iinclude -I. \
 	-idirafter /usr/include/$(shell $(CC) -dumpmachine) \
-	-fdebug-prefix-map=$(CURDIR)=.
+	-mllvm -simplifycfg-sink-common=false -fdebug-prefix-map=$(CURDIR)=.
 
 vpath %.bpf.c bpf tools/bench
 $(BUILD)/bpf/%.bpf.o: %.bpf.c

@@ -2,10 +2,13 @@
  * Attaches the programs. A tc filter lasts as long as its interface. The cgroup and XDP programs
  * use pinned BPF links, so the agent can find its own without the privilege to open programs by id.
  */
+#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/if_ether.h>
 #include <linux/if_link.h>
 #include <linux/magic.h>
+#include <linux/pkt_cls.h>
 #include <linux/pkt_sched.h>
 #include <stdio.h>
 #include <string.h>
@@ -17,42 +20,84 @@
 #include "lib/base/array.h"
 #include "lib/linux/netlink.h"
 
-static const enum bpf_tc_attach_point directions[PIPELINE_DIRECTIONS] = { BPF_TC_INGRESS,
-									  BPF_TC_EGRESS };
+#define DIRECTIONS 2 /* ingress, then egress */
 
-/* The older ingress qdisc takes clsact's place, and would put both programs on its one hook. */
-static int require_clsact(int ifindex)
+static const enum hook hooks[ATTACH_POINT_COUNT][DIRECTIONS] = {
+	[ATTACH_POD] = { HOOK_FROM_POD, HOOK_TO_POD },
+	[ATTACH_UPLINK] = { HOOK_FROM_UPLINK, HOOK_TO_UPLINK },
+	[ATTACH_TUNNEL] = { HOOK_FROM_TUNNEL, HOOK_TO_TUNNEL },
+};
+
+const char *const hook_names[HOOK_END] = {
+	[HOOK_FROM_POD] = "weft_from_pod",	 [HOOK_TO_POD] = "weft_to_pod",
+	[HOOK_FROM_UPLINK] = "weft_from_uplink", [HOOK_TO_UPLINK] = "weft_to_uplink",
+	[HOOK_FROM_TUNNEL] = "weft_from_tunnel", [HOOK_TO_TUNNEL] = "weft_to_tunnel",
+};
+
+/* What a filter runs. Zeroes if there is no filter. */
+struct filter_target {
+	uint32_t program_id;
+	uint32_t hook;
+};
+
+static int request_clsact(struct netlink *netlink, uint16_t type, uint16_t flags, int ifindex)
 {
-	AUTO(netlink_close) struct netlink *netlink = NULL;
-	int error = netlink_open(&netlink, NETLINK_ROUTE);
-	struct nlmsghdr *message;
-	struct tcmsg *header;
+	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct tcmsg));
+	struct tcmsg *header = mnl_nlmsg_get_payload(message);
 
-	if (error)
-		return error;
-	message = netlink_begin(netlink, RTM_GETQDISC, 0, sizeof(*header));
-	header = mnl_nlmsg_get_payload(message);
 	header->tcm_ifindex = ifindex;
 	header->tcm_parent = TC_H_CLSACT;
+	header->tcm_handle = TC_H_MAKE(TC_H_CLSACT, 0);
 	mnl_attr_put_strz(message, TCA_KIND, "clsact");
-	return netlink_send(netlink, NULL, NULL) == -EINVAL ? -EBUSY : 0;
+	return netlink_send(netlink, NULL, NULL);
+}
+
+/* The older ingress qdisc takes clsact's place, and would put both filters on its one hook. */
+static int ensure_clsact(struct netlink *netlink, int ifindex)
+{
+	int error = request_clsact(netlink, RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, ifindex);
+
+	if (error != -EEXIST)
+		return error;
+	return request_clsact(netlink, RTM_GETQDISC, 0, ifindex) == -EINVAL ? -EBUSY : 0;
+}
+
+/* libbpf's tc functions can neither set nor read a filter's class id. */
+static struct nlmsghdr *filter_begin(struct netlink *netlink, uint16_t type, int ifindex,
+				     size_t direction, uint32_t handle)
+{
+	uint16_t flags = type == RTM_NEWTFILTER ? NLM_F_CREATE | NLM_F_REPLACE : 0;
+	struct nlmsghdr *message = netlink_begin(netlink, type, flags, sizeof(struct tcmsg));
+
+	*(struct tcmsg *)mnl_nlmsg_get_payload(message) = (struct tcmsg){
+		.tcm_ifindex = ifindex,
+		.tcm_parent =
+			TC_H_MAKE(TC_H_CLSACT, direction ? TC_H_MIN_EGRESS : TC_H_MIN_INGRESS),
+		.tcm_handle = handle,
+		.tcm_info = TC_H_MAKE(FILTER_PRIORITY << 16, htons(ETH_P_ALL)),
+	};
+	mnl_attr_put_strz(message, TCA_KIND, "bpf");
+	return message;
 }
 
 int filters_attach(struct datapath *datapath, enum attach_point point, int ifindex, uint32_t handle)
 {
-	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex,
-		    .attach_point = BPF_TC_INGRESS | BPF_TC_EGRESS);
-	int error = bpf_tc_hook_create(&hook);
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	int error = netlink_open(&netlink, NETLINK_ROUTE);
 
-	if (error == -EEXIST)
-		error = require_clsact(ifindex);
-	for (size_t i = 0; !error && i < ARRAY_SIZE(directions); i++) {
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = handle, .priority = FILTER_PRIORITY,
-			    .flags = BPF_TC_F_REPLACE,
-			    .prog_fd = object_program_fd(datapath, pipeline_names[point][i]));
+	if (!error)
+		error = ensure_clsact(netlink, ifindex);
+	for (size_t i = 0; !error && i < DIRECTIONS; i++) {
+		struct nlmsghdr *message =
+			filter_begin(netlink, RTM_NEWTFILTER, ifindex, i, handle);
+		struct nlattr *options = mnl_attr_nest_start(message, TCA_OPTIONS);
 
-		hook.attach_point = directions[i];
-		error = bpf_tc_attach(&hook, &filter);
+		mnl_attr_put_u32(message, TCA_BPF_FD, object_program_fd(datapath, TC_PROGRAM));
+		mnl_attr_put_u32(message, TCA_BPF_CLASSID, hooks[point][i]);
+		mnl_attr_put_strz(message, TCA_BPF_NAME, hook_names[hooks[point][i]]);
+		mnl_attr_put_u32(message, TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT);
+		mnl_attr_nest_end(message, options);
+		error = netlink_send(netlink, NULL, NULL);
 	}
 	return error;
 }
@@ -65,19 +110,42 @@ uint32_t program_id(int fd)
 	return bpf_obj_get_info_by_fd(fd, &info, &size) ? 0 : info.id;
 }
 
-/* The id of the program in Weft's filter, or 0 if there is none. */
-static uint32_t filter_program_id(int ifindex, enum bpf_tc_attach_point direction)
+static int read_target(const struct nlmsghdr *message, void *context)
 {
-	LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = direction);
-	LIBBPF_OPTS(bpf_tc_opts, filter, .handle = FILTER_USUAL, .priority = FILTER_PRIORITY);
+	const struct nlattr *table[TCA_MAX + 1], *options[TCA_BPF_MAX + 1];
+	struct filter_target *target = context;
 
-	return bpf_tc_query(&hook, &filter) ? 0 : filter.prog_id;
+	netlink_attributes(message, sizeof(struct tcmsg), table, TCA_MAX);
+	if (!table[TCA_OPTIONS])
+		return 0;
+	netlink_nested(table[TCA_OPTIONS], options, TCA_BPF_MAX);
+	if (options[TCA_BPF_ID])
+		target->program_id = mnl_attr_get_u32(options[TCA_BPF_ID]);
+	if (options[TCA_BPF_CLASSID])
+		target->hook = mnl_attr_get_u32(options[TCA_BPF_CLASSID]);
+	return 0;
+}
+
+static void read_targets(int ifindex, struct filter_target targets[DIRECTIONS])
+{
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	int error = netlink_open(&netlink, NETLINK_ROUTE);
+
+	for (size_t i = 0; i < DIRECTIONS; i++) {
+		targets[i] = (struct filter_target){};
+		if (error)
+			continue;
+		filter_begin(netlink, RTM_GETTFILTER, ifindex, i, FILTER_USUAL);
+		netlink_send(netlink, read_target, &targets[i]);
+	}
 }
 
 bool filters_exist(int ifindex)
 {
-	return filter_program_id(ifindex, BPF_TC_INGRESS) ||
-	       filter_program_id(ifindex, BPF_TC_EGRESS);
+	struct filter_target targets[DIRECTIONS];
+
+	read_targets(ifindex, targets);
+	return targets[0].program_id || targets[1].program_id;
 }
 
 int datapath_attach(struct datapath *datapath, enum attach_point point, int ifindex)
@@ -89,26 +157,28 @@ int datapath_attach(struct datapath *datapath, enum attach_point point, int ifin
 
 bool datapath_is_attached(struct datapath *datapath, enum attach_point point, int ifindex)
 {
+	uint32_t id = program_id(object_program_fd(datapath, TC_PROGRAM));
+	struct filter_target targets[DIRECTIONS];
+
 	if (!datapath_is_live(datapath))
 		return filters_exist(ifindex);
-	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
-		uint32_t id = filter_program_id(ifindex, directions[i]);
-
-		if (!id || id != program_id(object_program_fd(datapath, pipeline_names[point][i])))
+	read_targets(ifindex, targets);
+	for (size_t i = 0; i < DIRECTIONS; i++)
+		if (targets[i].program_id != id || targets[i].hook != hooks[point][i])
 			return false;
-	}
 	return true;
 }
 
 int filters_detach(int ifindex, uint32_t handle)
 {
-	int result = 0;
+	AUTO(netlink_close) struct netlink *netlink = NULL;
+	int result = netlink_open(&netlink, NETLINK_ROUTE);
 
-	for (size_t i = 0; i < ARRAY_SIZE(directions); i++) {
-		LIBBPF_OPTS(bpf_tc_hook, hook, .ifindex = ifindex, .attach_point = directions[i]);
-		LIBBPF_OPTS(bpf_tc_opts, filter, .handle = handle, .priority = FILTER_PRIORITY);
-		int error = bpf_tc_detach(&hook, &filter);
+	for (size_t i = 0; netlink && i < DIRECTIONS; i++) {
+		int error;
 
+		filter_begin(netlink, RTM_DELTFILTER, ifindex, i, handle);
+		error = netlink_send(netlink, NULL, NULL);
 		/* EINVAL is what a link without the qdisc gives. */
 		if (error && error != -ENOENT && error != -ENODEV && error != -EINVAL)
 			result = error;

@@ -67,10 +67,8 @@ static int datapath_new(struct datapath **out, const struct datapath_options *op
 {
 	AUTO(datapath_close) struct datapath *datapath = calloc(1, sizeof(*datapath));
 
-	if (datapath) {
-		memset(datapath->pipeline_fds, -1, sizeof(datapath->pipeline_fds));
-		datapath->old_conns.fd = -1;
-	}
+	if (datapath)
+		datapath->old_conns.fd = datapath->reloaded_fd = -1;
 	if (!datapath || (options->pin_dir && !(datapath->pin_dir = strdup(options->pin_dir))))
 		return fail_errno(-ENOMEM, "cannot open the dataplane");
 	*out = take(datapath);
@@ -137,9 +135,7 @@ void datapath_close(struct datapath *datapath)
 		munmap(datapath->name_settings, sizeof(*datapath->name_settings));
 	if (datapath->usage)
 		munmap(datapath->usage, sizeof(*datapath->usage));
-	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
-		for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++)
-			auto_close(&datapath->pipeline_fds[point][i]);
+	auto_close(&datapath->reloaded_fd);
 	bpf_object__close(datapath->object);
 	free(datapath->pin_dir);
 	free(datapath);

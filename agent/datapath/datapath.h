@@ -42,7 +42,6 @@ enum table {
 struct datapath_options {
 	const char *pin_dir; /* NULL loads a private dataplane that ends with the process */
 	uint32_t capacity[TABLE_COUNT]; /* 0 for the default */
-	bool two_threads;		/* for loading */
 	uint32_t omitted; /* enum feature: left out, unless the pinned maps show them in use */
 };
 

@@ -9,7 +9,7 @@
 #include "lib/base/hash_index.h"
 #include "weft/link.h"
 
-#define PIPELINE_DIRECTIONS 2 /* ingress, then egress */
+#define TC_PROGRAM "weft_tc"
 
 #define TRIE_KEY_SHARDS 32
 
@@ -60,11 +60,11 @@ struct handover {
 
 struct datapath {
 	struct bpf_object *object;
-	int pipeline_fds[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS]; /* -1 unless two_threads */
 	char *pin_dir; /* NULL for a private dataplane */
 	bool rehearsal;
 	uint32_t omitted;      /* enum feature */
 	struct loader *reload; /* while datapath_include() is under way */
+	int reloaded_fd; /* the tc program that it has loaded in place of the object's, or -1 */
 	bool must_reattach;
 	struct node_state *node;
 	struct node_state committed_node; /* as of the last commit */
@@ -111,8 +111,6 @@ void object_show_warnings(bool show);
 int object_map_fd(const struct datapath *datapath, const char *name);
 int object_program_fd(const struct datapath *datapath, const char *name);
 
-extern const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS];
-
 /* ---- load.c ---- */
 
 /* Loads the object, over the maps that are pinned if there are any. */
@@ -143,12 +141,16 @@ int events_open(struct datapath *datapath);
 
 /* ---- attach.c ---- */
 
+/* The names of the filters, which `tc filter show` prints. */
+extern const char *const hook_names[HOOK_END];
+
 int filters_attach(struct datapath *datapath, enum attach_point point, int ifindex,
 		   uint32_t handle);
 int filters_detach(int ifindex, uint32_t handle);
 
-/* Whether the link has a filter with the handle FILTER_USUAL in either direction. */
 uint32_t program_id(int fd); /* 0 if it cannot be read */
+
+/* Whether the link has a filter with the handle FILTER_USUAL in either direction. */
 bool filters_exist(int ifindex);
 
 /* ---- migration/formats.c ---- */

@@ -1,60 +1,40 @@
 /*
  * Loads the BPF object. Every agent loads the programs afresh, while the maps are pinned and taken
  * over with their contents.
- *
- * Verifying the tc programs is most of the agent's start, and libbpf loads an object's programs one
- * after another. So each direction can be loaded in its own thread, from a copy of the object that
- * uses the same maps.
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
 #include "lib/linux/thread.h"
 
+/* ---- Features ---- */
+
+/* Loads the tc program again in a thread, from a copy of the object that uses the same maps. */
 struct loader {
-	struct datapath *datapath;
-	size_t direction;
 	uint32_t omitted;
 	struct bpf_object *copy;
 	pthread_t thread;
-	bool has_thread;
 	int error;
 };
 
-static struct bpf_program *program_of(struct bpf_object *object, size_t point, size_t direction)
-{
-	return bpf_object__find_program_by_name(object, pipeline_names[point][direction]);
-}
-
-/* Leaves the tc programs out of the main object's load. */
-static void pipelines_defer(struct datapath *datapath)
-{
-	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
-		for (size_t direction = 0; direction < PIPELINE_DIRECTIONS; direction++)
-			bpf_program__set_autoload(program_of(datapath->object, point, direction),
-						  false);
-}
-
-static int loader_open(struct loader *loader)
+static int loader_open(struct loader *loader, const struct datapath *datapath)
 {
 	struct bpf_program *program;
 	struct bpf_map *map;
 	int error = object_open(&loader->copy);
 
 	if (!error)
-		error = object_configure(loader->copy, loader->datapath, loader->omitted);
+		error = object_configure(loader->copy, datapath, loader->omitted);
 	if (error)
 		return error;
 	bpf_object__for_each_program(program, loader->copy)
-		bpf_program__set_autoload(program, false);
-	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
-		bpf_program__set_autoload(program_of(loader->copy, point, loader->direction), true);
+		bpf_program__set_autoload(program, !strcmp(bpf_program__name(program), TC_PROGRAM));
 	bpf_object__for_each_map(map, loader->copy) {
 		if (!error && !bpf_map__is_internal(map))
-			error = bpf_map__reuse_fd(
-				map, object_map_fd(loader->datapath, bpf_map__name(map)));
+			error = bpf_map__reuse_fd(map, object_map_fd(datapath, bpf_map__name(map)));
 	}
 	return error;
 }
@@ -67,98 +47,62 @@ static void *loader_run(void *context)
 	return NULL;
 }
 
-static void loaders_close(struct loader loaders[PIPELINE_DIRECTIONS])
+static void loader_free(struct loader *loader)
 {
-	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
-		if (loaders[i].has_thread)
-			pthread_join(loaders[i].thread, NULL);
-		bpf_object__close(loaders[i].copy);
-	}
+	if (loader)
+		bpf_object__close(loader->copy);
+	free(loader);
 }
 
-/* A loader that gets no thread runs at once. loaders_finish() reports a failure. */
-static void loaders_start(struct loader loaders[PIPELINE_DIRECTIONS], struct datapath *datapath,
-			  uint32_t omitted)
+DEFINE_AUTO(struct loader *, loader_free)
+
+static int reload_start(struct datapath *datapath, uint32_t omitted)
 {
-	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
-		struct loader *loader = &loaders[i];
+	AUTO(loader_free) struct loader *loader = calloc(1, sizeof(*loader));
+	int error;
 
-		*loader = (struct loader){ datapath, .direction = i, .omitted = omitted };
-		loader->error = loader_open(loader);
-		if (loader->error)
-			continue;
-		loader->has_thread = thread_start(&loader->thread, loader_run, loader) == 0;
-		if (!loader->has_thread)
-			loader_run(loader);
-	}
-}
-
-static int keep_programs(const struct loader *loader)
-{
-	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++) {
-		int *held = &loader->datapath->pipeline_fds[point][loader->direction];
-		int fd = fcntl(bpf_program__fd(program_of(loader->copy, point, loader->direction)),
-			       F_DUPFD_CLOEXEC, 0);
-
-		if (fd < 0)
-			return -errno;
-		auto_close(held);
-		*held = fd;
-	}
-	return 0;
-}
-
-/* Closes the loaders, unless it returns -EINPROGRESS, which it does only if it may not wait. */
-static int loaders_finish(struct loader loaders[PIPELINE_DIRECTIONS], bool wait)
-{
-	int error = 0;
-
-	for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++) {
-		struct loader *loader = &loaders[i];
-
-		if (loader->has_thread && (wait ? pthread_join(loader->thread, NULL)
-						: pthread_tryjoin_np(loader->thread, NULL)))
-			return -EINPROGRESS;
-		loader->has_thread = false;
-		if (!error)
-			error = loader->error;
-	}
-	for (size_t i = 0; !error && i < PIPELINE_DIRECTIONS; i++)
-		error = keep_programs(&loaders[i]);
+	if (!loader)
+		return -ENOMEM;
+	loader->omitted = omitted;
+	error = loader_open(loader, datapath);
 	if (!error)
-		loaders->datapath->omitted = loaders->omitted;
-	loaders_close(loaders);
+		error = thread_start(&loader->thread, loader_run, loader);
+	if (!error)
+		datapath->reload = take(loader);
 	return error;
 }
 
-static int pipelines_load(struct datapath *datapath)
+static int reload_finish(struct datapath *datapath)
 {
-	struct loader loaders[PIPELINE_DIRECTIONS];
+	AUTO(loader_free) struct loader *loader = NULL;
+	int fd;
 
-	loaders_start(loaders, datapath, datapath->omitted);
-	return loaders_finish(loaders, true);
+	if (pthread_tryjoin_np(datapath->reload->thread, NULL))
+		return -EINPROGRESS;
+	loader = take(datapath->reload);
+	if (loader->error)
+		return loader->error;
+	fd = fcntl(bpf_program__fd(bpf_object__find_program_by_name(loader->copy, TC_PROGRAM)),
+		   F_DUPFD_CLOEXEC, 0);
+	if (fd < 0)
+		return -errno;
+	auto_close(&datapath->reloaded_fd);
+	datapath->reloaded_fd = fd;
+	datapath->omitted = loader->omitted;
+	datapath->must_reattach = true;
+	return 0;
 }
-
-/* ---- Features ---- */
 
 int datapath_include(struct datapath *datapath, uint32_t features)
 {
-	int error;
+	int error = 0;
 
-	if (datapath->omitted & features && !datapath->reload) {
-		datapath->reload = calloc(PIPELINE_DIRECTIONS, sizeof(*datapath->reload));
-		if (!datapath->reload)
-			return -ENOMEM;
-		loaders_start(datapath->reload, datapath, datapath->omitted & ~features);
-	}
-	if (datapath->reload) {
-		error = loaders_finish(datapath->reload, false);
-		if (error != -EINPROGRESS)
-			free(take(datapath->reload));
-		if (error)
-			return error;
-		datapath->must_reattach = true;
-	}
+	if (datapath->omitted & features && !datapath->reload)
+		error = reload_start(datapath, datapath->omitted & ~features);
+	if (datapath->reload)
+		error = reload_finish(datapath);
+	if (error)
+		return error;
 	error = datapath->must_reattach ? datapath_reattach(datapath) : 0;
 	datapath->must_reattach = error;
 	/* The thread may have been loading another caller's feature. */
@@ -178,8 +122,8 @@ uint32_t datapath_omitted(const struct datapath *datapath)
 void reload_cancel(struct datapath *datapath)
 {
 	if (datapath->reload)
-		loaders_close(datapath->reload);
-	free(take(datapath->reload));
+		pthread_join(datapath->reload->thread, NULL);
+	loader_free(take(datapath->reload));
 }
 
 /* A pin that cannot be read may have entries. */
@@ -251,12 +195,8 @@ int datapath_load(struct datapath *datapath, const struct datapath_options *opti
 	if (error)
 		return error;
 
-	if (options->two_threads)
-		pipelines_defer(datapath);
 	object_show_warnings(true);
 	error = bpf_object__load(datapath->object);
-	if (!error && options->two_threads)
-		error = pipelines_load(datapath);
 	object_show_warnings(false);
 	if (!error && datapath->old_conns.fd >= 0)
 		error = bpf_map_update_elem(object_map_fd(datapath, "weft_old_conns"), &zero,

@@ -141,8 +141,7 @@ static void sweep(evutil_socket_t fd, short what, void *context)
 
 static struct datapath_options options_of(const struct config *config)
 {
-	struct datapath_options options = { .pin_dir = config_string(config, "pinDir"),
-					    .two_threads = true };
+	struct datapath_options options = { .pin_dir = config_string(config, "pinDir") };
 
 	read_capacities(config, options.capacity);
 	return options;

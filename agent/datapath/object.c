@@ -10,12 +10,6 @@
 /* The end of a verifier's log says what it refused. */
 #define VERIFIER_TAIL 1200
 
-const char *const pipeline_names[ATTACH_POINT_COUNT][PIPELINE_DIRECTIONS] = {
-	[ATTACH_POD] = { "weft_from_pod", "weft_from_host" },
-	[ATTACH_UPLINK] = { "weft_from_uplink", "weft_to_uplink" },
-	[ATTACH_TUNNEL] = { "weft_from_tunnel", "weft_from_host" },
-};
-
 static bool show_warnings;
 
 void object_show_warnings(bool show)
@@ -69,11 +63,8 @@ int object_program_fd(const struct datapath *datapath, const char *name)
 	const struct bpf_program *program =
 		bpf_object__find_program_by_name(datapath->object, name);
 
-	for (size_t point = 0; point < ATTACH_POINT_COUNT; point++)
-		for (size_t i = 0; i < PIPELINE_DIRECTIONS; i++)
-			if (datapath->pipeline_fds[point][i] >= 0 &&
-			    strcmp(name, pipeline_names[point][i]) == 0)
-				return datapath->pipeline_fds[point][i];
+	if (datapath->reloaded_fd >= 0 && strcmp(name, TC_PROGRAM) == 0)
+		return datapath->reloaded_fd;
 	return program ? bpf_program__fd(program) : -ENOENT;
 }
 

@@ -6,15 +6,6 @@
 
 #include "bpf/base/common.h"
 
-enum hook {
-	HOOK_FROM_POD,
-	HOOK_FROM_UPLINK,
-	HOOK_FROM_TUNNEL,
-	HOOK_TO_POD, /* this and the hooks below see packets that come from the host's stack */
-	HOOK_TO_UPLINK,
-	HOOK_TO_TUNNEL,
-};
-
 enum trait {
 	TRAIT_V6 = 1 << 0,
 	TRAIT_DONT_FRAGMENT = 1 << 1,

@@ -1,42 +1,60 @@
-/* The entry points of the tc programs. Each calls the function of the same name without weft_. */
+/*
+ * The entry point of the tc hooks. They share nearly all of their code, and the kernel verifies and
+ * compiles each program whole, so a program for each would make the agent's start four times as
+ * costly.
+ */
 #pragma once
 
 #include "bpf/hooks/pod.h"
 #include "bpf/hooks/tunnel.h"
 #include "bpf/hooks/uplink.h"
 
-/*
- * These two hooks share a program. Neither is busy, and verifying one more program would add a
- * sixth to the agent's start-up time.
- */
-WEFT_INLINE int from_host(struct __sk_buff *skb)
+WEFT_INLINE int run_hook(struct __sk_buff *skb)
+{
+	/* The kernel sets this from the filter before each run. */
+	enum hook hook = skb->tc_classid;
+
+	/* After TC_ACT_OK it would be copied to skb->tc_index. */
+	skb->tc_classid = 0;
+	switch (hook) {
+	case HOOK_FROM_POD:
+		return from_pod(skb);
+	case HOOK_FROM_UPLINK:
+		return from_uplink(skb);
+	case HOOK_FROM_TUNNEL:
+		return from_tunnel(skb);
+	case HOOK_TO_POD:
+		return to_pod(skb);
+	case HOOK_TO_UPLINK:
+		return to_uplink(skb);
+	case HOOK_TO_TUNNEL:
+		return to_tunnel(skb);
+	default:
+		return TC_ACT_UNSPEC;
+	}
+}
+
+/* It is read again after the hook, since keeping it would take stack that the hooks need. */
+WEFT_INLINE enum handover_stage handover_stage(void)
 {
 	const struct node_state *node = node_get();
 
-	return node && skb->ifindex == node->tunnel_ifindex ? to_tunnel(skb) : to_pod(skb);
+	return node ? *(volatile const __u32 *)&node->handover : HANDOVER_NONE;
 }
 
 /*
- * During a handover the old programs are attached behind these. TC_ACT_UNSPEC passes a packet on to
- * them, and TC_ACT_OK keeps it from them.
+ * During a handover the old programs are attached behind this one. TC_ACT_UNSPEC passes a packet on
+ * to them, and TC_ACT_OK keeps it from them.
  */
-#define TC_PROGRAM(hook)                                                                          \
-	SEC("tc")                                                                                 \
-	int weft_##hook(struct __sk_buff *skb)                                                    \
-	{                                                                                         \
-		const struct node_state *node = node_get();                                       \
-		__u32 handover = node ? *(volatile const __u32 *)&node->handover : HANDOVER_NONE; \
-		int action;                                                                       \
-                                                                                                  \
-		if (handover == HANDOVER_STANDBY)                                                 \
-			return TC_ACT_UNSPEC;                                                     \
-		action = hook(skb);                                                               \
-		return action == TC_ACT_UNSPEC && handover == HANDOVER_EXCLUSIVE ? TC_ACT_OK      \
-										 : action;        \
-	}
+SEC("tc")
+int weft_tc(struct __sk_buff *skb)
+{
+	int action;
 
-TC_PROGRAM(from_pod)
-TC_PROGRAM(from_host)
-TC_PROGRAM(from_tunnel)
-TC_PROGRAM(from_uplink)
-TC_PROGRAM(to_uplink)
+	if (handover_stage() == HANDOVER_STANDBY)
+		return TC_ACT_UNSPEC;
+	action = run_hook(skb);
+	if (action == TC_ACT_UNSPEC && handover_stage() == HANDOVER_EXCLUSIVE)
+		return TC_ACT_OK;
+	return action;
+}

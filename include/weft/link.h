@@ -21,6 +21,17 @@ enum filter_handle {
 	FILTER_AHEAD_AGAIN, /* during a handover that follows an interrupted one */
 };
 
+/* One program serves all of these. A filter's class id tells it which one it runs at. */
+enum hook {
+	HOOK_FROM_POD = 1,
+	HOOK_FROM_UPLINK,
+	HOOK_FROM_TUNNEL,
+	HOOK_TO_POD, /* this and the hooks below see packets that come from the host's stack */
+	HOOK_TO_UPLINK,
+	HOOK_TO_TUNNEL,
+	HOOK_END,
+};
+
 #define TUNNEL_DEVICE "weft0"
 #define TUNNEL_VNI 0x7765
 #define TUNNEL_OVERHEAD 50

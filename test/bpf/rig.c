@@ -20,6 +20,10 @@ struct datapath *rig;
 int rig_ifindex[LINK_COUNT];
 static int injector = -1; /* kept open, since closing a packet socket is slow */
 
+static struct {
+	int program, jumps;
+} stand_in;
+
 const uint8_t rig_uplink_mac[6] = { 2, 0, 0, 0, 0, 0x11 };
 const uint8_t rig_router_mac[6] = { 0x12, 0x34, 0x56, 0x78, 0x9a, 0xbc };
 const uint8_t rig_a_mac[6] = { 2, 0, 0, 0, 0, 0xa };
@@ -73,6 +77,39 @@ void rig_isolate(void)
 		fail_msg("the packet tables need root: %s", strerror(errno));
 }
 
+unsigned int rig_hook(const char *name)
+{
+	for (enum hook hook = HOOK_FROM_POD; hook < HOOK_END; hook++)
+		if (!strcmp(name, hook_names[hook]))
+			return hook;
+	return 0;
+}
+
+/* A test run cannot set tc_classid, so this copies it from cb[4] and jumps to the tc program. */
+static void open_filter_stand_in(void)
+{
+	int program = object_program_fd(rig, TC_PROGRAM), zero = 0;
+	int jumps = bpf_map_create(BPF_MAP_TYPE_PROG_ARRAY, NULL, 4, 4, 1, NULL);
+	const struct bpf_insn insns[] = {
+		{ BPF_LDX | BPF_MEM | BPF_W, BPF_REG_2, BPF_REG_1,
+		  offsetof(struct __sk_buff, cb[4]), 0 },
+		{ BPF_STX | BPF_MEM | BPF_W, BPF_REG_1, BPF_REG_2,
+		  offsetof(struct __sk_buff, tc_classid), 0 },
+		{ BPF_LD | BPF_IMM | BPF_DW, BPF_REG_2, BPF_PSEUDO_MAP_FD, 0, jumps },
+		{},
+		{ .code = BPF_ALU64 | BPF_MOV | BPF_K, .dst_reg = BPF_REG_3 },
+		{ .code = BPF_JMP | BPF_CALL, .imm = BPF_FUNC_tail_call },
+		{ .code = BPF_ALU64 | BPF_MOV | BPF_K, .dst_reg = BPF_REG_0, .imm = -ENOENT - 100 },
+		{ .code = BPF_JMP | BPF_EXIT },
+	};
+
+	stand_in.jumps = jumps;
+	stand_in.program =
+		bpf_prog_load(BPF_PROG_TYPE_SCHED_CLS, NULL, "GPL", insns, ARRAY_SIZE(insns), NULL);
+	assert_return_code(stand_in.program, errno);
+	assert_int_equal(bpf_map_update_elem(jumps, &zero, &program, BPF_ANY), 0);
+}
+
 int rig_open(void **state)
 {
 	struct datapath_options options = { .capacity = { [TABLE_CONNS] = RIG_CONN_ENTRIES,
@@ -91,6 +128,7 @@ int rig_open(void **state)
 	assert_return_code(injector, errno);
 	assert_int_equal(datapath_open(&rig, &options), 0);
 	assert_int_equal(datapath_attach(rig, ATTACH_TUNNEL, rig_ifindex[LINK_TUNNEL]), 0);
+	open_filter_stand_in();
 	return 0;
 }
 
@@ -98,6 +136,8 @@ int rig_close(void **state)
 {
 	datapath_close(take(rig));
 	close(injector);
+	close(stand_in.program);
+	close(stand_in.jumps);
 	return 0;
 }
 
@@ -270,6 +310,7 @@ int rig_run(struct rig_run *run, struct frame *frame)
 		.ingress_ifindex = run->forwarded ? rig_ifindex[run->came_by] : 0,
 		.gso_size = run->gso_size,
 		.mark = run->mark,
+		.cb[4] = rig_hook(run->program),
 	};
 	struct xdp_md xdp = { .data_end = frame->size, .ingress_ifindex = skb.ifindex };
 	bool is_xdp = !strcmp(run->program, "weft_xdp");
@@ -279,7 +320,8 @@ int rig_run(struct rig_run *run, struct frame *frame)
 		    .ctx_in = is_xdp ? (void *)&xdp : &skb,
 		    .ctx_size_in = is_xdp ? sizeof(xdp) : sizeof(skb),
 		    .ctx_out = is_xdp ? NULL : &skb, .ctx_size_out = is_xdp ? 0 : sizeof(skb));
-	int error = bpf_prog_test_run_opts(object_program_fd(rig, run->program), &options);
+	int program = skb.cb[4] ? stand_in.program : object_program_fd(rig, run->program);
+	int error = bpf_prog_test_run_opts(program, &options);
 
 	if (error)
 		return error - 100; /* clear of TC_ACT_UNSPEC */

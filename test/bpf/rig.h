@@ -20,7 +20,7 @@ enum rig_link {
 };
 
 struct rig_run {
-	const char *program;
+	const char *program; /* or the name of one of the tc program's hooks */
 	enum rig_link link;
 	bool forwarded;	       /* by the host's stack */
 	enum rig_link came_by; /* if it was forwarded */
@@ -31,6 +31,9 @@ struct rig_run {
 extern struct datapath *rig;
 extern int rig_ifindex[LINK_COUNT];
 extern const uint8_t rig_uplink_mac[6], rig_router_mac[6], rig_a_mac[6], rig_b_mac[6];
+
+/* The enum hook that has this name, or 0. */
+unsigned int rig_hook(const char *name);
 
 /* Moves the process into new network and mount namespaces. */
 void rig_isolate(void);

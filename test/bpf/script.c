@@ -25,13 +25,13 @@ static const struct entrance_info {
 	[FROM_N2] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, "n2" },
 	[FROM_N3] = { { .program = "weft_from_uplink" }, rig_uplink_mac, rig_router_mac, "n3" },
 	[FROM_DEVICE] = { { .program = "weft_from_tunnel" }, rig_uplink_mac, rig_router_mac, "n2" },
-	[HOST_TO_A] = { { "weft_from_host", .link = LINK_A }, rig_a_mac, gateway_mac, NULL },
+	[HOST_TO_A] = { { "weft_to_pod", .link = LINK_A }, rig_a_mac, gateway_mac, NULL },
 	[HOST_TO_WIRE] = { { .program = "weft_to_uplink" }, rig_router_mac, rig_uplink_mac, NULL },
-	[HOST_TO_TUNNEL] = { { "weft_from_host", .link = LINK_TUNNEL },
+	[HOST_TO_TUNNEL] = { { "weft_to_tunnel", .link = LINK_TUNNEL },
 			     gateway_mac,
 			     gateway_mac,
 			     NULL },
-	[FORWARDED_TO_A] = { { "weft_from_host", LINK_A, .forwarded = true },
+	[FORWARDED_TO_A] = { { "weft_to_pod", LINK_A, .forwarded = true },
 			     rig_a_mac,
 			     gateway_mac,
 			     NULL },
@@ -44,7 +44,7 @@ static const struct entrance_info {
 				rig_router_mac,
 				rig_uplink_mac,
 				NULL },
-	[FORWARDED_TO_TUNNEL] = { { "weft_from_host", LINK_TUNNEL, .forwarded = true },
+	[FORWARDED_TO_TUNNEL] = { { "weft_to_tunnel", LINK_TUNNEL, .forwarded = true },
 				  gateway_mac,
 				  gateway_mac,
 				  NULL },
@@ -63,7 +63,9 @@ bool entrance_exists(enum entrance from)
 
 const char *entrance_program(enum entrance from)
 {
-	return entrances[from].run.program;
+	const char *name = entrances[from].run.program;
+
+	return rig_hook(name) ? TC_PROGRAM : name;
 }
 
 static bool from_host(enum entrance from)

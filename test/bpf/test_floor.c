@@ -175,23 +175,79 @@ static void the_check_sees_what_is_too_new(void **state)
 		assert_non_null(too_new(BPF_PROG_TYPE_SCHED_CLS, decap, &decap[i]));
 }
 
+/* Whether a comparison with a constant holds: 1, 0, or -1 for an operation that is not followed. */
+static int comparison_holds(const struct bpf_insn *insn, int value)
+{
+	switch (BPF_SRC(insn->code) == BPF_K ? BPF_OP(insn->code) : BPF_JA) {
+	case BPF_JEQ:
+		return value == insn->imm;
+	case BPF_JNE:
+		return value != insn->imm;
+	case BPF_JGT:
+	case BPF_JSGT:
+		return value > insn->imm;
+	default:
+		return -1;
+	}
+}
+
+enum { NOT_READ = -1, FORGOTTEN = -2 };
+
+/* Marks the instructions that can run at a hook. `reg` is the register that holds the hook. */
+static void mark_reachable(const struct bpf_insn *insns, size_t i, enum hook hook, int reg,
+			   bool *reached)
+{
+	for (; !reached[i]; i++) {
+		const struct bpf_insn *insn = &insns[i];
+		int class = BPF_CLASS(insn->code), holds;
+
+		reached[i] = true;
+		if (insn->code == (BPF_JMP | BPF_EXIT))
+			return;
+		if (insn->code == (BPF_JMP | BPF_CALL)) {
+			if (insn->src_reg == BPF_PSEUDO_CALL)
+				mark_reachable(insns, i + insn->imm + 1, hook, FORGOTTEN, reached);
+			reg = reg == NOT_READ ? NOT_READ : FORGOTTEN;
+		} else if (class == BPF_JMP || class == BPF_JMP32) {
+			holds = insn->dst_reg == reg ? comparison_holds(insn, hook) : -1;
+			if (holds)
+				mark_reachable(insns, i + insn->off + 1, hook, reg, reached);
+			if (holds == 1 || insn->code == (BPF_JMP | BPF_JA))
+				return;
+		} else if (reg == NOT_READ && class == BPF_LDX &&
+			   insn->off == offsetof(struct __sk_buff, tc_classid)) {
+			reg = insn->dst_reg;
+		} else if (class != BPF_ST && class != BPF_STX && insn->dst_reg == reg) {
+			reg = FORGOTTEN;
+		}
+	}
+}
+
+/* Counts the calls of bpf_redirect_neigh() at a hook, by whether they name a next hop. */
+static size_t neighbour_redirects(enum hook hook, bool with_next_hop)
+{
+	const struct bpf_program *program =
+		bpf_object__find_program_by_name(rig->object, TC_PROGRAM);
+	const struct bpf_insn *insns = bpf_program__insns(program);
+	AUTO(free) bool *reached = calloc(bpf_program__insn_cnt(program), sizeof(*reached));
+	size_t calls = 0;
+
+	assert_non_null(reached);
+	mark_reachable(insns, 0, hook, NOT_READ, reached);
+	for (size_t i = 0; i < bpf_program__insn_cnt(program); i++)
+		calls += reached[i] && insns[i].code == (BPF_JMP | BPF_CALL) && !insns[i].src_reg &&
+			 insns[i].imm == HELPER(redirect_neigh) &&
+			 with_next_hop == (constants_before(insns, &insns[i], BPF_REG_3) ==
+					   sizeof(struct bpf_redir_neigh));
+	return calls;
+}
+
 /* Without a next hop, the helper leaks the packet's tunnel key before Linux 6.1.157. */
 static void packets_from_the_tunnel_device_name_their_next_hop(void **state)
 {
-	const struct bpf_program *program =
-		bpf_object__find_program_by_name(rig->object, "weft_from_tunnel");
-	const struct bpf_insn *insns = bpf_program__insns(program);
-	size_t calls = 0;
-
-	for (size_t i = 0; i < bpf_program__insn_cnt(program); i++) {
-		if (insns[i].code != (BPF_JMP | BPF_CALL) || insns[i].src_reg ||
-		    insns[i].imm != HELPER(redirect_neigh))
-			continue;
-		assert_int_equal(constants_before(insns, &insns[i], BPF_REG_3),
-				 sizeof(struct bpf_redir_neigh));
-		calls++;
-	}
-	assert_true(calls > 0);
+	assert_int_equal(neighbour_redirects(HOOK_FROM_TUNNEL, false), 0);
+	assert_true(neighbour_redirects(HOOK_FROM_TUNNEL, true) > 0);
+	assert_true(neighbour_redirects(HOOK_FROM_POD, false) > 0);
 }
 
 struct call_chain {

@@ -16,7 +16,6 @@ static struct datapath *open_pinned(uint32_t peers, uint32_t prefixes, uint32_t 
 {
 	struct datapath_options options = {
 		.pin_dir = BPFFS "/weft",
-		.two_threads = true,
 		.capacity = { [TABLE_PEERS] = peers,
 			      [TABLE_PREFIXES] = prefixes,
 			      [TABLE_CONNS] = conns },
