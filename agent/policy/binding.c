@@ -49,8 +49,7 @@ static struct census take_census(const struct policies *policies)
 			census.opening[direction] += may_open(member, direction);
 			census.closing[direction] += may_close(member, direction);
 		}
-		census.has_unplanned |=
-			member->dirty && !member->has_plan && !member->candidate_until;
+		census.has_unplanned |= member_lost_plan(member);
 	}
 	return census;
 }
@@ -173,12 +172,7 @@ int members_bind(struct policies *policies, uint64_t deadline_ns)
 	for (int i = 0; i < DIRECTION_COUNT && !store_has_all_pods(policies->store); i++)
 		spread_waiting(policies);
 	census = take_census(policies);
-
-	/* An edit that came in the middle of a round is planned in full only by the next. */
-	if (!policies->binding)
-		policies->openers_wait = census.has_unplanned && !policies->openers_wait;
-	policies->binding = true;
-	openers_held = policies->openers_wait || is_gathering(policies, &census);
+	openers_held = census.has_unplanned || is_gathering(policies, &census);
 	DL_FOREACH(policies->members, member) {
 		bool ready = member->has_plan && plan_is_ready(policies, member);
 
@@ -192,8 +186,7 @@ int members_bind(struct policies *policies, uint64_t deadline_ns)
 		if (member->next && deadline_passed(deadline_ns))
 			return RECONCILE_MORE;
 	}
-	policies->binding = false;
-	if (!any_left || !all_ready || policies->openers_wait)
+	if (!any_left || !all_ready || census.has_unplanned)
 		return RECONCILE_DONE;
 	census = take_census(policies);
 	if (prepare_bridges(policies, &census))

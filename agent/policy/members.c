@@ -3,6 +3,9 @@
  *
  * A plan is carried out even if the policies change again meanwhile, and only then is the next one
  * made. So any number of edits costs one more update, and no stream of edits can starve a pod.
+ *
+ * binding.c can order the two ends of a connection only if their plans are for one version of the
+ * store. So while any plan is outdated, no pod that could open something gets a newer one.
  */
 #include "agent/policy/state.h"
 #include "lib/base/intern.h"
@@ -138,10 +141,8 @@ void members_evict(struct policies *policies, const struct installed_set *set)
 	enum direction direction = set->rules.direction;
 
 	for (struct policy_member *member = policies->members; member; member = member->next) {
-		if (member->plan.set[direction] == set)
+		if ((member->has_plan ? member->plan.set : member->set)[direction] == set)
 			member_replan(policies, member);
-		else if (member->set[direction] == set && !member->has_plan)
-			member_mark(policies, member);
 	}
 }
 
@@ -207,12 +208,46 @@ static void member_plan(struct policies *policies, struct policy_member *member)
 	update_leaving(policies, member);
 }
 
-int members_plan(struct policies *policies, uint64_t deadline_ns)
+static bool is_outdated(const struct policy_member *member)
 {
-	struct policy_member *member = policies->next_to_plan ?: policies->members;
+	return member->dirty && !member->candidate_until;
+}
 
+static bool has_outdated_plan(const struct policy_member *member)
+{
+	return is_outdated(member) && member->has_plan;
+}
+
+bool member_lost_plan(const struct policy_member *member)
+{
+	return is_outdated(member) && !member->has_plan && !member->settled;
+}
+
+static bool any_member(const struct policies *policies,
+		       bool (*test)(const struct policy_member *member))
+{
+	const struct policy_member *member = policies->members;
+
+	while (member && !test(member))
+		member = member->next;
+	return member;
+}
+
+static void drop_outdated_plans(struct policies *policies)
+{
+	for (struct policy_member *member = policies->members; member; member = member->next) {
+		if (has_outdated_plan(member))
+			drop_plan(policies, member);
+	}
+}
+
+static int plan_from(struct policies *policies, struct policy_member *member, uint64_t deadline_ns)
+{
 	for (; member; member = member->next) {
-		if (!needs_plan(policies, member))
+		bool may_open =
+			!member->candidate_until && (member->set[INGRESS] || member->set[EGRESS]);
+
+		if (!needs_plan(policies, member) || (may_open && policies->plans_wait))
 			continue;
 		member_plan(policies, member);
 		policies->next_to_plan = member->next;
@@ -221,6 +256,25 @@ int members_plan(struct policies *policies, uint64_t deadline_ns)
 	}
 	policies->next_to_plan = NULL;
 	return RECONCILE_DONE;
+}
+
+int members_plan(struct policies *policies, uint64_t deadline_ns)
+{
+	if (!policies->planning) {
+		if (any_member(policies, member_lost_plan))
+			drop_outdated_plans(policies);
+		policies->plans_wait = any_member(policies, has_outdated_plan);
+	}
+	policies->planning =
+		plan_from(policies, policies->next_to_plan ?: policies->members, deadline_ns);
+	if (policies->planning)
+		return RECONCILE_MORE;
+	if (policies->plans_wait || !any_member(policies, is_outdated))
+		return RECONCILE_DONE;
+
+	/* An edit came between two slices. Its pods are planned in one, so that no other can. */
+	drop_outdated_plans(policies);
+	return plan_from(policies, policies->members, NO_DEADLINE);
 }
 
 /* ---- Binding ---- */

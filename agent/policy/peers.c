@@ -179,13 +179,20 @@ static struct peer_class *present_class(const struct policies *policies, const s
 	return peer ? peer->class : policies->any;
 }
 
-/* Adds the peer's old class as a match, so that only CLASS_ANY shares its id with an old class. */
-static void match_old_class(struct policies *policies, const struct peer *peer, struct matches *out)
+uint32_t peer_old_class(const struct policies *policies, const struct peer *peer)
 {
 	while (peer && !peer->has_old_class)
 		peer = enclosing(policies, peer);
-	if (out->count || (peer && peer->old_class != CLASS_ANY))
-		matches_add(out, policies->inherited, peer ? peer->old_class : CLASS_ANY);
+	return peer ? peer->old_class : CLASS_ANY;
+}
+
+/* Adds the peer's old class as a match, so that only CLASS_ANY shares its id with an old class. */
+static void match_old_class(struct policies *policies, const struct peer *peer, struct matches *out)
+{
+	uint32_t old_class = peer_old_class(policies, peer);
+
+	if (out->count || old_class != CLASS_ANY)
+		matches_add(out, policies->inherited, old_class);
 }
 
 /*

@@ -19,8 +19,8 @@
  *
  * Write and collect get one time slice in each round, so a large set delays only its own pods and
  * those that binding.c ties to them. If a table is full, a pod stays on its old set, whose peers
- *are still kept up to date. A pod also stays there if its new set selects pods and the store does
- *not yet have every node's pods.
+ * are still kept up to date. A pod also stays there if its new set selects pods and the store does
+ * not yet have every node's pods.
  *
  * Functions that take a deadline return RECONCILE_MORE if it came first, and must be called again.
  */
@@ -182,8 +182,8 @@ struct policies {
 	uint64_t join_ns; /* spent on behalf of joining pods since the last step */
 	bool joining;	  /* the phases are running on their behalf */
 
-	bool binding;	   /* the bind phase was interrupted */
-	bool openers_wait; /* for one round, in which other members get their plans */
+	bool planning;	 /* the plan phase was interrupted */
+	bool plans_wait; /* in this round, for outdated ones to be carried out */
 
 	struct classifier classifier;
 	struct decisions decisions;
@@ -319,6 +319,9 @@ void member_replan(struct policies *policies, struct policy_member *member);
 void members_evict(struct policies *policies, const struct installed_set *set);
 
 int members_plan(struct policies *policies, uint64_t deadline_ns);
+
+/* Whether it must be planned again before any member may open something. */
+bool member_lost_plan(const struct policy_member *member);
 bool members_are_settled(const struct policies *policies);
 
 /* Whether some running pod that is bound to the set could be given another. */
@@ -347,6 +350,9 @@ void peer_mark(struct policies *policies, struct peer *peer);
 
 /* Queues an address that has another owner, or whose owner has other labels. */
 struct peer *address_changed(struct policies *policies, const struct ip_addr *addr);
+
+/* The class that the previous agent's tables gave it, by its own entry or by a prefix's. */
+uint32_t peer_old_class(const struct policies *policies, const struct peer *peer);
 
 /* Takes one off the prefix's count of guarded peers. The last ends its quarantine. */
 void guard_release(struct policies *policies, struct peer *guard);

@@ -15,6 +15,9 @@
 
 #define FOUND (-EEXIST)
 
+/* Stands for any class that is not one of the fixed ones. */
+#define CLASS_UNSTORED UINT32_MAX
+
 static int read_table(struct policies *policies, enum table table, table_visit_fn *read)
 {
 	const struct policy_tables *tables = &policies->tables;
@@ -94,6 +97,95 @@ static uint32_t bound_id(const struct policy_member *member, enum direction dire
 	return direction == INGRESS ? member->binding.ingress_set : member->binding.egress_set;
 }
 
+static bool is_bound(const struct policies *policies, uint32_t id)
+{
+	const struct policy_member *member = policies->members;
+
+	while (member && bound_id(member, INGRESS) != id && bound_id(member, EGRESS) != id)
+		member = member->next;
+	return member;
+}
+
+/* Whether the set's entries for a class are those that it would get for these matches. */
+static bool has_block(const struct installed_set *set, const struct rule_entries *old_entries,
+		      uint32_t class, const struct matches *matches)
+{
+	struct rule_entries old = {}, new = {};
+	bool same;
+
+	if (class != CLASS_ANY)
+		rule_entries_of_class(old_entries, class, &old);
+	if (matches->count) {
+		rule_set_compile(&set->rules, CLASS_UNSTORED, matches, &new);
+		set_names_compile(&set->rules, &set->names, CLASS_UNSTORED, matches, &new);
+	}
+	for (size_t i = 0; i < new.count; i++) {
+		new.items[i].key.set = set->id;
+		new.items[i].key.peer_class = class;
+	}
+	array_sort(new.items, new.count, rule_entry_compare);
+	same = old.count == new.count &&
+	       (!old.count || memcmp(old.items, new.items, old.count * sizeof(*old.items)) == 0);
+	free(old.items);
+	free(new.items);
+	return same;
+}
+
+/* Whether the set would treat some local pod otherwise than its entries do. */
+static bool sees_new_labels(const struct policies *policies, const struct installed_set *set)
+{
+	ARRAY(, uint64_t) checked = {};
+	struct rule_entries entries = {};
+	bool differs = false;
+
+	rule_table_copy_set(&policies->rule_table, set->id, &entries);
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
+		struct ip_owner owner = member_owner(policies, member);
+
+		for (int family = 0; family < FAMILY_COUNT && !differs; family++) {
+			const struct peer *peer =
+				address_find(policies, &member->sandbox.addr[family]);
+			struct matches matches = {};
+			uint64_t pair;
+			size_t i = 0;
+
+			if (!peer)
+				continue;
+			classify_for_set(&set->rules, &peer->prefix.addr, &owner, &matches);
+			pair = digest_number(matches_digest(&matches),
+					     peer_old_class(policies, peer));
+			while (i < checked.count && checked.items[i] != pair)
+				i++;
+			if (i == checked.count) {
+				must_push(&checked, pair);
+				differs = !has_block(set, &entries, peer_old_class(policies, peer),
+						     &matches);
+			}
+			free(matches.items);
+		}
+	}
+	free(checked.items);
+	free(entries.items);
+	return differs;
+}
+
+/* Such a set would open or close a local connection by itself, and binding.c must order that. */
+static void inherit_if_relabelled(struct policies *policies)
+{
+	struct installed_set *set, *next;
+
+	DL_FOREACH_SAFE(policies->sets, set, next) {
+		uint32_t id = set->id;
+
+		if (set->inherited || !set->rules.selects_pods || !is_bound(policies, id) ||
+		    !sees_new_labels(policies, set))
+			continue;
+		set_free(policies, set);
+		set_inherit(policies, id);
+	}
+}
+
 /*
  * A recognized set follows its peers' new labels at once, which must not meet the old rules of a
  * pod that is about to leave it. So one such pod is enough for a set to be inherited.
@@ -156,6 +248,7 @@ int takeover_begin(struct policies *policies)
 		recognize(policies, member, INGRESS);
 		recognize(policies, member, EGRESS);
 	}
+	inherit_if_relabelled(policies);
 	DL_FOREACH(policies->members, member) {
 		adopt(policies, member, INGRESS);
 		adopt(policies, member, EGRESS);

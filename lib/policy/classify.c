@@ -286,6 +286,31 @@ bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
 	return needs_entry;
 }
 
+static bool holds_pod(const struct kube_peer *peer, const struct ip_addr *addr)
+{
+	bool holds = peer_traits(peer) & PEER_HAS_CIDR && !peer->outside &&
+		     prefix_contains(&peer->cidr, addr);
+
+	for (size_t i = 0; holds && i < peer->except_count; i++)
+		holds = !prefix_contains(&peer->except[i], addr);
+	return holds;
+}
+
+void classify_for_set(const struct rule_set *set, const struct ip_addr *addr,
+		      const struct ip_owner *pod, struct matches *out)
+{
+	for (size_t i = 0; i < set->selectors.count; i++) {
+		struct peer_selector *selector = set->selectors.items[i];
+
+		peer_selector_test(selector, pod, out);
+		for (size_t j = 0; j < selector->key.peer_count; j++) {
+			if (holds_pod(&selector->key.peers[j], addr))
+				must_push(out, { .selector = selector });
+		}
+	}
+	array_sort_unique(out->items, out->count, match_compare);
+}
+
 bool classify_prefix(const struct classifier *classifier, const struct ip_prefix *prefix,
 		     struct matches *out)
 {

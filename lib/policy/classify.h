@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "lib/policy/peer_selector.h"
+#include "lib/policy/rule_set.h"
 
 /* A namespace that has pods, whether or not its object has arrived. */
 struct pod_namespace {
@@ -82,3 +82,7 @@ bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
 		      const struct ip_owner *owner, struct matches *out);
 bool classify_prefix(const struct classifier *classifier, const struct ip_prefix *prefix,
 		     struct matches *out);
+
+/* What a pod's address matches of one set's selectors, which need not be active. */
+void classify_for_set(const struct rule_set *set, const struct ip_addr *addr,
+		      const struct ip_owner *pod, struct matches *out);

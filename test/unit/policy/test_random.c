@@ -60,7 +60,6 @@ struct world {
 	struct ip_addr peers[PEERS];
 	struct verdicts before, between;
 	uint64_t last_lookup[SIDES][PEERS]; /* the set and class last judged in this transition */
-	bool ends_are_apart; /* in this transition, nothing orders the two ends of a connection */
 	unsigned int seed, step;
 	unsigned int totals[VERDICT_DENY + 1];
 };
@@ -306,9 +305,8 @@ static void end_transition(struct world *world, bool check)
 		}
 	}
 	observe_connections(world, &after);
-	if (check && !world->ends_are_apart)
+	if (check)
 		check_connections(world, &after);
-	world->ends_are_apart = false;
 	world->before = after;
 	world->between = (struct verdicts){};
 	memset(world->last_lookup, 0xff, sizeof(world->last_lookup));
@@ -563,6 +561,7 @@ static void an_edit_closes_one_end_of_a_connection_before_it_opens_the_other(voi
 /* Makes the evaluator's present verdicts acceptable during this transition. */
 static void accept_version(struct world *world)
 {
+	uint16_t passes[RIG_PODS][DIRECTION_COUNT][PEERS] = {};
 	const struct rig *rig = world->rig;
 	bool stale;
 
@@ -578,9 +577,16 @@ static void accept_version(struct world *world)
 					evaluate_side(rig, side, &own, &other, i, false);
 
 				world->before.of[side][peer][i] |= 1 << evaluation.verdict;
+				passes[side / DIRECTION_COUNT][side % DIRECTION_COUNT][peer] |=
+					(evaluation.verdict <= VERDICT_AUDIT) << i;
 				applied_policies_clear(&evaluation.policies);
 			}
 		}
+	}
+	for (int from = 0; from < RIG_PODS; from++) {
+		for (int to = 0; to < RIG_PODS; to++)
+			world->before.passed[from][to] |=
+				passes[from][EGRESS][to] & passes[to][INGRESS][from];
 	}
 }
 
@@ -601,7 +607,7 @@ static void overlap_step(struct world *world)
 	struct rig *rig = world->rig;
 	unsigned int kind = dice(3);
 
-	rig->paused = world->ends_are_apart = true;
+	rig->paused = true;
 	for (unsigned int edits = 2 + dice(3); edits; edits--) {
 		if (kind == 0)
 			edit_policy(rig);
@@ -624,6 +630,53 @@ static void every_write_of_overlapping_edits_gives_the_verdict_of_one_of_them(vo
 	run_seeds(overlap_step, 2);
 }
 
+/* Each pod has a policy of its own, so an edit leaves some plans valid and outdates others. */
+static void edit_own_policy(struct rig *rig, int slot)
+{
+	rig_apply(
+		rig,
+		"apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\n"
+		"metadata: {namespace: %s, name: own%d}\n"
+		"spec: {podSelector: {matchLabels: {slot: s%d}}, ingress: [{ports: [{port: %u}]}],\n"
+		"       egress: [{ports: [{port: %u}]}]}",
+		dice_namespaces[slot % 2], slot, slot, 80 + dice(2), 80 + dice(2));
+}
+
+static void overlapping_swap_step(struct world *world)
+{
+	struct rig *rig = world->rig;
+
+	for (int slot = 0; !world->step && slot < RIG_PODS; slot++) {
+		rig_apply(rig,
+			  "apiVersion: v1\nkind: Pod\n"
+			  "metadata: {namespace: %s, name: l%d, labels: {slot: s%d}}",
+			  dice_namespaces[slot % 2], slot, slot);
+		edit_own_policy(rig, slot);
+		end_transition(world, false);
+	}
+	rig->paused = true;
+	for (unsigned int edits = 2 + dice(4); edits; edits--) {
+		edit_own_policy(rig, dice(RIG_PODS));
+		accept_version(world);
+		for (unsigned int steps = dice(1 << dice(6)); steps; steps--)
+			rig_step(rig);
+	}
+	rig->paused = false;
+	rig_rest(rig);
+	check_tables(world, true);
+	end_transition(world, true);
+}
+
+static void overlapping_edits_pass_no_connection_that_each_of_them_denies(void **state)
+{
+	struct world world = {};
+
+	world_start(&world, 1);
+	for (; world.step < 3 * STEPS; world.step++)
+		overlapping_swap_step(&world);
+	world_finish(&world);
+}
+
 /* The agent dies part of the way through an update, or is down for several. */
 static void restart_step(struct world *world)
 {
@@ -639,8 +692,7 @@ static void restart_step(struct world *world)
 		rig_stop(rig);
 	} else {
 		rig_stop(rig);
-		world->ends_are_apart = dice(2);
-		if (world->ends_are_apart)
+		if (dice(2))
 			edit_namespace(rig);
 		for (unsigned int edits = dice(4); edits; edits--)
 			edit_policy(rig);
@@ -777,6 +829,7 @@ int main(void)
 		cmocka_unit_test(every_write_of_an_edit_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_batch_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_overlapping_edits_gives_the_verdict_of_one_of_them),
+		cmocka_unit_test(overlapping_edits_pass_no_connection_that_each_of_them_denies),
 		cmocka_unit_test(every_write_of_a_restart_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(every_write_of_a_change_of_scope_gives_the_old_verdict_or_the_new),
 		cmocka_unit_test(full_tables_never_widen_access_and_recover),

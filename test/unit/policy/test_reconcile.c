@@ -274,6 +274,38 @@ static void relabelling_a_namespace_never_passes_what_both_labels_deny(void **st
 	assert_int_equal(stats_of(rig).sets, 2);
 }
 
+static void assert_db_misses_web(struct rig *rig, enum table table, const void *key)
+{
+	struct ip_addr web = rig_addr("10.244.1.1");
+	uint32_t egress =
+		rig_decide(rig, rig_set(rig, 1, EGRESS), rig_class(rig, &web), IPPROTO_TCP, 80);
+
+	assert_false(DECISION_VERDICT(egress) == VERDICT_ALLOW &&
+		     DECISION_VERDICT(decision(rig, INGRESS, "10.244.1.2", 80)) == VERDICT_ALLOW);
+}
+
+static void labels_that_changed_without_an_agent_close_before_they_open(void **state)
+{
+	struct rig *rig = *state;
+
+	put_pod(rig, "db", "", "");
+	join(rig, 1, "db", NULL);
+	put_policy(rig, "name: ends",
+		   "ingress: [{from: [{podSelector: {matchLabels: {side: a}}}]}],"
+		   "egress: [{to: [{podSelector: {matchLabels: {side: b}}}]}]");
+	for (int round = 0; round < 3; round++) {
+		const char *labels = round % 2 ? "labels: {side: a}" : "labels: {side: b}";
+
+		rig_stop(rig);
+		put_pod(rig, "web", labels, "");
+		put_pod(rig, "db", labels, "");
+		rig->written = assert_db_misses_web;
+		rig_start(rig);
+		assert_int_equal(DECISION_VERDICT(decision(rig, INGRESS, "10.244.1.2", 80)),
+				 round % 2 ? VERDICT_ALLOW : VERDICT_ISOLATED);
+	}
+}
+
 static void an_unknown_pod_matches_what_denies_and_nothing_that_allows(void **state)
 {
 	struct rig *rig = *state;
@@ -934,6 +966,7 @@ int main(void)
 		TEST(a_forgotten_sandbox_without_a_pod_keeps_its_sets),
 		TEST(a_sandbox_that_outlives_its_namespace_keeps_its_sets),
 		TEST(relabelling_a_namespace_never_passes_what_both_labels_deny),
+		TEST(labels_that_changed_without_an_agent_close_before_they_open),
 		TEST(an_unknown_pod_matches_what_denies_and_nothing_that_allows),
 		TEST(a_block_of_one_family_never_matches_the_other),
 		TEST(a_dry_run_changes_no_outcome),
