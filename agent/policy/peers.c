@@ -202,7 +202,10 @@ static void match_old_class(struct policies *policies, const struct peer *peer, 
 static bool is_new_to_inherited(const struct policies *policies, const struct peer *peer,
 				const struct ip_owner *owner)
 {
-	return policies->inherited->restricts && peer->has_new_owner &&
+	bool is_new =
+		peer->has_new_owner || (policies->inherited_sets_stay && !peer->has_old_class);
+
+	return policies->inherited->restricts && is_new &&
 	       (owner->node ||
 		(owner->namespace && !settings_cover(&policies->settings, &peer->prefix)));
 }

@@ -54,6 +54,12 @@ static void declare_pod_need(struct policies *policies)
 	store_need_all_pods(policies->store, POD_NEED_TAKEOVER, false);
 }
 
+static bool has_inherited_set(const struct policy_member *member)
+{
+	return (member->set[INGRESS] && member->set[INGRESS]->inherited) ||
+	       (member->set[EGRESS] && member->set[EGRESS]->inherited);
+}
+
 static int bind_members(struct policies *policies, uint64_t deadline_ns)
 {
 	bool all_settled = true;
@@ -66,8 +72,12 @@ static int bind_members(struct policies *policies, uint64_t deadline_ns)
 		return RECONCILE_MORE;
 	sets_free_abandoned(policies);
 	declare_pod_need(policies);
-	for (const struct policy_member *member = policies->members; member; member = member->next)
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
 		all_settled &= member->settled || member->candidate_until;
+		if (member->settled && has_inherited_set(member))
+			takeover_guard_inherited(policies);
+	}
 	policies->in_force |= all_settled;
 	return RECONCILE_DONE;
 }

@@ -29,10 +29,10 @@ static void selector_switch(struct policies *policies, struct peer_selector *sel
 	selector->ready = selector->failed = false;
 	scan->everyone |= unknown_pod || kind == SELECT_INHERITED;
 	scan->retired |= !active;
+	scan->nodes |= selector->has_nodes || unknown_pod;
 	if (!active)
 		return;
 	scan->pods |= selector->has_pods || kind == SELECT_NAMED_PORT || unknown_pod;
-	scan->nodes |= selector->has_nodes || unknown_pod;
 	scan->networks |= selector->has_networks;
 }
 
@@ -96,7 +96,7 @@ static void scan_namespace(struct policies *policies)
 	free(reaching.items);
 }
 
-static void mark_nodes(struct policies *policies)
+void nodes_mark(struct policies *policies)
 {
 	for (size_t i = 0; i < policies->settings.host_addr_count; i++)
 		address_mark(policies, &policies->settings.host_addrs[i]);
@@ -115,7 +115,7 @@ static void begin_search(struct policies *policies)
 	struct scan *scan = &policies->scan;
 
 	if (scan->nodes)
-		mark_nodes(policies);
+		nodes_mark(policies);
 	if (scan->pods) {
 		scan->namespaces_left = policies->classifier.namespaces_by_name.count;
 		for (struct policy_member *member = policies->members; member;

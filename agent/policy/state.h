@@ -198,6 +198,8 @@ struct policies {
 	uint32_t leavers, pins; /* of all sets */
 	uint32_t pins_made;
 	struct peer_selector *inherited;
+	bool old_entries_cover_owners; /* the previous agent wrote one for each node that it knew */
+	bool inherited_sets_stay;
 	struct selectors unscanned; /* references to selectors that are newly used or unused */
 	struct scan scan;
 
@@ -369,6 +371,9 @@ void peers_clear(struct policies *policies);
 
 int scan_step(struct policies *policies, uint64_t deadline_ns);
 
+/* Queues the addresses of every node. */
+void nodes_mark(struct policies *policies);
+
 /* For when every peer that the scan has queued has its class. */
 void scan_end(struct policies *policies);
 
@@ -390,6 +395,9 @@ int takeover_begin(struct policies *policies);
 
 /* For when every peer has had its turn to be classified. */
 void takeover_end(struct policies *policies);
+
+/* For when a pod could not leave an inherited set. */
+void takeover_guard_inherited(struct policies *policies);
 
 /* ---- garbage.c ---- */
 

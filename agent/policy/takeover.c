@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "agent/policy/state.h"
+#include "lib/base/addr.h"
 
 #define FOUND (-EEXIST)
 
@@ -76,8 +77,11 @@ static void note_old_entry(struct policies *policies, struct peer *peer, const v
 	peer->has_old_class = peer->is_prefix || has_owner(policies, &peer->prefix.addr);
 }
 
-static int read_address(const void *key, const void *value, void *policies)
+static int read_address(const void *key, const void *value, void *context)
 {
+	struct policies *policies = context;
+
+	policies->old_entries_cover_owners |= store_node_by_addr(policies->store, key) != NULL;
 	note_old_entry(policies, address_mark(policies, key), value);
 	return 0;
 }
@@ -266,4 +270,24 @@ void takeover_end(struct policies *policies)
 	}
 	policies->taking_over = false;
 	policies->automata_freed = true;
+}
+
+/* Whoever appeared while there was no agent has no old entry, and must escape no Deny for it. */
+void takeover_guard_inherited(struct policies *policies)
+{
+	if (policies->inherited_sets_stay || !policies->old_entries_cover_owners ||
+	    !policies->inherited->restricts)
+		return;
+	policies->inherited_sets_stay = true;
+	nodes_mark(policies);
+	for (const struct kube_object *pod = store_first(policies->store, KUBE_POD); pod;
+	     pod = store_next(pod)) {
+		for (int family = 0; family < FAMILY_COUNT; family++) {
+			struct ip_prefix single = prefix_of_addr(&kube_as_pod(pod)->ip[family]);
+
+			if (!addr_is_unset(&single.addr) &&
+			    !settings_cover(&policies->settings, &single))
+				address_mark(policies, &single.addr);
+		}
+	}
 }

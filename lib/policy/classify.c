@@ -75,6 +75,8 @@ void classifier_update_namespace(struct classifier *classifier, const char *name
 void classifier_set_active(struct classifier *classifier, struct peer_selector *selector,
 			   bool active)
 {
+	if (selector->has_nodes)
+		classifier->node_selectors += active - selector->active;
 	selector->active = active;
 	classifier->version++;
 }
@@ -282,6 +284,8 @@ bool classify_address(struct classifier *classifier, const struct ip_addr *addr,
 		match_labels(classifier, owner, out);
 	/* Without an entry, a known pod would get its pod range's class: that of unknown pods. */
 	needs_entry = out->count || (has_owner && classifier->unknown_pod->active);
+	/* An entry for each node lets the next agent tell which ones this agent never saw. */
+	needs_entry |= owner->node && classifier->node_selectors;
 	match_blocks(classifier, &prefix, owner, out);
 	return needs_entry;
 }

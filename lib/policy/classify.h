@@ -42,7 +42,8 @@ struct classifier {
 	const struct policy_settings *settings;
 	struct hash_index selectors;
 	struct peer_selector *unknown_pod;
-	uint64_t version; /* rises whenever a selector becomes active or inactive */
+	uint32_t node_selectors; /* that are active */
+	uint64_t version;	 /* rises whenever a selector becomes active or inactive */
 
 	struct pod_namespace *namespaces, any_namespace;
 	struct hash_index namespaces_by_name;

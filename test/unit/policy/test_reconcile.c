@@ -553,6 +553,28 @@ static void a_new_address_escapes_no_deny_of_an_inherited_set(void **state)
 	assert_out(rig, "192.0.2.1", 80, ALLOW);
 }
 
+static void a_node_that_came_without_an_agent_escapes_no_deny_of_an_inherited_set(void **state)
+{
+	struct rig *rig = *state;
+
+	put_node(rig, "third", "10.224.0.3", "");
+	put_cluster_policy(rig, "guard", "Admin",
+			   "egress: [{action: Deny, to: [{nodes: {matchLabels: {pool: vault}}}]}]");
+	put_policy(rig, "name: out", "egress: [{ports: [{port: 80}]}]");
+	rig->capacity[TABLE_RULES] = rig_count(rig, TABLE_RULES) + 4;
+	put_policy(rig, "name: out",
+		   "egress: [{ports: [{port: 1, endPort: 8190}, {port: 9001, endPort: 60000}]}]");
+	rig_stop(rig);
+	rig_apply(rig,
+		  "apiVersion: v1\nkind: Node\nmetadata: {name: second, labels: {pool: vault}}\n"
+		  "status: {addresses: [{type: InternalIP, address: 10.224.0.2}]}");
+	rig_start(rig);
+	assert_int_equal(stats_of(rig).stale_members, 1);
+	assert_out(rig, "10.224.0.2", 80, DENY);
+	assert_out(rig, "10.224.0.3", 80, ALLOW);
+	assert_out(rig, "192.0.2.1", 80, ALLOW);
+}
+
 static void retrying_peers_that_do_not_fit_starves_no_update(void **state)
 {
 	struct rig *rig = *state;
@@ -980,6 +1002,7 @@ int main(void)
 		TEST(an_address_that_does_not_fit_costs_others_nothing_until_it_is_denied),
 		TEST(a_pod_that_is_refused_has_no_prefix_quarantined),
 		TEST(a_new_address_escapes_no_deny_of_an_inherited_set),
+		TEST(a_node_that_came_without_an_agent_escapes_no_deny_of_an_inherited_set),
 		TEST(retrying_peers_that_do_not_fit_starves_no_update),
 		TEST(rules_that_cannot_be_put_back_are_reported_and_tried_again),
 		TEST(a_decision_keeps_its_names_after_its_policy_has_gone),
