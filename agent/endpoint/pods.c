@@ -73,7 +73,7 @@ enum addr_standing pods_standing(const struct ip_addr *addr, void *context)
 {
 	const struct applicant *applicant = context;
 	const struct agent *agent = applicant->endpoints->agent;
-	const struct kube_pod *pod = store_pod_by_addr(agent->store, addr);
+	const struct kube_pod *pod = store_pod_showing(agent->store, addr);
 
 	if (host_has_addr(agent->host, addr))
 		return ADDR_FORBIDDEN;

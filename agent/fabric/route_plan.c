@@ -124,6 +124,7 @@ static void offer_node(struct route_planner *planner, const struct kube_node *no
 
 	for (size_t i = 0; i < node->address_count; i++) {
 		const struct ip_addr *addr = &node->addresses[i].addr;
+		const struct kube_node *holder = store_node_by_addr(inputs->store, addr);
 		struct ip_prefix single = prefix_of_addr(addr);
 		struct route_value value = { tunnel_of(inputs, node), ROUTE_NODE,
 					     address_flags(inputs, addr), 0 };
@@ -138,6 +139,8 @@ static void offer_node(struct route_planner *planner, const struct kube_node *no
 		if (inputs->overlay &&
 		    covered_by(inputs->pod_ranges, inputs->pod_range_count, &single))
 			refuse(planner, node, &single, "is an InternalIP in the pod range", "");
+		else if (holder && holder != node)
+			refuse(planner, node, &single, "is held by ", holder->meta.name);
 		else if (value.tunnel || !inputs->overlay || value.kind == ROUTE_OUTSIDE)
 			offer(planner, single, value, RANK_NODE, node);
 	}
@@ -377,7 +380,7 @@ static void flag_via_host(const struct route_inputs *inputs, struct route_entry 
 		entry->value.flags |= ROUTE_VIA_HOST;
 }
 
-/* A replacement takes over an address or a block while the Node that it replaces lingers. */
+/* A replacement takes over a block while the Node that it replaces lingers. */
 static int compare_nodes(const struct kube_object *a, const struct kube_object *b)
 {
 	if (a->deleting != b->deleting)

@@ -206,7 +206,7 @@ static bool same_routes(const struct kube_node *a, const struct kube_node *b)
 {
 	return a && b && a->addresses == b->addresses && a->pod_cidrs == b->pod_cidrs &&
 	       a->meta.deleting == b->meta.deleting && a->meta.created_s == b->meta.created_s &&
-	       node_has_switched(a) == node_has_switched(b);
+	       a->unreachable == b->unreachable && node_has_switched(a) == node_has_switched(b);
 }
 
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)

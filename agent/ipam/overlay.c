@@ -24,6 +24,7 @@ struct overlay {
 	struct agent *agent;
 	struct plan_input input;
 	struct plan plan;
+	struct pod_address_check pod_check;
 	supply_publish_fn *publish;
 	struct reconciler *reconciler;
 	struct event *pause_over;
@@ -259,6 +260,7 @@ static void overlay_close(void *source)
 {
 	struct overlay *overlay = source;
 
+	store_check_pod_addresses(overlay->agent->store, NULL);
 	store_unsubscribe(overlay->agent->store, overlay);
 	cluster_cancel(overlay->agent->cluster, overlay);
 	timer_free(overlay->pause_over);
@@ -294,6 +296,11 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	err = read_ranges(&overlay->input, agent->config);
 	if (err)
 		return err;
+
+	/* The old plugin may keep its blocks where Weft cannot read them. */
+	overlay->pod_check = (struct pod_address_check){ plan_pod_may_have, &overlay->input };
+	if (!config_bool(agent->config, "migration.enabled"))
+		store_check_pod_addresses(agent->store, &overlay->pod_check);
 
 	overlay->pause_over = evtimer_new(agent->base, on_pause_over, overlay);
 	if (!overlay->pause_over || reconciler_new(&overlay->reconciler, agent, &ops, overlay) ||

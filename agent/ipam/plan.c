@@ -163,13 +163,12 @@ static void each_lease(struct planner *planner,
 		callback(planner, kube_as_lease(object));
 }
 
-static const struct kube_lease *lease_at(const struct planner *planner, enum family family,
+static const struct kube_lease *lease_at(const struct plan_input *input, enum family family,
 					 uint32_t index)
 {
 	char name[CLAIM_NAME_SIZE];
 
-	return kube_as_lease(store_get(planner->input->store, KUBE_LEASE,
-				       planner->input->lease_namespace,
+	return kube_as_lease(store_get(input->store, KUBE_LEASE, input->lease_namespace,
 				       claim_name(name, family, index)));
 }
 
@@ -192,7 +191,7 @@ static bool is_free(const struct planner *planner, enum family family, uint32_t 
 {
 	struct ip_prefix block;
 
-	return !lease_at(planner, family, index) &&
+	return !lease_at(planner->input, family, index) &&
 	       !block_at(planner->input, family, index, &block) &&
 	       !overlapping_node(planner, &block);
 }
@@ -254,13 +253,29 @@ static bool index_of(const struct plan_input *input, const struct ip_addr *addr,
 	return false;
 }
 
-static bool in_own_pod_cidrs(const struct planner *planner, const struct ip_addr *addr)
+static bool in_pod_cidrs(const struct kube_node *node, const struct ip_addr *addr)
 {
-	for (size_t i = 0; planner->node && i < planner->node->pod_cidr_count; i++) {
-		if (prefix_contains(&planner->node->pod_cidrs[i], addr))
+	for (size_t i = 0; node && i < node->pod_cidr_count; i++) {
+		if (prefix_contains(&node->pod_cidrs[i], addr))
 			return true;
 	}
 	return false;
+}
+
+/* No kubelet speaks for a Node that does not exist, and a family may be new to the cluster. */
+bool plan_pod_may_have(const struct kube_pod *pod, const struct ip_addr *addr, const void *context)
+{
+	const struct plan_input *input = context;
+	const struct kube_node *node = store_node(input->store, pod->node);
+	const struct kube_lease *lease = NULL;
+	uint32_t index;
+
+	if (!node || in_pod_cidrs(node, addr) || strcmp(pod->node, input->node_name) == 0 ||
+	    !input->family[addr_family(addr)].configured)
+		return true;
+	if (input->lease_namespace && index_of(input, addr, &index))
+		lease = lease_at(input, addr_family(addr), index);
+	return lease && lease->holder == pod->node;
 }
 
 /* A mistyped nodeName makes this machine's own Node look like another, and must cut off no pod. */
@@ -295,7 +310,7 @@ static void check_orphan(struct planner *planner, const struct ip_addr *addr, bo
 	if (other || !planner->input->lease_namespace || !index_of(planner->input, addr, &index))
 		return;
 
-	lease = lease_at(planner, family, index);
+	lease = lease_at(planner->input, family, index);
 	if (lease && !claim_from_lease(lease, &claim) && !is_this_machine(planner, claim.node) &&
 	    prefix_contains(&claim.block, addr))
 		prefix_list_add(lost, &claim.block);
@@ -310,7 +325,8 @@ static void check_orphans(struct planner *planner, bool may_claim)
 
 	while ((addr = pool_next_used(planner->input->pool, addr))) {
 		if (!prefix_list_contains(&supply->blocks, addr) &&
-		    !prefix_list_contains(&supply->lost, addr) && !in_own_pod_cidrs(planner, addr))
+		    !prefix_list_contains(&supply->lost, addr) &&
+		    !in_pod_cidrs(planner->node, addr))
 			check_orphan(planner, addr, may_claim);
 	}
 }

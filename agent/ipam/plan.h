@@ -41,5 +41,11 @@ struct plan {
 	const struct kube_lease *lease; /* to adopt or delete */
 };
 
+/*
+ * A pod_address_check over a plan_input. A kubelet can report any address for its Pods, so another
+ * node's Pod has only one that is in that node's blocks.
+ */
+bool plan_pod_may_have(const struct kube_pod *pod, const struct ip_addr *addr, const void *input);
+
 /* The store must have synced its Nodes and Leases. */
 void plan_make(const struct plan_input *input, struct plan *out);

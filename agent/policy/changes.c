@@ -74,11 +74,33 @@ static void node_addresses_changed(struct policies *policies, const struct kube_
 		address_changed(policies, &node->addresses[i].addr);
 }
 
+/* Which addresses a node's Pods can have depends on its blocks. */
+static void blocks_changed(struct policies *policies, const char *node)
+{
+	for (const struct kube_pod *pod = store_first_pod_on(policies->store, node); pod;
+	     pod = store_next_pod_on(pod))
+		addresses_mark(policies, pod->ip);
+}
+
+static void lease_changed(struct policies *policies, const struct kube_lease *old,
+			  const struct kube_lease *new)
+{
+	if (old && new && old->holder == new->holder)
+		return;
+	if (old)
+		blocks_changed(policies, old->holder);
+	if (new)
+		blocks_changed(policies, new->holder);
+}
+
 static void node_changed(struct policies *policies, const struct kube_node *old,
 			 const struct kube_node *new)
 {
 	scan_pod_ranges(policies, old, new);
+	if (!old || !new || old->pod_cidrs != new->pod_cidrs)
+		blocks_changed(policies, (new ?: old)->meta.name);
 	if (old && new && old->addresses == new->addresses &&
+	    old->unreachable == new->unreachable && old->meta.deleting == new->meta.deleting &&
 	    old->meta.labels.items == new->meta.labels.items)
 		return;
 	node_addresses_changed(policies, old);
@@ -152,6 +174,9 @@ void changes_note(void *context, const struct kube_object *old, const struct kub
 		break;
 	case KUBE_NODE:
 		node_changed(policies, kube_as_node(old), kube_as_node(new));
+		break;
+	case KUBE_LEASE:
+		lease_changed(policies, kube_as_lease(old), kube_as_lease(new));
 		break;
 	case KUBE_SERVICE:
 	case KUBE_SLICE:

@@ -8,7 +8,7 @@
 
 #define POLICY_KINDS                                                                               \
 	(KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_NAMESPACE) | KUBE_BIT(KUBE_POD) | KUBE_POLICY_KINDS | \
-	 RESOLVED_KINDS)
+	 KUBE_BIT(KUBE_LEASE) | RESOLVED_KINDS)
 
 /* How the reconciler asks for a step. */
 struct policy_waker {

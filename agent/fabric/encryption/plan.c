@@ -76,7 +76,7 @@ static const char *address_fault(const struct store *store, const struct member 
 	if (!address_of(member))
 		return "has no IPv4 InternalIP";
 	if (store_node_by_addr(store, &member->node->internal_ip[FAMILY_V4]) != member->node)
-		return "has the address of a newer Node";
+		return "has the address of another Node";
 	if (rival && rival->meta.created_s <= member->node->meta.created_s)
 		return "has an address that WireGuard needs for an older Node";
 	return NULL;

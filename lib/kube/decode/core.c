@@ -49,8 +49,10 @@ void decode_node(struct decoder *d, struct kube_object *object)
 	node->zone =
 		decode_intern(d, labels_get(&object->labels, "topology.kubernetes.io/zone") ?: "");
 	cJSON_ArrayForEach(taint, taints) {
-		if (strcmp(decode_text(d, taint, "key"), "ToBeDeletedByClusterAutoscaler") == 0)
-			node->to_be_deleted = true;
+		const char *key = decode_text(d, taint, "key");
+
+		node->to_be_deleted |= strcmp(key, "ToBeDeletedByClusterAutoscaler") == 0;
+		node->unreachable |= strcmp(key, "node.kubernetes.io/unreachable") == 0;
 	}
 }
 

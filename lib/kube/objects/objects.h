@@ -47,9 +47,10 @@ struct kube_object {
 	struct kube_object *prev_of_owner, *next_of_owner;
 	uint64_t version; /* resourceVersion; 0 from a file */
 	uint32_t references;
-	uint32_t sweep;	    /* the last one in which it was fresh */
-	uint16_t held;	    /* which members are references: see kube_object_new() */
-	uint8_t origin : 2; /* enum store_origin */
+	uint32_t sweep;	      /* the last one in which it was fresh */
+	uint16_t held;	      /* which members are references: see kube_object_new() */
+	uint8_t origin : 2;   /* enum store_origin */
+	bool came_second : 1; /* a Node that reported its InternalIP while another had it */
 
 	bool deleting : 1;     /* has a deletionTimestamp */
 	uint8_t kind;	       /* enum kube_kind */
@@ -83,6 +84,7 @@ struct kube_node {
 	const char *provider_id;
 	const char *boot_id;
 	bool to_be_deleted; /* has the ToBeDeletedByClusterAutoscaler taint */
+	bool unreachable;   /* has the taint of a Node whose kubelet is silent */
 };
 
 /* Its labels always include kubernetes.io/metadata.name. */

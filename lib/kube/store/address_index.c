@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "lib/base/addr.h"
+
 /* An address has several when a new object publishes it before the old one has gone. */
 struct owner {
 	struct hash_node node;
@@ -113,19 +115,36 @@ int address_index_add(struct address_index *index, struct kube_object *object)
 	return 0;
 }
 
-/* Names break ties, so that the answer does not depend on the order of events. */
-static bool has_better_claim(const struct kube_object *a, const struct kube_object *b)
+/*
+ * A kubelet can report any address, so a Node keeps its own while it lives. One that has been
+ * replaced falls silent. Lower is better.
+ */
+static unsigned int node_rank(const struct kube_node *node, const struct ip_addr *addr)
 {
+	bool is_secondary = !addr_equal(&node->internal_ip[addr_family(addr)], addr);
+
+	return node->unreachable << 2 | is_secondary << 1 | node->meta.came_second;
+}
+
+/* Names break ties, so that the answer does not depend on the order of events. */
+static bool has_better_claim(const struct kube_object *a, const struct kube_object *b,
+			     const struct ip_addr *addr)
+{
+	const struct kube_node *one = kube_as_node(a), *other = kube_as_node(b);
+
 	if (a->deleting != b->deleting)
 		return b->deleting;
+	if (one && node_rank(one, addr) != node_rank(other, addr))
+		return node_rank(one, addr) < node_rank(other, addr);
 	if (a->created_s != b->created_s)
-		return a->created_s > b->created_s;
+		return one ? a->created_s < b->created_s : a->created_s > b->created_s;
 	return (strcmp(a->namespace, b->namespace) ?: strcmp(a->name, b->name)) > 0;
 }
 
 struct search {
 	const struct ip_addr *addr;
 	const struct kube_object *except;
+	const struct pod_address_check *check;
 	const struct kube_object *best;
 };
 
@@ -133,15 +152,18 @@ static void consider(struct search *search, const struct kube_object *object,
 		     const struct ip_addr *addr)
 {
 	if (object != search->except && memcmp(addr, search->addr, sizeof(*addr)) == 0 &&
-	    (!search->best || has_better_claim(object, search->best)))
+	    (!search->best || has_better_claim(object, search->best, addr)) &&
+	    (!search->check ||
+	     search->check->may_have(kube_as_pod(object), addr, search->check->context)))
 		search->best = object;
 }
 
 const struct kube_object *address_index_find(const struct address_index *index,
 					     const struct ip_addr *addr,
-					     const struct kube_object *except)
+					     const struct kube_object *except,
+					     const struct pod_address_check *check)
 {
-	struct search search = { .addr = addr, .except = except };
+	struct search search = { .addr = addr, .except = except, .check = check };
 	uint32_t hash = hash_addr(addr);
 	const struct hash_node *node;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/base/hash_index.h"
-#include "lib/kube/objects/objects.h"
+#include "lib/kube/store/store.h"
 
 struct address_index {
 	struct hash_index
@@ -15,9 +15,10 @@ int address_index_add(struct address_index *index, struct kube_object *object);
 void address_index_remove(struct address_index *index, struct kube_object *object);
 
 /*
- * If several have the address: one that is not being deleted, then the youngest. `except` is never
- * the answer, and may be NULL.
+ * store.h says which wins if several have the address. `except` is never the answer, and nor is a
+ * Pod that fails the check. Both may be NULL.
  */
 const struct kube_object *address_index_find(const struct address_index *index,
 					     const struct ip_addr *addr,
-					     const struct kube_object *except);
+					     const struct kube_object *except,
+					     const struct pod_address_check *check);

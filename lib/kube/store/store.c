@@ -1,7 +1,9 @@
 #include "lib/kube/store/store.h"
 
 #include <errno.h>
+#include <string.h>
 
+#include "lib/base/addr.h"
 #include "lib/base/intern.h"
 #include "lib/kube/store/kind_index.h"
 
@@ -14,6 +16,7 @@ struct store {
 	unsigned int synced;
 	unsigned int due; /* kinds whose subscribers are owed an on_batch */
 
+	const struct pod_address_check *pod_check;
 	bool lacks_pods;
 	unsigned int pod_needs;
 	void (*on_pod_needs)(void *context);
@@ -40,6 +43,24 @@ static void notify(struct store *store, enum kube_kind kind, const struct kube_o
 	}
 }
 
+/* The order of a first list says nothing. */
+static bool came_second(const struct store *store, const struct kube_node *old,
+			const struct kube_node *new)
+{
+	if (old && memcmp(old->internal_ip, new->internal_ip, sizeof(new->internal_ip)) == 0)
+		return old->meta.came_second;
+	for (int family = 0; store_synced(store, KUBE_BIT(KUBE_NODE)) && family < FAMILY_COUNT;
+	     family++) {
+		const struct kube_node *holder =
+			store_node_by_addr(store, &new->internal_ip[family]);
+
+		if (holder && holder != old &&
+		    addr_equal(&holder->internal_ip[family], &new->internal_ip[family]))
+			return true;
+	}
+	return false;
+}
+
 int store_put(struct store *store, const struct kube_object *object)
 {
 	struct kind_index *index = &store->kinds[object->kind];
@@ -51,6 +72,9 @@ int store_put(struct store *store, const struct kube_object *object)
 		old->version = object->version;
 		return 0;
 	}
+	if (object->kind == KUBE_NODE)
+		writable(object)->came_second =
+			came_second(store, kube_as_node(old), kube_as_node(object));
 	if (kind_index_put(index, old, writable(object)))
 		return -ENOMEM;
 	writable(kube_object_ref(object))->sweep = index->sweep;
@@ -267,28 +291,41 @@ const struct kube_service *store_service(const struct store *store, const char *
 	return kube_as_service(store_get(store, KUBE_SERVICE, namespace, name));
 }
 
+void store_check_pod_addresses(struct store *store, const struct pod_address_check *check)
+{
+	store->pod_check = check;
+}
+
+const struct kube_pod *store_pod_showing(const struct store *store, const struct ip_addr *addr)
+{
+	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, NULL, NULL));
+}
+
 const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, NULL));
+	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, NULL,
+					      store->pod_check));
 }
 
 const struct kube_pod *store_other_pod_by_addr(const struct store *store,
 					       const struct ip_addr *addr,
 					       const struct kube_pod *pod)
 {
-	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, &pod->meta));
+	return kube_as_pod(address_index_find(&store->kinds[KUBE_POD].addresses, addr, &pod->meta,
+					      store->pod_check));
 }
 
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr)
 {
-	return kube_as_node(address_index_find(&store->kinds[KUBE_NODE].addresses, addr, NULL));
+	return kube_as_node(
+		address_index_find(&store->kinds[KUBE_NODE].addresses, addr, NULL, NULL));
 }
 
 const struct kube_service *store_service_by_addr(const struct store *store,
 						 const struct ip_addr *addr)
 {
 	return kube_as_service(
-		address_index_find(&store->kinds[KUBE_SERVICE].addresses, addr, NULL));
+		address_index_find(&store->kinds[KUBE_SERVICE].addresses, addr, NULL, NULL));
 }
 
 const struct kube_object *store_first(const struct store *store, enum kube_kind kind)

@@ -75,15 +75,31 @@ const struct kube_pod *store_pod(const struct store *store, const char *namespac
 const struct kube_service *store_service(const struct store *store, const char *namespace,
 					 const char *name);
 
+/* Says whether a Pod can have an address that its status shows. */
+struct pod_address_check {
+	bool (*may_have)(const struct kube_pod *pod, const struct ip_addr *addr,
+			 const void *context);
+	const void *context;
+};
+
+/* The check is borrowed, and may be NULL. It may depend on the Pod's Node, and on its Leases. */
+void store_check_pod_addresses(struct store *store, const struct pod_address_check *check);
+
 /*
- * Among pods that kube_pod_holds_addresses(): one that is not being deleted before one that is,
- * then the youngest.
+ * Among pods that kube_pod_holds_addresses() and pass the check: one that is not being deleted
+ * before one that is, then the youngest.
  */
 const struct kube_pod *store_pod_by_addr(const struct store *store, const struct ip_addr *addr);
 /* The same, as if this pod did not exist. */
 const struct kube_pod *store_other_pod_by_addr(const struct store *store,
 					       const struct ip_addr *addr,
 					       const struct kube_pod *pod);
+/* The same as store_pod_by_addr(), without the check. */
+const struct kube_pod *store_pod_showing(const struct store *store, const struct ip_addr *addr);
+/*
+ * One that is not being deleted, then one that is reachable, then one whose first InternalIP it is,
+ * then the one that had it first, then the oldest.
+ */
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr);
 /* By ClusterIP. */
 const struct kube_service *store_service_by_addr(const struct store *store,

@@ -1,6 +1,7 @@
 """Blocks claimed by Lease, and ADD's dealings with the API server, against the real one."""
 
 import ipaddress
+import json
 
 import pytest
 
@@ -16,7 +17,7 @@ from sandboxes import (
     output,
     pod_object,
 )
-from traffic import Stream, ping, reaches, serve
+from traffic import Stream, ping, probe, reaches, serve
 from weftlab import LabError, manifests, wait_for
 
 RANGES = {4: "10.244.0.0/27", 6: "fd00:244::/56"}
@@ -34,6 +35,25 @@ def test_each_node_owns_a_lease_of_each_family(lab):
         assert [block_of(item) for item in held] == blocks(lab, node)
         for item in held:
             assert owner.items() <= item["metadata"]["ownerReferences"][0].items()
+
+
+def test_a_pod_has_no_address_outside_its_nodes_blocks(lab):
+    def owner_of(address):
+        ends = "--from", address, "--to", web.name, "--port", "80", "-o", "json"
+        answer = lab.run("node1", "weft", "explain", *ends, check=False).stdout
+        return json.loads(answer)["source"].get("pod") if answer else None
+
+    web = lab.add_pod("shop/web", "node1", {"app": "web"})
+    client = lab.add_pod("shop/client", "node2")
+    serve(lab, web, 8080)
+    rule = {"from": [{"podSelector": {"matchLabels": {"app": "trusted"}}}]}
+    lab.apply(manifests.network_policy("shop/in", ingress=[rule]))
+    lab.apply(manifests.new("Node", "liar"))
+    lab.apply(pod_object("shop/forged", "liar", {"app": "trusted"}, client.address()))
+    lab.apply(pod_object("shop/last", "elsewhere", address="192.0.2.9"))
+    wait_for(lambda: owner_of("192.0.2.9"), "the Pods")
+    assert owner_of(client.address()) == client.name
+    assert not probe(lab, client, web.address(), 8080, timeout=0.5)
 
 
 def test_a_vanished_lease_is_claimed_again_without_harm(lab):

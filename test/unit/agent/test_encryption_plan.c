@@ -75,8 +75,11 @@ static const struct path_case cases[] = {
 	{ "a copied key stays with the node that has used it",
 	  KEYED NODE("copier", "2019", "10.0.0.3") LEASE("copier", ONE_KEY(KEY_A)), "10.0.0.2",
 	  "node 10.0.0.2 0>0", .devices = { SHAKEN } },
-	{ "a replaced Node loses its address", KEYED NODE("new", "2021", "10.0.0.2"), "10.0.0.2",
-	  "node 10.0.0.2 none", .fault = "newer Node" },
+	{ "a replaced Node loses its address", KEYED NODE("new", "2021", "10.0.0.2")
+	  "---\n{apiVersion: v1, kind: Node, metadata: {name: peer}, "
+	  "spec: {taints: [{key: node.kubernetes.io/unreachable}]}, "
+	  "status: {addresses: [{type: InternalIP, address: 10.0.0.2}]}}\n", "10.0.0.2",
+	  "node 10.0.0.2 none", .fault = "another Node" },
 	{ "a node cannot take another's second address",
 	  KEYED NODE("sly", "2021", "250.0.0.2") LEASE("sly", ONE_KEY(KEY_C)), "250.0.0.2",
 	  "node 250.0.0.2 none", .fault = "older Node" },

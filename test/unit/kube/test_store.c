@@ -141,6 +141,27 @@ static void only_real_changes_are_announced(void **state)
 	assert_changes("+a~a-a");
 }
 
+static void a_node_keeps_its_address_until_it_falls_silent(void **state)
+{
+	const struct ip_addr addr = addr_from_v4(CONSTANT_HTONL(0x0a000001));
+
+#define NODE_WITH_ADDRESSES                                                               \
+	"{kind: Node, metadata: {name: %s, creationTimestamp: '202%d-01-01T00:00:00Z'}, " \
+	"spec: {taints: [%s]}, status: {addresses: [%s{type: InternalIP, address: 10.0.0.1}]}}"
+	store_mark_synced(store, KUBE_BIT(KUBE_NODE));
+	load(NODE_WITH_ADDRESSES, "squatter", 1, "", "{type: InternalIP, address: 10.0.0.2}, ");
+	load(NODE_WITH_ADDRESSES, "owner", 5, "", "");
+	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "owner");
+	load(NODE_WITH_ADDRESSES, "squatter", 1, "", "");
+	load(NODE_WITH_ADDRESSES, "squatter", 1, "{key: other}", "");
+	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "owner");
+	store_remove(store, KUBE_NODE, "", "squatter");
+	load(NODE_WITH_ADDRESSES, "successor", 9, "", "");
+	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "owner");
+	load(NODE_WITH_ADDRESSES, "owner", 5, "{key: node.kubernetes.io/unreachable}", "");
+	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "successor");
+}
+
 static void an_address_belongs_to_the_pod_that_holds_it_now(void **state)
 {
 	const struct ip_addr addr = addr_from_v4(CONSTANT_HTONL(0x0a000001));
@@ -440,6 +461,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		TEST(only_real_changes_are_announced),
+		TEST(a_node_keeps_its_address_until_it_falls_silent),
 		TEST(an_address_belongs_to_the_pod_that_holds_it_now),
 		TEST(indexes_agree_with_a_full_walk_after_random_edits),
 		TEST(a_relabelled_slice_moves_to_its_new_service),
