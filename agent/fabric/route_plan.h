@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/kube/store/store.h"
-#include "agent/fabric/gateway_ranges.h"
+#include "lib/policy/gateway_ranges.h"
 #include "lib/base/addr.h"
 #include "weft/maps.h"
 

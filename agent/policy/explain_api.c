@@ -41,6 +41,7 @@ static void answer(const struct explainer *explainer, struct api_request *reques
 		.settings = explainer->settings,
 		.local_pods = &local_pods,
 		.egress = explainer->agent->egress,
+		.gateways = config_json(explainer->agent->config, "gateways"),
 		.from = api_query(request, "from") ?: "",
 		.to = api_query(request, "to") ?: "",
 		.port = api_query(request, "port") ?: "",

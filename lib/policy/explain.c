@@ -9,6 +9,7 @@
 
 #include "lib/policy/egress_gateway.h"
 #include "lib/policy/explain_targets.h"
+#include "lib/policy/gateway_ranges.h"
 #include "lib/base/addr.h"
 
 #define WIRESERVER 0xa83f8110 /* 168.63.129.16 */
@@ -27,6 +28,7 @@
 struct report {
 	const struct explain_query *query;
 	const struct scenario *scenario;
+	const struct gateway_ranges *gateways;
 	cJSON *notes;
 	const char *reason; /* of the first drop */
 	bool audited;
@@ -37,6 +39,7 @@ struct path {
 	struct connection connection;
 	cJSON *json;
 	const char *reason; /* a name from drop.h, or NULL while it passes */
+	const struct gateway_range *gateway[DIRECTION_COUNT]; /* that the end is behind, or NULL */
 	bool to_itself;
 	bool audited;
 };
@@ -183,6 +186,8 @@ static const char *exemption(const struct report *report, const struct path *pat
 {
 	const struct target *subject = direction == EGRESS ? &report->scenario->from : path->to;
 
+	if (path->gateway[direction] && path->gateway[direction]->pod)
+		return NULL;
 	if (!subject->end.owner.namespace)
 		return subject->host_pod ? "policy does not apply to a hostNetwork pod"
 					 : "not a pod";
@@ -197,12 +202,18 @@ static void evaluate_end(struct report *report, struct path *path, enum directio
 		cJSON_AddObjectToObject(path->json, direction == EGRESS ? "egress" : "ingress");
 	const char *exempt = exemption(report, path, direction);
 	struct evaluation evaluation = { .verdict = VERDICT_ALLOW, .decider = KUBE_TIER_COUNT };
+	const struct kube_pod *gateway =
+		path->gateway[direction] ? path->gateway[direction]->pod : NULL;
+	struct connection connection = path->connection;
 	cJSON *tiers, *deciders;
 	bool dropped;
 
+	if (gateway)
+		(direction == EGRESS ? &connection.from : &connection.to)->owner =
+			owner_of_pod(report->query->store, gateway->meta.namespace, gateway);
 	if (!exempt)
-		evaluate(report->query->store, report->query->settings, &path->connection,
-			 direction, &evaluation);
+		evaluate(report->query->store, report->query->settings, &connection, direction,
+			 &evaluation);
 	if (!exempt && path->connection.from_own_node && evaluation.verdict == VERDICT_ALLOW) {
 		exempt = "a node always reaches its own pods";
 		applied_policies_clear(&evaluation.policies);
@@ -325,6 +336,55 @@ static void follow_source_nat(struct report *report, struct path *path)
 		     "To Cilium's policies a forwarded client is the world, at no particular address.");
 }
 
+/* No pod is given a range that overlaps the cluster's addresses. */
+static const struct gateway_range *gateway_of(struct report *report, const struct flow_end *end)
+{
+	for (size_t i = 0; i < report->gateways->count; i++) {
+		const struct gateway_range *range = &report->gateways->items[i];
+
+		if (!prefix_contains(&range->prefix, &end->addr) || end->owner.namespace ||
+		    end->owner.node || end->owner.unknown)
+			continue;
+		if (range->pod)
+			note(report, "%s is behind the gateway %s/%s, whose rules apply to it.",
+			     addr_text(&end->addr), range->namespace, range->pod->meta.name);
+		else
+			note(report, "No pod is the gateway for %s.", prefix_text(&range->prefix));
+		return range;
+	}
+	return NULL;
+}
+
+/* A VNet does not carry a gateway's range between nodes, unless a route table says so. */
+static bool is_confined(const struct report *report, const struct gateway_range *range,
+			const struct target *other)
+{
+	return report->query->settings->shared_pod_ranges && !range->routed &&
+	       target_node(other) != range->pod->node;
+}
+
+/* Finds the ends that are behind gateways. Returns a drop reason or NULL. */
+static const char *follow_gateways(struct report *report, struct path *path)
+{
+	const struct gateway_range *from = gateway_of(report, &report->scenario->from.end);
+	const struct gateway_range *to = gateway_of(report, &path->to->end);
+	const struct target *source = &report->scenario->from;
+
+	path->gateway[EGRESS] = from;
+	path->gateway[INGRESS] = to;
+	if (from && !from->pod)
+		return "INVALID_SOURCE_IP";
+	if (to && (!to->pod || (!from && is_confined(report, to, source))))
+		return "STALE_OR_UNROUTABLE_IP";
+	if (to && !source->end.owner.namespace)
+		path->connection.from_own_node =
+			target_node(source)[0] && target_node(source) == to->pod->node;
+	if (from && is_confined(report, from, path->to))
+		path->connection.from = flow_end_at(report->query->store, report->query->settings,
+						    &from->pod->ip[report->scenario->family]);
+	return NULL;
+}
+
 /* The name that was asked about, and those under which the source has looked the address up. */
 static void add_dns_names(struct report *report, const cJSON *destination, const struct target *to)
 {
@@ -383,10 +443,12 @@ static cJSON *follow(struct report *report, const struct target *to)
 			      : "DENIED_BY_LB_SRC_RANGE_CHECK";
 	if (!path.reason && is_unallocated(report->query->store, &to->end.addr))
 		path.reason = "SERVICE_NOT_FOUND";
+	if (!path.reason)
+		path.reason = follow_gateways(report, &path);
 	evaluate_end(report, &path, EGRESS);
 	follow_source_nat(report, &path);
 	evaluate_end(report, &path, INGRESS);
-	if (!path.reason && !to->end.owner.pod)
+	if (!path.reason && !to->end.owner.pod && !path.gateway[INGRESS])
 		path.reason = egress_explain(report->query->store, report->query->settings,
 					     report->query->egress, &from->owner, &to->end.addr,
 					     path.json);
@@ -448,12 +510,18 @@ static void note_sources(cJSON *answer, const char *workload, size_t count, size
 int explain(const struct explain_query *query, cJSON **out, struct parse_error *error)
 {
 	size_t count = 1, checked = 0, dropped = 0, paths = 0;
+	AUTO(gateway_ranges_clear) struct gateway_ranges gateways = {};
 	AUTO(cJSON_Delete) cJSON *answer = NULL;
 
+	if (gateway_ranges_parse(&gateways, query->gateways, error))
+		return -EINVAL;
+	gateway_ranges_choose(&gateways, query->store);
 	for (; checked < count && checked < SOURCES_MAX && paths < PATHS_MAX; checked++) {
 		struct scenario scenario;
 		int err = scenario_resolve(query, checked, &scenario, error);
-		struct report report = { .query = query, .scenario = &scenario };
+		struct report report = { .query = query,
+					 .scenario = &scenario,
+					 .gateways = &gateways };
 		AUTO(cJSON_Delete) cJSON *json = NULL;
 
 		if (!err) {

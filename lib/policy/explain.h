@@ -10,6 +10,7 @@ struct explain_query {
 	const struct policy_settings *settings;
 	const struct local_pods *local_pods; /* a running agent's; NULL for manifests alone */
 	const struct egress_view *egress;    /* the same */
+	const cJSON *gateways;		     /* that setting of the agents, or NULL */
 
 	const char *from; /* an address, or [KIND/]NAMESPACE/NAME of a pod or a workload */
 	const char *to;	  /* the same, svc/NAMESPACE/NAME, or a DNS name */

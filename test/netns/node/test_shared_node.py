@@ -1,6 +1,7 @@
 """Other software's netfilter rules, pods that route for others, and what no pod can reach."""
 
 import ipaddress
+import json
 import shutil
 import socket
 
@@ -133,6 +134,27 @@ def test_a_gateway_sends_from_its_range(lab, family, protocol):
         if source == laptop:
             reply = reaches(lab, host, laptop, PORT, protocol, backend=gateway)
             assert reply.source == lab.address(host, family)
+
+
+def test_explain_applies_a_gateways_rules_to_its_range(lab):
+    def verdict(source, destination):
+        ends = "--from", source, "--to", destination, "--port", str(PORT), "-o", "json"
+        answer = json.loads(lab.run("node1", "weft", "explain", *ends, check=False).stdout)
+        return answer.get("reason", answer["verdict"])
+
+    def verdicts():
+        return verdict(LAPTOP[4], "net/near"), verdict("net/near", LAPTOP[4])
+
+    wait_for(lambda: verdicts() == ("INVALID_SOURCE_IP", "STALE_OR_UNROUTABLE_IP"), "no gateway")
+    add_gateway(lab, "vpn/one", "node1")
+    wait_for(lambda: verdicts() == ("FORWARDED", "FORWARDED"), "the gateway")
+    across = "FORWARDED" if lab.options.ipam == "overlay" else "STALE_OR_UNROUTABLE_IP"
+    assert verdict("net/far", LAPTOP[4]) == across
+    lab.apply(manifests.network_policy("vpn/closed", policyTypes=["Egress"]))
+    wait_for(lambda: verdicts() == ("POLICY_DENIED", "FORWARDED"), "its egress rules")
+    lab.apply(manifests.network_policy("vpn/closed", policyTypes=["Ingress"]))
+    wait_for(lambda: verdicts() == ("FORWARDED", "POLICY_DENIED"), "its ingress rules")
+    blocked(lab, "net/near", LAPTOP[4], PORT)
 
 
 def test_a_machine_behind_a_gateway_is_reached_over_a_narrower_link(lab, family):

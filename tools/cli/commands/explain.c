@@ -78,6 +78,7 @@ static int ask_manifests(struct cli *cli, struct explain_query query, cJSON **re
 			&loader,
 			"No pod of Weft's agent was found, so its default settings are assumed.");
 	query.settings = &settings.policy;
+	query.gateways = json_get(settings.config, "gateways");
 	query.store = store;
 	query.notes = loader.notes;
 	if (!err)

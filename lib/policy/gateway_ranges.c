@@ -1,4 +1,4 @@
-#include "agent/fabric/gateway_ranges.h"
+#include "lib/policy/gateway_ranges.h"
 
 #include "lib/base/array.h"
 

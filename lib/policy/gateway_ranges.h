@@ -23,6 +23,7 @@ struct gateway_ranges {
 /* NULL is an empty list. Returns 0, -EINVAL or -ENOMEM. */
 int gateway_ranges_parse(struct gateway_ranges *out, const cJSON *list, struct parse_error *error);
 void gateway_ranges_clear(struct gateway_ranges *ranges);
+#define auto_gateway_ranges_clear gateway_ranges_clear
 
 /*
  * Gives each range one of the pods that it selects, the same on every node. Returns whether any
