@@ -19,9 +19,12 @@ enum cilium_mode {
 
 #define CILIUM_MARKER "cilium-leftovers"
 
+/* This is the agent's one folder that outlasts a reboot. Runtimes go by files' extensions. */
 static const char *marker_path(char out[PATH_MAX], const struct agent *agent, const char *marker)
 {
-	snprintf(out, PATH_MAX, "%s/%s", agent->run_dir, marker);
+	const char *folder = config_string(agent->config, "cni.confDir");
+
+	snprintf(out, PATH_MAX, "%s/weft-%s", *folder ? folder : agent->run_dir, marker);
 	return out;
 }
 

@@ -15,7 +15,7 @@ bool leftovers_end_audit(const struct agent *agent);
 
 /*
  * Whether the node was upgraded from a release that ignored Cilium's kinds. An empty file named
- * `marker` in runDir tells later agents so, until it is released.
+ * weft-`marker` in cni.confDir tells later agents so, until it is released.
  */
 bool leftovers_hold(const struct agent *agent, const char *marker);
 void leftovers_release(const struct agent *agent, const char *marker);

@@ -20,7 +20,8 @@
 #include "tools/node/tc.h"
 #include "weft/wireguard.h"
 
-#define CONFLIST "/etc/cni/net.d/05-weft.conflist"
+#define CNI_CONF_DIR "/etc/cni/net.d"
+#define CONFLIST CNI_CONF_DIR "/05-weft.conflist"
 #define WAIT_MAX_S 3600
 #define POLL_US 200000
 
@@ -147,6 +148,8 @@ static int uninstall(const char *root, bool disconnect_pods)
 	err = node_record_load(path_join(root, RUN_DIR_DEFAULT), &changes);
 	if (!err)
 		err = remove_tree(path_join(root, CONFLIST));
+	if (!err)
+		err = remove_matching(path_join(root, CNI_CONF_DIR), "weft-*-leftovers", NULL);
 	if (!err)
 		err = clean_network(netlink);
 	if (!err)

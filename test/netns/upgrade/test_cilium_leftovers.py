@@ -19,6 +19,8 @@ def test_leftovers_are_dry_runs_until_they_are_gone(make_lab):
     lab.apply(leftover)
     lab.agents.install_plugin("node1", CURRENT)
     for _ in range(2):
+        # A marker in this folder would not outlast a reboot.
+        lab.run("node1", "find", "/run/weft", "-maxdepth", "1", "-type", "f", "-empty", "-delete")
         lab.restart_agent("node1")
         wait_until_migrated(lab, "node1")
         settle(lab)
