@@ -297,9 +297,11 @@ static int overlay_open(void **out, struct agent *agent, const struct pool *pool
 	if (err)
 		return err;
 
-	/* The old plugin may keep its blocks where Weft cannot read them. */
+	/* The old plugin may keep its blocks where Weft cannot read them, so its Pods count. */
 	overlay->pod_check = (struct pod_address_check){ plan_pod_may_have, &overlay->input };
-	if (!config_bool(agent->config, "migration.enabled"))
+	if (config_bool(agent->config, "migration.enabled"))
+		store_need_all_pods(agent->store, POD_NEED_MIGRATION, true);
+	else
 		store_check_pod_addresses(agent->store, &overlay->pod_check);
 
 	overlay->pause_over = evtimer_new(agent->base, on_pause_over, overlay);

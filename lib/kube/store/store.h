@@ -47,6 +47,7 @@ enum pod_need {
 	POD_NEED_TAKEOVER, /* of the previous agent's policy tables */
 	POD_NEED_EXPLAIN,
 	POD_NEED_GATEWAYS,
+	POD_NEED_MIGRATION, /* the old plugin's pods may have addresses in this node's blocks */
 	POD_NEED_COUNT,
 };
 

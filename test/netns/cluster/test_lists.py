@@ -48,9 +48,10 @@ def proxy(lab, token):
     return ApiProxy(lab)
 
 
-def restart_behind(lab, proxy, token):
+def restart_behind(lab, proxy, token, settings=None):
     kubeconfig = lab.control.write_kubeconfig("lists", {"token": token})
-    lab.restart_agent(NODE, {"kubeconfig": str(kubeconfig), "apiServer": f"{proxy.address}:{PORT}"})
+    own = {"kubeconfig": str(kubeconfig), "apiServer": f"{proxy.address}:{PORT}"}
+    lab.restart_agent(NODE, own | (settings or {}), wait=not settings)
 
 
 def cluster(lab):
@@ -237,6 +238,20 @@ def test_an_empty_node_does_not_reuse_the_address_of_another_plugins_pod(lab, pr
             adding.result(timeout=1)
         released.set()
     assert adding.result().address() != taken
+
+
+def test_a_migrating_node_lists_every_pod_before_it_works(lab, proxy, token):
+    asked, released = threading.Event(), threading.Event()
+    lab.defer(released.set)
+    proxy.hook = lambda request: (
+        lists_all_pods(request) and (asked.set() or released.wait()) and None
+    )
+    restart_behind(
+        lab, proxy, token, {"migration.enabled": "true", "flows.nameRemotePods": "false"}
+    )
+    assert asked.wait(60)
+    assert cluster(lab)["remotePodsNeededBy"] == ["migration"]
+    assert cluster(lab)["objects"]["pods"] == 0, "it lists none of its own first"
 
 
 @pytest.mark.slow
