@@ -49,7 +49,7 @@ static bool node_is_leaving(const struct health *health)
 {
 	const struct kube_node *node = store_node(health->agent->store, health->agent->node_name);
 
-	return node ? node->to_be_deleted || node->meta.deleting : health->was_leaving;
+	return node ? kube_node_is_leaving(node) : health->was_leaving;
 }
 
 static uint32_t local_endpoints(const struct health_port *port)
@@ -210,11 +210,19 @@ static cJSON *local_links(const struct agent *agent, const struct health_port *p
 static char *saved_text(const struct health *health)
 {
 	AUTO(cJSON_Delete) cJSON *json = cJSON_CreateObject();
+	const struct agent *agent = health->agent;
 	cJSON *ports;
 
 	cJSON_AddNumberToObject(json, "version", HEALTH_RECORD_VERSION);
 	cJSON_AddStringToObject(json, "address", health->listener ? health->address : "");
 	cJSON_AddBoolToObject(json, "nodeLeaving", node_is_leaving(health));
+	if (cluster_has_api(agent->cluster)) {
+		cJSON_AddStringToObject(json, "node", agent->node_name);
+		cJSON_AddStringToObject(json, "kubeconfig",
+					config_string(agent->config, "kubeconfig"));
+		cJSON_AddStringToObject(json, "apiServer",
+					config_string(agent->config, "apiServer"));
+	}
 	ports = cJSON_AddArrayToObject(json, "ports");
 	for (const struct health_port *port = ports ? health->ports : NULL; port;
 	     port = port->next) {
@@ -225,7 +233,7 @@ static char *saved_text(const struct health *health)
 		cJSON_AddNumberToObject(item, "port", port->number);
 		cJSON_AddNumberToObject(item, "localEndpoints", local_endpoints(port));
 		cJSON_AddBoolToObject(item, "listening", port->listener != NULL);
-		cJSON_AddItemToObject(item, "links", local_links(health->agent, port));
+		cJSON_AddItemToObject(item, "links", local_links(agent, port));
 		cJSON_AddItemToArray(ports, item);
 	}
 	return cJSON_PrintUnformatted(json);

@@ -6,9 +6,12 @@
 #include <ftw.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include "lib/base/file.h"
 #include "lib/base/log.h"
+#include "lib/http/unix_client.h"
 
 #define PROGRAM_SIZE_MAX (256 << 20)
 
@@ -94,4 +97,14 @@ int sysctl_write(const char *name, long value)
 	snprintf(text, sizeof(text), "%ld\n", value);
 	err = file_write_in_place(path_join("/proc/sys", name), text);
 	return err ? fail_errno(err, "cannot set the sysctl %s", name) : 0;
+}
+
+bool agent_is_listening(const char *run_dir)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	AUTO(close) int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s/%s", run_dir, SOCKET_NAME);
+	return fd >= 0 &&
+	       (!connect(fd, (struct sockaddr *)&address, sizeof(address)) || errno == EAGAIN);
 }

@@ -29,5 +29,7 @@ int remove_matching(const char *folder, const char *pattern, const char *keep);
 /* Whether the path is a mount of a folder that the host has removed, which stays empty. */
 bool folder_is_removed(const char *path);
 
+bool agent_is_listening(const char *run_dir);
+
 int sysctl_read(const char *name, long *out);
 int sysctl_write(const char *name, long value);

@@ -9,12 +9,17 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "lib/base/text.h"
 #include "lib/base/timer.h"
+#include "lib/kube/client/client.h"
+#include "lib/kube/decode/decode.h"
+#include "lib/kube/watch/path.h"
 #include "lib/linux/health_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 
 #define REFRESH_MS 250
+#define NODE_POLL_MS 5000
 #define LINGER_MAX_S 3600
 #define ADDRESS_SIZE 64
 
@@ -33,6 +38,8 @@ struct server {
 	struct stat file; /* that the record was read from; zeroes if there is none */
 	struct health_record record;
 	ARRAY(, struct port *) ports;
+	struct kube_client *client; /* only while there is no agent */
+	uint64_t next_poll_ms;
 	int result;
 };
 
@@ -121,6 +128,47 @@ static void read_record(struct server *server, const char *path)
 	close_unwanted(server);
 }
 
+static void on_node(void *context, const struct fetch_result *result)
+{
+	AUTO(cJSON_Delete) cJSON *json = NULL;
+	const struct kube_object *node;
+	struct server *server = context;
+	struct parse_error error;
+
+	if (kube_errno(result) || json_parse(&json, result->body, result->body_size, NULL) ||
+	    kube_decode(&node, KUBE_NODE, json, DECODE_API, &error))
+		return;
+	server->record.node_leaving = kube_node_is_leaving(kube_as_node(node));
+	kube_object_unref(node);
+}
+
+/* A load balancer must hear that a Node is being deleted, even if its agent cannot say so. */
+static void poll_node(struct server *server)
+{
+	const cJSON *record = server->record.json;
+	const struct kube_options options = { .kubeconfig = json_string(record, "kubeconfig", NULL),
+					      .server = json_string(record, "apiServer", NULL),
+					      .no_exec = true };
+	struct kube_request request = { .timeout_ms = NODE_POLL_MS,
+					.on_done = on_node,
+					.context = server };
+	const char *name = json_string(record, "node", NULL);
+	AUTO(free) char *path = NULL;
+	AUTO(free) char *cached = NULL;
+	struct parse_error error;
+
+	if (!name || !server->record.address[0] || agent_is_listening(server->run_dir)) {
+		kube_client_close(take(server->client));
+		return;
+	}
+	if (!server->client && kube_client_open(&server->client, server->base, &options, &error))
+		return;
+	path = kube_path(KUBE_NODE, NULL, name);
+	request.path = cached = path ? text_printf("%s?resourceVersion=0", path) : NULL;
+	if (cached)
+		(void)kube_start(server->client, &request, NULL, &error);
+}
+
 static void refresh(evutil_socket_t fd, short what, void *context)
 {
 	struct server *server = context;
@@ -135,6 +183,10 @@ static void refresh(evutil_socket_t fd, short what, void *context)
 	    file.st_mtim.tv_nsec != server->file.st_mtim.tv_nsec) {
 		server->file = file;
 		read_record(server, path);
+	}
+	if (monotonic_ms() >= server->next_poll_ms) {
+		server->next_poll_ms = monotonic_ms() + NODE_POLL_MS;
+		poll_node(server);
 	}
 	for (size_t i = 0; i < server->ports.count; i++) {
 		struct port *port = server->ports.items[i];
@@ -168,6 +220,7 @@ static int serve(struct server *server)
 		server->result = fail(CLI_FAILED, "out of memory");
 	}
 	close_unwanted(server);
+	kube_client_close(server->client);
 	free(server->ports.items);
 	health_record_clear(&server->record);
 	timer_free(timer);

@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
 #include "lib/linux/steering.h"
 #include "lib/linux/netlink.h"
@@ -25,22 +23,11 @@
 #define WAIT_MAX_S 3600
 #define POLL_US 200000
 
-static bool agent_answers(const char *root)
-{
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	AUTO(close) int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-
-	snprintf(address.sun_path, sizeof(address.sun_path), "%s%s/%s", root, RUN_DIR_DEFAULT,
-		 SOCKET_NAME);
-	return fd >= 0 &&
-	       (!connect(fd, (struct sockaddr *)&address, sizeof(address)) || errno == EAGAIN);
-}
-
 static int wait_for_agent_to_stop(const char *root, int64_t seconds)
 {
 	uint64_t deadline_ms = monotonic_ms() + (uint64_t)seconds * 1000;
 
-	while (agent_answers(root)) {
+	while (agent_is_listening(path_join(root, RUN_DIR_DEFAULT))) {
 		if (monotonic_ms() >= deadline_ms)
 			return fail(-EBUSY, "the agent is running on this node: stop it first");
 		usleep(POLL_US);

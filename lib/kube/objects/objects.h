@@ -87,6 +87,11 @@ struct kube_node {
 	bool unreachable;   /* has the taint of a Node whose kubelet is silent */
 };
 
+static inline bool kube_node_is_leaving(const struct kube_node *node)
+{
+	return node->to_be_deleted || node->meta.deleting;
+}
+
 /* Its labels always include kubernetes.io/metadata.name. */
 struct kube_namespace {
 	struct kube_object meta;

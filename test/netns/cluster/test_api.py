@@ -10,6 +10,7 @@ import pytest
 from api_proxy import PORT, ApiProxy, response
 from definitions import GROUP, definition
 from policy_tools import check
+from releases import answers, wait_until_shared
 from sandboxes import pod_object
 from tables import meaning
 from traffic import REFUSED, backends, blocked, http_get, probe, reaches, serve
@@ -428,3 +429,14 @@ def test_an_agent_that_reads_lists_while_it_loads_can_be_scraped_and_stopped(lab
     lab.restart_agent(NODE, wait=False)
     assert "weft_ready" in str(wait_for(scrape, "the first metrics"))
     assert lab.stop_agent(NODE) == 0
+
+
+def test_a_node_without_an_agent_still_says_that_it_is_being_deleted(lab):
+    health = lab.spawn("node1", "weft", "serve-health")
+    lab.defer(lambda: health.terminate() or health.wait(60))
+    wait_until_shared(lab, "node1", {10256: 200})
+    lab.stop_agent("node1")
+    lab.defer(lambda: lab.patch("Node", "node1", {"spec": {"taints": None}}))
+    taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
+    lab.patch("Node", "node1", {"spec": {"taints": [taint]}})
+    wait_for(lambda: answers(lab, "node1", [10256]) == {10256: 503}, "the taint to be seen", 60)

@@ -127,6 +127,13 @@ spec:
         - name: health
           {{- include "weft.image" . | nindent 10 }}
           command: [weft, serve-health, --linger=15]
+          {{- with .Values.proxy.https }}
+          env:
+            - name: HTTPS_PROXY
+              value: {{ include "weft.literal" . }}
+            - name: NO_PROXY
+              value: {{ join "," $.Values.proxy.noProxy | include "weft.literal" }}
+          {{- end }}
           resources:
             requests: {cpu: 1m, memory: 8Mi}
             limits: {memory: 64Mi}
