@@ -265,6 +265,14 @@ SUBPROG weft_link_refuses_oversized(void)
 	return link && !link_is_headerless(link);
 }
 
+/* A socket that is routed by loopback cannot learn a smaller MTU, so the outer packet is split. */
+WEFT_INLINE bool tunnel_splits_datagram(const struct __sk_buff *skb, const struct packet *pkt,
+					const enum hook hook)
+{
+	return hook == HOOK_TO_UPLINK && on_loopback(skb) && pkt->conn.via == VIA_TUNNEL &&
+	       pkt->head.key.proto == IPPROTO_UDP;
+}
+
 /*
  * The TTL and MTU checks come before any rewrite, because an ICMP error must quote the packet as it
  * was sent. The node counts as a router for packets that never enter the host's stack.
@@ -280,7 +288,8 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 
 	if (routed && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
-	if (oversized && !(node_encrypts(node) && weft_wireguard_takes_oversized()) &&
+	if (oversized && !tunnel_splits_datagram(skb, pkt, hook) &&
+	    !(node_encrypts(node) && weft_wireguard_takes_oversized()) &&
 	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))

@@ -159,16 +159,18 @@ def test_a_socket_may_connect_before_its_service_exists(lab, hosts, name, extern
         assert client.ask() == "shop/b1", client.frontend
 
 
-def test_a_socket_on_loopback_is_told_what_is_too_large_for_the_path(lab, hosts, name, family):
+def test_a_socket_on_loopback_sends_what_is_too_large_for_the_path(lab, hosts, name, family):
     expose(lab, name, [hosts["b1"]], type="NodePort")
     move(lab, name, [])
     client = Client(lab, lab.address("node1", family), node_port(lab, name, "udp"))
     lab.defer(lambda: lab.run("node1", "ip", f"-{family}", "route", "flush", "cache"))
     move(lab, name, [hosts["b1"]])
-    with pytest.raises(OSError, match="Message too long"):
-        client.ask(bytes(4000))
-    client.socket.connect(client.frontend)
-    assert client.ask(bytes(4000)) == "shop/b1"
+    if lab.options.ipam == "vnet":
+        with pytest.raises(OSError, match="Message too long"):
+            client.ask(bytes(4000))
+        client.socket.connect(client.frontend)
+    for size in (1440, 4000, 30000):
+        assert client.ask(bytes(size)) == "shop/b1"
 
 
 def test_sockets_follow_a_host_port_from_pod_to_pod(lab, hosts):
