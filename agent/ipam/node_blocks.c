@@ -1,6 +1,7 @@
 #include "agent/ipam/node_blocks.h"
 
 #include "agent/ipam/claim.h"
+#include "agent/ipam/supply.h"
 #include "lib/base/addr.h"
 
 static int compare_prefixes(const void *a, const void *b)
@@ -37,12 +38,37 @@ const struct ip_prefix *pod_cidrs_overlapping(const struct pod_cidrs *list,
 	return bsearch(block, list->items, list->count, sizeof(*block), compare_unless_overlapping);
 }
 
+static int compare_holders(const void *left, const void *right)
+{
+	return ORDER(*(const uintptr_t *)left, *(const uintptr_t *)right);
+}
+
+ARRAY(holders, const char *);
+
+/* The nodes that have more Leases than any agent would make. Their names are interned. */
+static struct holders list_hoarders(const struct store *store)
+{
+	const size_t limit = 2 * SUPPLY_BLOCKS_MAX;
+	struct holders all = {};
+	size_t kept = 0;
+
+	for (const struct kube_object *o = store_first(store, KUBE_LEASE); o; o = store_next(o))
+		array_push(all.items, all.count, kube_as_lease(o)->holder);
+	array_sort(all.items, all.count, compare_holders);
+	for (size_t i = 0; i + limit < all.count; i++)
+		if (all.items[i] == all.items[i + limit])
+			all.items[kept++] = all.items[i];
+	all.count = kept;
+	return all;
+}
+
 void node_blocks_each(const struct store *store,
 		      void (*callback)(const struct kube_node *node, const struct ip_prefix *block,
 				       void *context),
 		      void *context)
 {
 	struct pod_cidrs pod_cidrs = pod_cidrs_list(store);
+	struct holders hoarders = list_hoarders(store);
 	const struct kube_object *object;
 	const struct ip_prefix *cidr;
 	const struct kube_node *node;
@@ -54,12 +80,15 @@ void node_blocks_each(const struct store *store,
 			callback(node, &node->pod_cidrs[i], context);
 	}
 	for (object = store_first(store, KUBE_LEASE); object; object = store_next(object)) {
-		if (claim_from_lease(kube_as_lease(object), &claim))
+		if (claim_from_lease(kube_as_lease(object), &claim) ||
+		    (hoarders.count && bsearch(&claim.node, hoarders.items, hoarders.count,
+					       sizeof(*hoarders.items), compare_holders)))
 			continue;
 		node = store_node(store, claim.node);
 		cidr = pod_cidrs_overlapping(&pod_cidrs, &claim.block);
 		if (node && !(cidr && prefix_covers(cidr, &claim.block)))
 			callback(node, &claim.block, context);
 	}
+	free(hoarders.items);
 	free(pod_cidrs.items);
 }

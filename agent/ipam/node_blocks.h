@@ -21,7 +21,7 @@ const struct ip_prefix *pod_cidrs_overlapping(const struct pod_cidrs *list,
 
 /*
  * Calls back for each block that a Node holds, by its podCIDRs or by a Lease. A Lease within any
- * Node's podCIDRs holds nothing.
+ * Node's podCIDRs holds nothing, and nor do those of a node that could fill the routing table.
  */
 void node_blocks_each(const struct store *store,
 		      void (*callback)(const struct kube_node *node, const struct ip_prefix *block,

@@ -7,6 +7,7 @@
 
 #include "lib/kube/manifest/load.h"
 #include "agent/ipam/claim.h"
+#include "agent/ipam/node_blocks.h"
 #include "agent/ipam/plan.h"
 
 #include <cmocka.h>
@@ -171,6 +172,33 @@ static void a_block_is_found_again_in_a_range_wider_than_64_bits(void **state)
 	check(&test, "fd00::/48", 64);
 }
 
+static void count_block(const struct kube_node *node, const struct ip_prefix *block, void *counts)
+{
+	((size_t *)counts)[strcmp(node->meta.name, "me") != 0]++;
+}
+
+static void a_node_with_more_claims_than_any_agent_makes_holds_none(void **state)
+{
+	AUTO(store_free) struct store *store = NULL;
+	struct parse_error error;
+	char text[512];
+
+	assert_int_equal(store_new(&store), 0);
+	assert_int_equal(store_load_text(store, ME NODE("greedy", "") LEASE(0, "me"), &error), 0);
+	for (int claims = 1; claims <= 1025; claims++) {
+		size_t counts[2] = {};
+
+		snprintf(text, sizeof(text),
+			 ANY_LEASE("weft-v6-%d", "greedy", "u", "1", "fd00::/56", "120"), claims);
+		assert_int_equal(store_load_text(store, text, &error), 0);
+		if (claims < 1024)
+			continue;
+		node_blocks_each(store, count_block, counts);
+		assert_int_equal(counts[0], 1);
+		assert_int_equal(counts[1], claims == 1024 ? claims : 0);
+	}
+}
+
 static void names_round_trip(void **state)
 {
 	static const char *const others[] = { "",	    "weft-v4-",	  "weft-v5-1",
@@ -192,6 +220,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(plans_follow_the_table),
 		cmocka_unit_test(a_block_is_found_again_in_a_range_wider_than_64_bits),
+		cmocka_unit_test(a_node_with_more_claims_than_any_agent_makes_holds_none),
 		cmocka_unit_test(names_round_trip),
 	};
 
