@@ -76,6 +76,8 @@ static void on_event(const struct flow_event *event, size_t size, void *context)
 		return;
 	record(collector, &flow);
 	stats_count(collector->stats, &flow);
+	if (describe_keep_unreported(event, size, &flow))
+		stats_count_health(collector->stats, &flow);
 }
 
 /*

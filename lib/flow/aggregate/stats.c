@@ -34,13 +34,15 @@ enum label {
 	LABEL_STATUS,
 	LABEL_REPORTER,
 	LABEL_TLS_VERSION,
+	LABEL_SENDER,
+	LABEL_FAILURE,
 };
 
-static const char *const label_names[] = { NULL,	   "type",   "subtype",	 "verdict",
-					   "protocol",	   "reason", "flag",	 "family",
-					   "port",	   "type",   "rcode",	 "qtypes",
-					   "ips_returned", "method", "protocol", "status",
-					   "reporter",	   "version" };
+static const char *const label_names[] = { NULL,	   "type",    "subtype",  "verdict",
+					   "protocol",	   "reason",  "flag",	  "family",
+					   "port",	   "type",    "rcode",	  "qtypes",
+					   "ips_returned", "method",  "protocol", "status",
+					   "reporter",	   "version", "sender",	  "reason" };
 
 enum family_id {
 	FLOWS,
@@ -54,6 +56,11 @@ enum family_id {
 	HTTP_REQUESTS,
 	HTTP_DURATIONS,
 	TLS_HANDSHAKES,
+	RETRANSMITS,
+	ZERO_WINDOWS,
+	RESETS,
+	FAILED_CONNECTS,
+	TCP_HANDSHAKES,
 	FAMILIES
 };
 
@@ -107,6 +114,26 @@ static const struct {
 	  "TLS handshakes from or to pods that opted in, by the version that the server chose.",
 	  true,
 	  { LABEL_TLS_VERSION, LABEL_REPORTER } },
+	{ "weft_tcp_retransmits_total",
+	  "TCP segments that were sent again.",
+	  true,
+	  { LABEL_SENDER } },
+	{ "weft_tcp_zero_windows_total",
+	  "Times that a TCP receiver closed its window.",
+	  true,
+	  { LABEL_SENDER } },
+	{ "weft_tcp_resets_total",
+	  "Established TCP connections that a reset ended.",
+	  true,
+	  { LABEL_SENDER } },
+	{ "weft_tcp_failed_connects_total",
+	  "TCP connections that were refused or never answered.",
+	  true,
+	  { LABEL_FAILURE } },
+	{ "weft_tcp_handshake_duration_seconds",
+	  "Time from a TCP connection's first SYN to the end of its handshake.",
+	  true,
+	  { LABEL_NONE } },
 };
 
 /* Values of LABEL_PROTOCOL and LABEL_SUBTYPE beyond IP's and enum conn_via's. */
@@ -127,7 +154,7 @@ struct series {
 	uint64_t count;
 	uint64_t used_ns;
 	struct flow_name *ends[2];
-	struct histogram *durations; /* only in HTTP_DURATIONS */
+	struct histogram *durations; /* only if is_histogram() */
 };
 
 struct stats {
@@ -137,6 +164,11 @@ struct stats {
 		size_t with_context;
 	} series[FAMILIES];
 };
+
+static bool is_histogram(enum family_id id)
+{
+	return id == HTTP_DURATIONS || id == TCP_HANDSHAKES;
+}
 
 /* Every record costs several lookups, so this is cheaper than hash_bytes(). */
 static uint32_t key_hash(const struct series_key *key)
@@ -228,7 +260,7 @@ static struct series *find_or_add(struct family_series *all, const struct series
 }
 
 static struct series *count(struct stats *stats, const struct flow *flow, enum family_id id,
-			    struct series_key *key)
+			    uint32_t amount, struct series_key *key)
 {
 	struct series *series;
 
@@ -244,13 +276,23 @@ static struct series *count(struct stats *stats, const struct flow *flow, enum f
 		series = find_or_add(&stats->series[id], key, flow);
 	}
 	if (series) {
-		series->count++;
+		series->count += amount;
 		series->used_ns = flow->time_ns;
 	}
 	return series;
 }
 
-#define COUNT(id, ...) count(stats, flow, id, &(struct series_key){ .values = { __VA_ARGS__ } })
+#define COUNT_MANY(id, amount, ...) \
+	count(stats, flow, id, amount, &(struct series_key){ .values = { __VA_ARGS__ } })
+#define COUNT(id, ...) COUNT_MANY(id, 1, __VA_ARGS__)
+
+static void observe(struct series *series, uint64_t duration_ns)
+{
+	if (series && !series->durations)
+		series->durations = calloc(1, sizeof(*series->durations));
+	if (series && series->durations)
+		histogram_observe(series->durations, (double)duration_ns / NS_PER_S);
+}
 
 static void count_dns(struct stats *stats, const struct flow *flow)
 {
@@ -275,12 +317,8 @@ void stats_count_http(struct stats *stats, const struct flow *flow,
 		      const struct http_exchange *exchange)
 {
 	uint32_t reporter = !!(flow->flags & FLOW_INGRESS);
-	struct series *series = COUNT(HTTP_DURATIONS, exchange->known_method, reporter);
 
-	if (series && !series->durations)
-		series->durations = calloc(1, sizeof(*series->durations));
-	if (series && series->durations)
-		histogram_observe(series->durations, (double)exchange->latency_ns / NS_PER_S);
+	observe(COUNT(HTTP_DURATIONS, exchange->known_method, reporter), exchange->latency_ns);
 	COUNT(HTTP_REQUESTS, exchange->known_method, exchange->minor_version, exchange->status,
 	      reporter);
 }
@@ -288,6 +326,25 @@ void stats_count_http(struct stats *stats, const struct flow *flow,
 void stats_count_tls(struct stats *stats, const struct flow *flow, uint16_t version)
 {
 	COUNT(TLS_HANDSHAKES, version, !!(flow->flags & FLOW_INGRESS));
+}
+
+/* A healthy connection adds zeroes, because rate() misses what a series holds when it appears. */
+void stats_count_health(struct stats *stats, const struct flow *flow)
+{
+	for (uint32_t server = 0; server < 2; server++) {
+		if (!(flow->nearest & (server ? NEAREST_SERVER : NEAREST_CLIENT)))
+			continue;
+		COUNT_MANY(RETRANSMITS, flow->tcp[server].retransmits, server);
+		COUNT_MANY(ZERO_WINDOWS, flow->tcp[server].zero_windows, server);
+	}
+	if (!(flow->nearest & NEAREST_CLIENT))
+		return;
+	COUNT_MANY(RESETS, flow->failure == FAILURE_CLIENT_RESET, false);
+	COUNT_MANY(RESETS, flow->failure == FAILURE_SERVER_RESET, true);
+	COUNT_MANY(FAILED_CONNECTS, flow->failure == FAILURE_REFUSED, FAILURE_REFUSED);
+	COUNT_MANY(FAILED_CONNECTS, flow->failure == FAILURE_UNANSWERED, FAILURE_UNANSWERED);
+	if (flow->handshake_us)
+		observe(COUNT(TCP_HANDSHAKES, 0), flow->handshake_us * 1000ULL);
 }
 
 void stats_count(struct stats *stats, const struct flow *flow)
@@ -387,9 +444,12 @@ static const char *value_text(char text[VALUE_TEXT_SIZE], enum label label, uint
 	case LABEL_HTTP_VERSION:
 		return http_version_name(value);
 	case LABEL_REPORTER:
+	case LABEL_SENDER:
 		return value ? "server" : "client";
 	case LABEL_TLS_VERSION:
 		return value ? tls_version_name(value) : "none";
+	case LABEL_FAILURE:
+		return flow_word(flow_failures, value);
 	case LABEL_REASON:
 		return flow_word(flow_drops, value);
 	case LABEL_FLAG:
@@ -438,7 +498,7 @@ static void write_series(const struct stats *stats, enum family_id id, const str
 		}
 	}
 	*next = NULL;
-	if (id != HTTP_DURATIONS)
+	if (!is_histogram(id))
 		metrics_sample(metrics, labels, (double)series->count);
 	else if (series->durations)
 		metrics_histogram(metrics, labels, series->durations);
@@ -450,7 +510,7 @@ void stats_write(const struct stats *stats, struct metrics *metrics)
 		const struct hash_index *index = &stats->series[id].index;
 
 		metrics_family(metrics, families[id].name,
-			       id == HTTP_DURATIONS ? METRIC_HISTOGRAM : METRIC_COUNTER,
+			       is_histogram(id) ? METRIC_HISTOGRAM : METRIC_COUNTER,
 			       families[id].help);
 		for (const struct hash_node *node = NULL; (node = hash_index_next(index, node));)
 			write_series(stats, id, series_of(node), metrics);

@@ -38,5 +38,8 @@ void stats_count_http(struct stats *stats, const struct flow *connection,
 		      const struct http_exchange *exchange);
 void stats_count_tls(struct stats *stats, const struct flow *connection, uint16_t version);
 
+/* The record's health must be only what is new since the connection's last record. */
+void stats_count_health(struct stats *stats, const struct flow *flow);
+
 void stats_expire(struct stats *stats, uint64_t now_ns);
 void stats_write(const struct stats *stats, struct metrics *metrics);
