@@ -66,6 +66,28 @@ char *text_escape(char *out, size_t size, const char *text)
 	return out;
 }
 
+void text_print_json(FILE *file, const char *json)
+{
+	const unsigned char *in = (const unsigned char *)json, *plain = in;
+
+	while (*in) {
+		uint32_t code;
+		size_t length = utf8_decode(in, &code);
+
+		if (length && (is_safe_to_print(code) || code == '\n')) {
+			in += length;
+			continue;
+		}
+		fwrite(plain, 1, (size_t)(in - plain), file);
+		if (*in == '\t')
+			fputs(in > plain && in[-1] == ':' ? " " : "  ", file);
+		else
+			fprintf(file, "\\u%04x", length ? (unsigned int)code : 0xfffdU);
+		plain = in += length ?: 1;
+	}
+	fputs((const char *)plain, file);
+}
+
 size_t text_width(const char *text)
 {
 	size_t width = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "lib/base/util.h"
 
@@ -10,6 +11,12 @@
  * UTF-8 become \xNN. The copy is cut between characters to fit. Returns out.
  */
 char *text_escape(char *out, size_t size, const char *text);
+
+/*
+ * Prints JSON text with those characters as \uNNNN, which a parser reads as before. Invalid UTF-8
+ * becomes U+FFFD. Tabs, with which cJSON indents, become spaces.
+ */
+void text_print_json(FILE *file, const char *json);
 
 /* Columns that valid UTF-8 takes, counting one for each character. */
 size_t text_width(const char *text);

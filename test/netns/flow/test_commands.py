@@ -72,6 +72,13 @@ def test_a_field_mask_keeps_only_its_fields():
     }
 
 
+def test_json_keeps_a_name_whole_but_gives_the_terminal_no_control_character():
+    name = "a\x1b\x7f\x9b\u202e\t"
+    done = offline("flows", "-o", "json", lines=[record(WEB, DB, node_name=name)])
+    assert re.fullmatch(r"[ -~]+\n", done.stdout)
+    assert json.loads(done.stdout)["flow"]["node_name"] == name
+
+
 def top(*lines):
     return json.loads(offline("top", "-o", "json", lines=lines).stdout)
 

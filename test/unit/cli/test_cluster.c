@@ -8,6 +8,7 @@
 #include <cmocka.h>
 #undef fail
 
+#include "tools/cli/cluster/cluster.h"
 #include "tools/cli/cluster/health.h"
 #include "tools/cli/doctor/report.h"
 
@@ -96,11 +97,30 @@ static void a_nodes_archive_is_one_file_of_its_own(void **unused)
 	assert_string_equal(name + strlen(name) - strlen(".tar.gz"), ".tar.gz");
 }
 
+static void what_a_node_prints_stays_text(void **state)
+{
+	static const char output[] = "caf\xc3\xa9\n\n\033]0;title\a\r\xc2\x9b\nno end\033";
+	struct evbuffer *buffer = evbuffer_new();
+	AUTO(free) char *printed = NULL;
+	size_t size;
+	FILE *file = open_memstream(&printed, &size);
+
+	for (size_t i = 0; output[i]; i++) {
+		evbuffer_add(buffer, &output[i], 1);
+		cluster_copy_text(file, buffer, !output[i + 1]);
+	}
+	evbuffer_free(buffer);
+	fclose(file);
+	assert_string_equal(printed,
+			    "caf\xc3\xa9\n\n\\x1b]0;title\\x07\\x0d\\xc2\\x9b\nno end\\x1b");
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_node_is_judged_by_its_agents_pod),
 		cmocka_unit_test(a_nodes_archive_is_one_file_of_its_own),
+		cmocka_unit_test(what_a_node_prints_stays_text),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -16,5 +16,8 @@ int cluster_find_pod(struct remote *remote, const char *pod, struct remote_node 
 /* Adds the command line, without the options that say how to reach the node, and `omitted`. */
 void cluster_add_options(struct remote *remote, const char *omitted);
 
+/* Moves a node's whole lines to the file, escaped for a terminal, and at its end the rest too. */
+void cluster_copy_text(FILE *file, struct evbuffer *buffer, bool ended);
+
 /* Copies a node's messages to standard error, once no other pod of the node will be tried. */
 void cluster_copy_messages(struct remote_node *node);

@@ -1,9 +1,13 @@
 /* Runs a command of kubectl weft on one node. */
 #include <string.h>
+#include <sys/param.h>
 
 #include "tools/cli/cluster/cluster.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789.-"
+
+/* A longer line is printed in pieces. */
+#define PIECE_MAX 65536
 
 static bool is_cluster_option(const struct cli_option *option)
 {
@@ -72,24 +76,37 @@ static struct remote_node *choose_node(struct remote *remote, const char *pod)
 	return remote->nodes[0];
 }
 
-static void copy_to(FILE *file, struct evbuffer *buffer)
+void cluster_copy_text(FILE *file, struct evbuffer *buffer, bool ended)
 {
-	size_t size = evbuffer_get_length(buffer);
+	static char text[PIECE_MAX + 1], escaped[4 * PIECE_MAX + 1];
+	size_t waiting;
 
-	if (size)
-		fwrite(evbuffer_pullup(buffer, -1), 1, size, file);
-	evbuffer_drain(buffer, size);
+	while ((waiting = evbuffer_get_length(buffer))) {
+		ev_ssize_t newline = evbuffer_search(buffer, "\n", 1, NULL).pos;
+		size_t size = MIN(newline < 0 ? waiting : (size_t)newline, PIECE_MAX);
+
+		/* The rest of a character may be still to come. */
+		if (newline < 0 && !ended && waiting < PIECE_MAX)
+			return;
+		evbuffer_remove(buffer, text, size);
+		text[size] = '\0';
+		fputs(text_escape(escaped, sizeof(escaped), text), file);
+		if ((ev_ssize_t)size == newline) {
+			evbuffer_drain(buffer, 1);
+			fputc('\n', file);
+		}
+	}
 }
 
 void cluster_copy_messages(struct remote_node *node)
 {
 	if (node->has_output || node->done)
-		copy_to(stderr, node->err);
+		cluster_copy_text(stderr, node->err, node->done);
 }
 
 static int copy_output(struct remote_node *node, void *context)
 {
-	copy_to(stdout, node->out);
+	cluster_copy_text(stdout, node->out, node->done);
 	if (fflush(stdout) || ferror(stdout))
 		return fail_errno(-(errno ?: EIO), "cannot write the output");
 	cluster_copy_messages(node);

@@ -49,7 +49,8 @@ static int print_item(const cJSON *connection, void *context)
 
 	if (!text)
 		return -ENOMEM;
-	printf("%s\n%s", (*count)++ ? "," : "{\"connections\": [", text);
+	puts((*count)++ ? "," : "{\"connections\": [");
+	text_print_json(stdout, text);
 	return 0;
 }
 

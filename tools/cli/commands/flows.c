@@ -209,7 +209,8 @@ static int print_json(struct printer *printer, const cJSON *line)
 
 	if (!text)
 		return fail(-ENOMEM, "out of memory");
-	puts(text);
+	text_print_json(stdout, text);
+	putchar('\n');
 	return printer->live ? flush(printer) : 0;
 }
 

@@ -13,14 +13,7 @@ int cli_print_json(const cJSON *value)
 
 	if (!text)
 		return fail(-ENOMEM, "out of memory");
-
-	/* cJSON indents with tabs. It escapes those inside strings, so all can become spaces. */
-	for (const char *at = text; *at; at++) {
-		if (*at != '\t')
-			putchar(*at);
-		else
-			fputs(at[-1] == ':' ? " " : "  ", stdout);
-	}
+	text_print_json(stdout, text);
 	putchar('\n');
 	return 0;
 }
