@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "bpf/conntrack/host_drops.h"
 #include "bpf/conntrack/migrate.h"
 
 #define CLOCK_MONOTONIC 1
@@ -83,21 +84,29 @@ static int sweep_slice(void *map, const __u32 *key, struct sweeper *sweeper)
 	return 0;
 }
 
-WEFT_INLINE void sweep_report(const struct conn_key *key)
+/* Reports what a connection that has fallen silent would otherwise keep until its end. */
+SUBPROG weft_sweep_report(const struct conn_key *wanted)
 {
-	struct conn_value *conn = bpf_map_lookup_elem(&weft_conns, key);
 	const struct node_state *node = node_get();
-	struct conn_value *reverse;
-	struct conn_key reverse_key;
+	struct conn_value *conn, *reverse;
+	struct conn_key key, reverse_key;
 	__u32 now = tick_now();
 
-	reverse = conn ? conn_find_reverse(&reverse_key, key, conn) : NULL;
+	if (!wanted)
+		return 0;
+	key = *wanted;
+	conn = bpf_map_lookup_elem(&weft_conns, &key);
+	reverse = conn ? conn_find_reverse(&reverse_key, &key, conn) : NULL;
 	if (!reverse || !node || conn_is_recent(conn, now) || conn_is_recent(reverse, now))
-		return;
-	if (!(conn->flags & CONN_REPLY) && health_is_overdue(node, conn, reverse, now))
-		weft_report_update(key, conn, reverse);
-	else if (conn->flags & CONN_REPLY && health_is_overdue(node, reverse, conn, now))
-		weft_report_update(&reverse_key, reverse, conn);
+		return 0;
+	if (conn->flags & CONN_REPLY) {
+		host_drops_report(&reverse_key, reverse, conn);
+		if (health_is_overdue(node, reverse, conn, now))
+			weft_report_update(&reverse_key, reverse, conn);
+	} else if (health_is_overdue(node, conn, reverse, now)) {
+		weft_report_update(&key, conn, reverse);
+	}
+	return 0;
 }
 
 /* Returns whether there is more to do. */
@@ -113,7 +122,7 @@ SUBPROG weft_sweep_one(struct __sk_buff *skb, __u32 index)
 	if (job == SWEEP_MIGRATE)
 		migrate_flow(&key);
 	else if (job == SWEEP_REPORT)
-		sweep_report(&key);
+		weft_sweep_report(&key);
 	else
 		weft_conn_remove(&key,
 				 job == SWEEP_POD_GONE ? REMOVE_IF_POD_GONE : REMOVE_IF_EXPIRED);

@@ -158,7 +158,7 @@ struct conn_value {
 			__u32 handshake_us;
 			__u32 name_pattern; /* that allowed it; odd if the resolver was trusted */
 			__u32 connect_reported; /* an event has had the handshake, or its failure */
-			__u32 pad;
+			__u32 host_drops; /* how many SYNs have been reported as DROPPED_BY_HOST */
 		} reply;
 	};
 	struct tcp_health health;

@@ -33,7 +33,8 @@
 	X(UNENCRYPTED_TRAFFIC, 195, "it had to come through WireGuard, and came in clear")         \
 	X(NO_ENCRYPTION_KEY, 310, "it must be encrypted, and no key is known for its destination") \
 	X(DNS_QUERY_DENIED, 300, "no policy lets the pod ask for this name")                       \
-	X(DNS_UNREADABLE, 301, "policy has to read this DNS packet, and cannot")
+	X(DNS_UNREADABLE, 301, "policy has to read this DNS packet, and cannot")                   \
+	X(DROPPED_BY_HOST, 282, "the host's stack neither answered this SYN nor sent it on")
 
 enum drop {
 	DROP_NONE,

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "agent/datapath/internal.h"
+#include "test/bpf/flows.h"
 #include "test/bpf/names.h"
 
 #define SET_IN 1
@@ -418,6 +419,33 @@ static void queries_are_held_to_the_allowed_names(void)
 			 DROP_DNS_UNREADABLE);
 }
 
+static void a_syn_that_vanishes_in_the_hosts_stack_is_reported_once(void)
+{
+	struct ip_addr imds = host_named("169.254.169.254");
+	struct ip_prefix range = prefix_of_addr(&imds);
+	uint64_t before = rig_counters().drop_packets[DROP_DROPPED_BY_HOST];
+	struct frame frame;
+
+	if (frame_family != FAMILY_V4)
+		return;
+	assert_int_equal(table_put(rig, TABLE_ROUTES, &range,
+				   &(struct route_value){ .flags = ROUTE_VIA_HOST }),
+			 0);
+	datapath_node(rig)->report_ticks = 1000;
+	step_send(FROM_A, "tcp a:5 > 169.254.169.254:80 S", &frame);
+	step_send(FROM_A, "tcp a:5 > 169.254.169.254:80 S", &frame);
+	if (entrance_exists(A_FORWARDED_TO_WIRE)) {
+		step_send(FROM_A, "tcp a:6 > 169.254.169.254:80 S", &frame);
+		step_send(A_FORWARDED_TO_WIRE, "tcp a:6 > 169.254.169.254:80 S", &frame);
+	}
+	step_send(FROM_A, "tcp a:7 > n1:80 S", &frame);
+	rig_age(2);
+	rig_sweep();
+	rig_sweep();
+	assert_int_equal(ntohs(only_event(EVENT_DROP).key.tuple.sport), 5);
+	assert_int_equal(rig_counters().drop_packets[DROP_DROPPED_BY_HOST], before + 2);
+}
+
 static void every_reason_has_been_provoked(void)
 {
 	struct counters counters = rig_counters();
@@ -432,6 +460,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(headers_that_mislead_are_dropped),
 	SCENARIO(a_full_bandwidth_queue_drops_only_the_flow_that_fills_it),
 	SCENARIO(queries_are_held_to_the_allowed_names),
+	SCENARIO(a_syn_that_vanishes_in_the_hosts_stack_is_reported_once),
 	SCENARIO(every_reason_has_been_provoked),
 };
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from flow_tools import wait_for_flow
 from overlay import dropped
 from packaging_tools import render
 from traffic import TIMEOUT, http_get, probe
@@ -13,7 +14,12 @@ MANAGED = {"azure": {"enabled": True, "identity": "managed"}}
 
 @pytest.fixture(scope="module", params=["overlay", "vnet"])
 def lab(request, module_lab):
-    return module_lab(control="files", nodes=1, ipam=request.param)
+    return module_lab(
+        control="files",
+        nodes=1,
+        ipam=request.param,
+        settings={"connections.sweepInterval": "200ms"},
+    )
 
 
 def gets_token(lab, host):
@@ -44,6 +50,16 @@ def test_the_restriction_of_aks_holds_for_every_pod(lab, table):
     for pod in pods:
         assert_restricted(lab, pod, drops)
     assert gets_token(lab, "node1")
+
+
+def test_flows_show_what_the_restriction_drops(lab):
+    pod = lab.add_pod("shop/curious", "node1")
+    assert gets_token(lab, pod)
+    assert_restricted(lab, pod, restrict_imds(lab, "filter"))
+    filters = ("--from-pod", "shop/curious", "--verdict", "DROPPED")
+    assert wait_for_flow(lab, "node1", *filters)["drop_reason_desc"] == "DROPPED_BY_HOST"
+    [row] = lab.weft("node1", "top", "--from-pod", "shop/curious")["drops"]
+    assert (row["destination"], row["packets"]) == (plan.IMDS, 1)
 
 
 def test_the_restriction_holds_when_the_routes_do_not_fit(make_lab):
