@@ -5,6 +5,7 @@ ARG BUILDER=debian:12
 FROM ${BUILDER} AS build
 WORKDIR /weft
 COPY tools/setup tools/
+COPY tools/image/apt.sh tools/image/
 RUN tools/setup build
 COPY . .
 RUN make -j"$(nproc)" BUILD=/build && tools/image/root /build /image

@@ -6,6 +6,9 @@ CLANG ?= clang-16
 LLVM_STRIP ?= llvm-strip-16
 BPFTOOL ?= $(firstword $(shell command -v bpftool) /usr/sbin/bpftool)
 
+# The folder with dagre.min.js, which lays out the service map, and dagre-licences.txt.
+LAYOUT := $(shell tools/setup layout-folder)
+
 CFLAGS ?= -O2 -g
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wno-unused-parameter -Werror
 INCLUDES := -Iinclude -I. -I$(BUILD)/gen
@@ -45,9 +48,16 @@ $(BUILD)/weftd $(BUILD)/weft:
 	$(CC) $(CFLAGS) $(HARDEN_LDFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
 
 # The files that lib/base/embed.h puts into programs, and the objects under a folder that hold them.
-EMBEDDED_FILES := $(wildcard tools/cli/commands/map/*)
-embedders = $(1)/tools/cli/commands/map.o
+EMBEDDED_FILES := $(wildcard tools/cli/map/web/*) $(BUILD)/gen/dagre.min.js
+embedders = $(1)/tools/cli/map/page.o
 $(foreach kind,obj san portable,$(call embedders,$(BUILD)/$(kind))): $(EMBEDDED_FILES)
+
+$(BUILD)/gen/dagre.min.js: $(LAYOUT)/dagre.min.js
+	@mkdir -p $(@D)
+	cp $(LAYOUT)/dagre-licences.txt $< $(@D)
+
+$(LAYOUT)/dagre.min.js:
+	tools/setup layout
 
 clean:
 	rm -rf $(BUILD)

@@ -2,12 +2,14 @@
 #include "agent/flow/collector.h"
 
 #include <errno.h>
+#include <netinet/in.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/random.h>
 
 #include "agent/datapath/datapath.h"
 #include "agent/flow/describe.h"
+#include "agent/ipam/node_blocks.h"
 #include "lib/flow/aggregate/stats.h"
 #include "lib/kube/store/store.h"
 
@@ -60,7 +62,34 @@ static void record(struct collector *collector, struct flow *flow)
 		collector->watermark_ns = flow->time_ns;
 	flow->time_ns = collector_time_ns(collector);
 	flow->start_ns += collector->offset_ns;
+	if (collector->totals.budget)
+		totals_add(&collector->totals, flow, collector->origin.node);
 	history_add(&collector->history, flow);
+}
+
+static void match_block(const struct kube_node *node, const struct ip_prefix *block, void *context)
+{
+	struct ip_addr *addrs = context;
+
+	if (addr_equal(&block->addr, &addrs[0]))
+		addrs[1] = block->addr;
+}
+
+/* weft doctor pings the nodes from the first address of a block, which no pod gets. */
+static bool is_doctors_ping(struct collector *collector, const struct flow *flow)
+{
+	bool answer = flow->names[FLOW_SOURCE];
+	enum name_kind peer = flow_name_kind(flow->names[answer ? FLOW_SOURCE : FLOW_DESTINATION]);
+	struct ip_addr addrs[2] = { answer ? flow->tuple.daddr : flow->tuple.saddr,
+				    collector->probe_addr };
+
+	if (flow->proto != IPPROTO_ICMP || (peer != NAME_HOST && peer != NAME_NODE) ||
+	    (answer && flow->names[FLOW_DESTINATION]) || ntohl(addrs[0].word[3]) % 4)
+		return false;
+	if (!addr_equal(&addrs[0], &addrs[1]))
+		node_blocks_each(collector->agent->store, match_block, addrs);
+	collector->probe_addr = addrs[1];
+	return addr_equal(&addrs[0], &addrs[1]);
 }
 
 static void on_event(const struct flow_event *event, size_t size, void *context)
@@ -74,6 +103,10 @@ static void on_event(const struct flow_event *event, size_t size, void *context)
 	event = restore_frontend(collector, event, size, &scratch);
 	if (!describe_event(collector->naming, event, size, &flow))
 		return;
+	if (is_doctors_ping(collector, &flow)) {
+		flow_release(&flow);
+		return;
+	}
 	record(collector, &flow);
 	stats_count(collector->stats, &flow);
 	if (describe_keep_unreported(event, size, &flow))
@@ -149,6 +182,11 @@ int collector_init(struct collector *collector, struct agent *agent)
 	if (datapath_counters(agent->datapath, &counters) == 0)
 		collector->kernel_counter = counters.events_lost;
 
+	/* Records join the two nodes' names of a connection by its ports, and totals cannot. */
+	if (collector->names_remote_pods)
+		collector->totals.budget = config_int(config, "flows.totalsMiB") << 20;
+	totals_advance(&collector->totals, collector->opened_ns + collector->offset_ns);
+
 	collector->stats = stats_new(config_enum(config, "flows.metricsContext"));
 	collector->socket_frontends = calloc(SOCKET_FRONTENDS, sizeof(struct socket_frontend));
 	if (!collector->stats || !collector->socket_frontends)
@@ -162,6 +200,7 @@ int collector_init(struct collector *collector, struct agent *agent)
 void collector_destroy(struct collector *collector)
 {
 	history_destroy(&collector->history);
+	totals_destroy(&collector->totals);
 	naming_close(collector->naming);
 	stats_free(collector->stats);
 	free(collector->socket_frontends);

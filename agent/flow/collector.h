@@ -2,16 +2,19 @@
 #pragma once
 
 #include "agent/core/agent.h"
+#include "lib/flow/aggregate/totals.h"
 #include "lib/flow/history/history.h"
 
 struct collector {
 	struct agent *agent;
 	struct flow_origin origin;
 	struct history history;
+	struct totals totals; /* its budget is 0 if none are kept */
 	struct naming *naming;
 	struct stats *stats;
 	struct socket_frontend *socket_frontends;
 	bool names_remote_pods;
+	struct ip_addr probe_addr; /* the last that turned out to be the first of a block */
 
 	uint64_t opened_ns;
 	uint64_t watermark_ns; /* on CLOCK_MONOTONIC: no future record will be older than this */

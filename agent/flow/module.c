@@ -38,6 +38,9 @@ static const struct config_key keys[] = {
 	{ "flows.historyMiB", CONFIG_INT, "2",
 	  .help = "Memory for recent flows. Each MiB holds about 4,000 records.", .min = 1,
 	  .max = 1024 },
+	{ "flows.totalsMiB", CONFIG_INT, "2",
+	  .help = "Most memory for a day's totals of each pair of workloads; 0 for none. It is used as pairs appear, and each MiB holds about 1,500.",
+	  .max = 16 },
 	{ "flows.reportInterval", CONFIG_DURATION, "10s",
 	  .help = "Time between records of a connection that stays busy; 0 for none.",
 	  .max = 24 * 3600 * 1000 },
@@ -140,6 +143,8 @@ static void flows_status(struct agent *agent, struct status *status)
 	cJSON_AddNumberToObject(fields, "capacity", (double)history->capacity);
 	cJSON_AddNumberToObject(fields, "seen", (double)history->next);
 	cJSON_AddNumberToObject(fields, "historySeconds", (double)span_ms / 1000);
+	cJSON_AddNumberToObject(fields, "totals", (double)flows->collector.totals.entries.count);
+	cJSON_AddNumberToObject(fields, "totalsBytes", (double)flows->collector.totals.size);
 	cJSON_AddNumberToObject(fields, "lostInKernel", (double)flows->collector.lost);
 	cJSON_AddNumberToObject(fields, "lostByReaders", (double)flows->readers.lost);
 	cJSON_AddNumberToObject(fields, "lostByExport", (double)exporter_lost(flows->exporter));

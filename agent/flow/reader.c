@@ -12,9 +12,11 @@
 
 #include "agent/core/api.h"
 #include "agent/core/reconciler.h"
+#include "agent/policy/reconcile.h"
 #include "lib/base/log.h"
 #include "lib/flow/filter/name_check.h"
 #include "lib/flow/filter/query.h"
+#include "lib/policy/evaluate.h"
 
 #define READERS_MAX 32
 #define HEARTBEAT_MS 250
@@ -34,6 +36,8 @@ struct reader {
 	struct query query;
 	struct parse_error error;
 	struct name_check name_check;
+	struct totals_list totals; /* those that are still to be sent */
+	bool has_totals;
 	enum reader_phase phase;
 	bool due;     /* it may have work to do */
 	bool blocked; /* until the client has taken all that was written */
@@ -51,6 +55,7 @@ static void reader_free(void *context)
 
 	LL_DELETE(reader->readers->list, reader);
 	name_check_destroy(&reader->name_check);
+	totals_list_clear(&reader->totals);
 	query_destroy(&reader->query);
 	free(reader);
 }
@@ -113,6 +118,75 @@ static void begin_sending(struct reader *reader)
 	}
 }
 
+/* They are copied at the moment that `end` is set, so that each record is counted exactly once. */
+static void begin_totals(struct reader *reader)
+{
+	struct collector *collector = reader->collector;
+
+	if (!reader->query.totals || !collector->totals.budget ||
+	    !filter_suits_totals(reader->query.filter))
+		return;
+	totals_advance(&collector->totals, collector_time_ns(collector));
+	reader->has_totals = totals_list(&collector->totals, &reader->totals) == 0 &&
+			     send_line(reader, totals_span_to_json(&reader->totals.span,
+								   collector->origin.node));
+	if (!reader->has_totals)
+		totals_list_clear(&reader->totals);
+}
+
+/*
+ * A pod may send before this node has heard of it. Where pods share their range with other
+ * machines, an address that still had no name at a later report is one of those.
+ */
+static bool has_unnamed_pod(const struct agent *agent, const struct total *total)
+{
+	const struct policy_settings *settings = policies_settings(agent->policies);
+	const struct flow *flow = &total->flow;
+	const struct ip_addr *addrs[] = { &flow->tuple.saddr, &flow->tuple.daddr };
+
+	for (size_t end = FLOW_SOURCE; end <= FLOW_DESTINATION; end++) {
+		struct ip_owner owner;
+
+		if (flow_name_kind(flow->names[end]) != NAME_WORLD)
+			continue;
+		owner = flow_end_at(agent->store, settings, addrs[end]).owner;
+		if (owner.pod ||
+		    (owner.unknown && !(settings->shared_pod_ranges && total->settled)))
+			return true;
+	}
+	return false;
+}
+
+static void send_total(struct reader *reader)
+{
+	const struct collector *collector = reader->collector;
+	struct total *total = &reader->totals.items[--reader->totals.count];
+
+	if (filter_matches(reader->query.filter, &total->flow, collector->origin.node)) {
+		total->unnamed_pod = has_unnamed_pod(collector->agent, total);
+		if (!send_line(reader, total_to_json(total, &collector->origin)))
+			reader->readers->lost++;
+	}
+	flow_release(&total->flow);
+	if (!reader->totals.count)
+		totals_list_clear(&reader->totals);
+}
+
+static void send_record(struct reader *reader, const struct flow *flow)
+{
+	bool counted = reader->has_totals && reader->cursor < reader->end;
+	cJSON *line;
+
+	if (counted && flow->event == EVENT_LOST)
+		return;
+	line = flow_to_json(flow, &reader->collector->origin, reader->cursor);
+	if (counted)
+		cJSON_AddTrueToObject(line, "in_totals");
+	if (!send_line(reader, line))
+		reader->readers->lost++;
+	reader->sent += flow->event != EVENT_LOST;
+}
+
 static void collect(struct reader *reader)
 {
 	struct collector *collector = reader->collector;
@@ -131,6 +205,7 @@ static void collect(struct reader *reader)
 		.node = collector->origin.node,
 		.local_pods_only = !collector->names_remote_pods,
 	};
+	begin_totals(reader);
 	reader->phase = READER_CHECKING;
 }
 
@@ -188,6 +263,12 @@ static void skip_forgotten(struct reader *reader)
 
 	if (!reader->query.follow && resume > reader->end)
 		resume = reader->end;
+
+	/* What the totals have counted is not lost. */
+	if (reader->has_totals && reader->cursor < reader->end) {
+		reader->cursor = resume < reader->end ? resume : reader->end;
+		return;
+	}
 	if (!send_line(reader, flow_loss_to_json("HUBBLE_RING_BUFFER", resume - reader->cursor,
 						 collector->origin.node, time_ns)))
 		return;
@@ -205,6 +286,10 @@ static bool send_next(struct reader *reader)
 	reader->blocked = api_stream_congested(reader->request);
 	if (reader->blocked)
 		return false;
+	if (reader->totals.count) {
+		send_total(reader);
+		return true;
+	}
 	if (is_finished(reader, flow)) {
 		api_stream_write(reader->request, end, strlen(end));
 		reader->phase = READER_ENDED;
@@ -216,11 +301,8 @@ static bool send_next(struct reader *reader)
 		skip_forgotten(reader);
 		return true;
 	}
-	if (query_matches(&reader->query, flow, collector->origin.node)) {
-		if (!send_line(reader, flow_to_json(flow, &collector->origin, reader->cursor)))
-			reader->readers->lost++;
-		reader->sent += flow->event != EVENT_LOST;
-	}
+	if (query_matches(&reader->query, flow, collector->origin.node))
+		send_record(reader, flow);
 	reader->cursor++;
 	return true;
 }

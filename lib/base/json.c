@@ -147,6 +147,13 @@ double json_number(const cJSON *json, const char *path, double fallback)
 	return json && cJSON_IsNumber(json) ? json->valuedouble : fallback;
 }
 
+uint64_t json_count(const cJSON *json, const char *path)
+{
+	double number = json_number(json, path, 0);
+
+	return number > 0 && number < 0x1p63 ? (uint64_t)number : 0;
+}
+
 bool json_bool(const cJSON *json, const char *path, bool fallback)
 {
 	json = json_get(json, path);

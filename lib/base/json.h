@@ -45,6 +45,9 @@ const char *json_string(const cJSON *json, const char *path, const char *fallbac
 double json_number(const cJSON *json, const char *path, double fallback);
 bool json_bool(const cJSON *json, const char *path, bool fallback);
 
+/* 0 unless the value is a number that fits. */
+uint64_t json_count(const cJSON *json, const char *path);
+
 /* Copies the value at `path`, if any, to `to` under its own key. False without memory. */
 bool json_copy_member(cJSON *to, const cJSON *from, const char *path);
 

@@ -15,6 +15,17 @@
 #define PATH_LIST_SEPARATOR ":"
 #endif
 
+/* The start of a command that shows a URL in the user's browser, and does not wait for it. */
+#if defined(_WIN32)
+#define BROWSER_COMMAND "rundll32", "url.dll,FileProtocolHandler"
+#elif defined(__APPLE__)
+#define BROWSER_COMMAND "open"
+#else
+#define BROWSER_COMMAND \
+	"sh", "-c",     \
+		"[ \"$DISPLAY$WAYLAND_DISPLAY\" ] && exec >/dev/null 2>&1 && { xdg-open \"$0\" & }"
+#endif
+
 /* The length of all but the last name, with the separator. 0 if the path is only a name. */
 static inline size_t path_folder_length(const char *path)
 {

@@ -23,7 +23,8 @@ static void respond(struct http_connection *connection, int refusal, void *conte
 {
 	AUTO(evbuffer_free) struct evbuffer *body = evbuffer_new();
 	struct evkeyvalq headers = { .tqh_last = &headers.tqh_first };
-	struct http_listener_reply reply = { HTTP_OK, "text/plain; charset=utf-8", body, &headers };
+	struct http_listener_reply reply = { HTTP_OK, "text/plain; charset=utf-8", body, &headers,
+					     &connection->head };
 	const char *method = refusal ? "" : connection->head.method;
 	const struct http_listener *listener = context;
 	struct evbuffer *out;

@@ -8,6 +8,7 @@
 
 #include "lib/base/util.h"
 
+struct http_head;
 struct http_listener;
 
 struct http_listener_reply {
@@ -15,6 +16,7 @@ struct http_listener_reply {
 	const char *content_type; /* starts as plain text */
 	struct evbuffer *body;
 	struct evkeyvalq *headers; /* for evhttp_add_header() */
+	const struct http_head *request;
 };
 
 typedef void http_listener_fn(const char *path, struct http_listener_reply *reply, void *context);

@@ -26,6 +26,10 @@ static int parse_header(char *line, struct http_head *head)
 		return 411;
 	if (strcasecmp(name, "Authorization") == 0)
 		head->authorization = line + strspn(line, " \t");
+	if (strcasecmp(name, "Host") == 0)
+		head->host = line + strspn(line, " \t");
+	if (strcasecmp(name, "Origin") == 0)
+		head->origin = line + strspn(line, " \t");
 	if (strcasecmp(name, "Content-Length") != 0)
 		return 0;
 
@@ -62,6 +66,7 @@ const char *http_reason(int code)
 		const char *reason;
 	} reasons[] = {
 		{ 200, "OK" },
+		{ 302, "Found" },
 		{ 400, "Bad Request" },
 		{ 403, "Forbidden" },
 		{ 404, "Not Found" },

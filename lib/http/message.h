@@ -1,4 +1,4 @@
-/* Parses the head of an HTTP/1.1 request. Of its headers, only two are kept. */
+/* Parses the head of an HTTP/1.1 request. Of its headers, only a few are kept. */
 #pragma once
 
 #include <stddef.h>
@@ -12,6 +12,7 @@ struct http_head {
 	const char *path;
 	char *query;		   /* still encoded; NULL if there is none */
 	const char *authorization; /* NULL if there is none */
+	const char *host, *origin; /* likewise */
 	uint64_t content_length;
 };
 

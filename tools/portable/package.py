@@ -40,7 +40,8 @@ def notices(sources: Path, zig: str, system: str) -> bytes:
     text = "kubectl-weft contains these libraries. It uses Mbed TLS under the Apache licence.\n"
     for title, licence in files.items():
         text += f"\n==== {title} ====\n\n{licence.read_text()}"
-    return text.encode()
+    layout = (sources.parents[1] / "gen/dagre-licences.txt").read_text()
+    return f"{text}\n{layout}".encode()
 
 
 def mode(name: str) -> int:

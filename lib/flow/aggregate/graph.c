@@ -37,6 +37,7 @@ struct connection {
 	size_t view_count;
 	uint64_t used_ns;
 	uint64_t reported[2]; /* the highest byte counts so far */
+	uint32_t reported_health[HEALTH_COUNTS];
 	struct amounts amounts;
 	struct amounts counted; /* how much of `amounts` is in the edge */
 	bool dropped;
@@ -44,17 +45,14 @@ struct connection {
 	struct hash_node node;
 };
 
-static bool is_outside(const struct flow_graph *graph, const struct flow_name *name)
-{
-	return graph->by_workload && flow_name_kind(name) == NAME_WORLD;
-}
-
 static void format_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
 		      const struct flow_name *name, const struct ip_addr *addr)
 {
 	enum name_kind kind = flow_name_kind(name);
 
-	if (kind == NAME_POD)
+	if (!name)
+		addr_format(id, addr);
+	else if (kind == NAME_POD)
 		snprintf(id, VERTEX_ID_SIZE, "%s/%s", name->namespace,
 			 graph->by_workload && *name->workload ? name->workload : name->name);
 	else if (kind == NAME_SERVICE)
@@ -64,25 +62,75 @@ static void format_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
 	else if (kind == NAME_HOST || kind == NAME_NODE)
 		snprintf(id, VERTEX_ID_SIZE, "node/%s", *name->name ? name->name : addr_text(addr));
 	else
-		snprintf(id, VERTEX_ID_SIZE, "%s", name ? name->name : addr_text(addr));
+		snprintf(id, VERTEX_ID_SIZE, "%s", name->name);
 }
 
-static struct vertex *vertex_of(struct flow_graph *graph, struct flow_name *name,
-				const struct ip_addr *addr, bool is_source)
+static bool is_api_server(const struct flow_graph *graph, const struct ip_addr *addr, __be16 port)
 {
-	char id[VERTEX_ID_SIZE];
-	struct vertex *vertex;
+	for (size_t i = 0; i < graph->api_server_count; i++)
+		if (graph->api_server[i].port == port &&
+		    addr_equal(&graph->api_server[i].addr, addr))
+			return true;
+	return false;
+}
 
+/* Its Service shows where it is, also for the clients that go there directly. */
+void graph_learn_api_server(struct flow_graph *graph, const struct flow *flow)
+{
+	const struct flow_name *service = flow->names[FLOW_SERVICE];
+	const struct tuple *tuple = &flow->tuple;
+
+	if (!service || flow->flags & FLOW_REPLY || strcmp(service->name, "kubernetes") != 0 ||
+	    strcmp(service->namespace, "default") != 0 ||
+	    is_api_server(graph, &tuple->daddr, tuple->dport) ||
+	    graph->api_server_count == GRAPH_API_ADDRESSES_MAX)
+		return;
+	graph->api_server[graph->api_server_count].addr = tuple->daddr;
+	graph->api_server[graph->api_server_count++].port = tuple->dport;
+}
+
+/* Returns the name for the vertex, which is NULL for a group. A reply is turned round. */
+static struct flow_name *choose_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
+				   const struct flow *flow, bool client, bool unnamed_pod)
+{
+	bool reply = flow->flags & FLOW_REPLY, sender = client != reply;
+	const struct ip_addr *addr = sender ? &flow->tuple.saddr : &flow->tuple.daddr;
+	struct flow_name *name = flow->names[sender ? FLOW_SOURCE : FLOW_DESTINATION];
+	const char *group = NULL;
+
+	if (!name && !client && !reply && addr_equal(addr, &flow->other.daddr))
+		name = flow->names[FLOW_SERVICE];
 	format_id(id, graph, name, addr);
-	vertex = hash_find_string(&graph->vertices, id);
-	if (is_outside(graph, name) &&
-	    ((is_source && !name) || (!vertex && graph->outside_count++ >= OUTSIDE_VERTICES_MAX))) {
-		snprintf(id, sizeof(id), is_source ? "outside clients" : "other destinations");
-		name = NULL;
-		vertex = hash_find_string(&graph->vertices, id);
-	}
+	if (!client && graph->by_workload &&
+	    is_api_server(graph, addr, sender ? flow->tuple.sport : flow->tuple.dport))
+		group = VERTEX_API_SERVER;
+	else if (!graph->by_workload || flow_name_kind(name) != NAME_WORLD)
+		return name;
+	else if (!name && unnamed_pod)
+		group = VERTEX_UNNAMED_PODS;
+	else if (!name && client)
+		group = "outside clients";
+	else if (graph->outside_count >= OUTSIDE_VERTICES_MAX &&
+		 !hash_find_string(&graph->vertices, id))
+		group = client ? "outside clients" : "other destinations";
+	if (group)
+		snprintf(id, VERTEX_ID_SIZE, "%s", group);
+	return group ? NULL : name;
+}
+
+void graph_vertex_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
+		     const struct flow *flow, bool client)
+{
+	choose_id(id, graph, flow, client, false);
+}
+
+static struct vertex *vertex_of(struct flow_graph *graph, const char *id, struct flow_name *name)
+{
+	struct vertex *vertex = hash_find_string(&graph->vertices, id);
+
 	if (vertex)
 		return vertex;
+	graph->outside_count += flow_name_kind(name) == NAME_WORLD;
 	vertex = calloc(1, sizeof(*vertex) + strlen(id) + 1);
 	if (!vertex)
 		return NULL;
@@ -96,31 +144,32 @@ static struct vertex *vertex_of(struct flow_graph *graph, struct flow_name *name
 	return vertex;
 }
 
-/* A reply is turned round, so that an edge always runs from client to server. */
 static struct edge_key key_of(struct flow_graph *graph, const struct flow *flow,
-			      enum edge_kind kind)
+			      enum edge_kind kind, bool unnamed_pod)
 {
 	bool reply = flow->flags & FLOW_REPLY;
 	const struct tuple *tuple = &flow->tuple;
-	struct flow_name *client = flow->names[reply ? FLOW_DESTINATION : FLOW_SOURCE];
-	struct flow_name *server = flow->names[reply ? FLOW_SOURCE : FLOW_DESTINATION];
 	struct edge_key key = { .proto = flow->proto, .kind = kind };
+	char id[VERTEX_ID_SIZE];
+	struct flow_name *name = choose_id(id, graph, flow, true, unnamed_pod);
 
-	if (kind == EDGE_DNS_FAILURE)
-		server = flow->names[FLOW_MESSAGE];
-	else if (!server && !reply && addr_equal(&tuple->daddr, &flow->other.daddr))
-		server = flow->names[FLOW_SERVICE];
-	key.source = vertex_of(graph, client, reply ? &tuple->daddr : &tuple->saddr, true);
-	key.destination = vertex_of(graph, server, reply ? &tuple->saddr : &tuple->daddr, false);
+	key.source = vertex_of(graph, id, name);
+	name = choose_id(id, graph, flow, false, unnamed_pod);
+	if (kind == EDGE_DNS_FAILURE) {
+		name = flow->names[FLOW_MESSAGE];
+		format_id(id, graph, name, &tuple->saddr);
+	}
+	key.destination = vertex_of(graph, id, name);
 	if (flow_has_ports(flow))
 		key.port = ntohs(reply ? tuple->sport : tuple->dport);
 	key.reason = kind == EDGE_DROPPED ? flow->reason : flow->dns_rcode;
 	return key;
 }
 
-static struct edge *edge_of(struct flow_graph *graph, const struct flow *flow, enum edge_kind kind)
+static struct edge *edge_of(struct flow_graph *graph, const struct flow *flow, enum edge_kind kind,
+			    bool unnamed_pod)
 {
-	struct edge_key key = key_of(graph, flow, kind);
+	struct edge_key key = key_of(graph, flow, kind, unnamed_pod);
 	struct edge *edge;
 
 	if (!key.source || !key.destination)
@@ -148,12 +197,21 @@ static struct edge *edge_of(struct flow_graph *graph, const struct flow *flow, e
 	return edge;
 }
 
+struct edge *graph_edge_of(struct flow_graph *graph, const struct flow *flow, bool unnamed_pod)
+{
+	enum edge_kind kind = flow->verdict == FLOW_AUDIT ? EDGE_AUDIT : EDGE_FORWARDED;
+
+	return edge_of(graph, flow, flow->event == EVENT_DROP ? EDGE_DROPPED : kind, unnamed_pod);
+}
+
 static void amounts_add(struct amounts *sum, const struct amounts *more, double factor)
 {
 	sum->connections += factor * more->connections;
 	sum->bytes[0] += factor * more->bytes[0];
 	sum->bytes[1] += factor * more->bytes[1];
 	sum->count += factor * more->count;
+	for (size_t i = 0; i < HEALTH_COUNTS; i++)
+		sum->health[i] += factor * more->health[i];
 }
 
 static void edge_add(const struct flow_graph *graph, struct edge *edge, const struct amounts *more,
@@ -233,6 +291,15 @@ static void take_totals(struct connection *connection, const struct flow *flow, 
 			share * (double)(flow->bytes[i] - connection->reported[i]);
 		connection->reported[i] = flow->bytes[i];
 	}
+	for (size_t i = 0; i < HEALTH_COUNTS; i++) {
+		uint32_t count = flow_health(flow, i);
+
+		if (count <= connection->reported_health[i])
+			continue;
+		connection->amounts.health[i] +=
+			(health_accrues(i) ? share : 1) * (count - connection->reported_health[i]);
+		connection->reported_health[i] = count;
+	}
 	connection->amounts.connections = 1;
 }
 
@@ -257,8 +324,7 @@ static int add_to_connection(struct flow_graph *graph, const struct flow *flow, 
 			connection->counted = due;
 		}
 		if (!connection->edge)
-			connection->edge =
-				edge_of(graph, flow, audited ? EDGE_AUDIT : EDGE_FORWARDED);
+			connection->edge = graph_edge_of(graph, flow, false);
 		if (!connection->edge)
 			return -ENOMEM;
 		if (!connection->edge->service)
@@ -277,7 +343,7 @@ static int add_to_connection(struct flow_graph *graph, const struct flow *flow, 
 
 static int add_one(struct flow_graph *graph, const struct flow *flow, enum edge_kind kind)
 {
-	struct edge *edge = edge_of(graph, flow, kind);
+	struct edge *edge = edge_of(graph, flow, kind, false);
 
 	if (!edge)
 		return -ENOMEM;
@@ -295,6 +361,7 @@ int graph_add(struct flow_graph *graph, const struct flow *flow, const char *nod
 	if (!graph->begin_ns || flow->time_ns < graph->begin_ns)
 		graph->begin_ns = flow->time_ns;
 	graph_advance(graph, flow->time_ns);
+	graph_learn_api_server(graph, flow);
 
 	if (flow->event == EVENT_DROP)
 		error = add_one(graph, flow, EDGE_DROPPED);
@@ -361,6 +428,7 @@ static void prune(struct flow_graph *graph, uint64_t limit_ns)
 		vertex_unref(graph, edge->key.destination);
 		flow_name_unref(edge->service);
 		flow_name_unref(edge->policies);
+		free(edge->views);
 		free(edge);
 	}
 }

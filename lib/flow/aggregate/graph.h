@@ -8,10 +8,14 @@
 #pragma once
 
 #include "lib/base/hash_index.h"
-#include "lib/flow/record/flow.h"
+#include "lib/flow/aggregate/totals.h"
 
 #define VERTEX_ID_SIZE 600
 #define GRAPH_WINDOW_S 30
+#define GRAPH_API_ADDRESSES_MAX 16
+
+#define VERTEX_API_SERVER "API server"
+#define VERTEX_UNNAMED_PODS "unnamed pods"
 
 /* A pod, a workload, a node, a Service without backends, or something outside. */
 struct vertex {
@@ -28,6 +32,7 @@ struct amounts {
 	double connections;
 	double bytes[2]; /* forward and reply */
 	double count;	 /* of dropped packets, or of failed DNS answers */
+	double health[HEALTH_COUNTS];
 };
 
 enum edge_kind {
@@ -47,12 +52,27 @@ struct edge_key {
 	uint8_t kind; /* enum edge_kind */
 };
 
+enum edge_view {
+	VIEW_CLIENT,
+	VIEW_SERVER,
+	VIEW_BETWEEN,
+	VIEW_COUNT,
+};
+
+/* What totals add to an edge. */
+struct edge_views {
+	double sums[VIEW_COUNT][4]; /* bytes, reply bytes, connections and the recent rate */
+	double bytes_per_second;    /* recently */
+	uint64_t last_ns;
+};
+
 struct edge {
 	struct edge_key key;
 	struct amounts total;
 	struct flow_name *service;
 	struct flow_name *policies; /* those that deny it */
 	struct amounts *seconds;    /* in a sliding graph, what each second added */
+	struct edge_views *views;   /* NULL unless totals were added */
 	uint64_t used_ns;
 	struct hash_node node;
 	struct edge *prev, *next;
@@ -70,6 +90,11 @@ struct flow_graph {
 	size_t outside_count; /* of vertices for addresses and names outside the cluster */
 	uint64_t begin_ns;    /* the time of the first record */
 	uint64_t end_ns;
+	struct {
+		struct ip_addr addr;
+		__be16 port;
+	} api_server[GRAPH_API_ADDRESSES_MAX];
+	size_t api_server_count;
 };
 
 void graph_destroy(struct flow_graph *graph);
@@ -85,6 +110,19 @@ double graph_seconds(const struct flow_graph *graph);
 
 /* False if its traffic has left the window, or has turned out to be drops. */
 bool edge_has_traffic(const struct edge *edge);
+
+/* The id of the vertex that the graph has, or would have, for the flow's client or server. */
+void graph_vertex_id(char id[VERTEX_ID_SIZE], const struct flow_graph *graph,
+		     const struct flow *flow, bool client);
+
+/* ---- graph_totals.c ---- */
+
+/* For a graph by workload, after its last record. Logs its failure. */
+int graph_add_totals(struct flow_graph *graph, const struct totals_list *list);
+
+/* These two in graph.c are for it. The edge is NULL without memory. */
+void graph_learn_api_server(struct flow_graph *graph, const struct flow *flow);
+struct edge *graph_edge_of(struct flow_graph *graph, const struct flow *flow, bool unnamed_pod);
 
 /* ---- graph_json.c ---- */
 

@@ -1,6 +1,8 @@
 /* The graph of traffic as JSON, which is also what the service map's page reads. */
 #include <math.h>
+#include <netinet/in.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "lib/base/addr.h"
 #include "lib/flow/aggregate/graph.h"
@@ -26,12 +28,34 @@ static void add_qualified(cJSON *to, const char *key, const char *namespace, con
 		cJSON_AddItemToArray(to, cJSON_CreateString(text));
 }
 
+static void add_health(cJSON *edge, const double health[HEALTH_COUNTS])
+{
+	static const char *const names[HEALTH_HANDSHAKE_US] = {
+		[HEALTH_RETRANSMITS] = "retransmits",
+		[HEALTH_REPLY_RETRANSMITS] = "replyRetransmits",
+		[HEALTH_ZERO_WINDOWS] = "zeroWindows",
+		[HEALTH_REPLY_ZERO_WINDOWS] = "replyZeroWindows",
+		[HEALTH_RESETS] = "resets",
+		[HEALTH_FAILED_CONNECTS] = "failedConnects",
+		[HEALTH_HANDSHAKES] = "handshakes",
+	};
+	cJSON *json = cJSON_AddObjectToObject(edge, "health");
+
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++)
+		cJSON_AddNumberToObject(json, names[i], fmax(0, round(health[i])));
+	if (health[HEALTH_HANDSHAKES] > 0.5)
+		cJSON_AddNumberToObject(
+			json, "handshakeSeconds",
+			round(health[HEALTH_HANDSHAKE_US] / health[HEALTH_HANDSHAKES]) / 1e6);
+}
+
 cJSON *edge_to_json(const struct edge *edge, double seconds)
 {
 	static const char *const verdicts[] = { "FORWARDED", "AUDIT", "DROPPED" };
 	const struct amounts *total = &edge->total;
 	const struct edge_key *key = &edge->key;
 	cJSON *json = cJSON_CreateObject(), *policies;
+	char time[FLOW_TIME_SIZE];
 
 	cJSON_AddStringToObject(json, "source", key->source->id);
 	if (key->kind == EDGE_DNS_FAILURE) {
@@ -43,6 +67,9 @@ cJSON *edge_to_json(const struct edge *edge, double seconds)
 	cJSON_AddStringToObject(json, "destination", key->destination->id);
 	cJSON_AddStringToObject(json, "port", edge_port_text(edge));
 	cJSON_AddStringToObject(json, "verdict", verdicts[key->kind]);
+	if (edge->views && edge->views->last_ns)
+		cJSON_AddStringToObject(json, "lastSeen",
+					flow_time_format(time, edge->views->last_ns));
 	if (edge->service)
 		add_qualified(json, "service", edge->service->namespace, edge->service->name);
 	policies = edge->policies ? cJSON_AddArrayToObject(json, "deniedBy") : NULL;
@@ -59,6 +86,11 @@ cJSON *edge_to_json(const struct edge *edge, double seconds)
 	cJSON_AddNumberToObject(json, "replyBytes", fmax(0, round(total->bytes[1])));
 	cJSON_AddNumberToObject(json, "bytesPerSecond",
 				fmax(0, round((total->bytes[0] + total->bytes[1]) / seconds)));
+	if (edge->views)
+		cJSON_AddNumberToObject(json, "recentBytesPerSecond",
+					edge->views->bytes_per_second);
+	if (key->proto == IPPROTO_TCP)
+		add_health(json, total->health);
 	return json;
 }
 
@@ -66,6 +98,10 @@ static const char *kind_of(const struct vertex *vertex)
 {
 	if (vertex->name && vertex->kind == NAME_POD)
 		return *vertex->name->workload_kind ? vertex->name->workload_kind : "Pod";
+	if (strcmp(vertex->id, VERTEX_API_SERVER) == 0)
+		return "ControlPlane";
+	if (strcmp(vertex->id, VERTEX_UNNAMED_PODS) == 0)
+		return "Pod";
 	if (vertex->kind == NAME_WORLD)
 		return "Outside";
 	return vertex->kind == NAME_SERVICE ? "Service" : "Node";

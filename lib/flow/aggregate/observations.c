@@ -63,6 +63,22 @@ static bool contradicts(const struct observed_peer *known, const struct observed
 	return peer_is_pods(known) && peer_is_pods(seen) && known->name->hash != seen->name->hash;
 }
 
+static struct observed_connection *add_connection(struct observations *observations,
+						  const struct flow *flow,
+						  struct observed_peer *const ends[2])
+{
+	struct observed_connection *connection = calloc(1, sizeof(*connection));
+
+	if (!connection || !array_push(observations->connections.items,
+				       observations->connections.count, connection)) {
+		free(connection);
+		return NULL;
+	}
+	*connection = (struct observed_connection){ .key = { flow->tuple, flow->proto },
+						    .ends = { ends[0], ends[1] } };
+	return connection;
+}
+
 static struct observed_connection *connection_of(struct observations *observations,
 						 const struct flow *flow,
 						 struct observed_peer *const ends[2])
@@ -71,19 +87,15 @@ static struct observed_connection *connection_of(struct observations *observatio
 	struct observed_connection *connection =
 		hash_find(&observations->by_tuple, &key, sizeof(key));
 
+	ends[0]->is_recent = ends[1]->is_recent = true;
 	if (connection && !contradicts(connection->ends[0], ends[0]) &&
 	    !contradicts(connection->ends[1], ends[1]))
 		return connection;
 	if (connection)
 		hash_remove(&observations->by_tuple, connection);
-	connection = calloc(1, sizeof(*connection));
-	if (!connection || !array_push(observations->connections.items,
-				       observations->connections.count, connection)) {
-		free(connection);
-		return NULL;
-	}
-	*connection = (struct observed_connection){ .key = key, .ends = { ends[0], ends[1] } };
-	hash_add(&observations->by_tuple, connection, node, key);
+	connection = add_connection(observations, flow, ends);
+	if (connection)
+		hash_add(&observations->by_tuple, connection, node, key);
 	return connection;
 }
 
@@ -152,7 +164,33 @@ int observations_add_api_server(struct observations *observations, const struct 
 		       : -ENOMEM;
 }
 
-int observations_add(struct observations *observations, const struct flow *flow)
+/*
+ * A total cannot be matched with the other node's drops connection by connection. So what the
+ * client's node let out to a pod counts only if it was answered, or the server's node delivered it.
+ */
+static void judge_total(struct observed_connection *connection, const struct total *total)
+{
+	const struct flow *flow = &total->flow;
+
+	if (flow->event == EVENT_DROP) {
+		if (flow->reason == DROP_POLICY_DENIED || flow->reason == DROP_POLICY_DENY)
+			connection->time_ns = total->packet_ns;
+		return;
+	}
+	connection->answered = total->answered_ns;
+	connection->failure = NULL;
+	if (!total->answered_ns && ((flow->proto == IPPROTO_TCP && total->settled) ||
+				    (!connection->local[1] && peer_is_pods(connection->ends[1]))))
+		connection->failure = "no answer";
+	else if (total->answered_ns && !connection->local[1])
+		connection->time_ns = total->answered_ns;
+	else
+		connection->time_ns = total->packet_ns;
+}
+
+/* `total` is NULL for a single record. */
+static int add(struct observations *observations, const struct flow *flow,
+	       const struct total *total)
 {
 	const struct flow_name *service = flow->names[FLOW_SERVICE];
 	struct observed_connection *connection = NULL;
@@ -164,16 +202,30 @@ int observations_add(struct observations *observations, const struct flow *flow)
 	ends[0] = peer_of(observations, flow->names[FLOW_SOURCE], &flow->tuple.saddr);
 	ends[1] = peer_of(observations, flow->names[FLOW_DESTINATION], &flow->tuple.daddr);
 	if (ends[0] && ends[1])
-		connection = connection_of(observations, flow, ends);
+		connection = total ? add_connection(observations, flow, ends)
+				   : connection_of(observations, flow, ends);
 	if (!connection)
 		return -ENOMEM;
 	update_connection(connection, flow, ends);
+	if (total)
+		judge_total(connection, total);
 
 	if (flow->event == EVENT_DROP || !service || strcmp(service->namespace, "default") != 0 ||
 	    strcmp(service->name, "kubernetes") != 0)
 		return 0;
 	return observations_add_api_server(observations, &flow->tuple.daddr,
 					   ntohs(flow->tuple.dport));
+}
+
+int observations_add(struct observations *observations, const struct flow *flow)
+{
+	return add(observations, flow, NULL);
+}
+
+/* A rule for an unnamed pod's address would admit whichever pod gets that address next. */
+int observations_add_total(struct observations *observations, const struct total *total)
+{
+	return total->unnamed_pod ? 0 : add(observations, &total->flow, total);
 }
 
 int peer_compare(const struct observed_peer *a, const struct observed_peer *b)
@@ -200,7 +252,12 @@ static int group_pods(struct observations *observations, struct workloads *workl
 	hash_for_each(struct observed_peer, peer, &observations->peers) {
 		if (!peer_is_pods(peer))
 			continue;
-		peer->workload = workloads_add_pod(workloads, peer->name);
+		peer->workload = workloads_find(workloads, peer->name);
+
+		/* The cluster's objects know better than a day-old pod which labels are in use. */
+		if (peer->workload && (!peer->must_exist ||
+				       (peer->workload->declared && !peer->workload->pods.count)))
+			peer->workload = workloads_add_pod(workloads, peer->name);
 		if (!peer->workload || !array_push(pods, count, peer))
 			return -ENOMEM;
 	}
@@ -226,6 +283,11 @@ static bool is_probe(const struct observations *observations,
 	return connection->from_node || (key.proto == IPPROTO_TCP && reverse && reverse->from_node);
 }
 
+static bool is_gone(const struct observed_peer *peer)
+{
+	return peer->must_exist && !peer->workload->declared;
+}
+
 static int add_links(struct observations *observations,
 		     const struct observed_connection *connection)
 {
@@ -233,12 +295,23 @@ static int add_links(struct observations *observations,
 		.from = connection->ends[0]->leader,
 		.to = connection->ends[1]->leader,
 		.failure = connection->passed && connection->answered ? NULL : connection->failure,
+		.time_ns = connection->time_ns,
 		.proto = connection->key.proto,
 		.port = ntohs(connection->key.tuple.dport),
 	};
 
-	link.from->is_subject |= connection->local[0] && peer_is_pods(link.from);
-	link.to->is_subject |= connection->local[1] && peer_is_pods(link.to);
+	for (size_t i = 0; i < 2; i++) {
+		const struct observed_peer *end = connection->ends[i];
+
+		end->leader->is_subject |=
+			connection->local[i] && peer_is_pods(end) && !is_gone(end);
+		if (is_gone(end)) {
+			link.failure = "one end no longer exists";
+			link.time_ns = 0;
+		}
+	}
+	if (!link.failure && !link.time_ns)
+		link.time_ns = UINT64_MAX;
 	if (link.proto != IPPROTO_TCP && link.proto != IPPROTO_UDP && link.proto != IPPROTO_SCTP) {
 		observations->portless_count += !link.failure;
 		return 0;
@@ -267,12 +340,15 @@ static int compare_ends(const struct observed_link *a, const struct observed_lin
 		       peer_compare(a->to, b->to) ?: a->port - b->port ?: a->proto - b->proto;
 }
 
-/* Among links with the same ends, one that worked comes first. */
+/*
+ * Among links with the same ends, one that worked comes first, unless only a total has it and a
+ * policy has denied it since.
+ */
 static int compare_links(const void *left, const void *right)
 {
 	const struct observed_link *a = left, *b = right;
 
-	return compare_ends(a, b) ?: strcmp(a->failure ?: "", b->failure ?: "");
+	return compare_ends(a, b) ?: ORDER(b->time_ns, a->time_ns) ?: strcmp(a->failure ?: "", b->failure ?: "");
 }
 
 int observations_make_links(struct observations *observations, struct workloads *workloads)

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "lib/flow/aggregate/workloads.h"
-#include "lib/flow/record/flow.h"
+#include "lib/flow/aggregate/totals.h"
 
 /* A pod or an address. Once the links are made, one pod of each workload stands for them all. */
 struct observed_peer {
@@ -15,6 +15,9 @@ struct observed_peer {
 	struct ip_addr addr;	/* unset for a pod */
 	bool was_a_pods;	/* some other record has a pod at this address */
 	bool is_subject;
+	bool is_recent;	 /* a record has it, and not only a total */
+	bool must_exist; /* set by the caller: its links count only if the cluster has its workload
+			  */
 
 	struct workload *workload;
 	struct observed_peer *leader; /* the pod that stands for the workload */
@@ -37,6 +40,7 @@ struct observed_connection {
 	bool is_dns;
 	struct flow_name *domain; /* under which the client looked the destination up */
 	const char *failure;
+	uint64_t time_ns; /* of a total: when it last worked or was denied; else 0 */
 	struct hash_node node;
 };
 
@@ -45,6 +49,7 @@ struct observed_link {
 	struct observed_peer *from, *to; /* `to` is NULL for the API server */
 	const char *failure; /* NULL if any of them worked, else a drop reason or "no answer" */
 	const char *domain;  /* with `by_name`: what a rule is to name in place of `to`; or NULL */
+	uint64_t time_ns;    /* among links with the same ends, the newest decides */
 	uint8_t proto;
 	uint16_t port;
 };
@@ -78,6 +83,7 @@ int peer_compare(const struct observed_peer *a, const struct observed_peer *b);
 
 /* These return 0 or -ENOMEM. */
 int observations_add(struct observations *observations, const struct flow *flow);
+int observations_add_total(struct observations *observations, const struct total *total);
 int observations_add_api_server(struct observations *observations, const struct ip_addr *addr,
 				uint16_t port);
 int observations_make_links(struct observations *observations, struct workloads *workloads);

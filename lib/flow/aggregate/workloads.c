@@ -94,7 +94,7 @@ static struct workload *find_or_add(struct workloads *workloads, const char *nam
 }
 
 /* Pods without a controller count as replicas of each other if their lasting labels are equal. */
-static struct workload *workload_of(struct workloads *workloads, const struct flow_name *pod)
+struct workload *workloads_find(struct workloads *workloads, const struct flow_name *pod)
 {
 	char labels[KEY_SIZE] = "";
 
@@ -130,7 +130,7 @@ static bool add_pod(struct workload *workload, struct flow_name *pod)
 
 struct workload *workloads_add_pod(struct workloads *workloads, struct flow_name *pod)
 {
-	struct workload *workload = workload_of(workloads, pod);
+	struct workload *workload = workloads_find(workloads, pod);
 
 	return workload && add_pod(workload, pod) ? workload : NULL;
 }
@@ -228,7 +228,7 @@ static bool add_object(struct workloads *workloads, int kind, const cJSON *json,
 		       const struct kube_pod *pod)
 {
 	AUTO(flow_name_unref) struct flow_name *name = name_with_all_labels(pod);
-	struct workload *workload = name ? workload_of(workloads, name) : NULL;
+	struct workload *workload = name ? workloads_find(workloads, name) : NULL;
 
 	if (workload && (kind == WORKLOAD_REPLICA_SET || kind == WORKLOAD_JOB))
 		workload = join_owner(workloads, workload, json);

@@ -28,6 +28,9 @@ struct workloads {
 int workloads_add_object(void *workloads, const struct manifest_document *object,
 			 struct parse_error *error);
 
+/* A pod's workload, which is not `declared` if no object has it. NULL without memory. */
+struct workload *workloads_find(struct workloads *workloads, const struct flow_name *pod);
+
 /* Adds a pod, after all the objects, and returns its workload. NULL without memory. */
 struct workload *workloads_add_pod(struct workloads *workloads, struct flow_name *pod);
 

@@ -184,6 +184,19 @@ bool filter_needs_node(const struct filter *filter)
 	return false;
 }
 
+bool filter_suits_totals(const struct filter *filter)
+{
+	static const char *const kinds[] = { "namespace",	 "all-namespaces",
+					     "workload",	 "verdict",
+					     "drop-reason-desc", "node-name",
+					     "node-label",	 NULL };
+
+	for (size_t i = 0; i < filter->count; i++)
+		if (flow_word_index(kinds, filter->terms[i].kind->name) < 0)
+			return false;
+	return true;
+}
+
 void filter_set_node(struct filter *filter, struct flow_name *labels)
 {
 	flow_name_unref(filter->node_labels);

@@ -62,6 +62,9 @@ bool filter_matches(const struct filter *filter, const struct flow *flow, const 
 /* Whether it tests the node's labels, which records do not hold. */
 bool filter_needs_node(const struct filter *filter);
 
+/* Whether it passes either all or none of the records that make up one of the day's totals. */
+bool filter_suits_totals(const struct filter *filter);
+
 /* Gives it those labels, in a name of kind NAME_POD. Takes over the reference. */
 void filter_set_node(struct filter *filter, struct flow_name *labels);
 

@@ -79,6 +79,7 @@ int query_set(struct query *query, const char *name, const char *value, struct p
 		query->follow = true;
 	else
 		return filter_add(query->filter, name, value, error);
+	query->totals |= strcmp(value, "totals") == 0;
 	return 0;
 }
 

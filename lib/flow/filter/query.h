@@ -21,6 +21,7 @@ struct query {
 	uint64_t until_ns;
 	bool all;
 	bool follow;
+	bool totals; /* the day's come first; an agent that has none ignores this */
 };
 
 /* Returns 0 or -ENOMEM. */

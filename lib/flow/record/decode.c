@@ -13,13 +13,6 @@
 #define LABELS_MAX 256
 #define POLICIES_MAX 64
 
-static uint64_t get_count(const cJSON *json, const char *path)
-{
-	double number = json_number(json, path, 0);
-
-	return number > 0 && number < 0x1p63 ? (uint64_t)number : 0;
-}
-
 static const char *text_of(const cJSON *item)
 {
 	return cJSON_IsString(item) ? item->valuestring : "";
@@ -125,7 +118,7 @@ static struct flow_name *read_policies(const cJSON *list)
 		if (spec.item_count == ARRAY_SIZE(items))
 			break;
 		rule = rules[spec.item_count / POLICY_ITEMS];
-		snprintf(rule, sizeof(rules[0]), "%u", (unsigned int)get_count(policy, "rule"));
+		snprintf(rule, sizeof(rules[0]), "%u", (unsigned int)json_count(policy, "rule"));
 		items[spec.item_count++] = json_string(policy, "kind", "");
 		items[spec.item_count++] = json_string(policy, "namespace", "");
 		items[spec.item_count++] = json_string(policy, "name", "");
@@ -172,17 +165,17 @@ static void read_dns(struct flow *flow, const cJSON *dns)
 			*data = (*data)->next;
 	}
 	flow->dns_type = dns_type_parse(text_of(first_of(dns, "qtypes")));
-	flow->dns_rcode = get_count(dns, "rcode");
-	flow->dns_ttl = get_count(dns, "ttl");
+	flow->dns_rcode = json_count(dns, "rcode");
+	flow->dns_ttl = json_count(dns, "ttl");
 	flow->names[FLOW_MESSAGE] = flow_name_new(&spec);
 }
 
 static void read_http(struct flow *flow, const cJSON *l7)
 {
 	flow->event = EVENT_HTTP;
-	flow->http_status = get_count(l7, "http.code");
+	flow->http_status = json_count(l7, "http.code");
 	/* Hubble writes 64-bit numbers as strings. */
-	flow->duration_ns = get_count(l7, "latency_ns")
+	flow->duration_ns = json_count(l7, "latency_ns")
 				    ?: strtoull(json_string(l7, "latency_ns", ""), NULL, 10);
 	flow->names[FLOW_MESSAGE] = flow_name_of_http(json_string(l7, "http.protocol", ""),
 						      json_string(l7, "http.method", ""),
@@ -195,11 +188,11 @@ static void read_transport(struct flow *flow, const cJSON *json)
 	const char *name = header && header->string ? header->string : "";
 
 	if (proto_parse(strcmp(name, "ICMPv4") == 0 ? "icmp" : name, &flow->proto) < 0)
-		flow->proto = get_count(json, "ip_protocol");
-	flow->tuple.sport = htons(get_count(header, "source_port"));
-	flow->tuple.dport = htons(get_count(header, "destination_port"));
-	flow->icmp_type = get_count(header, "type");
-	flow->icmp_code = get_count(header, "code");
+		flow->proto = json_count(json, "ip_protocol");
+	flow->tuple.sport = htons(json_count(header, "source_port"));
+	flow->tuple.dport = htons(json_count(header, "destination_port"));
+	flow->icmp_type = json_count(header, "type");
+	flow->icmp_code = json_count(header, "code");
 	for (size_t bit = 0; flow_tcp_flags[bit]; bit++)
 		if (json_bool(json_get(header, "flags"), flow_tcp_flags[bit], false))
 			flow->tcp_flags |= 1 << bit;
@@ -209,25 +202,25 @@ static void read_translation(struct flow *flow, const cJSON *nat)
 {
 	flow->other = flow->tuple;
 	if (addr_parse(json_string(nat, "source", ""), &flow->other.saddr) == 0)
-		flow->other.sport = htons(get_count(nat, "source_port"));
+		flow->other.sport = htons(json_count(nat, "source_port"));
 	if (addr_parse(json_string(nat, "original_destination", ""), &flow->other.daddr) == 0)
-		flow->other.dport = htons(get_count(nat, "original_destination_port"));
+		flow->other.dport = htons(json_count(nat, "original_destination_port"));
 }
 
 static void read_connection(struct flow *flow, const cJSON *connection)
 {
 	if (flow_time_parse(json_string(connection, "start_time", ""), &flow->start_ns) < 0)
 		flow->start_ns = 0;
-	flow->duration_ns = get_count(connection, "duration_us") * 1000;
-	flow->packets[0] = get_count(connection, "packets");
-	flow->bytes[0] = get_count(connection, "bytes");
-	flow->packets[1] = get_count(connection, "reply_packets");
-	flow->bytes[1] = get_count(connection, "reply_bytes");
-	flow->handshake_us = get_count(connection, "handshake_rtt_us");
-	flow->tcp[0].retransmits = get_count(connection, "retransmits");
-	flow->tcp[0].zero_windows = get_count(connection, "zero_windows");
-	flow->tcp[1].retransmits = get_count(connection, "reply_retransmits");
-	flow->tcp[1].zero_windows = get_count(connection, "reply_zero_windows");
+	flow->duration_ns = json_count(connection, "duration_us") * 1000;
+	flow->packets[0] = json_count(connection, "packets");
+	flow->bytes[0] = json_count(connection, "bytes");
+	flow->packets[1] = json_count(connection, "reply_packets");
+	flow->bytes[1] = json_count(connection, "reply_bytes");
+	flow->handshake_us = json_count(connection, "handshake_rtt_us");
+	flow->tcp[0].retransmits = json_count(connection, "retransmits");
+	flow->tcp[0].zero_windows = json_count(connection, "zero_windows");
+	flow->tcp[1].retransmits = json_count(connection, "reply_retransmits");
+	flow->tcp[1].zero_windows = json_count(connection, "reply_zero_windows");
 	flow->failure = get_word(connection, "failure", flow_failures, FAILURE_NONE);
 	flow->nearest = get_word(connection, "nearest_to", flow_nearest_ends, 0);
 	flow->reason = get_word(connection, "end", flow_ends, END_IDLE);

@@ -34,6 +34,7 @@ struct kube_object;
 struct flow_name {
 	uint32_t references;
 	uint32_t history_references; /* those among them from the agent's history */
+	uint32_t totals_references;  /* and from the day's totals */
 	uint32_t size;		     /* of the one allocation that holds all of it */
 	enum name_kind kind;
 	uint32_t hash; /* of kind, namespace and name */

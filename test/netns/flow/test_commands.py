@@ -10,7 +10,9 @@ import subprocess
 import pytest
 
 from flow_tools import offline, pod_end, record
+from map_tools import lines_under
 from weftlab import programs
+from weftlab.browser import Browser
 
 WEB, DB = pod_end("shop/web", app="web"), pod_end("data/db", app="db")
 REMOTE = {"node_name": "node2", "traffic_direction": "INGRESS"}
@@ -139,45 +141,36 @@ def many_workloads():
     return lines + [record(*call, 200, (next(ports), 22), **DENIED) for call in denials]
 
 
-def in_chromium(tmp_path, lines, script):
-    """Opens the map with no network, runs the script's body, and gives what that returns."""
-    probe = f"""<script>
-        const result = (() => {{ {script} }})();
-        document.body.replaceChildren(document.createElement("output"));
-        document.querySelector("output").textContent = JSON.stringify(result);
-    </script>"""
+@pytest.fixture(scope="module")
+def browser():
+    with Browser() as opened:
+        opened.resize(1920, 1200)
+        yield opened
+    assert opened.errors == []
+
+
+def open_map(browser, tmp_path, lines):
     page = tmp_path / "map.html"
-    page.write_text(offline("map", lines=lines).stdout + probe)
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
-    flags += [f"--user-data-dir={tmp_path}/profile", "--window-size=1920,1200", "--dump-dom"]
-    argv = ["unshare", "--net", "chromium", *flags, page.as_uri()]
-    dom = subprocess.run(argv, capture_output=True, text=True, timeout=180, check=True).stdout
-    return json.loads(html.unescape(re.search("<output>(.*)</output>", dom, re.DOTALL)[1]))
+    page.write_text(offline("map", lines=lines).stdout)
+    browser.open(page.as_uri())
 
 
-def test_a_map_of_a_hundred_workloads_can_be_read(tmp_path):
-    script = """
-        const all = selector => [...document.querySelectorAll(selector)];
-        const boxes = selector => all(selector).map(e => e.getBoundingClientRect().toJSON());
-        const inside = (point, card) => point.x > card.x + 2 && point.x < card.x + sizes.width - 2
-            && Math.abs(point.y - card.y) < sizes.height / 2;
-        const hidden = links.filter(link => Array.from({ length: 50 }, (_, i) =>
-            link.line.getPointAtLength(link.line.getTotalLength() * i / 49))
-            .some(point => cards.some(card => inside(point, card)))).length;
-        return { cards: boxes(".box"), names: boxes(".name"), frame: boxes("#map")[0], hidden,
-                 letter: parseFloat(getComputedStyle(all(".name")[0]).fontSize) * view.scale,
-                 denied: all(".link.DROPPED").length };
-    """
-    page = in_chromium(tmp_path, many_workloads(), script)
-    assert (len(page["cards"]), page["denied"], page["hidden"]) == (100, 4, 0)
-    assert page["letter"] >= 10
+def test_a_map_of_a_hundred_workloads_can_be_read(browser, tmp_path):
+    open_map(browser, tmp_path, many_workloads())
+    page = {
+        name: browser.texts(selector, "getBoundingClientRect().toJSON()")
+        for name, selector in (("cards", ".box"), ("names", ".name"), ("frame", "#map"))
+    }
+    assert (len(page["cards"]), len(browser.texts(".link.DROPPED"))) == (100, 4)
+    assert lines_under(browser, ".box") == lines_under(browser, ".label rect") == []
+    assert browser.run("sizes.font * view.scale") >= 10
 
     def within(inner, outer):
         return all(inner[side] >= outer[side] for side in ("left", "top")) and all(
             inner[side] <= outer[side] for side in ("right", "bottom")
         )
 
-    assert all(within(card, page["frame"]) for card in page["cards"])
+    assert all(within(card, page["frame"][0]) for card in page["cards"])
     assert all(map(within, page["names"], page["cards"]))
     for a, b in itertools.combinations(page["cards"], 2):
         assert abs(a["x"] - b["x"]) > a["width"] or abs(a["y"] - b["y"]) > a["height"]
@@ -191,27 +184,53 @@ SMALL = [
 ]
 
 
-def test_the_map_answers_the_pointer_and_keeps_names_as_text(tmp_path):
-    script = """
-        const ids = selector => [...document.querySelectorAll(selector)].map(e => e.ariaLabel);
-        const seen = { all: ids(".card"), labels: $("labels").textContent };
-        document.querySelector('[aria-label="data/db"]').dispatchEvent(new MouseEvent("click"));
-        Object.assign(seen, { panel: $("panel").textContent, lit: ids(".card.lit") });
-        $("search").value = "PROBE";
-        $("search").dispatchEvent(new Event("input"));
-        seen.found = ids(".card.lit");
-        $("only-denied").click();
-        return { ...seen, denied: ids(".card"), title: document.title,
-                 images: document.images.length,
-                 fetched: performance.getEntriesByType("resource").length };
-    """
-    page = in_chromium(tmp_path, SMALL, script)
-    assert page["all"] == [HOSTILE, "data/db", "lab/probe", "shop/web"]
-    assert (page["title"], page["images"], page["fetched"]) == ("Weft service map", 0, 0)
-    assert "80 · 2.0 kB/s" in page["labels"] and "5432 denied" in page["labels"]
-    assert "denied by data/wall" in page["panel"] and "via data/db" in page["panel"]
-    assert page["lit"] == ["data/db", "lab/probe", "shop/web"]
-    assert page["found"] == page["denied"] == ["data/db", "lab/probe"]
+def test_the_map_answers_the_pointer_and_keeps_names_as_text(browser, tmp_path):
+    def ids(selector):
+        return browser.texts(selector, "ariaLabel")
+
+    open_map(browser, tmp_path, SMALL)
+    assert sorted(ids(".card")) == [HOSTILE, "data/db", "lab/probe", "shop/web"]
+    assert {":80 · 2.0 kB/s", ":5432 denied"} <= set(browser.texts(".label"))
+    browser.click('[aria-label="data/db"]')
+    [panel] = browser.texts("#panel")
+    assert "denied by data/wall" in panel and "via data/db" in panel
+    assert sorted(ids(".card.lit")) == ["data/db", "lab/probe", "shop/web"]
+    browser.press("Escape", *"/PROBE")
+    assert sorted(ids(".card.lit")) == ["data/db", "lab/probe"]
+    browser.run("location.hash = 'verdict=DROPPED'")
+    browser.until("document.querySelectorAll('.link').length === 1 && !worker")
+    assert sorted(ids(".card")) == ["data/db", "lab/probe"]
+    assert browser.run("[document.title, document.images.length]") == ["Weft service map", 0]
+    assert {url.partition(":")[0] for url in browser.requests} <= {"file", "blob", "data"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_names_are_whole_and_no_label_lies_on_another_line(browser, tmp_path, seed):
+    dice, ports = random.Random(seed), itertools.count(1024)
+    names = [f"{'payments-reconciliation-' * dice.randrange(3)}{i}" for i in range(12)]
+    calls = [[pod_end(f"shop/{name}") for name in dice.sample(names, 2)] for _ in range(24)]
+    lines = [record(*call, 1, (next(ports), 80), sent=(1, 1)) for call in calls[:20]]
+    lines += [record(*call, 2, (next(ports), 22), **DENIED) for call in calls[16:]]
+    open_map(browser, tmp_path, lines)
+    assert set(browser.texts(".name")) == {end["workloads"][0]["name"] for c in calls for end in c}
+    assert len(browser.texts(".label.DROPPED")) == len(browser.texts(".link.DROPPED")) > 4
+    assert lines_under(browser, ".box") == lines_under(browser, ".label rect") == []
+
+
+def test_the_map_names_the_api_server_and_shows_tcps_trouble(browser, tmp_path):
+    service = {"destination_service": {"namespace": "default", "name": "kubernetes"}}
+    lossy = record(WEB, DB, 9, start=0, sent=(1000, 1000))
+    lossy["flow"]["connection"] |= {
+        "retransmits": 7,
+        "handshake_rtt_us": 1500,
+        "nearest_to": "BOTH",
+    }
+    lines = [record(WEB, {}, 0, (1, 443), **service), record(DB, {}, 1, (2, 443)), lossy]
+    open_map(browser, tmp_path, lines)
+    assert sorted(browser.texts(".name")) == ["API server", "db", "web"]
+    assert browser.texts(".label.troubled") == [":80 · 7 retransmits"]
+    browser.click(".label.troubled")
+    assert "handshake 1.5 ms" in browser.texts("#rows")[0]
 
 
 def test_graphviz_draws_the_dot():

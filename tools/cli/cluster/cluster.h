@@ -9,6 +9,9 @@ int cluster_forward(struct cli *cli);
 /* The same through any node, but preferably that of a pod, NAMESPACE/NAME. Readers may use it. */
 int cluster_forward_near(struct cli *cli, const char *pod);
 
+/* GETs a JSON object from the agent that cluster_forward_near() would ask. Logs its failure. */
+int cluster_get_near(struct cli *cli, const char *pod, const char *path, cJSON **reply);
+
 /* Finds the node of a pod, NAMESPACE/NAME. It logs nothing, and `error` says what failed. */
 int cluster_find_pod(struct remote *remote, const char *pod, struct remote_node **out,
 		     struct parse_error *error);

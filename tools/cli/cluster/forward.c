@@ -152,3 +152,21 @@ int cluster_forward_near(struct cli *cli, const char *pod)
 
 	return error ? error : forward(choose_node(remote, pod));
 }
+
+int cluster_get_near(struct cli *cli, const char *pod, const char *path, cJSON **reply)
+{
+	AUTO(remote_close) struct remote *remote = NULL;
+	int error = remote_open(&remote, cli, true);
+	struct remote_node *node;
+
+	if (error)
+		return error;
+	node = choose_node(remote, pod);
+	remote_add_argument(remote, "relay");
+	remote_add_argument(remote, path);
+	error = remote_exec_on(node);
+	if (error)
+		return error;
+	*reply = remote_json(node);
+	return *reply ? 0 : fail(-EIO, "%s: %s", node->name, remote_failure(node));
+}

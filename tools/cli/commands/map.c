@@ -2,53 +2,17 @@
 #include <math.h>
 #include <string.h>
 
-#include "lib/base/embed.h"
-#include "lib/flow/aggregate/graph.h"
-#include "tools/cli/flow/input.h"
+#include "tools/cli/map/page.h"
 
-EMBED(map_page, "tools/cli/commands/map/page.html");
-EMBED(map_style, "tools/cli/commands/map/style.css");
-EMBED(map_layout, "tools/cli/commands/map/layout.js");
-EMBED(map_view, "tools/cli/commands/map/view.js");
-
-static cJSON *map_to_json(struct flow_graph *graph, const struct flow_input *input)
-{
-	AUTO(cJSON_Delete) cJSON *map = cJSON_CreateObject();
-	char time[FLOW_TIME_SIZE];
-
-	if (graph->begin_ns) {
-		cJSON_AddStringToObject(map, "from", flow_time_format(time, graph->begin_ns));
-		cJSON_AddStringToObject(map, "to", flow_time_format(time, graph->end_ns));
-	}
-	cJSON_AddNumberToObject(map, "seconds", graph_seconds(graph));
-	cJSON_AddNumberToObject(map, "lostEvents", (double)input->lost);
-	cJSON_AddBoolToObject(map, "incomplete", input->incomplete || input->gap_count);
-	return graph_to_json(graph, map) ? take(map) : NULL;
-}
-
-/* ---- HTML ---- */
-
-/* With "<" escaped, no name can close the script element that holds the data. */
-static void print_data(const char *json)
-{
-	for (; *json; json++) {
-		if (*json == '<')
-			fputs("\\u003c", stdout);
-		else
-			putchar(*json);
-	}
-}
+#define TOTALS_BUDGET (256 << 20)
 
 static int print_html(const cJSON *map)
 {
-	AUTO(free) char *json = cJSON_PrintUnformatted(map);
+	AUTO(free) char *page = map_page(map, NULL);
 
-	if (!json)
+	if (!page)
 		return fail(-ENOMEM, "out of memory");
-	printf("%s<style>\n%s</style>\n<script type=\"application/json\" id=\"data\">", map_page,
-	       map_style);
-	print_data(json);
-	printf("</script>\n<script>\n%s\n%s</script>\n", map_layout, map_view);
+	fputs(page, stdout);
 	return 0;
 }
 
@@ -122,24 +86,45 @@ static int print_dot(const cJSON *map)
 	return 0;
 }
 
-static int on_record(const struct input_record *record, void *graph)
+struct drawing {
+	struct flow_graph graph;
+	struct totals totals;
+};
+
+static int on_record(const struct input_record *record, void *context)
 {
-	return graph_add(graph, &record->flow, record->node);
+	struct drawing *drawing = context;
+
+	return record->in_totals ? 0 : graph_add(&drawing->graph, &record->flow, record->node);
 }
 
-static int on_time(uint64_t time_ns, void *graph)
+static int on_time(uint64_t time_ns, void *context)
 {
-	graph_advance(graph, time_ns);
+	graph_advance(&((struct drawing *)context)->graph, time_ns);
+	return 0;
+}
+
+static int on_span(const struct totals_span *span, const char *node, void *context)
+{
+	totals_merge_span(&((struct drawing *)context)->totals, span);
+	return 0;
+}
+
+static int on_total(const struct total *total, const char *node, void *context)
+{
+	totals_merge(&((struct drawing *)context)->totals, total);
 	return 0;
 }
 
 static int map_run(struct cli *cli)
 {
-	struct flow_graph graph = { .by_workload = true };
-	struct flow_input input = { .default_range = "all",
+	struct drawing drawing = { .graph.by_workload = true, .totals.budget = TOTALS_BUDGET };
+	struct flow_input input = { .default_range = "all=totals",
 				    .on_record = on_record,
 				    .on_time = on_time,
-				    .context = &graph };
+				    .on_span = on_span,
+				    .on_total = on_total,
+				    .context = &drawing };
 	bool html = strcmp(cli->output, "html") == 0;
 	AUTO(cJSON_Delete) cJSON *map = NULL;
 	int result;
@@ -147,9 +132,10 @@ static int map_run(struct cli *cli)
 	if (html && isatty(STDOUT_FILENO))
 		return cli_usage_error(cli, "the map is a web page: add > map.html");
 	result = input_read(cli, &input);
-	if (!result && !(map = map_to_json(&graph, &input)))
-		result = fail(-ENOMEM, "out of memory");
-	graph_destroy(&graph);
+	if (!result && !(map = map_to_json(&drawing.graph, &drawing.totals, &input)))
+		result = -ENOMEM;
+	graph_destroy(&drawing.graph);
+	totals_destroy(&drawing.totals);
 	if (!result)
 		result = cli->json ? cli_print_json(map) : html ? print_html(map) : print_dot(map);
 	return !result && input.incomplete ? CLI_FAILED : result;
@@ -161,7 +147,7 @@ static const char *const outputs[] = { "html", "dot", "json", NULL };
 const struct command map_command = {
 	.name = "map",
 	.summary = "Draw which workloads talk to which, and what is denied",
-	.details = "With no range, all the flows that are still held are drawn.\n\n"
+	.details = "With no range, the agents' totals of the last day are drawn.\n\n"
 		   "  kubectl weft map --for 5m > map.html\n"
 		   "  weft map -n shop -o dot | dot -Tsvg > shop.svg",
 	.options = options,

@@ -9,7 +9,7 @@
 
 struct watched_node {
 	struct hash_node node;
-	uint64_t begin_ns; /* of its oldest record */
+	uint64_t begin_ns; /* since when all its traffic is known */
 	char name[];
 };
 
@@ -37,22 +37,46 @@ static int on_time(uint64_t time_ns, void *context)
 	return 0;
 }
 
+/* The node's traffic is known from this time on. */
+static int add_node(struct watch *watch, const char *name, uint64_t time_ns)
+{
+	struct watched_node *node = hash_find_string(&watch->nodes, name);
+
+	if (!node) {
+		node = calloc(1, sizeof(*node) + strlen(name) + 1);
+		if (!node)
+			return fail(-ENOMEM, "out of memory");
+		memcpy(node->name, name, strlen(name));
+		hash_add_string(&watch->nodes, node, node, name);
+	}
+	if (!node->begin_ns || time_ns < node->begin_ns)
+		node->begin_ns = time_ns;
+	add_time(watch, time_ns);
+	return 0;
+}
+
+/* Records that the totals have counted are used too, since they tell more about each connection. */
 static int on_record(const struct input_record *record, void *context)
 {
 	struct watch *watch = context;
-	struct watched_node *node = hash_find_string(&watch->nodes, record->node);
 
-	if (!node) {
-		node = calloc(1, sizeof(*node) + strlen(record->node) + 1);
-		if (!node)
-			return fail(-ENOMEM, "out of memory");
-		memcpy(node->name, record->node, strlen(record->node));
-		hash_add_string(&watch->nodes, node, node, name);
-	}
-	if (!node->begin_ns || record->flow.time_ns < node->begin_ns)
-		node->begin_ns = record->flow.time_ns;
-	add_time(watch, record->flow.time_ns);
 	if (observations_add(&watch->observations, &record->flow))
+		return fail(-ENOMEM, "out of memory");
+	return add_node(watch, record->node, record->flow.time_ns);
+}
+
+static int on_span(const struct totals_span *span, const char *node, void *watch)
+{
+	add_time(watch, span->from_ns);
+	add_time(watch, span->to_ns);
+	return add_node(watch, node, span->complete_ns);
+}
+
+static int on_total(const struct total *total, const char *node, void *context)
+{
+	struct watch *watch = context;
+
+	if (observations_add_total(&watch->observations, total))
 		return fail(-ENOMEM, "out of memory");
 	return 0;
 }
@@ -112,9 +136,12 @@ static bool saw_any_pod(const struct cli *cli, const struct observations *observ
 
 static int suggest(struct cli *cli, struct watch *watch, struct inventory *inventory)
 {
-	struct flow_input input = {
-		.default_range = "all", .on_record = on_record, .on_time = on_time, .context = watch
-	};
+	struct flow_input input = { .default_range = "all=totals",
+				    .on_record = on_record,
+				    .on_time = on_time,
+				    .on_span = on_span,
+				    .on_total = on_total,
+				    .context = watch };
 	int result = inventory_check_access(cli);
 
 	if (!result)
@@ -175,7 +202,7 @@ const struct command suggest_command = {
 	.name = "policy suggest",
 	.summary = "Write NetworkPolicies that allow only the traffic seen",
 	.details =
-		"With no range, all the flows that are still held are used. With no namespace, all\n"
+		"With no range, the agents' totals of the last day are used. With no namespace, all\n"
 		"but kube-system get policies.\n\n"
 		"  kubectl weft policy suggest -n shop --for 1h > policies.yaml",
 	.options = options,

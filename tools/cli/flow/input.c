@@ -130,7 +130,10 @@ static int keep_in_tail(struct reader *reader, const cJSON *line)
 static int on_flow(struct reader *reader, const cJSON *line, bool unfiltered)
 {
 	const cJSON *json = json_get(line, "flow") ?: line;
-	struct input_record record = { .node = json_string(json, "node_name", ""), .line = line };
+	struct input_record record = { .node = json_string(json, "node_name", ""),
+				       .line = line,
+				       .in_totals =
+					       !unfiltered && json_bool(line, "in_totals", false) };
 	int result = 0;
 
 	if (flow_from_json(&record.flow, json) < 0)
@@ -155,6 +158,26 @@ static int on_time(struct reader *reader, uint64_t time_ns)
 	return reader->input->on_time ? reader->input->on_time(time_ns, reader->input->context) : 0;
 }
 
+static int on_totals_line(struct reader *reader, const cJSON *line)
+{
+	struct flow_input *input = reader->input;
+	const char *node = json_string(line, "node_name", "");
+	struct totals_span span;
+	struct total total;
+	int result;
+
+	if (totals_span_from_json(&span, line) == 0) {
+		input->lost += span.lost;
+		return input->on_span(&span, node, input->context);
+	}
+	if (total_from_json(&total, line))
+		return fail(-EBADMSG, "the agent sent an unreadable total");
+	reader->matched = true;
+	result = input->on_total(&total, node, input->context);
+	flow_release(&total.flow);
+	return result;
+}
+
 static int on_agent_line(const cJSON *line, void *context)
 {
 	struct reader *reader = context;
@@ -162,6 +185,8 @@ static int on_agent_line(const cJSON *line, void *context)
 
 	if (interrupted)
 		return -EINTR;
+	if (reader->input->on_total && (json_get(line, "total") || json_get(line, "totals")))
+		return on_totals_line(reader, line);
 	if (json_get(line, "flow")) {
 		int result = on_flow(reader, line, false);
 
@@ -288,13 +313,14 @@ static void on_stream_event(const struct stream_event *event, void *context)
 static int read_cluster(struct reader *reader)
 {
 	AUTO(remote_close) struct remote *remote = NULL;
-	int result = remote_open(&remote, reader->cli, true);
+	struct remote *given = reader->input->remote;
+	int result = given ? 0 : remote_open(&remote, reader->cli, true);
 
 	reader->stream = (struct flow_stream){ .selection = &reader->selection,
 					       .on_line = on_agent_line,
 					       .on_event = on_stream_event,
 					       .context = reader };
-	return result ? result : flow_stream_run(&reader->stream, remote);
+	return result ? result : flow_stream_run(&reader->stream, given ? given : remote);
 }
 
 static int on_local_line(const cJSON *line, void *context)

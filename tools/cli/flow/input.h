@@ -5,13 +5,17 @@
  */
 #pragma once
 
+#include "lib/flow/aggregate/totals.h"
 #include "tools/cli/flow/options.h"
+
+struct remote;
 
 /* Valid during the callback. */
 struct input_record {
 	struct flow flow;
 	const char *node;
 	const cJSON *line; /* the JSON that it was read from */
+	bool in_totals;	   /* its node's totals have counted it */
 };
 
 #define INPUT_GAPS_MAX 20
@@ -26,7 +30,14 @@ struct flow_input {
 
 	/* Optional. While following, it is called a few times a second with the agents' time. */
 	int (*on_time)(uint64_t time_ns, void *context);
+
+	/* For a range that asks for totals. A node that has any sends their span first. */
+	int (*on_span)(const struct totals_span *span, const char *node, void *context);
+	int (*on_total)(const struct total *total, const char *node, void *context);
 	void *context;
+
+	/* With kubectl weft, the caller may open the nodes itself, to share their event loop. */
+	struct remote *remote;
 
 	bool quiet;	/* do not warn of lost events: the command shows them itself */
 	bool on_screen; /* nor of nodes that come and go */

@@ -129,16 +129,13 @@ static int find_namespaces(const struct observations *observations, const struct
 	return 0;
 }
 
-static int read_cluster(struct inventory *inventory, const struct cli *cli)
+int inventory_read_namespaces(struct inventory *inventory, const struct cli *cli,
+			      const char *const *namespaces, size_t count)
 {
 	AUTO(object_reader_close)
 	struct object_reader reader = { .visit = add_object, .context = inventory };
-	AUTO(free) const char **namespaces = NULL;
-	size_t count = 0;
-	int err = find_namespaces(inventory->observations, cli, &namespaces, &count);
+	int err = object_reader_open(&reader, cli);
 
-	if (!err)
-		err = object_reader_open(&reader, cli);
 	if (err)
 		return err;
 	for (size_t i = 0; namespaces && i < count; i++) {
@@ -160,19 +157,32 @@ static int read_cluster(struct inventory *inventory, const struct cli *cli)
 /* Exported flows may be read far from any cluster. */
 int inventory_read_cluster(struct inventory *inventory, const struct cli *cli)
 {
-	int err = read_cluster(inventory, cli);
+	AUTO(free) const char **namespaces = NULL;
+	size_t count = 0;
+	int err = find_namespaces(inventory->observations, cli, &namespaces, &count);
 
+	if (!err)
+		err = inventory_read_namespaces(inventory, cli, namespaces, count);
+
+	/* What a workload did before it was deleted must not open a door for its labels. */
+	hash_for_each(struct observed_peer, peer, &inventory->observations->peers)
+		peer->must_exist = peer_is_pods(peer) && !peer->is_recent &&
+				   inventory_has_listed(inventory, peer->name->namespace);
 	return cli_flag(cli, "input-file") ? 0 : err;
+}
+
+bool inventory_has_listed(const struct inventory *inventory, const char *namespace)
+{
+	return inventory->listed.count &&
+	       bsearch(&namespace, inventory->listed.items, inventory->listed.count,
+		       sizeof(*inventory->listed.items), compare_strings);
 }
 
 /* Files that lack a workload which had traffic are not the whole of its namespace. */
 bool inventory_covers(const struct inventory *inventory, const struct workload *workload)
 {
-	if (inventory->from_files)
-		return workload->declared;
-	return inventory->listed.count &&
-	       bsearch(&workload->namespace, inventory->listed.items, inventory->listed.count,
-		       sizeof(*inventory->listed.items), compare_strings);
+	return inventory->from_files ? workload->declared
+				     : inventory_has_listed(inventory, workload->namespace);
 }
 
 void inventory_destroy(struct inventory *inventory)

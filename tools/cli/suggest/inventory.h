@@ -23,6 +23,13 @@ int inventory_read_files(struct inventory *inventory, const struct cli *cli);
 /* Fails, before a long watch and not after it, if no policy could come of it. Logs that. */
 int inventory_check_access(const struct cli *cli);
 
+/* Lists these namespaces, which are sorted and must last. What cannot be listed gets a warning. */
+int inventory_read_namespaces(struct inventory *inventory, const struct cli *cli,
+			      const char *const *namespaces, size_t count);
+
+/* Whether that namespace of the cluster was read in full. */
+bool inventory_has_listed(const struct inventory *inventory, const char *namespace);
+
 /* Lists the namespaces that the observations touch. What cannot be listed gets a warning. */
 int inventory_read_cluster(struct inventory *inventory, const struct cli *cli);
 

@@ -1,0 +1,188 @@
+"""weft ui in Chromium, and the day's totals that it starts from."""
+
+import json
+import re
+import socket
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import yaml
+
+from flow_tools import QUICK_ENDS, flows, own, wait_until_known
+from map_tools import LivePage, link
+from traffic import blocked, http_get, probe, reaches, serve, transfer
+from weftlab import manifests, wait_for
+
+pytestmark = pytest.mark.lab(control="files", settings={**QUICK_ENDS, "flows.historyMiB": "1"})
+
+PODS = {"shop/web": "node1", "shop/cart": "node2", "data/db": "node2"}
+
+
+@pytest.fixture(scope="module")
+def page(lab):
+    for name, node in PODS.items():
+        pod = lab.add_pod(f"{name}-0", node, {"app": name.partition("/")[2]})
+        own(lab, pod, name.partition("/")[2])
+        wait_until_known(lab, pod)
+        serve(lab, pod, 80, 81, 5432)
+    transfer(lab, "shop/web-0", lab.address("shop/cart-0"), 80, 100_000)
+    reaches(lab, "shop/cart-0", lab.address("data/db-0"), 5432)
+    with LivePage(lab, "node2", "weft", "ui") as opened:
+        yield opened
+
+
+def edges(lab, node):
+    found = lab.weft(node, "map")["edges"]
+    return {(it["source"], it["destination"], it["port"], it["verdict"]): it for it in found}
+
+
+def test_only_the_token_from_this_origin_opens_the_page(lab, page):
+    url = urlsplit(page.url)
+
+    def status(path, **headers):
+        headers = {"Host": url.netloc, **headers}
+        return http_get(lab, "node2", "127.0.0.1", url.port, path, headers, timeout=30)[0]
+
+    wrong = url.path[:-2] + ("1/" if url.path[-2] == "0" else "0/")
+    assert re.fullmatch("/[0-9a-f]{32}/", url.path)
+    assert status(url.path) == status(f"{url.path}map", Origin=f"http://{url.netloc}") == 200
+    assert [status(path) for path in ("/", "/map", wrong, f"{wrong}map", "/" * 34)] == [403] * 5
+    assert status(url.path, Host=f"example.com:{url.port}") == 403
+    assert status(f"{url.path}map", Origin="http://127.0.0.1:1") == 403
+    assert status(f"{url.path}v1/status") == 404
+    assert not probe(lab, "node2", lab.address("node2"), url.port)
+    head = lab.run("node2", "curl", "-sI", page.url).stdout
+    assert "default-src 'none'; script-src 'nonce-" in head and "unsafe" not in head
+    assert " 405 " in lab.run("node2", "curl", "-si", "-XPOST", page.url).stdout
+
+
+def test_new_traffic_appears_and_moves_nothing(lab, page):
+    page.open(page.url)
+    page.shows("#heard", "Hearing 1 of 1 node")
+    before = page.places()
+    assert sorted(before) == sorted(PODS)
+
+    page.press("p")
+    reaches(lab, lab.add_pod("ops/probe", "node2"), lab.address("data/db-0"), 81)
+    wait_for(lambda: "ops/probe" in page.run("fetch('map').then(r => r.text())"), "the new edge")
+    page.run("new Promise(done => setTimeout(done, 1.2 * POLL_MS))")
+    assert page.places() == before and "paused=1" in page.run("location.hash")
+    page.press("p")
+    page.shows(link("ops/probe", "data/db"))
+    assert {name: box for name, box in page.places().items() if name in before} == before
+
+
+def test_the_keyboard_selects_and_the_url_keeps_the_view(lab, page):
+    page.open(f"{page.url}#namespace=shop&theme=dark")
+    assert sorted(page.places()) == sorted(PODS)
+    for _ in range(20):
+        if not page.run("document.activeElement.matches('.card')"):
+            page.press("Tab")
+    page.press("ArrowLeft", "ArrowLeft", "ArrowRight", "Enter")
+    page.shows("#title", "cart")
+    page.press("Tab", "Enter")
+    state = {"from": "shop/web", "to": "shop/cart", "edge": "FORWARDED", "port": "80/TCP"}
+    state |= {"namespace": "shop", "theme": "dark"}
+    assert dict(parse_qsl(page.run("location.hash")[1:])) == state
+
+    page.open(page.run("location.href"))
+    page.shows("caption", "from shop/web to shop/cart")
+    page.shows("#rows", "1 connection, 2")
+    assert set(page.texts("td:nth-child(5)")) == {"shop/cart-0:80"}
+    assert page.run("getComputedStyle(document.body).colorScheme") == "dark"
+    page.press("Escape")
+    page.shows("td", "data/db-0:5432")
+
+
+def policy_for(page, source, destination):
+    page.open(f"{page.url}#verdict=DROPPED&search={source}")
+    page.shows(link(source, destination, "dropped"))
+    page.run(f"document.querySelector({json.dumps(link(source, destination, 'dropped'))}).focus()")
+    page.press("Enter")
+    page.shows("#policy, #obstacle")
+    return "".join(page.texts("#policy"))
+
+
+def isolate(lab, *policies):
+    lab.apply(list(policies))
+    wait_for(lambda: not probe(lab, "shop/web-0", lab.address("data/db-0"), 80, timeout=0.2), "it")
+
+
+def test_a_denied_edge_gets_the_smallest_policy_that_allows_it(lab, page):
+    db = lab.address("data/db-0")
+    isolate(lab, manifests.network_policy("data/wall", podSelector={}, policyTypes=["Ingress"]))
+    text = policy_for(page, "shop/web", "data/db")
+    assert "isolated, and not allowed, by data/wall" in page.texts("#explanation")[0]
+    page.call(
+        "Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"]
+    )
+    page.click("#copy")
+    page.shows("#copy", "Copied")
+    assert page.run("navigator.clipboard.readText()") == text
+
+    lab.apply(yaml.safe_load(text))
+    reaches(lab, "shop/web-0", db, 80)
+    page.click("#again")
+    page.shows("#answer", "policy allows this now")
+    assert not probe(lab, "shop/web-0", db, 81, timeout=0.3)
+    assert not probe(lab, "shop/cart-0", db, 80, timeout=0.3)
+
+
+@pytest.mark.parametrize("tier", ["Baseline", "Admin"])
+def test_a_cluster_wide_denial_is_answered_in_its_tier_or_not_at_all(lab, page, tier):
+    shop = {"namespaces": {"matchLabels": {"kubernetes.io/metadata.name": "shop"}}}
+    data = {"namespaces": {"matchLabels": {"kubernetes.io/metadata.name": "data"}}}
+    rule = {"action": "Deny", "from": [shop]}
+    spec = {"tier": tier, "priority": 10, "subject": data, "ingress": [rule]}
+    kind = {"apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy"}
+    isolate(lab, {**kind, "metadata": {"name": "guard"}, "spec": spec})
+    text = policy_for(page, "shop/web", "data/db")
+    if tier == "Admin":
+        assert text == "" and "A rule of guard denies this" in page.texts("#obstacle")[0]
+        return
+    lab.apply(yaml.safe_load(text))
+    reaches(lab, "shop/web-0", lab.address("data/db-0"), 80)
+    reaches(lab, "node1", lab.address("data/db-0"), 81)
+    assert not probe(lab, "shop/cart-0", lab.address("data/db-0"), 80, timeout=0.3)
+
+
+def test_the_doctors_pings_are_no_traffic(lab, page):
+    assert "ok       peers" in lab.run("node1", "weft", "doctor", check=False).stdout
+    assert [key for node in lab.nodes for key in edges(lab, node) if key[2] == "ICMP"] == []
+
+
+def test_the_map_and_suggestions_outlast_the_history(lab, page):
+    web, db = lab.address("shop/web-0"), lab.address("data/db-0")
+    reaches(lab, "shop/web-0", db, 5432)
+    wait_for(lambda: flows(lab, "node2", "--port", "5432", "--pod", "shop/web", "-t", "end"), "end")
+    lab.apply(manifests.network_policy("data/wall", podSelector={}, policyTypes=["Ingress"]))
+    blocked(lab, "shop/web-0", db, 5432, timeout=0.3)
+
+    def flood():
+        for _ in range(500):
+            with lab.socket("shop/cart-0", type=socket.SOCK_DGRAM) as sender:
+                sender.sendto(b"", (web, 81))
+        return not flows(lab, "node2", "--protocol", "tcp")
+
+    wait_for(flood, "the history to be overwritten", 60)
+    edge = edges(lab, "node2")["shop/web", "shop/cart", "80/TCP", "FORWARDED"]
+    assert edge["connections"] == 1 and 100_000 < edge["bytes"] < 110_000
+    assert edge["health"]["failedConnects"] == 0
+
+    text = lab.run("node2", "weft", "policy", "suggest", "--guess-selectors").stdout
+    policies = {item["metadata"]["name"]: item["spec"] for item in yaml.safe_load_all(text)}
+    [rule] = policies["cart-observed"]["ingress"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": {"app": "web"}}}]
+    assert "Deployment shop/web -> Deployment data/db 5432/TCP: POLICY_DENIED" in text
+    assert "Allows only what was seen in " in text
+
+
+def test_the_page_outlasts_its_agent(lab, page):
+    page.open(page.url)
+    lab.agents.stop("node2")
+    page.shows("#heard", "Hearing 0 of 1 node")
+    lab.agents.start("node2")
+    page.shows("#nodes", "its agent restarted")
+    reaches(lab, "data/db-0", lab.address("shop/cart-0"), 81)
+    page.shows(link("data/db", "shop/cart"))
+    page.shows(link("shop/web", "shop/cart"))
