@@ -53,6 +53,22 @@ static cJSON *ensure_entry(cJSON *plugins)
 	return NULL;
 }
 
+/*
+ * Given a pod's limits, the bandwidth plugin fails the ADD, because it wants the veth's ingress
+ * qdisc. Without the capability it does nothing, but its DEL still removes what it made earlier.
+ */
+static void disarm_bandwidth(const cJSON *plugins)
+{
+	const cJSON *plugin;
+
+	cJSON_ArrayForEach(plugin, plugins) {
+		if (strcmp(json_string(plugin, "type", ""), "bandwidth") == 0)
+			cJSON_DeleteItemFromObjectCaseSensitive(
+				cJSON_GetObjectItemCaseSensitive(plugin, "capabilities"),
+				"bandwidth");
+	}
+}
+
 cJSON *conflist_merge(const cJSON *current, const char *socket_path)
 {
 	AUTO(cJSON_Delete)
@@ -68,5 +84,6 @@ cJSON *conflist_merge(const cJSON *current, const char *socket_path)
 	if (!set(entry, "socket", cJSON_CreateString(socket_path)) ||
 	    !set(capabilities, "portMappings", cJSON_CreateTrue()))
 		return NULL;
+	disarm_bandwidth(cJSON_GetObjectItemCaseSensitive(list, "plugins"));
 	return take(list);
 }

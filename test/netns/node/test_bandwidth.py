@@ -174,6 +174,27 @@ def test_limits_outlive_the_agent_and_a_handover_and_can_be_turned_off(lab, pod)
 
 
 @pytest.mark.slow
+def test_a_chained_bandwidth_plugin_is_given_no_limits_and_weft_enforces_them(lab, pod):
+    lab.run("node1", "cp", "/usr/lib/cni/bandwidth", "/opt/cni/bin")
+    (path,) = lab.path("node1", "/etc/cni/net.d").glob("*.conflist")
+    original = path.read_text()
+    lab.defer(lambda: path.write_text(original))
+    conflist = json.loads(original)
+    conflist["plugins"].append({"type": "bandwidth", "capabilities": {"bandwidth": True}})
+    path.write_text(json.dumps(conflist))
+    wait_for(lambda: lab.runtime.plugins("node1")[1]["capabilities"] == {}, "the edit", 60)
+    chained = lab.add_pod("net/chained", "node1", annotations=BOTH)
+    assert_limited(lab, "net/far", chained)
+
+    # This is what the runtime would otherwise have done.
+    rates = {"egressRate": MBIT * 10**6, "egressBurst": 10**6}
+    config = lab.runtime.plugins("node1")[1] | {"runtimeConfig": {"bandwidth": rates}}
+    config["prevResult"] = chained.result
+    done = lab.runtime.call("node1", "ADD", chained.container_id, chained.netns, config=config)
+    assert "create ingress qdisc: file exists" in done.stdout
+
+
+@pytest.mark.slow
 def test_vnet_addresses_events_a_full_table_and_uninstall(make_lab):
     lab = make_lab(control="api", ipam="vnet", settings={"tables.shapers": 2})
     pod = lab.add_pod("net/limited", "node1", annotations=BOTH)
@@ -184,6 +205,10 @@ def test_vnet_addresses_events_a_full_table_and_uninstall(make_lab):
     lab.add_pod("net/more", "node1", annotations=BOTH)
     assert "table is full" in wait_for_event(lab, "BandwidthNotEnforced", "more")
     assert "net/more" in problems(lab, "node1")
+    assert "net/more" in lab.run("node1", "weft", "doctor", check=False).stdout
+    metrics = lab.metrics("node1")
+    assert metrics.value("weft_bandwidth_limits") == 2
+    assert metrics.value("weft_bandwidth_failed_pods") == 1
     lab.stop_agent("node1")
     lab.run("node1", "weft", "uninstall", "--disconnect-pods")
     assert not queues(lab)

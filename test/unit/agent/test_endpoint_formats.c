@@ -151,6 +151,9 @@ static void the_conflist_keeps_what_others_put_in_it(void **state)
 		{ "{'name': 3, 'plugins': 'x'}", "{" HEAD ", 'plugins': [" WEFT_ENTRY "]}" },
 		{ "{" HEAD ", 'plugins': [{'type': 'istio-cni', 'x': [1]}]}",
 		  "{" HEAD ", 'plugins': [" WEFT_ENTRY ", {'type': 'istio-cni', 'x': [1]}]}" },
+		{ "{'plugins': [{'type': 'bandwidth', 'capabilities': {'bandwidth': true}}]}",
+		  "{" HEAD ", 'plugins': [" WEFT_ENTRY
+		  ", {'type': 'bandwidth', 'capabilities': {}}]}" },
 		{ "{'cniVersion': '1.1.0', 'name': 'n', 'disableCheck': true, 'plugins': [{'type': 'a'}, "
 		  "{'type': 'weft-cni', 'socket': '/old', 'capabilities': {'mac': true}}]}",
 		  "{'cniVersion': '1.1.0', 'name': 'n', 'disableCheck': true, 'plugins': [{'type': 'a'}, "
