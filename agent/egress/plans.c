@@ -209,6 +209,8 @@ static int compare_exits(const void *a, const void *b)
 static void list_exits(const struct egress *egress, const struct egress_plan *plan,
 		       struct exit_list *list)
 {
+	size_t first = list->count;
+
 	for (size_t i = 0; i < plan->candidates.count; i++) {
 		const struct egress_candidate *each = &plan->candidates.items[i];
 		struct exit_entry entry = { .key = { plan->id, candidate_address(egress, each) } };
@@ -219,6 +221,14 @@ static void list_exits(const struct egress *egress, const struct egress_plan *pl
 		if (local ? plan->serves : plan->probes[i].missed_alone < PROBES_MISSED_MAX)
 			must(array_push(list->items, list->count, entry));
 	}
+	if (list->count == first)
+		return;
+	/* A node that several entries select is in the ring once. */
+	list->count = first + array_sort_unique_items(list->items + first, list->count - first,
+						      sizeof(*list->items), compare_exits);
+	for (size_t i = first; i < list->count; i++)
+		list->items[i].value.next =
+			list->items[i + 1 < list->count ? i + 1 : first].key.gateway;
 }
 
 static int prune_exit(const void *key, const void *value, void *context)
@@ -246,7 +256,8 @@ int exits_write(struct egress *egress)
 		struct egress_exit held;
 
 		if (table_get(list.datapath, TABLE_EXITS, &entry->key, &held) ||
-		    memcmp(&held, &entry->value, sizeof(held)) != 0)
+		    memcmp(&held, &entry->value, offsetof(struct egress_exit, unanswered_since)) !=
+			    0)
 			err = table_put(list.datapath, TABLE_EXITS, &entry->key, &entry->value);
 	}
 	free(list.items);

@@ -10,6 +10,10 @@
 #include "bpf/net/next_hop.h"
 #include "bpf/policy/policy.h"
 
+/* In units of 2^20 ns. It is a little less than the second after which TCP repeats a SYN. */
+#define GATEWAY_PATIENCE 850
+#define GATEWAYS_TRIED 8
+
 WEFT_INLINE bool is_other_node(__be32 tunnel_addr)
 {
 	struct ip_addr addr = addr_from_v4(tunnel_addr);
@@ -63,6 +67,51 @@ SUBPROG weft_egress_take_exit(__u32 id)
 	return 0;
 }
 
+WEFT_INLINE __u32 gateway_clock(void)
+{
+	return bpf_ktime_get_coarse_ns() >> 20 | 1;
+}
+
+/* While the agent runs, the answers to its probes keep a working gateway from this. */
+WEFT_INLINE bool gateway_is_silent(const struct egress_exit *exit)
+{
+	__u32 since = exit->unanswered_since;
+
+	return since && gateway_clock() - since > GATEWAY_PATIENCE;
+}
+
+WEFT_INLINE void gateway_note_reply(__u32 id, __be32 gateway)
+{
+	struct egress_exit *exit = egress_exit_find(id, gateway);
+
+	if (exit && exit->unanswered_since)
+		exit->unanswered_since = 0;
+}
+
+/*
+ * The gateway for a new flow: the agent's choice, or else the next that is not silent. If all are,
+ * the destinations may be at fault, so flows try them at random until one gets a reply.
+ */
+SUBPROG weft_egress_pick(__u32 id, __be32 gateway)
+{
+	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
+	__u32 steps = GATEWAYS_TRIED + bpf_get_prandom_u32() % GATEWAYS_TRIED;
+
+	for (__u32 i = 0; node && i < steps; i++) {
+		struct egress_exit *exit = egress_exit_find(id, gateway);
+
+		if (!exit || gateway == node->addr[FAMILY_V4].word[3])
+			break;
+		if (!gateway_is_silent(exit)) {
+			if (!exit->unanswered_since)
+				exit->unanswered_since = gateway_clock();
+			break;
+		}
+		gateway = exit->next;
+	}
+	return gateway;
+}
+
 /*
  * Routes a local pod's flow to its gateway, which may be this node. OUTCOME_PASS means that no
  * policy applies. An existing connection stays with its gateway for as long as weft_exits has that.
@@ -71,6 +120,7 @@ SUBPROG weft_egress_choose(void)
 {
 	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
 	struct packet *pkt = packet_state();
+	const struct egress_exit *held = NULL;
 	struct egress_choice choice;
 	struct conn_value *orig;
 
@@ -85,8 +135,10 @@ SUBPROG weft_egress_choose(void)
 	if (!choice.gateway || pkt->flow.client.flags & ENDPOINT_EGRESS_CLOSED)
 		return DROP_NO_EGRESS_GATEWAY;
 
-	if (!(orig->flags & CONN_EGRESS_GATEWAY) || !egress_exit_find(choice.id, orig->peer))
-		orig->peer = choice.gateway;
+	if (orig->flags & CONN_EGRESS_GATEWAY)
+		held = egress_exit_find(choice.id, orig->peer);
+	if (!held || (is_syn(&pkt->head) && gateway_is_silent(held)))
+		orig->peer = weft_egress_pick(choice.id, choice.gateway);
 	orig->flags |= CONN_EGRESS_GATEWAY;
 	pkt->flow.reply.peer = orig->peer;
 	if (orig->peer == node->addr[FAMILY_V4].word[3])
@@ -167,6 +219,9 @@ SUBPROG weft_egress_check_hop(const struct conn_value *conn)
 				       is_other_node(pkt->outer_source)
 			       ? OUTCOME_ABSENT
 			       : DROP_TUNNEL_SOURCE_MISMATCH;
+	if (conn->flags & CONN_REPLY)
+		gateway_note_reply(egress_choice_find(conn->ifindex, &pkt->head.key.tuple.saddr).id,
+				   conn->peer);
 	/* A replayed fragment has lost its id. */
 	if (conn->flags & CONN_REPLY || !pkt->egress_id)
 		return 0;
@@ -216,6 +271,7 @@ SUBPROG weft_egress_probe(struct __sk_buff *skb)
 		pkt->egress_id = id;
 		pkt->conn.flags = CONN_EGRESS_GATEWAY | CONN_FROM_NODE;
 	} else if (pkt->egress_id == EGRESS_ID_REPLY) {
+		gateway_note_reply(id, there->word[3]);
 		/* A strict rp_filter accepts another node's address only on the uplink. */
 		pkt->conn.ifindex = node->uplink[0].ifindex;
 		return 0;

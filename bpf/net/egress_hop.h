@@ -18,7 +18,7 @@ WEFT_INLINE struct egress_choice egress_choice_find(__u32 pod_ifindex, const str
 	return choice ? *choice : (struct egress_choice){};
 }
 
-WEFT_INLINE const struct egress_exit *egress_exit_find(__u32 id, __be32 gateway)
+WEFT_INLINE struct egress_exit *egress_exit_find(__u32 id, __be32 gateway)
 {
 	struct egress_choice key = { id, gateway };
 

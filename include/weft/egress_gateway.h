@@ -44,9 +44,13 @@ ASSERT_SIZE(egress_choice, 8);
 
 /* ---- weft_exits: the gateways that a policy's connections may go on using ---- */
 
-/* It is all zeroes unless the gateway is this node. */
 struct egress_exit {
+	/* These two are zeroes unless the gateway is this node. */
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it cannot serve */
 	__u32 ifindex;			   /* 0 for whichever uplink the routes choose */
+
+	/* With these, new flows leave a dead gateway even while this node's agent is down. */
+	__be32 next;		/* the policy's gateways form a ring */
+	__u32 unanswered_since; /* set by the dataplane, in units of 2^20 ns; 0 after any reply */
 };
-ASSERT_SIZE(egress_exit, 36);
+ASSERT_SIZE(egress_exit, 44);

@@ -143,6 +143,9 @@ def test_without_a_gateway_nothing_leaves_and_the_drop_has_a_name(lab, hosts):
     flow = wait_for_flow(lab, "node1", "--drop-reason-desc", "NO_EGRESS_GATEWAY")
     assert flow["source"]["pod_name"] == "lost"
     assert "lost drops its traffic: no node is selected" in problems(lab, "node1")
+    assert (
+        lab.metrics("node1").value("weft_egress_gateways", policy="billing", state="answers") == 1
+    )
     assert explain(lab, pod, outside)["reason"] == "NO_EGRESS_GATEWAY"
 
 
@@ -223,6 +226,24 @@ def test_a_host_that_is_no_node_cannot_use_the_gateway(lab, hosts):
 def test_only_a_dead_gateways_pods_move_and_open_connections_stay(lab, hosts):
     fail_over(lab)
     assert lab.metrics("node1").value("weft_egress_gateways_lost_total") > 0
+
+
+@pytest.mark.slow
+def test_new_connections_leave_a_dead_gateway_while_their_own_agent_is_down(lab, hosts, family):
+    moving, staying = spread_pods(lab)
+    outside = lab.address("outside", family)
+    survivor = Stream(lab, staying, outside, PORT).start(timeout=30)
+    lab.kill_agent("node1")
+    for protocol in ("udp", "tcp", "udp"):
+        assert probe(lab, moving, outside, PORT, protocol).source == lab.address("node2", family)
+        time.sleep(1)
+    with cut_off(lab, "node2"):
+        for protocol in ("tcp", "udp"):
+            reply = probe(lab, moving, outside, PORT, protocol, timeout=FAILOVER_S)
+            assert reply.source == lab.address("node3", family)
+    assert all(survivor.advance()) and all(survivor.stop())
+    with cut_off(lab, "node3"):
+        by(lab, moving, "node2", family)
 
 
 @pytest.mark.slow
@@ -321,3 +342,15 @@ def test_the_first_policy_loads_the_code_for_gateways_and_a_restart_keeps_it(mak
     directly(lab, pod)
     lab.restart_agent("node1")
     assert loaded_features(lab, "node1") == []
+
+
+@pytest.mark.slow
+def test_doctor_names_a_policy_without_a_gateway_and_uninstall_leaves_nothing(make_lab):
+    lab = make_lab(control="files", ipam="vnet", nodes=1)
+    new_pod(lab, "lost", gateway("node9"))
+    assert "lost drops its traffic" in lab.run("node1", "weft", "doctor", check=False).stdout
+    wait_for(lambda: "weft0" in lab.run("node1", "ip", "link").stdout, "the tunnel")
+    lab.stop_agent("node1")
+    lab.run("node1", "weft", "uninstall", "--disconnect-pods")
+    assert "weft" not in lab.run("node1", "sh", "-c", "ip link; ls /sys/fs/bpf").stdout
+    lab.agents.install_plugin("node1")
