@@ -19,6 +19,7 @@
 
 #include "lib/base/util.h"
 
+#define NODE_SHELL "/run/wireguard/shell"
 #define FAMILY 0x3ff
 #define MESSAGE_SIZE 1024
 #define WAIT_TRIES 500
@@ -104,6 +105,16 @@ static bool is_listening(const char *device)
 	return false;
 }
 
+/* An agent's container has no shell, so there the lab has one on the node read a pipe. */
+static int run_on_node(const char *command)
+{
+	AUTO(fclose) FILE *shell = fopen(NODE_SHELL, "r+e");
+
+	if (!shell)
+		return system(command); /* NOLINT(cert-env33-c) */
+	return fprintf(shell, "sh -c '%s'\n", command) < 0;
+}
+
 /* The process leaves the agent's cgroup, because a kernel device would outlive the agent. */
 static int create_device(const char *name)
 {
@@ -118,7 +129,7 @@ static int create_device(const char *name)
 		"mkdir -p /sys/fs/cgroup/wireguard && echo 0 >/sys/fs/cgroup/wireguard/cgroup.procs &&"
 		" setsid wireguard-go %s >/dev/null 2>&1 && ip link set %s addrgenmode none up",
 		name, name);
-	if (system(command)) /* NOLINT(cert-env33-c) */
+	if (run_on_node(command))
 		return -EIO;
 	for (int i = 0; i < WAIT_TRIES && !is_listening(name); i++)
 		usleep(WAIT_US);
