@@ -44,6 +44,9 @@ static const struct config_key keys[] = {
 	TABLE_KEY("shapers", "Bandwidth limits: one for each direction of a pod. 0 means 1,024."),
 	TABLE_KEY("encrypted", "Addresses of other nodes, and with ipam: vnet of their pods, while "
 			       "encryption is on. 0 means 1,048,576."),
+	TABLE_KEY(
+		"machines",
+		"With ipam: vnet and encryption, other addresses in the pods' subnets that the host talks to. 0 means 65,536."),
 	TABLE_KEY("frontends", "Service addresses and ports. 0 means 65,536."),
 	TABLE_KEY("backends", "Service backends, over all ports. 0 means 262,144."),
 	TABLE_KEY("sources", "Load balancer source ranges. 0 means 65,536."),

@@ -26,6 +26,7 @@ static const struct {
 	[TABLE_EXITS] = { "weft_exits", false },
 	[TABLE_SHAPERS] = { "weft_shapers", false },
 	[TABLE_ENCRYPTED] = { "weft_encrypted", false },
+	[TABLE_MACHINES] = { "weft_machines", true },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },

@@ -5,8 +5,10 @@
 
 #include "agent/core/reconciler.h"
 #include "agent/host/imds_poller.h"
+#include "lib/azure/addr_list.h"
 #include "lib/base/log.h"
 #include "lib/linux/steering.h"
+#include "lib/policy/must.h"
 
 struct vnet {
 	struct agent *agent;
@@ -24,6 +26,7 @@ struct vnet {
 
 	struct ip_addr addrs[UPLINKS_MAX * IMDS_ADDRS_MAX];
 	size_t addr_count;
+	char *published;
 
 	struct steering steering;
 	int steering_error;
@@ -268,6 +271,20 @@ size_t vnet_nic_addrs(const struct vnet *vnet, const struct ip_addr **out)
 	return vnet->addr_count;
 }
 
+void vnet_set_published(struct vnet *vnet, const char *addresses)
+{
+	if (vnet->published && strcmp(vnet->published, addresses) == 0)
+		return;
+	free(vnet->published);
+	vnet->published = must(strdup(addresses));
+	listeners_notify(vnet->listeners);
+}
+
+bool vnet_is_published(const struct vnet *vnet, const struct ip_addr *addr)
+{
+	return !vnet->published || addr_list_has(vnet->published, addr_text(addr));
+}
+
 size_t vnet_pod_ranges(const struct agent *agent, const struct ip_prefix **out)
 {
 	if (!agent->vnet)
@@ -381,6 +398,7 @@ static void vnet_close(struct agent *agent)
 	poller_close(vnet->poller);
 	netlink_close(vnet->netlink);
 	free(vnet->ranges);
+	free(vnet->published);
 	free(vnet);
 }
 

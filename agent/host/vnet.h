@@ -48,5 +48,12 @@ size_t vnet_native_ranges(const struct vnet *vnet, const struct ip_prefix **out)
 /* The addresses of the NICs that pods can use, the host's own included. */
 size_t vnet_nic_addrs(const struct vnet *vnet, const struct ip_addr **out);
 
+/*
+ * With encryption, no pod may get an address before other nodes can know it for a pod's. The text
+ * lists those that are published, as an addr_list does. Until the first call all count as such.
+ */
+void vnet_set_published(struct vnet *vnet, const char *addresses);
+bool vnet_is_published(const struct vnet *vnet, const struct ip_addr *addr);
+
 /* Where the cluster's pods have their addresses, in either mode: podCIDRs, and the pod subnets. */
 size_t vnet_pod_ranges(const struct agent *agent, const struct ip_prefix **out);

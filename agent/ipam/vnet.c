@@ -94,17 +94,22 @@ static bool in_pod_ranges(const struct agent *agent, const struct ip_addr *addr)
 static size_t offer(struct vnet_addrs *source, struct vnet_nic nic, enum family family)
 {
 	struct prefix_list *blocks = &source->supply.blocks;
-	size_t before = blocks->count;
+	size_t count = 0;
 
 	for (size_t i = 0; i < nic.listed->addr_count && blocks->count < SUPPLY_BLOCKS_MAX; i++) {
 		const struct ip_addr *addr = &nic.listed->addrs[i];
 
-		if (addr_family(addr) == family && !addr_equal(addr, &nic.uplink->addr[family]) &&
-		    !host_has_addr(source->agent->host, addr) &&
-		    !addr_list_has(source->lease.requested.text, addr_text(addr)))
+		if (addr_family(addr) != family || addr_equal(addr, &nic.uplink->addr[family]) ||
+		    host_has_addr(source->agent->host, addr) ||
+		    addr_list_has(source->lease.requested.text, addr_text(addr)))
+			continue;
+		count++;
+		if (vnet_is_published(source->agent->vnet, addr))
 			blocks->items[blocks->count++] = prefix_of_addr(addr);
+		else
+			source->supply.family[family].can_grow = true;
 	}
-	return blocks->count - before;
+	return count;
 }
 
 static const struct pod_network *network_of(const struct vnet *vnet, const struct kube_node *node)

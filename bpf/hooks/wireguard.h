@@ -91,11 +91,23 @@ WEFT_INLINE bool is_for_tunnel_port(const struct headers *head, const struct nod
 }
 
 /* Whether the packet comes from a pod, or goes to one from a node or from what may be a pod. */
-WEFT_INLINE bool should_have_been_encrypted(const struct tuple *tuple)
+WEFT_INLINE bool should_have_been_encrypted(const struct tuple *tuple, enum route_kind source)
 {
-	enum route_kind source = wireguard_path_find(&tuple->saddr).kind;
-
 	return source == ROUTE_PODS || (source != ROUTE_OUTSIDE && endpoint_find(&tuple->daddr));
+}
+
+/* Notes that the packet's source is no pod, so that the host may send to it. */
+SUBPROG weft_wireguard_note_cleartext(void)
+{
+	const struct packet *pkt = packet_state();
+	struct machine_value *machine;
+
+	if (!pkt || !has_feature(FEATURE_ENCRYPTION))
+		return 0;
+	machine = machine_get(&pkt->head.key.tuple.saddr);
+	if (machine && machine->open_until_tick != pkt->tick + MACHINE_HEARD_TICKS)
+		machine->open_until_tick = pkt->tick + MACHINE_HEARD_TICKS;
+	return 0;
 }
 
 /* Runs before from_uplink(). A malformed packet is judged by as much as could be read of it. */
@@ -104,6 +116,7 @@ SUBPROG weft_wireguard_before_ingress(struct __sk_buff *skb)
 	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
 	const struct node_uplink *link;
+	enum route_kind source;
 
 	if (!pkt || !node)
 		return TC_ACT_SHOT;
@@ -118,10 +131,13 @@ SUBPROG weft_wireguard_before_ingress(struct __sk_buff *skb)
 	pkt->head.key.scope = SCOPE_UPLINK;
 	if (was_decrypted(skb, node))
 		return is_for_tunnel_port(&pkt->head, node) ? TC_ACT_UNSPEC : WIREGUARD_CONTINUE;
+	source = wireguard_path_find(&pkt->head.key.tuple.saddr).kind;
 	if (node->encryption == ENCRYPTION_REQUIRED &&
 	    (is_for_tunnel_port(&pkt->head, node) ||
-	     should_have_been_encrypted(&pkt->head.key.tuple)))
+	     should_have_been_encrypted(&pkt->head.key.tuple, source)))
 		return wireguard_drop(skb, pkt, DROP_UNENCRYPTED_TRAFFIC);
+	if (source == ROUTE_UNASSIGNED)
+		weft_wireguard_note_cleartext();
 	return WIREGUARD_CONTINUE;
 }
 
@@ -245,7 +261,7 @@ SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 			      pkt->quoted.key.tuple.dport == node->tunnel_port;
 	why = weft_wireguard_choose(false);
 	if (why == OUTCOME_ABSENT)
-		why = weft_wireguard_check_unknown(skb);
+		why = weft_wireguard_check_unknown();
 	if (why == OUTCOME_ABSENT)
 		return TC_ACT_UNSPEC;
 	size = wire_size(skb, &pkt->head);

@@ -139,8 +139,11 @@ int weft_xdp(struct xdp_md *ctx)
 	__u32 size;
 	int shift;
 
-	/* Only tc can encrypt what would be sent here, and refuse what has come in clear. */
-	if (!node || !counters || node_encrypts(node))
+	/*
+	 * Only tc can encrypt what would be sent here, and refuse what has come in clear. That
+	 * holds too if this program was loaded before encryption was turned on.
+	 */
+	if (!node || !counters || node->encryption)
 		return XDP_PASS;
 	sender = tunnel_outer_source(node, data, end);
 	if (sender ? !parse_plain(&head, data, end, TUNNEL_OVERHEAD)

@@ -289,7 +289,7 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 	if (routed && pkt->head.ttl <= 1)
 		return DROP_TTL_EXCEEDED;
 	if (oversized && !tunnel_splits_datagram(skb, pkt, hook) &&
-	    !(node_encrypts(node) && weft_wireguard_takes_oversized()) &&
+	    !(node_encrypts(node) && weft_wireguard_takes_oversized(size)) &&
 	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))

@@ -61,8 +61,7 @@ WEFT_INLINE bool stays_on_link(const struct headers *head)
 	if (!is_icmp(head) || head->traits & TRAIT_LATER_FRAGMENT)
 		return false;
 	if (head->traits & TRAIT_V6)
-		return head->icmp_type >= ICMP6_ROUTER_SOLICITATION &&
-		       head->icmp_type <= ICMP6_REDIRECT;
+		return is_neighbour_discovery(head);
 	return head->icmp_type == ICMP4_REDIRECT;
 }
 

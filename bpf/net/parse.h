@@ -321,3 +321,9 @@ SUBPROG weft_parse(struct __sk_buff *skb, enum parse_subject subject)
 		return DROP_INVALID_PACKET_DROPPED;
 	return 0;
 }
+
+WEFT_INLINE bool is_neighbour_discovery(const struct headers *head)
+{
+	return head->key.proto == IPPROTO_ICMPV6 && !(head->traits & TRAIT_LATER_FRAGMENT) &&
+	       head->icmp_type >= ICMP6_ROUTER_SOLICITATION && head->icmp_type <= ICMP6_REDIRECT;
+}

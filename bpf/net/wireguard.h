@@ -9,7 +9,6 @@
 #include "bpf/base/report.h"
 #include "bpf/net/egress_hop.h"
 #include "bpf/net/tunnel.h"
-#include "bpf/service/socket_frontend.h"
 
 #define LOOPBACK_NETWORK 0x7f000000
 #define LOOPBACK_HOST_MASK 0x00ffffff
@@ -87,29 +86,41 @@ SUBPROG weft_wireguard_choose(int resolved)
 	return wireguard_path_verdict(pkt->path, node);
 }
 
+/* Makes the entry if there is none. NULL if the table is full. */
+WEFT_INLINE struct machine_value *machine_get(const struct ip_addr *addr)
+{
+	struct ip_prefix key = { .bits = ADDR_BITS, .addr = *addr };
+	struct machine_value *machine = bpf_map_lookup_elem(&weft_machines, &key);
+
+	if (machine)
+		return machine;
+	bpf_map_update_elem(&weft_machines, &key, &(struct machine_value){}, BPF_NOEXIST);
+	return bpf_map_lookup_elem(&weft_machines, &key);
+}
+
 /*
  * Judges a packet of the host that weft_wireguard_choose() would send in clear, in case it is for a
- * pod that this node has not heard of. The API server and its resolver may be at such an address,
- * and without them the node would never hear. TCP sends no data unless the other end answers, which
- * a pod's node does not. Returns OUTCOME_ABSENT or a drop.
+ * pod that this node has not heard of. Returns OUTCOME_ABSENT or a drop.
  */
-SUBPROG weft_wireguard_check_unknown(struct __sk_buff *skb)
+SUBPROG weft_wireguard_check_unknown(void)
 {
 	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
-	const struct conn_key *key;
+	struct machine_value *machine;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	key = &pkt->head.key;
 	if (pkt->hook != HOOK_TO_UPLINK || pkt->path.kind != ROUTE_UNASSIGNED ||
-	    node->encryption != ENCRYPTION_REQUIRED || key->proto == IPPROTO_TCP ||
-	    key->proto == IPPROTO_ICMP || key->proto == IPPROTO_ICMPV6)
+	    node->encryption != ENCRYPTION_REQUIRED || is_neighbour_discovery(&pkt->head))
 		return OUTCOME_ABSENT;
-	if (key->proto != IPPROTO_UDP || key->tuple.dport != bpf_htons(DNS_PORT) ||
-	    pkt->conn.flags & CONN_SERVICE || socket_frontend_find(skb, key))
+	machine = machine_get(&pkt->conn.out.daddr);
+	if (!machine)
 		return DROP_NO_ENCRYPTION_KEY;
-	return OUTCOME_ABSENT;
+	if (machine->wanted_tick != pkt->tick)
+		machine->wanted_tick = pkt->tick;
+	if (pkt->conn.out.dport == bpf_htons(DNS_PORT))
+		machine->queried_tick = pkt->tick;
+	return pkt->tick < machine->open_until_tick ? OUTCOME_ABSENT : DROP_NO_ENCRYPTION_KEY;
 }
 
 /* The TTL says which slot the source belongs to. The UDP checksum would no longer be right. */
@@ -181,9 +192,10 @@ WEFT_INLINE __be32 wireguard_diverted_peer(const struct tunnel_header *outer)
 /*
  * Whether an oversized packet is to be encrypted all the same, and fragmented afterwards. A host
  * that is told of a smaller MTU to another node applies it to WireGuard's own packets too, and
- * would then fragment every full one.
+ * would then fragment every full one. A pod from before encryption keeps the MTU of its interface,
+ * and only TCP would recover from the error without a loss that the application sees.
  */
-SUBPROG weft_wireguard_takes_oversized(void)
+SUBPROG weft_wireguard_takes_oversized(__u32 size)
 {
 	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	const struct packet *pkt = packet_state();
@@ -191,6 +203,8 @@ SUBPROG weft_wireguard_takes_oversized(void)
 
 	if (!pkt || !node || pkt->conn.mtu != wireguard_pod_mtu(node->uplink[0].mtu))
 		return false;
+	if (pkt->hook == HOOK_FROM_POD)
+		return pkt->head.key.proto != IPPROTO_TCP && size <= node->uplink[0].mtu;
 	from = route_find(&pkt->head.key.tuple.saddr).kind;
 	to = route_find(&pkt->head.key.tuple.daddr).kind;
 	return (from == ROUTE_LOCAL || from == ROUTE_NODE) &&
@@ -213,7 +227,7 @@ SUBPROG weft_wireguard_send(struct __sk_buff *skb)
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	if (why)
-		return why == OUTCOME_ABSENT ? weft_wireguard_check_unknown(skb) : why;
+		return why == OUTCOME_ABSENT ? weft_wireguard_check_unknown() : why;
 	/* Hosts, and pods from before encryption, announce a segment size that does not fit. */
 	clamp_mss(skb, pkt);
 	vni = pkt->conn.via == VIA_TUNNEL ? tunnel_vni(pkt) : WIREGUARD_NATIVE_VNI;

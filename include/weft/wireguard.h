@@ -64,3 +64,19 @@ enum wireguard_path_flag {
 	PATH_REMOTE_SLOT = 1 << 1, /* and to the other node's */
 	PATH_ENCRYPTED = 1 << 2,   /* without this there is no key to use */
 };
+
+/*
+ * ---- weft_machines: a trie of whole addresses that are ROUTE_UNASSIGNED in weft_encrypted ----
+ *
+ * The host sends to such an address only while it is known to be no pod's. A pod's node sends
+ * nothing in clear, so cleartext from the address is proof. Until then the agent may vouch for it.
+ */
+struct machine_value {
+	__u32 open_until_tick;
+	__u32 wanted_tick;  /* when the host last sent to it, or tried to */
+	__u32 queried_tick; /* likewise, for DNS queries */
+};
+ASSERT_SIZE(machine_value, 12);
+
+/* How long cleartext from an address counts. It is about a day. */
+#define MACHINE_HEARD_TICKS 80000

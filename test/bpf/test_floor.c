@@ -191,7 +191,10 @@ static int comparison_holds(const struct bpf_insn *insn, int value)
 	}
 }
 
-enum { NOT_READ = -1, FORGOTTEN = -2 };
+enum {
+	NOT_READ = -1,
+	FORGOTTEN = -2
+};
 
 /* Marks the instructions that can run at a hook. `reg` is the register that holds the hook. */
 static void mark_reachable(const struct bpf_insn *insns, size_t i, enum hook hook, int reg,
@@ -366,7 +369,8 @@ static void omitted_features_leave_no_use_of_their_tables(void **state)
 {
 	struct datapath_options options = { .omitted =
 						    FEATURE_ENCRYPTION | FEATURE_EGRESS_GATEWAY };
-	static const enum table tables[] = { TABLE_ENCRYPTED, TABLE_EGRESS, TABLE_EXITS };
+	static const enum table tables[] = { TABLE_ENCRYPTED, TABLE_MACHINES, TABLE_EGRESS,
+					     TABLE_EXITS };
 	AUTO(datapath_close) struct datapath *datapath = NULL;
 
 	assert_int_equal(datapath_open(&datapath, &options), 0);

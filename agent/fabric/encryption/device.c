@@ -160,8 +160,8 @@ int device_check(struct device_context *context, struct device *device)
 	return err ? explain(context, err, "bring up", device) : 0;
 }
 
-static struct wireguard_peer *find_peer(const struct wireguard_peers *peers,
-					const struct wireguard_key *key)
+struct wireguard_peer *peer_find(const struct wireguard_peers *peers,
+				 const struct wireguard_key *key)
 {
 	if (!peers->count)
 		return NULL;
@@ -172,7 +172,7 @@ static struct wireguard_peer *find_peer(const struct wireguard_peers *peers,
 const struct wireguard_peer *device_peer(const struct device *device,
 					 const struct wireguard_key *key)
 {
-	return find_peer(&device->state.peers, key);
+	return peer_find(&device->state.peers, key);
 }
 
 static bool is_written(const struct device *device, const struct wireguard_peer *wanted)
@@ -186,7 +186,7 @@ static bool is_written(const struct device *device, const struct wireguard_peer 
 /* Notes what the kernel now holds. A new peer goes into its place in the order. */
 static int note_written(struct wireguard_peers *peers, const struct wireguard_peer *written)
 {
-	struct wireguard_peer *held = find_peer(peers, &written->key);
+	struct wireguard_peer *held = peer_find(peers, &written->key);
 
 	if (!held) {
 		held = array_push(peers->items, peers->count, *written);
@@ -233,7 +233,7 @@ int device_prune_peers(struct device_context *context, struct device *device,
 	int result = RECONCILE_DONE;
 
 	for (size_t i = held->count; !result && i--;) {
-		if (find_peer(wanted, &held->items[i].key))
+		if (peer_find(wanted, &held->items[i].key))
 			continue;
 		result = wireguard_remove_peer(&context->socket, device->ifindex,
 					       &held->items[i].key);

@@ -49,3 +49,5 @@ int device_remove(struct device_context *context, struct device *device);
 
 const struct wireguard_peer *device_peer(const struct device *device,
 					 const struct wireguard_key *key);
+struct wireguard_peer *peer_find(const struct wireguard_peers *peers,
+				 const struct wireguard_key *key);

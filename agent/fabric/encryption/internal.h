@@ -6,6 +6,21 @@
 #include "agent/fabric/route_table.h"
 #include "lib/base/listener.h"
 
+/* The addresses of a node that has left, which may still be its pods'. */
+struct departure {
+	char *addresses;
+	uint64_t until_ms;
+};
+
+struct machines {
+	struct event *timer; /* NULL unless there are unknown addresses to vouch for */
+	struct table_cursor cursor;
+	uint64_t drops; /* as last seen */
+	bool must_review;
+	int error;
+	ARRAY(, struct departure) departed;
+};
+
 struct encryption {
 	struct agent *agent;
 	struct reconciler *reconciler;
@@ -21,13 +36,15 @@ struct encryption {
 	 */
 	bool must_check, must_plan, must_write_peers;
 	bool must_retry_handshakes;
-	bool must_plan_table;
-	size_t handshakes; /* the peers that had had one when the plan was made */
-	uint64_t plans;
-	bool planned; /* the next two describe the cluster */
+	bool must_plan_all; /* and not only for the nodes in `changed` */
+	ARRAY(, char *) changed;
+	bool had_gateways;
+	uint64_t plans; /* of the whole cluster */
+	bool planned;	/* the next two describe the cluster */
 	struct members members;
 	struct wireguard_peers peers;
 	struct route_table table;
+	struct machines machines;
 	char problem[DEVICE_ERROR_SIZE]; /* why the last pass failed */
 	unsigned int poll_ms;		 /* between looks at the handshakes, while any is awaited */
 
@@ -69,7 +86,20 @@ int pass_step(void *context, uint64_t deadline_ns);
 int pass_check_devices(struct encryption *encryption);
 int pass_plan_table(struct encryption *encryption);
 
+/* Empties `changed`. */
+void pass_forget_changes(struct encryption *encryption);
+
+/* ---- machines.c ---- */
+
+void machines_start(struct encryption *encryption);
+void machines_stop(struct machines *machines);
+
+/* Takes the key Lease, or NULL, of a Node that has been deleted; or a deleted Lease. */
+void machines_note_departure(struct machines *machines, const struct kube_lease *lease);
+
 /* ---- publish.c ---- */
+
+const char *leases_namespace(const struct agent *agent);
 
 /* Sets `published`, and starts to write or delete the Lease if that is false. */
 void publish_lease(struct encryption *encryption);

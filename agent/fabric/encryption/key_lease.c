@@ -6,6 +6,7 @@
 
 #include "agent/ipam/claim.h"
 #include "lib/base/text.h"
+#include "lib/policy/must.h"
 
 #define VERSION "1"
 #define VERSION_KEY "weft.io/version"
@@ -23,6 +24,14 @@ const char *key_lease_node(const struct kube_lease *lease)
 	if (!lease || strncmp(lease->meta.name, KEY_LEASE_PREFIX, length) != 0)
 		return NULL;
 	return strcmp(lease->meta.name + length, lease->holder) == 0 ? lease->holder : NULL;
+}
+
+const struct kube_lease *key_lease_find(const struct store *store, const char *namespace,
+					const char *node)
+{
+	AUTO(free) char *name = must(text_printf(KEY_LEASE_PREFIX "%s", node));
+
+	return kube_as_lease(store_get(store, KUBE_LEASE, namespace, name));
 }
 
 static const char *annotation(const struct kube_lease *lease, const char *key)

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "lib/base/json.h"
-#include "lib/kube/objects/objects.h"
+#include "lib/kube/store/store.h"
 #include "lib/linux/wireguard.h"
 #include "weft/wireguard.h"
 
@@ -22,6 +22,10 @@ struct key_lease {
 
 /* The Lease as the node's, if its name says that it is a key's and its holder agrees; or NULL. */
 const char *key_lease_node(const struct kube_lease *lease);
+
+/* The Lease with that node's name, whoever holds it; or NULL. */
+const struct kube_lease *key_lease_find(const struct store *store, const char *namespace,
+					const char *node);
 
 /* -EPROTONOSUPPORT if the format is newer, -EINVAL if it is malformed. */
 int key_lease_read(const struct kube_lease *lease, struct key_lease *out);

@@ -9,12 +9,16 @@
 #include "agent/fabric/encryption/internal.h"
 #include "agent/fabric/routes.h"
 #include "agent/fabric/tunnel.h"
-#include "agent/host/host.h"
+#include "agent/host/vnet.h"
 #include "lib/base/log.h"
 #include "lib/base/timer.h"
+#include "lib/policy/must.h"
 
 #define KINDS (KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_LEASE) | KUBE_BIT(KUBE_SLICE))
 #define DELAY_MS 10
+
+/* Past this many changes in one pass, planning the whole cluster is quicker. */
+#define CHANGES_MAX 500
 
 static const struct config_key keys[] = {
 	{ "wireguard.transition", CONFIG_BOOL, "false",
@@ -81,20 +85,79 @@ static int verify(void *context, bool restart, uint64_t deadline_ns)
 	return result;
 }
 
-/* Each new plan of the routes causes a pass too, which covers the Nodes' addresses. */
+static void mark_all(struct encryption *encryption)
+{
+	encryption->must_plan_all = true;
+	mark(encryption);
+}
+
+/* The routes follow this node's own addresses, which it publishes, and the pods that route. */
+static void on_routes(void *context)
+{
+	struct encryption *encryption = context;
+	const struct gateway_ranges *gateways = routes_gateways(encryption->agent->routes);
+	bool has_gateways = encryption->agent->vnet && gateways && gateways->count;
+
+	encryption->must_plan_all |= has_gateways || encryption->had_gateways;
+	encryption->had_gateways = has_gateways;
+	mark(encryption);
+}
+
+/* This includes what decides which of two Nodes an address belongs to. */
+static bool same_addresses(const struct kube_node *a, const struct kube_node *b)
+{
+	if (!a || !b || a->address_count != b->address_count ||
+	    a->meta.created_s != b->meta.created_s || a->meta.deleting != b->meta.deleting ||
+	    a->unreachable != b->unreachable)
+		return false;
+	for (size_t i = 0; i < a->address_count; i++)
+		if (a->addresses[i].internal != b->addresses[i].internal ||
+		    !addr_equal(&a->addresses[i].addr, &b->addresses[i].addr))
+			return false;
+	return true;
+}
+
+static void on_node_change(struct encryption *encryption, const char *name,
+			   const struct kube_object *old, const struct kube_object *new)
+{
+	const struct agent *agent = encryption->agent;
+	bool is_node = (new ? new : old)->kind == KUBE_NODE;
+	bool matters = agent->encrypts &&
+		       !(is_node && same_addresses(kube_as_node(old), kube_as_node(new)));
+
+	if (strcmp(name, agent->node_name) == 0) {
+		encryption->must_plan_all |= is_node && matters;
+		mark(encryption);
+		return;
+	}
+	if (!matters)
+		return;
+	if (!new)
+		machines_note_departure(
+			&encryption->machines,
+			is_node ? key_lease_find(agent->store, leases_namespace(agent), name)
+				: kube_as_lease(old));
+	if (encryption->planned && encryption->changed.count < CHANGES_MAX)
+		must(array_push(encryption->changed.items, encryption->changed.count,
+				must(strdup(name))));
+	else
+		encryption->must_plan_all = true;
+	mark(encryption);
+}
+
 static void on_change(void *context, const struct kube_object *old, const struct kube_object *new)
 {
 	struct encryption *encryption = context;
 	const struct kube_object *object = new ? new : old;
-	const struct agent *agent = encryption->agent;
-	const char *node =
-		object->kind == KUBE_NODE ? object->name : key_lease_node(kube_as_lease(object));
 
-	if (node ? strcmp(node, agent->node_name) == 0 ||
-			    (agent->encrypts && object->kind == KUBE_LEASE)
-		 : agent->encrypts && object->kind == KUBE_SLICE &&
-			    strcmp(kube_as_slice(object)->service, "kubernetes") == 0)
-		mark(encryption);
+	if (object->kind == KUBE_NODE)
+		on_node_change(encryption, object->name, old, new);
+	else if (object->kind == KUBE_LEASE &&
+		 strncmp(object->name, KEY_LEASE_PREFIX, strlen(KEY_LEASE_PREFIX)) == 0)
+		on_node_change(encryption, object->name + strlen(KEY_LEASE_PREFIX), old, new);
+	else if (object->kind == KUBE_SLICE && encryption->agent->encrypts &&
+		 strcmp(kube_as_slice(object)->service, "kubernetes") == 0)
+		mark_all(encryption);
 }
 
 static void on_batch(void *context)
@@ -160,8 +223,13 @@ static int turn_on(struct encryption *encryption)
 
 	agent_not_ready(agent, "encryption", "the node's key has not been published");
 	tunnel_need(agent->tunnel, TUNNEL_USER_ENCRYPTION, true);
-	encryption->routes_listener = (struct listener){ mark, encryption, NULL };
+	encryption->routes_listener = (struct listener){ on_routes, encryption, NULL };
 	routes_listen(agent->routes, &encryption->routes_listener);
+	/* Programs on standby cannot publish, and no pod can start beside them. */
+	if (agent->vnet && encryption->required && datapath_is_live(agent->datapath))
+		vnet_set_published(agent->vnet, "");
+	if (agent->vnet)
+		machines_start(encryption);
 	mark_devices(encryption);
 	return host_observe(agent->host, &observer, encryption);
 }
@@ -279,6 +347,8 @@ static void encryption_close(struct agent *agent)
 	netlink_close(encryption->context.socket.netlink);
 	for (size_t slot = 0; slot < WIREGUARD_SLOTS; slot++)
 		free(encryption->devices[slot].state.peers.items);
+	machines_stop(&encryption->machines);
+	pass_forget_changes(encryption);
 	members_clear(&encryption->members);
 	free(encryption->peers.items);
 	route_table_clear(&encryption->table);

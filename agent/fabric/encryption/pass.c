@@ -28,6 +28,7 @@ static struct plan_inputs inputs_of(const struct encryption *encryption)
 	struct plan_inputs inputs = {
 		.store = encryption->synced ? agent->store : NULL,
 		.node_name = agent->node_name,
+		.namespace = leases_namespace(agent),
 		.devices = encryption->devices,
 		.current = encryption->current,
 		.required = encryption->required,
@@ -54,46 +55,50 @@ int pass_check_devices(struct encryption *encryption)
 	return 0;
 }
 
+void pass_forget_changes(struct encryption *encryption)
+{
+	while (encryption->changed.count)
+		free(encryption->changed.items[--encryption->changed.count]);
+	free(take(encryption->changed.items));
+}
+
 int pass_plan_table(struct encryption *encryption)
 {
 	struct plan_inputs inputs = inputs_of(encryption);
 	struct route_list wanted = {};
-	int err = plan_paths(&inputs, &encryption->members, &wanted);
+	struct members *members = &encryption->members;
+	int err = (members->planned ? plan_changed_paths : plan_paths)(&inputs, members, &wanted);
 
+	if (err)
+		route_list_clear(&wanted);
+	else
+		err = route_table_set(&encryption->table, &wanted);
+	if (!err || err == -EALREADY)
+		return 0;
+	encryption->must_plan = encryption->must_plan_all = true;
+	return err == -EAGAIN ? RECONCILE_MORE : err;
+}
+
+static int plan_nodes(struct encryption *encryption)
+{
+	struct plan_inputs inputs = inputs_of(encryption);
+	int err = encryption->planned && !encryption->must_plan_all ? 0 : -EAGAIN;
+
+	for (size_t i = 0; !err && i < encryption->changed.count; i++)
+		err = plan_member(&inputs, encryption->changed.items[i], &encryption->members,
+				  &encryption->peers);
+	pass_forget_changes(encryption);
+	encryption->must_plan_all = false;
 	if (!err)
-		return route_table_set(&encryption->table, &wanted);
-	route_list_clear(&wanted);
-	return err;
-}
-
-static size_t count_handshakes(const struct encryption *encryption)
-{
-	size_t count = 0;
-
-	for (size_t slot = 0; slot < WIREGUARD_SLOTS; slot++)
-		for (size_t i = 0; i < encryption->peers.count; i++) {
-			const struct wireguard_peer *held = device_peer(
-				&encryption->devices[slot], &encryption->peers.items[i].key);
-
-			count += held && held->handshake_s;
-		}
-	return count;
-}
-
-/*
- * A plan covers every address of the cluster, so a look at the devices makes a new one only if it
- * has found a first handshake. A rotation also needs the times of later ones.
- */
-static bool plan_is_current(const struct encryption *encryption)
-{
-	return encryption->planned && !encryption->must_plan && !encryption->must_plan_table &&
-	       !rotation_is_under_way(encryption) &&
-	       count_handshakes(encryption) == encryption->handshakes;
+		return 0;
+	members_clear(&encryption->members);
+	encryption->peers.count = 0;
+	encryption->plans++;
+	return plan_members(&inputs, &encryption->members, &encryption->peers);
 }
 
 static int begin_pass(struct encryption *encryption)
 {
-	struct plan_inputs inputs = inputs_of(encryption);
 	int err = encryption->must_check ? pass_check_devices(encryption) : 0;
 
 	if (err)
@@ -104,15 +109,7 @@ static int begin_pass(struct encryption *encryption)
 	for (size_t slot = 0; encryption->must_retry_handshakes && slot < WIREGUARD_SLOTS; slot++)
 		device_retry_handshakes(&encryption->devices[slot]);
 	encryption->must_retry_handshakes = false;
-	encryption->must_write_peers = plan_is_current(encryption);
-	if (encryption->must_write_peers)
-		return 0;
-	members_clear(&encryption->members);
-	encryption->peers.count = 0;
-	err = plan_members(&inputs, &encryption->members, &encryption->peers);
-	encryption->handshakes = count_handshakes(encryption);
-	encryption->plans++;
-	encryption->must_plan_table = true;
+	err = plan_nodes(encryption);
 	encryption->must_plan = err;
 	encryption->planned = encryption->must_write_peers = !err;
 	return err;
@@ -136,10 +133,7 @@ static int write_peers(struct encryption *encryption, uint64_t deadline_ns)
 	if (result)
 		return result;
 	encryption->must_write_peers = false;
-	if (encryption->must_plan_table)
-		result = pass_plan_table(encryption);
-	encryption->must_plan_table = result;
-	return result;
+	return pass_plan_table(encryption);
 }
 
 /* Only the devices can say that a handshake has happened, and they must be asked. */

@@ -1,3 +1,4 @@
+/* What weft_encrypted should hold: the second half of a plan. */
 #include "agent/fabric/encryption/plan.h"
 
 #include <errno.h>
@@ -6,14 +7,9 @@
 
 #include "lib/azure/addr_list.h"
 #include "lib/azure/imds.h"
+#include "lib/policy/must.h"
 
 #define ADDRESSES_MAX (UPLINKS_MAX * IMDS_ADDRS_MAX)
-
-struct key_claim {
-	struct wireguard_peer peer;
-	struct member *member;
-	bool held; /* a device already has this key for this address */
-};
 
 /* Who gets a prefix that several ask for, strongest first. */
 enum rank {
@@ -34,154 +30,12 @@ struct candidates {
 	struct candidate *items;
 	size_t count;
 	bool failed;
+	bool contended; /* a node has asked for what is another's */
 };
-
-void members_clear(struct members *members)
-{
-	for (size_t i = 0; i < members->count; i++) {
-		kube_object_unref(&members->items[i].node->meta);
-		if (members->items[i].lease)
-			kube_object_unref(&members->items[i].lease->meta);
-	}
-	free(members->items);
-	*members = (struct members){};
-}
-
-static int compare_members(const void *left, const void *right)
-{
-	const struct member *a = left, *b = right;
-
-	return strcmp(a->node->meta.name, b->node->meta.name);
-}
 
 static struct member *find_member(const struct members *members, const struct kube_node *node)
 {
-	if (!node || !members->count)
-		return NULL;
-	return bsearch(&(struct member){ .node = node }, members->items, members->count,
-		       sizeof(*members->items), compare_members);
-}
-
-static __be32 address_of(const struct member *member)
-{
-	return member->node->internal_ip[FAMILY_V4].word[3];
-}
-
-/* Inside WireGuard a node has two addresses, and neither may be another node's. */
-static const char *address_fault(const struct store *store, const struct member *member)
-{
-	struct ip_addr second = addr_from_v4(wireguard_slot_address(address_of(member), 1));
-	const struct kube_node *rival = store_node_by_addr(store, &second);
-
-	if (!address_of(member))
-		return "has no IPv4 InternalIP";
-	if (store_node_by_addr(store, &member->node->internal_ip[FAMILY_V4]) != member->node)
-		return "has the address of another Node";
-	if (rival && rival->meta.created_s <= member->node->meta.created_s)
-		return "has an address that WireGuard needs for an older Node";
-	return NULL;
-}
-
-static const char *read_member(const struct store *store, struct member *member)
-{
-	int err = member->lease ? key_lease_read(member->lease, &member->published) : -ENOENT;
-
-	if (err == -ENOENT)
-		return "has published no key";
-	if (err == -EPROTONOSUPPORT)
-		return "has published its key in a newer format";
-	return err ? "has published a malformed key" : address_fault(store, member);
-}
-
-static int list_members(const struct plan_inputs *inputs, struct members *out)
-{
-	const struct store *store = inputs->store;
-	const struct kube_object *object;
-
-	for (object = store_first(store, KUBE_NODE); object; object = store_next(object)) {
-		if (strcmp(object->name, inputs->node_name) == 0)
-			continue;
-		if (!array_push(out->items, out->count, { .node = kube_as_node(object) }))
-			return -ENOMEM;
-		kube_object_ref(object);
-	}
-	array_sort(out->items, out->count, compare_members);
-	for (object = store_first(store, KUBE_LEASE); object; object = store_next(object)) {
-		const char *name = key_lease_node(kube_as_lease(object));
-		struct member *member = name ? find_member(out, store_node(store, name)) : NULL;
-
-		if (member && !member->lease)
-			member->lease = kube_as_lease(kube_object_ref(object));
-	}
-	for (size_t i = 0; i < out->count; i++)
-		out->items[i].fault = read_member(store, &out->items[i]);
-	return 0;
-}
-
-static struct key_claim claim_key(const struct plan_inputs *inputs, struct member *member,
-				  unsigned int slot)
-{
-	struct key_claim claim = {
-		.peer = { .key = member->published.keys[slot],
-			  .endpoint = address_of(member),
-			  .port = member->published.port + slot,
-			  .allowed = wireguard_slot_address(address_of(member), slot) },
-		.member = member,
-	};
-
-	for (size_t i = 0; i < WIREGUARD_SLOTS; i++) {
-		const struct wireguard_peer *held =
-			device_peer(&inputs->devices[i], &claim.peer.key);
-
-		claim.held |= held && held->allowed == claim.peer.allowed && held->handshake_s;
-	}
-	return claim;
-}
-
-/* A node that copies another's public key must not displace it. Only the owner can shake hands. */
-static int compare_claims(const void *left, const void *right)
-{
-	const struct key_claim *a = left, *b = right;
-	int order = wireguard_key_compare(a, b);
-
-	if (!order)
-		order = ORDER(b->held, a->held);
-	if (!order)
-		order = ORDER(a->member->lease->meta.version, b->member->lease->meta.version);
-	return order ? order : compare_members(a->member, b->member);
-}
-
-static bool is_own_key(const struct plan_inputs *inputs, const struct wireguard_key *key)
-{
-	return wireguard_key_compare(key, &inputs->devices[0].state.public_key) == 0 ||
-	       wireguard_key_compare(key, &inputs->devices[1].state.public_key) == 0;
-}
-
-int plan_members(const struct plan_inputs *inputs, struct members *out,
-		 struct wireguard_peers *peers)
-{
-	AUTO(free) struct key_claim *claims = NULL;
-	int err = list_members(inputs, out);
-	size_t count = 0;
-
-	if (err)
-		return err;
-	for (struct member *member = out->items; member && member < out->items + out->count;
-	     member++)
-		for (unsigned int slot = 0; !member->fault && slot < WIREGUARD_SLOTS; slot++)
-			if (wireguard_key_is_set(&member->published.keys[slot]) &&
-			    !array_push(claims, count, claim_key(inputs, member, slot)))
-				return -ENOMEM;
-	array_sort(claims, count, compare_claims);
-	for (size_t i = 0; i < count; i++)
-		if ((i && wireguard_key_compare(&claims[i - 1], &claims[i]) == 0) ||
-		    is_own_key(inputs, &claims[i].peer.key))
-			claims[i].member->fault = "has published another node's key";
-	for (size_t i = 0; i < count; i++)
-		if (!claims[i].member->fault &&
-		    !array_push(peers->items, peers->count, claims[i].peer))
-			return -ENOMEM;
-	return 0;
+	return node ? member_find(members, node->meta.name) : NULL;
 }
 
 static int64_t latest_handshake(const struct device *device, const struct member *member)
@@ -189,8 +43,9 @@ static int64_t latest_handshake(const struct device *device, const struct member
 	int64_t latest = 0;
 
 	for (size_t slot = 0; slot < WIREGUARD_SLOTS; slot++) {
+		const struct wireguard_key *key = &member->published.keys[slot];
 		const struct wireguard_peer *peer =
-			device_peer(device, &member->published.keys[slot]);
+			wireguard_key_is_set(key) ? device_peer(device, key) : NULL;
 
 		if (peer)
 			latest = MAX(latest, peer->handshake_s);
@@ -208,6 +63,9 @@ static void choose_path(const struct plan_inputs *inputs, struct member *member)
 	const struct device *old = &inputs->devices[!inputs->current];
 	unsigned int local;
 
+	member->path = 0;
+	if (member->fault)
+		return;
 	member->knows_key = latest_handshake(&inputs->devices[inputs->current], member);
 	member->old_handshake_s = latest_handshake(old, member);
 	if (!inputs->required && !member->published.refuses_cleartext && !member->knows_key &&
@@ -224,7 +82,7 @@ static void offer(struct candidates *all, struct ip_prefix prefix, enum route_ki
 	struct route_value value = { .kind = kind };
 
 	if (member) {
-		value.tunnel = address_of(member);
+		value.tunnel = member_address(member);
 		value.flags = member->path;
 	}
 	if (!array_push(all->items, all->count, { { prefix, value }, rank, member }))
@@ -245,6 +103,12 @@ static bool may_be_pod(const struct plan_inputs *inputs, const struct ip_addr *a
 	       !any_contains(inputs->except, inputs->except_count, addr);
 }
 
+/* By name, because a member keeps its Node until an address changes. */
+static bool is_node_of(const struct member *member, const struct kube_node *node)
+{
+	return node && strcmp(node->meta.name, member->node->meta.name) == 0;
+}
+
 /* The network does not say which node holds a pod's address, so each node lists its own. */
 static void offer_member(const struct plan_inputs *inputs, struct candidates *all,
 			 struct member *member)
@@ -255,32 +119,39 @@ static void offer_member(const struct plan_inputs *inputs, struct candidates *al
 
 	for (size_t i = 0; i < member->node->address_count; i++) {
 		addr = member->node->addresses[i].addr;
-		if (member->node->addresses[i].internal && !addr_is_loopback(&addr) &&
-		    store_node_by_addr(inputs->store, &addr) == member->node)
+		if (!member->node->addresses[i].internal || addr_is_loopback(&addr))
+			continue;
+		if (is_node_of(member, store_node_by_addr(inputs->store, &addr)))
 			offer(all, prefix_of_addr(&addr), ROUTE_NODE, RANK_NODE, member);
+		else
+			all->contended = true;
 	}
-	for (size_t i = 0; i < ADDRESSES_MAX && addr_list_next(&cursor, text); i++)
-		if (!addr_parse(text, &addr) && may_be_pod(inputs, &addr) &&
-		    !store_node_by_addr(inputs->store, &addr))
+	for (size_t i = 0; i < ADDRESSES_MAX && addr_list_next(&cursor, text); i++) {
+		const struct kube_node *owner;
+
+		if (addr_parse(text, &addr) || !may_be_pod(inputs, &addr))
+			continue;
+		owner = store_node_by_addr(inputs->store, &addr);
+		if (!owner)
 			offer(all, prefix_of_addr(&addr), ROUTE_PODS, RANK_CLAIMED, member);
+		else if (!is_node_of(member, owner))
+			all->contended = true;
+	}
 }
 
 /* A node that has lost its key still has its pods, which the host must not then call in clear. */
 static void offer_remembered(const struct plan_inputs *inputs, struct candidates *all,
-			     const struct members *members)
+			     const struct members *members, const struct route_entry *entry)
 {
-	for (size_t i = 0; inputs->previous && i < inputs->previous->count; i++) {
-		const struct route_entry *entry = &inputs->previous->entries[i];
-		struct ip_addr holder = addr_from_v4(entry->value.tunnel);
-		struct member *member;
+	struct ip_addr holder = addr_from_v4(entry->value.tunnel);
+	struct member *member;
 
-		if (entry->value.kind != ROUTE_PODS || !may_be_pod(inputs, &entry->prefix.addr) ||
-		    store_node_by_addr(inputs->store, &entry->prefix.addr))
-			continue;
-		member = find_member(members, store_node_by_addr(inputs->store, &holder));
-		if (member && member->fault)
-			offer(all, entry->prefix, ROUTE_PODS, RANK_REMEMBERED, member);
-	}
+	if (entry->value.kind != ROUTE_PODS || !may_be_pod(inputs, &entry->prefix.addr) ||
+	    store_node_by_addr(inputs->store, &entry->prefix.addr))
+		return;
+	member = find_member(members, store_node_by_addr(inputs->store, &holder));
+	if (member && member->fault)
+		offer(all, entry->prefix, ROUTE_PODS, RANK_REMEMBERED, member);
 }
 
 /* A private cluster's API server has an address in the nodes' subnet. */
@@ -339,8 +210,11 @@ static int choose(struct candidates *all, struct route_list *out)
 			winner = each;
 			if (!array_push(out->entries, out->count, each->entry))
 				return -ENOMEM;
-		} else if (winner->rank == RANK_CLAIMED && each->rank == RANK_CLAIMED &&
-			   winner->member != each->member) {
+			continue;
+		}
+		all->contended |= winner->member != each->member;
+		if (winner->rank == RANK_CLAIMED && each->rank == RANK_CLAIMED &&
+		    winner->member != each->member) {
 			winner->member->contested = each->member->contested =
 				each->entry.prefix.addr;
 			out->entries[out->count - 1].value =
@@ -360,20 +234,113 @@ int plan_paths(const struct plan_inputs *inputs, struct members *members, struct
 	for (size_t i = 0; i < members->count; i++) {
 		struct member *member = &members->items[i];
 
-		member->path = 0;
 		member->contested = (struct ip_addr){};
 		any_fault |= member->fault != NULL;
-		if (!member->fault)
-			choose_path(inputs, member);
+		choose_path(inputs, member);
 		offer_member(inputs, &all, member);
 	}
 	if (inputs->store && !inputs->overlay) {
-		if (any_fault)
-			offer_remembered(inputs, &all, members);
+		for (size_t i = 0; any_fault && inputs->previous && i < inputs->previous->count;
+		     i++)
+			offer_remembered(inputs, &all, members, &inputs->previous->entries[i]);
 		offer_api_servers(inputs, &all);
 		offer_gateways(inputs, &all, members);
 	}
 	err = all.failed ? -ENOMEM : choose(&all, out);
+	free(all.items);
+	members->stale.count = 0;
+	members->planned = inputs->store && !err;
+	members->contended |=
+		all.contended || (!inputs->overlay && inputs->gateways && inputs->gateways->count);
+	return err;
+}
+
+/* ---- Only the nodes that have changed ---- */
+
+static int compare_addresses(const void *a, const void *b)
+{
+	return ORDER(*(const __be32 *)a, *(const __be32 *)b);
+}
+
+static bool is_stale(const struct members *members, __be32 address)
+{
+	return bsearch(&address, members->stale.items, members->stale.count, sizeof(address),
+		       compare_addresses);
+}
+
+/* Only the devices know of handshakes, so every node's path is compared. */
+static void find_stale(const struct plan_inputs *inputs, struct members *members)
+{
+	for (size_t i = 0; i < members->count; i++) {
+		struct member *member = &members->items[i];
+		uint8_t before = member->path;
+
+		choose_path(inputs, member);
+		if (member->path != before)
+			must(array_push(members->stale.items, members->stale.count,
+					member_address(member)));
+	}
+	array_sort_unique(members->stale.items, members->stale.count, compare_addresses);
+}
+
+/* The previous table, with `fresh` in place of the stale nodes' entries. */
+static int merge(const struct route_list *previous, const struct members *members,
+		 const struct route_list *fresh, struct route_list *out)
+{
+	size_t next = 0;
+
+	out->entries =
+		reallocarray(NULL, previous->count + fresh->count + 1, sizeof(*out->entries));
+	if (!out->entries)
+		return -ENOMEM;
+	for (size_t i = 0; i < previous->count; i++) {
+		const struct route_entry *kept = &previous->entries[i];
+		int order = 1;
+
+		if (is_stale(members, kept->value.tunnel))
+			continue;
+		while (next < fresh->count &&
+		       (order = prefix_compare(&fresh->entries[next].prefix, &kept->prefix)) < 0)
+			out->entries[out->count++] = fresh->entries[next++];
+		if (!order)
+			return -EAGAIN;
+		out->entries[out->count++] = *kept;
+	}
+	while (next < fresh->count)
+		out->entries[out->count++] = fresh->entries[next++];
+	return 0;
+}
+
+int plan_changed_paths(const struct plan_inputs *inputs, struct members *members,
+		       struct route_list *out)
+{
+	const struct route_list *previous = inputs->previous;
+	struct candidates all = {};
+	struct route_list fresh = {};
+	bool any_fault = false;
+	int err;
+
+	find_stale(inputs, members);
+	if (!members->stale.count)
+		return -EALREADY;
+	if (members->contended)
+		return -EAGAIN;
+	for (size_t i = 0; i < members->count; i++) {
+		struct member *member = &members->items[i];
+
+		if (!is_stale(members, member_address(member)))
+			continue;
+		any_fault |= member->fault != NULL;
+		offer_member(inputs, &all, member);
+	}
+	for (size_t i = 0; any_fault && !inputs->overlay && i < previous->count; i++)
+		if (is_stale(members, previous->entries[i].value.tunnel))
+			offer_remembered(inputs, &all, members, &previous->entries[i]);
+	err = all.failed ? -ENOMEM : choose(&all, &fresh);
+	if (!err)
+		err = all.contended ? -EAGAIN : merge(previous, members, &fresh, out);
+	members->stale.count = 0;
+	route_list_clear(&fresh);
 	free(all.items);
 	return err;
 }

@@ -20,11 +20,24 @@ struct member {
 };
 
 /* In order of name. */
-ARRAY(members, struct member);
+struct members {
+	struct member *items;
+	size_t count;
+
+	bool planned; /* the last table was made from these */
+
+	/*
+	 * Nodes contend for a key or an address, or pods route for ranges. Otherwise a node's
+	 * change affects only the entries that lead to it.
+	 */
+	bool contended;
+	ARRAY(, __be32) stale; /* the addresses of the nodes that have changed since */
+};
 
 struct plan_inputs {
 	const struct store *store;
 	const char *node_name;
+	const char *namespace;	      /* of the Leases */
 	const struct device *devices; /* by slot */
 	unsigned int current;	      /* the slot of the newer key */
 	bool required;		      /* this node sends and accepts no cleartext */
@@ -45,3 +58,23 @@ void members_clear(struct members *members);
 
 /* Uses the devices' handshakes, so it follows the writing of their peers. The store may be NULL. */
 int plan_paths(const struct plan_inputs *inputs, struct members *members, struct route_list *out);
+
+/*
+ * These two reach the same results from the previous ones, and read only what has changed.
+ * -EAGAIN means that the change may affect other nodes, so both of those above must run instead.
+ */
+int plan_member(const struct plan_inputs *inputs, const char *name, struct members *members,
+		struct wireguard_peers *peers);
+
+/* For members that are `planned`. -EALREADY means that the previous table is still right. */
+int plan_changed_paths(const struct plan_inputs *inputs, struct members *members,
+		       struct route_list *out);
+
+/* ---- What members.c has for plan.c ---- */
+
+struct member *member_find(const struct members *members, const char *name);
+
+static inline __be32 member_address(const struct member *member)
+{
+	return member->node->internal_ip[FAMILY_V4].word[3];
+}

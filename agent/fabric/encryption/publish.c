@@ -17,8 +17,13 @@
 #define RETRY_MIN_MS 500
 #define RETRY_MAX_MS 30000
 
-/* A manifest that names no namespace is in this one. */
-#define FOLDER_NAMESPACE "default"
+/* A manifest that names no namespace is in the default one. */
+const char *leases_namespace(const struct agent *agent)
+{
+	const struct kube_session *session = cluster_session(agent->cluster);
+
+	return session ? session->namespace : "default";
+}
 
 static void note_result(struct encryption *encryption, int err, const char *message)
 {
@@ -105,6 +110,8 @@ static bool compare_lease(const struct encryption *encryption, const struct kube
 	};
 	bool valid = key_lease_node(stored) && !key_lease_read(stored, &held);
 
+	if (encryption->agent->vnet && encryption->required)
+		vnet_set_published(encryption->agent->vnet, held.addresses);
 	list_addresses(encryption->agent, held.addresses, &addresses);
 	if (valid && key_lease_equal(&held, &wanted) &&
 	    strcmp(stored->owner_uid, node->meta.uid) == 0)
@@ -125,8 +132,7 @@ void publish_lease(struct encryption *encryption)
 
 	if (!name)
 		return;
-	stored = kube_as_lease(store_get(agent->store, KUBE_LEASE,
-					 session ? session->namespace : FOLDER_NAMESPACE, name));
+	stored = key_lease_find(agent->store, leases_namespace(agent), agent->node_name);
 	encryption->published =
 		agent->encrypts ? node && compare_lease(encryption, node, stored, &body) : !stored;
 	if (encryption->published) {

@@ -55,13 +55,16 @@ def test_the_private_key_is_in_no_object_file_or_log(lab):
     assert (found.returncode, found.stdout) == (1, "")
 
 
-def test_a_restart_loses_no_packet_and_writes_nothing(lab, pods):
+def test_a_restart_and_a_handover_lose_no_packet_and_write_nothing(lab, pods):
     tap = Tap(lab, "node1")
     before = lease(lab, "node1")
     with steady(lab, pods) as streams:
         lab.kill_agent("node1")
         streams[0].advance()
         lab.start_agent("node1")
+        streams[0].advance()
+        # Another size causes a handover, as an upgrade does.
+        lab.restart_agent("node1", {"tables.encrypted": 4096})
     assert lease(lab, "node1") == before
     assert tap.cleartext() == set()
 

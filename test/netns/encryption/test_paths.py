@@ -1,14 +1,11 @@
 """With encryption on, every path works and none shows on the fabric, in both address modes."""
 
-import ipaddress
-
 import pytest
 
 from encrypted import ON, POD_MTU, Tap, deploy, devices, paths, state, wait_until_complete
 from overlay import PORT, TUNNEL_PORT, datagram, dropped, mtu, repaired, send, tunnelled
-from service_helpers import expose
 from traffic import OK, REFUSED, blocked, ping, probe, probe_all, reaches, send_raw, serve, transfer
-from weftlab import manifests, plan, wait_for
+from weftlab import manifests, wait_for
 
 
 @pytest.fixture(scope="module", params=["overlay", "vnet"])
@@ -135,22 +132,6 @@ def test_nothing_is_exposed_if_a_device_goes_while_the_agent_is_down(lab, pods, 
     for path in paths(lab, pods):
         reaches(lab, *path)
     assert tap.cleartext() == set()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("lab", ["vnet"], indirect=True)
-def test_a_host_sends_an_unknown_address_only_what_finds_the_api_server(lab, pods):
-    address, dns = "10.224.201.9", 53
-    lab.add_host("unheard", [address, str(ipaddress.ip_network(plan.NODE_SUBNET[1])[0xC909])])
-    server = serve(lab, "unheard", PORT, address=address)
-    resolver = serve(lab, "unheard", dns, address=address)
-    expose(lab, "net/dns", ["unheard"], [(dns, dns, "UDP")])
-    for target in ((address, PORT), (lab.cluster_ip("net/dns", 4), dns)):
-        with dropped(lab, "node1", "NO_ENCRYPTION_KEY"):
-            send(lab, "node1", *target, b"secret\n")
-    assert server.seen == resolver.seen == []
-    reaches(lab, "node1", address, dns, "udp")
-    reaches(lab, "node1", address, PORT)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The guide's steps for turning encryption on and off in a running cluster, one node at a time."""
 
+import itertools
 import time
 
 import pytest
@@ -17,7 +18,7 @@ from encrypted import (
     wait_until_complete,
 )
 from overlay import PORT, connected, mtu, problems
-from traffic import reaches, serve, transfer
+from traffic import ping, probe, reaches, serve, transfer
 from weftlab import plan, wait_for, wireguard
 
 pytestmark = pytest.mark.slow
@@ -37,10 +38,22 @@ def transfer_on_every_path(lab, pods, tap):
             tap.seen()
 
 
+def first_large_packets_arrive(lab, old_pods, new, plain_mtu):
+    """The old pods have sent nothing yet, so they know of no MTU but their interfaces'."""
+    sender, old = old_pods
+    serve(lab, old, PORT)
+    for peer, family in itertools.product((old, new), lab.families):
+        address, full = peer.address(family), plain_mtu - {4: 32, 6: 52}[family]
+        for size in (full, 4000):
+            assert ping(lab, sender, address, size, timeout=10), (peer, family, size)
+            assert probe(lab, sender, address, PORT, "udp", 10, size=size), (peer, family, size)
+
+
 @pytest.mark.parametrize("ipam", ["overlay", "vnet"])
 def test_on_and_off_again_loses_no_packet(make_lab, ipam):
     lab = make_lab(control="api", ipam=ipam, dual_stack=True)
     pods = deploy(lab)
+    old_pods = [lab.add_pod(f"net/old{number}", f"node{number}") for number in (1, 2)]
     plain_mtu = mtu(lab, pods.a)
     with steady(lab, pods) as streams:
         roll_out(lab, streams, TRANSITION)
@@ -59,8 +72,7 @@ def test_on_and_off_again_loses_no_packet(make_lab, ipam):
         for address in new.addresses:
             transfer(lab, pods.a, address, PORT, 100_000)
         assert tap.seen() == {"wireguard"}
-        for address in new.addresses:
-            reaches(lab, pods.near, address, PORT, "udp", size=4000)
+        first_large_packets_arrive(lab, old_pods, new, plain_mtu)
         assert tap.cleartext() == set()
 
         roll_out(lab, streams, TRANSITION)

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "agent/fabric/encryption/plan.h"
+#include "lib/base/text.h"
 #include "lib/kube/manifest/load.h"
 
 #include <cmocka.h>
@@ -126,6 +127,7 @@ static void check_case(const struct path_case *test)
 	struct device devices[WIREGUARD_SLOTS] = {};
 	struct ip_prefix range, except, wanted;
 	struct plan_inputs inputs = { .node_name = "self",
+				      .namespace = "default",
 				      .devices = devices,
 				      .current = test->devices[1] != ABSENT,
 				      .required = !test->transition,
@@ -173,6 +175,139 @@ static void each_address_gets_the_right_path(void **state)
 		check_case(&cases[i]);
 }
 
+/* ---- Planning only what has changed ---- */
+
+#define RANDOM_NODES 6
+
+struct result {
+	struct members members;
+	struct wireguard_peers peers;
+	struct route_list table;
+};
+
+static void plan_afresh(const struct plan_inputs *inputs, struct result *result,
+			struct route_list *out)
+{
+	members_clear(&result->members);
+	result->peers.count = 0;
+	assert_int_equal(plan_members(inputs, &result->members, &result->peers), 0);
+	assert_int_equal(plan_paths(inputs, &result->members, out), 0);
+}
+
+/* Usually the node's own number, and sometimes another's. */
+static unsigned int own_or_other(unsigned int node, unsigned int *seed)
+{
+	return rand_r(seed) % 25 ? node : (unsigned int)rand_r(seed) % RANDOM_NODES;
+}
+
+static struct wireguard_key key_of(unsigned int node, unsigned int which)
+{
+	return (struct wireguard_key){ { 1 + node, which } };
+}
+
+/* Gives the manifest of a node's Node or Lease, which may be none. */
+static void draw_object(char *out, size_t size, unsigned int node, bool lease, unsigned int *seed)
+{
+	struct wireguard_key key = key_of(own_or_other(node, seed), rand_r(seed) % 2);
+	unsigned int slot = rand_r(seed) % 2, address = own_or_other(node, seed);
+
+	if (rand_r(seed) % 5 == 0)
+		*out = '\0';
+	else if (lease)
+		snprintf(out, size,
+			 LEASE("n%1$u",
+			       "weft.io/current-key: '%2$u', weft.io/key-%2$u: '%3$s', "
+			       "weft.io/addresses: 10.0.0.1%1$u 10.0.%4$u.%5$u 10.0.0.1%4$u"),
+			 node, slot, wireguard_key_text(&key), address, 100 + rand_r(seed) % 3);
+	else
+		snprintf(out, size, NODE("n%1$u", "202%1$u", "%2$u.0.0.1%3$u"), node,
+			 rand_r(seed) % 25 ? 10 : 250, address);
+}
+
+static void assert_same_plan(const struct result *a, const struct result *b)
+{
+	assert_int_equal(a->table.count, b->table.count);
+	assert_memory_equal(a->table.entries, b->table.entries,
+			    a->table.count * sizeof(*a->table.entries));
+	assert_int_equal(a->peers.count, b->peers.count);
+	for (size_t i = 0; i < a->peers.count; i++) {
+		assert_int_equal(wireguard_key_compare(&a->peers.items[i], &b->peers.items[i]), 0);
+		assert_int_equal(a->peers.items[i].allowed, b->peers.items[i].allowed);
+	}
+	assert_int_equal(a->members.count, b->members.count);
+	for (size_t i = 0; i < a->members.count; i++)
+		assert_string_equal(a->members.items[i].fault ?: "",
+				    b->members.items[i].fault ?: "");
+}
+
+/* As a pass does. Returns whether it could do without a plan of the whole cluster. */
+static bool follow_change(struct plan_inputs *inputs, const char *name, struct result *held)
+{
+	struct result whole = {};
+	struct route_list table = {};
+	int err = plan_member(inputs, name, &held->members, &held->peers);
+
+	inputs->previous = &held->table;
+	plan_afresh(inputs, &whole, &whole.table);
+	if (!err)
+		err = plan_changed_paths(inputs, &held->members, &table);
+	if (err == -EAGAIN) {
+		route_list_clear(&table);
+		plan_afresh(inputs, held, &table);
+	}
+	if (err != -EALREADY) {
+		route_list_clear(&held->table);
+		held->table = table;
+	}
+	assert_same_plan(held, &whole);
+	members_clear(&whole.members);
+	free(whole.peers.items);
+	route_list_clear(&whole.table);
+	return err != -EAGAIN;
+}
+
+static void following_each_change_equals_planning_afresh(void **state)
+{
+	struct wireguard_peer shaken[RANDOM_NODES];
+	struct device devices[WIREGUARD_SLOTS] = { { .created_s = 1,
+						     .state.peers.items = shaken } };
+	struct ip_prefix range;
+	struct plan_inputs inputs = { .node_name = "self",
+				      .namespace = "default",
+				      .devices = devices,
+				      .pod_ranges = &range,
+				      .pod_range_count = 1 };
+	char objects[2 * RANDOM_NODES][512] = {}, name[8];
+	unsigned int seed = 1, followed = 0, steps = 1000;
+	struct result held = {};
+
+	assert_int_equal(prefix_parse("10.0.0.0/16", &range), 0);
+	for (unsigned int step = 0; step < steps; step++) {
+		unsigned int changed = rand_r(&seed) % ARRAY_SIZE(objects);
+		AUTO(store_free) struct store *store = NULL;
+		char text[sizeof(objects)] = "";
+		struct parse_error error;
+
+		/* Handshakes come and go, but never decide between two claims to one key. */
+		for (unsigned int node = 0; node < RANDOM_NODES; node++)
+			shaken[node] = (struct wireguard_peer){ .key = key_of(node, 0),
+								.handshake_s = rand_r(&seed) % 8 };
+		devices[0].state.peers.count = RANDOM_NODES;
+		draw_object(objects[changed], sizeof(*objects), changed / 2, changed % 2, &seed);
+		for (size_t i = 0; i < ARRAY_SIZE(objects); i++)
+			text_append(text, sizeof(text), "%s", objects[i]);
+		assert_int_equal(store_new(&store), 0);
+		assert_int_equal(store_load_text(store, text, &error), 0);
+		inputs.store = store;
+		snprintf(name, sizeof(name), "n%u", changed / 2);
+		followed += follow_change(&inputs, name, &held);
+	}
+	assert_in_range(followed, steps / 3, steps - 50);
+	members_clear(&held.members);
+	free(held.peers.items);
+	route_list_clear(&held.table);
+}
+
 static void keys_are_read_and_written_as_wg_does(void **state)
 {
 	static const char *const bad[] = {
@@ -208,6 +343,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_address_gets_the_right_path),
+		cmocka_unit_test(following_each_change_equals_planning_afresh),
 		cmocka_unit_test(keys_are_read_and_written_as_wg_does),
 		cmocka_unit_test(a_padded_packet_fits_the_uplink),
 	};
