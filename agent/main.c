@@ -17,8 +17,8 @@ extern const struct module cluster_module, flow_needs_module, datapath_module, r
 	host_module, links_module, routes_module, tunnel_module, encryption_module, uplinks_module,
 	vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
 	bandwidth_module, egress_gateway_module, names_module, services_module, capture_module,
-	flows_module, conflist_module, migration_module, switch_module, unenforced_module,
-	successor_module, readonly_module;
+	flows_module, http_module, conflist_module, migration_module, switch_module,
+	unenforced_module, successor_module, readonly_module;
 
 /*
  * Modules open in this order and close in reverse, so each may use those above it. The comments
@@ -47,6 +47,7 @@ static const struct module *const modules[] = {
 	&services_module,	/* service: Services and hostPorts */
 	&capture_module,	/* flow: packet capture */
 	&flows_module,		/* flow: flow records */
+	&http_module,		/* flow: HTTP and TLS of the pods that opt in */
 	&switch_module,		/* conflist: a node's switch from another plugin */
 	&conflist_module,	/* conflist: installs the CNI configuration */
 	&unenforced_module,	/* cluster: other plugins' policies, which Weft ignores */

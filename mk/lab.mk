@@ -8,7 +8,7 @@ PYTEST = $(LAB_ENV) $(PYTHON) -m pytest --numprocesses=$(TEST_JOBS) \
 	--dist=loadfile --durations=10 $(PYTEST_ARGS)
 # Tests wait for about half of their time, so there is one more job than cores.
 TEST_JOBS ?= $(if $(filter 1,$(CORES)),2,$(if $(filter 2,$(CORES)),3,4))
-TEST_GROUPS := build lab kubernetes kube-proxy kubelet test wireguard
+TEST_GROUPS := build lab kubernetes kube-proxy kubelet test wireguard http
 NETNS_NEEDS := all sanitized $(addprefix $(BUILD)/weft-,load lookups flood traffic) image lab-images \
 	previous-release wireguard-stand-in
 parallel_make = $(MAKE) --no-print-directory --silent $(if $(findstring -j,$(MAKEFLAGS)),,-j$(CORES))
@@ -50,7 +50,7 @@ test-netns: $(NETNS_NEEDS)
 
 bench:
 	@tools/preflight
-	@tools/setup build lab kubernetes kube-proxy coredns
+	@tools/setup build lab kubernetes kube-proxy coredns http
 	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,watchers load lookups flood wire)
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
 

@@ -49,6 +49,7 @@ struct agent {
 	struct egress_view *egress;
 	struct services *services;
 	struct flows *flows;
+	struct http_module *http;
 
 	/* Set by a module whose events may run before the others open: agent_run_in_thread(). */
 	bool has_early_work;

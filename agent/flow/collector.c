@@ -92,6 +92,12 @@ static bool is_doctors_ping(struct collector *collector, const struct flow *flow
 	return addr_equal(&addrs[0], &addrs[1]);
 }
 
+void collector_add(struct collector *collector, struct flow *flow)
+{
+	record(collector, flow);
+	stats_count(collector->stats, flow);
+}
+
 static void on_event(const struct flow_event *event, size_t size, void *context)
 {
 	struct collector *collector = context;
@@ -107,8 +113,7 @@ static void on_event(const struct flow_event *event, size_t size, void *context)
 		flow_release(&flow);
 		return;
 	}
-	record(collector, &flow);
-	stats_count(collector->stats, &flow);
+	collector_add(collector, &flow);
 	if (describe_keep_unreported(event, size, &flow))
 		stats_count_health(collector->stats, &flow);
 }
@@ -150,19 +155,22 @@ bool collector_read(struct collector *collector)
 		KUBE_BIT(KUBE_POD) | KUBE_BIT(KUBE_NODE) | KUBE_BIT(KUBE_SERVICE);
 	const struct agent *agent = collector->agent;
 	uint64_t now_ns = read_clocks(collector);
-	int count;
+	bool more;
 
 	if (now_ns - collector->opened_ns < SYNC_WAIT_NS &&
 	    (!store_synced(agent->store, kinds) || store_awaits_pods(agent->store, POD_NEED_FLOWS)))
 		return false;
-	count = datapath_read_events(agent->datapath, BATCH_EVENTS, on_event, collector);
-	if (count < BATCH_EVENTS && now_ns > collector->watermark_ns)
+	more = datapath_read_events(agent->datapath, BATCH_EVENTS, on_event, collector) ==
+	       BATCH_EVENTS;
+	if (!more && collector->read_payloads)
+		more = collector->read_payloads(collector->payloads);
+	if (!more && now_ns > collector->watermark_ns)
 		collector->watermark_ns = now_ns;
 	if (now_ns - collector->losses_read_ns >= NS_PER_S) {
 		collector->losses_read_ns = now_ns;
 		collector_record_losses(collector);
 	}
-	return count == BATCH_EVENTS;
+	return more;
 }
 
 int collector_init(struct collector *collector, struct agent *agent)

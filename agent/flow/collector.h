@@ -16,6 +16,10 @@ struct collector {
 	bool names_remote_pods;
 	struct ip_addr probe_addr; /* the last that turned out to be the first of a block */
 
+	/* Optional. As collector_read(), and called only when no other event is waiting. */
+	bool (*read_payloads)(void *payloads);
+	void *payloads;
+
 	uint64_t opened_ns;
 	uint64_t watermark_ns; /* on CLOCK_MONOTONIC: no future record will be older than this */
 	uint64_t offset_ns;    /* from CLOCK_MONOTONIC to Unix time */
@@ -31,6 +35,9 @@ void collector_destroy(struct collector *collector);
 
 /* Reads one small batch of events. Returns whether more may be waiting. */
 bool collector_read(struct collector *collector);
+
+/* Adds a record that is dated on CLOCK_MONOTONIC, and takes over its references. */
+void collector_add(struct collector *collector, struct flow *flow);
 
 /* Adds a record for the events that the kernel has lost since the last call, if any. */
 void collector_record_losses(struct collector *collector);

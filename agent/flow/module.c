@@ -8,6 +8,7 @@
 #include "agent/core/reconciler.h"
 #include "agent/datapath/datapath.h"
 #include "agent/flow/export.h"
+#include "agent/flow/flows.h"
 #include "agent/flow/reader.h"
 #include "lib/base/log.h"
 #include "lib/base/text.h"
@@ -77,6 +78,16 @@ static void on_timer(evutil_socket_t fd, short what, void *context)
 	readers_wake(&flows->readers);
 	if (flows->exporter)
 		exporter_wake(flows->exporter);
+}
+
+struct collector *flows_collector(const struct agent *agent)
+{
+	return &agent->flows->collector;
+}
+
+void flows_wake(const struct agent *agent)
+{
+	timer_arm(agent->flows->timer, 0);
 }
 
 static void ask_for_reports(const struct agent *agent)

@@ -27,6 +27,15 @@
  */
 #define SUBPROG __noinline int
 
+#define MAP(name, kind, key_type, value_type, entries, flags) \
+	struct {                                              \
+		__uint(type, BPF_MAP_TYPE_##kind);            \
+		__uint(max_entries, entries);                 \
+		__uint(map_flags, flags);                     \
+		__type(key, key_type);                        \
+		__type(value, value_type);                    \
+	} name SEC(".maps")
+
 #define INT32_MAX 0x7fffffff
 #define AF_INET 2
 #define AF_INET6 10

@@ -6,15 +6,6 @@
 
 #include "bpf/base/common.h"
 
-#define MAP(name, kind, key_type, value_type, entries, flags) \
-	struct {                                              \
-		__uint(type, BPF_MAP_TYPE_##kind);            \
-		__uint(max_entries, entries);                 \
-		__uint(map_flags, flags);                     \
-		__type(key, key_type);                        \
-		__type(value, value_type);                    \
-	} name SEC(".maps")
-
 #define SPARSE BPF_F_NO_PREALLOC
 
 MAP(weft_node, ARRAY, __u32, struct node_state, 1, BPF_F_MMAPABLE);

@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "agent/datapath/internal.h"
+#include "agent/datapath/tap.h"
 #include "test/bpf/check.h"
 #include "test/bpf/rig.h"
 
@@ -16,11 +17,23 @@
 #define HELPER(name) BPF_FUNC_##name
 
 static const int common_helpers[] = {
-	HELPER(map_lookup_elem), HELPER(map_update_elem),     HELPER(map_delete_elem),
-	HELPER(ktime_get_ns),	 HELPER(ktime_get_coarse_ns), HELPER(get_prandom_u32),
-	HELPER(ringbuf_output),	 HELPER(ringbuf_reserve),     HELPER(ringbuf_submit),
-	HELPER(ringbuf_discard), HELPER(spin_lock),	      HELPER(spin_unlock),
-	HELPER(timer_init),	 HELPER(timer_set_callback),  HELPER(timer_start),
+	HELPER(map_lookup_elem),
+	HELPER(map_update_elem),
+	HELPER(map_delete_elem),
+	HELPER(ktime_get_ns),
+	HELPER(ktime_get_coarse_ns),
+	HELPER(get_prandom_u32),
+	HELPER(ringbuf_output),
+	HELPER(ringbuf_reserve),
+	HELPER(ringbuf_submit),
+	HELPER(ringbuf_discard),
+	HELPER(spin_lock),
+	HELPER(spin_unlock),
+	HELPER(timer_init),
+	HELPER(timer_set_callback),
+	HELPER(timer_start),
+	HELPER(ringbuf_query),
+	HELPER(get_smp_processor_id),
 };
 
 static const int tc_helpers[] = {
@@ -62,6 +75,28 @@ static const struct {
 	{ HELPER(redirect_peer), BPF_REG_2, 0 },
 	{ HELPER(timer_start), BPF_REG_3, 0 },
 };
+
+static struct tap *tap;
+
+/* The dataplane's programs, and then the tap's. */
+static struct bpf_program *next_program(struct bpf_program *program)
+{
+	if (program && strstr(bpf_program__name(program), "weft_tap_"))
+		return bpf_object__next_program(tap_object(tap), program);
+	return bpf_object__next_program(rig->object, program)
+		       ?: bpf_object__next_program(tap_object(tap), NULL);
+}
+
+static int open_all(void **state)
+{
+	return rig_open(state) ?: tap_open(&tap, NULL, NULL);
+}
+
+static int close_all(void **state)
+{
+	tap_close(tap);
+	return rig_close(state);
+}
 
 #define listed(value, list) in_list(value, list, ARRAY_SIZE(list))
 
@@ -143,7 +178,7 @@ static void programs_use_only_what_the_floor_has(void **state)
 	struct bpf_program *program;
 	size_t calls = 0;
 
-	bpf_object__for_each_program(program, rig->object) {
+	for (program = NULL; (program = next_program(program));) {
 		const struct bpf_insn *insns = bpf_program__insns(program);
 
 		assert_int_equal(bpf_program__flags(program), 0);
@@ -295,7 +330,7 @@ static void calls_stay_within_the_floors_depth_and_stack(void **state)
 	struct bpf_program *program;
 	unsigned int most_frames = 0;
 
-	bpf_object__for_each_program(program, rig->object) {
+	for (program = NULL; (program = next_program(program));) {
 		struct call_chain chain = deepest_chain(bpf_program__insns(program));
 
 		if (chain.frames > CALL_FRAMES_MAX || chain.stack > STACK_MAX)
@@ -329,7 +364,7 @@ static void programs_are_named_and_verify_in_a_quarter_of_the_limit(void **state
 {
 	struct bpf_program *program;
 
-	bpf_object__for_each_program(program, rig->object) {
+	for (program = NULL; (program = next_program(program));) {
 		struct bpf_prog_info info = {};
 		uint32_t size = sizeof(info);
 
@@ -392,5 +427,5 @@ int main(void)
 		cmocka_unit_test(omitted_features_leave_no_use_of_their_tables),
 	};
 
-	return cmocka_run_group_tests_name("floor", tests, rig_open, rig_close);
+	return cmocka_run_group_tests_name("floor", tests, open_all, close_all);
 }

@@ -146,6 +146,18 @@ def test_an_agent_serves_pods_and_services_through_the_relay(lab, relays):
     assert all_through_relay(lab)
 
 
+@pytest.mark.slow
+def test_annotations_that_opt_in_to_http_reach_the_agent(lab, relays):
+    lab.restart_agent(NODE, relays.agent_settings | {"flows.http.enabled": "true"})
+    wait_for(lambda: all_through_relay(lab), "every watch to go through the relay", 90)
+    lab.add_pod("observed/web", NODE)
+    for kind, name, value in (("Namespace", "observed", True), ("Pod", "observed/web", False)):
+        annotations = {"weft.io/observe-http": str(value).lower()}
+        lab.patch(kind, name, {"metadata": {"annotations": annotations}})
+        wait_for(lambda n=value: lab.metrics(NODE).value("weft_http_observed_pods") == n, name)
+    lab.restart_agent(NODE, relays.agent_settings)
+
+
 def test_only_what_weft_reads_is_sent_and_only_when_it_changes(lab, relays):
     token, pods = relays.token("weft"), "/api/v1/pods"
     version = ask(lab, token, pods)[1]["metadata"]["resourceVersion"]
