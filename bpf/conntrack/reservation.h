@@ -25,8 +25,11 @@ WEFT_INLINE __u64 key_hash(const struct conn_key *key, __u64 seed)
 	return hash_add(seed, 0, 0);
 }
 
-/* Identifies the client that a tuple was reserved for, by its key before translation. */
-WEFT_INLINE __u16 reservation_origin(const struct conn_key *key)
+/*
+ * Identifies the client that a tuple was reserved for, by its key before translation. Any other
+ * with the same hash may take the tuple too, and a busy node tries 20,000 tuples a second.
+ */
+WEFT_INLINE __u32 reservation_origin(const struct conn_key *key)
 {
 	return key_hash(key, 0) >> 32;
 }

@@ -146,8 +146,8 @@ struct reservation {
 	__u32 expires_tick;
 	__u32 seq;
 	__u32 timestamp;
-	__u16 origin; /* a hash of the untranslated key; that client may reuse the tuple */
-	__u16 kind;   /* enum reservation_kind */
+	__u32 origin : 30; /* a hash of the untranslated key; that client may reuse the tuple */
+	__u32 kind : 2;	   /* enum reservation_kind */
 };
 
 #define RESERVATION_SETS 8

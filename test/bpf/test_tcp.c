@@ -179,6 +179,21 @@ static void a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it(void
 	}
 }
 
+/* With these ports, the twins' keys have hashes whose low 16 bits are the same. */
+static void only_its_own_client_may_ignore_a_tuple_in_time_wait(void)
+{
+	rig_service("any", 30080, IPPROTO_TCP, "x:80", (struct frontend_value){});
+	send_packet(FROM_WIRE, "tcp twin1:40000 > n1:30080 S");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 SA");
+	send_packet(FROM_WIRE, "tcp twin1:40000 > n1:30080 A");
+	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 FA");
+	send_packet(FROM_WIRE, "tcp twin1:40000 > n1:30080 FA ack=1002");
+	expires_by(TIMEOUT_TCP_CLOSED);
+	assert_int_not_equal(leaves_from_port(FROM_WIRE, "tcp twin2:40000 > n1:30080 S seq=7"),
+			     40000);
+	assert_int_equal(leaves_from_port(FROM_WIRE, "tcp twin1:40000 > n1:30080 S seq=7"), 40000);
+}
+
 static void a_client_that_closed_first_frees_its_tuple_once_the_last_ack_has_arrived(void)
 {
 	send_packet(FROM_A, "tcp a:40000 > x:80 S");
@@ -238,6 +253,7 @@ static const struct scenario scenarios[] = {
 	SCENARIO(only_a_client_that_heard_the_server_opens_a_connection),
 	SCENARIO(a_connection_whose_peer_stops_acknowledging_expires_early),
 	SCENARIO(a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it),
+	SCENARIO(only_its_own_client_may_ignore_a_tuple_in_time_wait),
 	SCENARIO(a_client_that_closed_first_frees_its_tuple_once_the_last_ack_has_arrived),
 	SCENARIO(two_services_with_one_backend_do_not_share_a_tuple_in_time_wait),
 };
