@@ -96,6 +96,12 @@ WEFT_INLINE bool conn_is_expired(const struct node_state *node, __u8 proto,
 	       conn->state & STATE_DYING;
 }
 
+/* Whether nothing lies between this node and the receiver that could lose or reorder packets. */
+WEFT_INLINE bool conn_enters_pod(const struct conn_value *conn)
+{
+	return conn->via == VIA_POD && !(conn->flags & CONN_CAPTURE);
+}
+
 /*
  * Whether the packet may take the fast path: the entry has been used in this tick, the tables have
  * not changed since it was validated, and the packet cannot change the connection's state.
@@ -107,7 +113,9 @@ WEFT_INLINE bool conn_is_current(const struct conn_value *conn, const struct hea
 	    has_syn_fin_or_rst(head))
 		return false;
 	if (head->key.proto == IPPROTO_TCP)
-		return conn->phase >= PHASE_OPEN && conn->phase <= PHASE_CLOSED &&
+		return conn->phase >= PHASE_OPEN &&
+		       (conn->phase < PHASE_CLOSED ||
+			(conn->phase == PHASE_CLOSED && !conn_enters_pod(conn))) &&
 		       health_is_uneventful(conn, head);
 	return conn->phase != PHASE_OPENING || !(conn->flags & CONN_REPLY);
 }

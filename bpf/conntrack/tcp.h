@@ -164,6 +164,14 @@ WEFT_INLINE __u8 tcp_phase(const struct conn_value *conn, const struct conn_valu
 	return PHASE_CLOSED;
 }
 
+/* Whether the segment just noted is the last ACK of a close in which nothing was resent. */
+WEFT_INLINE bool tcp_was_last_ack(const struct conn_value *conn, const struct conn_value *reverse)
+{
+	return conn->phase == PHASE_CLOSED && !((conn->sent | reverse->sent) & SENT_RST) &&
+	       !(reverse->sent & SENT_FIN_FIRST) && conn->next_seq == conn->fin_seq &&
+	       conn->ack == reverse->fin_seq;
+}
+
 WEFT_INLINE bool tcp_is_established(enum conn_phase phase)
 {
 	return phase == PHASE_OPEN || phase == PHASE_CLOSING || phase == PHASE_LAST_ACK;

@@ -175,6 +175,13 @@ SUBPROG weft_update_state(struct conn_value *conn, struct conn_value *reverse, _
 }
 
 /* A server that closed first enters TIME_WAIT at the client's FIN, so its tuple is reserved. */
+WEFT_INLINE bool server_enters_time_wait(const struct conn_key *key, const struct conn_value *orig,
+					 const struct conn_value *reply)
+{
+	return (reply->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
+	       (orig->sent & (SENT_FIN | SENT_RST)) == SENT_FIN && conn_can_collide(key, orig);
+}
+
 SUBPROG weft_update_time_wait(struct __sk_buff *skb, const struct conn_key *reply_key)
 {
 	const struct packet *pkt = packet_state();
@@ -235,6 +242,18 @@ WEFT_INLINE bool conn_is_over(const struct node_state *node, const struct packet
 	       conn_is_expired(node, pkt->head.key.proto, conn, reverse, pkt->tick);
 }
 
+/*
+ * A closed connection is kept in case its last ACK is lost, and the FIN is sent again. That cannot
+ * happen once the ACK enters the pod that awaits it, unless the pod is a gateway and passes it on.
+ * Removing the entries now, while they are in the CPU's cache, costs far less than the sweep would.
+ */
+WEFT_INLINE bool conn_ends_here(const struct packet *pkt, const struct conn_value *conn,
+				const struct conn_value *reverse)
+{
+	return tcp_was_last_ack(conn, reverse) && conn_enters_pod(conn) &&
+	       endpoint_find(&pkt->conn.out.daddr);
+}
+
 SUBPROG weft_update_remove(void)
 {
 	struct packet *pkt = packet_state();
@@ -292,12 +311,14 @@ SUBPROG weft_conn_update(struct __sk_buff *skb)
 
 	update_next_hop(skb, pkt, conn, revalidated);
 	conn_add_packet(conn, frame_size(skb, &pkt->head));
-	if (conn->flags & CONN_REPLY)
-		return update_entries(skb, node, pkt, &reverse_key, reverse, conn, true);
-	why = update_entries(skb, node, pkt, &pkt->head.key, conn, reverse, false);
-	if ((reverse->sent & (SENT_FIN | SENT_FIN_FIRST)) == (SENT_FIN | SENT_FIN_FIRST) &&
-	    (conn->sent & (SENT_FIN | SENT_RST)) == SENT_FIN &&
-	    conn_can_collide(&pkt->head.key, conn))
-		weft_update_time_wait(skb, &reverse_key);
+	if (conn->flags & CONN_REPLY) {
+		why = update_entries(skb, node, pkt, &reverse_key, reverse, conn, true);
+	} else {
+		why = update_entries(skb, node, pkt, &pkt->head.key, conn, reverse, false);
+		if (server_enters_time_wait(&pkt->head.key, conn, reverse))
+			weft_update_time_wait(skb, &reverse_key);
+	}
+	if (conn_ends_here(pkt, conn, reverse))
+		weft_update_remove();
 	return why;
 }

@@ -31,6 +31,88 @@ static void a_close_that_lost_a_packet_outlasts_the_back_off(void)
 	expires_by(TIMEOUT_TCP_CLOSED);
 }
 
+static void c_closes_first(void)
+{
+	complete_handshake();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
+	send_packet(FROM_A, "tcp a:5 > c:6 FA ack=1002");
+}
+
+static struct flow_event has_ended(void)
+{
+	assert_int_equal(rig_conn_entries(), 0);
+	assert_counts_are_right();
+	return only_event(EVENT_END);
+}
+
+static void a_connection_ends_as_its_last_ack_enters_a_pod(void)
+{
+	struct flow_event end;
+
+	c_closes_first();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=1002 ack=1002");
+	has_ended();
+
+	rig_service("svc", 80, IPPROTO_TCP, "b:8080", (struct frontend_value){});
+	send_packet(FROM_A, "tcp a:5 > svc:80 S");
+	send_packet(FROM_B, "tcp b:8080 > a:5 SA");
+	send_packet(FROM_A, "tcp a:5 > svc:80 FA");
+	send_packet(FROM_B, "tcp b:8080 > a:5 FA ack=1002");
+	assert_int_equal(leaves_from_port(FROM_A, "tcp a:5 > svc:80 A seq=1002 ack=1002"), 5);
+	end = has_ended();
+	assert_int_equal(end.reason, END_FIN);
+	assert_int_equal(end.packets[0], 3);
+	assert_int_equal(end.packets[1], 2);
+}
+
+static void b_calls_and_closes_first(const char *server)
+{
+	send_formatted(FROM_B, "tcp b:5 > %s:6 S", server);
+	send_formatted(FROM_A, "tcp %s:6 > b:5 SA", server);
+	send_formatted(FROM_B, "tcp b:5 > %s:6 FA", server);
+	send_formatted(FROM_A, "tcp %s:6 > b:5 FA ack=1002", server);
+	send_formatted(FROM_B, "tcp b:5 > %s:6 A seq=1002 ack=1002", server);
+}
+
+static void a_connection_stays_while_more_of_it_may_come(void)
+{
+	static const char last_ack[] = "tcp c:6 > a:5 A seq=1002 ack=1002";
+	struct ip_addr y = host_named("y");
+	struct ip_prefix range = prefix_of_addr(&y);
+	struct gateway_value gateway = { .pod = host_named("a") };
+
+	c_closes_first();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=1002 ack=1001");
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=90000 ack=1002");
+	expires_by(TIMEOUT_TCP_CLOSED);
+
+	/* Each copy of a FIN is acknowledged. */
+	c_closes_first();
+	send_packet(FROM_A, "tcp a:5 > c:6 FA ack=1002");
+	send_packet(FROM_N2, last_ack);
+	expires_by(TIMEOUT_TCP_OPENING);
+
+	/* When the FINs cross, so do their ACKs. */
+	complete_handshake();
+	send_packet(FROM_N2, "tcp c:6 > a:5 FA");
+	send_packet(FROM_A, "tcp a:5 > c:6 FA");
+	send_packet(FROM_N2, last_ack);
+	assert_int_equal(rig_conn_entries(), 2);
+	rig_reset();
+
+	/* A bandwidth limit may drop the ACK. */
+	rig_endpoint("a", LINK_A, RULE_SET_NONE, RULE_SET_NONE, ENDPOINT_SHAPED);
+	b_calls_and_closes_first("a");
+	expires_by(TIMEOUT_TCP_CLOSED);
+	rig_reset();
+
+	/* So may the network behind a gateway. */
+	assert_int_equal(table_put(rig, TABLE_GATEWAYS, &range, &gateway), 0);
+	rig_route("y", ROUTE_GATEWAY, NULL);
+	b_calls_and_closes_first("y");
+	expires_by(TIMEOUT_TCP_CLOSED);
+}
+
 static void a_reset_counts_only_with_a_number_that_the_receiver_could_expect(void)
 {
 	static const struct {
@@ -104,7 +186,7 @@ static void a_fast_open_server_may_finish_before_the_handshake_does(void)
 	send_packet(FROM_N2, "tcp c:6 > a:5 FA seq=3000000001 ack=1101 data=200");
 	send_packet(FROM_A, "tcp a:5 > c:6 FA seq=1101 ack=3000000202");
 	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=3000000202 ack=1102");
-	expires_by(TIMEOUT_TCP_CLOSED);
+	has_ended();
 }
 
 static void only_a_client_that_heard_the_server_opens_a_connection(void)
@@ -150,7 +232,7 @@ static void x_closes_first(void)
 	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 FA");
 	send_packet(FROM_A, "tcp a:40000 > x:80 FA ack=1002 ts=600");
 	send_packet(FROM_WIRE, "tcp x:80 > n1:40000 A seq=1002 ack=1002");
-	expires_by(TIMEOUT_TCP_CLOSED);
+	has_ended();
 }
 
 static void a_tuple_in_time_wait_is_reused_only_if_the_peer_would_accept_it(void)
@@ -246,6 +328,8 @@ static const struct script scripts[] = {
 
 static const struct scenario scenarios[] = {
 	SCENARIO(a_close_that_lost_a_packet_outlasts_the_back_off),
+	SCENARIO(a_connection_ends_as_its_last_ack_enters_a_pod),
+	SCENARIO(a_connection_stays_while_more_of_it_may_come),
 	SCENARIO(a_reset_counts_only_with_a_number_that_the_receiver_could_expect),
 	SCENARIO(a_reset_is_disproved_by_its_sender_or_by_a_challenge),
 	SCENARIO(a_fin_out_of_order_counts_once_it_is_acknowledged),
