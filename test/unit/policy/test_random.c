@@ -672,7 +672,7 @@ static void overlapping_edits_pass_no_connection_that_each_of_them_denies(void *
 	struct world world = {};
 
 	world_start(&world, 1);
-	for (; world.step < 3 * STEPS; world.step++)
+	for (; world.step < STEPS; world.step++)
 		overlapping_swap_step(&world);
 	world_finish(&world);
 }

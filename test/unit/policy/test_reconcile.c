@@ -185,6 +185,32 @@ static void a_local_sandbox_outranks_a_stale_status(void **state)
 	assert_in(rig, "10.244.1.2", 80, ISOLATED);
 }
 
+static bool block_is_claimed(const struct kube_pod *pod, const struct ip_addr *addr,
+			     const void *store)
+{
+	return store_count(store, KUBE_LEASE);
+}
+
+static void a_pod_is_a_peer_only_while_its_node_has_the_block(void **state)
+{
+	static struct pod_address_check check = { .may_have = block_is_claimed };
+	struct rig *rig = *state;
+
+	check.context = rig->store;
+	store_check_pod_addresses(rig->store, &check);
+	rig_apply(rig,
+		  "apiVersion: v1\nkind: Pod\nspec: {nodeName: far}\nstatus: {podIP: 10.244.2.1}\n"
+		  "metadata: {namespace: shop, name: client, labels: {app: client}}");
+	put_policy(rig, "name: web", ALLOW_CLIENTS);
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+	rig_apply(rig,
+		  "apiVersion: coordination.k8s.io/v1\nkind: Lease\nspec: {holderIdentity: far}\n"
+		  "metadata: {namespace: weft, name: weft-v4-2, labels: {weft.io/block: ''}}");
+	assert_in(rig, "10.244.2.1", 80, ALLOW);
+	rig_delete(rig, KUBE_LEASE, "weft", "weft-v4-2");
+	assert_in(rig, "10.244.2.1", 80, ISOLATED);
+}
+
 static void a_sandbox_takes_no_labels_from_a_namesake(void **state)
 {
 	struct rig *rig = *state;
@@ -983,6 +1009,7 @@ int main(void)
 		TEST(pods_with_the_same_policies_share_a_set),
 		TEST(one_rule_over_many_unique_pods_is_one_class),
 		TEST(a_local_sandbox_outranks_a_stale_status),
+		TEST(a_pod_is_a_peer_only_while_its_node_has_the_block),
 		TEST(a_sandbox_takes_no_labels_from_a_namesake),
 		TEST(deleting_a_pod_object_does_not_free_its_sandbox),
 		TEST(a_forgotten_sandbox_without_a_pod_keeps_its_sets),
