@@ -24,7 +24,7 @@ on() {
 }
 
 eventually() {
-	local deadline=$((SECONDS + 240))
+	local deadline=$((SECONDS + 240 * ${SLOWNESS:-1}))
 	until "$@"; do
 		[ $SECONDS -lt $deadline ] || return 1
 		sleep 0.3
