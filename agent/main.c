@@ -56,6 +56,16 @@ static const struct module *const modules[] = {
 	NULL,
 };
 
+/*
+ * Debian's libcurl brings in GnuTLS for LDAP and RTMP, which Weft does not use. This is how a
+ * program tells GnuTLS not to set itself up when it is loaded, which takes nearly 1 MiB.
+ */
+int _gnutls_global_init_skip(void); /* NOLINT */
+int _gnutls_global_init_skip(void)  /* NOLINT */
+{
+	return 1;
+}
+
 static const char usage[] =
 	"Usage: weftd [OPTIONS]\n"
 	"\n"

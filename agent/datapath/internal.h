@@ -98,6 +98,9 @@ void datapath_advance(struct datapath *datapath);
 /* Opens the embedded object without loading it. */
 int object_open(struct bpf_object **out);
 
+/* Gives back the memory that only opening and loading needed. */
+void object_release_memory(void);
+
 /* Tells an opened object which features to leave out, and about a table that is to be drained. */
 int object_configure(struct bpf_object *object, const struct datapath *datapath, uint32_t omitted);
 

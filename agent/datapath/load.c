@@ -198,6 +198,7 @@ int datapath_load(struct datapath *datapath, const struct datapath_options *opti
 	object_show_warnings(true);
 	error = bpf_object__load(datapath->object);
 	object_show_warnings(false);
+	object_release_memory();
 	if (!error && datapath->old_conns.fd >= 0)
 		error = bpf_map_update_elem(object_map_fd(datapath, "weft_old_conns"), &zero,
 					    &datapath->old_conns.fd, BPF_ANY);

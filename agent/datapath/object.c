@@ -1,7 +1,9 @@
 /* The BPF object that is embedded in the agent: opening it, and finding its maps and programs. */
 #include <errno.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
@@ -35,6 +37,17 @@ static PRINTF(2, 0) int print_libbpf(enum libbpf_print_level level, const char *
 	log_write(show_warnings ? LOG_LEVEL_WARN : LOG_LEVEL_DEBUG, "%s",
 		  length > VERIFIER_TAIL ? text + length - VERIFIER_TAIL : text);
 	return 0;
+}
+
+/* If the object is opened again, its pages come back from the agent's file. */
+void object_release_memory(void)
+{
+	size_t size, page = getpagesize();
+	const char *bytes = weft_bpf__elf_bytes(&size);
+	size_t skipped = -(uintptr_t)bytes % page;
+
+	(void)madvise((void *)(bytes + skipped), (size - skipped) / page * page, MADV_DONTNEED);
+	malloc_trim(0);
 }
 
 int object_open(struct bpf_object **out)
