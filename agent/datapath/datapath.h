@@ -129,7 +129,7 @@ struct table_cursor {
 	bool trie_key_was_held;
 	uint32_t bucket;      /* of a hash table */
 	uint32_t trie_key[8]; /* the next one to visit */
-	uint32_t visited;     /* entries of a hash table, since the start */
+	uint32_t visited;     /* entries, since the start */
 	uint64_t writes;      /* the table's, at the start */
 };
 

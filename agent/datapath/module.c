@@ -61,7 +61,7 @@ static const struct config_key keys[] = {
 	TABLE_KEY("grants", "Buckets of learned addresses, up to 256 a pod. 0 means 65,536."),
 	TABLE_KEY("names", "Learned DNS names, up to 512 a pod. 0 means 131,072."),
 	TABLE_KEY("streams", "TCP connections to resolvers, up to 128 a pod. 0 means 32,768."),
-	TABLE_KEY("queries", "Pods whose DNS queries are remembered. 0 means 4,096."),
+	TABLE_KEY("queries", "Pages of recent DNS queries, up to 16 a pod. 0 means 4,096."),
 	TIMEOUT_KEY(
 		"tcpOpeningTimeout", "60s",
 		"How long an unfinished TCP handshake, or a close that lost a packet, is kept."),

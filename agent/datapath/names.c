@@ -38,9 +38,9 @@ static int32_t ticks_left(const struct grant *grant)
 static int read_bucket(struct datapath *datapath, uint32_t ifindex, uint32_t number,
 		       struct grant_bucket *out)
 {
-	return bpf_map_lookup_elem_flags(datapath->tables[TABLE_GRANTS].fd,
-					 &(struct name_key){ ifindex, .id = number }, out,
-					 BPF_F_LOCK);
+	struct name_key key = name_key_of(ifindex, number);
+
+	return bpf_map_lookup_elem_flags(datapath->tables[TABLE_GRANTS].fd, &key, out, BPF_F_LOCK);
 }
 
 /* False if the record's name has been evicted. */
@@ -48,11 +48,10 @@ static bool read_name(struct datapath *datapath, uint32_t ifindex, const struct 
 		      struct learned_name *out)
 {
 	uint64_t ticks = ticks_left(grant) > 0 ? ticks_left(grant) : 0;
+	struct name_key key = name_key_of(ifindex, grant->id);
 	struct dns_name name;
 
-	if (table_get(datapath, TABLE_NAMES, &(struct name_key){ ifindex, .id = grant->id },
-		      &name) ||
-	    name.size > NAME_TEXT_MAX)
+	if (table_get(datapath, TABLE_NAMES, &key, &name) || name.size > NAME_TEXT_MAX)
 		return false;
 	*out = (struct learned_name){ .addr = grant->addr,
 				      .trusted = grant->trusted,

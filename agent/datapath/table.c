@@ -2,13 +2,13 @@
 #include <assert.h>
 #include <errno.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "agent/datapath/internal.h"
 #include "lib/base/log.h"
 
 #define HASH_BATCH_ENTRIES 512
 #define TRIE_BATCH_ENTRIES 128 /* each costs two system calls */
+#define TRIE_VALUE_MAX 512
 
 struct trie_key {
 	struct hash_node node;
@@ -153,19 +153,22 @@ int table_delete(struct datapath *datapath, enum table table, const void *key)
 static int trie_batch(const struct table_state *trie, struct table_cursor *cursor,
 		      table_visit_fn *visit, void *context)
 {
-	uint32_t key[ARRAY_SIZE(cursor->trie_key)], value[ARRAY_SIZE(key)];
+	uint32_t key[ARRAY_SIZE(cursor->trie_key)];
+	uint64_t value[TRIE_VALUE_MAX / sizeof(uint64_t)];
 	uint32_t *next = cursor->trie_key;
 	int end = 0;
 
 	if (!cursor->started || (cursor->trie_key_was_held && !trie_find(trie, next)))
 		end = bpf_map_get_next_key(trie->fd, NULL, next);
 	for (int i = 0; !end && i < TRIE_BATCH_ENTRIES; i++) {
-		int result = 0;
+		int result;
 
 		memcpy(key, next, sizeof(key));
 		end = bpf_map_get_next_key(trie->fd, key, next);
-		if (!bpf_map_lookup_elem(trie->fd, key, value))
-			result = visit(key, value, context);
+		if (bpf_map_lookup_elem(trie->fd, key, value))
+			continue;
+		cursor->visited++;
+		result = visit(key, value, context);
 		if (result)
 			return result;
 	}
@@ -236,7 +239,7 @@ int table_scan(struct datapath *datapath, enum table table, struct table_cursor 
 	more = map_scan(map, cursor, visit, context);
 
 	/* Entries that something else has added or deleted make the count wrong until now. */
-	if (!more && !map->is_trie && cursor->writes == map->writes)
+	if (!more && (!map->is_trie || tables[table].by_dataplane) && cursor->writes == map->writes)
 		map->count = cursor->visited;
 	return more;
 }
@@ -261,8 +264,9 @@ int tables_open(struct datapath *datapath)
 			.capacity = bpf_map__max_entries(map),
 			.is_trie = bpf_map__type(map) == BPF_MAP_TYPE_LPM_TRIE,
 		};
-		assert(!state->is_trie || MAX(state->key_size, state->value_size) <=
-						  sizeof((struct table_cursor){}.trie_key));
+		assert(!state->is_trie ||
+		       (state->key_size <= sizeof((struct table_cursor){}.trie_key) &&
+			state->value_size <= TRIE_VALUE_MAX));
 		error = tables[table].by_dataplane ? 0 : map_each(state, note_entry, state);
 		if (error)
 			return fail_errno(error, "cannot read %s", tables[table].map);

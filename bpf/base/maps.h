@@ -52,7 +52,6 @@ static const union {
 	struct queue_page page;
 	struct reservation_block block;
 	struct fragment_copy copy;
-	struct recent_queries queries;
 } zeroes;
 
 WEFT_INLINE struct conn_usage *usage_get(void)

@@ -4,8 +4,6 @@
 #include "bpf/dns/packet.h"
 #include "bpf/net/parse.h"
 
-#define IP6_FRAGMENT_HEADER_SIZE 8
-
 /* Whether to believe the resolver at all. Sets work->is_trusted. */
 SUBPROG weft_resolver_check(void)
 {
@@ -249,19 +247,19 @@ WEFT_INLINE int answer_segment(struct __sk_buff *skb, const struct packet *pkt,
 	return 0;
 }
 
-WEFT_INLINE __u32 fragment_offset(struct __sk_buff *skb, const struct headers *head)
+/* Returns 0 at the answer's end, OUTCOME_AGAIN before it, and OUTCOME_ABSENT after a gap. */
+WEFT_INLINE int stream_read_fragment(struct __sk_buff *skb, struct dns_work *work,
+				     struct dns_stream *stream, __u32 position)
 {
-	bool v6 = head->traits & TRAIT_V6;
-	__u32 off = v6 ? head->l4_off - IP6_FRAGMENT_HEADER_SIZE + 2
-		       : head->l3_off + offsetof(struct iphdr, frag_off);
-	__u8 field[2];
-
-	if (bpf_skb_load_bytes(skb, off, field, sizeof(field)))
-		return 0;
-	return v6 ? load_be16(field) & IP6_OFFSET : (load_be16(field) & IP_OFFSET) * 8;
+	work->is_solicited = stream->is_open;
+	if (!stream_read_answers(skb, work, stream, position))
+		return OUTCOME_ABSENT;
+	stream->is_open = work->is_solicited;
+	if (stream->answers.field != FIELD_NONE)
+		return OUTCOME_AGAIN;
+	return weft_stream_close();
 }
 
-/* Fragments are read as far as they arrive in order. */
 WEFT_INLINE int answer_fragment(struct __sk_buff *skb, const struct packet *pkt,
 				struct dns_work *work)
 {
@@ -279,19 +277,11 @@ WEFT_INLINE int answer_fragment(struct __sk_buff *skb, const struct packet *pkt,
 	if (pkt->head.traits & TRAIT_FIRST_FRAGMENT) {
 		stream->answer_next = position;
 		reader_begin_datagram(&stream->answers, true, datagram_size(skb, &pkt->head));
-		if (pkt->out_of_order)
-			dns_count(NAME_INCOMPLETE);
 	}
-	work->is_solicited = stream->is_open;
-	if (!stream_read_answers(skb, work, stream, position))
-		return dns_count(NAME_INCOMPLETE);
-	stream->is_open = work->is_solicited;
-	if (stream->answers.field == FIELD_NONE)
-		weft_stream_close();
-	return 0;
+	return stream_read_fragment(skb, work, stream, position);
 }
 
-/* For a reply whose client is a local pod. */
+/* For a reply whose client is a local pod. Returns a drop, or as stream_read_fragment() does. */
 SUBPROG weft_dns_answer(struct __sk_buff *skb)
 {
 	const struct packet *pkt = packet_state();

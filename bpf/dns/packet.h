@@ -85,54 +85,89 @@ WEFT_INLINE bool question_settle(struct dns_work *work, struct dns_reader *reade
 
 /* ---- Matching an answer to its query, over UDP ---- */
 
-#define QUERY_HASHES 3
-
 WEFT_INLINE __u64 query_fingerprint(const struct dns_work *work, const struct dns_reader *reader)
 {
 	return name_mix(work->digest.hash ^ work->flow_id, reader->id);
 }
 
-WEFT_INLINE __u16 *query_stamp(struct recent_queries *recent, __u64 fingerprint, const int nth)
+WEFT_INLINE __u64 query_bucket(__u64 fingerprint)
 {
-	__u64 index = (fingerprint >> 16 * nth & 0xffff) * QUERY_STAMPS >> 16;
-
-	return &recent->stamp[verifier_bound(index + 1, QUERY_STAMPS) - 1];
+	return verifier_bound(((fingerprint >> 48) * QUERY_BUCKETS >> 16) + 1, QUERY_BUCKETS) - 1;
 }
 
-/* The top bit tells a stamp from a slot that was never written. */
-WEFT_INLINE __u16 stamp_of(__u32 tick)
+WEFT_INLINE __u64 query_overflow_page(__u64 fingerprint)
 {
-	return tick | 0x8000;
+	return 1 + (__u32)fingerprint % (QUERY_PAGES - 1);
+}
+
+/* Another CPU may already be in the next tick. */
+WEFT_INLINE bool query_is_recent(__u64 way, __u32 tick)
+{
+	return way && (__u16)(tick + 1 - way) <= QUERY_TICKS;
+}
+
+/* Returns false if page 0 has no room. */
+SUBPROG weft_query_put(__u64 number, __u64 fingerprint)
+{
+	__u64 bucket = query_bucket(fingerprint), *way;
+	struct dns_work *work = dns_work();
+	struct query_page *page;
+	bool has_room;
+
+	if (!work || !(page = entry_get(&weft_queries, pod_key(work, number), &zeroes)))
+		return !dns_count(NAME_NO_ROOM);
+	bpf_spin_lock(&page->lock);
+	way = &page->way[bucket][page->oldest[bucket] % QUERY_WAYS];
+	has_room = number || !query_is_recent(*way, work->tick);
+	if (has_room) {
+		*way = fingerprint << 16 | (__u16)work->tick;
+		page->oldest[bucket]++;
+	}
+	bpf_spin_unlock(&page->lock);
+	return has_room;
 }
 
 SUBPROG weft_query_remember(const struct dns_reader *reader)
 {
-	struct dns_work *work = dns_work();
-	struct recent_queries *recent;
+	const struct dns_work *work = dns_work();
+	__u64 fingerprint;
 
-	if (!work || !reader || !(recent = entry_get(&weft_queries, pod_key(work, 0), &zeroes)))
+	if (!work || !reader)
 		return 0;
-	for (int i = 0; i < QUERY_HASHES; i++)
-		*query_stamp(recent, query_fingerprint(work, reader), i) = stamp_of(work->tick);
+	fingerprint = query_fingerprint(work, reader);
+	if (!weft_query_put(0, fingerprint))
+		weft_query_put(query_overflow_page(fingerprint), fingerprint);
 	return 0;
+}
+
+WEFT_INLINE bool query_find(struct dns_work *work, __u64 number, __u64 fingerprint)
+{
+	const struct query_page *page = bpf_map_lookup_elem(&weft_queries, pod_key(work, number));
+	const __u64 *ways;
+
+	if (!page)
+		return false;
+	ways = page->way[query_bucket(fingerprint)];
+	for (int i = 0; i < QUERY_WAYS; i++) {
+		__u64 way = *(volatile const __u64 *)&ways[i];
+
+		if ((way ^ fingerprint << 16) >> 16 == 0 && query_is_recent(way, work->tick))
+			return true;
+	}
+	return false;
 }
 
 /* Whether the pod has lately sent a query with this tuple, id and name. */
 SUBPROG weft_query_was_sent(const struct dns_reader *reader)
 {
 	struct dns_work *work = dns_work();
-	struct recent_queries *recent;
+	__u64 fingerprint;
 
-	if (!work || !reader || !(recent = bpf_map_lookup_elem(&weft_queries, pod_key(work, 0))))
+	if (!work || !reader)
 		return false;
-	for (int i = 0; i < QUERY_HASHES; i++) {
-		__u16 stamp = *query_stamp(recent, query_fingerprint(work, reader), i);
-
-		/* Another CPU may already be in the next tick. */
-		if (!stamp || ((work->tick + 1 - stamp) & 0x7fff) > QUERY_TICKS)
-			return false;
-	}
-	return true;
+	fingerprint = query_fingerprint(work, reader);
+	return query_find(work, 0, fingerprint) ||
+	       query_find(work, query_overflow_page(fingerprint), fingerprint);
 }
 
 /* ---- Streams ---- */

@@ -32,19 +32,25 @@ struct dns_stream {
 	struct dns_reader answers;
 };
 
+struct query_page {
+	struct bpf_spin_lock lock;
+	__u8 oldest[QUERY_BUCKETS];
+	__u64 way[QUERY_BUCKETS][QUERY_WAYS]; /* 48 bits of a fingerprint, above 16 of a tick */
+};
+
 MAP(weft_dns, ARRAY, __u32, struct name_settings, 1, BPF_F_MMAPABLE);
 MAP(weft_dns_counts, PERCPU_ARRAY, __u32, struct name_counts, 1, 0);
 MAP(weft_resolvers, HASH, struct ip_addr, __u32, 256, SPARSE);
 MAP(weft_patterns, HASH, struct chunk_key, struct pattern_chunk, 32768, SPARSE);
 MAP(weft_grants, HASH, struct name_key, struct locked_bucket, NAME_PODS_MAX *GRANT_BUCKETS, SPARSE);
-MAP(weft_names, HASH, struct name_key, struct dns_name, NAME_PODS_MAX *NAME_BUCKETS *GRANT_WAYS,
+MAP(weft_names, LPM_TRIE, struct name_key, struct dns_name, NAME_PODS_MAX *NAME_BUCKETS *GRANT_WAYS,
     SPARSE);
 MAP(weft_streams, HASH, struct name_key, struct dns_stream,
     NAME_PODS_MAX *STREAM_BUCKETS *GRANT_WAYS, SPARSE);
-MAP(weft_queries, HASH, struct name_key, struct recent_queries, 4096, SPARSE);
+MAP(weft_queries, HASH, struct name_key, struct query_page, NAME_PODS_MAX *QUERY_PAGES, SPARSE);
 
 _Static_assert(sizeof(struct dns_stream) <= sizeof(zeroes) &&
-		       sizeof(struct recent_queries) <= sizeof(zeroes),
+		       sizeof(struct query_page) <= sizeof(zeroes),
 	       "new entries are copied from `zeroes`");
 
 /* What the rules are asked about a name, and the best answer so far. */
@@ -126,8 +132,7 @@ WEFT_INLINE int dns_count(const enum name_count what)
 /* Sets work->key to one of the pod's entries. */
 WEFT_INLINE const struct name_key *pod_key(struct dns_work *work, __u64 id)
 {
-	work->key.ifindex = work->pod.ifindex;
-	work->key.id = id;
+	work->key = name_key_of(work->pod.ifindex, id);
 	return &work->key;
 }
 

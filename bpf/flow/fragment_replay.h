@@ -7,6 +7,7 @@
 
 #include "bpf/base/packet.h"
 #include "bpf/conntrack/quota.h"
+#include "bpf/net/parse.h"
 
 WEFT_INLINE struct fragment_key fragment_key_of(const struct headers *head)
 {
@@ -26,7 +27,7 @@ WEFT_INLINE __u32 fragment_sender(const struct conn_key *key)
 	return sender % SENDERS;
 }
 
-/* Each sender has its own ring of copies, so it overwrites nobody else's. */
+/* Each sender has its own ring of copies, so it overwrites nobody else's. False if it fails. */
 SUBPROG weft_fragment_save(struct __sk_buff *skb)
 {
 	struct conn_usage *usage = usage_get();
@@ -36,18 +37,34 @@ SUBPROG weft_fragment_save(struct __sk_buff *skb)
 	__u64 size;
 
 	if (!pkt || !usage || pkt->head.ip_size > FRAGMENT_COPY_SIZE)
-		return 0;
+		return false;
 	sender = fragment_sender(&pkt->head.key);
 	slot = sender * FRAGMENT_COPIES + usage->fragment_copies[sender]++ % FRAGMENT_COPIES;
 	bpf_map_update_elem(&weft_frag_copy, &slot, &zeroes.copy, BPF_NOEXIST);
 	copy = bpf_map_lookup_elem(&weft_frag_copy, &slot);
 	if (!copy)
-		return 0;
+		return false;
 	copy->key = fragment_key_of(&pkt->head);
 	copy->seen_tick = pkt->tick;
+	copy->header_size = pkt->head.payload_off - pkt->head.l3_off;
+	copy->offset = fragment_offset(skb, &pkt->head);
 	size = verifier_bound(pkt->head.ip_size, FRAGMENT_COPY_SIZE);
 	copy->size = bpf_skb_load_bytes(skb, pkt->head.l3_off, copy->bytes, size) ? 0 : size;
-	return 0;
+	return copy->size != 0;
+}
+
+/* The copy in a slot, if it is a recent one of this datagram. */
+WEFT_INLINE const struct fragment_copy *fragment_copy_find(__u32 slot,
+							   const struct fragment_key *key)
+{
+	const struct fragment_copy *copy = bpf_map_lookup_elem(&weft_frag_copy, &slot);
+
+	if (!copy || !copy->size || tick_now() - copy->seen_tick > FRAGMENT_TICKS ||
+	    copy->key.id != key->id || copy->key.scope != key->scope ||
+	    !addr_equal(&copy->key.saddr, &key->saddr) ||
+	    !addr_equal(&copy->key.daddr, &key->daddr))
+		return NULL;
+	return copy;
 }
 
 /* What a replay needs. An egress hook runs again inside it, and overwrites the packet's state. */
@@ -67,11 +84,8 @@ SUBPROG weft_fragment_replay_one(struct __sk_buff *skb, const struct replay *rep
 	if (!replay)
 		return 0;
 	slot = replay->first_slot + index;
-	copy = bpf_map_lookup_elem(&weft_frag_copy, &slot);
-	if (!copy || !copy->size || tick_now() - copy->seen_tick > FRAGMENT_TICKS ||
-	    copy->key.id != replay->key.id || copy->key.scope != replay->key.scope ||
-	    !addr_equal(&copy->key.saddr, &replay->key.saddr) ||
-	    !addr_equal(&copy->key.daddr, &replay->key.daddr))
+	copy = fragment_copy_find(slot, &replay->key);
+	if (!copy)
 		return 0;
 	if (!bpf_skb_change_tail(skb, replay->l3_off + copy->size, 0) &&
 	    !bpf_skb_store_bytes(skb, replay->l3_off, copy->bytes,

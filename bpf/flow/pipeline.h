@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "bpf/dns/inspect.h"
+#include "bpf/flow/dns.h"
 #include "bpf/flow/fragment.h"
 #include "bpf/flow/icmp_error.h"
 #include "bpf/flow/update.h"

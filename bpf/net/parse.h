@@ -327,3 +327,18 @@ WEFT_INLINE bool is_neighbour_discovery(const struct headers *head)
 	return head->key.proto == IPPROTO_ICMPV6 && !(head->traits & TRAIT_LATER_FRAGMENT) &&
 	       head->icmp_type >= ICMP6_ROUTER_SOLICITATION && head->icmp_type <= ICMP6_REDIRECT;
 }
+
+#define IP6_FRAGMENT_HEADER_SIZE 8
+
+/* Where a fragment's data belongs in its datagram. */
+WEFT_INLINE __u32 fragment_offset(struct __sk_buff *skb, const struct headers *head)
+{
+	bool v6 = head->traits & TRAIT_V6;
+	__u32 off = v6 ? head->l4_off - IP6_FRAGMENT_HEADER_SIZE + 2
+		       : head->l3_off + offsetof(struct iphdr, frag_off);
+	__be16 field;
+
+	if (bpf_skb_load_bytes(skb, off, &field, sizeof(field)))
+		return 0;
+	return v6 ? bpf_ntohs(field) & IP6_OFFSET : (bpf_ntohs(field) & IP_OFFSET) * 8;
+}

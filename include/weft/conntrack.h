@@ -236,7 +236,7 @@ struct fragment_value {
 /* Short, because an IPv4 sender soon uses an id again. */
 #define FRAGMENT_TICKS 3
 
-/* ---- weft_frag_copy: fragments that arrived before the first, by a __u32 slot ---- */
+/* ---- weft_frag_copy: fragments that arrived early, by a __u32 slot ---- */
 
 /* Each sender has this many slots: enough for a 64 KiB datagram at IPv6's minimum MTU. */
 #define FRAGMENT_COPIES 64
@@ -247,6 +247,8 @@ struct fragment_copy {
 	struct fragment_key key;
 	__u32 seen_tick;
 	__u32 size;
+	__u16 header_size;
+	__u16 offset;			/* of what follows the headers, in the datagram */
 	__u8 bytes[FRAGMENT_COPY_SIZE]; /* from the IP header on */
 };
 

@@ -53,15 +53,23 @@ struct name_counts {
 	__u64 count[16];
 };
 
-/* ---- What the dataplane writes. Every key starts with the pod's link. ---- */
+/* ---- What the dataplane writes. Every key has the pod's link. ---- */
 
 struct name_key {
+	__u32 bits; /* always the whole key */
 	__u32 ifindex;
-	__u32 pad;
 	__u64 id;
 };
 
-/* weft_names: by the name's salted hash. The text is in lower case, and has no final dot. */
+WEFT_INLINE struct name_key name_key_of(__u32 ifindex, __u64 id)
+{
+	return (struct name_key){ 8 * (sizeof(ifindex) + sizeof(id)), ifindex, id };
+}
+
+/*
+ * weft_names: by the name's salted hash. The text is in lower case, and has no final dot. It is a
+ * trie, which takes no memory while empty. A hash table of its size would take 2 MiB.
+ */
 #define NAME_TEXT_MAX 253
 
 struct dns_name {
@@ -124,15 +132,14 @@ WEFT_INLINE __u32 address_bucket(__u64 salt, const struct ip_addr *addr)
 }
 
 /*
- * weft_queries: by id 0. A Bloom filter of the pod's recent UDP queries, with ticks for bits. It
- * never forgets a query early, however many are outstanding.
+ * weft_queries: by the number of a page. Each has buckets with the fingerprints of the pod's latest
+ * UDP queries. A query goes to page 0 unless its bucket there is full of recent ones. Then it
+ * replaces the oldest in a bucket of another page, so only a busy pod has those pages.
  */
-#define QUERY_STAMPS 1984
+#define QUERY_PAGES 16
+#define QUERY_BUCKETS 31
+#define QUERY_WAYS 16
 #define QUERY_TICKS 30
-
-struct recent_queries {
-	__u16 stamp[QUERY_STAMPS];
-};
 
 /*
  * ---- weft_patterns: automata, in chunks of an array of cells; written by the agent ----

@@ -253,6 +253,11 @@ static size_t cut_of(const struct recipe *recipe)
 	return number_of(recipe, "cut=", 32);
 }
 
+static bool is_middle(const struct recipe *recipe)
+{
+	return number_of(recipe, "end=", 0);
+}
+
 /* Without a payload, a fragment is one half of a datagram of 64 bytes. */
 static void build_transport(struct transport *l4, const struct recipe *recipe)
 {
@@ -281,7 +286,9 @@ static void build_transport(struct transport *l4, const struct recipe *recipe)
 		      !check && l4->proto == IPPROTO_UDP ? 0xffff : check);
 	}
 	if (fragment)
-		l4->size = has_word(recipe, "first") ? cut_of(recipe) : size - cut_of(recipe);
+		l4->size = has_word(recipe, "first")
+				   ? cut_of(recipe)
+				   : number_of(recipe, "end=", size) - cut_of(recipe);
 	if (has_word(recipe, "later"))
 		memmove(l4->bytes, l4->bytes + cut_of(recipe), l4->size);
 }
@@ -296,7 +303,9 @@ static size_t build_ipv4(uint8_t *ip, const struct recipe *recipe, const struct 
 	put16(ip + 6, has_word(recipe, "nodf") ? 0 : 0x4000);
 	if (has_word(recipe, "first") || has_word(recipe, "later")) {
 		put16(ip + 4, 7);
-		put16(ip + 6, has_word(recipe, "first") ? 0x2000 : cut_of(recipe) / 8);
+		put16(ip + 6, has_word(recipe, "first")
+				      ? 0x2000
+				      : cut_of(recipe) / 8 | 0x2000 * is_middle(recipe));
 	}
 	ip[8] = ttl;
 	ip[9] = l4->proto;
@@ -326,7 +335,8 @@ static size_t build_ipv6(uint8_t *ip, const struct recipe *recipe, const struct 
 	if (has_word(recipe, "first") || has_word(recipe, "later")) {
 		*next = IPPROTO_FRAGMENT;
 		next = ip + size;
-		put16(ip + size + 2, has_word(recipe, "first") ? 1 : cut_of(recipe));
+		put16(ip + size + 2,
+		      has_word(recipe, "first") ? 1 : cut_of(recipe) | is_middle(recipe));
 		put32(ip + size + 4, 7);
 		size += 8;
 	}

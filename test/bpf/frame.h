@@ -41,7 +41,7 @@ __be32 host_v4(const char *name);
 /* The MACs are left as zeroes. */
 void frame_build(struct frame *frame, const char *description, uint8_t default_ttl);
 
-/* The same with a payload. cut= says where its datagram is divided into fragments. */
+/* The same with a payload. cut= is where its datagram is divided, and end= ends a middle part. */
 void frame_build_with(struct frame *frame, const char *description, const void *payload,
 		      size_t size);
 

@@ -282,6 +282,7 @@ void rig_reset(void)
 		rig_empty_map(table_map_name(table));
 	rig_empty_map("weft_fragments");
 	rig_empty_map("weft_fragments2");
+	rig_empty_map("weft_frag_copy");
 	rig_empty_map("weft_path_mtu");
 	rig_empty_map("weft_holds");
 	clear_usage();

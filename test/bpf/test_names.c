@@ -174,6 +174,69 @@ static void every_address_of_a_fragmented_answer_counts(void)
 	assert_int_equal(rig_table_entries(TABLE_STREAMS), 0);
 }
 
+static void fragments_count_in_any_order(void)
+{
+	static const char *const parts[] = { "first cut=304", "later cut=304 end=600",
+					     "later cut=600 end=800", "later cut=800" };
+	static const char *const orders[] = { "0213", "0321", "3210", "2031", "1302", "02213" };
+	struct message query = query_for(API), answer = answer_for(API);
+
+	for (unsigned int n = 0; n < 60; n++)
+		message_add_address(&answer, (struct ip_addr[]){ host_named(numbered(n)) }, 30);
+	for (size_t i = 0; i < ARRAY_SIZE(orders); i++) {
+		rig_reset();
+		names_allow(API);
+		table_put(rig, TABLE_RESOLVERS, (struct ip_addr[]){ host_named("b") },
+			  &(uint32_t){ 0 });
+		send_bytes(FROM_A, query.bytes, query.size, NULL, "udp a:5000 > b:53");
+		for (const char *part = orders[i]; *part; part++) {
+			struct frame sent, passed;
+			char packet[64];
+
+			snprintf(packet, sizeof(packet), "udp b:53 > a:5000 %s",
+				 parts[*part - '0']);
+			frame_build_with(&sent, packet, answer.bytes, answer.size);
+			assert_int_equal(send_bytes(FROM_B, answer.bytes, answer.size, &passed,
+						    "%s", packet),
+					 DROP_NONE);
+			assert_int_equal(passed.size, sent.size);
+		}
+		for (unsigned int n = 0; n < 60; n++)
+			if (!reaches(numbered(n)))
+				fail_msg("address %u was missed in the order %s", n, orders[i]);
+		assert_int_equal(rig_table_entries(TABLE_STREAMS), 0);
+	}
+}
+
+static void send_with_id(enum entrance from, struct message *message, uint16_t id,
+			 const char *packet)
+{
+	memcpy(message->bytes, &id, sizeof(id));
+	send_bytes(from, message->bytes, message->size, NULL, "%s", packet);
+}
+
+static void a_busy_pods_answers_match_exactly_its_queries(void)
+{
+	struct message query = query_for(API), answer = answer_with(API, "x", 30);
+	uint64_t unsolicited = names_counted(NAME_UNSOLICITED),
+		 learned = names_counted(NAME_LEARNED);
+	const uint16_t outstanding = 1500, wrong = 200;
+
+	names_allow(API);
+	for (uint16_t id = 0; id < outstanding; id++) {
+		send_with_id(FROM_A, &query, id, "udp a:5000 > svc:53");
+		if (id == QUERY_WAYS - 1)
+			assert_int_equal(rig_table_entries(TABLE_QUERIES), 1);
+	}
+	for (uint16_t id = outstanding; id < outstanding + wrong; id++)
+		send_with_id(FROM_N2, &answer, id, "udp c:53 > a:5000");
+	assert_int_equal(names_counted(NAME_UNSOLICITED), unsolicited + wrong);
+	assert_false(reaches("x"));
+	for (uint16_t id = 0; id < outstanding; id++)
+		send_with_id(FROM_N2, &answer, id, "udp c:53 > a:5000");
+	assert_int_equal(names_counted(NAME_LEARNED), learned + outstanding);
+}
+
 static bool alias_reaches(const char *question, const char *target, const char *host)
 {
 	struct message answer = answer_for(question);
@@ -348,6 +411,8 @@ static const struct scenario scenarios[] = {
 	SCENARIO(a_dot_inside_a_label_is_no_separator),
 	SCENARIO(a_truncated_answer_grants_its_whole_records),
 	SCENARIO(every_address_of_a_fragmented_answer_counts),
+	SCENARIO(fragments_count_in_any_order),
+	SCENARIO(a_busy_pods_answers_match_exactly_its_queries),
 	SCENARIO(an_alias_counts_for_the_question_except_from_autopath),
 	SCENARIO(a_record_lasts_for_its_ttl_and_the_grace),
 	SCENARIO(a_connection_outlives_its_record_but_not_its_pattern),
