@@ -78,7 +78,6 @@ def parse_arguments() -> argparse.Namespace:
     option("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}")
     option("--rounds", type=positive, default=15, help="default: %(default)s")
     option("--duration-ms", type=positive, default=80, help="of a sample; default: %(default)s")
-    option("--all-peers", action="store_true", help="in api-scale, also kube-proxy's slow modes")
     option("--api-nodes", type=positive, default=200, help="in api-relay; default: %(default)s")
     add_settings(parser)
     args = parser.parse_args()
@@ -109,7 +108,7 @@ def main() -> int:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     require_root()
-    session = Session(args.rounds, args.duration_ms, args.all_peers, dict(args.settings))
+    session = Session(args.rounds, args.duration_ms, dict(args.settings))
     session.api_nodes = args.api_nodes
     machine = report.machine()
     sections: list[Section] = []

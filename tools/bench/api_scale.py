@@ -13,7 +13,7 @@ from weftlab.manifests import Object
 from weftlab.options import PROXY_MODES
 
 from . import fleet
-from .results import Section, paired
+from .results import Section
 from .session import Session, awaiting, memory_mib, say, start_server
 
 SERVICES = 10000
@@ -27,8 +27,11 @@ CHANGE_GAP_S = 1.2
 # Their names sort before and after all others, so a node that serves both has the whole list.
 WATCHED = {"default/a": SERVICES, "default/z": SERVICES + 1}
 
+# The other modes take a minute or more to start, and so get one trial each.
+REPEATED = ("Weft", "iptables-legacy")
+
 MEASURES = {
-    "start": ("Start to serving", "ms", 1 / 3),
+    "start": ("Start to serving", "ms", 1 / 4),
     "change": ("Endpoint change to traffic", "ms", 1 / 40),
     "memory": ("Peak RSS", "MiB", 1 / 5),
 }
@@ -78,7 +81,6 @@ def _trial(lab: Lab, proxy: str) -> dict[str, float]:
 def run(session: Session) -> Section:
     # Newer API servers take five times as long to allocate this many addresses.
     flags = ["--emulated-version=1.32"]
-    peers = PROXY_MODES if session.all_peers else ("iptables-legacy",)
     say(f"creating {SERVICES:,} Services")
     with session.lab("scale", nodes=0, install=False, api_server_flags=flags) as lab:
         lab.stop_daemon("control", "kube-controller-manager")
@@ -87,15 +89,16 @@ def run(session: Session) -> Section:
             start_server(lab, host, PORT, tag)
         _create_services(lab)
         say("starting nodes")
-        trials = {proxy: functools.partial(_trial, lab, proxy) for proxy in ("Weft", *peers)}
+        trials = {proxy: functools.partial(_trial, lab, proxy) for proxy in REPEATED}
         rounds = session.shuffled_rounds(trials, max(session.rounds // 7, 1))
+        rounds |= {mode: [_trial(lab, mode)] for mode in PROXY_MODES if mode not in REPEATED}
 
     section = Section("api-scale", f"{SERVICES:,} Services in a real API server")
     for key, (title, unit, target) in MEASURES.items():
         samples = {proxy: [entry[key] for entry in entries] for proxy, entries in rounds.items()}
         for proxy, values in samples.items():
             section.add(f"{title}, {proxy}", unit, values)
-        best = min((samples[peer] for peer in peers), key=statistics.median)
-        ratios = paired(samples["Weft"], best)
+        best = min(statistics.median(samples[mode]) for mode in PROXY_MODES)
+        ratios = [value / best for value in samples["Weft"]]
         section.add(f"{title}, Weft / best kube-proxy", "times", ratios, at_most=target)
     return section

@@ -26,7 +26,6 @@ def say(message: str) -> None:
 class Session:
     rounds: int
     duration_ms: int
-    all_peers: bool
     settings: dict[str, str]
     api_nodes: int = 200
     shuffler: random.Random = field(default_factory=lambda: random.Random(1))

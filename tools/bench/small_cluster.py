@@ -110,6 +110,7 @@ def run(session: Session) -> Section:
         section.add(f"Weft's RSS, {CONNECTIONS:,} connections", "MiB", [rss])
         section.add("Weft's BPF maps", "MiB", [maps])
         section.add("kube-proxy's RSS", "MiB", [peer_rss])
+        section.add("Weft's RSS and maps", "MiB", [rss + maps], at_most=36)
         ratio = (rss + maps) / peer_rss
         section.add("Weft's RSS and maps / kube-proxy's RSS", "times", [ratio], at_most=0.75)
         say("timing CNI calls")
