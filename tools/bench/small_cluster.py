@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import resource
 import statistics
 import sys
@@ -79,6 +80,15 @@ def _time_calls(section: Section, session: Session, labs: dict[str, Lab]) -> Non
     section.add(f"{BURST} ADDs at once, Weft / {PEER}", "times", ratios, at_most=1)
 
 
+def _mapped_maps_mib(pid: int | None) -> float:
+    """The part of the RSS that is BPF maps. The ring of events is mapped twice."""
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    return (
+        sum(map(int, re.findall(r"bpf-map\n.*?^Rss: *(\d+)", smaps, re.DOTALL | re.MULTILINE)))
+        / 1024
+    )
+
+
 def _memory_under_load(lab: Lab) -> tuple[float, float]:
     """The RSS of the node's agent or kube-proxy, and its BPF maps, with connections open."""
     lab.apply(list(fleet.idle_services("bench", 20)))
@@ -96,7 +106,7 @@ def _memory_under_load(lab: Lab) -> tuple[float, float]:
             stack.enter_context(lab.socket(client)).connect((address, 81))
         pid = lab.agent_pid(NODE) or lab.daemon_pid(NODE, "kube-proxy")
         maps = sum(int(info["memlock"]) for info in bpf_objects(pid, "map_id"))
-        rss = memory_mib(pid, "VmRSS")
+        rss = memory_mib(pid, "VmRSS") - _mapped_maps_mib(pid)
     return rss, maps / MIB
 
 
@@ -107,7 +117,7 @@ def run(session: Session) -> Section:
     say("starting two small clusters")
     with session.lab("weft") as weft, session.lab("peer", dataplane="iptables") as peer:
         (rss, maps), (peer_rss, _) = _memory_under_load(weft), _memory_under_load(peer)
-        section.add(f"Weft's RSS, {CONNECTIONS:,} connections", "MiB", [rss])
+        section.add(f"Weft's RSS without maps, {CONNECTIONS:,} connections", "MiB", [rss])
         section.add("Weft's BPF maps", "MiB", [maps])
         section.add("kube-proxy's RSS", "MiB", [peer_rss])
         section.add("Weft's RSS and maps", "MiB", [rss + maps], at_most=36)
