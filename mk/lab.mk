@@ -31,7 +31,7 @@ $(addprefix $(BUILD)/weft-,load flood wire): $(BUILD)/weft-%: $(call objects,too
 .PHONY: wireguard-stand-in
 wireguard-stand-in: $(BUILD)/wireguard-stand-in.so
 $(BUILD)/wireguard-stand-in.so: tools/weftlab/wireguard_stand_in.c
-	$(CC) $(BASE_CFLAGS) $(CFLAGS) -fPIC -shared $< -lmnl -o $@
+	$(CC) $(BASE_CFLAGS) $(CFLAGS) -fPIC -shared $< -lmnl -lcrypto -o $@
 
 .PHONY: demo test test-netns bench
 demo:

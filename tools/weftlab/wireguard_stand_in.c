@@ -13,6 +13,7 @@
 #include <linux/time_types.h>
 #include <linux/wireguard.h>
 #include <net/if.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/un.h>
@@ -201,34 +202,20 @@ static void parse_key(uint8_t key[WG_KEY_LEN], const char *hex)
 		key[i] = strtoul((char[]){ hex[2 * i], hex[2 * i + 1], 0 }, NULL, 16);
 }
 
-/* wireguard-go does not tell its public key, so wg(8) derives it. */
+/* wireguard-go does not tell its public key. */
 static void put_own_keys(struct nlmsghdr *message, const char *hex)
 {
-	static struct {
-		uint8_t private_key[WG_KEY_LEN], public_key[WG_KEY_LEN];
-	} known[2];
-	static size_t next;
-	uint8_t key[WG_KEY_LEN];
-	size_t i;
+	uint8_t private_key[WG_KEY_LEN], public_key[WG_KEY_LEN];
+	size_t size = sizeof(public_key);
+	EVP_PKEY *pair;
 
-	parse_key(key, hex);
-	i = memcmp(key, known[0].private_key, WG_KEY_LEN) != 0;
-	if (memcmp(key, known[i].private_key, WG_KEY_LEN) != 0) {
-		char command[256] = "printf '";
-		FILE *output;
-
-		i = next++ % ARRAY_SIZE(known);
-		for (size_t byte = 0; byte < WG_KEY_LEN; byte++)
-			snprintf(strchr(command, 0), sizeof("\\000"), "\\%03o", key[byte]);
-		snprintf(strchr(command, 0), 64, "' | base64 | wg pubkey | base64 -d");
-		output = popen(command, "r"); /* NOLINT(cert-env33-c) */
-		if (!output || fread(known[i].public_key, WG_KEY_LEN, 1, output) != 1)
-			abort();
-		pclose(output);
-		memcpy(known[i].private_key, key, WG_KEY_LEN);
-	}
-	mnl_attr_put(message, WGDEVICE_A_PRIVATE_KEY, WG_KEY_LEN, key);
-	mnl_attr_put(message, WGDEVICE_A_PUBLIC_KEY, WG_KEY_LEN, known[i].public_key);
+	parse_key(private_key, hex);
+	pair = EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, NULL, private_key, WG_KEY_LEN);
+	if (!pair || !EVP_PKEY_get_raw_public_key(pair, public_key, &size))
+		abort();
+	EVP_PKEY_free(pair);
+	mnl_attr_put(message, WGDEVICE_A_PRIVATE_KEY, WG_KEY_LEN, private_key);
+	mnl_attr_put(message, WGDEVICE_A_PUBLIC_KEY, WG_KEY_LEN, public_key);
 }
 
 static void put_field(struct nlmsghdr *message, const char *name, char *value)

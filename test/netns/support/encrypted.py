@@ -81,7 +81,8 @@ def steady(lab, pods, timeout=10):
         stream.advance(2)
         stream.stopping.set()
     for stream in streams:
-        assert all(stream.stop()), (stream.protocol, stream.peer, stream.greeting)
+        lost = {at: reply.outcome for at, reply in enumerate(stream.stop()) if not reply}
+        assert not lost, (stream.protocol, stream.peer, stream.greeting, len(stream.replies), lost)
 
 
 def describe(frame):
