@@ -15,7 +15,7 @@
 
 extern const struct module cluster_module, flow_needs_module, datapath_module, rollback_module,
 	host_module, links_module, routes_module, tunnel_module, encryption_module, uplinks_module,
-	vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
+	jumbo_module, vnet_module, ipam_module, policy_module, endpoints_module, gateways_module,
 	bandwidth_module, egress_gateway_module, names_module, services_module, capture_module,
 	flows_module, http_module, conflist_module, migration_module, switch_module,
 	unenforced_module, successor_module, readonly_module;
@@ -37,6 +37,7 @@ static const struct module *const modules[] = {
 	&tunnel_module,		/* fabric: the overlay's tunnel device */
 	&encryption_module,	/* fabric: WireGuard between nodes */
 	&uplinks_module,	/* host: the uplinks' programs */
+	&jumbo_module,		/* fabric: jumbo frames between nodes */
 	&ipam_module,		/* ipam: pod addresses */
 	&policy_module,		/* policy: network policy */
 	&endpoints_module,	/* endpoint: CNI requests, and the pods' interfaces */

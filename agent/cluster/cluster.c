@@ -345,6 +345,7 @@ static void report_scope(const struct cluster *cluster, cJSON *fields)
 		[POD_NEED_FLOWS] = "flows",	  [POD_NEED_POLICY] = "policy",
 		[POD_NEED_TAKEOVER] = "takeover", [POD_NEED_EXPLAIN] = "explain",
 		[POD_NEED_GATEWAYS] = "gateways", [POD_NEED_MIGRATION] = "migration",
+		[POD_NEED_JUMBO] = "jumbo",
 	};
 	cJSON *needs = cJSON_AddArrayToObject(fields, "remotePodsNeededBy");
 

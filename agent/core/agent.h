@@ -39,6 +39,7 @@ struct agent {
 	struct tunnel *tunnel;
 	struct encryption *encryption;
 	struct uplinks *uplinks;
+	struct jumbo *jumbo;
 	struct links *links;
 	struct vnet *vnet;
 	struct ipam *ipam;

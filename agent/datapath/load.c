@@ -145,6 +145,8 @@ static uint32_t features_in_use(const struct datapath *datapath)
 
 	if (pin_has_entries(datapath, TABLE_EGRESS) || pin_has_entries(datapath, TABLE_EXITS))
 		features |= FEATURE_EGRESS_GATEWAY;
+	if (datapath->handover.node.uplinks_raised)
+		features |= FEATURE_JUMBO;
 	return features;
 }
 

@@ -47,6 +47,7 @@ static const struct config_key keys[] = {
 	TABLE_KEY(
 		"machines",
 		"With ipam: vnet and encryption, other addresses in the pods' subnets that the host talks to. 0 means 65,536."),
+	TABLE_KEY("jumbo", "Addresses that are sent jumbo frames. 0 means 1,048,576."),
 	TABLE_KEY("frontends", "Service addresses and ports. 0 means 65,536."),
 	TABLE_KEY("backends", "Service backends, over all ports. 0 means 262,144."),
 	TABLE_KEY("sources", "Load balancer source ranges. 0 means 65,536."),
@@ -156,6 +157,8 @@ static int load(void *context)
 	struct datapath_options options = options_of(agent->config);
 
 	options.omitted = FEATURE_EGRESS_GATEWAY | (agent->encrypts ? 0 : FEATURE_ENCRYPTION);
+	if (config_int(agent->config, "mtu") <= ORDINARY_MTU)
+		options.omitted |= FEATURE_JUMBO;
 	return datapath_open(&agent->datapath, &options);
 }
 
@@ -267,7 +270,8 @@ static void report_migration(const struct datapath *datapath, struct status *sta
 
 static void report_features(const struct datapath *datapath, struct status *status)
 {
-	static const char *const names[] = { "encryption", "egressGateway" }; /* as enum feature */
+	/* These are in the order of enum feature. */
+	static const char *const names[] = { "encryption", "egressGateway", "jumbo" };
 	cJSON *list = cJSON_AddArrayToObject(status_fields(status), "loadedFeatures");
 
 	for (size_t i = 0; list && i < ARRAY_SIZE(names); i++)

@@ -27,6 +27,7 @@ static const struct {
 	[TABLE_SHAPERS] = { "weft_shapers", false },
 	[TABLE_ENCRYPTED] = { "weft_encrypted", false },
 	[TABLE_MACHINES] = { "weft_machines", true },
+	[TABLE_JUMBO] = { "weft_jumbo", false },
 	[TABLE_FRONTENDS] = { "weft_frontends", false },
 	[TABLE_BACKENDS] = { "weft_backends", false },
 	[TABLE_SOURCES] = { "weft_sources", false },

@@ -48,7 +48,7 @@ static const struct config_key keys[] = {
 	{ "ignoredLinks", CONFIG_STRINGS,
 	  .help = "Names or shell patterns of interfaces, other than uplinks, that get no programs. They serve no NodePorts or hostPorts, and pods' traffic leaves them unmasqueraded." },
 	{ "mtu", CONFIG_INT, "0",
-	  "The largest packet that the network between nodes carries, if that is less than the uplink's MTU. Overlay pods get 50 bytes less, and with encryption all pods at least 110. 0 means the uplink's.",
+	  "The largest packet that the network between nodes carries. Above 1500 it raises the uplink's MTU, for jumbo frames to the nodes that prove to take them: Azure carries 3900. Overlay pods get 50 bytes less, and with encryption all pods at least 110. 0 means the uplink's.",
 	  .max = UINT16_MAX },
 	{},
 };
@@ -117,13 +117,23 @@ static unsigned int path_mtu(const struct host *host, const struct host_uplink *
 	return MIN(uplink->mtu, limit);
 }
 
-unsigned int host_pod_mtu(const struct host *host)
+unsigned int host_fabric_mtu(const struct host *host)
 {
-	unsigned int mtu = path_mtu(host, &host->snapshot.uplinks[0]);
+	unsigned int jumbo = datapath_node(host->agent->datapath)->jumbo_mtu;
 
+	return jumbo ?: path_mtu(host, &host->snapshot.uplinks[0]);
+}
+
+static unsigned int pod_mtu_within(const struct host *host, unsigned int mtu)
+{
 	if (host->agent->encrypts)
 		return wireguard_pod_mtu(mtu);
 	return host->agent->ipam_mode == IPAM_OVERLAY ? mtu - TUNNEL_OVERHEAD : mtu;
+}
+
+unsigned int host_pod_mtu(const struct host *host)
+{
+	return pod_mtu_within(host, host_fabric_mtu(host));
 }
 
 int host_observe(struct host *host, const struct host_observer *observer, void *context)
@@ -142,6 +152,17 @@ int host_observe(struct host *host, const struct host_observer *observer, void *
 				s_->observer->call(__VA_ARGS__ __VA_OPT__(, ) s_->context); \
 		}                                                                           \
 	} while (0)
+
+void host_set_jumbo_mtu(struct host *host, unsigned int mtu)
+{
+	struct node_state *node = datapath_node(host->agent->datapath);
+
+	if (node->jumbo_mtu == mtu)
+		return;
+	node->jumbo_mtu = (uint16_t)mtu;
+	log_info("new pods get an MTU of %u", host_pod_mtu(host));
+	NOTIFY(host, changed);
+}
 
 void host_count_repair(struct host *host, enum repair what, const char *name)
 {
@@ -173,7 +194,8 @@ static bool publish(struct host *host)
 {
 	struct node_state *node = datapath_node(host->agent->datapath);
 	struct node_uplink uplinks[UPLINKS_MAX] = {};
-	uint16_t pod_mtu = (uint16_t)host_pod_mtu(host);
+	uint16_t pod_mtu =
+		(uint16_t)pod_mtu_within(host, path_mtu(host, &host->snapshot.uplinks[0]));
 	bool changed;
 
 	for (size_t i = 0; i < host->snapshot.uplink_count; i++) {

@@ -15,7 +15,7 @@ struct host;
 struct host_uplink {
 	int ifindex;
 	char name[IFNAMSIZ];
-	unsigned int mtu;
+	unsigned int mtu;		   /* as it was before Weft raised it for jumbo frames */
 	uint8_t mac[6];			   /* zeroes if its packets have no link-layer header */
 	struct ip_addr addr[FAMILY_COUNT]; /* unset for a family that it lacks */
 };
@@ -52,7 +52,12 @@ bool host_has_addr(const struct host *host, const struct ip_addr *addr);
 /* All of those but the IPv6 link-local ones, in order. Returns the count. */
 size_t host_addrs(const struct host *host, const struct ip_addr **out);
 
+/* The largest packet that goes to any other node, and what that leaves for a pod. */
+unsigned int host_fabric_mtu(const struct host *host);
 unsigned int host_pod_mtu(const struct host *host);
+
+/* Sets the size of jumbo frames, or 0 for none. It outlasts the agent. Observers may be called. */
+void host_set_jumbo_mtu(struct host *host, unsigned int mtu);
 
 /* Every function is optional, and is called from the loop. */
 struct host_observer {

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "lib/base/array.h"
+#include "lib/linux/raised_mtu.h"
 #include "weft/link.h"
 
 /* kube-proxy in IPVS mode binds every Service's address there, and leaves them when it goes. */
@@ -203,7 +204,10 @@ static const char *refusal(const struct link_info *link)
 static struct host_uplink describe_link(const struct scan *scan, const struct link_info *link)
 {
 	struct host_uplink out = { .ifindex = link->ifindex, .mtu = link->mtu };
+	uint32_t former_mtu = link_former_mtu(link);
 
+	if (former_mtu && former_mtu < link->mtu)
+		out.mtu = former_mtu;
 	memcpy(out.name, link->name, sizeof(out.name));
 	if (!is_headerless(link))
 		memcpy(out.mac, link->mac, sizeof(out.mac));

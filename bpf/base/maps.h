@@ -18,6 +18,7 @@ MAP(weft_exits, HASH, struct egress_choice, struct egress_exit, 1024, SPARSE);
 MAP(weft_shapers, HASH, __u32, struct shaper_value, 1024, SPARSE);
 MAP(weft_encrypted, LPM_TRIE, struct ip_prefix, struct route_value, 1048576, SPARSE);
 MAP(weft_machines, LPM_TRIE, struct ip_prefix, struct machine_value, 65536, SPARSE);
+MAP(weft_jumbo, LPM_TRIE, struct ip_prefix, struct route_value, 1048576, SPARSE);
 MAP(weft_links, HASH, __u32, struct node_uplink, 1024, SPARSE);
 MAP(weft_frontends, HASH, struct frontend_key, struct frontend_value, 65536, SPARSE);
 MAP(weft_backends, HASH, struct backend_key, struct backend_value, 262144, SPARSE);

@@ -95,21 +95,41 @@ WEFT_INLINE int from_uplink(struct __sk_buff *skb)
 	return node_encrypts(node) ? weft_wireguard_after_ingress(skb, action) : action;
 }
 
-/* Sees what the host's stack sends or forwards. Pods' redirected packets are already handled. */
-WEFT_INLINE int to_uplink(struct __sk_buff *skb)
+/*
+ * The host's stack takes a raised uplink's MTU for that of every path. This holds its packets to
+ * the former MTU, as the next router would if it said so. Returns tc's action.
+ */
+SUBPROG weft_jumbo_limit_host(struct __sk_buff *skb)
 {
-	const struct node_state *node = node_get();
-	struct packet *pkt;
-	int action;
+	const struct node_state *node = node_with(FEATURE_JUMBO);
+	struct packet *pkt = packet_state();
+	const struct node_uplink *uplink;
+	const struct conn_key *key;
+	__u32 size;
 
-	if (!node || was_handled(skb, node) || loopback_ignores(skb, node))
+	if (!pkt || !node || !(uplink = uplink_slot(node, skb->ifindex)) ||
+	    link_is_headerless(uplink) || weft_parse(skb, PARSE_FRAME))
 		return TC_ACT_UNSPEC;
-	pkt = packet_state();
-	if (!pkt)
+	key = &pkt->head.key;
+	size = wire_size(skb, &pkt->head);
+	if ((size <= uplink->mtu && !(pkt->head.tcp_flags & TCP_SYN)) ||
+	    (key->proto == IPPROTO_UDP && key->tuple.sport == bpf_htons(JUMBO_PROBE_PORT) &&
+	     key->tuple.dport == key->tuple.sport && !skb->ingress_ifindex))
 		return TC_ACT_UNSPEC;
-	packet_begin(pkt, node, HOOK_TO_UPLINK);
-	pkt->header_added = false;
-	action = node_encrypts(node) ? weft_wireguard_before_egress(skb) : WIREGUARD_CONTINUE;
+	pkt->head.key.scope = SCOPE_HOST;
+	packet_clear_forwarding(pkt);
+	pkt->conn.mtu = weft_jumbo_conn_mtu(false, uplink->mtu);
+	if (size > pkt->conn.mtu)
+		return weft_drop(skb, DROP_PACKET_TOO_BIG);
+	weft_jumbo_clamp_mss(skb);
+	return TC_ACT_UNSPEC;
+}
+
+WEFT_INLINE int uplink_send(struct __sk_buff *skb, struct packet *pkt,
+			    const struct node_state *node)
+{
+	int action = node_encrypts(node) ? weft_wireguard_before_egress(skb) : WIREGUARD_CONTINUE;
+
 	if (action != WIREGUARD_CONTINUE)
 		return action;
 	if (is_ethernet_uplink(node, skb->ifindex) || on_loopback(skb)) {
@@ -124,5 +144,25 @@ WEFT_INLINE int to_uplink(struct __sk_buff *skb)
 	action = pipeline(skb, pkt, node, HOOK_TO_UPLINK);
 	if (action == TC_ACT_UNSPEC && pkt->conn.via == VIA_STACK)
 		return wireguard_untracked_egress(skb, node);
+	return action;
+}
+
+/* Sees what the host's stack sends or forwards. Pods' redirected packets are already handled. */
+WEFT_INLINE int to_uplink(struct __sk_buff *skb)
+{
+	const struct node_state *node = node_get();
+	struct packet *pkt;
+	int action;
+
+	if (!node || was_handled(skb, node) || loopback_ignores(skb, node))
+		return TC_ACT_UNSPEC;
+	pkt = packet_state();
+	if (!pkt)
+		return TC_ACT_UNSPEC;
+	packet_begin(pkt, node, HOOK_TO_UPLINK);
+	pkt->header_added = false;
+	action = uplink_send(skb, pkt, node);
+	if (action == TC_ACT_UNSPEC && node_has_jumbo(node))
+		return weft_jumbo_limit_host(skb);
 	return action;
 }

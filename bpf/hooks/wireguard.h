@@ -254,7 +254,6 @@ SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 		return TC_ACT_SHOT;
 	packet_clear_forwarding(pkt);
 	pkt->conn.via = VIA_UPLINK;
-	pkt->conn.mtu = wireguard_pod_mtu(node->uplink[0].mtu);
 	/* If the host refuses a decrypted packet, as it does without weft0, its error quotes it. */
 	pkt->conn.encrypted = pkt->head.traits & TRAIT_ICMP_ERROR &&
 			      pkt->quoted.key.proto == IPPROTO_UDP &&
@@ -264,6 +263,7 @@ SUBPROG weft_wireguard_untracked_egress(struct __sk_buff *skb)
 		why = weft_wireguard_check_unknown();
 	if (why == OUTCOME_ABSENT)
 		return TC_ACT_UNSPEC;
+	pkt->conn.mtu = wireguard_path_mtu(pkt, node);
 	size = wire_size(skb, &pkt->head);
 	if (!why && size > pkt->conn.mtu && forbids_fragments(&pkt->head, size))
 		why = DROP_PACKET_TOO_BIG;

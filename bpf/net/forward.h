@@ -274,6 +274,18 @@ WEFT_INLINE bool tunnel_splits_datagram(const struct __sk_buff *skb, const struc
 }
 
 /*
+ * Nothing on the way need fragment a jumbo frame. So even a sender that allows fragments is told
+ * the path's MTU, unless the packet is split here or after it is encapsulated.
+ */
+SUBPROG weft_jumbo_refuses_oversized(void)
+{
+	const struct packet *pkt = packet_state();
+
+	return has_feature(FEATURE_JUMBO) && pkt && pkt->conn.via == VIA_UPLINK &&
+	       !pkt->conn.encrypted && !(pkt->hook < HOOK_TO_POD && can_refragment(&pkt->head));
+}
+
+/*
  * The TTL and MTU checks come before any rewrite, because an ICMP error must quote the packet as it
  * was sent. The node counts as a router for packets that never enter the host's stack.
  */
@@ -290,7 +302,8 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 		return DROP_TTL_EXCEEDED;
 	if (oversized && !tunnel_splits_datagram(skb, pkt, hook) &&
 	    !(node_encrypts(node) && weft_wireguard_takes_oversized(size)) &&
-	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized())))
+	    (forbids_fragments(&pkt->head, size) || (routed && weft_link_refuses_oversized()) ||
+	     (node_has_jumbo(node) && weft_jumbo_refuses_oversized())))
 		return DROP_PACKET_TOO_BIG;
 	if (is_uplink_hook(hook) && link_ensure_header(skb, pkt))
 		return DROP_PACKET_REWRITE_FAILED;
@@ -299,6 +312,8 @@ WEFT_INLINE int forward_packet(struct __sk_buff *skb, struct packet *pkt,
 		why = weft_egress_hop_prepare(skb);
 	if (why)
 		return why;
+	if (node_has_jumbo(node) && pkt->head.tcp_flags & TCP_SYN)
+		weft_jumbo_clamp_mss(skb);
 
 	if (node_encrypts(node) && (conn->via == VIA_TUNNEL || conn->via == VIA_UPLINK)) {
 		why = weft_wireguard_send(skb);

@@ -6,6 +6,7 @@
 
 #include "bpf/base/maps.h"
 #include "bpf/base/packet.h"
+#include "bpf/net/jumbo.h"
 #include "bpf/net/wireguard.h"
 
 /* Any length will do but 0, with which the lookup fails for a large packet. */
@@ -68,7 +69,7 @@ SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 	const struct node_uplink *uplink;
 	struct bpf_fib_lookup fib;
 	struct conn_value *conn;
-	__u32 pinned = 0;
+	__u32 pinned = 0, mtu;
 	int result;
 
 	if (!pkt || !node)
@@ -100,10 +101,12 @@ SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 		uplink = uplink_slot(node, conn->ifindex);
 	if (!uplink)
 		return OUTCOME_PASS;
-	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, uplink->mtu, pkt->tick)
-					    : uplink->mtu;
+	mtu = uplink->mtu;
+	if (node_has_jumbo(node) && uplink_slot(node, conn->ifindex))
+		mtu = weft_jumbo_conn_mtu(resolved, mtu);
+	conn->mtu = conn->via == VIA_TUNNEL ? tunnel_mtu(conn->peer, mtu, pkt->tick) : mtu;
 	if (node_encrypts(node) && !weft_wireguard_choose(resolved)) {
-		conn->mtu = wireguard_pod_mtu(node->uplink[0].mtu);
+		conn->mtu = wireguard_path_mtu(pkt, node);
 		conn->encrypted = true;
 	}
 	return 0;

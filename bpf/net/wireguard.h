@@ -8,6 +8,7 @@
 
 #include "bpf/base/report.h"
 #include "bpf/net/egress_hop.h"
+#include "bpf/net/jumbo.h"
 #include "bpf/net/tunnel.h"
 
 #define LOOPBACK_NETWORK 0x7f000000
@@ -39,6 +40,12 @@ WEFT_INLINE struct route_value wireguard_path_find(const struct ip_addr *addr)
 	const struct route_value *path = bpf_map_lookup_elem(&weft_encrypted, &key);
 
 	return path ? *path : (struct route_value){ .kind = ROUTE_OUTSIDE };
+}
+
+/* The largest packet that can be encrypted for pkt->path. */
+WEFT_INLINE __u32 wireguard_path_mtu(const struct packet *pkt, const struct node_state *node)
+{
+	return wireguard_pod_mtu(mtu_to_node(node, pkt->path.tunnel, node->uplink[0].mtu));
 }
 
 /* 0 to encrypt, OUTCOME_ABSENT to send in clear, or a drop. */
@@ -201,7 +208,9 @@ SUBPROG weft_wireguard_takes_oversized(__u32 size)
 	const struct packet *pkt = packet_state();
 	enum route_kind from, to;
 
-	if (!pkt || !node || pkt->conn.mtu != wireguard_pod_mtu(node->uplink[0].mtu))
+	if (!pkt || !node ||
+	    (pkt->conn.mtu != wireguard_pod_mtu(node->uplink[0].mtu) &&
+	     pkt->conn.mtu != wireguard_pod_mtu(node->jumbo_mtu)))
 		return false;
 	if (pkt->hook == HOOK_FROM_POD)
 		return pkt->head.key.proto != IPPROTO_TCP && size <= node->uplink[0].mtu;

@@ -73,6 +73,7 @@ module "release" {
   image          = var.image
   chart          = var.chart
   ingress        = var.ingress
+  mtu            = var.mtu
   values         = var.values
 }
 

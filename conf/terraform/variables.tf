@@ -148,6 +148,17 @@ variable "chart" {
   }
 }
 
+variable "mtu" {
+  description = "The largest packet between nodes, or 0 for the NICs' own MTU. 3900 turns on jumbo frames: see docs/guides/jumbo-frames.md."
+  type        = number
+  default     = 0
+
+  validation {
+    condition     = var.mtu == 0 || (var.mtu >= 1280 && var.mtu <= 9000 && floor(var.mtu) == var.mtu)
+    error_message = "Expected 0, or a whole number from 1280 to 9000. Every Azure NIC carries 3900, and only MANA carries more."
+  }
+}
+
 variable "ingress" {
   description = "Adds Traefik to the release."
   type        = bool

@@ -7,6 +7,7 @@
 
 #include "weft/conntrack.h"
 #include "weft/egress_gateway.h"
+#include "weft/jumbo.h"
 #include "weft/names.h"
 #include "weft/node.h"
 #include "weft/policy.h"

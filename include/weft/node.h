@@ -10,6 +10,7 @@
 enum feature {
 	FEATURE_ENCRYPTION = 1 << 0,
 	FEATURE_EGRESS_GATEWAY = 1 << 1,
+	FEATURE_JUMBO = 1 << 2,
 };
 
 /* ---- weft_node: one value, which the agent maps into its memory ---- */
@@ -62,7 +63,7 @@ struct node_state {
 	__u32 sweep_ticks;	 /* with no sweep for this long, the dataplane sweeps by itself */
 	__u32 tunnel_ifindex;	 /* 0 without the VXLAN device */
 	__be16 tunnel_port;
-	__u16 pod_mtu;
+	__u16 pod_mtu;	     /* without jumbo frames, so that it fits a pod from before them too */
 	__u16 node_port_min; /* source NAT stays out of this range */
 	__u16 node_port_max;
 	__u32 handover;	    /* enum handover_stage */
@@ -77,6 +78,8 @@ struct node_state {
 	__u32 wireguard_ifindex[2]; /* by slot; 0 for one that has no device */
 	__u16 wireguard_port;	    /* of slot 0, in host order */
 	__u16 encryption;	    /* enum encryption_mode */
-	__u32 reserved[52];
+	__u16 jumbo_mtu;	    /* to the addresses in weft_jumbo; 0 for none */
+	__u16 uplinks_raised;	    /* or about to be: their real MTU no longer limits the host */
+	__u32 reserved[51];
 };
 ASSERT_SIZE(node_state, 512);

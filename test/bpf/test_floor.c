@@ -402,10 +402,10 @@ static size_t uses_of(const struct datapath *datapath, enum table table)
 
 static void omitted_features_leave_no_use_of_their_tables(void **state)
 {
-	struct datapath_options options = { .omitted =
-						    FEATURE_ENCRYPTION | FEATURE_EGRESS_GATEWAY };
+	struct datapath_options options = { .omitted = FEATURE_ENCRYPTION | FEATURE_EGRESS_GATEWAY |
+						       FEATURE_JUMBO };
 	static const enum table tables[] = { TABLE_ENCRYPTED, TABLE_MACHINES, TABLE_EGRESS,
-					     TABLE_EXITS };
+					     TABLE_EXITS, TABLE_JUMBO };
 	AUTO(datapath_close) struct datapath *datapath = NULL;
 
 	assert_int_equal(datapath_open(&datapath, &options), 0);

@@ -19,7 +19,7 @@ class Wire:
         lab.run(fabric.HOST, "ethtool", "-K", near, "tx", "off", "tx-udp-segmentation", "off")
         for node in NODES:
             # A veth merges only what a peer without TSO sends.
-            lab.run(fabric.HOST, "ethtool", "-K", fabric.port_name(node), "tso", "off")
+            lab.fabric.cut_segments(node)
             lab.run(node, "ethtool", "-K", "eth0", "gro", "on")
         self._attach()
 

@@ -13,6 +13,7 @@
 #include "lib/linux/netlink.h"
 #include "lib/linux/node_record.h"
 #include "lib/linux/queue_pair.h"
+#include "lib/linux/raised_mtu.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 #include "tools/node/tc.h"
@@ -52,10 +53,13 @@ static int clean_link(const struct link_info *link, void *context)
 {
 	bool is_tunnel = (!strcmp(link->name, TUNNEL_DEVICE) && !strcmp(link->kind, "vxlan")) ||
 			 !fnmatch(WIREGUARD_DEVICE_PREFIX "[01]", link->name, 0);
-	int err = is_tunnel || is_pod_link(link) || queue_pair_owner(link)
-			  ? link_delete(context, link->ifindex)
-			  : tc_remove_filters(context, link->ifindex);
+	/* Only the filters keep the host's traffic within the former MTU, so they go second. */
+	int err = link_restore_mtu(context, link);
 
+	if (!err)
+		err = is_tunnel || is_pod_link(link) || queue_pair_owner(link)
+			      ? link_delete(context, link->ifindex)
+			      : tc_remove_filters(context, link->ifindex);
 	return err && err != -ENODEV ? fail_errno(err, "cannot clean up %s", link->name) : 0;
 }
 

@@ -24,6 +24,11 @@ NEXT_HOP = {4: "169.254.0.1", 6: "fe80::2"}
 ALLOW_PRIORITY = 200
 DROP_PRIORITY = 300
 
+# The largest packet that Azure carries between NICs of every kind. A NIC with a smaller MTU drops it.
+VNET_MTU = 3900
+# What hv_netvsc takes for TSO.
+GSO_MAX_SIZE = 62780
+
 
 def port_name(host: str, nic: str = "eth0") -> str:
     return f"{host}-{nic}"
@@ -48,6 +53,7 @@ class Fabric:
     def __init__(self, hosts: Hosts, mtu: int) -> None:
         self.hosts = hosts
         self.mtu = mtu
+        self.port_mtu = max(mtu, VNET_MTU)
         self.path_mtu_file = hosts.directory / HOST / "path-mtu"
 
     def create(self) -> None:
@@ -106,8 +112,9 @@ class Fabric:
         self.hosts.configure(
             HOST,
             [
-                f"link add {port} address {plan.GATEWAY_MAC} mtu {self.mtu} type veth peer"
-                f" name {nic} address {mac} mtu {self.mtu} netns {self.hosts.pause_pid(host)}",
+                f"link add {port} address {plan.GATEWAY_MAC} mtu {self.port_mtu} type veth peer"
+                f" name {nic} address {mac} mtu {self.mtu} gso_max_size {GSO_MAX_SIZE}"
+                f" netns {self.hosts.pause_pid(host)}",
                 f"link set {port} addrgenmode none",
                 f"link set {port} up",
                 f"address add {plan.GATEWAY_LINK_LOCAL}/64 dev {port} nodad",
@@ -184,13 +191,20 @@ class Fabric:
     def prepare_for_xdp(self, host: str, nic: str = "eth0") -> None:
         """Makes a port complete checksums, as a NIC would, and use NAPI, which XDP_TX needs."""
         self.hosts.run(HOST, "ethtool", "-K", port_name(host, nic), "tx", "off", "gro", "on")
+        # A veth refuses XDP by its peer's MTU, where a NIC goes by its own.
+        self.hosts.configure(HOST, [f"link set {port_name(host, nic)} mtu {self.mtu}"])
+
+    def cut_segments(self, host: str, nic: str = "eth0") -> None:
+        """Has a NIC receive packets of the MTU. A veth takes a GSO packet whatever their size."""
+        features = ("tso", "off", "tx-udp-segmentation", "off")
+        self.hosts.run(HOST, "ethtool", "-K", port_name(host, nic), *features)
 
     def route_limit(self) -> str:
         return self.path_mtu_file.read_text() if self.path_mtu_file.exists() else ""
 
     def set_mtu(self, mtu: int | None, icmp: bool = True) -> None:
         """Lowers every path's MTU, but not the NICs'. Without ICMP it is a black hole."""
-        limit = f"mtu lock {mtu}" if mtu and mtu < self.mtu else ""
+        limit = f"mtu lock {mtu}" if mtu and mtu < self.port_mtu else ""
         self.path_mtu_file.write_text(limit)
         for family, protocol in ((4, 1), (6, 58)):
             lines = [

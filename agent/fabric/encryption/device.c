@@ -117,7 +117,7 @@ static int check_key(struct device_context *context, struct device *device)
 static int check_link(struct device_context *context, const struct device *device,
 		      const struct link_info *link)
 {
-	uint32_t mtu = wireguard_device_mtu(datapath_node(context->agent->datapath)->uplink[0].mtu);
+	uint32_t mtu = wireguard_device_mtu(host_fabric_mtu(context->agent->host));
 	char alias[sizeof(link->alias)];
 	struct nlmsghdr *message;
 	struct ifinfomsg *header;

@@ -25,6 +25,10 @@ podCIDRs: [10.244.0.0/16]
 # docs/guides/encryption.md.
 encryption: "off"
 
+# The largest packet between nodes, or 0 for the uplink's MTU. 3900 turns on jumbo frames: see
+# docs/guides/jumbo-frames.md.
+mtu: 0
+
 # Any other setting of the agent, as in docs/reference/configuration.md: {policy: {reject: true}}.
 config: {}
 

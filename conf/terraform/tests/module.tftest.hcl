@@ -61,6 +61,21 @@ run "one_variable_sets_the_range_whatever_the_values_say" {
   }
 }
 
+run "the_mtu_reaches_the_release" {
+  command = plan
+  variables { mtu = 3900 }
+  assert {
+    condition     = contains(output.values, yamlencode({ mtu = 3900 }))
+    error_message = "The release has no MTU."
+  }
+}
+
+run "an_mtu_that_no_nic_carries_is_refused" {
+  command = plan
+  variables { mtu = 9001 }
+  expect_failures = [var.mtu]
+}
+
 run "a_created_network_is_output_and_used_by_pools" {
   command = plan
   variables {

@@ -48,6 +48,7 @@ enum pod_need {
 	POD_NEED_EXPLAIN,
 	POD_NEED_GATEWAYS,
 	POD_NEED_MIGRATION, /* the old plugin's pods may have addresses in this node's blocks */
+	POD_NEED_JUMBO,
 	POD_NEED_COUNT,
 };
 

@@ -63,6 +63,11 @@ def test_the_schema_knows_the_agents_keys():
     assert json.loads((CHART / "values.schema.json").read_text()) == current, "run `make chart`"
 
 
+def test_the_mtu_reaches_the_agent():
+    pod = agent_pod({"mtu": 3900})
+    assert json.loads(pod["metadata"]["annotations"]["weft.io/config"])["mtu"] == 3900
+
+
 def test_vnet_mode_takes_several_subnets():
     subnets = ["10.1.0.0/16", "10.2.0.0/16"]
     pod = agent_pod({"podCIDRs": subnets, "config": {"ipam": "vnet"}})

@@ -131,6 +131,7 @@ upgrades, until config.policy.cilium is set or the policies are gone.
 {{- define "weft.config" -}}
 {{- $config := dict "podCIDRs" .Values.podCIDRs -}}
 {{- if eq (toString .Values.encryption) "wireguard" }}{{ $_ := set $config "encryption" "wireguard" }}{{ end -}}
+{{- with .Values.mtu }}{{ $_ := set $config "mtu" (int .) }}{{ end -}}
 {{- with .Values.apiServer }}{{ $_ := set $config "apiServer" . }}{{ end -}}
 {{- if and .Values.azure.enabled (eq .Values.azure.identity "managed") -}}
 {{- $_ := set $config "policy" (dict "blockIMDS" true "imdsExemptNamespaces" list) -}}

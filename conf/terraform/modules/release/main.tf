@@ -17,6 +17,7 @@ resource "helm_release" "weft" {
   values = concat(
     [yamlencode({ image = local.image, ingress = { enabled = var.ingress } })],
     [for azure in local.azure : yamlencode({ azure = azure })],
+    var.mtu == 0 ? [] : [yamlencode({ mtu = var.mtu })],
     var.values,
     [yamlencode({ podCIDRs = [var.pod_cidr], config = merge({ ipam = var.ipam }, local.pod_networks) })],
   )

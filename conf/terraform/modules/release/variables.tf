@@ -15,6 +15,12 @@ variable "chart" {
   }
 }
 
+variable "mtu" {
+  description = "The largest packet between nodes, or 0 for the NICs' own MTU. 3900 turns on jumbo frames: see docs/guides/jumbo-frames.md."
+  type        = number
+  default     = 0
+}
+
 variable "ingress" {
   description = "Adds Traefik to the release."
   type        = bool
