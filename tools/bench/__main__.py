@@ -39,6 +39,7 @@ from .session import Session, say
 TRAFFIC: dict[str, Callable[[Session, Clusters], Section]] = {
     **{name: functools.partial(dataplane.compare, name) for name in dataplane.WORKLOADS},
     **{f"{name}-apart": functools.partial(dataplane.apart, name) for name in dataplane.WORKLOADS},
+    "jumbo": dataplane.jumbo,
     "many-flows": dataplane.many_flows,
     "latency": dataplane.latency,
     "many-services": dataplane.many_services,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from weftlab import Lab, LabError, manifests, plan, wait_for
+from weftlab import Lab, LabError, fabric, manifests, plan, wait_for
 from weftlab.options import PROXY_MODES
 
 from . import fleet
@@ -157,6 +157,14 @@ def _check_node_port(lab: Lab) -> None:
         wait_for(arrives, f"the NodePort of lab {lab.name}")
 
 
+def _await_jumbo_frames(lab: Lab) -> None:
+    def confirmed() -> bool:
+        return all(lab.metrics(node).value("weft_jumbo_nodes") for node in lab.nodes)
+
+    if int(lab.options.settings.get("mtu", 0)) > lab.options.mtu:
+        wait_for(confirmed, "the nodes to confirm jumbo frames")
+
+
 def _populate(lab: Lab, services: int, policies: int) -> Cluster:
     dataplane = lab.options.dataplane
     if dataplane == "none":
@@ -175,6 +183,8 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
     else:
         lab.apply(list(fleet.idle_services("bench", services)))
         cluster = _pod_network(lab)
+        # The reference plugin leaves this above the NIC's, which has the node cut every packet.
+        lab.configure("bench/client", [f"link set eth0 gso_max_size {fabric.GSO_MAX_SIZE}"])
     cluster.across.wire = Wire(lab)
     for route in (cluster.across, cluster.within):
         wait_until_served(lab, route.client, route.address, route.port)
@@ -183,6 +193,7 @@ def _populate(lab: Lab, services: int, policies: int) -> Cluster:
     if dataplane == "weft":
         if not lab.flows("node1", "--last", 1):
             raise LabError("Weft must be measured with flows on, but it recorded none")
+        _await_jumbo_frames(lab)
         cluster.watch_agents_rest()
     if dataplane in PROXY_MODES:
         # The rules stay. Without their writers the machine is quieter, to the peer's advantage.
@@ -204,6 +215,7 @@ class Variant:
     services: int = IDLE_SERVICES
     policies: int = 0
     xdp: bool = False
+    mtu: int = 1500
 
 
 HOST = Variant("host network", "none")
@@ -229,12 +241,16 @@ class Clusters(contextlib.ExitStack):
         wanted = list(variants)
         labs: dict[Variant, Lab] = {}
         for variant in (entry for entry in wanted if entry not in self.running):
+            settings = {"xdp": "native"} if variant.xdp else {}
+            # Weft raises its NICs' MTU itself.
+            raises = variant.dataplane == "weft" and variant.mtu > 1500
             labs[variant] = lab = self.session.lab(
                 str(len(self.running) + len(labs)),
                 control="api" if variant.dataplane in PROXY_MODES else "files",
                 dataplane=variant.dataplane,
                 ipam=variant.ipam,
-                settings={"xdp": "native"} if variant.xdp else {},
+                mtu=1500 if raises else variant.mtu,
+                settings={**settings, "mtu": str(variant.mtu)} if raises else settings,
             )
             lab.prepare_programs()
             self.callback(lab.down)

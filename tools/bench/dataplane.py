@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from weftlab import Lab, LabError
+from weftlab.fabric import VNET_MTU
 
 from .clusters import (
     HOST,
@@ -45,6 +46,7 @@ TARGETS = {
 # As multiples of the best kube-proxy.
 VNET_TARGET = 1.25
 TUNNEL_TARGET = 1.7
+JUMBO_TARGET = 3
 
 WEFT = [WEFT_OVERLAY, WEFT_VNET]
 EVERY = [HOST, *WEFT, *ROUTED_PEERS, *TUNNELLED_PEERS]
@@ -147,6 +149,28 @@ def apart(workload: str, session: Session, clusters: Clusters) -> Section:
     say(f"measuring {title.lower()}")
     rates = work_rates(session, trials, SWEPT_S if workload == "connections" else 1)
     return _summary(f"{workload}-apart", title, rates, workload)
+
+
+def jumbo(session: Session, clusters: Clusters) -> Section:
+    overlay = Variant("Weft, overlay, MTU 3900", "weft", mtu=VNET_MTU)
+    vnet = Variant("Weft, vnet, MTU 3900", "weft", "vnet", mtu=VNET_MTU)
+    peer = Variant("nftables, kernel VXLAN, MTU 3900", "nftables", mtu=VNET_MTU)
+    trials = {
+        name: (it, functools.partial(it.across.run, "stream", session.duration_ms))
+        for name, it in clusters.get([HOST, *WEFT, overlay, vnet, peer, *TUNNELLED_PEERS]).items()
+    }
+    say("measuring jumbo frames")
+    rates = work_rates(session, trials)
+    section = Section("jumbo", "Stream with jumbo frames, against an MTU of 1500 unless stated")
+    for ours, label, theirs, target in (
+        (overlay, HOST.name, rates[HOST.name], None),
+        (overlay, WEFT_OVERLAY.name, rates[WEFT_OVERLAY.name], None),
+        (vnet, WEFT_VNET.name, rates[WEFT_VNET.name], None),
+        (overlay, "best kube-proxy, kernel VXLAN", best(rates, TUNNELLED_PEERS), JUMBO_TARGET),
+        (overlay, peer.name, rates[peer.name], None),
+    ):
+        section.add(f"{ours.name} / {label}", "times", paired(rates[ours.name], theirs), target)
+    return section
 
 
 def many_flows(session: Session, clusters: Clusters) -> Section:

@@ -33,15 +33,19 @@ def confirms(lab, node, count):
 def packet_size(lab, client, address, port=PORT):
     """The size of the IP packets that a new connection sends."""
     with Stream(lab, client, address, port) as stream:
-        assert stream.exchange(10, size=20000)
+        assert stream.exchange(10)
         segment = stream.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
     return segment + TIMESTAMPS + (60 if ":" in address else 40)
 
 
 def settles_at(lab, client, server, size):
+    """Until both nodes agree, a full packet would make its sender keep a smaller MTU."""
     for family in lab.families:
         address = lab.address(server, family)
-        wait_for(lambda to=address: packet_size(lab, client, to) == size, f"{size} to {address}")
+        wait_for(lambda to=address: packet_size(lab, client, to) == size, f"{size} to {address}", 15)
+        if size > 1500:
+            back = lab.address(client, family)
+            wait_for(lambda to=back: packet_size(lab, server, to) == size, f"{size} to {back}", 15)
         transfer(lab, client, address, PORT, 1 << 20)
 
 
@@ -166,7 +170,8 @@ def test_they_are_turned_on_and_off_under_traffic(make_lab, ipam, settings, ordi
 
     lab.restart_agent("node2", JUMBO)
     far = lab.add_pod("net/new-far", "node2")
-    serve(lab, far, PORT)
+    for pod in (near, far):
+        serve(lab, pod, PORT)
     settles_at(lab, near, far, ordinary + 2400)
     settles_at(lab, near, old.far, ordinary)
     streams += [Stream(lab, near, address, PORT) for address in far.addresses]
