@@ -10,7 +10,6 @@
 #define DNS_RECURSION_DESIRED 0x0100
 #define DNS_RECURSION_AVAILABLE 0x0080
 #define DNS_NXDOMAIN 3
-#define TCP_PSH 0x08
 
 /* Two NOPs, and the kind and length of a timestamp. */
 #define TCP_TIMESTAMP_PREFIX 0x0101080a

@@ -204,6 +204,8 @@ WEFT_INLINE int forward_to_tunnel(struct __sk_buff *skb, const struct packet *pk
 				    pkt->head.traits & TRAIT_V6);
 		if (takes_egress_gateway(&pkt->conn))
 			((struct tunnel_header *)(eth + 1))->vni = bpf_htonl(pkt->egress_id << 8);
+		if (hook == HOOK_FROM_POD && skb->gso_size)
+			weft_tunnel_set_checksum(skb);
 		return forward_to_uplink(skb, pkt, node, hook);
 	}
 	why = weft_tunnel_set_key(skb, pkt->conn.peer, tunnel_vni(pkt), !oversized,

@@ -105,6 +105,49 @@ WEFT_INLINE void tunnel_write_header(struct tunnel_header *outer, const struct n
 	outer->inner.h_proto = bpf_htons(v6 ? ETH_P_IPV6 : ETH_P_IP);
 }
 
+/*
+ * Gives a GSO packet of TCP an outer checksum, for which the receiving NIC can vouch, so that the
+ * other node need not sum the data. No helper has the kernel compute one, and it copies this field
+ * to every segment. But a TCP segment sums to the negation of its pseudo-header, and an IPv4 header
+ * to zero, so one value is right for all segments of one length.
+ *
+ * GRO keeps packets with and without a checksum apart. PSH makes it release these before the next.
+ */
+SUBPROG weft_tunnel_set_checksum(struct __sk_buff *skb)
+{
+	struct tunnel_header *outer = CONTEXT_POINTER(skb, data) + ETH_HLEN;
+	const struct packet *pkt = packet_state();
+	const __u16 *inner = (const void *)(outer + 1);
+	__u32 segment = skb->gso_size, tcp_size;
+	const struct headers *head;
+	__be16 udp_size;
+	__u64 sum;
+
+	if (!pkt || (void *)(inner + 4) > CONTEXT_POINTER(skb, data_end))
+		return 0;
+	head = &pkt->head;
+	if (head->key.proto != IPPROTO_TCP || !(head->tcp_flags & TCP_PSH) || !segment ||
+	    (skb->len - TUNNEL_OVERHEAD - head->payload_off) % segment)
+		return 0;
+	tcp_size = head->payload_off - head->l4_off + segment;
+	udp_size =
+		bpf_htons(sizeof(*outer) - sizeof(outer->ip) + head->l4_off - ETH_HLEN + tcp_size);
+
+	/* The outer pseudo-header and headers, with a segment's length in place of the whole's. */
+	sum = (__u64)outer->ip.saddr + outer->ip.daddr + bpf_htons(IPPROTO_UDP) + 2 * udp_size +
+	      outer->udp.source + outer->udp.dest + sum_of(&outer->flags, 20) +
+	      outer->inner.h_proto;
+	if (!(head->traits & TRAIT_V6))
+		sum += (__u16)~sum_of_pseudo(&pkt->conn.out, IPPROTO_TCP, tcp_size);
+	else if (head->l4_off == ETH_HLEN + sizeof(struct ipv6hdr))
+		/* The pseudo-header cancels the header's addresses and length. */
+		sum += inner[0] + inner[1] + inner[3] + (__u16)~bpf_htons(IPPROTO_TCP);
+	else
+		return 0;
+	outer->udp.check = (__u16)~sum_fold(sum) ?: 0xffff;
+	return 0;
+}
+
 /* Fails, and leaves the packet unchanged, if the pod has already put it in a tunnel of its own. */
 WEFT_INLINE bool tunnel_make_room(struct __sk_buff *skb)
 {

@@ -42,7 +42,9 @@ def settles_at(lab, client, server, size):
     """Until both nodes agree, a full packet would make its sender keep a smaller MTU."""
     for family in lab.families:
         address = lab.address(server, family)
-        wait_for(lambda to=address: packet_size(lab, client, to) == size, f"{size} to {address}", 15)
+        wait_for(
+            lambda to=address: packet_size(lab, client, to) == size, f"{size} to {address}", 15
+        )
         if size > 1500:
             back = lab.address(client, family)
             wait_for(lambda to=back: packet_size(lab, server, to) == size, f"{size} to {back}", 15)
@@ -146,7 +148,8 @@ def test_a_network_that_does_not_carry_them_is_refused(make_lab, ipam):
 
 @slow
 @pytest.mark.parametrize(
-    ("ipam", "settings", "ordinary"), [("overlay", {}, 1450), ("vnet", {}, 1500), ("overlay", ON, 1390)]
+    ("ipam", "settings", "ordinary"),
+    [("overlay", {}, 1450), ("vnet", {}, 1500), ("overlay", ON, 1390)],
 )
 def test_they_are_turned_on_and_off_under_traffic(make_lab, ipam, settings, ordinary):
     lab = start(make_lab, ipam, **settings)

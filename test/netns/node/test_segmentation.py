@@ -1,4 +1,4 @@
-"""UDP that travels as one large packet: sent with UDP_SEGMENT, or merged by a NIC's GRO."""
+"""What travels as one large packet: sent with GSO, or merged by a NIC's GRO."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ import struct
 import pytest
 
 from service_helpers import PORT, expose, node_port
+from traffic import Capture, reaches, serve, transfer
 from weftlab import fabric, plan
 
 UDP_SEGMENT, UDP_GRO = 103, 104
@@ -91,3 +92,22 @@ def test_every_datagram_of_a_burst_arrives(make_lab, ipam):
                 bursts_cross(lab, *path, gro)
             except TimeoutError:
                 pytest.fail(f"{name} datagrams were lost on {path}, with UDP_GRO {gro}")
+
+
+def test_the_outer_checksums_of_tunnelled_segments_are_right(make_lab):
+    from scapy.layers.inet import UDP, in4_chksum
+
+    lab = make_lab(control="files", dual_stack=True)
+    client, server = lab.add_pod("bulk/client", "node1"), lab.add_pod("bulk/server", "node2")
+    serve(lab, server, TARGET)
+    expose(lab, "bulk/server", [server], [(PORT, TARGET, "TCP")])
+    set_offloads(lab, "tx off gro on", "tx off")
+    for family in lab.families:
+        reaches(lab, client, frontend := lab.cluster_ip("bulk/server", family), PORT)
+        with Capture(lab, "fabric", fabric.port_name("node1")) as capture:
+            transfer(lab, client, frontend, PORT, 200_000)
+        tunnelled = [frame.payload for frame in capture.captured if UDP in frame]
+        summed = [packet for packet in tunnelled if packet[UDP].chksum]
+        assert len(summed) > 20
+        for packet in summed:
+            assert in4_chksum(socket.IPPROTO_UDP, packet, packet.original[20:]) == 0
