@@ -201,9 +201,10 @@ int jumbo_probes_open(struct jumbo_probes *probes)
 
 void jumbo_probes_close(struct jumbo_probes *probes)
 {
-	AUTO(close) int fd = probes->reader ? event_get_fd(probes->reader) : -1;
+	int fd = probes->reader ? event_get_fd(probes->reader) : -1;
 
 	timer_free(take(probes->reader));
+	auto_close(&fd);
 	free(take(probes->peers.items));
 	probes->peers.count = 0;
 }

@@ -135,8 +135,8 @@ SUBPROG weft_tunnel_set_checksum(struct __sk_buff *skb)
 
 	/* The outer pseudo-header and headers, with a segment's length in place of the whole's. */
 	sum = (__u64)outer->ip.saddr + outer->ip.daddr + bpf_htons(IPPROTO_UDP) + 2 * udp_size +
-	      outer->udp.source + outer->udp.dest + sum_of(&outer->flags, 20) +
-	      outer->inner.h_proto;
+	      outer->udp.source + outer->udp.dest +
+	      sum_of(&outer->flags, 2 * sizeof(__be32) + 2 * ETH_ALEN) + outer->inner.h_proto;
 	if (!(head->traits & TRAIT_V6))
 		sum += (__u16)~sum_of_pseudo(&pkt->conn.out, IPPROTO_TCP, tcp_size);
 	else if (head->l4_off == ETH_HLEN + sizeof(struct ipv6hdr))

@@ -24,7 +24,7 @@ NEXT_HOP = {4: "169.254.0.1", 6: "fe80::2"}
 ALLOW_PRIORITY = 200
 DROP_PRIORITY = 300
 
-# The largest packet that Azure carries between NICs of every kind. A NIC with a smaller MTU drops it.
+# What Azure carries between NICs of every kind. A NIC with a smaller MTU drops it.
 VNET_MTU = 3900
 # What hv_netvsc takes for TSO.
 GSO_MAX_SIZE = 62780
