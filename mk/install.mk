@@ -15,6 +15,7 @@ install: all
 	$(BUILD)/weft completion bash >$(BUILD)/weft.bash
 	install -D -m 644 -t "$(installed)/share/man/man1" $(BUILD)/weft.1
 	install -D -m 644 -t "$(installed)/share/man/man8" docs/man/weftd.8
+	install -D -m 644 -t "$(installed)/share/doc/weft" $(BUILD)/gen/dagre-licences.txt
 	install -D -m 644 $(BUILD)/weft.bash "$(installed)/share/bash-completion/completions/weft"
 
 dist:

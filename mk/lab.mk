@@ -50,7 +50,7 @@ test-netns: $(NETNS_NEEDS)
 
 bench:
 	@tools/preflight
-	@tools/setup build lab kubernetes kube-proxy coredns http
+	@tools/setup build lab kubernetes kube-proxy coredns http browser
 	@+$(parallel_make) all $(addprefix $(BUILD)/weft-,watchers load lookups flood wire)
 	@$(LAB_ENV) $(PYTHON) -m bench $(BENCH)
 

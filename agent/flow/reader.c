@@ -163,7 +163,7 @@ static void send_total(struct reader *reader)
 	struct total *total = &reader->totals.items[--reader->totals.count];
 
 	if (filter_matches(reader->query.filter, &total->flow, collector->origin.node)) {
-		total->unnamed_pod = has_unnamed_pod(collector->agent, total);
+		total->unnamed_pod |= has_unnamed_pod(collector->agent, total);
 		if (!send_line(reader, total_to_json(total, &collector->origin)))
 			reader->readers->lost++;
 	}

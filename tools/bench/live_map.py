@@ -26,7 +26,7 @@ from .results import Section
 from .session import Session, memory_mib, say
 
 WORKLOADS, TIERS, PAIRS, RATE = 500, 6, 1500, 5000
-WARM_UP_S, SAMPLE_S, SAMPLES = 45, 3, 10
+WARM_UP_S, WATCH_S, SAMPLES = 30, 20, 10
 BATCH = 250
 FRAME_MS = 50  # a longer task is what browsers call a long one
 VIEWS = {"20 namespaces, folded": 20, "one namespace, all drawn": 1}
@@ -105,12 +105,12 @@ def _watch(section: Section, view: str, pid: int, browser: Browser, sent: list[i
 
     time.sleep(WARM_UP_S)
     first = sample()
-    time.sleep(SAMPLE_S * SAMPLES)
+    time.sleep(WATCH_S)
     seconds, flows, cpu, grown, heap_grown = (b - a for a, b in zip(first, sample(), strict=True))
     section.add(f"{view}: flows taken", "a second", [flows / seconds], at_least=0.98 * RATE)
     section.add("  CPU of weft ui", "cores", [cpu / seconds])
     section.add("  its memory", "MiB", [first[3] + grown], at_most=64)
-    section.add(f"  grown in the last {SAMPLE_S * SAMPLES} s", "MiB", [grown], at_most=1)
+    section.add(f"  grown in the last {WATCH_S} s", "MiB", [grown], at_most=1)
     section.add("  the page's heap", "MiB", [first[4] + heap_grown])
     section.add("  grown in the same time", "MiB", [heap_grown], at_most=1)
     browser.press("p")

@@ -6,6 +6,8 @@
 #include <sys/param.h>
 #include <utlist.h>
 
+#include "lib/flow/aggregate/total_key.h"
+
 #define RATE_WINDOW_S 30
 #define RATE_WINDOW_NS (RATE_WINDOW_S * NS_PER_S)
 
@@ -48,87 +50,13 @@ static uint64_t oldest_ns(const struct totals *totals)
 	return period > TOTALS_PERIODS ? (period - TOTALS_PERIODS) * TOTALS_PERIOD_NS : 0;
 }
 
-/* ---- Which records belong together ---- */
-
-/* The kubelet's static pods have their Node for an owner. */
-static bool has_workload(const struct flow_name *name)
-{
-	return flow_name_kind(name) == NAME_POD && *name->workload &&
-	       strcmp(name->workload_kind, "Node") != 0;
-}
-
-static const struct ip_addr *address_of(const struct flow *flow, enum flow_slot end)
-{
-	return end == FLOW_SOURCE ? &flow->tuple.saddr : &flow->tuple.daddr;
-}
-
-/* The server's port, and all else that tells the totals of one pair apart. */
-static uint64_t traits_of(const struct flow *flow)
-{
-	__be16 port = flow->flags & FLOW_REPLY ? flow->tuple.sport : flow->tuple.dport;
-	const uint8_t traits[8] = {
-		flow->proto,
-		flow->verdict,
-		flow->event == EVENT_DROP ? flow->reason : flow->via == VIA_POD,
-		flow->flags & (FLOW_REPLY | FLOW_INGRESS),
-		flow_has_ports(flow) ? port >> 8 : 0,
-		flow_has_ports(flow) ? port & 0xff : 0,
-	};
-	uint64_t packed;
-
-	memcpy(&packed, traits, sizeof(packed));
-	return packed;
-}
-
-static uint32_t hash_of(const struct flow *flow)
-{
-	uint64_t parts[3] = { [2] = traits_of(flow) };
-
-	for (enum flow_slot end = FLOW_SOURCE; end <= FLOW_DESTINATION; end++) {
-		const struct flow_name *name = flow->names[end];
-
-		if (flow_name_kind(name) == NAME_POD)
-			parts[end] = has_workload(name) ? name->workload_hash : name->hash;
-		else
-			parts[end] = hash_bytes(address_of(flow, end), sizeof(struct ip_addr));
-	}
-	return hash_bytes(parts, sizeof(parts));
-}
-
-/* A pod without a workload is known to policy by its labels, so it is another when they change. */
-static bool same_name(const struct flow_name *a, const struct flow_name *b)
-{
-	if (a == b || !a || !b)
-		return a == b;
-	if (a->kind != b->kind || strcmp(a->namespace, b->namespace) != 0 ||
-	    strcmp(a->workload, b->workload) != 0 ||
-	    strcmp(a->workload_kind, b->workload_kind) != 0)
-		return false;
-	if (has_workload(a))
-		return true;
-	for (size_t i = 0; i < a->item_count && i < b->item_count; i++)
-		if (strcmp(a->items[i], b->items[i]) != 0)
-			return false;
-	return a->item_count == b->item_count && strcmp(a->name, b->name) == 0;
-}
-
-static bool belong_together(const struct flow *a, const struct flow *b)
-{
-	for (enum flow_slot end = FLOW_SOURCE; end <= FLOW_DESTINATION; end++)
-		if (!same_name(a->names[end], b->names[end]) ||
-		    (flow_name_kind(a->names[end]) != NAME_POD &&
-		     !addr_equal(address_of(a, end), address_of(b, end))))
-			return false;
-	return traits_of(a) == traits_of(b);
-}
-
 static struct total_entry *find(const struct totals *totals, const struct flow *flow, uint32_t hash)
 {
 	for (struct hash_node *node = hash_index_chain(&totals->entries, hash); node;
 	     node = node->next) {
 		struct total_entry *entry = hash_entry(node, struct total_entry, node);
 
-		if (entry->hash == hash && belong_together(&entry->flow, flow))
+		if (entry->hash == hash && total_key_equal(&entry->flow, flow))
 			return entry;
 	}
 	return NULL;
@@ -150,7 +78,22 @@ static bool answers_probe(const struct totals *totals, const struct flow *flow)
 		.flags = FLOW_INGRESS,
 		.via = VIA_POD,
 	};
-	return find(totals, &probe, hash_of(&probe));
+	return find(totals, &probe, total_key_hash(&probe));
+}
+
+/* A new pod's first packet may come before its name. The connection's later records have that. */
+static void mark_unnamed_start(const struct totals *totals, const struct flow *flow)
+{
+	struct total_entry *entry;
+	struct flow start;
+
+	if (!(flow->flags & FLOW_INGRESS) || flow_name_kind(flow->names[FLOW_SOURCE]) != NAME_POD)
+		return;
+	start = *flow;
+	start.names[FLOW_SOURCE] = NULL;
+	entry = find(totals, &start, total_key_hash(&start));
+	if (entry)
+		entry->unnamed_pod = true;
 }
 
 /* ---- Entries ---- */
@@ -222,7 +165,7 @@ static void make_room(struct totals *totals)
 
 static struct total_entry *entry_of(struct totals *totals, const struct flow *flow)
 {
-	uint32_t hash = hash_of(flow);
+	uint32_t hash = total_key_hash(flow);
 	struct total_entry *entry = find(totals, flow, hash);
 
 	if (entry || answers_probe(totals, flow))
@@ -321,12 +264,15 @@ static struct long_connection *connection_new(struct totals *totals, const uint3
 	return connection;
 }
 
-/* A connection from before the totals began counts for its share of the time. */
+/*
+ * A connection from before the totals began counts for its share of the time. A short one counts
+ * in full, since its end is the first report of its bytes, however late that comes.
+ */
 static double share_since_begin(const struct totals *totals, const struct flow *flow)
 {
 	uint64_t last_ns = flow->start_ns + flow->duration_ns;
 
-	if (flow->start_ns >= totals->begin_ns)
+	if (flow->start_ns >= totals->begin_ns || flow->duration_ns < TOTALS_REPORT_LAG_NS)
 		return 1;
 	if (last_ns <= totals->begin_ns)
 		return 0;
@@ -414,6 +360,7 @@ void totals_add(struct totals *totals, const struct flow *flow, const char *node
 	more.counts[TOTAL_CONNECTIONS] = flow->event == EVENT_START;
 	more.settled = flow->event == EVENT_UPDATE || flow->event == EVENT_END;
 	if (more.settled) {
+		mark_unnamed_start(totals, flow);
 		count_growth(totals, flow, node, more.counts);
 		more.packet_ns = flow->start_ns + flow->duration_ns;
 		more.answered_ns = flow->packets[1] ? more.packet_ns : 0;

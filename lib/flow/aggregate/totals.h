@@ -14,6 +14,9 @@
 #define TOTALS_PERIODS 3
 #define TOTALS_PERIOD_NS (NS_PER_S * 12 * 3600)
 
+/* By default a connection is reported this often, so totals lag behind by as much. */
+#define TOTALS_REPORT_LAG_NS (10 * NS_PER_S)
+
 enum total_count {
 	TOTAL_CONNECTIONS,
 	TOTAL_DROPS,

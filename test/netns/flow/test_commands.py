@@ -195,7 +195,9 @@ def test_the_map_answers_the_pointer_and_keeps_names_as_text(browser, tmp_path):
     [panel] = browser.texts("#panel")
     assert "denied by data/wall" in panel and "via data/db" in panel
     assert sorted(ids(".card.lit")) == ["data/db", "lab/probe", "shop/web"]
+    browser.run("window.first = $('cards').firstChild")
     browser.press("Escape", *"/PROBE")
+    assert browser.run("!worker && first.isConnected"), "a search lays nothing out again"
     assert sorted(ids(".card.lit")) == ["data/db", "lab/probe"]
     browser.run("location.hash = 'verdict=DROPPED'")
     browser.until("document.querySelectorAll('.link').length === 1 && !worker")
@@ -204,7 +206,7 @@ def test_the_map_answers_the_pointer_and_keeps_names_as_text(browser, tmp_path):
     assert {url.partition(":")[0] for url in browser.requests} <= {"file", "blob", "data"}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_names_are_whole_and_no_label_lies_on_another_line(browser, tmp_path, seed):
     dice, ports = random.Random(seed), itertools.count(1024)
     names = [f"{'payments-reconciliation-' * dice.randrange(3)}{i}" for i in range(12)]

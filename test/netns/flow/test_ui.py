@@ -1,6 +1,8 @@
 """weft ui in Chromium, and the day's totals that it starts from."""
 
 import json
+import os
+import pty
 import re
 import socket
 from urllib.parse import parse_qsl, urlsplit
@@ -10,10 +12,12 @@ import yaml
 
 from flow_tools import QUICK_ENDS, flows, own, wait_until_known
 from map_tools import LivePage, link
+from releases import lab_on_previous_release
 from traffic import blocked, http_get, probe, reaches, serve, transfer
-from weftlab import manifests, wait_for
+from weftlab import manifests, programs, wait_for
 
-pytestmark = pytest.mark.lab(control="files", settings={**QUICK_ENDS, "flows.historyMiB": "1"})
+SETTINGS = {**QUICK_ENDS, "flows.historyMiB": "1", "flows.http.enabled": "true"}
+pytestmark = pytest.mark.lab(control="files", settings=SETTINGS)
 
 PODS = {"shop/web": "node1", "shop/cart": "node2", "data/db": "node2"}
 
@@ -56,6 +60,20 @@ def test_only_the_token_from_this_origin_opens_the_page(lab, page):
     assert " 405 " in lab.run("node2", "curl", "-si", "-XPOST", page.url).stdout
 
 
+def test_the_browser_gets_an_address_that_works_once(lab, tmp_path):
+    opener, opened = tmp_path / "xdg-open", tmp_path / "opened"
+    opener.write_text(f'#!/bin/sh\necho "$1" >{opened}\n')
+    opener.chmod(0o755)
+    ours, theirs = pty.openpty()
+    lab.defer(lambda: os.close(ours))
+    lab.spawn("node1", "sh", "-c", f"DISPLAY=:0 PATH={tmp_path}:$PATH exec weft ui", stdout=theirs)
+    os.close(theirs)
+    printed = os.read(ours, 200).decode().strip()
+    url = wait_for(lambda: opened.exists() and opened.read_text().strip(), "the browser")
+    argv = ("curl", "-so/dev/null", "-w%{http_code} %{redirect_url}", url)
+    assert [lab.run("node1", *argv).stdout for _ in range(2)] == [f"302 {printed}", "403 "]
+
+
 def test_new_traffic_appears_and_moves_nothing(lab, page):
     page.open(page.url)
     page.shows("#heard", "Hearing 1 of 1 node")
@@ -94,6 +112,25 @@ def test_the_keyboard_selects_and_the_url_keeps_the_view(lab, page):
     page.shows("td", "data/db-0:5432")
 
 
+def test_requests_are_rows_of_the_table_and_not_connections(lab, page):
+    server = lab.add_pod("site/front", "node2", annotations={"weft.io/observe-http": "true"})
+    with lab.socket(server) as listener, lab.socket("shop/cart-0") as client:
+        listener.bind(("", 80))
+        listener.listen()
+        client.connect((server.address(), 80))
+        with listener.accept()[0] as accepted:
+            for _ in range(2):
+                client.sendall(b"GET /<img/src=x> HTTP/1.1\r\nHost: front\r\n\r\n")
+                accepted.recv(100)
+                accepted.sendall(b"HTTP/1.1 503 No\r\nContent-Length: 0\r\n\r\n")
+                client.recv(100)
+    page.open(f"{page.url}#from=shop/cart&to=site/front&edge=FORWARDED")
+    page.until("[...$('flows').rows].filter(row => row.textContent.includes(' 503 ')).length === 2")
+    page.shows("td", "GET http://front/<img/src=x>")
+    page.shows("#rows", "1 connection,")
+    assert page.run("document.images.length") == 0
+
+
 def policy_for(page, source, destination):
     page.open(f"{page.url}#verdict=DROPPED&search={source}")
     page.shows(link(source, destination, "dropped"))
@@ -128,6 +165,7 @@ def test_a_denied_edge_gets_the_smallest_policy_that_allows_it(lab, page):
     assert not probe(lab, "shop/cart-0", db, 80, timeout=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", ["Baseline", "Admin"])
 def test_a_cluster_wide_denial_is_answered_in_its_tier_or_not_at_all(lab, page, tier):
     shop = {"namespaces": {"matchLabels": {"kubernetes.io/metadata.name": "shop"}}}
@@ -151,6 +189,7 @@ def test_the_doctors_pings_are_no_traffic(lab, page):
     assert [key for node in lab.nodes for key in edges(lab, node) if key[2] == "ICMP"] == []
 
 
+@pytest.mark.slow
 def test_the_map_and_suggestions_outlast_the_history(lab, page):
     web, db = lab.address("shop/web-0"), lab.address("data/db-0")
     reaches(lab, "shop/web-0", db, 5432)
@@ -177,6 +216,7 @@ def test_the_map_and_suggestions_outlast_the_history(lab, page):
     assert "Allows only what was seen in " in text
 
 
+@pytest.mark.slow
 def test_the_page_outlasts_its_agent(lab, page):
     page.open(page.url)
     lab.agents.stop("node2")
@@ -186,3 +226,18 @@ def test_the_page_outlasts_its_agent(lab, page):
     reaches(lab, "data/db-0", lab.address("shop/cart-0"), 81)
     page.shows(link("data/db", "shop/cart"))
     page.shows(link("shop/web", "shop/cart"))
+
+
+@pytest.mark.slow
+def test_the_previous_releases_agent_gives_its_history(make_lab):
+    lab = lab_on_previous_release(make_lab, nodes=1)
+    web, db = lab.add_pod("shop/web", "node1"), lab.add_pod("shop/db", "node1")
+    serve(lab, db, 80)
+    reaches(lab, web, db.address(), 80)
+    weft = programs.BUILD / "weft"
+    assert "totals" not in lab.agent_request("node1", "GET", "/v1/status")[1]["modules"]["flows"]
+    [edge] = json.loads(lab.run("node1", weft, "map", "-o", "json").stdout)["edges"]
+    assert (edge["source"], edge["connections"]) == ("shop/web", 1)
+    with LivePage(lab, "node1", weft, "ui") as page:
+        page.open(page.url)
+        page.shows(link("shop/web", "shop/db"))

@@ -229,6 +229,17 @@ static void test_what_has_since_been_denied_or_deleted_is_not_suggested(void **s
 	assert_string_equal(suggestion(false), "POLICY_DENIED");
 }
 
+static void test_a_pod_that_was_named_late_is_not_suggested_by_its_address(void **state)
+{
+	struct flow start = at_server(record(EVENT_START, 1, 1, 0, 0));
+
+	start.names[FLOW_SOURCE] = NULL;
+	add(start);
+	add(at_server(record(EVENT_END, 1, 2, 10, 10)));
+	assert_string_equal(suggestion(false), "allowed");
+	assert_int_equal(on_map("FORWARDED", "bytes"), 10);
+}
+
 static void test_a_late_answer_to_a_probe_is_no_connection(void **state)
 {
 	AUTO(flow_name_unref)
@@ -256,6 +267,7 @@ int main(void)
 		TEST(test_a_scan_stays_in_the_budget_and_spares_regular_traffic),
 		TEST(test_what_only_the_clients_node_let_out_is_not_suggested),
 		TEST(test_what_has_since_been_denied_or_deleted_is_not_suggested),
+		TEST(test_a_pod_that_was_named_late_is_not_suggested_by_its_address),
 		TEST(test_a_late_answer_to_a_probe_is_no_connection),
 	};
 

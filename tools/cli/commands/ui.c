@@ -15,9 +15,6 @@
 #define TOTALS_BUDGET (32 << 20)
 #define SERVE_PERIOD_MS 20
 
-/* A connection is reported this often, so that much of an open one is not in the totals yet. */
-#define REPORT_LAG_NS (10 * NS_PER_S)
-
 struct ui {
 	struct cli *cli;
 	struct flow_input input;
@@ -139,8 +136,8 @@ static void announce(struct ui *ui)
 /* There is no page to open until an agent has answered. */
 static int on_news(struct ui *ui, uint64_t time_ns, const char *node)
 {
-	if (!ui->totals.begin_ns && time_ns > REPORT_LAG_NS)
-		ui->totals.begin_ns = time_ns - REPORT_LAG_NS;
+	if (!ui->totals.begin_ns && time_ns > TOTALS_REPORT_LAG_NS)
+		ui->totals.begin_ns = time_ns - TOTALS_REPORT_LAG_NS;
 	totals_advance(&ui->totals, time_ns);
 	if (!ui->announced)
 		announce(ui);

@@ -2,7 +2,7 @@
 // Draws cards and links, and keeps them where they are: what appears later takes a free place.
 // Text from the cluster only ever becomes textContent or an attribute's value.
 
-const ROOMY = { height: 46, inset: 48, font: 14, rowGap: 26, columnGap: 44, step: 200, labelled: true };
+const ROOMY = { height: 46, inset: 48, font: 14, rowGap: 26, columnGap: 38, step: 200, labelled: true };
 const DENSE = { height: 26, inset: 30, font: 15, rowGap: 7, columnGap: 120, step: 120, labelled: false };
 const DENSE_FROM = { cards: 40, links: 70 };
 const LAID_OUT_LINKS_MAX = 2000;
@@ -186,7 +186,7 @@ function findSpot(link, taken, lines) {
 }
 
 function drawLabels() {
-  const lines = litLinks ? placed(litLinks) : placed(links);
+  const lines = placed(litLinks && !sizes.labelled ? litLinks : links);
   const urgent = link => link.verdict !== "FORWARDED" || link.troubled;
   const shown = [...lines.filter(urgent), ...lines.filter(link => !urgent(link) && (sizes.labelled || litLinks))].slice(0, LABELS_MAX);
   const key = JSON.stringify([lines.length, cards.size, shown.map(link => [link.id, link.label.length])]);
@@ -205,7 +205,8 @@ function drawLabels() {
     }
   }
   for (const link of shown.filter(some => some.labelElement)) {
-    setAttributes(link.labelElement, { class: `label ${link.verdict}${link.troubled ? " troubled" : ""}${link.idle ? " idle" : ""}` });
+    const faint = litLinks ? !litLinks.has(link) : link.idle;
+    setAttributes(link.labelElement, { class: `label ${link.verdict}${link.troubled ? " troubled" : ""}${faint ? " faint" : ""}` });
     setText(link.labelElement.lastChild, link.label);
   }
 }
@@ -272,7 +273,7 @@ function layOut(done) {
   worker.onmessage = event => finish(event.data);
   worker.onerror = () => finish(null);
   worker.postMessage({
-    sizes, cards: nodes.map(card => ({ width: card.width, height: sizes.height })),
+    sizes, aspect: $("map").clientHeight / $("map").clientWidth || 0, cards: nodes.map(card => ({ width: card.width, height: sizes.height })),
     links: edges.map(link => ({ from: index.get(link.from), to: index.get(link.to), width: labelWidth(link) + 12 })),
   });
 }

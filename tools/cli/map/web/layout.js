@@ -2,6 +2,7 @@
 // columns and the order in each. It leaves much room between rows, which is then taken out.
 
 const SWEEPS = 48;
+const STRETCH_MAX = 2.2;
 const SIMPLEX_CARDS_MAX = 200;
 
 // Puts each item as near to its wish as their order and heights allow, by pooling neighbours
@@ -51,7 +52,7 @@ function findColumns(cards, links, labelled) {
   return [...columns.values()].sort((a, b) => a.order - b.order);
 }
 
-onmessage = ({ data: { cards, links, sizes } }) => {
+onmessage = ({ data: { cards, links, sizes, aspect } }) => {
   const columns = findColumns(cards, links, sizes.labelled);
   let x = 0;
   for (const column of columns) {
@@ -67,6 +68,9 @@ onmessage = ({ data: { cards, links, sizes } }) => {
       settle(items, sizes.rowGap);
     }
   }
-  const place = ({ column, y }) => ({ x: column.x, width: column.width, y });
+  // A map that is much flatter than the window is spread out.
+  const heights = cards.map(card => card.y), height = Math.max(...heights) - Math.min(...heights) + sizes.height;
+  const stretch = Math.max(1, Math.min(STRETCH_MAX, 0.8 * aspect * x / height));
+  const place = ({ column, y }) => ({ x: column.x, width: column.width, y: y * stretch });
   postMessage({ cards: cards.map(place), links: links.map(link => link.stops.map(place)) });
 };

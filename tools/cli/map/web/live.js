@@ -1,10 +1,11 @@
 // Keeps the map up to date from the weft that served it, and adds the table of flows.
 
 const POLL_MS = 1000;
+const TIMEOUT_MS = 15000;
 let tableQuery = null, tableText = "", question = "", agentsText = "", hasData = false;
 
 async function fetchJson(name, query = "") {
-  const reply = await fetch(`${name}?${query}`);
+  const reply = await fetch(`${name}?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!reply.ok) throw new Error(reply.statusText);
   return reply.json();
 }
@@ -66,7 +67,7 @@ async function explainSelection(again) {
   const answer = await fetchJson("explain", query).catch(error => ({ error: error.message }));
   if (query !== question) return;
   $("explanation").replaceChildren();
-  showVerdict($("explanation"), answer);
+  showVerdict($("explanation"), answer, edge);
 }
 
 async function poll() {

@@ -24,7 +24,8 @@ function toYaml(value, indent = "") {
 // Returns the policy for one side, or in a sentence why there can be none. A pod that a
 // NetworkPolicy does not isolate yet would lose all its other traffic to one, so a rule of the
 // Baseline tier is answered in that tier.
-function policyFor(answer, direction, side) {
+function policyFor(answer, direction, path) {
+  const side = path[direction], holder = direction === "egress" ? path.destination : answer.explain.source;
   const { word, type } = SIDES[direction], subject = answer[SIDES[direction].subject], peer = answer[SIDES[direction].peer];
   const { protocol, port } = answer.explain, denial = side.tiers.find(tier => tier.outcome === "Deny"), denier = denial?.policies[0];
   const cidr = `${peer.address}/${peer.address.includes(":") ? 128 : 32}`, unnamed = [subject, peer].find(end => end.namespace && !end.selector);
@@ -33,6 +34,8 @@ function policyFor(answer, direction, side) {
   }
   if (!port) return `A policy's rule cannot name ${protocol}. Only a rule without ports allows it.`;
   if (!subject.namespace) return `The pod at ${subject.address} is not known.`;
+  // A rule for a pod's address would admit whichever pod gets that address next.
+  if (!peer.namespace && holder.pod && !holder.hostNetwork) return `${peer.address} is the pod ${holder.pod}, which the node did not know yet.`;
   if (unnamed) return `No lasting label tells ${unnamed.name} from ${unnamed.rival || "other pods"}. Give it one.`;
 
   const words = [subject.name, word, peer.name || peer.address, port, protocol !== "TCP" && protocol];
@@ -58,7 +61,7 @@ function policyFor(answer, direction, side) {
 
 function showPolicies(parent, answer, path) {
   const results = Object.keys(SIDES).filter(direction => path[direction].verdict !== "FORWARDED")
-    .map(direction => policyFor(answer, direction, path[direction]));
+    .map(direction => policyFor(answer, direction, path));
   const obstacle = results.find(result => typeof result === "string");
   if (!results.length) return;
   const heading = add(parent, "h3", {}, "Smallest policy that allows it");
@@ -72,11 +75,12 @@ function showPolicies(parent, answer, path) {
   if (text.includes("weft.io/audit")) add(parent, "p", {}, "It is a dry run, like what denies this now. Remove its annotation when you enforce that.");
 }
 
-function showVerdict(parent, answer) {
+function showVerdict(parent, answer, edge) {
   if (answer.error) return add(parent, "p", { id: "obstacle" }, `No answer: ${answer.error}`);
   const { explain } = answer, path = explain.paths.find(some => some.verdict !== "FORWARDED") || explain.paths[0];
   const verdict = explain.reason ? "DROPPED" : explain.audit ? "AUDIT" : "FORWARDED";
-  add(parent, "p", { id: "answer", class: verdict }, explain.reason ? `DROPPED: ${explain.reason}` : explain.audit ? "FORWARDED, but only because of a dry run" : "FORWARDED: policy allows this now");
+  const allowed = !edge.reason || edge.reason.startsWith("POLICY_") ? "FORWARDED: policy allows this now" : `Policy allows the port. The drops were for ${edge.reason}.`;
+  add(parent, "p", { id: "answer", class: verdict }, explain.reason ? `DROPPED: ${explain.reason}` : explain.audit ? "FORWARDED, but only because of a dry run" : allowed);
   for (const direction of path ? Object.keys(SIDES) : []) {
     const side = path[direction], list = add(parent, "dl", { class: "side" });
     add(list, "dt", {}, SIDES[direction].type);

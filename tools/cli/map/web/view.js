@@ -75,10 +75,10 @@ function chooseGraph() {
   const nodes = new Map(data.nodes.map(node => [node.id, node])), wantedCards = new Map(), wantedLinks = new Map();
   const isLarge = some => new Set(some.flatMap(edge => [edge.source, edge.destination])).size > FOLD_FROM;
   let edges = chooseEdges(nodes);
-  const narrowed = get("search") && isLarge(edges), filters = [...FILTERS.map(get), narrowed && get("search")].join();
-  const afresh = filters !== drawnFor;
+  const narrowed = get("search") && isLarge(edges), filters = [...FILTERS.map(get), narrowed ? get("search") : ""].join();
+  const changed = filters !== drawnFor, wasFolded = folded;
   if (narrowed) edges = edges.filter(edge => isFound(edge.source) || isFound(edge.destination));
-  if (afresh || cards.size > FOLD_FROM) folded = isLarge(edges) && new Set(data.nodes.map(node => node.namespace).filter(Boolean)).size > 1;
+  if (changed || cards.size > FOLD_FROM) folded = isLarge(edges) && new Set(data.nodes.map(node => node.namespace).filter(Boolean)).size > 1;
   drawnFor = filters;
   const cardOf = id => {
     const node = nodes.get(id), { namespace } = node;
@@ -99,7 +99,7 @@ function chooseGraph() {
     card.note = card.rate ? `${place} · ${bytesText(card.rate)}/s` : place;
     card.longestNote = `${place} · 888 MB/s`;
   }
-  return [wantedCards, wantedLinks, afresh];
+  return [wantedCards, wantedLinks, changed || folded !== wasFolded];
 }
 
 // ---- The panel ----
@@ -157,7 +157,8 @@ function fillPanel(item) {
 function relight() {
   const item = hovered?.element?.isConnected ? hovered : selected();
   const found = get("search") && [...cards.values()].filter(card => [...card.members].some(isFound));
-  light(item ? item.links || [item] : found ? found.flatMap(card => card.links) : null);
+  // On a small map a chosen link stands out by its halo alone.
+  light(item ? item.links || (sizes.labelled ? null : [item]) : found ? found.flatMap(card => card.links) : null);
 }
 
 function showSelection() {
@@ -197,24 +198,23 @@ function fillBars() {
 
 function show(next = data) {
   data = next;
-  document.documentElement.style.colorScheme = ["light", "dark"].includes(get("theme")) ? get("theme") : "";
   document.documentElement.classList.toggle("dark", get("theme") ? get("theme") === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
   draw(...chooseGraph(), showSelection);
   fillBars();
 }
 
-function change(values) {
+function change(values, redraw = show) {
   for (const [name, value] of Object.entries(values)) value ? state.set(name, value) : state.delete(name);
   hovered = null;
   history.replaceState(null, "", `#${state}`);
-  show();
+  redraw();
 }
 
 // Choosing a folded namespace opens it.
 function select(item, port) {
   const link = item?.edges ? item : {}, card = item?.links ? item : {}, opens = card.kind === "Namespace";
   if (opens) state.set("namespace", card.namespace);
-  change({ workload: !opens && card.id, from: link.source, to: link.destination, edge: link.verdict, port });
+  change({ workload: !opens && card.id, from: link.source, to: link.destination, edge: link.verdict, port }, opens ? show : showSelection);
 }
 
 // ---- The pointer and the keyboard ----
