@@ -95,7 +95,9 @@ WEFT_INLINE void gateway_note_reply(__u32 id, __be32 gateway)
 SUBPROG weft_egress_pick(__u32 id, __be32 gateway)
 {
 	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
-	__u32 steps = GATEWAYS_TRIED + bpf_get_prandom_u32() % GATEWAYS_TRIED;
+	/* The verifier of Linux 6.1 knows no bound for a remainder. */
+	__u64 steps = verifier_bound(GATEWAYS_TRIED + bpf_get_prandom_u32() % GATEWAYS_TRIED,
+				     2 * GATEWAYS_TRIED);
 
 	for (__u32 i = 0; node && i < steps; i++) {
 		struct egress_exit *exit = egress_exit_find(id, gateway);
