@@ -135,6 +135,18 @@ WEFT_INLINE struct packet *packet_state(void)
 	return bpf_map_lookup_elem(&weft_scratch, &zero);
 }
 
+/* The entry of the flow being `resolved`, or else the packet's. It avoids a variable offset. */
+WEFT_INLINE struct conn_value *packet_entry(struct packet *pkt, bool resolved)
+{
+	struct conn_value *conn = &pkt->conn;
+
+	if (resolved) {
+		barrier_var(conn);
+		conn = &pkt->flow.orig;
+	}
+	return conn;
+}
+
 /* The verifier demands a NULL check even after the lookup of a single-entry array. */
 #define DROP_IMPOSSIBLE DROP_PACKET_REWRITE_FAILED
 

@@ -74,11 +74,7 @@ SUBPROG weft_next_hop_resolve(struct __sk_buff *skb, int resolved)
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	conn = &pkt->conn;
-	if (resolved) {
-		barrier_var(conn);
-		conn = &pkt->flow.orig;
-	}
+	conn = packet_entry(pkt, resolved);
 	if (conn->via == VIA_UPLINK && uplink_find(node, conn->ifindex))
 		pinned = conn->ifindex;
 

@@ -80,11 +80,7 @@ SUBPROG weft_wireguard_choose(int resolved)
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
-	conn = &pkt->conn;
-	if (resolved) {
-		barrier_var(conn);
-		conn = &pkt->flow.orig;
-	}
+	conn = packet_entry(pkt, resolved);
 	peer = conn->via == VIA_TUNNEL ? addr_from_v4(conn->peer) : conn->out.daddr;
 	pkt->path = wireguard_path_find(&peer);
 	if (conn->via != VIA_TUNNEL && pkt->path.kind != ROUTE_PODS &&
