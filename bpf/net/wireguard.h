@@ -77,16 +77,20 @@ SUBPROG weft_wireguard_choose(int resolved)
 	struct packet *pkt = packet_state();
 	const struct conn_value *conn;
 	struct ip_addr peer;
+	int verdict;
 
 	if (!pkt || !node)
 		return DROP_IMPOSSIBLE;
 	conn = packet_entry(pkt, resolved);
 	peer = conn->via == VIA_TUNNEL ? addr_from_v4(conn->peer) : conn->out.daddr;
 	pkt->path = wireguard_path_find(&peer);
+	/* This comes first, so that fewer values take stack during the lookups below. */
+	verdict = wireguard_path_verdict(pkt->path, node);
+	barrier_var(verdict);
 	if (conn->via != VIA_TUNNEL && pkt->path.kind != ROUTE_PODS &&
 	    (pkt->path.kind == ROUTE_OUTSIDE || !is_cluster_traffic(conn)))
 		return OUTCOME_ABSENT;
-	return wireguard_path_verdict(pkt->path, node);
+	return verdict;
 }
 
 /* Makes the entry if there is none. NULL if the table is full. */
