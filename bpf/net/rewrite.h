@@ -83,6 +83,20 @@ SUBPROG weft_rewrite_sctp(struct __sk_buff *skb)
 	return 0;
 }
 
+/* Adjusting the checksum has made the header writable, so this needs no helper. */
+WEFT_INLINE long rewrite_ports(struct __sk_buff *skb, const struct headers *head,
+			       const struct tuple *out)
+{
+	/* The mask is for the verifier: even six extension headers come to less. */
+	__be16 *ports = CONTEXT_POINTER(skb, data) + (head->l4_off & 0x7fff);
+
+	if ((void *)(ports + 2) > CONTEXT_POINTER(skb, data_end))
+		return -EFAULT;
+	ports[0] = out->sport;
+	ports[1] = out->dport;
+	return 0;
+}
+
 WEFT_INLINE long rewrite_transport(struct __sk_buff *skb, const struct packet *pkt, __u32 delta)
 {
 	const struct headers *head = &pkt->head;
@@ -107,17 +121,17 @@ WEFT_INLINE long rewrite_transport(struct __sk_buff *skb, const struct packet *p
 
 	if (head->key.proto != IPPROTO_ICMP)
 		error = bpf_l4_csum_replace(skb, check_off, 0, delta, flags | BPF_F_PSEUDO_HDR);
-	if (in->sport == out->sport && in->dport == out->dport)
+	if (error || (in->sport == out->sport && in->dport == out->dport))
 		return error;
-	error |= bpf_l4_csum_replace(skb, check_off, 0, delta_of_ports(in, out), flags);
+	error = bpf_l4_csum_replace(skb, check_off, 0, delta_of_ports(in, out), flags);
+	if (error)
+		return error;
 	if (head->traits & TRAIT_ECHO) {
 		__be16 id = out->sport | out->dport;
 
-		return error |
-		       bpf_skb_store_bytes(skb, check_off + sizeof(__sum16), &id, sizeof(id), 0);
+		return bpf_skb_store_bytes(skb, check_off + sizeof(__sum16), &id, sizeof(id), 0);
 	}
-	return error |
-	       bpf_skb_store_bytes(skb, head->l4_off, &out->sport, 2 * sizeof(out->sport), 0);
+	return rewrite_ports(skb, head, out);
 }
 
 /* Applies the NAT in pkt->conn to a packet with no tunnel header. If `routed`, lowers its TTL. */
