@@ -37,7 +37,7 @@ static const struct config_key keys[] = {
 	{ "flows.nameRemotePods", CONFIG_BOOL, "true",
 	  .help = "Name other nodes' pods in flows, for which every agent watches every Pod. Without it, an agent watches them only while a policy of its own pods needs them." },
 	{ "flows.historyMiB", CONFIG_INT, "2",
-	  .help = "Memory for recent flows. Each MiB holds about 4,000 records.", .min = 1,
+	  .help = "Memory for recent flows. Each MiB holds about 3,600 records.", .min = 1,
 	  .max = 1024 },
 	{ "flows.totalsMiB", CONFIG_INT, "2",
 	  .help = "Most memory for a day's totals of each pair of workloads; 0 for none. It is used as pairs appear, and each MiB holds about 1,500.",

@@ -31,12 +31,12 @@ DEFINE_AUTO(struct stats *, stats_free)
 void stats_count(struct stats *stats, const struct flow *flow);
 
 /*
- * These count every response and handshake, of which only some become records. `connection` goes
+ * These count every response and handshake, of which only some become records. `flow` goes
  * from the client to the server.
  */
-void stats_count_http(struct stats *stats, const struct flow *connection,
+void stats_count_http(struct stats *stats, const struct flow *flow,
 		      const struct http_exchange *exchange);
-void stats_count_tls(struct stats *stats, const struct flow *connection, uint16_t version);
+void stats_count_tls(struct stats *stats, const struct flow *flow, uint16_t version);
 
 /* The record's health must be only what is new since the connection's last record. */
 void stats_count_health(struct stats *stats, const struct flow *flow);

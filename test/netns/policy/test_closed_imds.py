@@ -52,6 +52,7 @@ def test_the_restriction_of_aks_holds_for_every_pod(lab, table):
     assert gets_token(lab, "node1")
 
 
+@pytest.mark.slow
 def test_flows_show_what_the_restriction_drops(lab):
     pod = lab.add_pod("shop/curious", "node1")
     assert gets_token(lab, pod)

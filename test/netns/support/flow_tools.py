@@ -1,9 +1,10 @@
 """What the tests of flows share."""
 
 import json
+import socket
 import subprocess
 
-from weftlab import programs, wait_for
+from weftlab import plan, programs, wait_for
 
 # A connection's end is reported when its entries are swept away.
 QUICK_ENDS = {
@@ -47,6 +48,32 @@ def wait_until_known(lab, *pods):
                 ),
                 f"{node} to know {pod.name}",
             )
+
+
+def connect(lab, client, server, address, port=80, server_port=80, buffer=None):
+    """Both ends of a new connection."""
+    family = plan.family_of(address)
+    with lab.socket(server, family) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+        listener.bind(("", server_port))
+        listener.listen()
+        listener.settimeout(30)
+        near = lab.socket(client, family)
+        near.settimeout(30)
+        near.connect((address, port))
+        far = listener.accept()[0]
+    far.settimeout(30)
+    lab.defer(near.close)
+    lab.defer(far.close)
+    return near, far
+
+
+def lose(lab, host, hook, rule):
+    chain = f"chain lose {{ type filter hook {hook} priority -10; {rule} drop; }}"
+    lab.run(host, "nft", f"table inet loss {{ {chain}; }}")
+    lab.defer(lambda: lab.run(host, "nft", "delete table inet loss"))
 
 
 def offline(*argv, lines=(), check=True):

@@ -15,7 +15,7 @@
 #define ROWS_MAX 100000
 
 /* Lines of the screen that are not rows of a table. */
-#define SCREEN_OVERHEAD 12
+#define SCREEN_OVERHEAD 13
 
 /* These switch to and from the alternate screen, with no cursor and no wrapping of lines. */
 #define SCREEN_ENTER "\033[?1049h\033[?25l\033[?7l"
@@ -23,6 +23,7 @@
 
 enum section {
 	TALKERS,
+	HEALTH,
 	DROPS,
 	DNS_FAILURES,
 	SECTIONS
@@ -34,6 +35,8 @@ static const struct {
 	const char *headings;
 } sections[SECTIONS] = {
 	{ "Heaviest talkers", "talkers", "SOURCE\tDESTINATION\tPORT\tSENT\tRECEIVED\tCONNECTIONS" },
+	{ "TCP health, client/server", "health",
+	  "SOURCE\tDESTINATION\tPORT\tRETRANSMITS\tZERO WINDOWS\tRESETS\tFAILED CONNECTS\tHANDSHAKE" },
 	{ "Drops", "drops", "SOURCE\tDESTINATION\tPORT\tREASON\tPACKETS" },
 	{ "DNS failures", "dnsFailures", "SOURCE\tQUERY\tERROR\tCOUNT" },
 };
@@ -63,6 +66,65 @@ static int heavier_first(const struct edge *a, const struct edge *b)
 	return ORDER(weight_of(b), weight_of(a));
 }
 
+static double trouble_of(const struct edge *edge)
+{
+	double sum = 0;
+
+	for (enum health_count i = 0; i < HEALTH_HANDSHAKES; i++)
+		sum += edge->total.health[i];
+	return round(sum);
+}
+
+/* The mean, or 0 for an edge without a handshake. */
+static double handshake_ms_of(const struct edge *edge)
+{
+	const double *health = edge->total.health;
+
+	if (health[HEALTH_HANDSHAKES] < 0.5)
+		return 0;
+	return health[HEALTH_HANDSHAKE_US] / health[HEALTH_HANDSHAKES] / 1000;
+}
+
+static int worse_first(const struct edge *a, const struct edge *b)
+{
+	if (trouble_of(a) != trouble_of(b))
+		return ORDER(trouble_of(b), trouble_of(a));
+	return ORDER(handshake_ms_of(b), handshake_ms_of(a));
+}
+
+static bool is_in_section(const struct edge *edge, enum section section)
+{
+	if (section == HEALTH)
+		return trouble_of(edge) > 0 || handshake_ms_of(edge) > 0;
+	return section_of(edge) == section && edge_has_traffic(edge);
+}
+
+static void sort_for(struct top *top, enum section section)
+{
+	DL_SORT(top->graph.edges, (section == HEALTH ? worse_first : heavier_first));
+}
+
+static void add_health_row(struct text_table *table, const struct edge *edge)
+{
+	double health[HEALTH_COUNTS];
+
+	for (size_t i = 0; i < HEALTH_COUNTS; i++)
+		health[i] = fmax(0, edge->total.health[i]);
+	text_table_cell(table, "%s", edge->key.source->id);
+	text_table_cell(table, "%s", edge->key.destination->id);
+	text_table_cell(table, "%s", edge_port_text(edge));
+	text_table_cell(table, "%.0f/%.0f", health[HEALTH_RETRANSMITS],
+			health[HEALTH_REPLY_RETRANSMITS]);
+	text_table_cell(table, "%.0f/%.0f", health[HEALTH_ZERO_WINDOWS],
+			health[HEALTH_REPLY_ZERO_WINDOWS]);
+	text_table_cell(table, "%.0f", health[HEALTH_RESETS]);
+	text_table_cell(table, "%.0f", health[HEALTH_FAILED_CONNECTS]);
+	if (handshake_ms_of(edge) > 0)
+		text_table_cell(table, "%.2f ms", handshake_ms_of(edge));
+	else
+		text_table_cell(table, "-");
+}
+
 static void add_row(struct text_table *table, const struct edge *edge, double seconds)
 {
 	const struct amounts *total = &edge->total;
@@ -84,14 +146,20 @@ static void add_row(struct text_table *table, const struct edge *edge, double se
 	text_table_cell(table, "%.0f", fmax(0, total->connections));
 }
 
-static int print_section(const struct top *top, enum section section, int64_t rows)
+static int print_section(struct top *top, enum section section, int64_t rows)
 {
 	AUTO(text_table_free) struct text_table *table = text_table_new(sections[section].headings);
 	int64_t count = 0;
 
-	for (const struct edge *edge = top->graph.edges; edge; edge = edge->next)
-		if (section_of(edge) == section && edge_has_traffic(edge) && count++ < rows)
+	sort_for(top, section);
+	for (const struct edge *edge = top->graph.edges; edge; edge = edge->next) {
+		if (!is_in_section(edge, section) || count++ >= rows)
+			continue;
+		if (section == HEALTH)
+			add_health_row(table, edge);
+		else
 			add_row(table, edge, graph_seconds(&top->graph));
+	}
 	printf(top->colour ? "\n\033[1m%s\033[0m" : "\n%s", sections[section].title);
 	if (count > rows)
 		printf(" (%" PRId64 " of %" PRId64 ")", rows, count);
@@ -106,7 +174,6 @@ static int print_report(struct top *top, int64_t talkers, int64_t others)
 	struct amounts sum = {};
 	int error = 0;
 
-	DL_SORT(top->graph.edges, heavier_first);
 	for (const struct edge *edge = top->graph.edges; edge; edge = edge->next) {
 		sum.bytes[0] += edge->total.bytes[0] + edge->total.bytes[1];
 		sum.connections += edge->total.connections;
@@ -131,7 +198,6 @@ static int print_json(struct top *top)
 	AUTO(cJSON_Delete) cJSON *report = cJSON_CreateObject();
 	double seconds = graph_seconds(&top->graph);
 
-	DL_SORT(top->graph.edges, heavier_first);
 	cJSON_AddNumberToObject(report, "seconds", seconds);
 	cJSON_AddNumberToObject(report, "lostEvents", (double)top->input.lost);
 	cJSON_AddNumberToObject(report, "gaps", (double)top->input.gap_count);
@@ -139,9 +205,9 @@ static int print_json(struct top *top)
 		cJSON *list = cJSON_AddArrayToObject(report, sections[section].key);
 		int64_t count = 0;
 
+		sort_for(top, section);
 		for (const struct edge *edge = top->graph.edges; list && edge; edge = edge->next)
-			if (section_of(edge) == section && edge_has_traffic(edge) &&
-			    count++ < top->rows)
+			if (is_in_section(edge, section) && count++ < top->rows)
 				cJSON_AddItemToArray(list, edge_to_json(edge, seconds));
 	}
 	return cli_print_json(report);
@@ -161,7 +227,7 @@ static int on_time(uint64_t time_ns, void *context)
 	lines = (size.ws_row > SCREEN_OVERHEAD + 4 ? size.ws_row : 24) - SCREEN_OVERHEAD;
 	printf("%s\033[H\033[J", top->input.on_screen ? "" : SCREEN_ENTER);
 	top->input.on_screen = true;
-	error = print_report(top, lines / 2, lines / 4);
+	error = print_report(top, lines - 3 * (lines / 5), lines / 5);
 	return fflush(stdout) ? fail_errno(-errno, "cannot write the output") : error;
 }
 
@@ -223,7 +289,7 @@ static const struct cli_option options[] = {
 
 const struct command top_command = {
 	.name = "top",
-	.summary = "Show the heaviest talkers, drops and DNS failures",
+	.summary = "Show the heaviest talkers, TCP's health, drops and DNS failures",
 	.details = "On a terminal it shows the last 30 seconds, until interrupted. In a pipe, or\n"
 		   "with a range, it prints one report: of the last minute, if no range is given.",
 	.options = options,
