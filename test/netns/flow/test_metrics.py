@@ -1,21 +1,26 @@
 """A real Prometheus scrapes the agents, and evaluates the dashboard and the alerts."""
 
+import contextlib
 import json
 import re
+import ssl
 import subprocess
 from urllib.parse import urlencode
 
 import pytest
 import yaml
 
+from flow_tools import QUICK_ENDS, connect, lose
 from traffic import blocked, http_get, ping, probe, reaches, resolve, serve
 from weftlab import manifests, plan, programs, wait_for
 
-pytestmark = pytest.mark.lab(control="api")
+SETTINGS = {**QUICK_ENDS, "flows.http.enabled": "true"}
+pytestmark = pytest.mark.lab(control="api", settings=SETTINGS)
 
 FOLDER = programs.ROOT / "conf/dashboards"
 ALERTS = FOLDER / "alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+PANELS = json.loads((FOLDER / "weft.json").read_text())["panels"]
 PORT = 9090
 
 
@@ -62,26 +67,58 @@ def prometheus(lab, pods):
     wait_for(lambda: len(ask(lab, "query", query="up == 1")["result"]) == 2, "scrapes", 90)
 
 
-def test_every_dashboard_query_gives_numbers(lab, pods, prometheus):
+def test_the_panels_tile_the_dashboard():
+    assert len({panel["id"] for panel in PANELS}) == len(PANELS)
+    cells = [
+        (y, x)
+        for place in (panel["gridPos"] for panel in PANELS)
+        for y in range(place["y"], place["y"] + place["h"])
+        for x in range(place["x"], place["x"] + place["w"])
+    ]
+    assert sorted(cells) == [divmod(number, 24) for number in range(len(cells))]
+
+
+def misbehave(lab, client, server):
+    """A failed request, a TLS hello, and then data that is never read, and so a reset."""
+    near, far = connect(lab, client, server, server.address())
+    near.sendall(b"GET / HTTP/1.1\r\nHost: slow\r\n\r\n")
+    far.recv(100)
+    far.sendall(b"HTTP/1.1 503 No\r\nContent-Length: 0\r\n\r\n")
+    near.recv(100)
+    hello = ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, False, "slow").do_handshake()
+    near, far = connect(lab, client, server, server.address(), 443, 443, buffer=1)
+    near.sendall(hello.read() + bytes(10_000))
+    wait_for(lambda: "persist" in lab.run(client, "ss", "-Htno").stdout, "a zero window")
+    far.close()
+    probe(lab, client, server.address(), 81)
+
+
+def test_every_dashboard_query_gives_numbers_and_the_labels_of_its_legend(lab, pods, prometheus):
     client, web = pods
-    panels = json.loads((FOLDER / "weft.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
-    assert len(queries) > 20
+    targets = [target for panel in PANELS for target in panel.get("targets", [])]
+    assert len(targets) > 30
     reaches(lab, client, web.address(), 80)
-    lab.add_pod("shop/late", "node1")
+    slow = lab.add_pod("shop/slow", "node1", annotations={"weft.io/observe-http": "true"})
+    lose(lab, slow, "input", "tcp dport 443 meta length > 200 numgen inc mod 4 0")
     lab.apply(manifests.service("store/web", {"app": "web"}, [80]))
 
-    def answered(query):
-        text = query.replace("$instance", ".*").replace("$__rate_interval", "5m")
-        values = [series["value"][1] for series in ask(lab, "query", query=text)["result"]]
-        return values and "NaN" not in values
+    def answered(target):
+        text = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "5m")
+        result = ask(lab, "query", query=text)["result"]
+        # Workloads are labels only with flows.metricsContext=workload.
+        wanted = set(re.findall(r"\{\{(?!\w+_workload)(\w+)", target["legendFormat"]))
+        labelled = any(wanted <= set(series["metric"]) for series in result)
+        return labelled and "NaN" not in [series["value"][1] for series in result]
 
     def all_answered():
         reaches(lab, client, plan.OUTSIDE[0], 80)
         resolve(lab, client, plan.WIRESERVER, "example.test")
         probe(lab, client, web.address(), 81, timeout=0.1)
-        queries[:] = [query for query in queries if not answered(query)]
-        assert not queries
+        misbehave(lab, client, slow)
+        targets[:] = [target for target in targets if not answered(target)]
+        assert not [target["expr"] for target in targets]
         return True
 
     wait_for(all_answered, "every query to have a result", 60)
