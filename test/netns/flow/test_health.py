@@ -139,10 +139,8 @@ def test_each_end_is_left_to_one_node_on_every_path(lab, pods, family):
                 if flow["event"] == "END" and flow["connection"]["start_time"] > since:
                     ends = flow["connection"].get("nearest_to", "").replace("BOTH", "CLIENT SERVER")
                     found[flow["l4"]["TCP"]["destination_port"]] += ends.split()
-        ports = [80, *(path[-1] for path in paths)]
-        assert {port: sorted(found[port]) for port in ports} == dict.fromkeys(
-            ports, ["CLIENT", "SERVER"]
-        )
+        for port in (80, *(path[-1] for path in paths)):
+            assert sorted(found[port]) == ["CLIENT", "SERVER"], port
         return True
 
     wait_for(settled, "every connection to end")
