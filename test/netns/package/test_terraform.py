@@ -47,7 +47,7 @@ def config_of(workload):
 def test_the_modules_own_tests_pass(tofu, messages):
     tofu(".", "fmt", "-check", "-recursive")
     assert [m["diagnostic"] for m in messages if "diagnostic" in m] == []
-    assert messages[-1]["@message"] == "Success! 30 passed, 0 failed."
+    assert messages[-1]["@message"] == "Success! 32 passed, 0 failed."
 
 
 def test_the_chart_takes_the_overlays_values(messages, tmp_path):
