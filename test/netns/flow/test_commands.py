@@ -195,7 +195,7 @@ def test_the_map_answers_the_pointer_and_keeps_names_as_text(browser, tmp_path):
     [panel] = browser.texts("#panel")
     assert "denied by data/wall" in panel and "via data/db" in panel
     assert sorted(ids(".card.lit")) == ["data/db", "lab/probe", "shop/web"]
-    browser.run("window.first = $('cards').firstChild")
+    browser.run("void (window.first = $('cards').firstChild)")
     browser.press("Escape", *"/PROBE")
     assert browser.run("!worker && first.isConnected"), "a search lays nothing out again"
     assert sorted(ids(".card.lit")) == ["data/db", "lab/probe"]
