@@ -95,7 +95,7 @@ WEFT_INLINE void gateway_note_reply(__u32 id, __be32 gateway)
 SUBPROG weft_egress_pick(__u32 id, __be32 gateway)
 {
 	const struct node_state *node = node_with(FEATURE_EGRESS_GATEWAY);
-	/* The verifier of Linux 6.1 knows no bound for a remainder. */
+	/* The verifier of Linux 6.1 must see this bound, even once it is spilled to the stack. */
 	__u64 steps = verifier_bound(GATEWAYS_TRIED + bpf_get_prandom_u32() % GATEWAYS_TRIED,
 				     2 * GATEWAYS_TRIED);
 
