@@ -34,6 +34,7 @@ struct long_connection {
 	struct hash_node node;
 	uint32_t key[2];
 	uint64_t used_ns;
+	uint64_t packet_ns;
 	uint64_t bytes[2];
 	uint32_t health[HEALTH_COUNTS];
 };
@@ -284,17 +285,26 @@ static uint64_t growth(uint64_t now, uint64_t before, double share)
 	return now > before ? (uint64_t)(share * (double)(now - before) + 0.5) : 0;
 }
 
-/* A connection that there is no room to follow adds all its bytes at its end. */
+/*
+ * A connection that there is no room to follow adds all its bytes at its end. Its start is not in
+ * the key, because that moves when the clock is set or the agent restarts. One that starts well
+ * after the last packet only has the ports of a connection whose end was lost.
+ */
 static void count_growth(struct totals *totals, const struct flow *flow, const char *node,
 			 uint64_t counts[TOTAL_COUNTS])
 {
-	const uint64_t origin[] = { flow->start_ns, hash_bytes(node, strlen(node)) };
+	const uint32_t origin[] = { flow->proto, flow->flags & FLOW_INGRESS,
+				    hash_bytes(node, strlen(node)) };
 	const uint32_t key[] = { hash_bytes(&flow->tuple, sizeof(flow->tuple)),
 				 hash_bytes(origin, sizeof(origin)) };
 	struct long_connection *known = hash_find(&totals->connections, key, sizeof(key));
-	double share = known ? 1 : share_since_begin(totals, flow);
-	struct long_connection unknown = {}, *before = known ? known : &unknown;
+	struct long_connection unknown = {}, *before;
+	double share;
 
+	if (known && flow->start_ns > known->packet_ns + NS_PER_S)
+		connection_free(totals, take(known));
+	share = known ? 1 : share_since_begin(totals, flow);
+	before = known ? known : &unknown;
 	if (!known && flow->event == EVENT_UPDATE && !(before = connection_new(totals, key)))
 		return;
 	for (size_t i = 0; i < 2; i++) {
@@ -307,6 +317,7 @@ static void count_growth(struct totals *totals, const struct flow *flow, const c
 		before->health[i] = MAX(before->health[i], flow_health(flow, i));
 	}
 	before->used_ns = totals->now_ns;
+	before->packet_ns = MAX(before->packet_ns, flow->start_ns + flow->duration_ns);
 	if (known && flow->event == EVENT_END)
 		connection_free(totals, known);
 }

@@ -174,6 +174,21 @@ static void test_an_older_connection_counts_for_its_share_and_shows_its_rate(voi
 	assert_int_equal(on_map("FORWARDED", "recentBytesPerSecond"), 0);
 }
 
+static void test_a_connection_counts_once_although_its_start_moves_with_the_clock(void **state)
+{
+	struct flow later = record(EVENT_UPDATE, 1, 21, 1100, 1);
+	struct flow successor = record(EVENT_END, 30, 31, 5000, 1);
+
+	later.start_ns += 3 * NS_PER_MS;
+	add(record(EVENT_UPDATE, 1, 11, 1000, 1));
+	add(later);
+	assert_int_equal(on_map("FORWARDED", "bytes"), 1100);
+	successor.tuple = later.tuple;
+	add(successor);
+	assert_int_equal(on_map("FORWARDED", "bytes"), 6100);
+	assert_int_equal(totals.connections.count, 0);
+}
+
 static void test_traffic_is_kept_for_a_day_and_then_forgotten(void **state)
 {
 	add(record(EVENT_START, 12 * HOUR_S - 1, 12 * HOUR_S - 1, 0, 0));
@@ -263,6 +278,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		TEST(test_each_byte_counts_once_however_often_and_wherever_it_is_reported),
 		TEST(test_an_older_connection_counts_for_its_share_and_shows_its_rate),
+		TEST(test_a_connection_counts_once_although_its_start_moves_with_the_clock),
 		TEST(test_traffic_is_kept_for_a_day_and_then_forgotten),
 		TEST(test_a_scan_stays_in_the_budget_and_spares_regular_traffic),
 		TEST(test_what_only_the_clients_node_let_out_is_not_suggested),
