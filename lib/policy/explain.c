@@ -97,6 +97,8 @@ static void add_target(struct report *report, cJSON *parent, const char *field,
 	if (target_node(target)[0])
 		cJSON_AddStringToObject(json, "node", target_node(target));
 
+	if (target->end.owner.unknown && !pod && !report->query->settings->shared_pod_ranges)
+		cJSON_AddBoolToObject(json, "unknownPod", true);
 	if (target->end.owner.unknown && !pod)
 		note(report,
 		     "No pod is known to hold %s, so it matches every selector that denies and none that allows.",
@@ -145,6 +147,62 @@ static void add_policies(cJSON *list, const struct evaluation *evaluation, enum 
 		if (applied->policy->tier == tier && (!i || applied->policy != applied[-1].policy))
 			add_policy(list, applied);
 	}
+}
+
+static const struct selector *pods_of(const struct applied_policy *applied)
+{
+	return &applied->policy->specs[applied->spec].subject.pods;
+}
+
+static void add_terms(cJSON *list, const struct selector *selector)
+{
+	static const char *const operators[] = { [SELECTOR_IN] = "In",
+						 [SELECTOR_NOT_IN] = "NotIn",
+						 [SELECTOR_EXISTS] = "Exists",
+						 [SELECTOR_DOES_NOT_EXIST] = "DoesNotExist" };
+
+	for (size_t i = 0; i < selector->count; i++) {
+		const struct selector_term *term = &selector->terms[i];
+		cJSON *json = cJSON_CreateObject();
+
+		cJSON_AddStringToObject(json, "key", term->key);
+		cJSON_AddStringToObject(json, "operator", operators[term->op]);
+		if (term->value_count)
+			cJSON_AddItemToObject(
+				json, "values",
+				cJSON_CreateStringArray(term->values, (int)term->value_count));
+		cJSON_AddItemToArray(list, json);
+	}
+}
+
+/*
+ * Says which pods a further policy can select without isolating any. An enforced policy tells that
+ * best, and among those the one with the shortest selector.
+ */
+static void add_isolation(cJSON *side, const struct policy_settings *settings,
+			  const struct applied_policies *policies)
+{
+	const struct applied_policy *best = NULL;
+	bool best_is_dry_run = false;
+	cJSON *json;
+
+	for (size_t i = 0; i < policies->count; i++) {
+		const struct applied_policy *applied = &policies->items[i];
+		bool dry_run = policy_is_dry_run(settings, applied->policy);
+
+		if (!applied->isolates || (best && dry_run > best_is_dry_run) ||
+		    (best && dry_run == best_is_dry_run &&
+		     pods_of(applied)->count >= pods_of(best)->count))
+			continue;
+		best = applied;
+		best_is_dry_run = dry_run;
+	}
+	if (!best)
+		return;
+	json = cJSON_AddObjectToObject(side, "isolation");
+	cJSON_AddStringToObject(json, "kind", kube_kinds[best->policy->meta.kind].name);
+	cJSON_AddBoolToObject(json, "dryRun", best_is_dry_run);
+	add_terms(cJSON_AddArrayToObject(json, "matchExpressions"), pods_of(best));
 }
 
 static void note_caveats(struct report *report, const struct evaluation *evaluation)
@@ -246,6 +304,7 @@ static void evaluate_end(struct report *report, struct path *path, enum directio
 		add_policies(cJSON_AddArrayToObject(item, "policies"), &evaluation, tier);
 		cJSON_AddItemToArray(tiers, item);
 	}
+	add_isolation(json, report->query->settings, &evaluation.policies);
 	note_caveats(report, &evaluation);
 	applied_policies_clear(&evaluation.policies);
 }

@@ -226,7 +226,7 @@ bool policy_applies(const struct kube_policy *policy, const struct ip_owner *sub
 	return false;
 }
 
-static bool is_dry_run(const struct policy_settings *settings, const struct kube_policy *policy)
+bool policy_is_dry_run(const struct policy_settings *settings, const struct kube_policy *policy)
 {
 	if (settings->audit_cilium && KUBE_BIT(policy->meta.kind) & KUBE_CILIUM_POLICY_KINDS)
 		return true;
@@ -274,7 +274,7 @@ static bool mark_dry_runs(const struct policy_settings *settings, struct applied
 	for (size_t i = 0; i < policies->count; i++) {
 		struct applied_policy *applied = &policies->items[i];
 
-		applied->dry_run = is_dry_run(settings, applied->policy);
+		applied->dry_run = policy_is_dry_run(settings, applied->policy);
 		isolated |= applied->isolates && !applied->dry_run;
 	}
 	for (size_t i = 0; i < policies->count; i++) {

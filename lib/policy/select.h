@@ -129,6 +129,9 @@ void applied_policies_clear(struct applied_policies *policies);
 bool policy_applies(const struct kube_policy *policy, const struct ip_owner *subject,
 		    enum direction direction);
 
+/* Whether it is a dry run itself, whatever its pods' namespace is. */
+bool policy_is_dry_run(const struct policy_settings *settings, const struct kube_policy *policy);
+
 /* Fills an empty `out` with the policies that apply to a pod, in the order of evaluation. */
 enum enforcement policies_select(const struct store *store, const struct policy_settings *settings,
 				 const struct ip_owner *subject, enum direction direction,

@@ -1,5 +1,6 @@
 """weft ui in Chromium, and the day's totals that it starts from."""
 
+import ipaddress
 import json
 import os
 import pty
@@ -17,6 +18,7 @@ from traffic import blocked, http_get, probe, reaches, serve, transfer
 from weftlab import manifests, programs, wait_for
 
 SETTINGS = {**QUICK_ENDS, "flows.historyMiB": "1", "flows.http.enabled": "true"}
+SETTINGS |= {"policy.auditAnnotations": "true"}
 pytestmark = pytest.mark.lab(control="files", settings=SETTINGS)
 
 PODS = {"shop/web": "node1", "shop/cart": "node2", "data/db": "node2"}
@@ -131,18 +133,42 @@ def test_requests_are_rows_of_the_table_and_not_connections(lab, page):
     assert page.run("document.images.length") == 0
 
 
-def policy_for(page, source, destination):
-    page.open(f"{page.url}#verdict=DROPPED&search={source}")
-    page.shows(link(source, destination, "dropped"))
-    page.run(f"document.querySelector({json.dumps(link(source, destination, 'dropped'))}).focus()")
+def test_a_healthy_past_does_not_hide_new_trouble(page):
+    page.open(f"{page.url}#paused=1")
+    label_after = """(seconds, resets) => {
+        const edge = { ...data.edges.find(some => some.health), connections: 1e5 + seconds };
+        edge.health = { resets };
+        const to = new Date(Date.parse(window.start ||= data.to) + 1e6 + 1000 * seconds);
+        show(addEarlier({ ...data, to: to.toISOString(), edges: [edge] }));
+        return [...links.values()].filter(link => link.troubled).map(link => link.label);
+    }"""
+    steps = [(0, 0), (60, 30), (120, 30)]
+    before, [during], after = (page.run(f"({label_after}){step}") for step in steps)
+    assert before == after == [] and during.endswith(" 30 resets lately")
+
+
+def policy_for(page, source, destination, verdict="DROPPED"):
+    line = link(source, destination, verdict.lower())
+    page.open(f"{page.url}#verdict={verdict}&search={source}")
+    page.shows(line)
+    page.run(f"document.querySelector({json.dumps(line)}).focus()")
     page.press("Enter")
     page.shows("#policy, #obstacle")
     return "".join(page.texts("#policy"))
 
 
-def isolate(lab, *policies):
+def isolate(lab, *policies, client="shop/web-0", server="data/db-0"):
+    """Returns once a connection has been dropped, which a slow probe alone would not show."""
+
+    def drops():
+        return [flow["uuid"] for flow in flows(lab, "node2", "-t", "drop", "--pod", client)]
+
+    def is_dropped():
+        return not probe(lab, client, lab.address(server), 80, timeout=0.2) and drops() != before
+
+    before = drops()
     lab.apply(list(policies))
-    wait_for(lambda: not probe(lab, "shop/web-0", lab.address("data/db-0"), 80, timeout=0.2), "it")
+    wait_for(is_dropped, f"a drop from {client} to {server}")
 
 
 def test_a_denied_edge_gets_the_smallest_policy_that_allows_it(lab, page):
@@ -157,12 +183,69 @@ def test_a_denied_edge_gets_the_smallest_policy_that_allows_it(lab, page):
     page.shows("#copy", "Copied")
     assert page.run("navigator.clipboard.readText()") == text
 
+    assert "  name: db-from-shop-web-80\n" in text, "another namespace's web gets another name"
     lab.apply(yaml.safe_load(text))
     reaches(lab, "shop/web-0", db, 80)
     page.click("#again")
     page.shows("#answer", "policy allows this now")
     assert not probe(lab, "shop/web-0", db, 81, timeout=0.3)
     assert not probe(lab, "shop/cart-0", db, 80, timeout=0.3)
+
+
+def test_the_policy_isolates_no_replica_that_was_open(lab, page):
+    for name, role in (("data/queue-0", "primary"), ("data/queue-1", "replica")):
+        pod = lab.add_pod(name, "node2", {"app": "queue", "role": role})
+        own(lab, pod, "queue")
+        wait_until_known(lab, pod)
+        serve(lab, pod, 80)
+    reaches(lab, "shop/cart-0", lab.address("data/queue-1"), 80)
+    wall = manifests.network_policy("data/wall", podSelector={"matchLabels": {"role": "primary"}})
+    isolate(lab, wall, server="data/queue-0")
+    lab.apply(yaml.safe_load(policy_for(page, "shop/web", "data/queue")))
+    reaches(lab, "shop/web-0", lab.address("data/queue-0"), 80)
+    assert probe(lab, "shop/cart-0", lab.address("data/queue-1"), 80, timeout=10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("marked", ["Namespace", "NetworkPolicy", "CiliumNetworkPolicy"])
+def test_the_policy_is_a_dry_run_only_if_what_isolates_the_pod_is(lab, page, marked):
+    name, mark = marked.lower(), {"annotations": {"weft.io/audit": "true"}}
+    pod = lab.add_pod(f"{name}/api", "node2", {"app": "api"})
+    serve(lab, pod, 80)
+    wall = manifests.network_policy(f"{name}/wall")
+    if marked == "CiliumNetworkPolicy":
+        spec = {"endpointSelector": {}, "ingress": [{}]}
+        wall |= {"apiVersion": "cilium.io/v2", "kind": marked, "spec": spec}
+    if marked == "Namespace":
+        lab.patch("Namespace", name, {"metadata": mark})
+    else:
+        wall["metadata"] |= mark
+    lab.apply(wall)
+
+    def is_audited():
+        probe(lab, "shop/cart-0", pod.address(), 80)
+        return flows(lab, "node2", "--verdict", "AUDIT", "--pod", pod.name)
+
+    wait_for(is_audited, "the dry run")
+    text = policy_for(page, "shop/cart", pod.name, "AUDIT")
+    if marked == "CiliumNetworkPolicy":
+        assert text == "" and "Add the rule to that policy" in page.texts("#obstacle")[0]
+    else:
+        assert ("annotations" in yaml.safe_load(text)["metadata"]) == (marked == "NetworkPolicy")
+
+
+@pytest.mark.slow
+def test_no_policy_names_the_address_of_a_pod_that_nobody_knows(lab, page):
+    lab.apply(manifests.network_policy("shop/wall", policyTypes=["Egress"]))
+    nobody = str(ipaddress.ip_address(lab.address("shop/web-0")) + 100)
+
+    def is_denied():
+        probe(lab, "shop/cart-0", nobody, 80, timeout=0.2)
+        return flows(lab, "node2", "--ip", nobody, "--drop-reason-desc", "POLICY_DENIED")
+
+    wait_for(is_denied, "the drop")
+    assert policy_for(page, "shop/cart", nobody) == ""
+    assert "no pod is known to hold it" in page.texts("#obstacle")[0]
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 15000;
-let tableQuery = null, tableText = "", question = "", agentsText = "", hasData = false;
+const LATELY_MS = 60000;
+let snapshots = [], tableQuery = null, tableText = "", question = "", agentsText = "", hasData = false;
 
 async function fetchJson(name, query = "") {
   const reply = await fetch(`${name}?${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
@@ -54,7 +55,9 @@ async function fillTable() {
 async function explainSelection(again) {
   const item = selected(), edges = item?.edges && item.verdict !== "FORWARDED" ? item.edges : [];
   const queryOf = edge => String(new URLSearchParams(["source", "destination", "port", "verdict"].map(name => [name, edge[name]])));
-  const choices = edges.filter(some => !get("port") || some.port === get("port")).sort((a, b) => ageOf(a) - ageOf(b));
+  // A line between folded namespaces stands for many pairs of workloads.
+  const isChosen = some => [["port", some.port], ["client", some.source], ["server", some.destination]].every(([name, value]) => !get(name) || get(name) === value);
+  const choices = edges.filter(isChosen).sort((a, b) => ageOf(a) - ageOf(b));
   const edge = choices.find(some => queryOf(some) === question) || choices[0];
   const query = edge ? queryOf(edge) : "";
   if (query === question && !again) return;
@@ -62,12 +65,24 @@ async function explainSelection(again) {
   $("verdict-part").hidden = !edge;
   $("explanation").replaceChildren();
   if (!edge) return;
-  setText($("asked"), `What explain says of ${edge.port}`);
+  const pair = edge.source === item.source && edge.destination === item.destination ? "" : `${edge.source} → ${edge.destination}, `;
+  setText($("asked"), `What explain says of ${pair}${edge.port}`);
   add($("explanation"), "p", {}, "Asking…");
   const answer = await fetchJson("explain", query).catch(error => ({ error: error.message }));
   if (query !== question) return;
   $("explanation").replaceChildren();
   showVerdict($("explanation"), answer, edge);
+}
+
+// Gives each edge its sums of one to two minutes ago, since a healthy day would hide new trouble.
+function addEarlier(map) {
+  const keyOf = edge => JSON.stringify([edge.source, edge.destination, edge.port, edge.verdict]), time = Date.parse(map.to);
+  if (!snapshots.length || time - snapshots.at(-1).time >= LATELY_MS) {
+    const edges = new Map(map.edges.filter(edge => edge.health).map(edge => [keyOf(edge), { ...edge }]));
+    snapshots = [...snapshots.filter(some => time - some.time < 2 * LATELY_MS).slice(-1), { time, edges }];
+  }
+  for (const edge of map.edges) edge.earlier = snapshots[0].edges.get(keyOf(edge));
+  return map;
 }
 
 async function poll() {
@@ -78,7 +93,7 @@ async function poll() {
       showAgents(map.agents, [...map.gaps, ...untold]);
       if (!hasData || !get("paused")) {
         hasData = true;
-        show(map);
+        show(addEarlier(map));
         await fillTable();
       }
     }

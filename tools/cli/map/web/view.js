@@ -32,22 +32,25 @@ function durationText(seconds) {
   return counted(Math.round(seconds / size), unit);
 }
 
-// Each kind of trouble with TCP, and whether there is enough of it to mark the link.
-function troublesOf(edges) {
-  const count = (...fields) => sum(edges, edge => sum(fields, field => edge.health?.[field]));
-  const connections = sum(edges, edge => edge.connections), segments = sum(edges, edge => edge.bytes + edge.replyBytes) / SEGMENT_BYTES;
+// Each kind of trouble with TCP, and whether there is enough of it to mark the link. With `lately`,
+// only what the edges have gained since the live page's earlier sums counts.
+function troublesOf(edges, lately) {
+  const earlier = lately ? edges.map(edge => edge.earlier).filter(Boolean) : [];
+  const amount = value => sum(edges, value) - sum(earlier, value);
+  const count = (...fields) => amount(edge => sum(fields, field => edge.health?.[field]));
+  const connections = amount(edge => edge.connections), segments = amount(edge => edge.bytes + edge.replyBytes) / SEGMENT_BYTES;
   return [
     ["failed connect", count("failedConnects"), connections],
     ["retransmit", count("retransmits", "replyRetransmits"), segments + 5 * connections],
     ["reset", count("resets"), connections],
     ["zero window", count("zeroWindows", "replyZeroWindows"), segments],
-  ].filter(([, times]) => times).map(([noun, times, whole]) => ({ text: counted(times, noun), serious: times >= TROUBLE_SHARE * whole }));
+  ].filter(([, times]) => times > 0).map(([noun, times, whole]) => ({ text: `${counted(times, noun)}${earlier.length ? " lately" : ""}`, serious: times >= TROUBLE_SHARE * whole }));
 }
 
 function describeLink(link) {
   const ports = [...new Set(link.edges.map(edge => edge.port.replace(/^\d/, ":$&").replace("/TCP", "")))].sort();
   const port = ports.length > 2 ? `${ports.length} ports` : ports.join(", ");
-  const trouble = troublesOf(link.edges).find(some => some.serious);
+  const trouble = [...troublesOf(link.edges), ...troublesOf(link.edges, true)].find(some => some.serious);
   link.rate = sum(link.edges, rateOf);
   link.weight = (link.verdict === "DROPPED" ? 1.8 : 1.2 + Math.round(Math.max(0, Math.log10(link.rate + 1) - 3) * 2) * 0.4).toFixed(1);
   link.idle = live.on && link.edges.every(edge => ageOf(edge) > IDLE_S);
@@ -114,7 +117,7 @@ function describeEdge(edge) {
       edge.deniedBy && `${dropped ? "denied" : "would be denied"} by ${edge.deniedBy.join(", ")}`,
       ageOf(edge) > IDLE_S && `last seen ${durationText(ageOf(edge))} ago`,
     ].filter(Boolean).join(" · "),
-    trouble: troublesOf([edge]).map(some => some.text).join(" · "),
+    trouble: [...troublesOf([edge]), ...(edge.earlier ? troublesOf([edge], true) : [])].map(some => some.text).join(" · "),
   };
 }
 
@@ -138,7 +141,7 @@ function fillPanel(item) {
         const row = add($("rows"), "button", { class: `row ${edge.verdict}` });
         for (const [tag, text] of [["span"], ["b", nameOf(edge)], ["small"], ["em"]]) add(row, tag, {}, text);
         row.onclick = () => {
-          select(link, edge.port);
+          select(link, edge);
           $("title").focus();
         };
       }
@@ -211,10 +214,11 @@ function change(values, redraw = show) {
 }
 
 // Choosing a folded namespace opens it.
-function select(item, port) {
+function select(item, edge) {
   const link = item?.edges ? item : {}, card = item?.links ? item : {}, opens = card.kind === "Namespace";
   if (opens) state.set("namespace", card.namespace);
-  change({ workload: !opens && card.id, from: link.source, to: link.destination, edge: link.verdict, port }, opens ? show : showSelection);
+  const { port, source, destination } = edge || {}, client = source !== link.source && source, server = destination !== link.destination && destination;
+  change({ workload: !opens && card.id, from: link.source, to: link.destination, edge: link.verdict, port, client, server }, opens ? show : showSelection);
 }
 
 // ---- The pointer and the keyboard ----
