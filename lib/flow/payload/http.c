@@ -28,6 +28,7 @@ enum seen {
 	SEEN_CHUNKED = 1 << 3, /* as the last coding */
 	SEEN_UPGRADE = 1 << 4,
 	SEEN_VERSION_0 = 1 << 5,
+	SEEN_AUTHORITY = 1 << 6, /* in the target, which overrides Host */
 };
 
 struct http_request {
@@ -141,7 +142,7 @@ static enum unread read_request_line(struct http_parser *parser, struct http_sid
 		side->seen |= SEEN_UPGRADE;
 	if (url_from_target(request->exchange.url, target.data, target.size,
 			    side->seen & SEEN_UPGRADE))
-		side->seen |= SEEN_HOST;
+		side->seen |= SEEN_AUTHORITY;
 	return UNREAD_NONE;
 }
 
@@ -206,11 +207,15 @@ static enum unread read_header(struct http_request *request, struct http_side *s
 		return read_framing(side, line, strlen("transfer-encoding"), read_coding);
 	if (request && starts_with(line, "upgrade:"))
 		side->seen |= SEEN_UPGRADE;
-	if (request && !(side->seen & SEEN_HOST) && starts_with(line, "host:")) {
-		line = trim(after(line, strlen("host:")));
-		url_add_host(request->exchange.url, line.data, line.size);
-		side->seen |= SEEN_HOST;
-	}
+	if (!request || side->seen & SEEN_AUTHORITY || !starts_with(line, "host:"))
+		return UNREAD_NONE;
+
+	/* Some servers take the first of two, and some the last. */
+	if (side->seen & SEEN_HOST)
+		return UNREAD_MALFORMED;
+	side->seen |= SEEN_HOST;
+	line = trim(after(line, strlen("host:")));
+	url_add_host(request->exchange.url, line.data, line.size);
 	return UNREAD_NONE;
 }
 

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define HTTP_METHOD_MAX 19
-#define HTTP_PATH_MAX 200 /* a longer path is cut, and ends with "..." */
+#define HTTP_PATH_MAX 200 /* a path that is cut ends with "..." */
 #define SERVER_NAME_MAX 253
 
 /* A request, and once it has come, the response. */

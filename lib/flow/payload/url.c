@@ -17,16 +17,36 @@ static size_t span(const char *text, size_t size, const char *set, bool inside)
 	return i;
 }
 
-/* A semicolon starts parameters such as jsessionid, which are credentials. */
+/* Clients and proxies often escape a URL once too often, so that its "?" becomes "%3F". */
+static bool is_escaped_end(const char *text, size_t size)
+{
+	if (size < 3 || *text != '%')
+		return false;
+	return strncasecmp(text, "%3F", 3) == 0 || strncasecmp(text, "%3B", 3) == 0 ||
+	       memcmp(text, "%23", 3) == 0;
+}
+
+/* A path may hold a whole URL, as in /fetch/http://USER:PASSWORD@HOST/. */
+static bool is_user(const char *start, const char *text, size_t size)
+{
+	return text - start >= 2 && memcmp(text - 2, "//", 2) == 0 &&
+	       memchr(text, '@', span(text, size, "/?#", false));
+}
+
+/*
+ * A semicolon starts parameters such as jsessionid, which are credentials. What follows a space or
+ * a CR is not the target's, and may be headers.
+ */
 static void append_path(char *out, const char *path, size_t size)
 {
-	const char *const full = out + HTTP_PATH_MAX;
+	const char *const full = out + HTTP_PATH_MAX, *const start = path;
 
 	for (; size && *path != '?' && *path != '#' && *path != ';'; path++, size--) {
 		unsigned char byte = *path;
 		bool plain = byte > ' ' && byte <= '~';
 
-		if (out + (plain ? 1 : 3) > full) {
+		if (out + (plain ? 1 : 3) > full || byte == ' ' || byte == '\r' ||
+		    is_escaped_end(path, size) || is_user(start, path, size)) {
 			memcpy(out, "...", sizeof("..."));
 			return;
 		}
@@ -80,9 +100,9 @@ bool url_from_target(char url[URL_SIZE], const char *target, size_t size, bool i
 	}
 	path = host + span(host, end - host, "/?#", false);
 
-	/* A password may have a slash in it that should have been escaped. */
-	if (memchr(path, '@', span(path, end - path, "?#", false)) &&
-	    memchr(host, ':', path - host))
+	/* A password may have a "/", "?" or "#" in it that should have been escaped. */
+	if (path < end && memchr(host, ':', path - host) &&
+	    memchr(path, '@', 1 + span(path + 1, end - path - 1, "?#", false)))
 		return true;
 	for (const char *at; (at = memchr(host, '@', path - host));)
 		host = at + 1;

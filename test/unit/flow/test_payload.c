@@ -79,6 +79,8 @@ static void messages_end_where_the_standard_says(void **state)
 		{ GOT "malformed\n", { GET, OK, "what\r\n" GET, OK } },
 		{ "malformed\n", { GET, "HTTP/1.1 2000 OK\r\n\r\n" } },
 		{ "malformed\n", { POST "Content-Length: 1\r\nContent-Length: 2\r\n\r\n" } },
+		{ "malformed\n", { POST "Host: db\r\n\r\n", OK } },
+		{ "malformed\n", { POST " secret\r\n\r\n", OK } },
 		{ "malformed\n", { POST "Content-Length: +1\r\n\r\n" } },
 		{ "malformed\n", { POST "Content-Length: 18446744073709551616\r\n\r\n" GET } },
 		{ "malformed\n", { POST "Content-Length : 30\r\n\r\n" GET } },
@@ -128,6 +130,17 @@ static void a_url_keeps_only_its_host_and_path(void **state)
 	assert_url("http://me:se@cret@db:81/a?secret", "web", "http://db:81/a");
 	assert_url("https://db?secret", "web", "http://db");
 	assert_url("http://me:12/secret@db/a", "web", "http://");
+	assert_url("http://me:12?secret@db/a", "web", "http://");
+	assert_url("http://me:12#secret@db/a", "web", "http://");
+	assert_url("http://db:81/a?to=me@web", "web", "http://db:81/a");
+	assert_url("/a%3fsig=secret", "web", "http://web/a...");
+	assert_url("/a%3Bjsessionid=secret", "web", "http://web/a...");
+	assert_url("/a%23secret", "web", "http://web/a...");
+	assert_url("/a%20b//c/@d%3", "web", "http://web/a%20b//c/@d%3");
+	assert_url("//me:secret@db/a", "web", "http://web//...");
+	assert_url("/fetch/http://me:secret@db/a", "web", "http://web/fetch/http://...");
+	assert_url("/a HTTP/1.1\rCookie: secret\rVia:", "web", "http://web/a...");
+	assert_url("/a\rCookie:secret", "web", "http://web/a...");
 	assert_url(long_path, "web", cut_path);
 	assert_url(long_user, "web", "http://");
 }
