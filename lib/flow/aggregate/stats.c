@@ -233,18 +233,25 @@ static bool has_context(const struct series_key *key)
 	return key->ends[0] || key->ends[1];
 }
 
-/* NULL if the series would be one too many. */
-static struct series *find_or_add(struct family_series *all, const struct series_key *key,
-				  const struct flow *flow)
+static struct series *find(const struct family_series *all, const struct series_key *key)
 {
 	struct hash_node *node = hash_index_chain(&all->index, key_hash(key));
-	struct series *series;
-	size_t count;
 
 	for (; node; node = node->next)
 		if (memcmp(&series_of(node)->key, key, sizeof(*key)) == 0)
 			return series_of(node);
+	return NULL;
+}
 
+/* NULL if the series would be one too many. */
+static struct series *find_or_add(struct family_series *all, const struct series_key *key,
+				  const struct flow *flow)
+{
+	struct series *series = find(all, key);
+	size_t count;
+
+	if (series)
+		return series;
 	count = has_context(key) ? all->with_context : all->index.count - all->with_context;
 	if (count >= STATS_SERIES_MAX && key->values[VALUES_MAX - 1] != VALUE_OTHER)
 		return NULL;
@@ -313,14 +320,31 @@ static void count_dns(struct stats *stats, const struct flow *flow)
 	      type, addresses);
 }
 
+/* A server chooses its statuses, so without a share one pod could take every series. */
+static bool is_over_share(const struct family_series *all, const struct series_key *key)
+{
+	size_t held = 0;
+
+	if (all->with_context < STATS_SERIES_MAX / 4 || !has_context(key) || find(all, key))
+		return false;
+	for (const struct hash_node *node = NULL; (node = hash_index_next(&all->index, node));)
+		held += memcmp(series_of(node)->key.ends, key->ends, sizeof(key->ends)) == 0;
+	return held >= STATS_SERIES_MAX / 10;
+}
+
 void stats_count_http(struct stats *stats, const struct flow *flow,
 		      const struct http_exchange *exchange)
 {
 	uint32_t reporter = !!(flow->flags & FLOW_INGRESS);
+	struct series_key key = {
+		{ exchange->known_method, exchange->minor_version, exchange->status, reporter },
+		{ context_of(stats, flow->names[0]), context_of(stats, flow->names[1]) },
+	};
 
 	observe(COUNT(HTTP_DURATIONS, exchange->known_method, reporter), exchange->latency_ns);
-	COUNT(HTTP_REQUESTS, exchange->known_method, exchange->minor_version, exchange->status,
-	      reporter);
+	if (is_over_share(&stats->series[HTTP_REQUESTS], &key))
+		key.values[0] = key.values[1] = key.values[2] = VALUE_OTHER;
+	count(stats, flow, HTTP_REQUESTS, 1, &key);
 }
 
 void stats_count_tls(struct stats *stats, const struct flow *flow, uint16_t version)
