@@ -4,6 +4,7 @@
  * them.
  */
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -24,6 +25,8 @@ static const struct config_key keys[] = {
 	{ "flows.http.enabled", CONFIG_BOOL, "false",
 	  .help = "Record HTTP and TLS of pods that have, or whose namespace has, the annotation " ANNOTATION
 		  "." },
+	{ "flows.http.namespaces", CONFIG_STRINGS, NULL,
+	  .help = "If not empty, only pods of these namespaces may opt in. In a name, * matches anything." },
 	{ "flows.http.recordRate", CONFIG_INT, "200",
 	  .help = "HTTP requests and TLS handshakes that a node records each second, shared equally by its busy pods. Metrics count the others too.",
 	  .max = 100000 },
@@ -64,6 +67,17 @@ static bool opts_in(const struct agent *agent, const struct endpoint *endpoint)
 	return value && strcmp(value, "true") == 0;
 }
 
+static bool is_allowed(const struct agent *agent, const struct endpoint *endpoint)
+{
+	const char *const *patterns;
+	size_t count = config_strings(agent->config, "flows.http.namespaces", &patterns);
+
+	for (size_t i = 0; i < count; i++)
+		if (fnmatch(patterns[i], endpoint->pod_namespace, 0) == 0)
+			return true;
+	return count == 0;
+}
+
 static int observe(struct http_module *http, const struct endpoint *endpoint)
 {
 	struct observed_pod *pod = observer_add(&http->observer, endpoint);
@@ -96,7 +110,8 @@ static int release(struct http_module *http, const struct endpoint *endpoint)
 
 static int apply(struct http_module *http, const struct endpoint *endpoint)
 {
-	bool wanted = http->observer.tap && opts_in(http->agent, endpoint);
+	bool wanted = http->observer.tap && opts_in(http->agent, endpoint) &&
+		      is_allowed(http->agent, endpoint);
 	int error = wanted ? observe(http, endpoint) : release(http, endpoint);
 
 	/* These mean that the sandbox is coming or going. */
@@ -246,7 +261,7 @@ static void http_close(struct agent *agent)
 }
 
 struct pod_counts {
-	unsigned int observed, asking, invalid;
+	unsigned int observed, asking, refused, invalid;
 };
 
 static struct pod_counts count_pods(const struct agent *agent)
@@ -259,6 +274,7 @@ static struct pod_counts count_pods(const struct agent *agent)
 
 		counts.observed += !!(each->value.flags & ENDPOINT_OBSERVED);
 		counts.asking += opts_in(agent, each);
+		counts.refused += opts_in(agent, each) && !is_allowed(agent, each);
 		counts.invalid += pod && !is_valid(value_for(agent, pod));
 	}
 	return counts;
@@ -269,7 +285,7 @@ static void http_status(struct agent *agent, struct status *status)
 	const struct observer *observer = &agent->http->observer;
 	struct pod_counts pods = count_pods(agent);
 	cJSON *fields = status_fields(status);
-	char invalid[96] = "";
+	char invalid[96] = "", refused[96] = "";
 	uint64_t unread = 0;
 
 	for (enum unread why = 0; why < UNREAD_COUNT; why++)
@@ -280,11 +296,14 @@ static void http_status(struct agent *agent, struct status *status)
 	if (pods.invalid)
 		snprintf(invalid, sizeof(invalid),
 			 "; " ANNOTATION " is not \"true\" or \"false\" for %u pods", pods.invalid);
+	if (pods.refused)
+		snprintf(refused, sizeof(refused), "; %u pods opt in outside flows.http.namespaces",
+			 pods.refused);
 	if (observer->tap)
 		status_summary(status,
 			       "%u pods observed; %" PRIu64 " connections not read, %" PRIu64
-			       " records skipped%s",
-			       pods.observed, unread, observer->skipped_records, invalid);
+			       " records skipped%s%s",
+			       pods.observed, unread, observer->skipped_records, invalid, refused);
 	else if (pods.asking)
 		status_summary(status, "off; %u pods opt in, which needs flows.http.enabled",
 			       pods.asking);

@@ -1,5 +1,6 @@
 """HTTP and TLS of pods that opt in, with curl and nginx."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -346,6 +347,49 @@ def test_a_busy_pod_loses_only_its_own_records_and_bytes(lab, web):
 
 
 @pytest.mark.slow
+def test_one_pod_cannot_take_every_series(lab, web):
+    odd = lab.add_pod("odd/server", "node1", annotations=OPT_IN)
+    statuses = range(300, 1000)
+    with lab.socket(odd) as listener:
+        listener.bind(("", 80))
+        listener.listen()
+        with connect(lab, "shop/near", odd) as client, listener.accept()[0] as server:
+            for code in statuses:
+                client.sendall(get("/"))
+                server.recv(1000)
+                server.sendall(b"HTTP/1.1 %d X\r\nContent-Length: 0\r\n\r\n" % code)
+                client.recv(1000)
+    curl(lab, "shop/near", "-X", "DELETE", f"http://{web.address()}/ok/series")
+
+    def total(**labels):
+        return lab.metrics("node1").value("hubble_http_requests_total", **labels)
+
+    wait_for(lambda: total(destination_namespace="shop", method="DELETE") == 1, "a new series")
+    assert total(destination_namespace="odd") == len(statuses)
+    assert total(destination_namespace="odd", status="other") >= len(statuses) - 125
+
+
+@pytest.mark.slow
+def test_the_pod_that_takes_the_memory_loses_its_connections(lab, web):
+    """Its requests are never answered, and would take 13 MiB."""
+    greedy = lab.add_pod("shop/greedy", "node1", annotations=OPT_IN)
+    deaf = lab.add_pod("shop/deaf", "node1")
+    before = unread(lab, reason="limit")
+    with contextlib.ExitStack() as stack:
+        older = stack.enter_context(connect(lab, "shop/near", web))
+        older.sendall(get("/ok/older"))
+        older.recv(1000)
+        listener = stack.enter_context(lab.socket(deaf))
+        listener.bind(("", 80))
+        listener.listen(100)
+        for _ in range(100):
+            stack.enter_context(connect(lab, greedy, deaf)).sendall(get("/") * 255)
+        wait_for(lambda: unread(lab, reason="limit") - before >= 30, "evictions")
+        older.sendall(get("/ok/survivor"))
+        assert exchanges(lab, "/ok/survivor")[-1] == ("GET", "/ok/survivor", 200)
+
+
+@pytest.mark.slow
 def test_the_administrator_decides_and_a_restart_resumes(lab, web):
     lab.restart_agent("node1", {"flows.http.enabled": "false"})
     wait_for(lambda: taps(lab, web) == 0, "the filters to go")
@@ -357,3 +401,20 @@ def test_the_administrator_decides_and_a_restart_resumes(lab, web):
         wait_for(lambda: taps(lab, web) == 2, "the filters to return")
         curl(lab, "shop/far", f"http://{web.address()}/ok/again{turn}")
         assert len(exchanges(lab, f"/ok/again{turn}")) == 1
+
+
+@pytest.mark.slow
+def test_the_administrator_names_the_namespaces_and_the_export_has_no_secrets(lab, web):
+    pod = lab.add_pod("team-a/client", "node1", annotations=OPT_IN)
+    export = lab.directory / "http-export.json"
+    settings = {"flows.http.namespaces": "team-*", "flows.export.path": str(export)}
+    lab.restart_agent("node1", settings)
+    try:
+        wait_for(lambda: (taps(lab, web), taps(lab, pod)) == (0, 2), "one pod's filters to go")
+        assert "opt in outside flows.http.namespaces" in status(lab, "node1")["summary"]
+        url = f"http://me:{SECRET}@{web.address()}/ok/exported%3Fsig={SECRET}"
+        curl(lab, pod, "-H", f"Cookie: {SECRET}", "-d", SECRET, url)
+        wait_for(lambda: "ms (POST" in export.read_text(), "the export")
+        assert "/ok/exported..." in export.read_text() and SECRET not in export.read_text()
+    finally:
+        lab.restart_agent("node1")
