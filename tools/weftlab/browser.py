@@ -16,6 +16,7 @@ from .wait import wait_for
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     " --disable-component-update --disable-sync --remote-debugging-pipe"
+    " --allow-pre-commit-input --disable-dev-shm-usage"
 )
 TIMEOUT_S = 120
 KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowUp": 38, "ArrowDown": 40}
@@ -92,10 +93,12 @@ class Browser:
         self.call("Emulation.setEmulatedMedia", features=features)
 
     def open(self, url: str) -> None:
-        """Loads a map afresh, and waits until it is laid out."""
+        """Loads a map afresh, and waits until it is painted, since input may be dropped before."""
         self.call("Page.navigate", url="about:blank")
+        self.until("location.href === 'about:blank'")
         self.call("Page.navigate", url=url)
         self.until("document.querySelector('#map[aria-busy=false] .card') !== null")
+        self.run("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def run(self, expression: str) -> Any:
         done = self.call(
@@ -116,7 +119,9 @@ class Browser:
 
     def click(self, selector: str) -> None:
         """With the mouse, in the middle of the element."""
-        box = self.texts(selector, "getBoundingClientRect().toJSON()")[0]
+        box = wait_for(lambda: self.texts(selector, "getBoundingClientRect().toJSON()"), selector)[
+            0
+        ]
         place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)

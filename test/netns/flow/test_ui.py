@@ -147,6 +147,19 @@ def test_a_healthy_past_does_not_hide_new_trouble(page):
     assert before == after == [] and during.endswith(" 30 resets lately")
 
 
+def test_a_row_of_a_folded_line_is_explained_for_its_own_pair(page):
+    ends = [(f"{space}/w{i}", space) for space in ("a", "b") for i in range(80)]
+    nodes = [{"id": name, "name": name, "namespace": space, "kind": "Pod"} for name, space in ends]
+    denial = {"port": "80/TCP", "verdict": "DROPPED", "reason": "POLICY_DENIED", "packets": 1}
+    edges = [{"source": f"a/w{i}", "destination": f"b/w{i}", **denial} for i in range(80)]
+    page.open(f"{page.url}#paused=1")
+    page.run(f"show({json.dumps({'nodes': nodes, 'edges': edges})}); change({{dns: '0'}})")
+    page.until("folded && !worker")
+    page.click(".label.DROPPED")
+    page.click(".row:nth-of-type(2)")
+    page.shows("#asked", "a/w1 → b/w1, 80/TCP")
+
+
 def policy_for(page, source, destination, verdict="DROPPED"):
     line = link(source, destination, verdict.lower())
     page.open(f"{page.url}#verdict={verdict}&search={source}")
