@@ -48,7 +48,7 @@
 enum outcome {
 	OUTCOME_PASS = DROP_SLOTS, /* let the kernel carry on with the packet */
 	OUTCOME_REDIRECTED,
-	OUTCOME_CONSUMED, /* clones of the packet have taken its place */
+	OUTCOME_CONSUMED, /* nobody needs the packet, or clones have taken its place */
 	OUTCOME_ABSENT,	  /* no usable table entry */
 	OUTCOME_AGAIN,	  /* lost a race with another CPU or with the agent */
 };

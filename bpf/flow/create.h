@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "bpf/conntrack/ended.h"
 #include "bpf/conntrack/host_flows.h"
 #include "bpf/flow/snat.h"
 #include "bpf/flow/uplink_filter.h"
@@ -235,6 +236,8 @@ SUBPROG weft_conn_create(struct __sk_buff *skb)
 		return DROP_IMPOSSIBLE;
 	if (on_uplink(pkt) && !uplink_packet_is_ours(skb, pkt))
 		return OUTCOME_PASS;
+	if (is_midstream(&pkt->head) && weft_ended_has_packet())
+		return OUTCOME_CONSUMED;
 	why = may_be_egress_probe(pkt) ? weft_egress_probe(skb) : OUTCOME_ABSENT;
 	if (why != OUTCOME_ABSENT)
 		return why;

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "bpf/conntrack/ended.h"
 #include "bpf/conntrack/migrate.h"
 #include "bpf/flow/revalidate.h"
 
@@ -318,7 +319,10 @@ SUBPROG weft_conn_update(struct __sk_buff *skb)
 		if (server_enters_time_wait(&pkt->head.key, conn, reverse))
 			weft_update_time_wait(skb, &reverse_key);
 	}
-	if (conn_ends_here(pkt, conn, reverse))
+	if (conn_ends_here(pkt, conn, reverse)) {
+		weft_ended_note(&pkt->head.key);
+		weft_ended_note(&reverse_key);
 		weft_update_remove();
+	}
 	return why;
 }

@@ -43,6 +43,8 @@ struct conn_counts {
 	__s32 bucket_established[QUOTA_BUCKETS];
 };
 
+#define ENDED_SLOTS 2048
+
 struct conn_usage {
 	__u32 capacity; /* in flows */
 	__u32 affinity_capacity;
@@ -60,6 +62,8 @@ struct conn_usage {
 	/* The upper 24 bits are a tick, and the lower 8 count the fragmented datagrams in it. */
 	__u32 fragments[SENDERS];
 	__u8 fragment_copies[SENDERS]; /* made so far, which gives the next slot */
+
+	__u32 ended[ENDED_SLOTS]; /* see bpf/conntrack/ended.h */
 };
 
 WEFT_INLINE void counts_add(struct conn_counts *counts, const struct conn_owner *owner, __u8 state,

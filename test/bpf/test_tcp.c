@@ -1,4 +1,6 @@
 /* TCP tracking: which sequence numbers change the state, and tuples reserved for TIME_WAIT. */
+#include <linux/pkt_cls.h>
+
 #include "test/bpf/flows.h"
 
 static void close_both_ways(void)
@@ -63,6 +65,33 @@ static void a_connection_ends_as_its_last_ack_enters_a_pod(void)
 	assert_int_equal(end.reason, END_FIN);
 	assert_int_equal(end.packets[0], 3);
 	assert_int_equal(end.packets[1], 2);
+}
+
+static void a_segment_behind_the_last_ack_is_no_flow_and_no_drop(void)
+{
+	static const char late[] = "tcp a:5 > c:6 A ack=1002";
+	struct counters before, after;
+	struct frame frame;
+
+	c_closes_first();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=1002 ack=1002");
+	has_ended();
+	before = rig_counters();
+	assert_int_equal(step_send(FROM_A, late, &frame), TC_ACT_STOLEN);
+	step_send(FROM_N2, "tcp c:6 > a:5 A seq=1002 ack=1001", &frame);
+	after = rig_counters();
+	assert_memory_equal(after.drop_packets, before.drop_packets, sizeof(after.drop_packets));
+	assert_int_equal(rig_conn_entries(), 0);
+
+	/* The tuple is free for a new connection at once. */
+	c_closes_first();
+	send_packet(FROM_N2, "tcp c:6 > a:5 A seq=1002 ack=1002");
+	has_ended();
+
+	/* A pod that has lost the last ACK after all soon gets its FIN through. */
+	for (size_t i = 0; i < ENDED_SLOTS; i++)
+		rig->usage->ended[i] -= 2;
+	assert_int_equal(step_send(FROM_A, "tcp a:5 > c:6 FA ack=1002", &frame), TC_ACT_REDIRECT);
 }
 
 static void b_calls_and_closes_first(const char *server)
@@ -329,6 +358,7 @@ static const struct script scripts[] = {
 static const struct scenario scenarios[] = {
 	SCENARIO(a_close_that_lost_a_packet_outlasts_the_back_off),
 	SCENARIO(a_connection_ends_as_its_last_ack_enters_a_pod),
+	SCENARIO(a_segment_behind_the_last_ack_is_no_flow_and_no_drop),
 	SCENARIO(a_connection_stays_while_more_of_it_may_come),
 	SCENARIO(a_reset_counts_only_with_a_number_that_the_receiver_could_expect),
 	SCENARIO(a_reset_is_disproved_by_its_sender_or_by_a_challenge),
