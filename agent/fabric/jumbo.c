@@ -113,21 +113,28 @@ static void check_link(struct link_pass *pass, const struct link_info *link)
 	jumbo->any_raised |= raised;
 }
 
+static void check_list(struct link_pass *pass, const struct host_uplink *links, size_t count)
+{
+	struct link_info link;
+
+	for (size_t i = 0; i < count; i++)
+		if (!link_get(pass->jumbo->netlink, links[i].ifindex, &link))
+			check_link(pass, &link);
+}
+
+/* A link that is no uplink may have been raised while it was one. */
 static void check_links(struct jumbo *jumbo)
 {
 	struct node_state *node = datapath_node(jumbo->agent->datapath);
 	struct link_pass pass = { jumbo, wanted_mtu(jumbo), true };
-	const struct host_uplink *uplinks;
-	size_t count = host_uplinks(jumbo->agent->host, &uplinks);
+	const struct host_uplink *links;
+	size_t count = host_uplinks(jumbo->agent->host, &links);
 
 	node->uplinks_raised |= pass.mtu != 0;
 	jumbo->any_raised = false;
-	for (size_t i = 0; i < count; i++) {
-		struct link_info link;
-
-		if (!link_get(jumbo->netlink, uplinks[i].ifindex, &link))
-			check_link(&pass, &link);
-	}
+	check_list(&pass, links, count);
+	count = host_other_links(jumbo->agent->host, &links);
+	check_list(&pass, links, count);
 	node->uplinks_raised = pass.mtu || jumbo->any_raised;
 	jumbo->probes.mtu = pass.all_raised ? pass.mtu : 0;
 	if (pass.all_raised)

@@ -14,6 +14,7 @@
 #include "lib/base/log.h"
 #include "lib/http/metrics.h"
 #include "lib/kube/store/store.h"
+#include "lib/linux/raised_mtu.h"
 #include "weft/link.h"
 
 #define IPV6_MTU_MIN 1280
@@ -334,8 +335,14 @@ static void on_nodes(void *context)
 
 void host_release_uplink(struct host *host, int ifindex)
 {
-	if (!host_uses_link(host, ifindex))
+	struct link_info link;
+
+	if (!host_uses_link(host, ifindex)) {
+		/* The jumbo module sees only the links that are in use. */
+		if (!link_get(host->netlink, ifindex, &link))
+			(void)link_restore_mtu(host->netlink, &link);
 		(void)datapath_detach(ifindex);
+	}
 	if (!snapshot_uplink(&host->snapshot, ifindex))
 		(void)datapath_detach_xdp(host->agent->datapath, ifindex);
 }

@@ -4,13 +4,15 @@ import socket
 
 import pytest
 
+from egress_tools import apply_everywhere, by, egress_policy, gateway
 from encrypted import ON, wait_until_complete
 from overlay import PORT, mtu, populate, problems
 from service_helpers import expose, node_port
 from traffic import Stream, reaches, serve, transfer
-from weftlab import wait_for
+from weftlab import plan, wait_for
 
 JUMBO = {"mtu": 3900}
+RAISED = (3900, "weft-mtu-was:1500")
 TIMESTAMPS = 12
 IP_MTU_DISCOVER, PMTUDISC_DONT = 10, 0
 slow = pytest.mark.slow
@@ -58,6 +60,11 @@ def datagrams_cross(lab, client, server):
             reaches(lab, client, lab.address(server, family), PORT, "udp", size=size)
 
 
+def size_and_alias(lab, node, nic):
+    link = lab.ip(node, f"link show {nic}")[0]
+    return link["mtu"], link.get("ifalias")
+
+
 def too_big(lab):
     drops = "weft_dropped_packets_total"
     return sum(lab.metrics(node).value(drops, reason="PACKET_TOO_BIG") for node in lab.nodes)
@@ -99,8 +106,7 @@ def test_packets_are_large_between_nodes_and_ordinary_beyond(make_lab, ipam, set
     lab.stop_agent("node1")
     settles_at(lab, pods.a, pods.far, size)
     lab.run("node1", "weft", "uninstall", "--disconnect-pods")
-    link = lab.ip("node1", "link show eth0")[0]
-    assert (link["mtu"], link.get("ifalias")) == (1500, None)
+    assert size_and_alias(lab, "node1", "eth0") == (1500, None)
 
 
 @slow
@@ -203,3 +209,47 @@ def test_an_uplink_that_refuses_keeps_its_size(make_lab):
     lab.restart_agent("node1", JUMBO)
     assert "eth0 refused an MTU of 3900" in problems(lab, "node1")
     assert (mtu(lab, "node1"), mtu(lab, lab.add_pod("net/a", "node1"))) == (1500, 1450)
+
+
+@slow
+@pytest.mark.parametrize("ipam", ["overlay", "vnet"])
+def test_an_egress_gateway_passes_on_packets_of_the_ordinary_size(make_lab, ipam):
+    lab = start(make_lab, ipam, **JUMBO)
+    pod = lab.add_pod("shop/billing", "node1", {"app": "billing"})
+    serve(lab, "outside", PORT)
+    apply_everywhere(lab, egress_policy("billing", {"app": "billing"}, gateway("node2")))
+    for node in lab.nodes:
+        confirms(lab, node, 1)
+    for family in lab.families:
+        by(lab, pod, "node2", family)
+    settles_at(lab, pod, "outside", 1500)
+    datagrams_cross(lab, pod, "outside")
+
+
+@slow
+def test_a_pod_subnets_nic_carries_them(make_lab):
+    network = {"name": "apps", "nodeSelector": {"pods": "apps"}, "subnet": plan.POD_SUBNET[0]}
+    lab = make_lab(control="api", ipam="vnet", settings={**JUMBO, "vnet.podNetworks": [network]})
+    for node in lab.nodes:
+        lab.add_pod_nic(node)
+        lab.fabric.cut_segments(node, "eth1")
+        lab.patch("Node", node, {"metadata": {"labels": network["nodeSelector"]}})
+        wait_for(lambda it=node: size_and_alias(lab, it, "eth1") == RAISED, "eth1 to be raised", 60)
+    client, server = lab.add_pod("net/client", "node1"), lab.add_pod("net/server", "node2")
+    assert str(plan.subnet_of(client.address(4))) == plan.POD_SUBNET[0]
+    for host in (client, server, "outside"):
+        serve(lab, host, PORT)
+    settles_at(lab, client, server, 3900)
+    settles_at(lab, client, "outside", 1500)
+
+
+@slow
+@pytest.mark.parametrize("ignored", [{}, {"ignoredLinks": "eth1"}])
+def test_a_link_that_stops_being_an_uplink_gets_its_mtu_back(make_lab, ignored):
+    lab = start(make_lab, "vnet")
+    lab.add_pod_nic("node1")
+    lab.restart_agent("node1", {**JUMBO, "uplinks": "eth0,eth1"})
+    assert size_and_alias(lab, "node1", "eth1") == RAISED
+    lab.restart_agent("node1", {**JUMBO, "uplinks": "eth0", **ignored})
+    wait_for(lambda: size_and_alias(lab, "node1", "eth1") == (1500, None), "the former MTU", 60)
+    assert size_and_alias(lab, "node1", "eth0") == RAISED
