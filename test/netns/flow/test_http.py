@@ -16,6 +16,7 @@ from bench.http_observation import OPT_IN, SETTINGS, start_nginx
 from bench.session import bpf_objects
 from flow_tools import flows, name_of, offline, wait_for_flow
 from service_helpers import node_port, service
+from traffic import blocked
 from weftlab import wait_for
 
 pytestmark = pytest.mark.lab(control="files", dual_stack=True, settings=SETTINGS)
@@ -344,6 +345,29 @@ def test_a_busy_pod_loses_only_its_own_records_and_bytes(lab, web):
     assert lab.metrics("node1").value("weft_http_lost_bytes_total") > 0
     assert lab.metrics("node1").value("hubble_lost_events_total") == 0
     wait_for(lambda: unread(lab, reason="gap") > before.value(UNREAD, reason="gap"), "a gap")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["Ingress", "Egress"])
+def test_policy_holds_for_an_observed_pod(lab, web, direction):
+    pod = lab.add_pod(f"{direction.lower()}/closed", "node1", annotations=OPT_IN)
+    paths = [(pod, web.address())]
+    if direction == "Ingress":
+        start_nginx(lab, pod, "")
+        paths = [(client, pod.address()) for client in ("shop/near", "shop/far", web)]
+    for client, address in paths:
+        curl(lab, client, f"http://{address}/page")
+    lab.apply(
+        {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": {"name": "wall", "namespace": direction.lower()},
+            "spec": {"podSelector": {}, "policyTypes": [direction]},
+        }
+    )
+    for client, address in paths:
+        blocked(lab, client, address, 80)
+    assert taps(lab, pod) == 2
 
 
 @pytest.mark.slow
