@@ -108,11 +108,17 @@ static void warn_of_bad_values(const struct bandwidth *bandwidth, const struct k
 }
 
 /* The bucket drops a packet that is larger than itself and cannot be segmented. */
-static uint32_t burst_bytes(const struct host *host, uint64_t bytes_per_second)
+static uint32_t burst_bytes(const struct bandwidth *bandwidth, uint32_t ifindex,
+			    uint64_t bytes_per_second)
 {
+	const struct host *host = bandwidth->agent->host;
 	const struct host_uplink *uplinks;
 	uint32_t mtu = host_pod_mtu(host);
+	struct link_info link;
 
+	/* A pod keeps its MTU when jumbo frames are turned off. */
+	if (!link_get(netlink_of(bandwidth), (int)ifindex, &link))
+		mtu = MAX(mtu, link.mtu);
 	for (size_t i = host_uplinks(host, &uplinks); i--;)
 		mtu = MAX(mtu, uplinks[i].mtu);
 	return MAX(2 * mtu, MIN(bytes_per_second * BURST_MS / 1000, BURST_BYTES_MAX));
@@ -125,7 +131,7 @@ static int set_limit(const struct bandwidth *bandwidth, uint32_t ifindex,
 	struct shaper_config held = config_in_force(bandwidth, ifindex, direction);
 	uint64_t bytes_per_second = rate / 8;
 	uint64_t packets = bytes_per_second * QUEUE_MS / 1000 / host_pod_mtu(agent->host);
-	uint32_t burst = burst_bytes(agent->host, bytes_per_second);
+	uint32_t burst = burst_bytes(bandwidth, ifindex, bytes_per_second);
 	uint32_t fewest = direction == SHAPER_EGRESS ? EGRESS_PACKETS_MIN : INGRESS_PACKETS_MIN;
 	uint32_t key = shaper_key(ifindex, direction);
 	struct shaper_value value = {};

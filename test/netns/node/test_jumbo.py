@@ -253,3 +253,16 @@ def test_a_link_that_stops_being_an_uplink_gets_its_mtu_back(make_lab, ignored):
     lab.restart_agent("node1", {**JUMBO, "uplinks": "eth0", **ignored})
     wait_for(lambda: size_and_alias(lab, "node1", "eth1") == (1500, None), "the former MTU", 60)
     assert size_and_alias(lab, "node1", "eth0") == RAISED
+
+
+@slow
+def test_a_bandwidth_limit_passes_the_packets_of_a_pod_from_before_they_were_turned_off(make_lab):
+    lab = start(make_lab, **JUMBO)
+    limit = {"kubernetes.io/egress-bandwidth": "1M"}
+    client = lab.add_pod("net/client", "node1", annotations=limit)
+    server = lab.add_pod("net/server", "node1")
+    serve(lab, server, PORT)
+    lab.restart_agent("node1", {"mtu": 0})
+    assert mtu(lab, lab.add_pod("net/later", "node1")) == 1450
+    assert packet_size(lab, client, server.address(4)) == 3850
+    transfer(lab, client, server.address(4), PORT, 20000)
