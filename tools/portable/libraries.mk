@@ -8,8 +8,8 @@ on_windows = $(if $(filter windows,$(SYSTEM)),$(1),$(2))
 
 CURL := $(filter-out %/macos.c %/dllmain.c, \
 	$(wildcard $(call in,curl/lib,* curlx/* vauth/* vquic/vquic vtls/*)))
-EVENT := buffer bufferevent bufferevent_ratelim bufferevent_sock event evmap evutil evutil_rand \
-	evutil_time http listener log signal strlcpy \
+EVENT := buffer bufferevent bufferevent_filter bufferevent_pair bufferevent_ratelim bufferevent_sock \
+	event evmap evutil evutil_rand evutil_time http listener log signal strlcpy \
 	$(call on_windows,buffer_iocp bufferevent_async event_iocp evthread evthread_win32 win32select,poll)
 FILES := $(call in,libevent,$(EVENT)) $(call in,cjson,cJSON) \
 	$(wildcard $(call in,mbedtls/library,*) $(call in,libyaml/src,*) $(call in,zlib,*))
