@@ -35,6 +35,8 @@ struct wireguard_peer {
 	/* These are only read. */
 	int64_t handshake_s; /* Unix time of the latest; 0 if there has been none */
 	uint64_t received_bytes;
+
+	uint64_t remove_at_ms; /* the caller's own note; 0 when read */
 };
 
 ARRAY(wireguard_peers, struct wireguard_peer);

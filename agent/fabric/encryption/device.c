@@ -10,6 +10,9 @@
 #include "agent/host/host.h"
 #include "lib/base/text.h"
 
+/* Removing a peer discards the packets that are still queued for it, or on their way from it. */
+#define DRAIN_MS 1000
+
 /* The link's alias is a stored format, from which a new agent learns the key's age. */
 #define ALIAS_PREFIX "weft key, format 1, made at "
 
@@ -34,6 +37,14 @@ static void set_ifindex(const struct device_context *context, struct device *dev
 
 static void replace_state(struct device *device, const struct wireguard_device *state)
 {
+	for (size_t i = 0; i < device->state.peers.count; i++) {
+		const struct wireguard_peer *old = &device->state.peers.items[i];
+		struct wireguard_peer *same =
+			old->remove_at_ms ? peer_find(&state->peers, &old->key) : NULL;
+
+		if (same)
+			same->remove_at_ms = old->remove_at_ms;
+	}
 	free(device->state.peers.items);
 	device->state = *state;
 }
@@ -230,10 +241,17 @@ int device_prune_peers(struct device_context *context, struct device *device,
 		       const struct wireguard_peers *wanted, uint64_t deadline_ns)
 {
 	struct wireguard_peers *held = &device->state.peers;
+	uint64_t now_ms = monotonic_ms();
 	int result = RECONCILE_DONE;
 
 	for (size_t i = held->count; !result && i--;) {
+		uint64_t *remove_at_ms = &held->items[i].remove_at_ms;
+
 		if (peer_find(wanted, &held->items[i].key))
+			*remove_at_ms = 0;
+		else if (!*remove_at_ms)
+			*remove_at_ms = now_ms + DRAIN_MS;
+		if (!*remove_at_ms || now_ms < *remove_at_ms)
 			continue;
 		result = wireguard_remove_peer(&context->socket, device->ifindex,
 					       &held->items[i].key);

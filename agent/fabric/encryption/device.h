@@ -36,7 +36,10 @@ int device_new_key(struct device *device, int64_t now_s);
  */
 int device_check(struct device_context *context, struct device *device);
 
-/* Together these make its peers those of a list in order of key. They return as a step does. */
+/*
+ * Together these make its peers those of a list in order of key. They return as a step does. A peer
+ * is pruned only by a call that comes a second after the first one that found it unwanted.
+ */
 typedef int device_peers_fn(struct device_context *context, struct device *device,
 			    const struct wireguard_peers *wanted, uint64_t deadline_ns);
 device_peers_fn device_put_peers, device_prune_peers;

@@ -146,6 +146,12 @@ static bool awaits_handshakes(const struct encryption *encryption)
 	return rotation_is_under_way(encryption);
 }
 
+static bool has_draining_peers(const struct encryption *encryption)
+{
+	return encryption->devices[0].state.peers.count > encryption->peers.count ||
+	       encryption->devices[1].state.peers.count > encryption->peers.count;
+}
+
 static void poll_again(struct encryption *encryption)
 {
 	encryption->poll_ms = MIN(MAX(encryption->poll_ms * 3 / 2, POLL_MIN_MS), POLL_MAX_MS);
@@ -168,7 +174,8 @@ static int end_pass(struct encryption *encryption)
 		encryption->poll_ms = 0;
 		return result < 0 ? result : RECONCILE_MORE;
 	}
-	if (!encryption->published || awaits_handshakes(encryption))
+	if (!encryption->published || awaits_handshakes(encryption) ||
+	    has_draining_peers(encryption))
 		poll_again(encryption);
 	else
 		timer_arm(encryption->timer,

@@ -339,12 +339,28 @@ static void a_padded_packet_fits_the_uplink(void **state)
 	}
 }
 
+/* The context has no socket, so this would crash if it tried to remove the peer. */
+static void an_unwanted_peer_stays_until_its_packets_have_drained(void **state)
+{
+	struct wireguard_peer peer = {};
+	struct device device = { .state.peers = { &peer, 1 } };
+	struct device_context context = {};
+
+	assert_int_equal(
+		device_prune_peers(&context, &device, &(struct wireguard_peers){}, UINT64_MAX), 0);
+	assert_int_equal(device.state.peers.count, 1);
+	assert_true(peer.remove_at_ms > monotonic_ms());
+	assert_int_equal(device_prune_peers(&context, &device, &device.state.peers, UINT64_MAX), 0);
+	assert_int_equal(peer.remove_at_ms, 0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(each_address_gets_the_right_path),
 		cmocka_unit_test(following_each_change_equals_planning_afresh),
 		cmocka_unit_test(keys_are_read_and_written_as_wg_does),
+		cmocka_unit_test(an_unwanted_peer_stays_until_its_packets_have_drained),
 		cmocka_unit_test(a_padded_packet_fits_the_uplink),
 	};
 
