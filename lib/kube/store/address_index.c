@@ -134,6 +134,9 @@ static bool has_better_claim(const struct kube_object *a, const struct kube_obje
 
 	if (a->deleting != b->deleting)
 		return b->deleting;
+	/* A replacement that loses the API server must not lose its address to a dead Node too. */
+	if (one && one->unreachable && other->unreachable && a->created_s != b->created_s)
+		return a->created_s > b->created_s;
 	if (one && node_rank(one, addr) != node_rank(other, addr))
 		return node_rank(one, addr) < node_rank(other, addr);
 	if (a->created_s != b->created_s)

@@ -100,7 +100,7 @@ const struct kube_pod *store_other_pod_by_addr(const struct store *store,
 const struct kube_pod *store_pod_showing(const struct store *store, const struct ip_addr *addr);
 /*
  * One that is not being deleted, then one that is reachable, then one whose first InternalIP it is,
- * then the one that had it first, then the oldest.
+ * then the one that had it first, then the oldest. Of unreachable ones, the youngest.
  */
 const struct kube_node *store_node_by_addr(const struct store *store, const struct ip_addr *addr);
 /* By ClusterIP. */

@@ -160,6 +160,8 @@ static void a_node_keeps_its_address_until_it_falls_silent(void **state)
 	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "owner");
 	load(NODE_WITH_ADDRESSES, "owner", 5, "{key: node.kubernetes.io/unreachable}", "");
 	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "successor");
+	load(NODE_WITH_ADDRESSES, "successor", 9, "{key: node.kubernetes.io/unreachable}", "");
+	assert_string_equal(store_node_by_addr(store, &addr)->meta.name, "successor");
 }
 
 static void an_address_belongs_to_the_pod_that_holds_it_now(void **state)
