@@ -115,12 +115,13 @@ static void policy_changed(struct policies *policies, const struct kube_policy *
 		const char *namespace = policy->meta.namespace;
 		struct ip_owner owner;
 
-		if (member->dirty || (namespace[0] && namespace != member->sandbox.namespace))
+		if ((policies->has_snapshot ? member->edited_late : member->dirty) ||
+		    (namespace[0] && namespace != member->sandbox.namespace))
 			continue;
 		owner = member_owner(policies, member);
 		if (policy_applies(policy, &owner, INGRESS) ||
 		    policy_applies(policy, &owner, EGRESS))
-			member_mark(policies, member);
+			member_edited(policies, member);
 	}
 }
 

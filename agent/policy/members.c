@@ -5,7 +5,8 @@
  * made. So any number of edits costs one more update, and no stream of edits can starve a pod.
  *
  * binding.c can order the two ends of a connection only if their plans are for one version of the
- * store. So while any plan is outdated, no pod that could open something gets a newer one.
+ * store. So while any plan is outdated, no pod that could open something gets a newer one. And
+ * planning that takes several slices reads a snapshot of the policies, which no edit can disturb.
  */
 #include "agent/policy/state.h"
 #include "lib/base/intern.h"
@@ -59,10 +60,14 @@ struct installed_set *member_wants(struct policies *policies, const struct polic
 				   enum direction direction)
 {
 	struct ip_owner owner = member_owner(policies, member);
+	struct policy_settings settings = policies->settings;
 
 	if (member->set[direction] && member_lost_labels(policies, member))
 		return member->set[direction];
-	return set_for(policies, &owner, direction);
+	/* A new pod must not miss a policy that was made before it. */
+	if (policies->has_snapshot && !member->candidate_until)
+		settings.snapshot = &policies->snapshot;
+	return set_for(policies, &settings, &owner, direction);
 }
 
 static void set_leaving(struct policies *policies, struct policy_member *member,
@@ -101,15 +106,48 @@ static void drop_plan(struct policies *policies, struct policy_member *member)
 	update_leaving(policies, member);
 }
 
-void member_mark(struct policies *policies, struct policy_member *member)
+static void snapshot_take(struct policies *policies)
+{
+	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+		if (!(KUBE_BIT(kind) & KUBE_POLICY_KINDS))
+			continue;
+		for (const struct kube_object *object = store_first(policies->store, kind); object;
+		     object = store_next(object))
+			must_push(&policies->snapshot, kube_as_policy(kube_object_ref(object)));
+	}
+	policies->has_snapshot = true;
+}
+
+void snapshot_drop(struct policies *policies)
+{
+	if (!policies->has_snapshot)
+		return;
+	while (policies->snapshot.count)
+		kube_object_unref(&policies->snapshot.items[--policies->snapshot.count]->meta);
+	free(take(policies->snapshot.items));
+	for (struct policy_member *member = policies->members; member; member = member->next)
+		member->edited_late = false;
+	policies->has_snapshot = false;
+}
+
+void member_edited(struct policies *policies, struct policy_member *member)
 {
 	member->dirty = true;
+	member->edited_late = policies->has_snapshot && !member->candidate_until;
 	update_leaving(policies, member);
+}
+
+/* The snapshot has only policies, so it cannot hide any other change. */
+void member_mark(struct policies *policies, struct policy_member *member)
+{
+	if (!member->candidate_until)
+		snapshot_drop(policies);
+	member_edited(policies, member);
 }
 
 void member_replan(struct policies *policies, struct policy_member *member)
 {
-	member->dirty = true;
+	member_mark(policies, member);
 	member->settled = false;
 	drop_plan(policies, member);
 }
@@ -204,7 +242,7 @@ static void member_plan(struct policies *policies, struct policy_member *member)
 		set_assign(policies, &member->plan.set[direction], set);
 	}
 	member->has_plan = true;
-	member->dirty = false;
+	member->dirty = member->edited_late;
 	update_leaving(policies, member);
 }
 
@@ -260,19 +298,26 @@ static int plan_from(struct policies *policies, struct policy_member *member, ui
 
 int members_plan(struct policies *policies, uint64_t deadline_ns)
 {
-	if (!policies->planning) {
+	bool is_first_slice = !policies->planning, had_snapshot = policies->has_snapshot;
+
+	if (is_first_slice) {
 		if (any_member(policies, member_lost_plan))
 			drop_outdated_plans(policies);
 		policies->plans_wait = any_member(policies, has_outdated_plan);
 	}
 	policies->planning =
 		plan_from(policies, policies->next_to_plan ?: policies->members, deadline_ns);
-	if (policies->planning)
+	if (policies->planning) {
+		if (is_first_slice && !policies->plans_wait)
+			snapshot_take(policies);
 		return RECONCILE_MORE;
-	if (policies->plans_wait || !any_member(policies, is_outdated))
+	}
+	snapshot_drop(policies);
+	if (had_snapshot || policies->plans_wait || !any_member(policies, is_outdated))
 		return RECONCILE_DONE;
 
-	/* An edit came between two slices. Its pods are planned in one, so that no other can. */
+	/* Something else changed between two slices. The pods that are behind are planned in one.
+	 */
 	drop_outdated_plans(policies);
 	return plan_from(policies, policies->members, NO_DEADLINE);
 }

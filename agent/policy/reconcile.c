@@ -296,6 +296,7 @@ void policies_free(struct policies *policies)
 	store_unsubscribe(policies->store, policies);
 	while (policies->members)
 		member_free(policies, policies->members);
+	snapshot_drop(policies);
 	peers_clear(policies);
 	/* From the end, since a bridge comes after the sets that it refers to. */
 	while (policies->sets)

@@ -46,12 +46,11 @@ static struct installed_set *set_find(const struct policies *policies, const str
 	return set;
 }
 
-struct installed_set *set_for(struct policies *policies, const struct ip_owner *subject,
-			      enum direction direction)
+struct installed_set *set_for(struct policies *policies, const struct policy_settings *settings,
+			      const struct ip_owner *subject, enum direction direction)
 {
 	struct hash_index *selectors = &policies->classifier.selectors;
-	struct rule_set rules =
-		rule_set_select(policies->store, &policies->settings, subject, direction);
+	struct rule_set rules = rule_set_select(policies->store, settings, subject, direction);
 	struct installed_set *set = rules.policies.count ? set_find(policies, &rules) : NULL;
 	struct set_names names;
 	uint64_t digest;

@@ -122,6 +122,7 @@ struct policy_member {
 	struct failure failure;				/* why its binding is out of date */
 	unsigned int waiting; /* a bit for each direction that waits for other nodes' pods */
 	bool dirty;	      /* it needs a new plan, once any present one is done */
+	bool edited_late;     /* a policy of its has changed since the snapshot was taken */
 	bool has_references;  /* its rules depend on objects of RESOLVED_KINDS */
 	bool settled;	      /* a plan has been carried out for its present labels */
 
@@ -184,6 +185,8 @@ struct policies {
 
 	bool planning;	 /* the plan phase was interrupted */
 	bool plans_wait; /* in this round, for outdated ones to be carried out */
+	bool has_snapshot;
+	struct policy_snapshot snapshot; /* as at the start of that phase, with references */
 
 	struct classifier classifier;
 	struct decisions decisions;
@@ -267,8 +270,8 @@ int block_write(struct policies *policies, const struct installed_set *set,
 /* ---- sets.c ---- */
 
 /* Finds or makes the set that a pod needs, with no new user. NULL if no policy applies. */
-struct installed_set *set_for(struct policies *policies, const struct ip_owner *subject,
-			      enum direction direction);
+struct installed_set *set_for(struct policies *policies, const struct policy_settings *settings,
+			      const struct ip_owner *subject, enum direction direction);
 struct installed_set *set_inherit(struct policies *policies, uint32_t id);
 struct installed_set *set_by_id(const struct policies *policies, uint32_t id);
 struct installed_set *set_bridge(struct policies *policies, struct installed_set *from,
@@ -316,6 +319,12 @@ struct installed_set *member_wants(struct policies *policies, const struct polic
 /* Asks for a new plan after the present one. member_replan() drops the present one. */
 void member_mark(struct policies *policies, struct policy_member *member);
 void member_replan(struct policies *policies, struct policy_member *member);
+
+/* The same as member_mark(), for when nothing but a policy has changed. */
+void member_edited(struct policies *policies, struct policy_member *member);
+
+/* Plans are made from the store again. */
+void snapshot_drop(struct policies *policies);
 
 /* Asks for a new plan for each member that is bound to the set, or is going to be. */
 void members_evict(struct policies *policies, const struct installed_set *set);

@@ -234,22 +234,28 @@ bool policy_is_dry_run(const struct policy_settings *settings, const struct kube
 	       object_asks_audit(&policy->meta);
 }
 
-static void add_policies(const struct store *store, const struct ip_owner *subject,
-			 enum direction direction, struct applied_policies *out)
+static void add_specs(const struct kube_policy *policy, const struct ip_owner *subject,
+		      enum direction direction, struct applied_policies *out)
 {
-	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++) {
+	for (size_t i = 0; i < policy->spec_count; i++) {
+		if (spec_applies(policy, i, subject, direction))
+			must_push(out, apply(policy, i, direction));
+	}
+}
+
+static void add_policies(const struct store *store, const struct policy_snapshot *snapshot,
+			 const struct ip_owner *subject, enum direction direction,
+			 struct applied_policies *out)
+{
+	for (size_t i = 0; snapshot && i < snapshot->count; i++)
+		add_specs(snapshot->items[i], subject, direction, out);
+	for (enum kube_kind kind = 0; !snapshot && kind < KUBE_KIND_COUNT; kind++) {
 		if (!(KUBE_BIT(kind) & KUBE_POLICY_KINDS))
 			continue;
 		for (const struct kube_object *object =
 			     store_first_in(store, kind, subject->namespace);
-		     object; object = store_next_in(object)) {
-			const struct kube_policy *policy = kube_as_policy(object);
-
-			for (size_t i = 0; i < policy->spec_count; i++) {
-				if (spec_applies(policy, i, subject, direction))
-					must_push(out, apply(policy, i, direction));
-			}
-		}
+		     object; object = store_next_in(object))
+			add_specs(kube_as_policy(object), subject, direction, out);
 	}
 }
 
@@ -309,7 +315,7 @@ enum enforcement policies_select(const struct store *store, const struct policy_
 	const struct kube_namespace *namespace = subject->namespace_object;
 	enum enforcement enforcement = ENFORCED;
 
-	add_policies(store, subject, direction, out);
+	add_policies(store, settings->snapshot, subject, direction, out);
 	if (settings->audit_all ||
 	    (settings->audit_annotations && namespace && object_asks_audit(&namespace->meta)))
 		enforcement = AUDITED;

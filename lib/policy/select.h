@@ -13,6 +13,8 @@ enum direction {
 };
 
 /* The operator's choices. The lists belong to the caller. */
+ARRAY(policy_snapshot, const struct kube_policy *);
+
 struct policy_settings {
 	bool audit_annotations;
 	bool audit_all;
@@ -31,6 +33,9 @@ struct policy_settings {
 	size_t host_addr_count;
 
 	uint64_t name_salt; /* as in struct name_settings */
+
+	/* If it is set, these policies apply in place of the store's. */
+	const struct policy_snapshot *snapshot;
 };
 
 /* The pod or node that has an IP address; all zeroes for neither. The pointers are the store's. */

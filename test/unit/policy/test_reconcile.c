@@ -332,6 +332,32 @@ static void labels_that_changed_without_an_agent_close_before_they_open(void **s
 	}
 }
 
+static void an_edit_during_planning_leaves_it_in_slices(void **state)
+{
+	struct rig *rig = *state;
+	char name[8], text[64], spec[96];
+
+	for (int slot = 1; slot < RIG_PODS; slot++) {
+		snprintf(name, sizeof(name), "p%d", slot);
+		snprintf(text, sizeof(text), "labels: {own: %s}", name);
+		put_pod(rig, name, text, "");
+		snprintf(text, sizeof(text), "name: %s", name);
+		snprintf(spec, sizeof(spec), "podSelector: {matchLabels: {own: %s}}", name);
+		put_policy(rig, text, spec);
+		join(rig, slot, name, NULL);
+	}
+	rig->paused = true;
+	put_policy(rig, "name: all", "ingress: [{ports: [{port: 80}]}]");
+	rig_step(rig);
+	put_policy(rig, "name: all", "ingress: [{ports: [{port: 81}]}]");
+	for (size_t sets = stats_of(rig).sets; rig_step(rig); sets = stats_of(rig).sets)
+		assert_in_range(stats_of(rig).sets, 0, sets + 1);
+	for (int slot = 0; slot < RIG_PODS; slot++)
+		assert_int_equal(DECISION_VERDICT(rig_decide(rig, rig_set(rig, slot, INGRESS),
+							     CLASS_ANY, IPPROTO_TCP, 81)),
+				 VERDICT_ALLOW);
+}
+
 static void an_unknown_pod_matches_what_denies_and_nothing_that_allows(void **state)
 {
 	struct rig *rig = *state;
@@ -1016,6 +1042,7 @@ int main(void)
 		TEST(a_sandbox_that_outlives_its_namespace_keeps_its_sets),
 		TEST(relabelling_a_namespace_never_passes_what_both_labels_deny),
 		TEST(labels_that_changed_without_an_agent_close_before_they_open),
+		TEST(an_edit_during_planning_leaves_it_in_slices),
 		TEST(an_unknown_pod_matches_what_denies_and_nothing_that_allows),
 		TEST(a_block_of_one_family_never_matches_the_other),
 		TEST(a_dry_run_changes_no_outcome),
