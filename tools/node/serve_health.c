@@ -9,17 +9,15 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "lib/base/text.h"
 #include "lib/base/timer.h"
-#include "lib/kube/client/client.h"
-#include "lib/kube/decode/decode.h"
-#include "lib/kube/watch/path.h"
+#include "lib/kube/watch/watch.h"
 #include "lib/linux/health_record.h"
 #include "tools/cli/core/cli.h"
 #include "tools/node/files.h"
 
 #define REFRESH_MS 250
-#define NODE_POLL_MS 5000
+#define AGENT_POLL_MS 5000
+#define API_SILENCE_MS 90000
 #define LINGER_MAX_S 3600
 #define ADDRESS_SIZE 64
 
@@ -38,9 +36,13 @@ struct server {
 	struct stat file; /* that the record was read from; zeroes if there is none */
 	struct health_record record;
 	ARRAY(, struct port *) ports;
-	struct kube_client *client; /* only while there is no agent */
 	uint64_t next_poll_ms;
 	int result;
+
+	/* Only while there is no agent. The watch borrows the Node's name from the record. */
+	struct kube_client *client;
+	struct store *store;
+	struct watch watch;
 };
 
 /* A pod's link goes with its sandbox, which the runtime removes without an agent too. */
@@ -109,6 +111,14 @@ static void close_unwanted(struct server *server)
 }
 
 /* Only the ports that the agent had are taken, so those of kube-proxy are left to it. */
+static void forget_node(struct server *server)
+{
+	watch_stop(&server->watch);
+	server->watch = (struct watch){};
+	store_free(take(server->store));
+	kube_client_close(take(server->client));
+}
+
 static void read_record(struct server *server, const char *path)
 {
 	struct health_record *record = &server->record;
@@ -128,51 +138,45 @@ static void read_record(struct server *server, const char *path)
 	close_unwanted(server);
 }
 
-static void on_node(void *context, const struct fetch_result *result)
+static void ignore_failure(void *context)
 {
-	AUTO(cJSON_Delete) cJSON *json = NULL;
-	const struct kube_object *node;
-	struct server *server = context;
-	struct parse_error error;
-
-	if (kube_errno(result) || json_parse(&json, result->body, result->body_size, NULL) ||
-	    kube_decode(&node, KUBE_NODE, json, DECODE_API, &error))
-		return;
-	server->record.node_leaving = kube_node_is_leaving(kube_as_node(node));
-	kube_object_unref(node);
 }
 
-/* A load balancer must hear that a Node is being deleted, even if its agent cannot say so. */
-static void poll_node(struct server *server)
+/*
+ * A load balancer must hear that a Node is being deleted, even if its agent cannot say so. Every
+ * agent may be down because the API server is overloaded, so this watches and does not poll.
+ */
+static void follow_node(struct server *server)
 {
 	const cJSON *record = server->record.json;
 	const struct kube_options options = { .kubeconfig = json_string(record, "kubeconfig", NULL),
 					      .server = json_string(record, "apiServer", NULL),
 					      .no_exec = true };
-	struct kube_request request = { .timeout_ms = NODE_POLL_MS,
-					.on_done = on_node,
-					.context = server };
 	const char *name = json_string(record, "node", NULL);
-	AUTO(free) char *path = NULL;
-	AUTO(free) char *cached = NULL;
 	struct parse_error error;
 
 	if (!name || !server->record.address[0] || agent_is_listening(server->run_dir)) {
-		kube_client_close(take(server->client));
+		forget_node(server);
 		return;
 	}
-	if (!server->client && kube_client_open(&server->client, server->base, &options, &error))
+	if (server->client || kube_client_open(&server->client, server->base, &options, &error))
 		return;
-	path = kube_path(KUBE_NODE, NULL, name);
-	request.path = cached = path ? text_printf("%s?resourceVersion=0", path) : NULL;
-	if (cached)
-		(void)kube_start(server->client, &request, NULL, &error);
+	server->watch.node = name;
+	if (store_new(&server->store) ||
+	    watch_start(&server->watch, KUBE_NODE,
+			&(struct watch_options){ .base = server->base,
+						 .client = server->client,
+						 .store = server->store,
+						 .silence_ms = API_SILENCE_MS,
+						 .on_failure = ignore_failure }))
+		forget_node(server);
 }
 
 static void refresh(evutil_socket_t fd, short what, void *context)
 {
 	struct server *server = context;
 	const char *path = path_join(server->run_dir, HEALTH_RECORD_NAME);
+	const struct kube_node *node;
 	struct stat file = {};
 
 	if (stat(path, &file) && folder_is_removed(server->run_dir)) {
@@ -182,12 +186,16 @@ static void refresh(evutil_socket_t fd, short what, void *context)
 	if (file.st_ino != server->file.st_ino || file.st_mtime != server->file.st_mtime ||
 	    file.st_mtim.tv_nsec != server->file.st_mtim.tv_nsec) {
 		server->file = file;
+		forget_node(server);
 		read_record(server, path);
 	}
 	if (monotonic_ms() >= server->next_poll_ms) {
-		server->next_poll_ms = monotonic_ms() + NODE_POLL_MS;
-		poll_node(server);
+		server->next_poll_ms = monotonic_ms() + AGENT_POLL_MS;
+		follow_node(server);
 	}
+	node = server->store ? store_node(server->store, server->watch.node) : NULL;
+	if (node)
+		server->record.node_leaving = kube_node_is_leaving(node);
 	for (size_t i = 0; i < server->ports.count; i++) {
 		struct port *port = server->ports.items[i];
 
@@ -220,7 +228,7 @@ static int serve(struct server *server)
 		server->result = fail(CLI_FAILED, "out of memory");
 	}
 	close_unwanted(server);
-	kube_client_close(server->client);
+	forget_node(server);
 	free(server->ports.items);
 	health_record_clear(&server->record);
 	timer_free(timer);

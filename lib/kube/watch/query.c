@@ -79,12 +79,13 @@ char *query_make(const struct watch *watch)
 	AUTO(free) char *labels = text_url_encode(kube_watched_labels(kind));
 	AUTO(free) char *node = text_url_encode(watch->node ?: "");
 	AUTO(free) char *position = make_position(watch);
+	const char *by_node = kind == KUBE_NODE ? "&fieldSelector=metadata.name%3D"
+						: "&fieldSelector=spec.nodeName%3D";
 
 	if (!collection || !fields || !labels || !node || !position)
 		return NULL;
 	return text_printf("%s?%s%s%s%s%s%s%s", collection, position,
-			   *labels ? "&labelSelector=" : "", labels,
-			   *node ? "&fieldSelector=spec.nodeName%3D" : "", node,
+			   *labels ? "&labelSelector=" : "", labels, *node ? by_node : "", node,
 			   *fields ? "&fields=" : "", fields);
 }
 

@@ -41,7 +41,7 @@ struct watch {
 	bool absent;		    /* the server does not have the CRD */
 	struct parse_error failure; /* "" while all is well */
 
-	const char *node; /* whose pods alone are asked for, or NULL */
+	const char *node; /* whose pods, or whose Node, alone are asked for; or NULL */
 	struct event *timer;
 	struct event *burst_over; /* pending while chunks keep coming */
 	uint64_t flushed_ms;

@@ -440,3 +440,14 @@ def test_a_node_without_an_agent_still_says_that_it_is_being_deleted(lab):
     taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
     lab.patch("Node", "node1", {"spec": {"taints": [taint]}})
     wait_for(lambda: answers(lab, "node1", [10256]) == {10256: 503}, "the taint to be seen", 60)
+
+    def node_gets():
+        lines = lab.kubectl("get", "--raw", "/metrics").splitlines()
+        words = "apiserver_request_total{", 'resource="nodes"', 'verb="GET"'
+        return [line for line in lines if all(word in line for word in words)]
+
+    lab.kubectl("get", "node", "node1")
+    before = node_gets()
+    lab.patch("Node", "node1", {"spec": {"taints": None}})
+    wait_for(lambda: answers(lab, "node1", [10256]) == {10256: 200}, "the taint to go", 60)
+    assert before and node_gets() == before, "it polls"
