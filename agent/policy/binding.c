@@ -61,6 +61,23 @@ static bool is_entangled(const struct census *census, const struct policy_member
 	       (may_open(member, EGRESS) && census->closing[INGRESS] > may_close(member, INGRESS));
 }
 
+/* Plans made after it asked are not waited for twice, so no stream of edits keeps a pod out. */
+bool candidate_is_entangled(const struct policies *policies, const struct policy_member *candidate)
+{
+	for (const struct policy_member *member = policies->members; member;
+	     member = member->next) {
+		if (member->candidate_until || member->pass > candidate->pass)
+			continue;
+		for (int direction = 0; direction < DIRECTION_COUNT; direction++) {
+			if (policies->edited & 1u << !direction &&
+			    (may_close(member, direction) ||
+			     (member->dirty && policies->edited & 1u << direction)))
+				return true;
+		}
+	}
+	return false;
+}
+
 /* A direction whose new set has failed keeps its old one. */
 static bool plan_is_ready(struct policies *policies, struct policy_member *member)
 {

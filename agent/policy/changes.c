@@ -110,6 +110,12 @@ static void node_changed(struct policies *policies, const struct kube_node *old,
 /* Marks the members that one version of a policy applies to. Accepts NULL. */
 static void policy_changed(struct policies *policies, const struct kube_policy *policy)
 {
+	for (size_t i = 0; policy && i < policy->spec_count; i++) {
+		const struct kube_policy_spec *spec = &policy->specs[i];
+
+		policies->edited |= (spec->isolates_ingress || spec->ingress.count) << INGRESS |
+				    (spec->isolates_egress || spec->egress.count) << EGRESS;
+	}
 	for (struct policy_member *member = policies->members; policy && member;
 	     member = member->next) {
 		const char *namespace = policy->meta.namespace;

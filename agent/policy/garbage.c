@@ -70,7 +70,7 @@ void failures_retry(struct policies *policies)
 {
 	for (struct policy_member *member = policies->members; member; member = member->next) {
 		if (member->failure.error && !member->has_plan)
-			member_mark(policies, member);
+			member_edited(policies, member);
 	}
 	policies->retry_due = true;
 }

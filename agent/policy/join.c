@@ -91,6 +91,8 @@ static int prepare(struct policies *policies, const struct policy_sandbox *sandb
 	if (!candidate->settled || (candidate->failure.error && (policies->garbage.table_refused ||
 								 !policies_are_applied(policies))))
 		return try_again(error, "the pod's network policy is still being written");
+	if (candidate_is_entangled(policies, candidate))
+		return try_again(error, "the node's other pods are still changing their rules");
 	*out = candidate;
 	return 0;
 }

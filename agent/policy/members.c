@@ -140,8 +140,10 @@ void member_edited(struct policies *policies, struct policy_member *member)
 /* The snapshot has only policies, so it cannot hide any other change. */
 void member_mark(struct policies *policies, struct policy_member *member)
 {
-	if (!member->candidate_until)
+	if (!member->candidate_until) {
 		snapshot_drop(policies);
+		policies->edited = 1u << INGRESS | 1u << EGRESS;
+	}
 	member_edited(policies, member);
 }
 
@@ -192,6 +194,7 @@ struct policy_member *member_new(struct policies *policies, const struct policy_
 	member->sandbox.name = must(intern(sandbox->name ?: ""));
 	member->sandbox.uid = must(intern(sandbox->uid ?: ""));
 	member->dirty = true;
+	member->pass = policies->passes;
 	member_refresh(policies, member);
 	DL_APPEND(policies->members, member);
 	return member;
@@ -241,6 +244,7 @@ static void member_plan(struct policies *policies, struct policy_member *member)
 		}
 		set_assign(policies, &member->plan.set[direction], set);
 	}
+	member->plan.pass = policies->passes;
 	member->has_plan = true;
 	member->dirty = member->edited_late;
 	update_leaving(policies, member);
@@ -301,6 +305,7 @@ int members_plan(struct policies *policies, uint64_t deadline_ns)
 	bool is_first_slice = !policies->planning, had_snapshot = policies->has_snapshot;
 
 	if (is_first_slice) {
+		policies->passes++;
 		if (any_member(policies, member_lost_plan))
 			drop_outdated_plans(policies);
 		policies->plans_wait = any_member(policies, has_outdated_plan);
@@ -370,6 +375,8 @@ void member_bind(struct policies *policies, struct policy_member *member)
 	}
 	member->failure = error ? (struct failure){ error, TABLE_ENDPOINTS } : member->plan.failure;
 	member->waiting = member->plan.waiting;
+	if (!member->candidate_until)
+		member->pass = member->plan.pass;
 	member->settled = true;
 	drop_plan(policies, member);
 }

@@ -79,6 +79,8 @@ static int bind_members(struct policies *policies, uint64_t deadline_ns)
 			takeover_guard_inherited(policies);
 	}
 	policies->in_force |= all_settled;
+	if (members_are_settled(policies))
+		policies->edited = 0;
 	return RECONCILE_DONE;
 }
 

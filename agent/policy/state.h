@@ -126,8 +126,11 @@ struct policy_member {
 	bool has_references;  /* its rules depend on objects of RESOLVED_KINDS */
 	bool settled;	      /* a plan has been carried out for its present labels */
 
+	uint64_t pass; /* of planning: the latest carried out, or begun when it asked to join */
+
 	bool has_plan;
 	struct {
+		uint64_t pass;
 		struct installed_set *set[DIRECTION_COUNT];
 		struct failure failure;
 		struct installed_set *bridge;
@@ -183,8 +186,10 @@ struct policies {
 	uint64_t join_ns; /* spent on behalf of joining pods since the last step */
 	bool joining;	  /* the phases are running on their behalf */
 
-	bool planning;	 /* the plan phase was interrupted */
-	bool plans_wait; /* in this round, for outdated ones to be carried out */
+	bool planning;	     /* the plan phase was interrupted */
+	bool plans_wait;     /* in this round, for outdated ones to be carried out */
+	uint64_t passes;     /* of that phase */
+	unsigned int edited; /* a bit for each direction, since every member was last settled */
 	bool has_snapshot;
 	struct policy_snapshot snapshot; /* as at the start of that phase, with references */
 
@@ -320,7 +325,7 @@ struct installed_set *member_wants(struct policies *policies, const struct polic
 void member_mark(struct policies *policies, struct policy_member *member);
 void member_replan(struct policies *policies, struct policy_member *member);
 
-/* The same as member_mark(), for when nothing but a policy has changed. */
+/* The same as member_mark(), for when no more than its policies have changed. */
 void member_edited(struct policies *policies, struct policy_member *member);
 
 /* Plans are made from the store again. */
@@ -347,6 +352,9 @@ void member_bind_interim(struct policies *policies, struct policy_member *member
 /* ---- binding.c ---- */
 
 int members_bind(struct policies *policies, uint64_t deadline_ns);
+
+/* Whether a running pod has yet to close a connection that the candidate's sets may open. */
+bool candidate_is_entangled(const struct policies *policies, const struct policy_member *candidate);
 
 /* ---- peers.c ---- */
 

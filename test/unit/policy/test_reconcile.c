@@ -332,6 +332,38 @@ static void labels_that_changed_without_an_agent_close_before_they_open(void **s
 	}
 }
 
+static void a_new_pod_waits_until_its_local_peers_have_closed(void **state)
+{
+	struct policy_sandbox sandbox = { .namespace = "shop",
+					  .name = "db",
+					  .addr = { rig_addr("10.244.1.2") } };
+	struct rig *rig = *state;
+	char error[POLICY_ERROR_MAX];
+	struct policy_binding binding;
+	struct policy_member *member;
+	int steps = 0;
+
+	put_pod(rig, "db", "labels: {app: db}", "");
+	put_policy(rig, "name: db", "podSelector: {matchLabels: {app: db}}, policyTypes: [Egress]");
+	rig->paused = true;
+	put_policy(
+		rig, "name: web",
+		"podSelector: {matchLabels: {app: web}}, ingress: [{ports: [{port: 81}, {port: 83}]}, {from: [{podSelector: {matchLabels: {app: client}}}]}]");
+	rig_delete(rig, KUBE_POLICY, "shop", "db");
+
+	/* A set that has had a slice gets none from a joining pod, just as a large one. */
+	for (uint32_t rules = rig_count(rig, TABLE_RULES);
+	     rig_count(rig, TABLE_RULES) == rules && rig_step(rig);)
+		continue;
+	while (policy_join(rig->policies, &sandbox, &member, &binding, error)) {
+		assert_in_range(++steps, 0, 1000);
+		rig_step(rig);
+	}
+	assert_int_equal(binding.egress_set, RULE_SET_NONE);
+	assert_in(rig, "10.244.1.2", 80, ISOLATED);
+	policy_leave(rig->policies, member);
+}
+
 static void an_edit_during_planning_leaves_it_in_slices(void **state)
 {
 	struct rig *rig = *state;
@@ -1042,6 +1074,7 @@ int main(void)
 		TEST(a_sandbox_that_outlives_its_namespace_keeps_its_sets),
 		TEST(relabelling_a_namespace_never_passes_what_both_labels_deny),
 		TEST(labels_that_changed_without_an_agent_close_before_they_open),
+		TEST(a_new_pod_waits_until_its_local_peers_have_closed),
 		TEST(an_edit_during_planning_leaves_it_in_slices),
 		TEST(an_unknown_pod_matches_what_denies_and_nothing_that_allows),
 		TEST(a_block_of_one_family_never_matches_the_other),
