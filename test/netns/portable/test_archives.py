@@ -20,7 +20,7 @@ from scapy.all import PcapReader
 
 from packaging_tools import deploy, sandbox
 from traffic import reaches, serve
-from weftlab import plan, programs
+from weftlab import plan, programs, wait_for
 from weftlab.control_plane import SERVER
 
 pytestmark = [pytest.mark.slow, pytest.mark.lab(control="kubelet", install=False)]
@@ -349,6 +349,23 @@ def test_following_prints_a_new_flow_at_once(lab, web, laptop):
     assert any(f":{port} " in line for line in follower.stdout)
     follower.send_signal(signal.SIGINT)
     assert follower.wait(60) == 0
+
+
+def test_the_live_map_is_served(lab, laptop):
+    argv = laptop.argv("ui", "--no-browser")
+    server = lab.spawn("control", "timeout", "120", *argv, env=laptop.env, stdout=subprocess.PIPE)
+    url = server.stdout.readline().strip()
+
+    def get(name):
+        return lab.run("control", "curl", "-sf", url + name).stdout
+
+    assert get("").endswith("poll();\n</script>\n")
+    wait_for(lambda: "default/web" in get("map"), "the totals")
+    query = "source=default/client&destination=default/web&port=7/TCP&verdict=FORWARDED"
+    assert json.loads(get(f"explain?{query}"))["explain"]["verdict"] == "FORWARDED"
+    assert "default/web" in get("flows?search=WEB")
+    server.send_signal(signal.SIGINT)
+    assert server.wait(60) == 0
 
 
 def test_a_command_for_one_node_prints_its_output(web, laptop):
