@@ -21,6 +21,9 @@
 #define ANNOTATION "weft.io/observe-http"
 #define KINDS (KUBE_BIT(KUBE_POD) | KUBE_BIT(KUBE_NAMESPACE))
 
+/* The supervisor kills an agent that takes five seconds to stop, and other modules close later. */
+#define DETACH_BUDGET_NS (3 * NS_PER_S)
+
 static const struct config_key keys[] = {
 	{ "flows.http.enabled", CONFIG_BOOL, "false",
 	  .help = "Record HTTP and TLS of pods that have, or whose namespace has, the annotation " ANNOTATION
@@ -246,12 +249,36 @@ static int http_open(struct agent *agent)
 	return config_bool(agent->config, "flows.http.enabled") ? open_tap(http) : 0;
 }
 
+/*
+ * The filters are of no use without this agent, which alone can read their ring, and after an
+ * uninstall no other would remove them. The flag stays, so that the next agent resumes even if it
+ * cannot reach the API server.
+ */
+static void detach_all(const struct agent *agent)
+{
+	uint64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + DETACH_BUDGET_NS;
+	const struct endpoint *each = NULL;
+
+	while ((each = endpoint_next(agent->endpoints, each))) {
+		int error = -ETIMEDOUT;
+
+		if (!(each->value.flags & ENDPOINT_OBSERVED))
+			continue;
+		if (!deadline_passed(deadline_ns))
+			error = tap_detach((int)each->value.ifindex);
+		if (error)
+			log_errno(error, "cannot stop observing %s/%s", each->pod_namespace,
+				  each->pod_name);
+	}
+}
+
 static void http_close(struct agent *agent)
 {
 	struct http_module *http = take(agent->http);
 
 	if (!http)
 		return;
+	detach_all(agent);
 	flows_collector(agent)->read_payloads = NULL;
 	endpoint_unsubscribe(agent->endpoints, &http->endpoint_observer);
 	store_unsubscribe(agent->store, http);

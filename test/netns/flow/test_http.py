@@ -442,3 +442,17 @@ def test_the_administrator_names_the_namespaces_and_the_export_has_no_secrets(la
         assert "/ok/exported..." in export.read_text() and SECRET not in export.read_text()
     finally:
         lab.restart_agent("node1")
+
+
+def test_an_agent_that_stops_takes_its_filters_away(lab, web):
+    """After an uninstall or a rollback, no agent that knows of them follows."""
+    wait_for(lambda: taps(lab, web) == 2, "the filters")
+    lab.stop_agent("node1")
+    try:
+        assert taps(lab, web) == 0
+        assert curl(lab, "shop/near", f"http://{web.address()}/ok/alone") == "fine"
+    finally:
+        lab.start_agent("node1")
+    wait_for(lambda: taps(lab, web) == 2, "the filters to return")
+    curl(lab, "shop/near", f"http://{web.address()}/ok/resumed")
+    assert exchanges(lab, "/ok/resumed") == [("GET", "/ok/resumed", 200)]
