@@ -26,6 +26,17 @@ struct segment {
 	__u8 flags;
 };
 
+/* Headers are nearly always in the packet's linear part, where reading them needs no call. */
+WEFT_INLINE int load_header(struct __sk_buff *skb, __u64 offset, void *header, const __u32 size)
+{
+	const __u8 *at = (const __u8 *)(long)skb->data + offset;
+
+	if (at + size > (const __u8 *)(long)skb->data_end)
+		return bpf_skb_load_bytes(skb, offset, header, size);
+	__builtin_memcpy(header, (const __u32 *)at, size);
+	return 0;
+}
+
 /* Fills in the addresses, and returns the TCP header's offset, or 0 for anything but TCP. */
 WEFT_INLINE __u32 parse_ip(struct __sk_buff *skb, struct tuple *tuple, __u32 *frame_size)
 {
@@ -33,8 +44,8 @@ WEFT_INLINE __u32 parse_ip(struct __sk_buff *skb, struct tuple *tuple, __u32 *fr
 	struct iphdr ip;
 
 	if (skb->protocol == bpf_htons(ETH_P_IP)) {
-		if (bpf_skb_load_bytes(skb, ETH_HLEN, &ip, sizeof(ip)) ||
-		    ip.protocol != IPPROTO_TCP || ip.frag_off & bpf_htons(IPV4_FRAGMENT_BITS))
+		if (load_header(skb, ETH_HLEN, &ip, sizeof(ip)) || ip.protocol != IPPROTO_TCP ||
+		    ip.frag_off & bpf_htons(IPV4_FRAGMENT_BITS))
 			return 0;
 		tuple->saddr = addr_from_v4(ip.saddr);
 		tuple->daddr = addr_from_v4(ip.daddr);
@@ -42,7 +53,7 @@ WEFT_INLINE __u32 parse_ip(struct __sk_buff *skb, struct tuple *tuple, __u32 *fr
 		return ETH_HLEN + ip.ihl * 4;
 	}
 	if (skb->protocol != bpf_htons(ETH_P_IPV6) ||
-	    bpf_skb_load_bytes(skb, ETH_HLEN, &ip6, sizeof(ip6)) || ip6.nexthdr != IPPROTO_TCP)
+	    load_header(skb, ETH_HLEN, &ip6, sizeof(ip6)) || ip6.nexthdr != IPPROTO_TCP)
 		return 0;
 	__builtin_memcpy(&tuple->saddr, &ip6.saddr, sizeof(tuple->saddr));
 	__builtin_memcpy(&tuple->daddr, &ip6.daddr, sizeof(tuple->daddr));
@@ -57,7 +68,7 @@ WEFT_INLINE bool parse_segment(struct __sk_buff *skb, struct segment *segment, c
 	struct tcphdr tcp;
 
 	tcp_off = parse_ip(skb, &tuple, &frame_size);
-	if (!tcp_off || bpf_skb_load_bytes(skb, tcp_off, &tcp, sizeof(tcp)))
+	if (!tcp_off || load_header(skb, tcp_off, &tcp, sizeof(tcp)))
 		return false;
 	tuple.sport = tcp.source;
 	tuple.dport = tcp.dest;
@@ -138,6 +149,7 @@ WEFT_INLINE void on_payload(struct __sk_buff *skb, struct tap_state *state,
 	state->start = state->unsent = start;
 	state->end = start + segment->size;
 	state->payload_off = segment->payload_off;
+	state->loaded = 0;
 	state->event.acked = acked < 0 ? 0 : acked;
 	state->event.time_ns = 0;
 	if ((__u64)start < stream->limit) {
@@ -152,7 +164,7 @@ WEFT_INLINE void on_payload(struct __sk_buff *skb, struct tap_state *state,
 			skip_bodies(skb, state, stream, first_word);
 		else if (stream->after_head && state->end > stream->end)
 			stream->wanted = 0;
-		weft_tap_send(skb, state->end);
+		weft_tap_send(skb, state, state->end);
 	}
 	if (state->end > stream->end)
 		stream->end = state->end;
@@ -167,7 +179,7 @@ WEFT_INLINE void on_close(struct tap_state *state, const struct tap_connection *
 	event->offset = connection->streams[TAP_CLIENT].end;
 	event->acked = connection->streams[TAP_SERVER].end;
 	if (connection->id && (event->offset || event->acked))
-		weft_tap_output(0);
+		weft_tap_output(state, 0);
 	bpf_map_delete_elem(&weft_tap_conns, &event->key);
 }
 
@@ -177,11 +189,12 @@ WEFT_INLINE void tap(struct __sk_buff *skb, const bool to_pod)
 	struct tap_stream *stream, *other;
 	struct segment segment;
 	struct tap_state *state;
+	__u32 zero = 0;
 
 	if (!parse_segment(skb, &segment, to_pod) ||
 	    (!segment.size && !(segment.flags & (TCP_SYN | TCP_FIN | TCP_RST))))
 		return;
-	state = tap_state();
+	state = bpf_map_lookup_elem(&weft_tap_state, &zero);
 	if (!state)
 		return;
 	connection = bpf_map_lookup_elem(&weft_tap_conns, &segment.key);

@@ -7,6 +7,7 @@
 
 #include "bpf/tap/ring.h"
 
+#define HEAD_MAX 4096
 #define SKIP_MIN 512 /* less is cheaper to copy than to start another record for */
 #define STEPS_MAX 128
 #define LINES_MAX 64
@@ -34,15 +35,13 @@ WEFT_INLINE bool may_be_response(__u32 word, __u64 size)
 WEFT_INLINE const __u8 *head_at(const struct tap_state *state, __u64 at)
 {
 	barrier_var(at);
-	return &state->head[at & (HEAD_MAX - 1)];
+	return &state->bytes[at & (HEAD_MAX - 1)];
 }
 
-/* Where the line after this one starts in state->head, or 0. It tests eight bytes at once. */
-SUBPROG weft_tap_next_line(__u64 at)
+/* Where the line after this one starts in state->bytes, or 0. It tests eight bytes at once. */
+SUBPROG weft_tap_next_line(const struct tap_state *state, __u64 at)
 {
-	const struct tap_state *state = tap_state();
-
-	for (int i = 0; state && i < HEAD_MAX / 8 && at < state->head_size; i++, at += 8) {
+	for (int i = 0; state && i < HEAD_MAX / 8 && at < state->loaded; i++, at += 8) {
 		__u64 word = *(const __u64 *)head_at(state, at) ^ ONES * '\n';
 		__u64 zeroes = (word - ONES) & ~word & ONES << 7;
 
@@ -52,10 +51,17 @@ SUBPROG weft_tap_next_line(__u64 at)
 	return 0;
 }
 
-/* Notes what a header line says about the body. */
-SUBPROG weft_tap_header(__u64 at)
+/* Whether this header line may say how long the body is. */
+WEFT_INLINE bool is_framing(const __u8 *line)
 {
-	struct tap_state *state = tap_state();
+	__u32 word = *(const __u32 *)line | (__u32)(ONES * ' ');
+
+	return word == WORD('c', 'o', 'n', 't') || word == WORD('t', 'r', 'a', 'n');
+}
+
+/* Notes what a header line says about the body. */
+SUBPROG weft_tap_header(struct tap_state *state, __u64 at)
+{
 	__u64 first, second, length = 0;
 	const __u8 *line;
 
@@ -77,44 +83,42 @@ SUBPROG weft_tap_header(__u64 at)
 	return 0;
 }
 
-/* Copies the packet's bytes from stream.wanted on to state->head. */
+/* Copies the packet's bytes from stream.wanted on to state->bytes. */
 WEFT_INLINE bool load_head(struct __sk_buff *skb, struct tap_state *state, const __u64 max)
 {
-	__u64 size = verifier_bound(state->end - state->stream.wanted, max);
+	__u64 from = state->stream.wanted;
 
-	state->head_size = size;
-	return !bpf_skb_load_bytes(skb, state->payload_off + (state->stream.wanted - state->start),
-				   state->head, size);
+	return load_bytes(skb, state, from, verifier_bound(state->end - from, max));
 }
 
 /* Reads a head that is whole in this packet. Returns whether there was one. */
-SUBPROG weft_tap_head(struct __sk_buff *skb)
+SUBPROG weft_tap_head(struct __sk_buff *skb, struct tap_state *state)
 {
-	struct tap_state *state = tap_state();
 	__u64 start;
 	__u32 at = 0;
 
 	if (!state || !load_head(skb, state, HEAD_MAX) ||
-	    !starts_message(*(const __u32 *)state->head, state->event.side))
+	    !starts_message(*(const __u32 *)state->bytes, state->event.side))
 		return false;
 	start = state->stream.wanted;
 	state->stream.wanted = 0;
 	for (int i = 0; i < LINES_MAX; i++) {
 		const __u8 *line;
 
-		at = weft_tap_next_line(at);
-		if (!at || at + 2 > state->head_size)
+		at = weft_tap_next_line(state, at);
+		if (!at || at + 2 > state->loaded)
 			break;
 		line = head_at(state, at);
 		if (*line != '\r') {
-			weft_tap_header(at);
+			if (is_framing(line))
+				weft_tap_header(state, at);
 			continue;
 		}
 		state->text_end = start + at + 2;
 		state->stream.after_head = state->text_end == state->end;
 
 		if (state->event.side == TAP_SERVER && !state->stream.after_head &&
-		    may_be_response(*(const __u32 *)(line + 2), state->head_size - at - 2))
+		    may_be_response(*(const __u32 *)(line + 2), state->loaded - at - 2))
 			state->stream.wanted = state->stream.chunked = 0;
 		state->stream.wanted += state->text_end;
 		return true;
@@ -125,16 +129,15 @@ SUBPROG weft_tap_head(struct __sk_buff *skb)
 }
 
 /* Reads a chunk's size, or the part of it that is in this packet. Returns false if it is none. */
-SUBPROG weft_tap_chunk(struct __sk_buff *skb)
+SUBPROG weft_tap_chunk(struct __sk_buff *skb, struct tap_state *state)
 {
-	struct tap_state *state = tap_state();
 	struct tap_stream *stream;
 
 	if (!state || !load_head(skb, state, DIGITS_MAX))
 		return false;
 	stream = &state->stream;
-	for (__u32 i = 0; i < DIGITS_MAX && i < state->head_size; i++) {
-		__u8 byte = state->head[i];
+	for (__u32 i = 0; i < DIGITS_MAX && i < state->loaded; i++) {
+		__u8 byte = state->bytes[i];
 
 		state->text_end = ++stream->wanted;
 		if (byte == '\n' && stream->has_digits) {
@@ -156,21 +159,20 @@ SUBPROG weft_tap_chunk(struct __sk_buff *skb)
 }
 
 /* Leaves out the body before stream.wanted, and reads what follows. Returns whether to go on. */
-SUBPROG weft_tap_step(struct __sk_buff *skb)
+SUBPROG weft_tap_step(struct __sk_buff *skb, struct tap_state *state)
 {
-	struct tap_state *state = tap_state();
 	__u64 body_end;
 
 	if (!state || state->stream.wanted < state->start)
 		return false;
 	body_end = min_branchless(state->stream.wanted, state->end);
 	if (body_end - state->text_end >= SKIP_MIN) {
-		weft_tap_send(skb, state->text_end);
+		weft_tap_send(skb, state, state->text_end);
 		state->unsent = body_end;
 	}
 	if (body_end == state->end)
 		return false;
-	return state->stream.chunked ? weft_tap_chunk(skb) : weft_tap_head(skb);
+	return state->stream.chunked ? weft_tap_chunk(skb, state) : weft_tap_head(skb, state);
 }
 
 /* Sends the packet as far as the last body in it. The caller sends the rest. */
@@ -192,7 +194,7 @@ WEFT_INLINE void skip_bodies(struct __sk_buff *skb, struct tap_state *state,
 
 	state->text_end = state->start;
 	state->stream.after_head = false;
-	for (int i = 0; i < STEPS_MAX && weft_tap_step(skb); i++)
+	for (int i = 0; i < STEPS_MAX && weft_tap_step(skb, state); i++)
 		;
 	stream->wanted = state->stream.wanted;
 	stream->chunk_size = state->stream.chunk_size;

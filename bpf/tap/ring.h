@@ -4,7 +4,6 @@
 #include "bpf/base/common.h"
 #include "weft/tap.h"
 
-#define HEAD_MAX 4096
 #define PIECES_MAX 64 /* of one packet, which with BIG TCP can have 512 KiB */
 
 /* The agent polls, and is woken only when the ring has filled this far. */
@@ -20,18 +19,18 @@
 #define SHARES 1024
 #define SMALL_PIECE 1024
 
-/* The current packet. Offsets are its stream's. */
+/* The current packet. Offsets are its stream's. What a small packet touches is kept together. */
 struct tap_state {
-	struct tap_event event;
-	__u8 bytes[TAP_PIECE_MAX];
-	__u8 head[HEAD_MAX + 64];
 	__u64 start, end, limit;
 	__u64 unsent;	/* what comes before has been copied or left out */
 	__u64 text_end; /* of the last head or chunk size that was read */
 	struct tap_stream stream;
 	__u64 connections;
 	__u32 payload_off;
-	__u32 head_size;
+	__u32 loaded; /* how many of `bytes` are this packet's */
+	__u64 loaded_from;
+	struct tap_event event;
+	__u8 bytes[TAP_PIECE_MAX];
 };
 
 struct share {
@@ -50,11 +49,17 @@ struct {
 
 struct tap_counters weft_tap_counters;
 
-WEFT_INLINE struct tap_state *tap_state(void)
+/* Copies part of the packet to state->bytes, unless it is there. The size must be bounded. */
+WEFT_INLINE bool load_bytes(struct __sk_buff *skb, struct tap_state *state, __u64 from, __u64 size)
 {
-	__u32 zero = 0;
-
-	return bpf_map_lookup_elem(&weft_tap_state, &zero);
+	if (from == state->loaded_from && size <= state->loaded)
+		return true;
+	state->loaded = 0;
+	if (bpf_skb_load_bytes(skb, state->payload_off + (from - state->start), state->bytes, size))
+		return false;
+	state->loaded_from = from;
+	state->loaded = size;
+	return true;
 }
 
 WEFT_INLINE bool ring_admits(const struct tap_event *event, __u64 level, __u32 size)
@@ -80,10 +85,9 @@ WEFT_INLINE bool ring_admits(const struct tap_event *event, __u64 level, __u32 s
 }
 
 /* Sends state->event, and this many of state->bytes. */
-SUBPROG weft_tap_output(__u64 size)
+SUBPROG weft_tap_output(struct tap_state *state, __u64 size)
 {
 	__u64 level = bpf_ringbuf_query(&weft_tap_ring, BPF_RB_AVAIL_DATA), flags;
-	struct tap_state *state = tap_state();
 
 	if (!state)
 		return 0;
@@ -99,24 +103,21 @@ SUBPROG weft_tap_output(__u64 size)
 }
 
 /* Copies what is unsent of the packet, up to an offset. */
-SUBPROG weft_tap_send(struct __sk_buff *skb, __u64 end)
+SUBPROG weft_tap_send(struct __sk_buff *skb, struct tap_state *state, __u64 end)
 {
-	struct tap_state *state = tap_state();
-
 	if (!state)
 		return 0;
 	end = min_branchless(end, state->limit);
 	for (int i = 0; i < PIECES_MAX && state->unsent < end; i++) {
 		__u64 size = verifier_bound(end - state->unsent, TAP_PIECE_MAX);
 
-		if (bpf_skb_load_bytes(skb, state->payload_off + (state->unsent - state->start),
-				       state->bytes, size))
+		if (!load_bytes(skb, state, state->unsent, size))
 			break;
 		if (!state->event.time_ns)
 			state->event.time_ns = bpf_ktime_get_ns();
 		state->event.offset = state->unsent;
 		state->unsent += size;
-		weft_tap_output(size);
+		weft_tap_output(state, size);
 	}
 	return 0;
 }
