@@ -57,6 +57,8 @@ static uint64_t position_of(const struct flow_cursor *cursor, const struct flow_
 {
 	const struct query *query = &clock->selection->query;
 
+	if (cursor->counted_ns > cursor->time_ns)
+		return cursor->counted_ns;
 	if (cursor->time_ns)
 		return cursor->time_ns;
 	if (query->since_ns)
@@ -81,6 +83,9 @@ char *flow_cursor_resume(struct flow_cursor *cursor, const struct flow_clock *cl
 	uint64_t end_ns = flow_clock_end(clock);
 	bool ends = end_ns != UINT64_MAX;
 
+	/* An agent that has sent nothing still owes its totals, which leave no gap. */
+	if (clock->selection->query.totals && !cursor->time_ns && !cursor->counted_ns)
+		return strdup(clock->selection->path);
 	cursor->resumed_ns = position_of(cursor, clock);
 	if (cursor->resumed_ns > end_ns)
 		cursor->resumed_ns = end_ns;
@@ -119,6 +124,8 @@ bool flow_cursor_advance(struct flow_cursor *cursor, struct flow_clock *clock, c
 	uint64_t time_ns;
 
 	*gap = (struct flow_gap){};
+	if (flow_time_parse(json_string(line, "totals.to", ""), &time_ns) == 0)
+		cursor->counted_ns = time_ns;
 	if (json_get(line, "held_since")) {
 		if (cursor->gap_unknown)
 			*gap = read_held(cursor, clock, line);

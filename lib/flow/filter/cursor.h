@@ -12,6 +12,7 @@ struct flow_cursor {
 	char uuid[40];	  /* of the last record */
 	bool joined;	  /* the node is new, so it had no flows before its agent started */
 
+	uint64_t counted_ns; /* the totals that the agent has sent cover all older records */
 	uint64_t resumed_ns; /* where the request in progress begins; 0 for the user's own */
 	bool gap_unknown;    /* the agent has not said yet what it still holds */
 };

@@ -112,6 +112,18 @@ static void test_a_span_ends_by_the_agents_clock(void **state)
 	assert_true(flow_clock_still_waits(&follower));
 }
 
+static void test_totals_are_asked_for_until_they_come_and_never_counted_twice(void **state)
+{
+	selection.query.totals = true;
+	selection.path = (char *)"/v1/flows?follow=totals&pod=x";
+	resume("follow=totals");
+	assert_true(is_news("{\"totals\":{\"to\":" AT(20) "}}"));
+	assert_true(is_news(FLOW(10, a, 1)));
+	resume("follow=&since=2001-01-01T00:00:20");
+	is_news(HELD(01, 05));
+	assert_null(gap.cause);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -124,6 +136,8 @@ int main(void)
 				       set_up),
 		cmocka_unit_test_setup(test_a_new_node_misses_only_what_it_has_overwritten, set_up),
 		cmocka_unit_test_setup(test_a_span_ends_by_the_agents_clock, set_up),
+		cmocka_unit_test_setup(
+			test_totals_are_asked_for_until_they_come_and_never_counted_twice, set_up),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
