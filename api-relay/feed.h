@@ -1,6 +1,7 @@
 /* One kind: the relay's watch of the API server, its copy, and the agents that follow it. */
 #pragma once
 
+#include "api-relay/pacer.h"
 #include "api-relay/reply.h"
 #include "api-relay/snapshot.h"
 #include "lib/kube/watch/watch.h"
@@ -18,9 +19,8 @@ struct feed {
 	struct snapshot *making;
 
 	struct exchange *watchers;
-	struct event *flush;
+	struct pacer *pacer;
 	uint64_t flushed_change; /* the first that has not been sent */
-	uint64_t flushed_ms;
 	uint64_t beat_ms;
 	z_stream shared; /* has compressed all that went to the watchers of every node's objects */
 	size_t shared_size;

@@ -38,6 +38,7 @@ struct relay {
 	struct kube_client *client;
 	struct store *store; /* stays empty: the watches need one */
 	struct feed feeds[KUBE_KIND_COUNT];
+	struct pacer pacer;
 	struct identity identity;
 	struct directory directory;
 	struct server server;
@@ -192,8 +193,10 @@ static int open_feeds(struct relay *relay, const struct config *config)
 	if (!*watch.namespace)
 		watch.namespace = kube_client_namespace(relay->client);
 	relay->server.namespace = watch.namespace;
+	if (!err)
+		err = pacer_open(&relay->pacer, relay->base, relay->feeds);
 	for (enum kube_kind kind = 0; !err && kind < KUBE_KIND_COUNT; kind++)
-		err = feed_open(&relay->feeds[kind], kind, &watch);
+		err = feed_open(&relay->feeds[kind], kind, &watch, &relay->pacer);
 	if (!err)
 		err = access_new(&relay->server.access, relay->client, watch.namespace);
 	return err ? fail_errno(err, "cannot start the watches") : 0;
@@ -265,6 +268,7 @@ void relay_close(struct relay *relay)
 	directory_clear(&relay->directory);
 	for (enum kube_kind kind = 0; kind < KUBE_KIND_COUNT; kind++)
 		feed_close(&relay->feeds[kind]);
+	pacer_close(&relay->pacer);
 	store_free(relay->store);
 	kube_client_close(relay->client);
 	identity_clear(&relay->identity);

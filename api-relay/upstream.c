@@ -4,10 +4,6 @@
 
 #include "api-relay/listers.h"
 #include "api-relay/watchers.h"
-#include "lib/base/timer.h"
-
-/* A lone change is sent at once. Those that follow within this time share a packet. */
-#define FLUSH_GAP_MS 20
 
 /* A relay must be back before the agents, or they would all list from the API server. */
 #define BACKOFF_MAX_MS 1000
@@ -40,20 +36,9 @@ static int on_object(void *context, enum reflector_change change, cJSON *json)
 	struct feed *feed = context;
 	int err = cache_take(&feed->cache, change, json);
 
-	if (feed->flushed_change < feed->cache.next && !evtimer_pending(feed->flush, NULL)) {
-		uint64_t since_ms = monotonic_ms() - feed->flushed_ms;
-
-		timer_arm(feed->flush, since_ms < FLUSH_GAP_MS ? FLUSH_GAP_MS - since_ms : 0);
-	}
+	if (feed->flushed_change < feed->cache.next)
+		pacer_note_change(feed->pacer);
 	return err;
-}
-
-static void on_flush(evutil_socket_t fd, short what, void *context)
-{
-	struct feed *feed = context;
-
-	feed->flushed_ms = monotonic_ms();
-	watchers_flush(feed, false);
 }
 
 /* The watch has logged it, and feed_tick() sees whether it lasts. */
@@ -93,15 +78,18 @@ const char *feed_tick(struct feed *feed)
 	return judge(feed, now);
 }
 
-int feed_open(struct feed *feed, enum kube_kind kind, const struct watch_options *options)
+int feed_open(struct feed *feed, enum kube_kind kind, const struct watch_options *options,
+	      struct pacer *pacer)
 {
 	struct watch_options own = *options;
 
 	feed->cache.kind = kind;
 	feed->well_ms = monotonic_ms();
 	feed->sink = (struct reflector_sink){ on_list_begin, on_object, feed };
-	feed->flush = evtimer_new(options->base, on_flush, feed);
-	if (!feed->flush || deflater_open(&feed->shared) || deflater_open(&feed->scratch))
+	feed->pacer = pacer;
+	/* The kinds take turns, since a beat is a write to every agent. */
+	feed->beat_ms = feed->well_ms - kind * api_relay_beat_ms(kind) / KUBE_KIND_COUNT;
+	if (deflater_open(&feed->shared) || deflater_open(&feed->scratch))
 		return -ENOMEM;
 	own.sink = &feed->sink;
 	own.backoff_max_ms = BACKOFF_MAX_MS;
@@ -112,7 +100,6 @@ int feed_open(struct feed *feed, enum kube_kind kind, const struct watch_options
 void feed_close(struct feed *feed)
 {
 	watch_stop(&feed->watch);
-	timer_free(feed->flush);
 	snapshot_unref(feed->making);
 	snapshot_unref(feed->snapshot);
 	cache_clear(&feed->cache);
