@@ -28,6 +28,13 @@ WEFT_INLINE void flow_from_packet(const struct __sk_buff *skb, struct packet *pk
 	}
 }
 
+WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
+{
+	const struct endpoint_value *pod = endpoint_find(addr);
+
+	return pod && !(pod->flags & ENDPOINT_THROUGH_VETH);
+}
+
 WEFT_INLINE void next_hop_to_pod(struct conn_value *conn, const struct endpoint_value *pod)
 {
 	conn->via = VIA_POD;

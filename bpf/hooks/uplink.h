@@ -9,13 +9,6 @@
 #include "bpf/flow/pipeline.h"
 #include "bpf/hooks/wireguard.h"
 
-WEFT_INLINE bool is_direct_pod(const struct ip_addr *addr)
-{
-	const struct endpoint_value *pod = endpoint_find(addr);
-
-	return pod && !(pod->flags & ENDPOINT_THROUGH_VETH);
-}
-
 /*
  * Delivers a tunnelled packet straight to a local pod. Any other packet, even one to be dropped,
  * goes on to the kernel's VXLAN device, where from_tunnel() decides again and can send an answer.

@@ -60,6 +60,25 @@ SUBPROG weft_wireguard_to_uplink(struct __sk_buff *skb, __u32 ifindex)
 	return bpf_redirect(ifindex, BPF_F_INGRESS);
 }
 
+/*
+ * Spares TCP for a local pod the way through weft0, and does what weft_wireguard_before_tunnel()
+ * would do there. The choice is the same for all of a connection's packets, so their order holds.
+ */
+SUBPROG weft_wireguard_unwrap_native(struct __sk_buff *skb, __be32 sender)
+{
+	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
+	struct packet *pkt = packet_state();
+
+	if (!pkt || !node || node->uplink[1].ifindex)
+		return 0;
+	if (!parse_plain(&pkt->head, CONTEXT_POINTER(skb, data), CONTEXT_POINTER(skb, data_end),
+			 TUNNEL_OVERHEAD) ||
+	    pkt->head.key.proto != IPPROTO_TCP || !is_direct_pod(&pkt->head.key.tuple.daddr) ||
+	    wireguard_path_find(&pkt->head.key.tuple.saddr).tunnel != sender)
+		return 0;
+	return tunnel_remove_header(skb, &pkt->head);
+}
+
 /* Makes a decrypted packet look as it would on an uplink. Nothing but VXLAN may come this way. */
 WEFT_INLINE int wireguard_receive(struct __sk_buff *skb, const struct node_state *node)
 {
@@ -81,6 +100,10 @@ WEFT_INLINE int wireguard_receive(struct __sk_buff *skb, const struct node_state
 	skb->mark = decrypted_mark(node);
 	if (outer->vni == bpf_htonl(TUNNEL_VNI << 8))
 		return WIREGUARD_CONTINUE;
+	if (outer->vni == bpf_htonl(WIREGUARD_NATIVE_VNI << 8) &&
+	    (outer->ip.tos & ECN_CONGESTED) != ECN_CONGESTED &&
+	    weft_wireguard_unwrap_native(skb, outer->ip.saddr))
+		return TC_ACT_SHOT;
 	return weft_wireguard_to_uplink(skb, node->uplink[0].ifindex);
 }
 
