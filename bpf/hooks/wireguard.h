@@ -68,6 +68,7 @@ SUBPROG weft_wireguard_unwrap_native(struct __sk_buff *skb, __be32 sender)
 {
 	const struct node_state *node = node_with(FEATURE_ENCRYPTION);
 	struct packet *pkt = packet_state();
+	struct ethhdr *eth;
 
 	if (!pkt || !node || node->uplink[1].ifindex)
 		return 0;
@@ -76,7 +77,11 @@ SUBPROG weft_wireguard_unwrap_native(struct __sk_buff *skb, __be32 sender)
 	    pkt->head.key.proto != IPPROTO_TCP || !is_direct_pod(&pkt->head.key.tuple.daddr) ||
 	    wireguard_path_find(&pkt->head.key.tuple.saddr).tunnel != sender)
 		return 0;
-	return tunnel_remove_header(skb, &pkt->head);
+	eth = tunnel_remove_header(skb, &pkt->head) ? NULL : frame_of(skb, ETH_HLEN);
+	if (!eth)
+		return DROP_PACKET_REWRITE_FAILED;
+	eth->h_proto = skb->protocol;
+	return 0;
 }
 
 /* Makes a decrypted packet look as it would on an uplink. Nothing but VXLAN may come this way. */
