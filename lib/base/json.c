@@ -27,16 +27,40 @@ int parse_fail(struct parse_error *error, int code, unsigned int line, const cha
 	return code;
 }
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a word's lowest byte comes first");
+
+/* Returns the position of the next quote or backslash, or the size. It reads a word at a time. */
+static size_t skip_plain_text(const char *text, size_t at, size_t size)
+{
+	const uint64_t ones = UINT64_MAX / 0xff;
+
+	for (uint64_t word; size - at >= sizeof(word); at += sizeof(word)) {
+		uint64_t quotes, slashes, found;
+
+		memcpy(&word, text + at, sizeof(word));
+		quotes = word ^ ones * '"';
+		slashes = word ^ ones * '\\';
+		found = (((quotes - ones) & ~quotes) | ((slashes - ones) & ~slashes)) & ones << 7;
+		if (found)
+			return at + __builtin_ctzll(found) / 8;
+	}
+	while (at < size && text[at] != '"' && text[at] != '\\')
+		at++;
+	return at;
+}
+
 size_t json_scan(struct json_scanner *scanner, const char *text, size_t size)
 {
 	struct json_scanner at = *scanner;
 	size_t used = 0;
 
 	while (used < size) {
-		char c = text[used++];
+		char c;
 
-		while (at.in_string && !at.escaped && c != '"' && c != '\\' && used < size)
-			c = text[used++];
+		/* The last byte is left, so that there is always one to take. */
+		if (at.in_string && !at.escaped)
+			used = skip_plain_text(text, used, size - 1);
+		c = text[used++];
 		if (at.escaped) {
 			at.escaped = false;
 		} else if (at.in_string) {

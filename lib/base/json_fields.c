@@ -5,6 +5,8 @@
 
 #include "lib/base/json.h"
 
+#define CHOICE_FIELDS 16
+
 struct field {
 	const char *name;
 	size_t length;
@@ -29,7 +31,7 @@ static bool next_field(const char **list, struct field *field)
 	return true;
 }
 
-static bool matches(const struct field *field, const char *key, size_t length)
+static bool matches_pattern(const struct field *field, const char *key, size_t length)
 {
 	bool any_start = field->length && field->name[0] == '*';
 	size_t fixed = field->length - any_start;
@@ -42,6 +44,13 @@ static bool matches(const struct field *field, const char *key, size_t length)
 			return true;
 	}
 	return false;
+}
+
+static inline bool matches(const struct field *field, const char *key, size_t length)
+{
+	if (field->length && (field->name[0] == '*' || field->name[field->length - 1] == '*'))
+		return matches_pattern(field, key, length);
+	return length == field->length && memcmp(key, field->name, length) == 0;
 }
 
 bool json_fields_find(const char *fields, const char *key, size_t length, const char **members)
@@ -81,20 +90,43 @@ bool json_fields_cover(const char *fields, const char *wanted)
 
 /* ---- Filtering. Text only ever moves toward the start. ---- */
 
+/* The fields of a list that have been read, so that an object's members do not each read them. */
+struct choice {
+	struct field read[CHOICE_FIELDS];
+	size_t count;
+	const char *rest;
+};
+
+static bool choice_find(struct choice *choice, const char *key, size_t length, const char **members)
+{
+	for (size_t i = 0; i < CHOICE_FIELDS; i++) {
+		if (i == choice->count) {
+			if (!next_field(&choice->rest, &choice->read[i]))
+				return false;
+			choice->count++;
+		}
+		if (matches(&choice->read[i], key, length)) {
+			*members = choice->read[i].members;
+			return true;
+		}
+	}
+	return json_fields_find(choice->rest, key, length, members);
+}
+
 struct filter {
 	const char *in, *end;
 	char *out;
 };
 
 /* The next character that is not white space, or NUL at the end. */
-static char peek(struct filter *f)
+static inline char peek(struct filter *f)
 {
 	while (f->in < f->end && (*f->in == ' ' || (*f->in >= '\t' && *f->in <= '\r')))
 		f->in++;
 	return f->in < f->end ? *f->in : '\0';
 }
 
-static bool skip_char(struct filter *f, char c)
+static inline bool skip_char(struct filter *f, char c)
 {
 	if (peek(f) != c)
 		return false;
@@ -110,8 +142,13 @@ static bool skip_value(struct filter *f)
 	if (first == '{' || first == '[') {
 		f->in += json_scan(&(struct json_scanner){}, f->in, f->end - f->in);
 	} else if (first == '"') {
-		for (f->in++; f->in < f->end && *f->in != '"'; f->in++)
-			f->in += *f->in == '\\' && f->in + 1 < f->end;
+		const char *at = start + 1;
+
+		while (at < f->end && *at != '"') {
+			if (*at++ == '\\' && at < f->end)
+				at++;
+		}
+		f->in = at;
 		return skip_char(f, '"');
 	} else {
 		while (f->in < f->end && !strchr(",]}", *f->in))
@@ -128,14 +165,14 @@ static void keep_since(struct filter *f, const char *start)
 
 static bool filter_value(struct filter *f, const char *fields, bool in_list);
 
-static bool filter_member(struct filter *f, const char *fields, bool after_another)
+static bool filter_member(struct filter *f, struct choice *choice, bool after_another)
 {
 	const char *key = peek(f) == '"' ? f->in : NULL;
 	const char *members;
 
 	if (!key || !skip_value(f))
 		return false;
-	if (!json_fields_find(fields, key + 1, f->in - key - 2, &members))
+	if (!choice_find(choice, key + 1, f->in - key - 2, &members))
 		return skip_char(f, ':') && skip_value(f);
 	if (after_another)
 		*f->out++ = ',';
@@ -151,7 +188,10 @@ static bool filter_container(struct filter *f, const char *fields)
 	bool is_list = *f->in == '[';
 	char closing = is_list ? ']' : '}';
 	const char *content = f->out + 1;
+	struct choice choice;
 
+	choice.count = 0;
+	choice.rest = fields;
 	*f->out++ = *f->in++;
 	for (bool first = true; !skip_char(f, closing); first = false) {
 		if (!first && !skip_char(f, ','))
@@ -159,7 +199,7 @@ static bool filter_container(struct filter *f, const char *fields)
 		if (is_list && !first)
 			*f->out++ = ',';
 		if (is_list ? !filter_value(f, fields, true)
-			    : !filter_member(f, fields, f->out > content))
+			    : !filter_member(f, &choice, f->out > content))
 			return false;
 	}
 	*f->out++ = closing;

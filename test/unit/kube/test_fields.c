@@ -161,6 +161,9 @@ static void the_filter_keeps_what_is_chosen(void **state)
 		{ "a(x)", "{'z':'\\\\','a':[[{'y':1}]]}", "{'a':[[{'y':1}]]}" },
 		{ "a(x),*", "{'a':{'y':1},'b':{'y':1}}", "{'a':{},'b':{'y':1}}" },
 		{ "w/*,*.w/*", "{'w/a':1,'x.w/':2,'xw/a':3,'w':4}", "{'w/a':1,'x.w/':2}" },
+		{ "a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p(x),q(y),r",
+		  "{'q':{'x':1,'y':2},'z':3,'p':{'x':4,'y':5},'r':6,'a':7}",
+		  "{'q':{'y':2},'p':{'x':4},'r':6,'a':7}" },
 		{ "a", "{'a':1 'b'}", "{'a':1 'b'}" },
 		{ "a", "{'b'}", NULL },
 		{ "a", "{'b':1,}", NULL },
@@ -177,6 +180,26 @@ static void the_filter_keeps_what_is_chosen(void **state)
 		text[size] = '\0';
 		if (cases[i][2])
 			assert_string_equal(text, with_double_quotes(expected, cases[i][2]));
+	}
+}
+
+static void a_scan_finds_the_end_wherever_escapes_and_cuts_fall(void **state)
+{
+	static const char *const middles[] = { "", "\\\"", "\\\\", "\\\\\\\"", "\xc2\xa2#]" };
+
+	for (size_t i = 0; i < ARRAY_SIZE(middles) * 20 * 20; i++) {
+		AUTO(free)
+		char *text = text_printf("{\"%*s%s%*s\":1}{\"more text\"}", (int)(i % 20), "}",
+					 middles[i / 400], (int)(i / 20 % 20), "");
+		size_t size = strlen(text), end = strrchr(text, '{') - text;
+
+		for (size_t cut = 0; cut < end; cut++) {
+			struct json_scanner scanner = {};
+
+			assert_int_equal(json_scan(&scanner, text, cut), cut);
+			assert_int_equal(json_scan(&scanner, text + cut, size - cut), end - cut);
+			assert_int_equal(scanner.depth, 0);
+		}
 	}
 }
 
@@ -207,6 +230,7 @@ int main(void)
 		cmocka_unit_test(a_field_that_a_table_lacks_is_noticed),
 		cmocka_unit_test(the_samples_have_every_object_that_is_kept_in_part),
 		cmocka_unit_test(the_filter_keeps_what_is_chosen),
+		cmocka_unit_test(a_scan_finds_the_end_wherever_escapes_and_cuts_fall),
 		cmocka_unit_test(fields_cover_only_what_they_keep),
 	};
 
