@@ -21,7 +21,8 @@ from .results import Section
 from .session import Session, cpu_ns, memory_mib, say
 
 WATCHERS = programs.BUILD / "weft-watchers"
-RELAY_HOST = "relay"
+# As many replicas as the chart has by default.
+RELAY_HOSTS = {"relay1": "10.225.0.5", "relay2": "10.225.0.6"}
 NODE = "node1"
 FEW, MANY = 10, 1000
 LARGEST = 5000
@@ -86,7 +87,8 @@ def _sent_bytes(lab: Lab) -> int:
 def _roll_out(cluster: ApiCluster, watchers: Watchers) -> Costs:
     def totals(report: Object) -> list[float]:
         lab = cluster.lab
-        server, relay = cpu_ns(lab, "control", "kube-apiserver"), cpu_ns(lab, RELAY_HOST, NAME)
+        server = cpu_ns(lab, "control", "kube-apiserver")
+        relay = sum(cpu_ns(lab, host, NAME) for host in RELAY_HOSTS)
         return [_sent_bytes(lab), server / 1e6, relay / 1e6, report["bytes"] / watchers.count]
 
     costs = Costs()
@@ -117,7 +119,8 @@ def _cluster(session: Session, nodes: int, full_size: bool) -> Iterator[ApiClust
     say(f"filling an API server with {nodes:,} nodes and {nodes * fleet.PODS_PER_NODE:,} pods")
     options = {"api_server_flags": FLAGS, "settings": {"podCIDRs": fleet.POD_RANGE}}
     with session.lab("relay", nodes=1, install=False, **options) as lab:
-        lab.add_host(RELAY_HOST, ["10.225.0.5"])
+        for host, address in RELAY_HOSTS.items():
+            lab.add_host(host, [address])
         lab.patch("Node", NODE, {"spec": {"podCIDR": "10.31.255.0/24"}})
         cluster = ApiCluster(lab, nodes)
         cluster.fill(full_size)
@@ -182,7 +185,8 @@ def run(session: Session) -> Section:
         lab, relays = cluster.lab, ApiRelays(cluster.lab)
         with lab.scope():
             direct = _roll_out(cluster, Watchers(lab, FEW, cluster.version(), None))
-        relays.start(RELAY_HOST)
+        for host in RELAY_HOSTS:
+            relays.start(host)
         _add_first_lists(section, lab, relays, pods)
         tokens = lab.directory / "tokens"
         tokens.mkdir()
@@ -204,8 +208,8 @@ def run(session: Session) -> Section:
         section.add("Delay that the relay adds, 99th percentile", "ms", [slowest], at_most=100)
         repeats = sum(costs.repeats for costs in (direct, few, many, timed))
         section.add("Rollouts repeated because watchers' events differed", "rollouts", [repeats])
-        peak = memory_mib(relays.pid(RELAY_HOST), "VmHWM")
-        section.add(f"Relay's peak RSS, {MANY:,} watchers", "MiB", [peak])
+        peak = max(memory_mib(relays.pid(host), "VmHWM") for host in RELAY_HOSTS)
+        section.add(f"A replica's peak RSS, {MANY:,} watchers in all", "MiB", [peak])
     return section
 
 
@@ -217,11 +221,12 @@ def run_largest(session: Session) -> Section:
     with _cluster(session, LARGEST, full_size=False) as cluster:
         lab, relays = cluster.lab, ApiRelays(cluster.lab)
         say("starting the relay, and then the agent")
-        relays.start(RELAY_HOST)
+        host = next(iter(RELAY_HOSTS))
+        relays.start(host)
         size = _first_list(lab, relays.agent_settings, pods)
         # With a local pod under policy, other nodes' pods matter to this one.
         lab.add_pod("team0/local", NODE, {"app": "app0"})
-        peaks = [memory_mib(pid, "VmHWM") for pid in (lab.agent_pid(NODE), relays.pid(RELAY_HOST))]
+        peaks = [memory_mib(pid, "VmHWM") for pid in (lab.agent_pid(NODE), relays.pid(host))]
         section.add("First list of Pods, on the wire", "MB", [size / MB], at_most=10)
         section.add("Agent's peak RSS", "MiB", peaks[:1], at_most=100)
         section.add("Agent's CPU so far", "ms", [cpu_ns(lab, NODE) / 1e6])
