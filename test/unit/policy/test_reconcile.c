@@ -367,7 +367,7 @@ static void a_new_pod_waits_until_its_local_peers_have_closed(void **state)
 static void an_edit_during_planning_leaves_it_in_slices(void **state)
 {
 	struct rig *rig = *state;
-	char name[8], text[64], spec[96];
+	char name[16], text[64], spec[96];
 
 	for (int slot = 1; slot < RIG_PODS; slot++) {
 		snprintf(name, sizeof(name), "p%d", slot);
