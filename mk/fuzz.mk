@@ -17,6 +17,7 @@ $(FUZZ_DIR)/obj/%.o: %.c | fuzz-setup
 		-Wno-missing-field-initializers -MMD -MP -c $< -o $@
 
 $(call fuzzed,$(AGENT_SOURCES)): | $(SKELETONS)
+$(call embedders,$(FUZZ_DIR)/obj): $(EMBEDDED_FILES)
 
 $(FUZZ_DIR)/libfuzzed.a: $(call fuzzed,test/fuzz/fuzz.c $(LIB_SOURCES) $(AGENT_SOURCES) \
 	$(CLI_SOURCES) $(call sources,plugin controller api-relay))
