@@ -48,7 +48,10 @@ def add_virtual_function(lab, node):
     The fabric then sends everything by the VF, and takes what comes from it as the NIC's.
     """
     eth0, port = lab.ip(node, "link show eth0")[0], fabric.port_name(node)
-    add = f"link add vf-port up type veth peer name enP1s1 address {eth0['address']}"
+    # With any other MAC, the fabric would take the VF's frames to be for someone else.
+    gateway = lab.ip("fabric", f"link show {port}")[0]["address"]
+    add = f"link add vf-port address {gateway} up type veth"
+    add += f" peer name enP1s1 address {eth0['address']}"
     lab.configure("fabric", [f"{add} netns {lab.pause_pid(node)}"])
     lab.defer(lambda: lab.configure("fabric", ["link del vf-port"]))
     lab.sysctl(node, {"ipv6/conf/enP1s1/disable_ipv6": 1})
